@@ -1,0 +1,70 @@
+"""Raw pixels of images that differ in shape, and the range that maps them to 0..1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+MAX_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class PixelRange:
+    """Per channel, the raw values that become 0 and 1. Values outside are clipped."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+    @classmethod
+    def full(cls, dtype: np.dtype, channels: int) -> PixelRange:
+        return cls((0.0,) * channels, (float(np.iinfo(dtype).max),) * channels)
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Images in one flat uint8 or uint16 buffer, each laid out as [height, width, channel]."""
+
+    buffer: np.ndarray
+    offsets: np.ndarray  # [image] int64
+    shapes: np.ndarray  # [image, (height, width)] int64
+    channels: int
+    range: PixelRange
+
+    @classmethod
+    def from_array(cls, images: np.ndarray) -> Pixels:
+        """Wrap [image, height, width, channel], without a copy where it is contiguous."""
+        count, height, width, channels = images.shape
+        return cls(
+            buffer=np.ascontiguousarray(images).reshape(-1),
+            offsets=np.arange(count, dtype=np.int64) * (height * width * channels),
+            shapes=np.tile(np.array([height, width], np.int64), (count, 1)),
+            channels=channels,
+            range=PixelRange.full(images.dtype, channels),
+        )
+
+    @classmethod
+    def from_images(cls, images: Sequence[np.ndarray]) -> Pixels:
+        """Pack [height, width, channel] arrays of one type and channel count."""
+        sizes = np.array([image.size for image in images], np.int64)
+        channels = images[0].shape[2]
+        return cls(
+            buffer=np.concatenate([image.reshape(-1) for image in images]),
+            offsets=np.cumsum(sizes) - sizes,
+            shapes=np.array([image.shape[:2] for image in images], np.int64),
+            channels=channels,
+            range=PixelRange.full(images[0].dtype, channels),
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def select(self, indices: np.ndarray) -> Pixels:
+        """These images, sharing the buffer."""
+        return replace(self, offsets=self.offsets[indices], shapes=self.shapes[indices])
+
+    def image(self, index: int) -> np.ndarray:
+        height, width = self.shapes[index]
+        start = self.offsets[index]
+        return self.buffer[start : start + height * width * self.channels].reshape(height, width, -1)

@@ -1,0 +1,54 @@
+"""The errors that users are meant to read, and the phrases they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class AugwiseError(Exception):
+    """A failure whose message names the cause and the remedy. The shell shows no traceback for it."""
+
+
+class InputError(AugwiseError, ValueError):
+    """The user's mistake: an option, a file or a folder. The shell exits with status 2."""
+
+
+class TrainingError(AugwiseError, RuntimeError):
+    """Training cannot go on. The last checkpoint is intact."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The refusal of a name, with the nearest known one or else the choices."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
+        return InputError(f"Unknown {kind} '{name}'. Did you mean '{nearest[0]}'?")
+    return InputError(f"Unknown {kind} '{name}'. Choose from: {listing(choices, most=30)}.")
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model:
+    """Build a pydantic model, turning its first complaint into one plain sentence."""
+    for name in values:
+        if name not in model.model_fields:
+            raise unknown(kind, name, model.model_fields)
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if problem["type"] == "value_error":
+            raise InputError(str(problem["ctx"]["error"])) from None
+        demand = problem["msg"].replace("Input", "it", 1)
+        raise InputError(
+            f"The {kind} '{problem['loc'][0]}' cannot be {problem['input']!r}: {demand}."
+        ) from None

@@ -1,0 +1,1 @@
+"""Policies, the plans they sample, and the two renderers that turn plans into views."""

@@ -1,0 +1,215 @@
+"""The augmentation ops: their settings, and how each samples its column of a plan."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, ClassVar, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from augwise.views.draw import Draw
+from augwise.views.formulas import BRIGHTNESS, CONTRAST, HUE, NOISE_TABLE_SIZE, SATURATION
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0, le=100)]
+Spread = Annotated[float, Field(ge=0, le=2)]
+
+_CROP_ATTEMPTS = 10
+
+
+def _row(*fields: tuple[object, ...]) -> np.dtype:
+    return np.dtype([("on", np.bool_), *fields], align=True)
+
+
+def _between(low: float, high: float, uniform: np.ndarray) -> np.ndarray:
+    return low + (high - low) * uniform
+
+
+class Op(BaseModel):
+    """An op applies to a view with probability `p`. `row` is the record it samples for each view."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: ClassVar[str]
+    row: ClassVar[np.dtype] = _row()
+    numbers_per_view: ClassVar[int] = 0
+
+    p: Fraction = 0.5
+
+    def sample(self, draw: Draw, views: int) -> np.ndarray:
+        """[image, view] records."""
+        uniform = draw.uniform(self.name, views, 1 + self.numbers_per_view)
+        rows = np.zeros(uniform.shape[1:], self.row)
+        rows["on"] = uniform[0] < self.p
+        self._fill(rows, uniform[1:], draw.shapes)
+        return rows
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        """Set the op's parameters from [number, image, view] uniform numbers."""
+
+    def __str__(self) -> str:
+        changed = self.model_dump(exclude_defaults=True)
+        settings = [f"{key}={_shortest(changed[key])}" for key in sorted(changed, key=lambda key: key == "p")]
+        return f"{self.name}({','.join(settings)})" if settings else self.name
+
+
+def _shortest(number: float) -> str:
+    return repr(float(number)).removesuffix(".0")
+
+
+class Crop(Op):
+    """A box of `scale` to `max_scale` of the area, its sides at most `ratio` to one, resized to a square."""
+
+    name = "crop"
+    row = _row(("top", np.int32), ("left", np.int32), ("height", np.int32), ("width", np.int32))
+    numbers_per_view = 2 + 2 * _CROP_ATTEMPTS
+
+    p: Fraction = 1.0
+    scale: Annotated[float, Field(gt=0, le=1)] = 0.08
+    max_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
+    ratio: Annotated[float, Field(ge=1, le=10)] = 4 / 3
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.scale > self.max_scale:
+            raise ValueError(f"crop's scale ({self.scale:g}) is above its max_scale. Lower the scale.")
+        return self
+
+    @classmethod
+    def central(cls, shapes: np.ndarray, views: int, fraction: float = 1.0) -> np.ndarray:
+        """The box of a view that is not cropped at random: the central square."""
+        side = np.maximum(1, np.rint(shapes.min(axis=1, keepdims=True) * fraction))
+        rows = np.zeros((len(shapes), views), cls.row)
+        rows["height"] = rows["width"] = side
+        rows["top"] = (shapes[:, :1] - side) // 2
+        rows["left"] = (shapes[:, 1:] - side) // 2
+        return rows
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        # As torchvision: the first of ten boxes that fits, else the largest central one of a legal ratio.
+        full_height, full_width = shapes[:, :1], shapes[:, 1:]
+        area = full_height * full_width * _between(self.scale, self.max_scale, uniform[2::2])
+        aspect = np.exp(math.log(self.ratio) * (2 * uniform[3::2] - 1))
+        heights, widths = np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
+        fits = (heights > 0) & (heights <= full_height) & (widths > 0) & (widths <= full_width)
+        first, found = fits.argmax(axis=0)[None], fits.any(axis=0)
+        for side, start, tried, full, across, place in (
+            ("height", "top", heights, full_height, full_width, uniform[0]),
+            ("width", "left", widths, full_width, full_height, uniform[1]),
+        ):
+            fallback = np.minimum(full, np.rint(across * self.ratio))
+            rows[side] = np.where(found, np.take_along_axis(tried, first, axis=0)[0], fallback)
+            slack = full - rows[side]
+            rows[start] = np.where(found, place * (slack + 1), slack // 2)
+        if self.p < 1:
+            off = ~rows["on"]
+            rows[off] = self.central(shapes, rows.shape[1])[off]
+
+
+class Flip(Op):
+    """Mirror left and right."""
+
+    name = "flip"
+
+
+class VerticalFlip(Op):
+    """Mirror top and bottom."""
+
+    name = "vflip"
+
+
+class Rotate(Op):
+    """Turn counter-clockwise by 90, 180 or 270 degrees."""
+
+    name = "rotate"
+    row = _row(("turns", np.int32))
+    numbers_per_view = 1
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["turns"] = np.where(rows["on"], 1 + 3 * uniform[0], 0)
+
+
+class Jitter(Op):
+    """Brightness, contrast, saturation and hue in a random order. One that is unset follows `strength`."""
+
+    name = "jitter"
+    row = _row(("factors", np.float32, (4,)), ("order", np.int8, (4,)))
+    numbers_per_view = 8
+
+    p: Fraction = 0.8
+    strength: Annotated[float, Field(ge=0, le=2.5)] = 0.5
+    brightness: Spread | None = None
+    contrast: Spread | None = None
+    saturation: Spread | None = None
+    hue: Annotated[float, Field(ge=0, le=0.5)] | None = None
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        blends = {BRIGHTNESS: self.brightness, CONTRAST: self.contrast, SATURATION: self.saturation}
+        for kind, given in blends.items():
+            spread = 0.8 * self.strength if given is None else given
+            rows["factors"][..., kind] = _between(max(0.0, 1 - spread), 1 + spread, uniform[kind])
+        hue = 0.2 * self.strength if self.hue is None else self.hue
+        rows["factors"][..., HUE] = _between(-hue, hue, uniform[HUE])
+        rows["order"] = np.moveaxis(uniform[4:], 0, -1).argsort(axis=-1)
+
+
+class Gray(Op):
+    """Set every channel to the luminance."""
+
+    name = "gray"
+
+    p: Fraction = 0.2
+
+
+class Solarize(Op):
+    """Invert the values at or above `threshold`."""
+
+    name = "solarize"
+    row = _row(("threshold", np.float32))
+
+    p: Fraction = 0.2
+    threshold: Fraction = 0.5
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["threshold"] = self.threshold
+
+
+class Blur(Op):
+    """A Gaussian of `min_sigma` to `sigma` pixels of the view."""
+
+    name = "blur"
+    row = _row(("sigma", np.float32))
+    numbers_per_view = 1
+
+    sigma: Positive = 2.0
+    min_sigma: Positive = 0.1
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_sigma > self.sigma:
+            raise ValueError(f"blur's min_sigma ({self.min_sigma:g}) is above its sigma. Lower min_sigma.")
+        return self
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["sigma"] = _between(self.min_sigma, self.sigma, uniform[0])
+
+
+class Noise(Op):
+    """Add Gaussian noise whose deviation is between 0 and `std`."""
+
+    name = "noise"
+    row = _row(("std", np.float32), ("start", np.int32))
+    numbers_per_view = 2
+
+    std: Fraction = 0.1
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["std"] = self.std * uniform[0]
+        rows["start"] = NOISE_TABLE_SIZE * uniform[1]
+
+
+# In the order they apply. Rotation follows the flips, or a flip would swap 90 degrees with 270.
+OPS: dict[str, type[Op]] = {
+    op.name: op for op in (Crop, Flip, VerticalFlip, Rotate, Jitter, Gray, Solarize, Blur, Noise)
+}

@@ -1,0 +1,38 @@
+"""A plan: every parameter of every view, as plain arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from augwise.views.ops import OPS, Crop
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For each op, [image, view] records. `crop` is always there: it says which pixels a view shows."""
+
+    columns: dict[str, np.ndarray]
+
+    @classmethod
+    def clean(cls, shapes: np.ndarray, fraction: float = 1.0) -> Plan:
+        """One view of each image, not augmented: `fraction` of its central square."""
+        return cls({"crop": Crop.central(shapes, 1, fraction)})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(images, views)"""
+        return self.columns["crop"].shape
+
+    def rows(self, op: str) -> np.ndarray:
+        """The op's records, one per view; all off if the policy lacks the op."""
+        column = self.columns[op] if op in self.columns else np.zeros(self.shape, OPS[op].row)
+        return np.ascontiguousarray(column).reshape(-1)
+
+    def orientation(self) -> np.ndarray:
+        """Flips and rotation as one map: [view, (reverse rows, reverse columns, then transpose)]."""
+        turns = self.rows("rotate")["turns"]
+        reverse_rows = self.rows("vflip")["on"] ^ (turns >= 2)
+        reverse_columns = self.rows("flip")["on"] ^ ((turns == 1) | (turns == 2))
+        return np.stack([reverse_rows, reverse_columns, turns % 2 == 1], axis=1)

@@ -1,0 +1,92 @@
+"""A policy: which ops make the views, and how strongly."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from augwise.data.pixels import MAX_CHANNELS, Pixels
+from augwise.errors import InputError
+from augwise.views.draw import Draw
+from augwise.views.ops import OPS, Crop, Op
+from augwise.views.parsing import parse_file, parse_text
+from augwise.views.plan import Plan
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Policy:
+    """A set of ops, which apply in one fixed order. `str(policy)` parses back to an equal policy."""
+
+    ops: tuple[Op, ...]
+
+    @classmethod
+    def parse(cls, source: str | os.PathLike[str] | Policy) -> Policy:
+        """From a preset's name, a TOML file, or text such as `crop(scale=0.2)+flip+jitter`."""
+        if isinstance(source, Policy):
+            return source
+        text = os.fspath(source).strip()
+        if not text:
+            raise InputError("The policy is empty. Name a preset such as 'standard', or 'none' for no ops.")
+        ops = parse_file(Path(text)) if text.lower().endswith(".toml") else parse_text(text)
+        return cls(tuple(sorted(ops, key=lambda op: list(OPS).index(op.name))))
+
+    def __str__(self) -> str:
+        return "+".join(map(str, self.ops)) or "none"
+
+    def __repr__(self) -> str:
+        return f"Policy.parse({str(self)!r})"
+
+    def sample(self, draw: Draw, views: int) -> Plan:
+        columns = {op.name: op.sample(draw, views) for op in self.ops}
+        if "crop" not in columns:
+            columns["crop"] = Crop.central(draw.shapes, views)
+        return Plan(columns)
+
+    def views(self, images: np.ndarray | Tensor, n_views: int = 2, size: int = 32, seed: int = 0) -> Tensor:
+        """uint8 or uint16 [N,H,W,C] to floats 0..1 [N,n_views,C,size,size], on the images' device."""
+        import torch  # here, so that a misspelt policy is refused before torch has loaded
+
+        from augwise.views.render import render
+
+        device = torch.device("cpu")
+        if isinstance(images, torch.Tensor):
+            device, images = images.device, images.detach().cpu().numpy()
+        images = np.asarray(images)
+        shaped = images.ndim == 4 and images.size > 0 and images.shape[3] <= MAX_CHANNELS
+        if not shaped or images.dtype not in (np.uint8, np.uint16):
+            raise InputError(
+                f"Got {images.dtype} images of shape {list(images.shape)}. "
+                f"Pass uint8 or uint16 [N,H,W,C] with 1 to {MAX_CHANNELS} channels."
+            )
+        if n_views < 1 or size < 2:
+            raise InputError(f"Got n_views={n_views} and size={size}. Ask for 1 or more views of 2 px or more.")
+        pixels = Pixels.from_array(images)
+        return render(pixels, self.sample(Draw(seed, 0, pixels.shapes), n_views), size, device)
+
+
+def stored_side(policy: Policy, size: int) -> int:
+    """The short side at which the policy's smallest crop still has about size x size pixels."""
+    scale = min((op.scale for op in policy.ops if isinstance(op, Crop)), default=1.0)
+    return math.ceil(size / math.sqrt(scale))
+
+
+def for_channels(policy: Policy, channels: int) -> tuple[Policy, str | None]:
+    """The policy without what means nothing on these channels, and a sentence on what changed."""
+    names = {op.name for op in policy.ops}
+    if channels == 3 or not names & {"gray", "jitter"}:
+        return policy, None
+    if channels > 1:
+        return policy, (
+            f"The images have {channels} bands: jitter leaves out hue, "
+            "and saturation and gray blend towards the mean of the bands."
+        )
+    kept = Policy(tuple(op for op in policy.ops if op.name != "gray"))
+    return kept, "The images are gray: the ops gray, saturation and hue do nothing, and are left out."
