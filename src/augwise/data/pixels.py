@@ -64,6 +64,12 @@ class Pixels:
         """These images, sharing the buffer."""
         return replace(self, offsets=self.offsets[indices], shapes=self.shapes[indices])
 
+    def compact(self) -> Pixels:
+        """The same images in a buffer that holds nothing else."""
+        if self.shapes.prod(axis=1).sum() * self.channels == self.buffer.size:
+            return self
+        return replace(Pixels.from_images([self.image(i) for i in range(len(self))]), range=self.range)
+
     def image(self, index: int) -> np.ndarray:
         height, width = self.shapes[index]
         start = self.offsets[index]

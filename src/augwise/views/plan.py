@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from augwise.data.pixels import Pixels
 from augwise.views.ops import OPS, Crop
 
 
@@ -29,6 +30,13 @@ class Plan:
         """The op's records, one per view; all off if the policy lacks the op."""
         column = self.columns[op] if op in self.columns else np.zeros(self.shape, OPS[op].row)
         return np.ascontiguousarray(column).reshape(-1)
+
+    def box_addresses(self, pixels: Pixels) -> tuple[np.ndarray, np.ndarray]:
+        """For each view, where its box starts in the buffer, and the distance from row to row."""
+        boxes, views = self.rows("crop"), self.shape[1]
+        pitches = np.repeat(pixels.shapes[:, 1] * pixels.channels, views)
+        corners = boxes["top"] * pitches + boxes["left"] * pixels.channels
+        return np.repeat(pixels.offsets, views) + corners, pitches
 
     def orientation(self) -> np.ndarray:
         """Flips and rotation as one map: [view, (reverse rows, reverse columns, then transpose)]."""

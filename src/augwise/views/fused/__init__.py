@@ -10,9 +10,9 @@ import numpy as np
 
 from augwise.data.pixels import Pixels
 from augwise.views.formulas import blur_radius, luminance_weights, noise_table
-from augwise.views.fused import colour, geometry
-from augwise.views.fused.blur import blur
+from augwise.views.fused import blur, colour, geometry
 from augwise.views.fused.jit import ZERO, kernel
+from augwise.views.fused.lanes import LANES, TILE
 from augwise.views.plan import Plan
 
 
@@ -21,24 +21,19 @@ def render_fused(pixels: Pixels, plan: Plan, size: int, threads: int = 1) -> np.
     images, views = plan.shape
     out = np.empty((images * views, pixels.channels * size * size), np.float32)
     boxes = plan.rows("crop")
-    pitches = np.repeat(pixels.shapes[:, 1] * pixels.channels, views)
-    starts = np.repeat(pixels.offsets, views) + boxes["top"] * pitches + boxes["left"] * pixels.channels
     low, high = np.array([pixels.range.low, pixels.range.high], np.float32)
-    widest = int(boxes["width"].max())
+    gain, repeats = 1 / (high - low), int(boxes["width"].max()) + LANES
     buffer = pixels.buffer.view()
     buffer.flags.writeable = False  # one compiled kernel then serves writable and read-only arrays
     arguments = (
         out,
         size,
-        buffer,
-        starts,
-        pitches,
-        np.tile(low, widest),
-        np.tile(1 / (high - low), widest),
+        geometry.Source(buffer, pixels.channels, np.tile(gain, repeats), np.tile(-low * gain, repeats)),
+        *plan.box_addresses(pixels),
         luminance_weights(pixels.channels),
         blur_radius(size),
         noise_table() if "noise" in plan.columns else np.zeros(1, np.float32),
-        max(widest, int(boxes["height"].max())),
+        int(max(boxes["width"].max(), boxes["height"].max())),
         boxes,
         plan.orientation(),
         *(plan.rows(op) for op in ("jitter", "gray", "solarize", "blur", "noise")),
@@ -63,11 +58,9 @@ def _render(
     stride: int,
     out: np.ndarray,
     size: int,
-    buffer: np.ndarray,
+    source: geometry.Source,
     starts: np.ndarray,
     pitches: np.ndarray,
-    lows: np.ndarray,
-    gains: np.ndarray,
     luminance: np.ndarray,
     radius: int,
     noise: np.ndarray,
@@ -80,29 +73,18 @@ def _render(
     blurs: np.ndarray,
     noises: np.ndarray,
 ) -> None:
-    channels = len(luminance)
-    most_taps = geometry.tap_count(longest_side, size)
-    row_firsts, column_firsts = np.empty(size, np.uint32), np.empty(size, np.uint32)
-    row_weights = np.empty(size * most_taps, np.float32)
-    column_weights = np.empty(size * most_taps, np.float32)
-    line = np.zeros(len(lows), np.float32)
+    rows, columns = geometry.empty_filter(longest_side, size), geometry.empty_filter(longest_side, size)
+    band = np.zeros(len(source.gains) * LANES + TILE, np.float32)
     plane = np.empty(size * size, np.float32)
-    blur_weights = np.empty(radius + 1, np.float32)
-    tall = np.empty(size * (size + 2 * radius), np.float32)
-    wide = np.empty_like(tall)
+    blur_scratch = blur.empty_scratch(size, radius)
 
     for i in range(first, len(out), stride):
         view, height, width = out[i], np.int64(boxes[i].height), np.int64(boxes[i].width)
-        row_taps = geometry.fill_taps(height, size, orientations[i, 0], row_firsts, row_weights)
-        column_taps = geometry.fill_taps(width, size, orientations[i, 1], column_firsts, column_weights)
-        for y in range(size):
-            start = starts[i] + row_firsts[y] * pitches[i]
-            geometry.blend_rows(
-                buffer, start, pitches[i], width * channels, row_weights, y * row_taps, row_taps, lows, gains, line
-            )
-            geometry.blend_columns(line, channels, size, column_firsts, column_weights, column_taps, view, y)
-        if orientations[i, 2]:
-            geometry.transpose(view, channels, size)
+        row_taps = geometry.fill_filter(rows, height, orientations[i, 0])
+        column_taps = geometry.fill_filter(columns, width, orientations[i, 1])
+        for top in range(0, size, LANES):
+            geometry.blend_rows(source, starts[i], pitches[i], width, rows, row_taps, top, band)
+            geometry.blend_columns(band, source.channels, columns, column_taps, top, orientations[i, 2], view)
         if jitters[i].on:
             colour.jitter(view, jitters[i].factors, jitters[i].order, luminance, plane)
         if grays[i].on:
@@ -110,7 +92,6 @@ def _render(
         if solarizes[i].on:
             colour.solarize(view, solarizes[i].threshold)
         if blurs[i].on:
-            blur(view, size, blurs[i].sigma, blur_weights, tall, wide)
+            blur.blur(view, size, blurs[i].sigma, blur_scratch)
         if noises[i].on:
             colour.add_noise(view, noises[i].std, np.int64(noises[i].start), noise)
-        colour.clip(view)  # rounding can lift a weighted sum just above 1

@@ -6,34 +6,27 @@ import math
 
 import numpy as np
 
-from augwise.views.fused.jit import kernel, unsigned
+from augwise.views.fused.jit import ONE, kernel, unsigned
+from augwise.views.fused.lanes import LANES, add, load, load_some, multiply, smaller, splat, store
 
 # A tap this much lighter than the centre is dropped.
 _NEGLIGIBLE = 1e-5
 
 
 @kernel
-def blur(
-    view: np.ndarray, size: int, sigma: np.float32, weights: np.ndarray, tall: np.ndarray, wide: np.ndarray
-) -> None:
-    """`weights`, `tall` and `wide` are scratch space: half a kernel, and two padded planes."""
+def empty_scratch(size: int, radius: int) -> tuple[np.ndarray, np.ndarray]:
+    """Half a kernel, and a plane with a margin on either side of each row."""
+    return np.empty(radius + 1, np.float32), np.zeros(size * (size + 2 * radius) + LANES, np.float32)
+
+
+@kernel
+def blur(view: np.ndarray, size: int, sigma: np.float32, scratch: tuple[np.ndarray, np.ndarray]) -> None:
+    weights, padded = scratch
     radius = _fill_weights(sigma, weights)
-    if radius == 0:
-        return
-    margin, pixels, pitch = radius * size, size * size, size + 2 * radius
-    for plane in range(0, len(view), pixels):
-        _copy(view, plane, tall, margin, pixels)
-        for k in range(1, radius + 1):
-            _copy(view, plane + k * size, tall, margin - k * size, size)
-            _copy(view, plane + (size - 1 - k) * size, tall, margin + (size - 1 + k) * size, size)
-        for y in range(size):
-            first = y * pitch + radius
-            _convolve(tall, margin + y * size, size, wide, first, size, weights, radius)
-            for k in range(1, radius + 1):
-                wide[first - k] = wide[first + k]
-                wide[first + size - 1 + k] = wide[first + size - 1 - k]
-        for y in range(size):
-            _convolve(wide, y * pitch + radius, 1, view, plane + y * size, size, weights, radius)
+    if radius > 0:
+        for plane in range(0, len(view), size * size):
+            _blur_down(view, plane, size, weights, radius, padded)
+            _blur_across(padded, size, weights, radius, view, plane)
 
 
 @kernel
@@ -52,29 +45,36 @@ def _fill_weights(sigma: np.float32, weights: np.ndarray) -> int:
 
 
 @kernel
-def _copy(source: np.ndarray, start: int, target: np.ndarray, target_start: int, count: int) -> None:
-    at, to = unsigned(start), unsigned(target_start)
-    for i in range(unsigned(count)):
-        target[to + i] = source[at + i]
+def _blur_down(
+    view: np.ndarray, plane: int, size: int, weights: np.ndarray, radius: int, padded: np.ndarray
+) -> None:
+    last = size - 1
+    for y in range(size):
+        row = y * (size + 2 * radius) + radius
+        for x in range(0, size, LANES):
+            at = plane + x
+            # A vector may run over into the next row, but not past the end of the view.
+            count = LANES if at + last * size + LANES <= len(view) else size - x
+            total = multiply(load_some(view, at + y * size, count), splat(weights[0]))
+            for k in range(1, radius + 1):
+                above = load_some(view, at + abs(y - k) * size, count)
+                below = load_some(view, at + (last - abs(last - y - k)) * size, count)
+                total = add(total, multiply(add(above, below), splat(weights[unsigned(k)])))
+            store(padded, row + x, total, LANES)
+        for k in range(1, radius + 1):
+            padded[unsigned(row - k)] = padded[unsigned(row + k)]
+            padded[unsigned(row + last + k)] = padded[unsigned(row + last - k)]
 
 
 @kernel
-def _convolve(
-    source: np.ndarray,
-    start: int,
-    stride: int,
-    target: np.ndarray,
-    target_start: int,
-    count: int,
-    weights: np.ndarray,
-    radius: int,
+def _blur_across(
+    padded: np.ndarray, size: int, weights: np.ndarray, radius: int, view: np.ndarray, plane: int
 ) -> None:
-    at, to = unsigned(start), unsigned(target_start)
-    before, after = unsigned(start - stride), unsigned(start + stride)
-    centre, weight = weights[0], weights[1]
-    for i in range(unsigned(count)):
-        target[to + i] = centre * source[at + i] + weight * (source[before + i] + source[after + i])
-    for k in range(2, radius + 1):
-        before, after, weight = unsigned(start - k * stride), unsigned(start + k * stride), weights[k]
-        for i in range(unsigned(count)):
-            target[to + i] += weight * (source[before + i] + source[after + i])
+    for y in range(size):
+        for x in range(0, size, LANES):
+            at = y * (size + 2 * radius) + radius + x
+            total = multiply(load(padded, at), splat(weights[0]))
+            for k in range(1, radius + 1):
+                pair = add(load(padded, at - k), load(padded, at + k))
+                total = add(total, multiply(pair, splat(weights[unsigned(k)])))
+            store(view, plane + y * size + x, smaller(total, splat(ONE)), size - x)

@@ -61,12 +61,6 @@ def add_noise(view: np.ndarray, std: np.float32, start: int, table: np.ndarray) 
 
 
 @kernel
-def clip(view: np.ndarray) -> None:
-    for i in range(len(view)):
-        view[i] = min(view[i], ONE)
-
-
-@kernel
 def _scale_and_shift(view: np.ndarray, scale: np.float32, shift: np.float32) -> None:
     for i in range(len(view)):
         view[i] = min(max(scale * view[i] + shift, ZERO), ONE)

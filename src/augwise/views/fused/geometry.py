@@ -1,115 +1,116 @@
-"""Crop, antialiased resize, flips and rotation of one view. A view is flat: [channel * row * column]."""
+"""Crop, antialiased resize, flips and rotation of one view. A view is flat: [channel * row * column].
+
+The view is made in bands of LANES rows. Turning each tile of a band on its side lets the horizontal
+pass work on whole vectors too, and separates the interleaved channels at no cost.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from augwise.views.fused.jit import ONE, ZERO, kernel, unsigned
+from augwise.views.fused.jit import ONE, ZERO, kernel
+from augwise.views.fused.lanes import (
+    LANES,
+    TILE,
+    add,
+    larger,
+    load,
+    load_some,
+    multiply,
+    smaller,
+    splat,
+    store,
+    transpose_tile,
+)
+
+
+class Source(NamedTuple):
+    """Raw pixels. `gains` and `shifts` map one interleaved row to 0..1, and are padded by LANES."""
+
+    buffer: np.ndarray
+    channels: int
+    gains: np.ndarray
+    shifts: np.ndarray
+
+
+class Filter(NamedTuple):
+    """For each output pixel, its first source pixel and the weights of its taps."""
+
+    firsts: np.ndarray
+    weights: np.ndarray
 
 
 @kernel
-def tap_count(length: int, size: int) -> int:
-    """The most source pixels under one triangle filter."""
-    return min(length, max(2, (2 * length + size - 1) // size))
+def empty_filter(longest: int, size: int) -> Filter:
+    return Filter(np.empty(size, np.int64), np.empty(size * _tap_count(longest, size), np.float32))
 
 
 @kernel
-def fill_taps(length: int, size: int, reverse: bool, firsts: np.ndarray, weights: np.ndarray) -> int:
-    """The filter that resizes `length` pixels to `size`, widened when shrinking. Returns its taps."""
-    taps = tap_count(length, size)
-    step = length / size
+def fill_filter(filter_: Filter, length: int, reverse: bool) -> int:
+    """The triangle filter that resizes `length` pixels, widened when shrinking. Returns its tap count."""
+    firsts, weights = filter_
+    size = len(firsts)
+    taps, step = _tap_count(length, size), length / size
     reach = max(step, 1.0)
     for index in range(size):
         centre = ((size - 1 - index if reverse else index) + 0.5) * step - 0.5
-        first = min(max(int(centre - reach + 1), 0), length - taps)
-        firsts[index] = first
-        total = ZERO
+        first = firsts[index] = min(max(int(centre - reach + 1), 0), length - taps)
+        total = 0.0
         for tap in range(taps):
-            weight = np.float32(max(0.0, reach - abs(first + tap - centre)))
-            weights[index * taps + tap] = weight
-            total += weight
+            total += max(0.0, reach - abs(first + tap - centre))
         for tap in range(taps):
-            weights[index * taps + tap] /= total
+            weights[index * taps + tap] = max(0.0, reach - abs(first + tap - centre)) * (1 / total)
     return taps
 
 
 @kernel
 def blend_rows(
-    buffer: np.ndarray,
-    start: int,
-    pitch: int,
-    count: int,
-    weights: np.ndarray,
-    first_weight: int,
-    taps: int,
-    lows: np.ndarray,
-    gains: np.ndarray,
-    line: np.ndarray,
+    source: Source, start: int, pitch: int, width: int, rows: Filter, taps: int, top: int, band: np.ndarray
 ) -> None:
-    """The vertical pass: a weighted sum of `taps` source rows, each mapped to 0..1, into `line`."""
-    for tap in range(0, taps, 2):
-        paired = tap + 1 < taps
-        upper = unsigned(start + tap * pitch)
-        lower = unsigned(start + (tap + paired) * pitch)
-        upper_weight = weights[first_weight + tap]
-        lower_weight = weights[first_weight + tap + 1] if paired else ZERO
-        kept = ONE if tap else ZERO
-        for i in range(unsigned(count)):
-            above = min(max((np.float32(buffer[upper + i]) - lows[i]) * gains[i], ZERO), ONE)
-            below = min(max((np.float32(buffer[lower + i]) - lows[i]) * gains[i], ZERO), ONE)
-            line[i] = kept * line[i] + upper_weight * above + lower_weight * below
+    """The vertical pass, for the output rows from `top` on. `band` becomes [column * channel * row]."""
+    buffer, channels, gains, shifts = source
+    firsts, weights = rows
+    for x in range(0, width * channels, LANES):
+        gain, shift = load(gains, x), load(shifts, x)
+        for y in range(top, min(top + LANES, len(firsts))):
+            at, total = start + firsts[np.uint64(y)] * pitch + x, splat(ZERO)
+            for tap in range(y * taps, (y + 1) * taps):
+                value = add(multiply(load_some(buffer, at, len(buffer) - at), gain), shift)
+                value = smaller(larger(value, splat(ZERO)), splat(ONE))
+                total = add(total, multiply(value, splat(weights[np.uint64(tap)])))
+                at += pitch
+            store(band, (x + y - top) * LANES, total, LANES)
+        transpose_tile(band, x * LANES)
 
 
 @kernel
 def blend_columns(
-    line: np.ndarray,
-    channels: int,
-    size: int,
-    firsts: np.ndarray,
-    weights: np.ndarray,
-    taps: int,
-    view: np.ndarray,
-    row: int,
+    band: np.ndarray, channels: int, columns: Filter, taps: int, top: int, transposed: bool, view: np.ndarray
 ) -> None:
-    """The horizontal pass: the interleaved `line` into one row of each of the view's planes."""
-    plane, out = unsigned(size * size), unsigned(row * size)
-    one, two, three = unsigned(1), unsigned(2), unsigned(3)
-    if channels == 3 and taps == 2:  # RGB that is enlarged: most views
-        for x in range(unsigned(size)):
-            at = unsigned(firsts[x]) * three
-            left, right = weights[two * x], weights[two * x + one]
-            view[out + x] = left * line[at] + right * line[at + three]
-            view[out + plane + x] = left * line[at + one] + right * line[at + three + one]
-            view[out + two * plane + x] = left * line[at + two] + right * line[at + three + two]
-    elif channels == 3:
-        for x in range(unsigned(size)):
-            at = unsigned(firsts[x]) * three
-            tap, last = x * unsigned(taps), (x + one) * unsigned(taps)
-            red = green = blue = ZERO
-            while tap < last:
-                red += weights[tap] * line[at]
-                green += weights[tap] * line[at + one]
-                blue += weights[tap] * line[at + two]
-                at += three
-                tap += one
-            view[out + x], view[out + plane + x], view[out + two * plane + x] = red, green, blue
-    else:
-        for channel in range(unsigned(channels)):
-            for x in range(unsigned(size)):
-                at = unsigned(firsts[x]) * unsigned(channels) + channel
-                total = ZERO
-                for tap in range(x * unsigned(taps), (x + one) * unsigned(taps)):
-                    total += weights[tap] * line[at]
-                    at += unsigned(channels)
-                view[out + channel * plane + x] = total
+    """The horizontal pass, from `band` into the view. The band's last TILE values are scratch space."""
+    firsts, weights = columns
+    size, tile = len(firsts), len(band) - TILE
+    for channel in range(channels):
+        plane = channel * size * size
+        for left in range(0, size, LANES):
+            for x in range(left, min(left + LANES, size)):
+                at, total = (firsts[np.uint64(x)] * channels + channel) * LANES, splat(ZERO)
+                for tap in range(x * taps, (x + 1) * taps):
+                    total = add(total, multiply(load(band, at), splat(weights[np.uint64(tap)])))
+                    at += channels * LANES
+                total = smaller(total, splat(ONE))  # rounding can lift the sum just above 1
+                store(band, tile + (x - left) * LANES, total, LANES)
+            first_row, first_column = (left, top) if transposed else (top, left)
+            if not transposed:
+                transpose_tile(band, tile)
+            for row in range(min(LANES, size - first_row)):
+                to = plane + (first_row + row) * size + first_column
+                store(view, to, load(band, tile + row * LANES), size - first_column)
 
 
 @kernel
-def transpose(view: np.ndarray, channels: int, size: int) -> None:
-    side = unsigned(size)
-    for channel in range(unsigned(channels)):
-        plane = channel * side * side
-        for y in range(side):
-            for x in range(y):
-                below, above = plane + y * side + x, plane + x * side + y
-                view[below], view[above] = view[above], view[below]
+def _tap_count(length: int, size: int) -> int:
+    """The most source pixels under one filter."""
+    return min(length, max(2, (2 * length + size - 1) // size))
