@@ -1,0 +1,1 @@
+"""Find, decode and store images, with their label columns and splits."""

@@ -1,0 +1,94 @@
+"""Catalogue arrays: in memory, in a .npy file, or by split in a .npz file."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from augwise.data.catalog import SPLIT_NAMES, Catalog
+from augwise.data.decode import stored
+from augwise.data.pixels import MAX_CHANNELS
+from augwise.errors import InputError, listing
+
+
+def catalog_array_file(path: Path) -> Catalog:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            arrays = {"images": loaded}
+        else:
+            with loaded:
+                arrays = dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = "it holds Python objects, or is no NumPy file" if "pickle" in str(error) else error
+        raise InputError(
+            f"Cannot read {path}: {cause}. Save plain arrays, as np.savez(file, images=..., labels=...) does."
+        ) from None
+    return catalog_arrays(str(path), arrays)
+
+
+def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray]) -> Catalog:
+    """From `images` and `labels`, or `SPLIT_images` and `SPLIT_labels`; `classes` names integer labels."""
+    prefixes = {"": "train"} | {f"{spelling}_": split for spelling, split in SPLIT_NAMES.items()}
+    ids: list[str] = []
+    splits: list[str] = []
+    labels: list[str | None] = []
+    images: list[np.ndarray] = []
+    for prefix, split in prefixes.items():
+        if (key := f"{prefix}images") in arrays:
+            batch = _channels_last(arrays[key], f"'{key}' in {name}")
+            images.extend(batch)
+            ids += [f"{key}/{index}" for index in range(len(batch))]
+            splits += [split] * len(batch)
+            labels += _class_names(arrays, f"{prefix}labels", len(batch), name)
+    if not images:
+        raise InputError(
+            f"{name} holds no images (its arrays: {listing(arrays) or 'none'}). Name them 'images' and "
+            "'labels', or 'train_images', 'train_labels', 'test_images' and 'test_labels'."
+        )
+    return Catalog(name, ids, splits, {"label": labels}, lambda index, side: stored(images[index], side))
+
+
+def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
+    shape = list(images.shape)
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim == 4 and images.shape[1] < images.shape[3] and images.shape[3] not in (1, 3):
+        images = np.moveaxis(images, 1, 3)
+    if images.ndim != 4 or images.dtype.kind not in "buif" or 0 in shape[1:] or images.shape[3] > MAX_CHANNELS:
+        raise InputError(
+            f"{what} is {images.dtype} of shape {shape}. Give numbers shaped [N,H,W], [N,H,W,C] or [N,C,H,W], "
+            f"with at most {MAX_CHANNELS} channels."
+        )
+    if images.dtype.kind in "iu" and images.dtype.itemsize > 2 and images.size:
+        return images.astype(np.uint8) if images.min() >= 0 and images.max() <= 255 else images
+    return images
+
+
+def _class_names(arrays: Mapping[str, np.ndarray], key: str, count: int, name: str) -> list[str | None]:
+    """A negative number, NaN or empty text means that the image has no label."""
+    if key not in arrays:
+        return [None] * count
+    labels = arrays[key]
+    if labels.shape not in ((count,), (count, 1)):
+        raise InputError(f"'{key}' in {name} has shape {list(labels.shape)}. Give one label for each of {count}.")
+    if labels.dtype.kind in "US":
+        return [_text(label) or None for label in labels.reshape(-1)]
+    numbers = np.nan_to_num(labels.reshape(-1), nan=-1)
+    if (numbers != numbers.astype(np.int64)).any():
+        raise InputError(f"'{key}' in {name} holds fractions. Give class numbers or names.")
+    classes = [_text(label) for label in arrays.get("classes", ())]
+    if classes and count and numbers.max() >= len(classes):
+        raise InputError(
+            f"'{key}' in {name} goes up to {numbers.max():g}, but 'classes' names only {len(classes)}. "
+            "Count the labels from 0."
+        )
+    return [None if n < 0 else classes[n] if classes else str(n) for n in numbers.astype(np.int64).tolist()]
+
+
+def _text(label: object) -> str:
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)

@@ -1,0 +1,35 @@
+"""What a user should know about a data set before trusting a score on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from augwise.data.imageset import ImageSet
+from augwise.data.splits import probe_split
+from augwise.errors import listing
+
+
+def concerns(images: ImageSet) -> Iterator[str]:
+    trained_on = {images.digests[index] for index in images.training_indices}
+    leaked = [images.ids[i] for i in images.indices("val", "test") if images.digests[i] in trained_on]
+    if leaked:
+        yield f"{len(leaked):,} of the images kept for scoring are in the training set too, which inflates the scores: {listing(leaked, 3)}."
+
+    labels = images.target
+    if labels is None:
+        return
+    split = probe_split(images, labels)
+    if split is None:
+        yield "No accuracy can be measured: that needs two classes in training, and labelled images to score."
+        return
+    counts = np.bincount(labels.codes[split.fit], minlength=len(labels.classes))
+    tested = np.bincount(labels.codes[split.test], minlength=len(labels.classes)) > 0
+    for chosen, sentence in (
+        (counts == 0, "Classes without a training image, which no probe can get right"),
+        (counts == 1, "Classes with a single training image"),
+        (~tested, "Classes without an image to score"),
+    ):
+        if chosen.any():
+            yield f"{sentence}: {listing(labels.classes[code] for code in np.flatnonzero(chosen))}."

@@ -1,0 +1,102 @@
+"""The decoded images of one data set, with their ids, splits and label columns."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from augwise.data.pixels import PixelRange, Pixels
+
+NO_LABEL = -1
+
+
+@dataclass(frozen=True)
+class Labels:
+    classes: tuple[str, ...]
+    codes: np.ndarray  # [image] index into `classes`, or NO_LABEL
+
+    @classmethod
+    def from_names(cls, names: Sequence[str | None]) -> Labels:
+        classes = tuple(sorted({name for name in names if name is not None}, key=_natural_order))
+        code_of: dict[str | None, int] = {name: code for code, name in enumerate(classes)}
+        return cls(classes, np.array([code_of.get(name, NO_LABEL) for name in names], np.int64))
+
+    def name(self, index: int) -> str | None:
+        return None if self.codes[index] == NO_LABEL else self.classes[self.codes[index]]
+
+    def among(self, indices: np.ndarray) -> np.ndarray:
+        """Those of the images that have a label."""
+        return indices[self.codes[indices] != NO_LABEL]
+
+
+def _natural_order(name: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Hands out batches by index, so that callers need not know what stores the pixels."""
+
+    name: str
+    ids: list[str]
+    splits: np.ndarray  # [image] "train", "val", "test" or "unlabeled"
+    held_out: bool  # the test split is augwise's, not the user's
+    columns: dict[str, Labels]  # the first is the target
+    native_shapes: np.ndarray
+    value_range: PixelRange | None  # in the files' own units; None for 8-bit images
+    skipped: list[Skipped]
+    _store: Pixels
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def batch(self, indices: np.ndarray) -> Pixels:
+        return self._store.select(indices)
+
+    @property
+    def channels(self) -> int:
+        return self._store.channels
+
+    @property
+    def target(self) -> Labels | None:
+        return next(iter(self.columns.values()), None)
+
+    def indices(self, *splits: str) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.splits, splits))
+
+    @property
+    def training_indices(self) -> np.ndarray:
+        return self.indices("train", "unlabeled")
+
+    def split_counts(self) -> dict[str, int]:
+        counts = {split: len(self.indices(split)) for split in ("train", "val", "test", "unlabeled")}
+        return {split: count for split, count in counts.items() if count}
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        """A hash of each image's stored pixels."""
+        return [hashlib.sha256(self._store.image(index).data).digest() for index in range(len(self))]
+
+    def fingerprint(self) -> str:
+        """Changes with the pixels, their order, the splits or the labels; not with where the folder lies."""
+        digest = hashlib.sha256(b"".join(self.digests) + " ".join(self.splits).encode())
+        for labels in self.columns.values():
+            digest.update(labels.codes.astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+
+def evenly_spaced(indices: np.ndarray, most: int) -> np.ndarray:
+    """A bounded sample that reaches into every class folder."""
+    return indices if len(indices) <= most else indices[np.linspace(0, len(indices) - 1, most).astype(np.int64)]

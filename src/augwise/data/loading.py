@@ -1,0 +1,132 @@
+"""Decode a catalogue once, in parallel, into an ImageSet."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from augwise.data.catalog import Catalog, Decoded, UnreadableError
+from augwise.data.imageset import ImageSet, Labels, Skipped
+from augwise.data.pixels import PixelRange
+from augwise.data.splits import hold_out
+from augwise.data.values import common_channels, measure_range, pack, with_channels
+from augwise.errors import InputError, listing
+from augwise.progress import Progress
+
+_IMAGES_PER_JOB = 32
+_MOST_THREADS = 16
+
+
+def load_images(
+    catalog: Catalog,
+    side: int,
+    progress: Progress,
+    strict: bool = False,
+    channels: int | None = None,
+    value_range: PixelRange | None = None,
+) -> ImageSet:
+    """Images keep their aspect ratio, with a short side of at most `side`.
+
+    `channels` and `value_range` are a trained encoder's; without them they come from the images.
+    """
+    for notice in catalog.notices:
+        progress.notice(notice)
+    decoded, reasons = _decode_all(catalog, side, progress)
+    arrays = _with_same_channels(decoded, reasons, channels, catalog.name, progress)
+    skipped = [Skipped(catalog.ids[index], reason) for index, reason in sorted(reasons.items())]
+    _report_skipped(skipped, len(arrays), catalog.name, strict, progress)
+    for remark, count in Counter(image.remark for image in decoded.values() if image.remark).items():
+        progress.notice(f"{count:,} of the files have {remark}.")
+
+    kept, images = list(arrays), list(arrays.values())
+    ids = [catalog.ids[index] for index in kept]
+    splits = np.array([catalog.splits[index] for index in kept], dtype="U9")
+    columns = {name: Labels.from_names([names[i] for i in kept]) for name, names in catalog.columns.items()}
+    columns = {name: labels for name, labels in columns.items() if labels.classes}
+    held_out = _hold_out_if_needed(ids, splits, next(iter(columns.values()), None))
+
+    deep = [index for index, image in enumerate(images) if image.dtype != np.uint8]
+    if deep and value_range is None:
+        for_training = [index for index in deep if splits[index] in ("train", "unlabeled")]
+        value_range = measure_range([images[index] for index in for_training or deep])
+    value_range = value_range if deep else None
+    shapes = np.array([decoded[index].native_shape for index in kept])
+    store = pack(images, value_range)
+    return ImageSet(catalog.name, ids, splits, held_out, columns, shapes, value_range, skipped, store)
+
+
+def _decode_all(catalog: Catalog, side: int, progress: Progress) -> tuple[dict[int, Decoded], dict[int, str]]:
+    def decode_job(first: int) -> list[Decoded | str]:
+        results: list[Decoded | str] = []
+        for index in range(first, min(first + _IMAGES_PER_JOB, len(catalog.ids))):
+            try:
+                results.append(catalog.decode(index, side))
+            except UnreadableError as error:
+                results.append(str(error))
+        return results
+
+    results: list[Decoded | str] = []
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        with warnings.catch_warnings(action="ignore"), progress.task("Reading", len(catalog.ids)) as advance:
+            for job in pool.map(decode_job, range(0, len(catalog.ids), _IMAGES_PER_JOB)):
+                results += job
+                advance(len(job))
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the remaining files
+    return (
+        {index: result for index, result in enumerate(results) if isinstance(result, Decoded)},
+        {index: result for index, result in enumerate(results) if isinstance(result, str)},
+    )
+
+
+def _with_same_channels(
+    decoded: dict[int, Decoded], reasons: dict[int, str], wanted: int | None, name: str, progress: Progress
+) -> dict[int, np.ndarray]:
+    """The images that can be given one channel count. The others are added to `reasons`."""
+    if not decoded:
+        return {}
+    found = common_channels([image.pixels for image in decoded.values()])
+    channels = wanted or found
+    if found != channels:
+        if {found, channels} != {1, 3}:
+            raise InputError(
+                f"The encoder takes {channels} channels, but the images in {name} have {found}. "
+                "Use images with the same bands, or train an encoder on these."
+            )
+        progress.notice(f"The images are converted to {'gray' if channels == 1 else 'RGB'} for this encoder.")
+    arrays = {}
+    for index, image in decoded.items():
+        if (converted := with_channels(image.pixels, channels)) is None:
+            reasons[index] = f"{image.pixels.shape[2]} channels, where the others have {channels}"
+        else:
+            arrays[index] = converted
+    return arrays
+
+
+def _report_skipped(skipped: list[Skipped], usable: int, name: str, strict: bool, progress: Progress) -> None:
+    named = listing(f"{file.path} ({file.reason})" for file in skipped)
+    if not usable:
+        raise InputError(f"No image in {name} can be read: {named}. Replace or convert the files.")
+    if skipped and strict:
+        raise InputError(
+            f"{len(skipped):,} of the files in {name} cannot be used: {named}. "
+            "Mend or remove them, or leave out --strict to skip them."
+        )
+    if skipped:
+        progress.notice(f"Skipped {len(skipped):,} of the files: {named}.")
+
+
+def _hold_out_if_needed(ids: list[str], splits: np.ndarray, target: Labels | None) -> bool:
+    """Mark a test split in `splits`, if there are classes to tell apart and nothing to score them on."""
+    if target is None or len(target.classes) < 2:
+        return False
+    if len(target.among(np.flatnonzero(np.isin(splits, ("val", "test"))))):
+        return False
+    held = hold_out(ids, target, np.flatnonzero(splits == "train"), "test")
+    splits[held] = "test"
+    return len(held) > 0

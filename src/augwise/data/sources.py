@@ -1,0 +1,66 @@
+"""From what the user calls DATA to its catalogue."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from augwise.data import shapes
+from augwise.data.arrays import catalog_array_file, catalog_arrays
+from augwise.data.catalog import Catalog, UnreadableError
+from augwise.data.folders import catalog_folder
+from augwise.data.imageset import evenly_spaced
+from augwise.errors import InputError, unknown
+
+Data = str | os.PathLike[str] | np.ndarray
+
+_SHAPES_SAMPLED = 32
+
+
+def open_catalog(data: Data, labels: str | None = None, target: str | None = None) -> Catalog:
+    """Its columns all hold labels, and `target` comes first."""
+    if labels is not None and labels.lower() != "none":
+        raise InputError(
+            f"--labels {labels}: labels are read from class folders or from a .npz file. "
+            "Leave the option out, or give --labels none to ignore them."
+        )
+    catalog = _catalog(data)
+    columns = {} if labels else {name: column for name, column in catalog.columns.items() if any(column)}
+    if target is not None:
+        if not columns:
+            raise InputError(f"--target {target} needs labels, and {catalog.name} has none. Leave it out.")
+        if target not in columns:
+            raise unknown("label column", target, columns)
+        columns = {target: columns[target]} | columns
+    return replace(catalog, columns=columns)
+
+
+def typical_side(catalog: Catalog) -> int | None:
+    """The median short side of a few of the images; None if none of them can be read."""
+    sides = []
+    for index in evenly_spaced(np.arange(len(catalog.ids)), _SHAPES_SAMPLED):
+        with suppress(UnreadableError):
+            sides.append(min(catalog.decode(index, 8).native_shape))
+    return int(np.median(sides)) if sides else None
+
+
+def _catalog(data: Any) -> Catalog:
+    if not isinstance(data, str | os.PathLike):
+        if not hasattr(data, "__array__"):
+            raise InputError(f"Cannot read images from a {type(data).__name__}. Pass a path or an array.")
+        return catalog_arrays("an array", {"images": np.asarray(data)})
+    path = Path(data).expanduser()
+    if data == shapes.NAME and not path.exists():
+        return shapes.catalog_shapes()
+    if path.is_dir():
+        return catalog_folder(path)
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a folder of images, a .npz file, or '{shapes.NAME}'.")
+    if path.suffix.lower() not in (".npz", ".npy"):
+        raise InputError(f"{path} is a single file. Give a folder of images, or a .npz or .npy file.")
+    return catalog_array_file(path)

@@ -1,0 +1,77 @@
+"""What a verb tells the user while it works. All of it goes to standard error."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Protocol
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Column
+from rich.text import Text
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class Advance(Protocol):
+    def __call__(self, amount: int = 1, status: str = "") -> None: ...
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+class Progress:
+    """Bars on a terminal, plain lines elsewhere. Notices are kept for the result even when quiet."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self.notices: list[str] = []
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(text, style=style, soft_wrap=True)
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+            self.say(f"Note: {text}", "yellow")
+
+    def table(self, rows: Mapping[str, str]) -> None:
+        width = max(map(len, rows))
+        for name, value in rows.items():
+            self._console.print(Text.assemble((f"  {name:<{width}}  ", "dim"), value), soft_wrap=True)
+
+    @contextmanager
+    def task(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
+        if not (self._console.is_terminal and sys.stderr.isatty()) or self._console.quiet:
+            yield self._lines(label, total, done)
+            return
+        columns = (
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(bar_width=None),
+            bars.TaskProgressColumn(),
+            bars.TimeRemainingColumn(compact=True),
+            bars.TextColumn("left  {task.fields[status]}", markup=False, table_column=Column(no_wrap=True)),
+        )
+        with bars.Progress(*columns, console=self._console, transient=True, refresh_per_second=4) as bar:
+            task = bar.add_task(label, total=total, completed=done, status="")
+            yield lambda amount=1, status="": bar.update(task, advance=amount, status=status)
+
+    def _lines(self, label: str, total: int, first: int) -> Advance:
+        started = last_line = time.monotonic()
+        done = first
+
+        def advance(amount: int = 1, status: str = "") -> None:
+            nonlocal done, last_line
+            done, now = done + amount, time.monotonic()
+            if now - last_line >= _SECONDS_BETWEEN_LINES and done < total:
+                left = (now - started) / (done - first) * (total - done)
+                self.say(f"{label}: {done / total:.0%}, {duration(left)} left  {status}".rstrip())
+                last_line = now
+
+        return advance

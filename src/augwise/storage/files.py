@@ -1,0 +1,98 @@
+"""Files that are whole or absent, and that say which format they are in."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from augwise.errors import AugwiseError, InputError
+
+# A change that older readers would misread raises its format's number, and adds a migration to `unstamp`.
+FORMAT_VERSIONS = {"run": 1, "results": 1, "figures": 1, "holdout": 1, "checkpoint": 1, "encoder": 1, "embeddings": 1}
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise AugwiseError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
+            "Free some space or check the permissions, then try again (a run continues with --resume)."
+        ) from None
+
+
+@contextmanager
+def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
+    """A file that replaces `path` only once all of it is on the disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_writer(path) as file:
+        file.write(content)
+
+
+def output_path(path: str | os.PathLike[str], option: str, *suffixes: str) -> Path:
+    """Check a file that will be written later, so that no work is done in vain."""
+    path = Path(path).expanduser()
+    if path.is_dir() or path.suffix.lower() not in suffixes:
+        raise InputError(f"{option} {path} must name a file ending in {' or '.join(suffixes)}.")
+    require_writable(path.parent, option)
+    return path
+
+
+def require_writable(folder: Path, option: str) -> None:
+    existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"{existing} is not a folder that you can write to. Choose another {option}.")
+
+
+def stamp(kind: str, content: Mapping[str, Any]) -> str:
+    header = {"format": f"augwise.{kind}", "version": FORMAT_VERSIONS[kind]}
+    return json.dumps(header | dict(content), indent=2, allow_nan=False) + "\n"
+
+
+def unstamp(kind: str, text: str | bytes, path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+        found, version = content.pop("format"), int(content.pop("version"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        found, version = None, 0
+    if found != f"augwise.{kind}":
+        raise InputError(f"{path} is damaged, or is no augwise {kind} file. Restore it from a copy.")
+    if version > FORMAT_VERSIONS[kind]:
+        raise InputError(
+            f"{path} has format version {version}; this augwise reads up to {FORMAT_VERSIONS[kind]}. "
+            "Upgrade augwise."
+        )
+    return content
+
+
+def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
+    write_bytes(path, stamp(kind, content).encode())
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        return unstamp(kind, path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Restore it from a copy.") from None

@@ -1,0 +1,101 @@
+"""The run folder: its files, who may write to it, and what may be deleted."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from augwise.errors import InputError
+from augwise.storage.files import PARTIAL_SUFFIX, require_writable, write_bytes, writing
+
+SETTINGS_FILE = "run.json"
+_LOCK_FILE = ".lock"
+
+
+def is_run(folder: Path) -> bool:
+    try:
+        with (folder / SETTINGS_FILE).open("rb") as file:
+            return b'"augwise.run"' in file.read(200)
+    except OSError:
+        return False
+
+
+class RunFolder:
+    """Nothing in the folder depends on where it is, so it can be moved."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.settings = self.path / SETTINGS_FILE
+        self.holdout = self.path / "holdout.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.encoder = self.path / "encoder.safetensors"
+        self.results = self.path / "results.json"
+        self.figures = self.path / "figures.json"
+        self.report = self.path / "report.html"
+
+    def check_usable(self, resume: bool, overwrite: bool) -> None:
+        """Refuse a folder in which training would destroy something that the user did not give up."""
+        if resume and overwrite:
+            raise InputError("--resume continues a run and --overwrite replaces it. Give one of them.")
+        require_writable(self.path, "--out")
+        if is_run(self.path):
+            with self.locked():
+                if not (resume or overwrite):
+                    raise InputError(
+                        f"{self.path} already holds a run. Continue it with --resume, "
+                        "replace it with --overwrite, or choose another --out."
+                    )
+        elif self.path.is_dir() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            raise InputError(
+                f"{self.path} holds files but no augwise run, so it is left alone. Choose a new or empty --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system releases the lock when the process dies."""
+        lock = FileLock(self.path / _LOCK_FILE, timeout=0)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise InputError(
+                    f"Another augwise process is using {self.path}. Wait for it, or choose another --out."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def remove_partial_files(self) -> None:
+        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+
+    def clear(self) -> None:
+        """Delete what training wrote. The settings stay, to be replaced, and so does any file of the user's."""
+        for file in (self.report, self.results, self.figures, self.encoder, self.checkpoint, self.metrics):
+            file.unlink(missing_ok=True)
+        self.holdout.unlink(missing_ok=True)
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        rows = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            with suppress(ValueError):  # a kill can tear the last line
+                rows.append(json.loads(line))
+        return rows
+
+    def rewind_metrics(self, step: int) -> None:
+        """Forget the steps after the checkpoint, which are about to run again."""
+        kept = [json.dumps(row) + "\n" for row in self.read_metrics() if row["step"] <= step]
+        write_bytes(self.metrics, "".join(kept).encode())
