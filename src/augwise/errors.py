@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -31,6 +32,12 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} '{name}'. Choose from: {listing(choices, most=30)}.")
 
 
+def require_within(option: str, value: int, low: int, high: float = math.inf) -> None:
+    if not low <= value <= high:
+        limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InputError(f"The option '{option}' cannot be {value!r}: it should be {limits}.")
+
+
 def listing(names: Iterable[object], most: int = 5) -> str:
     items = [str(name) for name in names]
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
@@ -49,6 +56,4 @@ def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model
         if problem["type"] == "value_error":
             raise InputError(str(problem["ctx"]["error"])) from None
         demand = problem["msg"].replace("Input", "it", 1)
-        raise InputError(
-            f"The {kind} '{problem['loc'][0]}' cannot be {problem['input']!r}: {demand}."
-        ) from None
+        raise InputError(f"The {kind} '{problem['loc'][0]}' cannot be {problem['input']!r}: {demand}.") from None

@@ -37,9 +37,7 @@ def nt_xent(z: Tensor, temperature: float) -> Tensor:
         return pairs.sum() / (images * views * (views - 1))
 
 
-def info_nce(
-    queries: Tensor, keys: Tensor, queue: Tensor, temperature: float, ignore: Tensor | None = None
-) -> Tensor:
+def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float, ignore: Tensor | None = None) -> Tensor:
     """MoCo's loss: each of queries [N,D] picks its row of keys [N,D] from among queue [Q,D].
 
     `ignore` [N,Q] is true where an entry is no negative, such as an old key of the same image.

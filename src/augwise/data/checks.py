@@ -15,7 +15,10 @@ def concerns(images: ImageSet) -> Iterator[str]:
     trained_on = {images.digests[index] for index in images.training_indices}
     leaked = [images.ids[i] for i in images.indices("val", "test") if images.digests[i] in trained_on]
     if leaked:
-        yield f"{len(leaked):,} of the images kept for scoring are in the training set too, which inflates the scores: {listing(leaked, 3)}."
+        yield (
+            f"{len(leaked):,} of the images kept for scoring are in the training set too, "
+            f"which inflates the scores: {listing(leaked, 3)}."
+        )
 
     labels = images.target
     if labels is None:

@@ -32,21 +32,26 @@ def catalog_folder(root: Path) -> Catalog:
             outside.add(parts[0])
             continue
         splits.append(split if split and (has_splits or split == "unlabeled") else "train")
-        labels.append(folders[0] if folders and split != "unlabeled" else None)
+        labels.append(_printable(folders[0]) if folders and split != "unlabeled" else None)
     if outside:
         notices.append(
             f"Left out, being in no split folder: {listing(sorted(outside))}. "
             "Move them into train/ or unlabeled/ to use them."
         )
-    ids = ["/".join(parts) for parts in files if parts[0] not in outside]
+    paths = ["/".join(parts) for parts in files if parts[0] not in outside]
     return Catalog(
-        name=str(root),
-        ids=ids,
+        name=_printable(str(root)),
+        ids=[_printable(path) for path in paths],
         splits=splits,
         columns={"label": labels},
-        decode=lambda index, side: decode_file(root / ids[index], side),
+        decode=lambda index, side: decode_file(root / paths[index], side),
         notices=notices,
     )
+
+
+def _printable(name: str) -> str:
+    """A file name need not be valid UTF-8."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _find_images(root: Path) -> tuple[list[tuple[str, ...]], list[str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from augwise.errors import InputError, unknown
 
 Data = str | os.PathLike[str] | np.ndarray
 
-_SHAPES_SAMPLED = 32
+_SHAPES_SAMPLED, _UNKNOWN_SIDE = 32, 32
 
 
 def open_catalog(data: Data, labels: str | None = None, target: str | None = None) -> Catalog:
@@ -40,13 +41,25 @@ def open_catalog(data: Data, labels: str | None = None, target: str | None = Non
     return replace(catalog, columns=columns)
 
 
-def typical_side(catalog: Catalog) -> int | None:
-    """The median short side of a few of the images; None if none of them can be read."""
-    sides = []
-    for index in evenly_spaced(np.arange(len(catalog.ids)), _SHAPES_SAMPLED):
-        with suppress(UnreadableError):
-            sides.append(min(catalog.decode(index, 8).native_shape))
-    return int(np.median(sides)) if sides else None
+def sample_catalog(catalog: Catalog, most: int) -> Catalog:
+    """A bounded number of the images, without labels."""
+    kept = evenly_spaced(np.arange(len(catalog.ids)), most).tolist()
+    return replace(
+        catalog,
+        ids=[catalog.ids[index] for index in kept],
+        splits=[catalog.splits[index] for index in kept],
+        columns={},
+        decode=lambda index, side: catalog.decode(kept[index], side),
+    )
+
+
+def typical_side(catalog: Catalog) -> int:
+    """The median short side of a few of the images."""
+    sample, sides = sample_catalog(catalog, _SHAPES_SAMPLED), []
+    for index in range(len(sample.ids)):
+        with suppress(UnreadableError), warnings.catch_warnings(action="ignore"):
+            sides.append(min(sample.decode(index, 8).native_shape))
+    return int(np.median(sides or [_UNKNOWN_SIDE]))
 
 
 def _catalog(data: Any) -> Catalog:

@@ -19,7 +19,7 @@ def hold_out(ids: Sequence[str], labels: Labels, candidates: np.ndarray, purpose
     codes = labels.codes[candidates]
     for code in range(len(labels.classes)):
         members = candidates[codes == code].tolist()
-        members.sort(key=lambda i: hashlib.sha256(f"{purpose}/{ids[i]}".encode(errors="replace")).digest())
+        members.sort(key=lambda i: hashlib.sha256(f"{purpose}/{ids[i]}".encode()).digest())
         if len(members) > 1:
             held += members[: max(1, round(_HELD_OUT_SHARE * len(members)))]
     return np.array(sorted(held), np.int64)

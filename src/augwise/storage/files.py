@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import json
 import os
+import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from augwise.errors import AugwiseError, InputError
+from pydantic import ValidationError
+
+from augwise.errors import AugwiseError, InputError, Model
 
 # A change that older readers would misread raises its format's number, and adds a migration to `unstamp`.
-FORMAT_VERSIONS = {"run": 1, "results": 1, "figures": 1, "holdout": 1, "checkpoint": 1, "encoder": 1, "embeddings": 1}
+FORMAT_VERSIONS = {
+    "policy": 1,
+    "config": 1,
+    "run": 1,
+    "results": 1,
+    "figures": 1,
+    "holdout": 1,
+    "checkpoint": 1,
+    "encoder": 1,
+    "embeddings": 1,
+}
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -79,20 +92,37 @@ def unstamp(kind: str, text: str | bytes, path: Path) -> dict[str, Any]:
         found, version = None, 0
     if found != f"augwise.{kind}":
         raise InputError(f"{path} is damaged, or is no augwise {kind} file. Restore it from a copy.")
-    if version > FORMAT_VERSIONS[kind]:
-        raise InputError(
-            f"{path} has format version {version}; this augwise reads up to {FORMAT_VERSIONS[kind]}. "
-            "Upgrade augwise."
-        )
+    _require_known_version(kind, version, path)
     return content
+
+
+def _require_known_version(kind: str, version: object, path: Path) -> None:
+    if version not in range(1, FORMAT_VERSIONS[kind] + 1):
+        raise InputError(
+            f"{path} has format version {version!r}; this augwise reads up to {FORMAT_VERSIONS[kind]}. Upgrade augwise."
+        )
 
 
 def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
     write_bytes(path, stamp(kind, content).encode())
 
 
-def read_json(path: Path, kind: str) -> dict[str, Any]:
+def read_model(path: Path, kind: str, model: type[Model]) -> Model:
     try:
-        return unstamp(kind, path.read_bytes(), path)
+        return model.model_validate(unstamp(kind, path.read_bytes(), path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Restore it from a copy.") from None
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{path} is damaged at '{place}'. Restore it from a copy.") from None
+
+
+def read_toml(path: Path, kind: str) -> dict[str, Any]:
+    """A file that people write by hand. Without a `version` it is version 1."""
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"Cannot read the {kind} file {path}: {cause}. Give a TOML file in UTF-8.") from None
+    _require_known_version(kind, content.pop("version", 1), path)
+    return content

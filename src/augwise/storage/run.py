@@ -47,14 +47,17 @@ class RunFolder:
         require_writable(self.path, "--out")
         if is_run(self.path):
             with self.locked():
-                if not (resume or overwrite):
-                    raise InputError(
-                        f"{self.path} already holds a run. Continue it with --resume, "
-                        "replace it with --overwrite, or choose another --out."
-                    )
+                self.check_unclaimed(resume or overwrite)
         elif self.path.is_dir() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise InputError(
                 f"{self.path} holds files but no augwise run, so it is left alone. Choose a new or empty --out."
+            )
+
+    def check_unclaimed(self, allowed: bool) -> None:
+        if is_run(self.path) and not allowed:
+            raise InputError(
+                f"{self.path} already holds a run. Continue it with --resume, "
+                "replace it with --overwrite, or choose another --out."
             )
 
     @contextmanager

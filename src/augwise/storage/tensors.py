@@ -23,15 +23,10 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, torch.Tensor], in
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    tensors, stamped = read_any_tensors(path)
-    return tensors, unstamp(kind, stamped, path)
-
-
-def read_any_tensors(path: Path) -> tuple[dict[str, torch.Tensor], str]:
-    """The tensors, and augwise's stamp, which is empty if another program wrote the file."""
     try:
         with safe_open(path, framework="pt") as file:
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (no dict)
-            return tensors, (file.metadata() or {}).get(_METADATA_KEY, "")
+            info = unstamp(kind, (file.metadata() or {}).get(_METADATA_KEY, ""), path)
+            names = file.keys()
+            return {name: file.get_tensor(name).clone() for name in names}, info
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {path} as safetensors: {error}. Restore it from a copy.") from None

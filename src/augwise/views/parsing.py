@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
 from augwise.errors import InputError, unknown, validated
+from augwise.storage.files import read_toml
 from augwise.views.ops import OPS, Op
 from augwise.views.presets import PRESETS
-
-POLICY_FORMAT = 1
 
 _TERM = re.compile(r"\s*([\w-]+)\s*(?:\(([^()]*)\))?\s*(\+(?=\s*\S)|$)")
 _EXAMPLE = "crop(scale=0.2)+flip+jitter(strength=0.5,p=0.8)"
@@ -43,12 +41,7 @@ def parse_text(text: str) -> list[Op]:
 
 def parse_file(path: Path) -> list[Op]:
     """One table per op, beside an optional `version`."""
-    try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the policy file {path}: {error}. Check its path and its TOML.") from None
-    if (version := tables.pop("version", POLICY_FORMAT)) != POLICY_FORMAT:
-        raise InputError(f"{path} has version {version!r}; this augwise reads {POLICY_FORMAT}. Upgrade augwise.")
+    tables = read_toml(path, "policy")
     for name, settings in tables.items():
         if name not in OPS:
             raise unknown(f"op in {path}:", name, OPS)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from augwise.data.pixels import Pixels
+from augwise.views.formulas import blur_radius
 from augwise.views.ops import OPS, Crop
 
 
@@ -25,6 +27,15 @@ class Plan:
     def shape(self) -> tuple[int, ...]:
         """(images, views)"""
         return self.columns["crop"].shape
+
+    def shrunk(self, size: int, view_size: int) -> Plan:
+        """For views drawn smaller than `size`: a blur is in pixels, so it must shrink with them."""
+        if "blur" not in self.columns or view_size >= size:
+            return self
+        radius, blur = blur_radius(size), self.columns["blur"].copy()
+        widest = math.sqrt(radius * (radius + 1) / 3)  # the deviation of the kernel when it is flat
+        blur["sigma"] = np.minimum(blur["sigma"], widest) * (view_size / size)
+        return Plan(self.columns | {"blur": blur})
 
     def rows(self, op: str) -> np.ndarray:
         """The op's records, one per view; all off if the policy lacks the op."""

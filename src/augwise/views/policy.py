@@ -12,6 +12,7 @@ import numpy as np
 
 from augwise.data.pixels import MAX_CHANNELS, Pixels
 from augwise.errors import InputError
+from augwise.progress import Progress
 from augwise.views.draw import Draw
 from augwise.views.ops import OPS, Crop, Op
 from augwise.views.parsing import parse_file, parse_text
@@ -78,15 +79,15 @@ def stored_side(policy: Policy, size: int) -> int:
     return math.ceil(size / math.sqrt(scale))
 
 
-def for_channels(policy: Policy, channels: int) -> tuple[Policy, str | None]:
-    """The policy without what means nothing on these channels, and a sentence on what changed."""
-    names = {op.name for op in policy.ops}
-    if channels == 3 or not names & {"gray", "jitter"}:
-        return policy, None
+def for_channels(policy: Policy, channels: int, progress: Progress) -> Policy:
+    """The policy without what means nothing on these channels."""
+    if channels == 3 or not {op.name for op in policy.ops} & {"gray", "jitter"}:
+        return policy
     if channels > 1:
-        return policy, (
+        progress.notice(
             f"The images have {channels} bands: jitter leaves out hue, "
             "and saturation and gray blend towards the mean of the bands."
         )
-    kept = Policy(tuple(op for op in policy.ops if op.name != "gray"))
-    return kept, "The images are gray: the ops gray, saturation and hue do nothing, and are left out."
+        return policy
+    progress.notice("The images have one channel, so gray, saturation and hue are left out.")
+    return Policy(tuple(op for op in policy.ops if op.name != "gray"))

@@ -17,3 +17,8 @@ def render(pixels: Pixels, plan: Plan, size: int, device: torch.device = CPU) ->
     if device.type == "cpu":
         return torch.from_numpy(render_fused(pixels, plan, size, threads=torch.get_num_threads()))
     return render_batched(pixels, plan, size, device)
+
+
+def render_clean(pixels: Pixels, size: int, fraction: float = 1.0, device: torch.device = CPU) -> torch.Tensor:
+    """Floats 0..1 [image, channel, size, size]: `fraction` of each image's central square, unchanged."""
+    return render(pixels, Plan.clean(pixels.shapes, fraction), size, device)[:, 0]

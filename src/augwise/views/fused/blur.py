@@ -45,9 +45,7 @@ def _fill_weights(sigma: np.float32, weights: np.ndarray) -> int:
 
 
 @kernel
-def _blur_down(
-    view: np.ndarray, plane: int, size: int, weights: np.ndarray, radius: int, padded: np.ndarray
-) -> None:
+def _blur_down(view: np.ndarray, plane: int, size: int, weights: np.ndarray, radius: int, padded: np.ndarray) -> None:
     last = size - 1
     for y in range(size):
         row = y * (size + 2 * radius) + radius
@@ -67,9 +65,7 @@ def _blur_down(
 
 
 @kernel
-def _blur_across(
-    padded: np.ndarray, size: int, weights: np.ndarray, radius: int, view: np.ndarray, plane: int
-) -> None:
+def _blur_across(padded: np.ndarray, size: int, weights: np.ndarray, radius: int, view: np.ndarray, plane: int) -> None:
     for y in range(size):
         for x in range(0, size, LANES):
             at = y * (size + 2 * radius) + radius + x

@@ -12,9 +12,7 @@ TINY = np.float32(1e-12)
 
 
 @kernel
-def jitter(
-    view: np.ndarray, factors: np.ndarray, order: np.ndarray, luminance: np.ndarray, plane: np.ndarray
-) -> None:
+def jitter(view: np.ndarray, factors: np.ndarray, order: np.ndarray, luminance: np.ndarray, plane: np.ndarray) -> None:
     for kind in order:
         factor = factors[kind]
         if kind == BRIGHTNESS:

@@ -1,0 +1,4 @@
+from augwise.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+"""The command line: parse, call a verb, show its result or its error."""
+
+from augwise.cli.commands import app
+
+
+def main() -> None:
+    app(prog_name="augwise")

@@ -1,0 +1,30 @@
+"""Call a verb with the parsed options, and turn its outcome into output and an exit status."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from typing import Any
+
+import typer
+
+import augwise
+
+_FAILED, _USERS_MISTAKE, _INTERRUPTED = 1, 2, 130
+
+
+def run(verb: str, parameters: Mapping[str, Any], summarise: Callable[[Any], list[str]]) -> None:
+    # What the user left out stays out, so that the verb's defaults and a config file apply.
+    given = {name: value for name, value in parameters.items() if value is not None and value is not False}
+    as_json = given.pop("as_json", False)
+    try:
+        with redirect_stdout(sys.stderr):  # standard output is for the result alone
+            result = getattr(augwise, verb)(**given)
+    except augwise.AugwiseError as error:
+        typer.secho(f"Error: {error}", fg="red", err=True)
+        raise typer.Exit(_USERS_MISTAKE if isinstance(error, augwise.InputError) else _FAILED) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(_INTERRUPTED) from None
+    typer.echo(json.dumps(result.to_dict()) if as_json else "\n".join(summarise(result)))

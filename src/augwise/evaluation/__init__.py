@@ -1,0 +1,1 @@
+"""Probes of a frozen encoder. They return typed results and print nothing."""

@@ -1,0 +1,77 @@
+"""The linear probe: multinomial logistic regression on standardised features, by L-BFGS."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Of the mean cross-entropy plus penalty / 2 * |weight|^2: scikit-learn's C is 1 / (penalty * images).
+PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+_UNTUNED_PENALTY = 1e-2
+_ITERATIONS = 200
+
+
+@dataclass(frozen=True)
+class LinearProbe:
+    weight: Tensor  # [feature, class], for features as they come
+    bias: Tensor
+
+    def logits(self, features: Tensor) -> Tensor:
+        return features @ self.weight + self.bias
+
+    def predict(self, features: Tensor) -> Tensor:
+        return self.logits(features).argmax(dim=1)
+
+
+class LogisticProblem:
+    """The features are decorrelated once. Solving in that basis takes far fewer steps to the same optimum."""
+
+    def __init__(self, features: Tensor, labels: Tensor) -> None:
+        std, self._mean = torch.std_mean(features, dim=0, correction=0)
+        self._std = torch.where(std > 1e-6, std, 1)
+        standard = (features - self._mean) / self._std
+        variances, basis = torch.linalg.eigh((standard.T @ standard).double() / len(features))
+        self._variances, self._basis = variances.clamp(min=0).float()[:, None], basis.float()
+        self._features, self._labels = standard @ self._basis, labels
+
+    def solve(self, penalty: float) -> LinearProbe:
+        classes = int(self._labels.max()) + 1
+        targets = torch.nn.functional.one_hot(self._labels, classes).float()
+        scale = (0.1 * self._variances + penalty).rsqrt()  # about the inverse root of the curvature
+        scaled, bias = torch.zeros(len(scale), classes), torch.zeros(classes)
+        solver = torch.optim.LBFGS(
+            [scaled, bias],
+            max_iter=_ITERATIONS,
+            tolerance_grad=1e-4,
+            tolerance_change=1e-7,
+            history_size=10,
+            line_search_fn="strong_wolfe",
+        )
+
+        @torch.no_grad()
+        def objective() -> Tensor:
+            weight = scaled * scale
+            log_probabilities = torch.addmm(bias, self._features, weight).log_softmax(dim=1)
+            errors = (log_probabilities.exp() - targets) / len(targets)
+            scaled.grad = (self._features.T @ errors + penalty * weight) * scale
+            bias.grad = errors.sum(dim=0)
+            return penalty / 2 * weight.square().sum() - (log_probabilities * targets).sum() / len(targets)
+
+        solver.step(objective)
+        weight = self._basis @ (scaled * scale) / self._std[:, None]
+        return LinearProbe(weight, bias - self._mean @ weight)
+
+
+def choose_penalty(features: Tensor, labels: Tensor, tune_features: Tensor, tune_labels: Tensor) -> float:
+    """From the strongest penalty down, until two in a row do no better on the tuning images."""
+    if not len(tune_labels):
+        return _UNTUNED_PENALTY
+    problem = LogisticProblem(features, labels)
+    correct: list[int] = []
+    for penalty in PENALTIES:
+        correct.append(int((problem.solve(penalty).predict(tune_features) == tune_labels).sum()))
+        if len(correct) - correct.index(max(correct)) > 2:
+            break
+    return PENALTIES[correct.index(max(correct))]

@@ -1,0 +1,18 @@
+"""One file per method. A new method is one more file, and one more line in METHODS."""
+
+from __future__ import annotations
+
+from augwise.methods.align_uniform import AlignUniform
+from augwise.methods.barlow import BarlowTwins
+from augwise.methods.base import Method
+from augwise.methods.moco import MoCo
+from augwise.methods.simclr import SimCLR
+from augwise.methods.simsiam import SimSiam
+
+METHODS: dict[str, type[Method]] = {
+    "simclr": SimCLR,
+    "moco": MoCo,
+    "simsiam": SimSiam,
+    "barlow": BarlowTwins,
+    "align-uniform": AlignUniform,
+}

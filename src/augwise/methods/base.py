@@ -1,0 +1,66 @@
+"""What the training loop asks of a method."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor, nn
+
+from augwise.models.encoder import Encoder
+from augwise.models.heads import mlp
+from augwise.views.draw import Draw
+from augwise.views.plan import Plan
+from augwise.views.policy import Policy
+
+
+@dataclass(frozen=True)
+class Batch:
+    views: Tensor  # [image, view, channel, row, column]
+    plan: Plan
+    ids: Tensor  # [image] positions in the data set
+
+
+class MethodSettings(BaseModel):
+    """Each method extends this with its own settings. The defaults are its paper's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    head_width: int = 512
+    head_dim: int = 128
+
+
+class Method(nn.Module, ABC):
+    Settings: ClassVar[type[MethodSettings]]
+    # The papers' SGD rate at a batch of 512.
+    sgd_rate: ClassVar[float]
+    # The settings that differ for `tiny`, whose runs are short and whose backbone is smaller than a paper's head.
+    tiny_defaults: ClassVar[dict[str, float]]
+
+    def __init__(self, encoder: Encoder, settings: MethodSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.encoder = encoder
+        self.projector = self.build_projector()
+
+    def build_projector(self) -> nn.Module:
+        return mlp(self.encoder.dim, self.settings.head_width, self.settings.head_dim)
+
+    def project(self, views: Tensor) -> Tensor:
+        """[image, view, channel, row, column] to [image, view, feature]."""
+        return self.projector(self.encoder(views.flatten(0, 1))).unflatten(0, views.shape[:2])
+
+    def plan(self, policy: Policy, draw: Draw) -> Plan:
+        return policy.sample(draw, views=2)
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def chance(self, batch_size: int) -> float:
+        """The loss of projections that say nothing about their image."""
+
+    def after_step(self) -> None:
+        """Update whatever the optimiser does not."""

@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+from torch import Tensor
+
+from augwise import losses
+from augwise.distributed import all_gather
+from augwise.methods.base import Batch, Method, MethodSettings
+from augwise.views.draw import Draw
+from augwise.views.plan import Plan
+from augwise.views.policy import Policy
+
+
+class SimCLR(Method):
+    """Each view picks its partner from among the batch's other views (Chen et al. 2020)."""
+
+    class Settings(MethodSettings):
+        temperature: float = 0.5
+        views: int = 2
+
+    settings: Settings
+    sgd_rate = 0.06
+    tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256}
+
+    def plan(self, policy: Policy, draw: Draw) -> Plan:
+        return policy.sample(draw, views=self.settings.views)
+
+    def loss(self, batch: Batch) -> Tensor:
+        z = self.project(batch.views)  # [image, view, feature]
+        return losses.nt_xent(all_gather(z), self.settings.temperature)
+
+    def chance(self, batch_size: int) -> float:
+        return math.log(1 + self.settings.views * (batch_size - 1))

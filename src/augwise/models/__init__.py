@@ -1,0 +1,1 @@
+"""Backbones, heads, and the Encoder that users take away."""

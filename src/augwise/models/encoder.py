@@ -1,0 +1,123 @@
+"""The Encoder: a backbone together with everything that prepares its images."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor, nn
+
+from augwise.data.pixels import PixelRange
+from augwise.errors import InputError
+from augwise.models.backbones import build_backbone, load_weights, published
+from augwise.storage.run import RunFolder, is_run
+from augwise.storage.tensors import read_tensors, write_tensors
+
+PRETRAINED_PREFIX = "timm:"
+
+
+class EncoderSpec(BaseModel):
+    """What rebuilds an encoder, and turns a file into its input."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backbone: str
+    small_stem: bool = False
+    channels: int
+    size: int
+    # A file is shrunk to this short side; then this fraction of its central square is resized to `size`.
+    stored_side: int
+    crop_fraction: float = 1.0
+    # The raw values that become 0 and 1; None for 8-bit images.
+    value_range: PixelRange | None = None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    # Of the random weights that training started from, or would have.
+    seed: int = 0
+
+
+class Encoder(nn.Module):
+    """Floats 0..1 [N,C,H,W] to embeddings [N,dim]. It normalises its input itself."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: EncoderSpec, pretrained: bool = False) -> None:
+        super().__init__()
+        self.spec = spec
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(spec.seed)
+            self.backbone = build_backbone(spec.backbone, spec.channels, spec.size, spec.small_stem, pretrained)
+        self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
+        self.dim = self.eval().check_size(spec.size, "--size")
+
+    def check_size(self, size: int, option: str) -> int:
+        """Refuse a size that the backbone cannot take; else return the length of an embedding."""
+        try:
+            with torch.no_grad():
+                return self(self.mean.new_zeros(1, self.spec.channels, size, size)).shape[1]
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise InputError(
+                f"{self.spec.backbone} cannot take images of {size} px ({error}). Choose another {option}."
+            ) from None
+
+    def normalise(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.ndim != 4 or images.shape[1] != self.spec.channels or not images.is_floating_point():
+            raise InputError(
+                f"Got {images.dtype} images of shape {list(images.shape)}. "
+                f"Pass floats from 0 to 1, shaped [N,{self.spec.channels},H,W]."
+            )
+        return self.backbone(self.normalise(images))
+
+
+def save_encoder(encoder: Encoder, path: Path) -> None:
+    write_tensors(path, "encoder", encoder.backbone.state_dict(), encoder.spec.model_dump(mode="json"))
+
+
+def load(model: str | os.PathLike[str]) -> Encoder:
+    """The encoder of a run folder, of its `encoder.safetensors`, or of `timm:NAME`, in evaluation mode."""
+    if os.fspath(model).startswith(PRETRAINED_PREFIX):
+        name = os.fspath(model).removeprefix(PRETRAINED_PREFIX)
+        return Encoder(pretrained_spec(name), pretrained=True)
+    path = encoder_file(model)
+    weights, info = read_tensors(path, "encoder")
+    encoder = Encoder(EncoderSpec.model_validate(info))
+    load_weights(encoder.backbone, weights, path, "Restore the file from a copy.")
+    return encoder
+
+
+def encoder_file(model: str | os.PathLike[str]) -> Path:
+    run = RunFolder(model)
+    if run.path.is_file() and run.path.suffix == ".safetensors":
+        return run.path
+    if run.encoder.is_file():
+        return run.encoder
+    if is_run(run.path):
+        raise InputError(f"The run in {model} has no encoder yet. Finish it with augwise train --resume.")
+    raise InputError(
+        f"{model} is no model. Give a run folder made by augwise train, or timm:NAME for pretrained weights."
+    )
+
+
+def pretrained_spec(name: str, channels: int = 3) -> EncoderSpec:
+    source = published(name)
+
+    def per_channel(values: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(values) if len(values) == channels else (float(np.mean(values)),) * channels
+
+    return EncoderSpec(
+        backbone=name,
+        channels=channels,
+        size=source.size,
+        stored_side=round(source.size / source.crop_fraction),
+        crop_fraction=min(1.0, source.crop_fraction),
+        mean=per_channel(source.mean),
+        std=per_channel(source.std),
+    )

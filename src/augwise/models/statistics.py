@@ -1,0 +1,54 @@
+"""The parts of an encoder that are measured on images, not learnt by gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.swa_utils import update_bn
+
+from augwise.data.imageset import ImageSet
+from augwise.models.encoder import Encoder, EncoderSpec
+from augwise.models.tiny import Tiny
+from augwise.views.draw import hashed_uniform
+from augwise.views.render import CPU, render_clean
+
+_MOST_IMAGES, _IMAGES_PER_BATCH = 1024, 64
+# Pixel statistics need few images, and these are held at once.
+_MOST_PIXELS = 1024 * 32 * 32
+
+
+def channel_statistics(images: ImageSet, size: int) -> dict[str, tuple[float, ...]]:
+    """The `mean` and `std` of an EncoderSpec."""
+    std, mean = torch.std_mean(_clean_sample(images, size), dim=(0, 2, 3))
+    return {"mean": tuple(mean.tolist()), "std": tuple(std.clamp(min=0.01).tolist())}
+
+
+def untrained_encoder(spec: EncoderSpec, images: ImageSet) -> Encoder:
+    """Random weights, with whatever the backbone takes from the data before training."""
+    encoder = Encoder(spec)
+    if isinstance(encoder.backbone, Tiny):
+        encoder.backbone.stem.fit(encoder.normalise(_clean_sample(images, spec.size)))
+    return encoder
+
+
+def measure_batch_norm(encoder: Encoder, images: ImageSet, device: torch.device = CPU) -> None:
+    """Set the BatchNorm statistics to those of training images as they are embedded: whole and unchanged."""
+    batches = _clean_batches(images, encoder.spec.size, _MOST_IMAGES, encoder.spec.crop_fraction)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # for backbones with dropout
+        update_bn((batch for batch in batches if len(batch) > 1), encoder.to(device), device)
+
+
+def _clean_sample(images: ImageSet, size: int) -> Tensor:
+    return torch.cat(list(_clean_batches(images, size, max(_IMAGES_PER_BATCH, _MOST_PIXELS // size**2))))
+
+
+def _clean_batches(images: ImageSet, size: int, most: int, fraction: float = 1.0) -> Iterator[Tensor]:
+    """Training images, shuffled so that a batch mixes the classes."""
+    indices = images.training_indices if len(images.training_indices) > 1 else np.arange(len(images))
+    sample = indices[hashed_uniform("statistics", np.arange(len(indices))).argsort()[:most]]
+    for part in np.array_split(sample, max(1, len(sample) // _IMAGES_PER_BATCH)):
+        yield render_clean(images.batch(part), size, fraction)

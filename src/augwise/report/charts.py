@@ -1,0 +1,81 @@
+"""Matplotlib charts as SVG. Users' own words stay out of them: the page sets those as text."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from augwise.report.pictures import data_uri
+
+PALETTE = (
+    *("#1f6fb2", "#e8850c", "#2e9e44", "#d62f2f", "#8e5fbf", "#8c564b"),
+    *("#e573c0", "#17b6c9", "#b2b21c", "#1b2a49", "#ffc48a", "#9ed89a"),
+)
+NEUTRAL = "#b4b9c0"
+
+History = Sequence[Mapping[str, float]]
+
+
+def loss_chart(history: History) -> str:
+    figure, axes = _curve_axes(history, "Loss")
+    epochs = _series(history, "epoch")
+    axes.plot(epochs, _series(history, "chance"), color="#6b7280", linestyle="--", label="chance")
+    axes.plot(epochs, _series(history, "loss"), color=PALETTE[0], marker=_marker(history), label="loss")
+    axes.legend(frameon=False, loc="center right")
+    return _svg(figure)
+
+
+def spread_chart(history: History) -> str:
+    figure, axes = _curve_axes(history, "Spread (0 is collapse)")
+    for key, label, colour in (("projection_spread", "projections", NEUTRAL), ("spread", "embeddings", PALETTE[0])):
+        axes.plot(_series(history, "epoch"), _series(history, key), color=colour, marker=_marker(history), label=label)
+    axes.set_ylim(0, 1.05)
+    axes.legend(frameon=False, loc="lower right")
+    return _svg(figure)
+
+
+def rank_chart(history: History) -> str:
+    figure, axes = _curve_axes(history, "Directions in use")
+    axes.plot(_series(history, "epoch"), _series(history, "rank"), color=PALETTE[0], marker=_marker(history))
+    axes.set_ylim(0, 1.1 * max(1.0, *_series(history, "rank")))
+    return _svg(figure)
+
+
+def scatter_chart(points: np.ndarray, colours: Sequence[str]) -> str:
+    figure = Figure(figsize=(5, 5))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.03, 1.03), ylim=(1.03, -0.03))
+    axes.set_axis_off()
+    axes.scatter(points[:, 0], points[:, 1], c=colours, s=16 if len(points) > 200 else 50, linewidths=0, alpha=0.85)
+    return _svg(figure)
+
+
+def _series(history: History, key: str) -> list[float]:
+    return [row[key] for row in history]
+
+
+def _marker(history: History) -> str:
+    return "o" if len(history) < 10 else ""
+
+
+def _curve_axes(history: History, title: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(3.4, 2.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="epoch")
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    for before, row in pairwise(history):
+        if row["view_size"] != before["view_size"]:
+            axes.axvline(before["epoch"], color=NEUTRAL, linestyle=":", linewidth=1)
+    return figure, axes
+
+
+def _svg(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    with rc_context({"svg.hashsalt": "augwise"}):
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return data_uri(buffer.getvalue(), "image/svg+xml")

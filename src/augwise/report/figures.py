@@ -1,0 +1,99 @@
+"""The parts of a report that need the images. A run stores them, so its page can be rebuilt without the data."""
+
+from __future__ import annotations
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel
+from torch import Tensor
+
+from augwise.data.imageset import NO_LABEL, ImageSet, evenly_spaced
+from augwise.evaluation.knn import nearest
+from augwise.report import charts
+from augwise.report.pictures import picture_uri, sample_views, view_picture
+from augwise.report.tsne import tsne
+from augwise.views.policy import Policy
+from augwise.views.render import render_clean
+
+_ROWS, _COLUMNS = 6, 7
+_QUERIES = 10
+_MAP_POINTS, _MOSAIC_CELLS, _MOSAIC_CELL = 1000, 18, 56
+_THUMBNAIL, _LARGEST_VIEW = 96, 224
+
+
+class Tile(BaseModel):
+    uri: str
+    path: str
+    label: str | None = None
+
+
+class Figures(BaseModel):
+    views: list[list[Tile]] = []
+    neighbours: list[list[Tile]] = []
+    map_points: int = 0
+    mosaic: str | None = None
+    scatter: str | None = None
+    legend: dict[str, str] = {}  # class name to colour
+
+
+def view_rows(images: ImageSet, policy: Policy, size: int, seed: int) -> list[list[Tile]]:
+    rows = sample_views(images, policy, size, seed, _ROWS, _COLUMNS)
+    for row in rows.values():
+        for picture in row:
+            picture.thumbnail((_LARGEST_VIEW, _LARGEST_VIEW))
+    return [[_tile(images, index, picture) for picture in row] for index, row in rows.items()]
+
+
+def embedding_figures(images: ImageSet, features: Tensor) -> Figures:
+    """Of images that training never saw, where there are enough."""
+    unseen, everything = images.indices("val", "test"), np.arange(len(images))
+    mapped = evenly_spaced(unseen if len(unseen) >= 200 else everything, _MAP_POINTS)
+    points = tsne(features[mapped])
+    figures = Figures(
+        neighbours=_neighbour_rows(images, features, unseen if len(unseen) else everything),
+        map_points=len(mapped),
+        mosaic=picture_uri(_mosaic(images, mapped, points)),
+    )
+    if (labels := images.target) is not None:
+        codes = labels.codes[mapped]
+        counts = np.bincount(codes[codes != NO_LABEL], minlength=len(labels.classes))
+        largest = sorted(np.argsort(-counts, kind="stable")[: len(charts.PALETTE)].tolist())
+        colours = dict(zip(largest, charts.PALETTE, strict=False))
+        figures.legend = {labels.classes[code]: colour for code, colour in colours.items()}
+        figures.scatter = charts.scatter_chart(points, [colours.get(code, charts.NEUTRAL) for code in codes])
+    return figures
+
+
+def _neighbour_rows(images: ImageSet, features: Tensor, candidates: np.ndarray) -> list[list[Tile]]:
+    bank = images.training_indices if len(images.training_indices) else np.arange(len(images))
+    if images.target is not None:  # so that the queries cover the classes
+        candidates = candidates[images.target.codes[candidates].argsort(kind="stable")]
+    queries = evenly_spaced(candidates, _QUERIES)
+    _, found = nearest(features[queries], features[bank], min(_COLUMNS + 1, len(bank)))
+    rows = []
+    for query, neighbours in zip(queries, bank[found.numpy()], strict=True):
+        row = np.array([query, *neighbours[neighbours != query][:_COLUMNS]])
+        pictures = _thumbnails(images, row, min(_THUMBNAIL, int(images.batch(row).shapes.min(axis=1).max())))
+        rows.append([_tile(images, index, picture) for index, picture in zip(row, pictures, strict=True)])
+    return rows
+
+
+def _mosaic(images: ImageSet, indices: np.ndarray, points: np.ndarray) -> Image.Image:
+    """The map as a grid, each cell showing the image nearest to its middle."""
+    cells = np.minimum(points * _MOSAIC_CELLS, _MOSAIC_CELLS - 1).astype(int)
+    off_middle = np.abs(points * _MOSAIC_CELLS - cells - 0.5).sum(axis=1)
+    shown = {tuple(cells[point].tolist()): indices[point] for point in np.argsort(-off_middle)}
+    mosaic = Image.new("RGB", (_MOSAIC_CELLS * _MOSAIC_CELL,) * 2, "white")
+    pictures = _thumbnails(images, np.array(list(shown.values())), _MOSAIC_CELL - 2)
+    for (x, y), picture in zip(shown, pictures, strict=True):
+        mosaic.paste(picture, (x * _MOSAIC_CELL + 1, y * _MOSAIC_CELL + 1))
+    return mosaic
+
+
+def _thumbnails(images: ImageSet, indices: np.ndarray, size: int) -> list[Image.Image]:
+    return [view_picture(view) for view in render_clean(images.batch(indices), max(2, size))]
+
+
+def _tile(images: ImageSet, index: int, picture: Image.Image) -> Tile:
+    label = images.target.name(index) if images.target is not None else None
+    return Tile(uri=picture_uri(picture), path=images.ids[index], label=label)

@@ -1,0 +1,1 @@
+"""The loop, with its settings, optimisers, monitor and checkpoints."""

@@ -1,0 +1,41 @@
+"""Turn minutes into steps, once, by timing a copy of the network."""
+
+from __future__ import annotations
+
+import copy
+import time
+
+from augwise.data.imageset import ImageSet
+from augwise.models.encoder import Encoder
+from augwise.progress import Progress
+from augwise.training.machine import Machine
+from augwise.training.recipe import Recipe
+from augwise.training.trainer import Trainer
+
+_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.04, 20.0
+# For the monitor and the checkpoints, which the timed steps leave out.
+_OVERHEAD = 1.02
+
+
+def steps_within(
+    seconds: float, encoder: Encoder, images: ImageSet, recipe: Recipe, machine: Machine, progress: Progress
+) -> int:
+    # In a run this short, one step has each view size.
+    rehearsal = recipe.model_copy(update={"steps": len(recipe.view_sizes)})
+    trainer = Trainer(copy.deepcopy(encoder), images, rehearsal, machine)
+
+    def rehearse() -> float:
+        started = time.perf_counter()
+        for step in range(rehearsal.steps):
+            trainer.step(step)
+        machine.synchronize()
+        return time.perf_counter() - started
+
+    allowed = min(_TIMED_SHARE * seconds, _MOST_TIMED_SECONDS)
+    with progress.task("Timing steps", 100) as advance:
+        rehearse()  # compiles kernels and allocates
+        timings = [rehearse()]
+        while sum(timings) < allowed:
+            advance(round(100 * timings[-1] / allowed))
+            timings.append(rehearse())
+    return max(1, round(seconds / (_OVERHEAD * sum(timings) / len(timings) / rehearsal.steps)))

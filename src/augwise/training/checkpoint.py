@@ -1,0 +1,47 @@
+"""Everything that a trainer needs to go on, in one atomic file."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from augwise.models.backbones import load_weights
+from augwise.storage.tensors import read_tensors, write_tensors
+from augwise.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Position:
+    steps: int = 0
+    seconds: float = 0.0
+
+
+def save_checkpoint(path: Path, trainer: Trainer, position: Position) -> None:
+    tensors = {f"method/{name}": tensor for name, tensor in trainer.method.state_dict().items()}
+    for name, parameter in trainer.method.named_parameters():
+        for optimizer in trainer.optimizers:
+            for slot, value in optimizer.state.get(parameter, {}).items():
+                tensors[f"optimizer/{name}/{slot}"] = value
+    write_tensors(path, "checkpoint", tensors, {"position": asdict(position), "scaler": trainer.scaler.state_dict()})
+
+
+def load_checkpoint(path: Path, trainer: Trainer) -> Position:
+    tensors, info = read_tensors(path, "checkpoint")
+    weights = {key.removeprefix("method/"): tensor for key, tensor in tensors.items() if key.startswith("method/")}
+    load_weights(trainer.method, weights, path, "Start again with --overwrite.")
+
+    parameters = dict(trainer.method.named_parameters())
+    owners = {p: optimizer for optimizer in trainer.optimizers for g in optimizer.param_groups for p in g["params"]}
+    for key, value in tensors.items():
+        if key.startswith("optimizer/"):
+            _, name, slot = key.split("/")
+            parameter = parameters[name]
+            # Fused optimisers read a slot in its parameter's memory layout.
+            same_shape = value.shape == parameter.shape
+            restored = torch.empty_like(parameter).copy_(value) if same_shape else value.to(parameter.device)
+            owners[parameter].state[parameter][slot] = restored
+    if info["scaler"]:
+        trainer.scaler.load_state_dict(info["scaler"])
+    return Position(**info["position"])

@@ -1,0 +1,116 @@
+"""The training loop: step, measure, save, and stop cleanly when asked to."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from augwise.errors import TrainingError
+from augwise.progress import Progress
+from augwise.storage.run import RunFolder
+from augwise.training import monitor
+from augwise.training.checkpoint import Position, load_checkpoint, save_checkpoint
+from augwise.training.optimizers import rate_factor
+from augwise.training.trainer import Trainer
+
+_READINGS_PER_RUN, _MOST_STEPS_BETWEEN_READINGS = 100, 50
+# However large the model, saving takes about this share of the time at most.
+_SAVING_SHARE = 0.02
+
+
+def fit(trainer: Trainer, run: RunFolder, checkpoint_seconds: float, progress: Progress) -> Position:
+    """Train to the recipe's last step, from the run's checkpoint if it has one."""
+    recipe = trainer.recipe
+    start = saved = load_checkpoint(run.checkpoint, trainer) if run.checkpoint.exists() else Position()
+    if start.steps:
+        progress.say(f"Resuming after step {start.steps:,} of {recipe.steps:,}.")
+    run.rewind_metrics(start.steps)
+    history, losses, status = run.read_metrics(), [], ""
+    interval = min(max(1, recipe.steps // _READINGS_PER_RUN), _MOST_STEPS_BETWEEN_READINGS)
+    origin = time.perf_counter() - start.seconds
+    saving_seconds = 0.0
+
+    with _deferred_signals() as signals, progress.task("Training", recipe.steps, start.steps) as advance:
+        for step in range(start.steps, recipe.steps):
+            last = step + 1 == recipe.steps
+            measuring = last or (step + 1) % interval == 0
+            with monitor.recording(trainer.method) if measuring else nullcontext() as outputs:
+                losses.append(trainer.step(step))
+            now = Position(step + 1, time.perf_counter() - origin)
+
+            if outputs is not None:
+                _require_finite([*losses, *outputs["encoder"], *trainer.method.buffers()], now, saved)
+                row = _metrics(trainer, now, torch.stack(losses).mean().item()) | monitor.readings(outputs)
+                losses.clear()
+                history.append(row)
+                run.append_metrics(row)
+                status = "loss {loss:.3g} (chance {chance:.3g})  spread {spread:.2f}  rank {rank:.0f}".format(**row)
+                if warning := monitor.collapse_warning(history, recipe.batch_size):
+                    progress.notice(warning)
+            advance(1, status)
+
+            stopping = bool(signals)
+            wait = checkpoint_seconds and max(checkpoint_seconds, saving_seconds / _SAVING_SHARE)
+            if last or stopping or now.seconds - saved.seconds >= wait:
+                _require_finite([*losses, *trainer.method.state_dict().values()], now, saved)
+                save_checkpoint(run.checkpoint, trainer, now)
+                saved, saving_seconds = now, time.perf_counter() - origin - now.seconds
+            if stopping:
+                progress.say(f"Stopped and saved after step {now.steps:,}. Continue with --resume.")
+                break
+    return saved
+
+
+def _metrics(trainer: Trainer, now: Position, loss: float) -> dict[str, float]:
+    recipe = trainer.recipe
+    return {
+        "step": now.steps,
+        "epoch": now.steps / trainer.steps_per_epoch,
+        "seconds": now.seconds,
+        "view_size": recipe.view_size(now.steps - 1),
+        "lr": recipe.lr * rate_factor(now.steps - 1, recipe.steps),
+        "loss": loss,
+        "chance": trainer.method.chance(recipe.batch_size),
+    }
+
+
+def _require_finite(tensors: list[Tensor], now: Position, saved: Position) -> None:
+    if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
+        kept = f"The checkpoint of step {saved.steps:,} is kept" if saved.steps else "Nothing was saved"
+        raise TrainingError(
+            f"By step {now.steps:,} the loss, the weights or the BatchNorm statistics were no longer finite. "
+            f"{kept}. Start again with a lower --lr, or with --precision float32."
+        )
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Hold back the first Ctrl-C or SIGTERM until the block has ended. A second one acts at once."""
+    received: list[int] = []
+    previous = {}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        restore()
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                previous[number] = signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+    if received:
+        signal.raise_signal(received[0])
+        raise KeyboardInterrupt  # the caller's own handler returned, but the run is not finished

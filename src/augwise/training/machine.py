@@ -1,0 +1,97 @@
+"""What this machine is good at: the device, the precision and the memory layout."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from augwise.errors import InputError, unknown
+
+_DEVICE_TYPES = ("cpu", "cuda", "mps")
+# What a step's activations may take on a CPU. Larger batches are no faster there.
+_CPU_ACTIVATION_BYTES = 2 << 30
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    precision: str
+    channels_last: bool
+
+    @classmethod
+    def choose(cls, device: str | None = None, precision: str | None = None) -> Machine:
+        chosen = _find_device(device)
+        precision = precision or _fast_precision(chosen)
+        # cuDNN gains from channels-last only with tensor cores, and MPS not at all.
+        return cls(chosen, precision, chosen.type == "cpu" or (chosen.type == "cuda" and precision != "float32"))
+
+    def __str__(self) -> str:
+        place = str(self.device)
+        if self.device.type == "cpu":
+            place += f", {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+        elif self.device.type == "cuda":
+            place += f" ({torch.cuda.get_device_name(self.device)})"
+        return f"{place}, {self.precision}, channels {'last' if self.channels_last else 'first'}"
+
+    def place(self, module: torch.nn.Module) -> None:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        module.to(self.device, memory_format=layout)  # type: ignore[call-overload]
+
+    def autocast(self) -> torch.autocast:
+        reduced = self.precision != "float32"
+        return torch.autocast(self.device.type, getattr(torch, self.precision) if reduced else None, reduced)
+
+    def activation_budget(self) -> int:
+        """In bytes."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory // 2
+        return torch.mps.recommended_max_memory() // 3 if self.device.type == "mps" else _CPU_ACTIVATION_BYTES
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Torch's generators start from `seed`, and are the caller's again afterwards."""
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
+            torch.default_generator.manual_seed(seed)
+            for device in devices:
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
+            yield
+
+
+def _find_device(name: str | None) -> torch.device:
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if name is None:
+        return torch.device(next(kind for kind, count in counts.items() if count))
+    kind, _, index = name.partition(":")
+    if kind not in _DEVICE_TYPES:
+        raise unknown("device", name, _DEVICE_TYPES)
+    if not (index or "0").isdecimal() or int(index or 0) >= counts[kind]:
+        raise InputError(f"This machine has no device '{name}' that torch can use. Leave out --device.")
+    return torch.device(kind, int(index)) if index and kind == "cuda" else torch.device(kind)
+
+
+def _fast_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        generation = torch.cuda.get_device_capability(device)[0]
+        return "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
+    # Without these instructions bfloat16 is emulated, and slower than float32.
+    native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return "bfloat16" if native else "float32"
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's large arrays to the system, to fault them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)

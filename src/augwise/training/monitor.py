@@ -1,0 +1,61 @@
+"""Watch for collapse, which a falling loss can hide."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from augwise.methods.base import Method
+
+_MOST_ROWS = 256
+_LOW_SPREAD, _LOW_RANK = 0.05, 3.0
+_READINGS_IN_A_ROW = 3
+_FEWEST_IMAGES_FOR_RANK = 8
+
+
+def spread(embeddings: Tensor) -> float:
+    """The RMS distance of the unit embeddings from their mean: 0 if all point one way, at most 1."""
+    unit = normalize(embeddings.double())
+    return float((unit - unit.mean(dim=0)).square().sum(dim=1).mean().sqrt())
+
+
+def effective_rank(embeddings: Tensor) -> float:
+    """How many directions are in use: exp of the entropy of the singular values, after centring."""
+    centred = embeddings.double() - embeddings.double().mean(dim=0)
+    singular = torch.linalg.eigvalsh(centred @ centred.T).clamp(min=0).sqrt()
+    return float(torch.special.entr(singular / singular.sum()).sum().exp()) if singular.sum() > 0 else 0.0
+
+
+@contextmanager
+def recording(method: Method) -> Iterator[dict[str, list[Tensor]]]:
+    """The outputs of the encoder and of the projector, as the method computes them anyway."""
+    outputs: dict[str, list[Tensor]] = {"encoder": [], "projector": []}
+    with ExitStack() as hooks:
+        for name, kept in outputs.items():
+            hook = method.get_submodule(name).register_forward_hook(
+                lambda module, inputs, output, kept=kept: kept.append(output.detach())  # type: ignore[misc]
+            )
+            hooks.callback(hook.remove)
+        yield outputs
+
+
+def readings(outputs: Mapping[str, list[Tensor]]) -> dict[str, float]:
+    embeddings, projections = (torch.cat(outputs[name])[:_MOST_ROWS].cpu() for name in ("encoder", "projector"))
+    return {"spread": spread(embeddings), "projection_spread": spread(projections), "rank": effective_rank(embeddings)}
+
+
+def collapse_warning(history: Sequence[Mapping[str, float]], batch_size: int) -> str | None:
+    def collapsed(row: Mapping[str, float]) -> bool:
+        low_rank = row["rank"] < _LOW_RANK and batch_size >= _FEWEST_IMAGES_FOR_RANK
+        return low_rank or min(row["spread"], row["projection_spread"]) < _LOW_SPREAD
+
+    if len(history) < _READINGS_IN_A_ROW or not all(map(collapsed, history[-_READINGS_IN_A_ROW:])):
+        return None
+    return (
+        "The embeddings are collapsing: different images get nearly the same one. Try a lower --lr, "
+        "a larger --batch-size or --method simclr, and check with augwise preview that the views differ."
+    )

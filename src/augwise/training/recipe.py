@@ -1,0 +1,140 @@
+"""A run's settings with nothing left open, and how the open ones are chosen from the machine and the data."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import nn
+
+from augwise.errors import InputError, unknown
+from augwise.methods import METHODS
+from augwise.methods.base import Method
+from augwise.models.backbones import TINY
+from augwise.models.encoder import Encoder
+from augwise.progress import Progress
+from augwise.training.machine import Machine
+from augwise.training.options import METHOD_OPTIONS, Options, flag
+from augwise.views.policy import Policy
+
+# `tiny` learns most per second from small views, so its views grow: these shares of the size, for equal steps.
+_TINY_VIEW_SHARES = (0.5, 0.5, 0.75)
+_TINY_CPU_IMAGES_SEEN = 400_000
+_WEIGHT_DECAYS = {"muon": 0.05, "sgd": 5e-4, "lars": 1e-6, "adamw": 0.05}
+_RATE_FROM_WEIGHTS = 0.1
+
+
+class Recipe(BaseModel):
+    """With the data and the starting weights, all that decides the trained weights."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    method: str
+    method_settings: dict[str, Any]
+    policy: str
+    view_sizes: tuple[int, ...]
+    batch_size: int
+    steps: int
+    optimizer: str
+    lr: float
+    weight_decay: float
+    seed: int
+
+    def view_size(self, step: int) -> int:
+        return self.view_sizes[step * len(self.view_sizes) // self.steps]
+
+    def build_method(self, encoder: Encoder) -> Method:
+        method = METHODS[self.method]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed + 1)  # the backbone has drawn from `seed`
+            return method(encoder, method.Settings(**self.method_settings))
+
+
+def given_method_settings(options: Options) -> dict[str, Any]:
+    """Refuses an unknown method, and a setting that the method lacks."""
+    if options.method not in METHODS:
+        raise unknown("method", options.method, METHODS)
+    given = options.model_dump(include=set(METHOD_OPTIONS), exclude_none=True)
+    for name in given.keys() - METHODS[options.method].Settings.model_fields.keys():
+        owners = ", ".join(key for key, method in METHODS.items() if name in method.Settings.model_fields)
+        raise InputError(f"{options.method} has no {flag(name)}. Leave it out, or use --method {owners}.")
+    return given
+
+
+def choose_recipe(
+    options: Options, policy: Policy, encoder: Encoder, images: int, machine: Machine, progress: Progress
+) -> Recipe:
+    """For a run of `--minutes`, the steps are still to be measured."""
+    method, tiny, size = METHODS[options.method], encoder.spec.backbone == TINY, encoder.spec.size
+    settings = method.Settings(**((method.tiny_defaults if tiny else {}) | given_method_settings(options)))
+    growing = tuple(max(min(size, 16), round(size * share)) for share in _TINY_VIEW_SHARES)
+    view_sizes = options.view_sizes or (growing if tiny else (size,))
+    for view_size in set(view_sizes) - {size}:
+        encoder.check_size(view_size, "--view-sizes")
+
+    batch_size = options.batch_size or _batch_size(encoder, max(view_sizes), options.views or 2, images, machine)
+    if batch_size > images:
+        progress.notice(f"There are only {images} training images, so a batch holds {images}, not {batch_size}.")
+        batch_size = images
+    optimizer = options.optimizer or _optimizer(encoder, batch_size, options.init is not None)
+    rate = {
+        "muon": 0.05,
+        "sgd": method.sgd_rate * batch_size / 512,
+        "lars": 0.075 * math.sqrt(batch_size),
+        "adamw": (4e-3 if tiny else 1e-3) * math.sqrt(batch_size / 256),
+    }[optimizer]
+    return Recipe(
+        method=options.method,
+        method_settings=settings.model_dump(),
+        policy=str(policy),
+        view_sizes=view_sizes,
+        batch_size=batch_size,
+        steps=(options.epochs or _epochs(tiny, images, machine, options.init is not None)) * (images // batch_size),
+        optimizer=optimizer,
+        lr=options.lr or float(f"{rate * (_RATE_FROM_WEIGHTS if options.init else 1):.3g}"),
+        weight_decay=_WEIGHT_DECAYS[optimizer] if options.weight_decay is None else options.weight_decay,
+        seed=options.seed,
+    )
+
+
+def _epochs(tiny: bool, images: int, machine: Machine, from_weights: bool) -> int:
+    if machine.device.type != "cpu":
+        return 20 if from_weights else 200
+    return min(max(5, round(_TINY_CPU_IMAGES_SEEN / images)), 200) if tiny else 10
+
+
+def _optimizer(encoder: Encoder, batch_size: int, from_weights: bool) -> str:
+    if encoder.spec.backbone == TINY:
+        return "muon"
+    if from_weights or not any(isinstance(layer, nn.BatchNorm2d) for layer in encoder.modules()):
+        return "adamw"
+    return "lars" if batch_size > 1024 else "sgd"
+
+
+def _batch_size(encoder: Encoder, size: int, views: int, images: int, machine: Machine) -> int:
+    """The papers' batch, halved until it fits the memory and an epoch has a few steps."""
+    bytes_per_image = views * _activation_bytes(encoder, size) // (1 if machine.precision == "float32" else 2)
+    batch_size = 512 if machine.device.type != "cpu" and size <= 64 else 256
+    while batch_size > 8 and batch_size * bytes_per_image > machine.activation_budget():
+        batch_size //= 2
+    while batch_size > 32 and batch_size * 4 > images:
+        batch_size //= 2
+    return batch_size
+
+
+def _activation_bytes(encoder: Encoder, size: int) -> int:
+    """What the backward pass keeps of one view, in float32."""
+    encoder = copy.deepcopy(encoder).train()
+    weights = {parameter.untyped_storage().data_ptr() for parameter in encoder.parameters()}
+    kept = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        encoder(torch.zeros(2, encoder.spec.channels, size, size))
+    return sum(count for address, count in kept.items() if address not in weights) // 2

@@ -1,0 +1,69 @@
+"""One training step. It depends on its number and the saved state alone, which is what makes resuming exact."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.data.imageset import ImageSet
+from augwise.methods.base import Batch
+from augwise.models.encoder import Encoder
+from augwise.training.machine import Machine, keep_freed_memory
+from augwise.training.optimizers import build_optimizers, rate_factor
+from augwise.training.recipe import Recipe
+from augwise.views.batched.transfer import send
+from augwise.views.draw import Draw, hashed_uniform
+from augwise.views.policy import Policy
+from augwise.views.render import render
+
+
+class Trainer:
+    """Trains `encoder` in place."""
+
+    def __init__(self, encoder: Encoder, images: ImageSet, recipe: Recipe, machine: Machine) -> None:
+        keep_freed_memory()
+        self.images, self.recipe, self.machine = images, recipe, machine
+        self.policy = Policy.parse(recipe.policy)
+        self.indices = images.training_indices
+        self.steps_per_epoch = len(self.indices) // recipe.batch_size
+        self.method = recipe.build_method(encoder).train()
+        machine.place(self.method)
+        self.optimizers = build_optimizers(recipe.optimizer, self.method, recipe.lr, recipe.weight_decay)
+        self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "float16")
+        self._peak_rates = [optimizer.defaults["lr"] for optimizer in self.optimizers]
+
+    def batch(self, step: int) -> Batch:
+        recipe, device = self.recipe, self.machine.device
+        epoch, position = divmod(step, self.steps_per_epoch)
+        order = _epoch_order(recipe.seed, epoch, len(self.indices))
+        indices = self.indices[order[position * recipe.batch_size : (position + 1) * recipe.batch_size]]
+        pixels = self.images.batch(indices)
+        plan = self.method.plan(self.policy, Draw(recipe.seed, step, pixels.shapes))
+        plan = plan.shrunk(self.method.encoder.spec.size, recipe.view_size(step))
+        return Batch(render(pixels, plan, recipe.view_size(step), device), plan, send(indices, device))
+
+    def learn(self, batch: Batch, step: int) -> Tensor:
+        """Returns the loss, still on the device."""
+        step_seed = int(hashed_uniform(f"{self.recipe.seed}/torch", np.array([step]))[0] * 2**53)
+        with self.machine.seeded(step_seed), self.machine.autocast():
+            loss = self.method.loss(batch)
+        self.scaler.scale(loss).backward()
+        for optimizer, peak in zip(self.optimizers, self._peak_rates, strict=True):
+            for group in optimizer.param_groups:
+                group["lr"] = peak * rate_factor(step, self.recipe.steps)
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+        self.method.after_step()
+        return loss.detach()
+
+    def step(self, step: int) -> Tensor:
+        return self.learn(self.batch(step), step)
+
+
+@lru_cache(maxsize=1)
+def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return hashed_uniform(f"{seed}/order/{epoch}", np.arange(count)).argsort(kind="stable")

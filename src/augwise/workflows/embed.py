@@ -1,0 +1,75 @@
+from __future__ import annotations
+
+import csv
+import io
+import os
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from augwise.data.imageset import ImageSet
+from augwise.data.sources import Data, open_catalog
+from augwise.errors import InputError
+from augwise.progress import Progress
+from augwise.storage.files import FORMAT_VERSIONS, atomic_writer, output_path
+from augwise.training.machine import Machine
+from augwise.workflows.probing import Model, as_encoder, embeddings, images_for
+from augwise.workflows.result import Result
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class EmbedResult(Result):
+    out: str
+    images: int
+    dim: int
+
+
+def embed(
+    model: Model,
+    data: Data,
+    out: str | os.PathLike[str],
+    *,
+    labels: str | None = None,
+    target: str | None = None,
+    strict: bool = False,
+    device: str | None = None,
+    quiet: bool = False,
+) -> EmbedResult:
+    """Write one embedding per image of `data` to a .npz or .csv file."""
+    path, machine, progress = (output_path(out, "--out", ".npz", ".csv"), Machine.choose(device), Progress(quiet))
+    catalog = open_catalog(data, labels, target)
+    if isinstance(data, str | os.PathLike) and path.resolve() == Path(data).expanduser().resolve():
+        raise InputError(f"--out {out} is the data itself, which would be lost. Choose another file.")
+    encoder = as_encoder(model)
+    images = images_for(encoder.spec, catalog, strict, progress)
+    features = embeddings(encoder, images, machine, progress).numpy()
+    with atomic_writer(path) as file:
+        (_write_npz if path.suffix.lower() == ".npz" else _write_csv)(file, images, features)
+    return EmbedResult(out=str(path), images=len(images), dim=encoder.dim, notices=progress.notices)
+
+
+def _label_names(images: ImageSet) -> list[str]:
+    return [(images.target and images.target.name(index)) or "" for index in range(len(images))]
+
+
+def _write_npz(file: IO[bytes], images: ImageSet, features: np.ndarray) -> None:
+    np.savez(
+        file,
+        embeddings=features,
+        paths=np.array(images.ids),
+        labels=np.array(_label_names(images)),
+        splits=images.splits,
+        format_version=FORMAT_VERSIONS["embeddings"],
+    )
+
+
+def _write_csv(file: IO[bytes], images: ImageSet, features: np.ndarray) -> None:
+    text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+    writer = csv.writer(text)
+    writer.writerow(["path", *(f"e{index}" for index in range(features.shape[1]))])
+    for path, row in zip(images.ids, features, strict=True):
+        # "./" keeps a spreadsheet from running the name as a formula, and the path still finds the file.
+        writer.writerow(["./" + path if path.lstrip(" ").startswith(_FORMULA_STARTS) else path, *row])
+    text.detach()

@@ -1,0 +1,50 @@
+from __future__ import annotations
+
+import os
+
+from augwise.data.loading import load_images
+from augwise.data.sources import Data, open_catalog, sample_catalog, typical_side
+from augwise.errors import require_within
+from augwise.progress import Progress
+from augwise.report.pictures import contact_sheet, sample_views
+from augwise.storage.files import atomic_writer, output_path
+from augwise.views.policy import Policy, for_channels, stored_side
+from augwise.workflows.result import Result
+
+# More images are read than shown, to measure the range of 16-bit pixels and to outlast broken files.
+_IMAGES_READ = 256
+_ROWS, _LARGEST_SIZE = 8, 128
+
+
+class PreviewResult(Result):
+    out: str
+    policy: str
+    size: int
+
+
+def preview(
+    data: Data,
+    out: str | os.PathLike[str] = "preview.png",
+    *,
+    policy: str | os.PathLike[str] | Policy = "standard",
+    size: int | None = None,
+    views: int = 8,
+    seed: int = 0,
+    labels: str | None = None,
+    target: str | None = None,
+    strict: bool = False,
+    quiet: bool = False,
+) -> PreviewResult:
+    """Draw a few images of `data`, each beside its views under `policy`."""
+    path, policy, progress = output_path(out, "--out", ".png"), Policy.parse(policy), Progress(quiet)
+    require_within("views", views, 1, 64)
+    catalog = open_catalog(data, labels, target)
+    size = min(max(typical_side(catalog), 8), _LARGEST_SIZE) if size is None else size
+    require_within("size", size, 8, 4096)
+    catalog = catalog if strict else sample_catalog(catalog, _IMAGES_READ)
+    images = load_images(catalog, stored_side(policy, size), progress, strict)
+    policy = for_channels(policy, images.channels, progress)
+    rows = sample_views(images, policy, size, seed, _ROWS, views)
+    with atomic_writer(path) as file:
+        contact_sheet(list(rows.values()), f"views at {size} px: {policy}").save(file, "PNG")
+    return PreviewResult(out=str(path), policy=str(policy), size=size, notices=progress.notices)

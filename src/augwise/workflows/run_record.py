@@ -1,0 +1,71 @@
+"""`run.json`: what a run was asked and what it chose, which a resumed run must match."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from augwise._version import __version__
+from augwise.data.imageset import ImageSet
+from augwise.errors import InputError
+from augwise.models.encoder import EncoderSpec
+from augwise.storage.files import read_model, write_json
+from augwise.storage.run import RunFolder
+from augwise.training.options import INCIDENTAL_OPTIONS, Options, flag
+from augwise.training.recipe import Recipe
+
+
+class DataRecord(BaseModel):
+    name: str
+    splits: dict[str, int]
+    fingerprint: str
+
+    @classmethod
+    def of(cls, images: ImageSet) -> DataRecord:
+        return cls(name=images.name, splits=images.split_counts(), fingerprint=images.fingerprint())
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
+        return f"{self.name} ({counts}; fingerprint {self.fingerprint})"
+
+
+class RunRecord(BaseModel):
+    augwise: str = __version__
+    options: Options
+    recipe: Recipe
+    encoder: EncoderSpec
+    data: DataRecord
+    summary: dict[str, str]
+
+    @classmethod
+    def read(cls, run: RunFolder) -> RunRecord:
+        return read_model(run.settings, "run", cls)
+
+    def write(self, run: RunFolder) -> None:
+        write_json(run.settings, "run", self.model_dump(mode="json"))
+
+    def options_to_resume(self, given: Options) -> Options:
+        """An option that is left out keeps the run's value. One that is given must be the run's."""
+        asked = self.options.model_dump()
+        chosen: dict[str, Any] = asked | self.recipe.model_dump() | self.recipe.method_settings
+        chosen |= {"backbone": self.encoder.backbone, "size": self.encoder.size}
+        values = given.model_dump(include=given.model_fields_set)
+        differences = [
+            f"{flag(name)} is {'not set' if chosen[name] is None else chosen[name]} in the run, not {value}"
+            for name, value in values.items()
+            if name not in INCIDENTAL_OPTIONS and value not in (asked[name], chosen[name])
+        ]
+        if differences:
+            raise InputError(
+                f"Cannot resume with other settings: {'; '.join(differences)}. "
+                "Leave those options out, or start a new run from this one's weights with --init."
+            )
+        return self.options.model_copy(update={name: values[name] for name in INCIDENTAL_OPTIONS if name in values})
+
+    def require_same_data(self, images: ImageSet) -> None:
+        if (found := DataRecord.of(images)).fingerprint != self.data.fingerprint:
+            raise InputError(
+                f"Cannot resume with other images or labels: the run has {self.data}, not {found}. "
+                "Restore the data, or start a new run with another --out."
+            )

@@ -1,0 +1,91 @@
+"""The images and the encoder that a new run starts with. Each depends on the other's size."""
+
+from __future__ import annotations
+
+from augwise.data.catalog import Catalog
+from augwise.data.imageset import ImageSet
+from augwise.data.loading import load_images
+from augwise.data.sources import typical_side
+from augwise.errors import InputError
+from augwise.models import backbones
+from augwise.models.encoder import PRETRAINED_PREFIX, Encoder, EncoderSpec, load, pretrained_spec
+from augwise.models.statistics import channel_statistics, untrained_encoder
+from augwise.progress import Progress
+from augwise.training.machine import Machine
+from augwise.training.options import Options
+from augwise.views.policy import Policy, stored_side
+
+_TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE = 32, 64, 8
+
+
+def starting_point(
+    catalog: Catalog, options: Options, machine: Machine, progress: Progress
+) -> tuple[ImageSet, Encoder]:
+    pretrained = _pretrained_name(options)
+    earlier = load(options.init) if options.init and not pretrained else None
+    backbone = _backbone(options, earlier, machine, progress)
+    if options.size or earlier:
+        size = options.size or earlier.spec.size  # type: ignore[union-attr]
+    else:
+        size = _size(backbone, typical_side(catalog), machine.device.type == "cpu" and not pretrained)
+    side = stored_side(Policy.parse(options.policy), max(size, *(options.view_sizes or (size,))))
+    images = load_images(catalog, side, progress, options.strict, earlier and earlier.spec.channels)
+    if len(images.training_indices) < 2:
+        raise InputError(
+            f"{images.name} has fewer than two images to train on, and training compares images. Add more of them."
+        )
+
+    fields = {"backbone": backbone, "size": size, "stored_side": side, "crop_fraction": 1.0, "seed": options.seed}
+    if pretrained:
+        inherited = pretrained_spec(pretrained, images.channels).model_dump()
+    elif earlier:
+        inherited = earlier.spec.model_dump() | {
+            "small_stem": earlier.spec.small_stem and backbones.is_resnet(backbone)
+        }
+    else:
+        small_stem = size <= backbones.SMALL_STEM_UP_TO and backbones.is_resnet(backbone)
+        inherited = {"channels": images.channels, "small_stem": small_stem, **channel_statistics(images, size)}
+    spec = EncoderSpec.model_validate(inherited | fields | {"value_range": images.value_range})
+    return images, initial_encoder(spec, options, images)
+
+
+def initial_encoder(spec: EncoderSpec, options: Options, images: ImageSet) -> Encoder:
+    """With the weights of `--init`, or random ones."""
+    if options.init is None:
+        return untrained_encoder(spec, images)
+    if _pretrained_name(options):
+        return Encoder(spec, pretrained=True)
+    encoder = Encoder(spec)
+    weights = load(options.init).backbone.state_dict()
+    backbones.load_weights(encoder.backbone, weights, options.init, "Leave out --backbone and --size.")
+    return encoder
+
+
+def _pretrained_name(options: Options) -> str | None:
+    init = options.init or ""
+    return init.removeprefix(PRETRAINED_PREFIX) if init.startswith(PRETRAINED_PREFIX) else None
+
+
+def _backbone(options: Options, earlier: Encoder | None, machine: Machine, progress: Progress) -> str:
+    if pretrained := _pretrained_name(options):
+        if options.backbone not in (None, pretrained, pretrained.split(".")[0]):
+            raise InputError(f"--init {options.init} brings its own backbone. Leave out --backbone.")
+        name = pretrained
+    elif options.backbone:
+        name = options.backbone
+    else:
+        name = earlier.spec.backbone if earlier else backbones.TINY if machine.device.type == "cpu" else "resnet18"
+    backbones.check_name(name)
+    if "." in name and not options.init:
+        progress.notice(f"{name} starts from random weights. For its pretrained ones, give --init timm:{name}.")
+    return name
+
+
+def _size(backbone: str, side: int, scarce_compute: bool) -> int:
+    """As large as the images and the backbone allow, and no larger than the machine can afford."""
+    if backbone == backbones.TINY:
+        return min(max(side, _SMALLEST_SIZE), _TINY_SIZE)
+    published = backbones.published(backbone)
+    if published.fixed_size:
+        return published.size
+    return max(32, min(side // 32 * 32, _CPU_SIZE if scarce_compute else published.size))
