@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, unfold
 
-_PATCH, _FILTERS = 4, 16
-_WHITENING_FLOOR = 1e-2
+_PATCH, _FILTERS, _FEATURES = 4, 16, 512
+_WHITENING_FLOOR = 3e-3
 _MOST_PATCHES = 100_000
 
 
@@ -57,8 +57,10 @@ class Tiny(nn.Module):
         self.stem = Whitening(channels)
         self.stages = nn.Sequential(
             nn.Sequential(_unit(2 * _FILTERS, 64, stride=2), _Residual(64)),
-            nn.Sequential(_unit(64, 128, stride=2), _unit(128, 512, kernel=1)),
+            nn.Sequential(_unit(64, 128, stride=2), _unit(128, _FEATURES, kernel=1)),
         )
+        # Pooled ReLU outputs are all positive, and their common mean would dominate every cosine.
+        self.norm = nn.BatchNorm1d(_FEATURES, affine=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.stages(self.stem(images)).mean(dim=(2, 3))
+        return self.norm(self.stages(self.stem(images)).mean(dim=(2, 3)))

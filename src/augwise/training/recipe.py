@@ -81,7 +81,7 @@ def choose_recipe(
         batch_size = images
     optimizer = options.optimizer or _optimizer(encoder, batch_size, options.init is not None)
     rate = {
-        "muon": 0.05,
+        "muon": 0.1,
         "sgd": method.sgd_rate * batch_size / 512,
         "lars": 0.075 * math.sqrt(batch_size),
         "adamw": (4e-3 if tiny else 1e-3) * math.sqrt(batch_size / 256),
