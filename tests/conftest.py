@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from support import QUICK, write_classes
+
+import augwise
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "AUGWISE_TEST_DATA" not in os.environ:
+        pytest.skip("AUGWISE_TEST_DATA does not name a folder of real data")
+    return Path(os.environ["AUGWISE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Three classes of twenty small images. Shared: do not change it."""
+    return write_classes(tmp_path_factory.mktemp("classes"))
+
+
+@pytest.fixture(scope="session")
+def trained(folder, tmp_path_factory):
+    """The result of a short run on `folder`. Shared: copy the run before changing it."""
+    return augwise.train(folder, tmp_path_factory.mktemp("runs") / "trained", **QUICK)

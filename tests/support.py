@@ -1,0 +1,85 @@
+"""Small data sets, and the command line called in this process or in another."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from augwise.cli.commands import app
+from augwise.data.loading import load_images
+from augwise.data.sources import open_catalog
+from augwise.models.encoder import Encoder, EncoderSpec
+from augwise.progress import Progress
+
+QUICK = {"epochs": 2, "batch_size": 16, "size": 16, "device": "cpu", "quiet": True}
+QUICK_FLAGS = ("--epochs", 2, "--batch-size", 16, "--size", 16, "--device", "cpu")
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
+    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
+]
+
+
+def noise_images(count, height=24, width=24, channels=3, dtype=np.uint8, seed=0):
+    return np.random.default_rng(seed).integers(0, np.iinfo(dtype).max + 1, (count, height, width, channels), dtype)
+
+
+def save_image(path, pixels=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = noise_images(1, seed=list(str(path).encode(errors="replace")))[0] if pixels is None else pixels
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def write_classes(root, names=("reds", "greens", "blues"), count=20, seed=0):
+    """Each class is noise that leans towards one colour."""
+    for code, name in enumerate(names):
+        for index, image in enumerate(noise_images(count, 20, 24, seed=[seed, code]) // 2):
+            image[..., code % 3] += 100
+            save_image(root / name / f"{index}.png", image)
+    return root
+
+
+def read(data, side=64, **options):
+    """The ImageSet, and the notices that reading it gave."""
+    progress = Progress(quiet=True)
+    return load_images(open_catalog(data, **options), side, progress), " ".join(progress.notices)
+
+
+def new_encoder(backbone="tiny", channels=3, size=16, **fields):
+    statistics = {"mean": (0.5,) * channels, "std": (0.25,) * channels}
+    return Encoder(EncoderSpec(backbone=backbone, channels=channels, size=size, stored_side=size, **statistics, **fields))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def cli_json(*arguments):
+    result = cli(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(*arguments):
+    """The message of a command that must be refused."""
+    result = cli(*arguments)
+    assert (result.exit_code, result.stdout) == (2, ""), result.output
+    assert "Traceback" not in result.stderr
+    return " ".join(result.stderr.split())
+
+
+def start(*arguments, **options):
+    command = [sys.executable, "-m", "augwise", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
