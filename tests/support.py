@@ -15,7 +15,13 @@ from augwise.cli.commands import app
 from augwise.data.loading import load_images
 from augwise.data.sources import open_catalog
 from augwise.models.encoder import Encoder, EncoderSpec
+from augwise.models.statistics import untrained_encoder
 from augwise.progress import Progress
+from augwise.training.machine import Machine
+from augwise.training.options import Options
+from augwise.training.recipe import choose_recipe
+from augwise.training.trainer import Trainer
+from augwise.views.policy import Policy
 
 QUICK = {"epochs": 2, "batch_size": 16, "size": 16, "device": "cpu", "quiet": True}
 QUICK_FLAGS = ("--epochs", 2, "--batch-size", 16, "--size", 16, "--device", "cpu")
@@ -55,7 +61,17 @@ def read(data, side=64, **options):
 
 def new_encoder(backbone="tiny", channels=3, size=16, **fields):
     statistics = {"mean": (0.5,) * channels, "std": (0.25,) * channels}
-    return Encoder(EncoderSpec(backbone=backbone, channels=channels, size=size, stored_side=size, **statistics, **fields))
+    return Encoder(
+        EncoderSpec(backbone=backbone, channels=channels, size=size, stored_side=size, **statistics, **fields)
+    )
+
+
+def new_trainer(images, **options):
+    options = Options(**{"epochs": 2, "batch_size": 16, "device": "cpu", "precision": "float32"} | options)
+    encoder = untrained_encoder(new_encoder(options.backbone or "tiny").spec, images)
+    machine, count = Machine.choose(options.device, options.precision), len(images.training_indices)
+    recipe = choose_recipe(options, Policy.parse(options.policy), encoder, count, machine, Progress(quiet=True))
+    return Trainer(encoder, images, recipe, machine)
 
 
 def snapshot(folder):

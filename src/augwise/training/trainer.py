@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import lru_cache
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from augwise.data.imageset import ImageSet
+from augwise.errors import TrainingError
 from augwise.methods.base import Batch
 from augwise.models.encoder import Encoder
 from augwise.training.machine import Machine, keep_freed_memory
@@ -61,7 +63,16 @@ class Trainer:
         return loss.detach()
 
     def step(self, step: int) -> Tensor:
-        return self.learn(self.batch(step), step)
+        try:
+            return self.learn(self.batch(step), step)
+        except (MemoryError, RuntimeError) as error:
+            # Only CUDA raises a type of its own for this.
+            if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+                raise TrainingError(
+                    f"A step of {self.recipe.batch_size} images does not fit in the memory of {self.machine.device}. "
+                    "Start again with a lower --batch-size or --size."
+                ) from None
+            raise
 
 
 @lru_cache(maxsize=1)
