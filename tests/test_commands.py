@@ -31,7 +31,7 @@ def test_help_loads_nothing_heavy_and_names_every_method():
     command = [sys.executable, "-X", "importtime", "-m", "augwise", "train", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "typer" in imported and not imported & {"torch", "numpy", "numba", "pydantic"}
+    assert "typer" in imported and not imported & {"torch", "numpy", "numba", "timm"}
     assert [name for name in METHODS if name not in "".join(result.stdout.split())] == []
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,7 +94,7 @@ def _require_finite(tensors: list[Tensor], now: Position, saved: Position) -> No
 def _deferred_signals() -> Iterator[list[int]]:
     """Hold back the first Ctrl-C or SIGTERM until the block has ended. A second one acts at once."""
     received: list[int] = []
-    previous = {}
+    previous: dict[int, Any] = {}
 
     def restore() -> None:
         for number, handler in previous.items():

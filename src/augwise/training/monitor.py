@@ -37,7 +37,7 @@ def recording(method: Method) -> Iterator[dict[str, list[Tensor]]]:
     with ExitStack() as hooks:
         for name, kept in outputs.items():
             hook = method.get_submodule(name).register_forward_hook(
-                lambda module, inputs, output, kept=kept: kept.append(output.detach())  # type: ignore[misc]
+                lambda module, inputs, output, kept=kept: kept.append(output.detach())
             )
             hooks.callback(hook.remove)
         yield outputs

@@ -29,7 +29,7 @@ def starting_point(
     else:
         size = _size(backbone, typical_side(catalog), machine.device.type == "cpu" and not pretrained)
     side = stored_side(Policy.parse(options.policy), max(size, *(options.view_sizes or (size,))))
-    images = load_images(catalog, side, progress, options.strict, earlier and earlier.spec.channels)
+    images = load_images(catalog, side, progress, options.strict, earlier.spec.channels if earlier else None)
     if len(images.training_indices) < 2:
         raise InputError(
             f"{images.name} has fewer than two images to train on, and training compares images. Add more of them."

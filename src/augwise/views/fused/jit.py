@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 import numpy as np
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba checks a signed index for being negative, which keeps a loop from being vectorised.
 unsigned = np.uint64
@@ -17,6 +15,6 @@ unsigned = np.uint64
 ZERO, ONE = np.float32(0), np.float32(1)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Numba's cache watches only a kernel's own file: delete `__pycache__` here after editing a callee."""
     return numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")(function)
