@@ -38,10 +38,10 @@ def network():
 
 def augwise_contenders(data, machine):
     options = Options(size=SIZE, view_sizes=SIZE, batch_size=BATCH, optimizer="adamw", epochs=1000)
-    progress = Progress(quiet=True)
-    images, encoder = starting_point(open_catalog(data), options, machine, progress)
+    policy, progress = Policy.parse("standard"), Progress(quiet=True)
+    images, encoder = starting_point(open_catalog(data), options, policy, machine, progress)
     encoder.backbone, encoder.dim = network(), FEATURES
-    recipe = choose_recipe(options, Policy.parse("standard"), encoder, len(images.training_indices), machine, progress)
+    recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
     trainer, steps = Trainer(encoder, images, recipe, machine), itertools.count()
     ready = trainer.batch(0)
 

@@ -19,7 +19,7 @@ from augwise.models.statistics import untrained_encoder
 from augwise.progress import Progress
 from augwise.training.machine import Machine
 from augwise.training.options import Options
-from augwise.training.recipe import choose_recipe
+from augwise.training.recipe import choose_recipe, method_settings, training_policy
 from augwise.training.trainer import Trainer
 from augwise.views.policy import Policy
 
@@ -68,9 +68,10 @@ def new_encoder(backbone="tiny", channels=3, size=16, **fields):
 
 def new_trainer(images, **options):
     options = Options(**{"epochs": 2, "batch_size": 16, "device": "cpu", "precision": "float32"} | options)
-    encoder = untrained_encoder(new_encoder(options.backbone or "tiny").spec, images)
+    heads, progress = method_settings(options).encoder_heads(), Progress(quiet=True)
+    encoder = untrained_encoder(new_encoder(options.backbone or "tiny", heads=heads).spec, images)
     machine, count = Machine.choose(options.device, options.precision), len(images.training_indices)
-    recipe = choose_recipe(options, Policy.parse(options.policy), encoder, count, machine, Progress(quiet=True))
+    recipe = choose_recipe(options, training_policy(options, progress), encoder, count, machine, progress)
     return Trainer(encoder, images, recipe, machine)
 
 

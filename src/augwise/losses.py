@@ -16,7 +16,7 @@ from torch.nn.functional import normalize, softplus
 
 from augwise.errors import InputError
 
-__all__ = ["alignment", "barlow_twins", "info_nce", "negative_cosine", "nt_xent", "uniformity"]
+__all__ = ["aal", "alignment", "arcl", "barlow_twins", "info_nce", "looc", "negative_cosine", "nt_xent", "uniformity"]
 
 
 def nt_xent(z: Tensor, temperature: float) -> Tensor:
@@ -35,6 +35,47 @@ def nt_xent(z: Tensor, temperature: float) -> Tensor:
         negatives = others.flatten(2).logsumexp(dim=2, keepdim=True)
         pairs = softplus(negatives - own) * (1 - torch.eye(views, device=z.device))
         return pairs.sum() / (images * views * (views - 1))
+
+
+def arcl(z: Tensor, temperature: float) -> Tensor:
+    """ArCL's loss on z [N,m,D] (Zhao et al. 2023, Algorithm 1): each image's least similar pair is its positive.
+
+    The denominator sets the first view against all second views and the other images' first views.
+    """
+    _require_views(z)
+    with _full_precision(z) as (z,):
+        z = normalize(z, dim=-1)
+        return (_log_denominators(z, temperature) - _pair_similarities(z).amin(dim=1) / temperature).mean()
+
+
+def aal(z: Tensor, temperature: float) -> Tensor:
+    """ArCL's control on z [N,m,D]: the mean over an image's pairs takes the place of the worst."""
+    _require_views(z)
+    with _full_precision(z) as (z,):
+        z = normalize(z, dim=-1)
+        return (_log_denominators(z, temperature) - _pair_similarities(z).mean(dim=1) / temperature).mean()
+
+
+def looc(queries: Tensor, keys: Tensor, queues: Tensor, temperature: float, ignore: Tensor | None = None) -> Tensor:
+    """LooC's loss (Xiao et al. 2021) on queries [N,space,D], keys [N,space,key,D] and queues [space,Q,D].
+
+    In space i the query picks key i. The image's other keys are negatives there, except in space 0.
+    `ignore` [N,Q] is true where a queue's entry is no negative.
+    """
+    images, spaces, dim = queries.shape if queries.ndim == 3 else (0, 0, 0)
+    if keys.shape != (images, spaces, spaces, dim) or queues.ndim != 3 or queues.shape[::2] != (spaces, dim):
+        raise InputError(
+            f"Got shapes {[list(tensor.shape) for tensor in (queries, keys, queues)]}. "
+            "Pass queries [N,space,D], keys [N,space,key,D] with one key per space, and queues [space,Q,D]."
+        )
+    with _full_precision(queries, keys, queues) as (queries, keys, queues):
+        queries = normalize(queries, dim=-1) / temperature
+        own = torch.einsum("nsd,nskd->snk", queries, normalize(keys, dim=-1))
+        queued = queries.transpose(0, 1) @ normalize(queues, dim=-1).transpose(1, 2)  # [space, image, entry]
+        if ignore is not None:
+            queued = queued.masked_fill(ignore, torch.finfo(queued.dtype).min)
+        candidates = torch.cat([own[:1, :, 0], own[1:].logsumexp(dim=2)])
+        return (torch.logaddexp(candidates, queued.logsumexp(dim=2)) - own.diagonal(dim1=0, dim2=2).T).mean()
 
 
 def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float, ignore: Tensor | None = None) -> Tensor:
@@ -86,6 +127,18 @@ def uniformity(z: Tensor) -> Tensor:
         z = normalize(z, dim=-1)
         exponents = (4 * z @ z.T - 4).fill_diagonal_(-math.inf)
         return exponents.logsumexp(dim=(0, 1)) - math.log(len(z) * (len(z) - 1))
+
+
+def _pair_similarities(unit: Tensor) -> Tensor:
+    """[image, pair of distinct views]"""
+    first, second = torch.triu_indices(unit.shape[1], unit.shape[1], 1, device=unit.device)
+    return (unit @ unit.transpose(1, 2))[:, first, second]
+
+
+def _log_denominators(unit: Tensor, temperature: float) -> Tensor:
+    logits = unit[:, 0] / temperature @ torch.cat([unit[:, 0], unit[:, 1]]).T
+    logits.diagonal().fill_(-math.inf)
+    return logits.logsumexp(dim=1)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from augwise.distributed import all_gather
 
 LOSSES = {
     "nt_xent": lambda z: losses.nt_xent(z, 0.2),
+    "arcl": lambda z: losses.arcl(z, 0.2),
     "barlow_twins": losses.barlow_twins,
     "uniformity": lambda z: losses.uniformity(z[:, 0]),
 }

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from lightly import loss as lightly
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 
 from augwise import InputError, losses
 
@@ -94,6 +94,9 @@ def test_nt_xent_of_collapsed_projections_is_the_log_of_the_candidates():
 
 SHARP_LOSSES = {
     "nt_xent": lambda z: losses.nt_xent(z, 0.01),
+    "arcl": lambda z: losses.arcl(z, 0.01),
+    "aal": lambda z: losses.aal(z, 0.01),
+    "looc": lambda z: losses.looc(z, torch.stack([z.flip(0), z], dim=2), z.detach().transpose(0, 1), 0.01),
     "info_nce": lambda z: losses.info_nce(z[:, 0], z[:, 1], z[:, 0].detach().flip(0), 0.01),
     "negative_cosine": lambda z: losses.negative_cosine(z[:, 0], z[:, 1]),
     "barlow_twins": losses.barlow_twins,
@@ -117,3 +120,60 @@ def test_losses_keep_full_precision_under_autocast_and_never_overflow(loss, dtyp
 def test_a_wrong_shape_is_explained(shape):
     with pytest.raises(InputError, match=r"\[image, view, feature\]"):
         losses.nt_xent(torch.ones(shape), 0.5)
+
+
+def slow_arcl(z, temperature, choose):
+    images, views, _ = z.shape
+
+    def term(i):
+        positive = choose(torch.stack([cos(z[i, j], z[i, k]) for j, k in itertools.permutations(range(views), 2)]))
+        firsts = sum((cos(z[i, 0], z[j, 0]) / temperature).exp() for j in range(images) if j != i)
+        seconds = sum((cos(z[i, 0], z[j, 1]) / temperature).exp() for j in range(images))
+        return (firsts + seconds).log() - positive / temperature
+
+    return mean(map(term, range(images)))
+
+
+@pytest.mark.parametrize("views", [2, 3, 6])
+def test_arcl_and_aal_follow_algorithm_1(views):
+    z = random(5, views, 7)
+    assert_same_loss(losses.arcl(z, 0.3), slow_arcl(z, 0.3, torch.min), z)
+    assert_same_loss(losses.aal(z, 0.3), slow_arcl(z, 0.3, torch.mean), z)
+
+
+def test_arcl_is_one_anchor_nt_xent_plus_the_gap_to_the_worst_pair():
+    z = random(6, 4, 5)
+    unit = normalize(z, dim=-1)
+    logits = unit[:, 0] @ torch.cat([unit[:, 1], unit[:, 0]]).T / 0.2
+    itself = torch.cat([torch.zeros(6, 6), torch.eye(6)], dim=1).bool()
+    one_anchor = cross_entropy(logits.masked_fill(itself, -math.inf), torch.arange(6))
+    similarities = unit @ unit.transpose(1, 2)
+    gap = similarities[:, 0, 1] - similarities.amin(dim=(1, 2))
+    assert_same_loss(losses.arcl(z, 0.2), one_anchor + gap.mean() / 0.2, z)
+    pair = z[:, :2]
+    assert_same_loss((losses.arcl(pair, 0.2) + losses.arcl(pair.flip(1), 0.2)) / 2, losses.nt_xent(pair, 0.2), z)
+
+
+def test_at_most_four_of_arcls_views_carry_gradient():
+    z = random(9, 8, 5)
+    carrying = torch.autograd.grad(losses.arcl(z, 0.2), z)[0].abs().amax(dim=2) > 0
+    assert carrying[:, :2].all() and carrying.sum(dim=1).max() == 4
+
+
+@pytest.mark.parametrize("spaces", [1, 2, 4])
+def test_looc_follows_its_formula(spaces):
+    queries, keys, queues = random(3, spaces, 6), random(3, spaces, spaces, 6), random(spaces, 5, 6)
+    ignore = torch.rand(3, 5) < 0.3
+
+    def term(n, i):
+        own = [(cos(queries[n, i], key) / 0.2).exp() for key in keys[n, i]]
+        queued = sum((cos(queries[n, i], queues[i, q]) / 0.2).exp() for q in range(5) if not ignore[n, q])
+        return -(own[i] / ((sum(own) if i else own[0]) + queued)).log()
+
+    expected = mean(term(n, i) for n in range(3) for i in range(spaces))
+    assert_same_loss(losses.looc(queries, keys, queues, 0.2, ignore), expected, queries, keys)
+
+
+def test_looc_names_the_shapes_it_wants():
+    with pytest.raises(InputError, match="one key per space"):
+        losses.looc(torch.ones(4, 2, 8), torch.ones(4, 2, 3, 8), torch.ones(2, 5, 8), 0.2)

@@ -19,7 +19,7 @@ from augwise.views.plan import Plan
 # On values from 0 to 1: a fortieth of one 8-bit level.
 TOLERANCE = 1e-4
 
-EVERYTHING = "crop+flip+vflip+rotate+jitter(strength=1)+gray+blur+noise"
+EVERYTHING = "crop+flip+vflip+rotate+texture+jitter(strength=1)+gray+blur+noise"
 RENDERERS = {
     "fused": lambda pixels, plan, size: torch.from_numpy(render_fused(pixels, plan, size)),
     "batched": lambda pixels, plan, size: render_batched(pixels, plan, size, torch.device("cpu")),

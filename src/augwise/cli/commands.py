@@ -108,7 +108,10 @@ def train(
     context: typer.Context,
     data: Data,
     out: Annotated[str, _option("RUN", "The run folder to write.")],
-    method: Annotated[str | None, _option("NAME", "simclr (default), moco, simsiam, barlow or align-uniform.")] = None,
+    method: Annotated[
+        str | None,
+        _option("NAME", "simclr (default), moco, simsiam, barlow, align-uniform, arcl, moco-arcl, aal, looc or looc++."),
+    ] = None,
     policy: Policy = None,
     backbone: Annotated[str | None, _option("NAME", "tiny (default on a CPU), or any timm model.")] = None,
     init: Annotated[str | None, _option("MODEL", "Start from a run's weights, or from timm:NAME's.")] = None,
@@ -127,10 +130,17 @@ def train(
     lr: Annotated[float | None, _option("RATE", "The peak learning rate.")] = None,
     weight_decay: Annotated[float | None, _option("X", "For weight matrices only.")] = None,
     view_sizes: Annotated[str | None, _option("PX,...", "Train at each of these sides for equally many steps.")] = None,
-    views: Annotated[int | None, _option("N", "simclr: views of each image.")] = None,
-    temperature: Annotated[float | None, _option("T", "simclr and moco.")] = None,
-    queue_size: Annotated[int | None, _option("N", "moco: keys kept as negatives.")] = None,
-    momentum: Annotated[float | None, _option("X", "moco: how slowly the key network follows.")] = None,
+    views: Annotated[int | None, _option("N", "simclr, arcl, moco-arcl and aal: views of each image.")] = None,
+    preselect: Annotated[
+        bool, Option("--preselect", help="arcl: find the worst pair without gradients. Faster with many views.")
+    ] = False,
+    heads: Annotated[
+        str | None, _option("OP,...", "looc and looc++: the ops to stay sensitive to, or none. Default: color,rotate.")
+    ] = None,
+    share: Annotated[str | None, _option("OP,...", "Ops that are drawn once for all the views of an image.")] = None,
+    temperature: Annotated[float | None, _option("T", "Of the softmax, in the methods that have one.")] = None,
+    queue_size: Annotated[int | None, _option("N", "moco and looc: keys kept as negatives.")] = None,
+    momentum: Annotated[float | None, _option("X", "moco and looc: how slowly the key network follows.")] = None,
     redundancy_weight: Annotated[float | None, _option("X", "barlow: lambda.")] = None,
     head_width: Annotated[int | None, _option("N", "The projection head's hidden width.")] = None,
     head_dim: Annotated[int | None, _option("N", "The projection head's output width.")] = None,

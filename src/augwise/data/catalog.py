@@ -39,3 +39,8 @@ class Catalog:
     # (index, the short side to shrink to) -> the image, or UnreadableError.
     decode: Callable[[int, int], Decoded]
     notices: list[str] = field(default_factory=list)
+
+    def subset(self, kept: list[int]) -> Catalog:
+        """These images, without labels."""
+        ids, splits = [self.ids[index] for index in kept], [self.splits[index] for index in kept]
+        return Catalog(self.name, ids, splits, {}, lambda index, side: self.decode(kept[index], side), self.notices)

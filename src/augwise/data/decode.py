@@ -53,7 +53,7 @@ def stored(pixels: np.ndarray, side: int, native_shape: tuple[int, int] | None =
     elif pixels.dtype != np.uint8:
         pixels = pixels.astype(np.float32, copy=False)
     shape = (pixels.shape[0], pixels.shape[1])
-    return Decoded(_shrink(pixels, _stored_shape(shape, side)), native_shape or shape)
+    return Decoded(resized(pixels, _stored_shape(shape, side)), native_shape or shape)
 
 
 def _stored_shape(shape: tuple[int, int], side: int) -> tuple[int, int]:
@@ -61,12 +61,12 @@ def _stored_shape(shape: tuple[int, int], side: int) -> tuple[int, int]:
     return max(1, round(shape[0] * factor)), max(1, round(shape[1] * factor))
 
 
-def _shrink(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def resized(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if pixels.shape[:2] == shape:
         return pixels
 
     def resize(array: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(array).resize(shape[::-1], Image.Resampling.BILINEAR))
+        return np.asarray(Image.fromarray(array).resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
 
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
         return resize(pixels)

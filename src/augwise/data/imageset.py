@@ -92,6 +92,8 @@ class ImageSet:
     def fingerprint(self) -> str:
         """Changes with the pixels, their order, the splits or the labels; not with where the folder lies."""
         digest = hashlib.sha256(b"".join(self.digests) + " ".join(self.splits).encode())
+        if self._store.copy_offset:
+            digest.update(self._store.buffer[self._store.copy_offset :].data)
         for labels in self.columns.values():
             digest.update(labels.codes.astype("<i8").tobytes())
         return digest.hexdigest()[:16]

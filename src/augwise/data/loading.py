@@ -50,7 +50,8 @@ def load_images(
     held_out = _hold_out_if_needed(ids, splits, next(iter(columns.values()), None))
 
     deep = [index for index, image in enumerate(images) if image.dtype != np.uint8]
-    if deep and value_range is None:
+    converted = decoded[kept[0]].pixels.shape[2] != images[0].shape[2]
+    if deep and (value_range is None or converted):  # an encoder's range says nothing of other bands
         for_training = [index for index in deep if splits[index] in ("train", "unlabeled")]
         value_range = measure_range([images[index] for index in for_training or deep])
     value_range = value_range if deep else None
@@ -91,20 +92,15 @@ def _with_same_channels(
     if not decoded:
         return {}
     found = common_channels([image.pixels for image in decoded.values()])
-    channels = wanted or found
-    if found != channels:
-        if {found, channels} != {1, 3}:
-            raise InputError(
-                f"The encoder takes {channels} channels, but the images in {name} have {found}. "
-                "Use images with the same bands, or train an encoder on these."
-            )
-        progress.notice(f"The images are converted to {'gray' if channels == 1 else 'RGB'} for this encoder.")
+    if wanted and wanted != found:
+        remedy = "neighbouring channels are averaged" if found > wanted else "channels are repeated"
+        progress.notice(f"The encoder takes {wanted} channels and the images in {name} have {found}, so {remedy}.")
     arrays = {}
     for index, image in decoded.items():
-        if (converted := with_channels(image.pixels, channels)) is None:
-            reasons[index] = f"{image.pixels.shape[2]} channels, where the others have {channels}"
+        if image.pixels.shape[2] == found or (image.pixels.shape[2], found) == (1, 3):
+            arrays[index] = with_channels(image.pixels, wanted or found)
         else:
-            arrays[index] = converted
+            reasons[index] = f"{image.pixels.shape[2]} channels, where the others have {found}"
     return arrays
 
 

@@ -31,6 +31,8 @@ class Pixels:
     shapes: np.ndarray  # [image, (height, width)] int64
     channels: int
     range: PixelRange
+    # If not 0, a stylised copy of each image lies this much further on in the buffer.
+    copy_offset: int = 0
 
     @classmethod
     def from_array(cls, images: np.ndarray) -> Pixels:
@@ -66,9 +68,18 @@ class Pixels:
 
     def compact(self) -> Pixels:
         """The same images in a buffer that holds nothing else."""
-        if self.shapes.prod(axis=1).sum() * self.channels == self.buffer.size:
+        if self.shapes.prod(axis=1).sum() * self.channels == self.buffer.size - self.copy_offset:
             return self
-        return replace(Pixels.from_images([self.image(i) for i in range(len(self))]), range=self.range)
+        compacted = replace(Pixels.from_images([self.image(i) for i in range(len(self))]), range=self.range)
+        if not self.copy_offset:
+            return compacted
+        copies = replace(self, offsets=self.offsets + self.copy_offset)
+        return compacted.with_copies([copies.image(i) for i in range(len(self))])
+
+    def with_copies(self, copies: Sequence[np.ndarray]) -> Pixels:
+        """Add to freshly packed images one copy each, of the same shape and type."""
+        buffer = np.concatenate([self.buffer, *(copy.reshape(-1) for copy in copies)])
+        return replace(self, buffer=buffer, copy_offset=len(self.buffer))
 
     def image(self, index: int) -> np.ndarray:
         height, width = self.shapes[index]

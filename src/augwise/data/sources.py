@@ -43,14 +43,7 @@ def open_catalog(data: Data, labels: str | None = None, target: str | None = Non
 
 def sample_catalog(catalog: Catalog, most: int) -> Catalog:
     """A bounded number of the images, without labels."""
-    kept = evenly_spaced(np.arange(len(catalog.ids)), most).tolist()
-    return replace(
-        catalog,
-        ids=[catalog.ids[index] for index in kept],
-        splits=[catalog.splits[index] for index in kept],
-        columns={},
-        decode=lambda index, side: catalog.decode(kept[index], side),
-    )
+    return catalog.subset(evenly_spaced(np.arange(len(catalog.ids)), most).tolist())
 
 
 def typical_side(catalog: Catalog) -> int:

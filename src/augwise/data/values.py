@@ -23,16 +23,16 @@ def common_channels(images: Sequence[np.ndarray]) -> int:
     return counts.most_common(1)[0][0]
 
 
-def with_channels(image: np.ndarray, channels: int) -> np.ndarray | None:
-    """None unless the counts agree, or one is gray and the other RGB."""
-    if image.shape[2] == channels:
-        return image
-    if (image.shape[2], channels) == (1, 3):
-        return np.repeat(image, 3, axis=2)
-    if (image.shape[2], channels) == (3, 1):
-        gray = image @ np.array([[0.299], [0.587], [0.114]], np.float32)
-        return gray if image.dtype == np.float32 else np.rint(gray).astype(image.dtype)
-    return None
+def with_channels(image: np.ndarray, channels: int) -> np.ndarray:
+    """Too few channels are repeated in order. Too many are averaged in runs; RGB to gray is the luminance."""
+    found = image.shape[2]
+    if found <= channels:
+        return image if found == channels else image[..., np.arange(channels) * found // channels]
+    if (found, channels) == (3, 1):
+        means = image @ np.array([[0.299], [0.587], [0.114]], np.float32)
+    else:
+        means = np.stack([run.mean(axis=2) for run in np.array_split(image, channels, axis=2)], axis=2)
+    return means if image.dtype == np.float32 else np.rint(means).astype(image.dtype)
 
 
 def measure_range(images: Sequence[np.ndarray]) -> PixelRange:

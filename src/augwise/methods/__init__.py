@@ -6,6 +6,11 @@ from augwise.methods.align_uniform import AlignUniform
 from augwise.methods.barlow import BarlowTwins
 from augwise.methods.base import Method
 from augwise.methods.moco import MoCo
+from augwise.methods.aal import AAL
+from augwise.methods.arcl import ArCL
+from augwise.methods.looc import LooC
+from augwise.methods.looc_plus import LooCPlus
+from augwise.methods.moco_arcl import MoCoArCL
 from augwise.methods.simclr import SimCLR
 from augwise.methods.simsiam import SimSiam
 
@@ -15,4 +20,9 @@ METHODS: dict[str, type[Method]] = {
     "simsiam": SimSiam,
     "barlow": BarlowTwins,
     "align-uniform": AlignUniform,
+    "arcl": ArCL,
+    "moco-arcl": MoCoArCL,
+    "aal": AAL,
+    "looc": LooC,
+    "looc++": LooCPlus,
 }

@@ -30,6 +30,26 @@ class MethodSettings(BaseModel):
 
     head_width: int = 512
     head_dim: int = 128
+    # Ops whose parameters all the views of an image have in common.
+    share: tuple[str, ...] = ()
+
+    def view_count(self) -> int:
+        return 2
+
+    def required_ops(self) -> tuple[str, ...]:
+        """These are added to a policy that lacks them."""
+        return self.share
+
+    def encoder_heads(self) -> tuple[str, ...]:
+        """The heads that stay in the encoder, each with its own last stage."""
+        return ()
+
+
+class ManyViewSettings(MethodSettings):
+    views: int = 2
+
+    def view_count(self) -> int:
+        return self.views
 
 
 class Method(nn.Module, ABC):
@@ -53,7 +73,10 @@ class Method(nn.Module, ABC):
         return self.projector(self.encoder(views.flatten(0, 1))).unflatten(0, views.shape[:2])
 
     def plan(self, policy: Policy, draw: Draw) -> Plan:
-        return policy.sample(draw, views=2)
+        plan = policy.sample(draw, self.settings.view_count())
+        for name in self.settings.share:
+            plan = plan.sharing(name, range(1, plan.shape[1]))
+        return plan
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor: ...
@@ -64,3 +87,6 @@ class Method(nn.Module, ABC):
 
     def after_step(self) -> None:
         """Update whatever the optimiser does not."""
+
+    def after_init(self) -> None:
+        """Catch up with weights that were just taken from another run."""

@@ -1,24 +1,66 @@
-"""The parts that momentum methods share: a slow copy, a queue of keys, and BatchNorm in splits."""
+"""What momentum methods share: a slow copy of the network, a queue of its keys, and BatchNorm in splits."""
 
 from __future__ import annotations
 
 import copy
+import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from augwise.distributed import all_gather
+from augwise.methods.base import Method, MethodSettings
+from augwise.models.encoder import Encoder
+
 _MOST_SPLITS, _IMAGES_PER_SPLIT = 8, 64
 
 
-def frozen_copy(network: nn.Module) -> nn.Module:
-    return copy.deepcopy(network).requires_grad_(False)
+class MomentumSettings(MethodSettings):
+    temperature: float = 0.1
+    queue_size: int = 4096
+    momentum: float = 0.99
 
 
-@torch.no_grad()
-def follow(slow: nn.Module, fast: nn.Module, momentum: float) -> None:
-    for own, leading in zip(slow.parameters(), fast.parameters(), strict=True):
-        own.lerp_(leading, 1 - momentum)
+class MomentumMethod(Method):
+    settings: MomentumSettings
+    sgd_rate = 0.08
+    tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256, "queue_size": 1024, "momentum": 0.95}
+
+    def __init__(self, encoder: Encoder, settings: MomentumSettings) -> None:
+        super().__init__(encoder, settings)
+        self.key_network = copy.deepcopy(self.query_network).requires_grad_(False)
+        self.queue = self.build_queue()
+
+    def build_queue(self) -> KeyQueue:
+        return KeyQueue(self.settings.queue_size, self.settings.head_dim)
+
+    @property
+    def query_network(self) -> nn.Module:
+        return nn.Sequential(self.encoder, self.projector)
+
+    def queries(self, views: Tensor) -> Tensor:
+        return in_splits(self.query_network, views, shuffle=False)
+
+    @torch.no_grad()
+    def keys(self, views: Tensor) -> Tensor:
+        return in_splits(self.key_network, views, shuffle=True)
+
+    def enqueue_after_step(self, keys: Tensor, ids: Tensor) -> None:
+        self._waiting = keys, ids
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        for slow, fast in zip(self.key_network.parameters(), self.query_network.parameters(), strict=True):
+            slow.lerp_(fast, 1 - self.settings.momentum)
+        self.queue.push(*map(all_gather, self._waiting))
+
+    def after_init(self) -> None:
+        self.key_network.load_state_dict(self.query_network.state_dict())
+
+    def chance(self, batch_size: int) -> float:
+        return math.log(1 + self.settings.queue_size)
 
 
 def in_splits(network: nn.Module, views: Tensor, shuffle: bool) -> Tensor:
@@ -45,9 +87,9 @@ class KeyQueue(nn.Module):
     owners: Tensor
     position: Tensor
 
-    def __init__(self, length: int, dim: int) -> None:
+    def __init__(self, length: int, *shape: int) -> None:
         super().__init__()
-        self.register_buffer("keys", normalize(torch.randn(length, dim)))
+        self.register_buffer("keys", normalize(torch.randn(length, *shape), dim=-1))
         self.register_buffer("owners", torch.full((length,), -1))
         self.register_buffer("position", torch.tensor(0))
 
@@ -59,6 +101,6 @@ class KeyQueue(nn.Module):
         length = len(self.keys)
         keys, ids = keys[-length:], ids[-length:]
         slots = (self.position + torch.arange(len(keys), device=keys.device)) % length
-        self.keys[slots] = normalize(keys.float())
+        self.keys[slots] = normalize(keys.float(), dim=-1)
         self.owners[slots] = ids
         self.position.add_(len(keys)).remainder_(length)

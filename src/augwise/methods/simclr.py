@@ -7,25 +7,18 @@ from torch import Tensor
 
 from augwise import losses
 from augwise.distributed import all_gather
-from augwise.methods.base import Batch, Method, MethodSettings
-from augwise.views.draw import Draw
-from augwise.views.plan import Plan
-from augwise.views.policy import Policy
+from augwise.methods.base import Batch, Method, ManyViewSettings
 
 
 class SimCLR(Method):
     """Each view picks its partner from among the batch's other views (Chen et al. 2020)."""
 
-    class Settings(MethodSettings):
+    class Settings(ManyViewSettings):
         temperature: float = 0.5
-        views: int = 2
 
     settings: Settings
     sgd_rate = 0.06
     tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256}
-
-    def plan(self, policy: Policy, draw: Draw) -> Plan:
-        return policy.sample(draw, views=self.settings.views)
 
     def loss(self, batch: Batch) -> Tensor:
         z = self.project(batch.views)  # [image, view, feature]

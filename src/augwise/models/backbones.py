@@ -81,6 +81,22 @@ def _shrink_stem(resnet: nn.Module, channels: int) -> None:
     resnet.maxpool = nn.Identity()
 
 
+def split_last_stage(backbone: nn.Module) -> tuple[nn.Sequential, nn.Sequential]:
+    """`tiny` or a ResNet as two halves that share its layers. The second ends in pooled features."""
+    resnet = ("conv1 bn1 act1 maxpool layer1 layer2 layer3", "layer4 global_pool")
+    halves = ("stem early", "last") if isinstance(backbone, Tiny) else resnet
+    trunk, last = (nn.Sequential(*map(backbone.get_submodule, names.split())) for names in halves)
+    return trunk, last
+
+
+def require_last_stage(name: str) -> None:
+    if name != TINY and not is_resnet(name):
+        raise InputError(
+            f"looc++ gives each head its own last stage, and {name} has none that augwise can split off. "
+            "Use --backbone tiny or a ResNet, or --method looc."
+        )
+
+
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: object, remedy: str) -> None:
     """All of them or none."""
     own = module.state_dict()

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import os
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +15,11 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from augwise.data.pixels import PixelRange
-from augwise.errors import InputError
-from augwise.models.backbones import build_backbone, load_weights, published
+from augwise.errors import InputError, require_within, validated
+from augwise.models.backbones import build_backbone, load_weights, published, split_last_stage
 from augwise.storage.run import RunFolder, is_run
 from augwise.storage.tensors import read_tensors, write_tensors
+from augwise.views.ops import OpNames
 
 PRETRAINED_PREFIX = "timm:"
 
@@ -26,6 +31,8 @@ class EncoderSpec(BaseModel):
 
     backbone: str
     small_stem: bool = False
+    # For looc++: the heads that have their own copy of the last stage, whose features follow the backbone's.
+    heads: tuple[str, ...] = ()
     channels: int
     size: int
     # A file is shrunk to this short side; then this fraction of its central square is resized to `size`.
@@ -50,7 +57,9 @@ class Encoder(nn.Module):
         self.spec = spec
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
-            self.backbone = build_backbone(spec.backbone, spec.channels, spec.size, spec.small_stem, pretrained)
+            build = partial(build_backbone, spec.backbone, spec.channels, spec.size, spec.small_stem, pretrained)
+            self.backbone = build()
+            self.heads = nn.ModuleDict({name: split_last_stage(build())[1] for name in spec.heads})
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
         self.dim = self.eval().check_size(spec.size, "--size")
@@ -74,22 +83,51 @@ class Encoder(nn.Module):
                 f"Got {images.dtype} images of shape {list(images.shape)}. "
                 f"Pass floats from 0 to 1, shaped [N,{self.spec.channels},H,W]."
             )
-        return self.backbone(self.normalise(images))
+        if not self.heads:
+            return self.backbone(self.normalise(images))
+        trunk, last = split_last_stage(self.backbone)
+        shared = trunk(self.normalise(images))
+        return torch.cat([stage(shared) for stage in (last, *self.heads.values())], dim=1)
+
+    def variant(self, heads: str | Sequence[str] | None = None, size: int | None = None) -> Encoder:
+        """A copy that keeps only these heads beside space 0, or that has its images prepared at another size."""
+        encoder, spec = copy.deepcopy(self).eval(), self.spec
+        if heads is not None:
+            wanted = validated(_Heads, {"heads": heads}, "option").heads
+            for name in set(wanted) - set(spec.heads):
+                remedy = f"Choose from: {', '.join(spec.heads)}, none" if spec.heads else "Only looc++ keeps heads"
+                raise InputError(f"The encoder has no head '{name}'. {remedy}.")
+            encoder.heads = nn.ModuleDict({name: stage for name, stage in encoder.heads.items() if name in wanted})
+            spec = spec.model_copy(update={"heads": tuple(encoder.heads)})
+        if size is not None:
+            require_within("size", size, 8, 4096)
+            spec = spec.model_copy(update={"size": size, "stored_side": math.ceil(spec.stored_side * size / spec.size)})
+        encoder.spec, encoder.dim = spec, encoder.check_size(spec.size, "--size")
+        return encoder
+
+
+class _Heads(BaseModel):
+    heads: OpNames
 
 
 def save_encoder(encoder: Encoder, path: Path) -> None:
-    write_tensors(path, "encoder", encoder.backbone.state_dict(), encoder.spec.model_dump(mode="json"))
+    write_tensors(path, "encoder", encoder.state_dict(), encoder.spec.model_dump(mode="json"))
 
 
-def load(model: str | os.PathLike[str]) -> Encoder:
-    """The encoder of a run folder, of its `encoder.safetensors`, or of `timm:NAME`, in evaluation mode."""
+def load(model: str | os.PathLike[str], heads: str | Sequence[str] | None = None) -> Encoder:
+    """The encoder of a run folder, of its `encoder.safetensors`, or of `timm:NAME`, in evaluation mode.
+
+    For looc++, `heads` names the spaces to concatenate after space 0: by default all, "none" for space 0 alone.
+    """
+    if heads is not None:
+        return load(model).variant(heads)
     if os.fspath(model).startswith(PRETRAINED_PREFIX):
         name = os.fspath(model).removeprefix(PRETRAINED_PREFIX)
         return Encoder(pretrained_spec(name), pretrained=True)
     path = encoder_file(model)
     weights, info = read_tensors(path, "encoder")
     encoder = Encoder(EncoderSpec.model_validate(info))
-    load_weights(encoder.backbone, weights, path, "Restore the file from a copy.")
+    load_weights(encoder, weights, path, "Restore the file from a copy.")
     return encoder
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import pairwise
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def mlp(*widths: int, normalise_output: bool = False) -> nn.Sequential:
@@ -16,3 +18,15 @@ def mlp(*widths: int, normalise_output: bool = False) -> nn.Sequential:
     if normalise_output:
         layers.append(nn.BatchNorm1d(widths[-1], affine=False))
     return nn.Sequential(*layers)
+
+
+class Spaces(nn.ModuleList):
+    """One head per embedding space: [N,feature] to [N,space,D]. With `apart`, each reads its own share of the input."""
+
+    def __init__(self, heads: Iterable[nn.Module], apart: bool) -> None:
+        super().__init__(heads)
+        self.apart = apart
+
+    def forward(self, features: Tensor) -> Tensor:
+        inputs = features.chunk(len(self), dim=1) if self.apart else [features] * len(self)
+        return torch.stack([head(part) for head, part in zip(self, inputs, strict=True)], dim=1)

@@ -51,16 +51,23 @@ class _Residual(nn.Module):
         return features + self.unit(features)
 
 
+class _MeanOverPositions(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3))
+
+
 class Tiny(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.stem = Whitening(channels)
-        self.stages = nn.Sequential(
-            nn.Sequential(_unit(2 * _FILTERS, 64, stride=2), _Residual(64)),
-            nn.Sequential(_unit(64, 128, stride=2), _unit(128, _FEATURES, kernel=1)),
+        self.early = nn.Sequential(_unit(2 * _FILTERS, 64, stride=2), _Residual(64))
+        self.last = nn.Sequential(
+            _unit(64, 128, stride=2),
+            _unit(128, _FEATURES, kernel=1),
+            _MeanOverPositions(),
+            # Pooled ReLU outputs are all positive, and their common mean would dominate every cosine.
+            nn.BatchNorm1d(_FEATURES, affine=False),
         )
-        # Pooled ReLU outputs are all positive, and their common mean would dominate every cosine.
-        self.norm = nn.BatchNorm1d(_FEATURES, affine=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.norm(self.stages(self.stem(images)).mean(dim=(2, 3)))
+        return self.last(self.early(self.stem(images)))

@@ -45,3 +45,8 @@ def load_checkpoint(path: Path, trainer: Trainer) -> Position:
     if info["scaler"]:
         trainer.scaler.load_state_dict(info["scaler"])
     return Position(**info["position"])
+
+
+def read_projector(path: Path) -> dict[str, torch.Tensor]:
+    prefix, (tensors, _) = "method/projector.", read_tensors(path, "checkpoint")
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}

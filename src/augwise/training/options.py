@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from augwise.errors import unknown, validated
 from augwise.storage.files import read_toml
+from augwise.views.ops import OpNames
 from augwise.views.policy import Policy
 
 OPTIMIZERS = ("muon", "sgd", "lars", "adamw")
@@ -40,6 +41,9 @@ class Options(BaseModel):
 
     # Each method takes some of these.
     views: Annotated[int, Field(ge=2, le=64)] | None = None
+    preselect: bool | None = None
+    heads: OpNames | None = None
+    share: OpNames | None = None
     temperature: Positive | None = None
     queue_size: Annotated[int, Field(ge=1, le=2**20)] | None = None
     momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -88,7 +92,10 @@ class Options(BaseModel):
         return self
 
 
-METHOD_OPTIONS = ("views", "temperature", "queue_size", "momentum", "redundancy_weight", "head_width", "head_dim")
+METHOD_OPTIONS = (
+    *("views", "preselect", "heads", "share", "temperature", "queue_size", "momentum", "redundancy_weight"),
+    *("head_width", "head_dim"),
+)
 # These say where and how a run is carried out or scored, so they may change when it resumes.
 INCIDENTAL_OPTIONS = ("strict", "k", "device", "precision", "checkpoint_seconds")
 

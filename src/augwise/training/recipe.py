@@ -10,15 +10,15 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 
-from augwise.errors import InputError, unknown
+from augwise.errors import InputError, unknown, validated
 from augwise.methods import METHODS
-from augwise.methods.base import Method
+from augwise.methods.base import Method, MethodSettings
 from augwise.models.backbones import TINY
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.training.machine import Machine
 from augwise.training.options import METHOD_OPTIONS, Options, flag
-from augwise.views.policy import Policy
+from augwise.views.policy import Policy, including
 
 # `tiny` learns most per second from small views, so its views grow: these shares of the size, for equal steps.
 _TINY_VIEW_SHARES = (0.5, 0.5, 0.75)
@@ -53,7 +53,7 @@ class Recipe(BaseModel):
             return method(encoder, method.Settings(**self.method_settings))
 
 
-def given_method_settings(options: Options) -> dict[str, Any]:
+def method_settings(options: Options, tiny: bool = False) -> MethodSettings:
     """Refuses an unknown method, and a setting that the method lacks."""
     if options.method not in METHODS:
         raise unknown("method", options.method, METHODS)
@@ -61,7 +61,16 @@ def given_method_settings(options: Options) -> dict[str, Any]:
     for name in given.keys() - METHODS[options.method].Settings.model_fields.keys():
         owners = ", ".join(key for key, method in METHODS.items() if name in method.Settings.model_fields)
         raise InputError(f"{options.method} has no {flag(name)}. Leave it out, or use --method {owners}.")
-    return given
+    method = METHODS[options.method]
+    return validated(method.Settings, (method.tiny_defaults if tiny else {}) | given, "option")
+
+
+def training_policy(options: Options, progress: Progress) -> Policy:
+    asked = Policy.parse(options.policy)
+    policy = including(asked, method_settings(options).required_ops())
+    if added := [op.name for op in policy.ops if op not in asked.ops]:
+        progress.say(f"The policy gains {' and '.join(added)}, which the method's settings name.")
+    return policy
 
 
 def choose_recipe(
@@ -69,13 +78,13 @@ def choose_recipe(
 ) -> Recipe:
     """For a run of `--minutes`, the steps are still to be measured."""
     method, tiny, size = METHODS[options.method], encoder.spec.backbone == TINY, encoder.spec.size
-    settings = method.Settings(**((method.tiny_defaults if tiny else {}) | given_method_settings(options)))
+    settings = method_settings(options, tiny)
     growing = tuple(max(min(size, 16), round(size * share)) for share in _TINY_VIEW_SHARES)
     view_sizes = options.view_sizes or (growing if tiny else (size,))
     for view_size in set(view_sizes) - {size}:
         encoder.check_size(view_size, "--view-sizes")
 
-    batch_size = options.batch_size or _batch_size(encoder, max(view_sizes), options.views or 2, images, machine)
+    batch_size = options.batch_size or _batch_size(encoder, max(view_sizes), settings.view_count(), images, machine)
     if batch_size > images:
         progress.notice(f"There are only {images} training images, so a batch holds {images}, not {batch_size}.")
         batch_size = images
@@ -88,7 +97,7 @@ def choose_recipe(
     }[optimizer]
     return Recipe(
         method=options.method,
-        method_settings=settings.model_dump(),
+        method_settings=settings.model_dump(mode="json"),
         policy=str(policy),
         view_sizes=view_sizes,
         batch_size=batch_size,

@@ -24,6 +24,21 @@ def blur_radius(size: int) -> int:
     return max(1, size // 20)
 
 
+def texture_dilation(size: int) -> int:
+    """The distance between the taps, so that the new texture is about as coarse at every size."""
+    return max(1, size // 56)
+
+
+def texture_kernels(rows: np.ndarray, channels: int) -> np.ndarray:
+    """[view, output, input, 3, 3]: the identity, plus normal taps that sum to zero for each pair of channels."""
+    positions = (rows["start"][:, None] + np.arange(9 * channels**2)) % NOISE_TABLE_SIZE
+    taps = noise_table()[positions].reshape(-1, channels, channels, 3, 3)
+    taps -= taps.mean(axis=(3, 4), keepdims=True)
+    taps *= rows["strength"].reshape(-1, 1, 1, 1, 1) / np.float32(3 * channels**0.5)
+    taps[..., 1, 1] += np.eye(channels, dtype=np.float32)
+    return taps
+
+
 @cache
 def noise_table() -> np.ndarray:
     """Standard normal numbers. A view reads a run of them, so every device adds the same noise."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from augwise.errors import unknown
 from augwise.views.draw import Draw
 from augwise.views.formulas import BRIGHTNESS, CONTRAST, HUE, NOISE_TABLE_SIZE, SATURATION
 
@@ -54,8 +56,8 @@ class Op(BaseModel):
         return f"{self.name}({','.join(settings)})" if settings else self.name
 
 
-def _shortest(number: float) -> str:
-    return repr(float(number)).removesuffix(".0")
+def _shortest(value: float | str) -> str:
+    return value if isinstance(value, str) else repr(float(value)).removesuffix(".0")
 
 
 class Crop(Op):
@@ -128,6 +130,33 @@ class Rotate(Op):
 
     def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
         rows["turns"] = np.where(rows["on"], 1 + 3 * uniform[0], 0)
+
+
+class Texture(Op):
+    """Add a random 3x3 convolution whose taps sum to zero: fine detail changes, shapes and flat colours stay.
+
+    With `source`, a folder of stylised copies of the images, show the copy instead.
+    """
+
+    name = "texture"
+    row = _row(("strength", np.float32), ("start", np.int32), ("copy", np.bool_))
+    numbers_per_view = 1
+
+    strength: Annotated[float, Field(gt=0, le=10)] = 1.5
+    source: Annotated[str, Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _printable(self) -> Self:
+        if self.source is not None and set(self.source) & set("(),"):
+            raise ValueError(f"texture's source '{self.source}' holds a comma or a bracket. Rename the folder.")
+        return self
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        if self.source is None:
+            rows["strength"] = self.strength * rows["on"]
+            rows["start"] = NOISE_TABLE_SIZE * uniform[0]
+        else:
+            rows["copy"] = rows["on"]
 
 
 class Jitter(Op):
@@ -211,5 +240,27 @@ class Noise(Op):
 
 # In the order they apply. Rotation follows the flips, or a flip would swap 90 degrees with 270.
 OPS: dict[str, type[Op]] = {
-    op.name: op for op in (Crop, Flip, VerticalFlip, Rotate, Jitter, Gray, Solarize, Blur, Noise)
+    op.name: op for op in (Crop, Flip, VerticalFlip, Rotate, Texture, Jitter, Gray, Solarize, Blur, Noise)
 }
+
+# Names for several ops at once.
+GROUPS = {"color": ("jitter", "gray")}
+
+
+def ops_named(name: str) -> tuple[str, ...]:
+    return GROUPS.get(name, (name,))
+
+
+def _read_names(given: object) -> object:
+    if not isinstance(given, str | list | tuple):
+        return given
+    text = given if isinstance(given, str) else ",".join(map(str, given))
+    names = re.findall(r"[^\s,+]+", text.lower().replace("colour", "color"))
+    for name in names:
+        if name not in (*GROUPS, *OPS, "none"):
+            raise unknown("op", name, [*GROUPS, *OPS, "none"])
+    return tuple(dict.fromkeys(name for name in names if name != "none"))
+
+
+# From "color,rotate", a list of names, or "none".
+OpNames = Annotated[tuple[str, ...], BeforeValidator(_read_names)]

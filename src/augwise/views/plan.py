@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from augwise.data.pixels import Pixels
+from augwise.errors import InputError
 from augwise.views.formulas import blur_radius
-from augwise.views.ops import OPS, Crop
+from augwise.views.ops import OPS, Crop, ops_named
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class Plan:
     def shape(self) -> tuple[int, ...]:
         """(images, views)"""
         return self.columns["crop"].shape
+
+    def sharing(self, name: str, views: Sequence[int]) -> Plan:
+        """These views get view 0's parameters for the op, or group of ops, and keep their own for the rest."""
+        columns = dict(self.columns)
+        for op in set(ops_named(name)) & columns.keys():
+            columns[op] = columns[op].copy()
+            columns[op][:, list(views)] = columns[op][:, :1]
+        return Plan(columns)
 
     def shrunk(self, size: int, view_size: int) -> Plan:
         """For views drawn smaller than `size`: a blur is in pixels, so it must shrink with them."""
@@ -47,7 +57,10 @@ class Plan:
         boxes, views = self.rows("crop"), self.shape[1]
         pitches = np.repeat(pixels.shapes[:, 1] * pixels.channels, views)
         corners = boxes["top"] * pitches + boxes["left"] * pixels.channels
-        return np.repeat(pixels.offsets, views) + corners, pitches
+        copies = self.rows("texture")["copy"]
+        if copies.any() and not pixels.copy_offset:
+            raise InputError("texture(source=...) needs images that are read from files. Leave out its source.")
+        return np.repeat(pixels.offsets, views) + copies * pixels.copy_offset + corners, pitches
 
     def orientation(self) -> np.ndarray:
         """Flips and rotation as one map: [view, (reverse rows, reverse columns, then transpose)]."""

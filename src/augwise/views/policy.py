@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from augwise.data.pixels import MAX_CHANNELS, Pixels
 from augwise.errors import InputError
 from augwise.progress import Progress
 from augwise.views.draw import Draw
-from augwise.views.ops import OPS, Crop, Op
+from augwise.views.ops import OPS, Crop, Op, Texture, ops_named
 from augwise.views.parsing import parse_file, parse_text
 from augwise.views.plan import Plan
 
@@ -77,6 +78,16 @@ def stored_side(policy: Policy, size: int) -> int:
     """The short side at which the policy's smallest crop still has about size x size pixels."""
     scale = min((op.scale for op in policy.ops if isinstance(op, Crop)), default=1.0)
     return math.ceil(size / math.sqrt(scale))
+
+
+def stylised_source(policy: Policy) -> str | None:
+    return next((op.source for op in policy.ops if isinstance(op, Texture)), None)
+
+
+def including(policy: Policy, names: Iterable[str]) -> Policy:
+    """The policy with these ops, or groups of ops, added at their defaults where it lacks them."""
+    ops = {op: OPS[op]() for name in names for op in ops_named(name)} | {op.name: op for op in policy.ops}
+    return Policy(tuple(ops[name] for name in OPS if name in ops))
 
 
 def for_channels(policy: Policy, channels: int, progress: Progress) -> Policy:

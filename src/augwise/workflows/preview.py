@@ -4,11 +4,12 @@ import os
 
 from augwise.data.loading import load_images
 from augwise.data.sources import Data, open_catalog, sample_catalog, typical_side
+from augwise.data.stylised import with_stylised_copies
 from augwise.errors import require_within
 from augwise.progress import Progress
 from augwise.report.pictures import contact_sheet, sample_views
 from augwise.storage.files import atomic_writer, output_path
-from augwise.views.policy import Policy, for_channels, stored_side
+from augwise.views.policy import Policy, for_channels, stored_side, stylised_source
 from augwise.workflows.result import Result
 
 # More images are read than shown, to measure the range of 16-bit pixels and to outlast broken files.
@@ -44,6 +45,7 @@ def preview(
     catalog = catalog if strict else sample_catalog(catalog, _IMAGES_READ)
     images = load_images(catalog, stored_side(policy, size), progress, strict)
     policy = for_channels(policy, images.channels, progress)
+    images = with_stylised_copies(images, stylised_source(policy), progress)
     rows = sample_views(images, policy, size, seed, _ROWS, views)
     with atomic_writer(path) as file:
         contact_sheet(list(rows.values()), f"views at {size} px: {policy}").save(file, "PNG")

@@ -47,10 +47,10 @@ class RunRecord(BaseModel):
 
     def options_to_resume(self, given: Options) -> Options:
         """An option that is left out keeps the run's value. One that is given must be the run's."""
-        asked = self.options.model_dump()
-        chosen: dict[str, Any] = asked | self.recipe.model_dump() | self.recipe.method_settings
+        asked = self.options.model_dump(mode="json")
+        chosen: dict[str, Any] = asked | self.recipe.model_dump(mode="json") | self.recipe.method_settings
         chosen |= {"backbone": self.encoder.backbone, "size": self.encoder.size}
-        values = given.model_dump(include=given.model_fields_set)
+        values = given.model_dump(mode="json", include=given.model_fields_set)
         differences = [
             f"{flag(name)} is {'not set' if chosen[name] is None else chosen[name]} in the run, not {value}"
             for name, value in values.items()

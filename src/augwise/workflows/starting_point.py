@@ -13,22 +13,29 @@ from augwise.models.statistics import channel_statistics, untrained_encoder
 from augwise.progress import Progress
 from augwise.training.machine import Machine
 from augwise.training.options import Options
-from augwise.views.policy import Policy, stored_side
+from augwise.views.policy import Policy, stored_side, stylised_source
+from augwise.data.stylised import with_stylised_copies
+from augwise.methods.base import Method
+from augwise.storage.run import RunFolder
+from augwise.training.checkpoint import read_projector
+from augwise.training.recipe import method_settings
 
 _TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE = 32, 64, 8
 
 
 def starting_point(
-    catalog: Catalog, options: Options, machine: Machine, progress: Progress
+    catalog: Catalog, options: Options, policy: Policy, machine: Machine, progress: Progress
 ) -> tuple[ImageSet, Encoder]:
     pretrained = _pretrained_name(options)
     earlier = load(options.init) if options.init and not pretrained else None
     backbone = _backbone(options, earlier, machine, progress)
+    if heads := method_settings(options).encoder_heads():
+        backbones.require_last_stage(backbone)
     if options.size or earlier:
         size = options.size or earlier.spec.size  # type: ignore[union-attr]
     else:
         size = _size(backbone, typical_side(catalog), machine.device.type == "cpu" and not pretrained)
-    side = stored_side(Policy.parse(options.policy), max(size, *(options.view_sizes or (size,))))
+    side = stored_side(policy, max(size, *(options.view_sizes or (size,))))
     images = load_images(catalog, side, progress, options.strict, earlier.spec.channels if earlier else None)
     if len(images.training_indices) < 2:
         raise InputError(
@@ -45,7 +52,8 @@ def starting_point(
     else:
         small_stem = size <= backbones.SMALL_STEM_UP_TO and backbones.is_resnet(backbone)
         inherited = {"channels": images.channels, "small_stem": small_stem, **channel_statistics(images, size)}
-    spec = EncoderSpec.model_validate(inherited | fields | {"value_range": images.value_range})
+    spec = EncoderSpec.model_validate(inherited | fields | {"heads": heads, "value_range": images.value_range})
+    images = with_stylised_copies(images, stylised_source(policy), progress)
     return images, initial_encoder(spec, options, images)
 
 
@@ -55,10 +63,25 @@ def initial_encoder(spec: EncoderSpec, options: Options, images: ImageSet) -> En
         return untrained_encoder(spec, images)
     if _pretrained_name(options):
         return Encoder(spec, pretrained=True)
-    encoder = Encoder(spec)
-    weights = load(options.init).backbone.state_dict()
-    backbones.load_weights(encoder.backbone, weights, options.init, "Leave out --backbone and --size.")
+    encoder, earlier = Encoder(spec), load(options.init)
+    backbones.load_weights(encoder.backbone, earlier.backbone.state_dict(), options.init, "Leave out --backbone.")
+    for name, stage in encoder.heads.items():
+        source = earlier.heads[name] if name in earlier.heads else backbones.split_last_stage(earlier.backbone)[1]
+        stage.load_state_dict(source.state_dict())
     return encoder
+
+
+def inherit_projector(method: Method, init: str | None, progress: Progress) -> None:
+    """Continuing a run means continuing its projection head too, where that fits."""
+    if init is None or not (checkpoint := RunFolder(init).checkpoint).is_file():
+        return
+    weights, own = read_projector(checkpoint), method.projector.state_dict()
+    if weights.keys() == own.keys() and all(weights[key].shape == own[key].shape for key in own):
+        method.projector.load_state_dict(weights)
+        method.after_init()
+        progress.say(f"The projection head starts from that of {init} too.")
+    else:
+        progress.say(f"The projection head of {init} has another shape, so this run starts a new one.")
 
 
 def _pretrained_name(options: Options) -> str | None:

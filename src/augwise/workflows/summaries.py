@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import groupby
+from itertools import groupby, starmap
 
 from augwise.data.imageset import ImageSet
 from augwise.models.encoder import Encoder
@@ -23,13 +23,22 @@ def describe_data(images: ImageSet) -> str:
 def describe_encoder(encoder: Encoder) -> str:
     spec, parameters = encoder.spec, sum(parameter.numel() for parameter in encoder.parameters())
     stem = " with a small stem" if spec.small_stem else ""
-    return f"{spec.backbone}{stem} at {spec.size} px, {parameters / 1e6:.2g}M weights, {encoder.dim} features"
+    heads = f" and last stages for {'+'.join(spec.heads)}" if spec.heads else ""
+    return f"{spec.backbone}{stem}{heads} at {spec.size} px, {parameters / 1e6:.2g}M weights, {encoder.dim} features"
+
+
+def _describe_setting(name: str, value: float | list[str]) -> str:
+    if isinstance(value, bool):
+        return name * value
+    if isinstance(value, list):
+        return f"{name} {'+'.join(value)}" if value else ""
+    return f"{name.replace('_', ' ')} {value:g}"
 
 
 def describe_run(
     images: ImageSet, encoder: Encoder, init: str | None, recipe: Recipe, machine: Machine
 ) -> dict[str, str]:
-    settings = ", ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in recipe.method_settings.items())
+    settings = ", ".join(filter(None, starmap(_describe_setting, recipe.method_settings.items())))
     epochs = recipe.steps / (len(images.training_indices) // recipe.batch_size)
     return {
         "data": describe_data(images),

@@ -20,13 +20,14 @@ from augwise.training.checkpoint import Position
 from augwise.training.loop import fit
 from augwise.training.machine import Machine
 from augwise.training.options import Options, read_options
-from augwise.training.recipe import choose_recipe, given_method_settings
+from augwise.training.recipe import choose_recipe, method_settings, training_policy
 from augwise.training.trainer import Trainer
-from augwise.views.policy import Policy, for_channels
+from augwise.views.policy import Policy, for_channels, stylised_source
+from augwise.data.stylised import with_stylised_copies
 from augwise.workflows.probing import embeddings, images_for, score
 from augwise.workflows.run_record import DataRecord, RunRecord
 from augwise.workflows.run_report import RunResults, publish
-from augwise.workflows.starting_point import initial_encoder, starting_point
+from augwise.workflows.starting_point import inherit_projector, initial_encoder, starting_point
 from augwise.workflows.summaries import describe_run
 
 
@@ -59,7 +60,7 @@ def train(
         progress.say(f"There is no run in {run.path} to resume, so a new one starts.")
     if given.init and run.path.resolve() in (init := RunFolder(given.init).path.resolve(), init.parent):
         raise InputError(f"--overwrite would delete the weights of --init {given.init}. Choose another --out.")
-    given_method_settings(given)
+    method_settings(given)
     machine = Machine.choose(given.device, given.precision)
     record, images, encoder = _plan_run(open_catalog(data, given.labels, given.target), given, machine, progress)
 
@@ -74,8 +75,9 @@ def train(
 def _plan_run(
     catalog: Catalog, options: Options, machine: Machine, progress: Progress
 ) -> tuple[RunRecord, ImageSet, Encoder]:
-    images, encoder = starting_point(catalog, options, machine, progress)
-    policy = for_channels(Policy.parse(options.policy), images.channels, progress)
+    policy = training_policy(options, progress)
+    images, encoder = starting_point(catalog, options, policy, machine, progress)
+    policy = for_channels(policy, images.channels, progress)
     recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
     if options.minutes is not None:
         steps = steps_within(60 * options.minutes, encoder, images, recipe, machine, progress)
@@ -92,6 +94,7 @@ def _resume(data: Data, given: Options, run: RunFolder, progress: Progress) -> T
     options = record.options_to_resume(given)
     machine = Machine.choose(options.device, options.precision)
     images = images_for(record.encoder, open_catalog(data, options.labels, options.target), options.strict, progress)
+    images = with_stylised_copies(images, stylised_source(Policy.parse(record.recipe.policy)), progress)
     record.require_same_data(images)
     if str(machine) != record.summary["machine"]:
         progress.notice(
@@ -114,6 +117,8 @@ def _carry_out(
     for concern in concerns(images):
         progress.notice(concern)
     progress.table(record.summary)
+    if not run.checkpoint.exists():
+        inherit_projector(trainer.method, options.init, progress)
 
     position = fit(trainer, run, options.checkpoint_seconds, progress)
     measure_batch_norm(encoder, images, trainer.machine.device)

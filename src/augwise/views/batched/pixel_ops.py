@@ -24,6 +24,14 @@ def apply_where(chosen: np.ndarray, op: PixelOp, views: Tensor, parameters: np.n
     return views.index_copy_(0, indices, op(views.index_select(0, indices), parameters[chosen]))
 
 
+def texture(views: Tensor, rows: np.ndarray) -> Tensor:
+    count, channels, size, _ = views.shape
+    step = formulas.texture_dilation(size)
+    kernels = send(formulas.texture_kernels(rows, channels), views.device).flatten(0, 1)
+    planes = pad(views, (step,) * 4, mode="reflect").flatten(0, 1)[None]
+    return conv2d(planes, kernels, dilation=step, groups=count).reshape(views.shape).clamp_(0, 1)
+
+
 def jitter(views: Tensor, rows: np.ndarray) -> Tensor:
     for turn in rows["order"].T:
         for kind, adjust in _ADJUSTMENTS.items():
@@ -58,7 +66,7 @@ def noise(views: Tensor, rows: np.ndarray) -> Tensor:
     return (views + per_view(rows["std"], views) * _noise_table(views.device)[indices]).clamp_(0, 1)
 
 
-PIXEL_OPS: dict[str, PixelOp] = {op.__name__: op for op in (jitter, gray, solarize, blur, noise)}
+PIXEL_OPS: dict[str, PixelOp] = {op.__name__: op for op in (texture, jitter, gray, solarize, blur, noise)}
 
 
 @cache

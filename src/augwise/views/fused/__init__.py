@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 
 from augwise.data.pixels import Pixels
-from augwise.views.formulas import blur_radius, luminance_weights, noise_table
-from augwise.views.fused import blur, colour, geometry
+from augwise.views.formulas import blur_radius, luminance_weights, noise_table, texture_dilation, texture_kernels
+from augwise.views.fused import blur, colour, geometry, texture
 from augwise.views.fused.jit import ZERO, kernel
 from augwise.views.fused.lanes import LANES, TILE
 from augwise.views.plan import Plan
@@ -25,6 +25,8 @@ def render_fused(pixels: Pixels, plan: Plan, size: int, threads: int = 1) -> np.
     gain, repeats = 1 / (high - low), int(boxes["width"].max()) + LANES
     buffer = pixels.buffer.view()
     buffer.flags.writeable = False  # one compiled kernel then serves writable and read-only arrays
+    textures = plan.rows("texture")
+    no_kernels = np.zeros((0, pixels.channels, pixels.channels, 3, 3), np.float32)
     arguments = (
         out,
         size,
@@ -36,6 +38,9 @@ def render_fused(pixels: Pixels, plan: Plan, size: int, threads: int = 1) -> np.
         int(max(boxes["width"].max(), boxes["height"].max())),
         boxes,
         plan.orientation(),
+        textures,
+        texture_kernels(textures, pixels.channels) if textures["strength"].any() else no_kernels,
+        texture_dilation(size),
         *(plan.rows(op) for op in ("jitter", "gray", "solarize", "blur", "noise")),
     )
     threads = min(threads, len(out))
@@ -67,6 +72,9 @@ def _render(
     longest_side: int,
     boxes: np.ndarray,
     orientations: np.ndarray,
+    textures: np.ndarray,
+    texture_taps: np.ndarray,
+    dilation: int,
     jitters: np.ndarray,
     grays: np.ndarray,
     solarizes: np.ndarray,
@@ -77,6 +85,7 @@ def _render(
     band = np.zeros(len(source.gains) * LANES + TILE, np.float32)
     plane = np.empty(size * size, np.float32)
     blur_scratch = blur.empty_scratch(size, radius)
+    texture_scratch = texture.empty_scratch(source.channels, size, dilation)
 
     for i in range(first, len(out), stride):
         view, height, width = out[i], np.int64(boxes[i].height), np.int64(boxes[i].width)
@@ -85,6 +94,8 @@ def _render(
         for top in range(0, size, LANES):
             geometry.blend_rows(source, starts[i], pitches[i], width, rows, row_taps, top, band)
             geometry.blend_columns(band, source.channels, columns, column_taps, top, orientations[i, 2], view)
+        if textures[i].strength > 0:
+            texture.convolve(view, size, dilation, texture_taps[i], texture_scratch)
         if jitters[i].on:
             colour.jitter(view, jitters[i].factors, jitters[i].order, luminance, plane)
         if grays[i].on:
