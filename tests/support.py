@@ -21,7 +21,6 @@ from augwise.training.machine import Machine
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe, method_settings, training_policy
 from augwise.training.trainer import Trainer
-from augwise.views.policy import Policy
 
 QUICK = {"epochs": 2, "batch_size": 16, "size": 16, "device": "cpu", "quiet": True}
 QUICK_FLAGS = ("--epochs", 2, "--batch-size", 16, "--size", 16, "--device", "cpu")

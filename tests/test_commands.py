@@ -40,7 +40,7 @@ def test_train_prints_one_object_and_fills_the_run_folder(folder, tmp_path, devi
     result = cli_json("train", folder, "--out", tmp_path, *QUICK_FLAGS, "--device", device)
     assert (result["method"], result["policy"]) == ("simclr", str(augwise.Policy.parse("standard")))
     assert result["images_per_second"] == pytest.approx(6 * 16 / result["train_seconds"])
-    assert min(result["knn"], result["linear"], *result["untrained"].values()) > 0.5
+    assert min(result["knn"], result["linear"], result["untrained"]["knn"]) > 0.5
     for name in ("run.json", "results.json", "holdout.json"):
         assert json.loads((tmp_path / name).read_text())["version"] == 1
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
@@ -66,7 +66,7 @@ def test_flags_win_over_a_config_file_and_settings_are_shown_in_plain_lines(fold
     (tmp_path / "a.toml").write_text('method = "barlow"\nminutes = 60\nbatch-size = 4\n')
     result = cli("train", folder, "--out", tmp_path / "run", "--config", tmp_path / "a.toml", *QUICK_FLAGS)
     assert "barlow" in result.stderr and "2 epochs: 6 steps of 16 images" in result.stderr
-    assert "\x1b" not in result.output and "untrained" in result.stdout
+    assert "\x1b" not in result.output and "Untrained" in result.stdout
 
 
 def test_embed_gives_what_the_loaded_encoder_gives(trained, tmp_path):

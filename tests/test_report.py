@@ -9,8 +9,9 @@ from sklearn.manifold import trustworthiness
 from support import QUICK, write_classes
 
 import augwise
+from augwise.evaluation.intervals import wilson
 from augwise.report.tsne import tsne
-from augwise.report.verdict import change, interval
+from augwise.report.verdict import change
 
 
 def test_the_result_comes_first_and_nothing_is_fetched(trained):
@@ -30,7 +31,7 @@ def test_hostile_names_stay_text(tmp_path):
 @pytest.mark.parametrize(("right", "images"), [(0, 10), (7, 12), (4500, 5000)])
 def test_the_interval_is_wilsons(right, images):
     expected = stats.binomtest(right, images).proportion_ci(method="wilson")
-    assert interval(right / images, images) == pytest.approx(tuple(expected), abs=1e-4)
+    assert wilson(right / images, images) == pytest.approx(tuple(expected), abs=1e-4)
 
 
 def test_a_change_within_noise_is_not_called_a_gain():

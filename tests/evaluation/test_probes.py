@@ -51,3 +51,12 @@ def test_probing_changes_no_weight_no_statistic_and_no_mode(folder, trained):
     torch.testing.assert_close(encoder.state_dict(), before, atol=0, rtol=0)
     assert all(module.training for module in encoder.modules())
     assert (result.knn, result.linear, result.untrained) == (trained.knn, trained.linear, trained.untrained)
+
+
+def test_with_fewer_images_than_features_the_linear_probe_still_matches_scikit_learn(problem):
+    features, labels, queries = problem[0][:20], problem[1][:20], problem[2]
+    theirs = make_pipeline(StandardScaler(), LogisticRegression(C=1 / (0.1 * 20), tol=1e-8, max_iter=5000))
+    expected = theirs.fit(features.double(), labels).predict_proba(queries.double())
+    np.testing.assert_allclose(
+        LogisticProblem(features, labels).solve(0.1).logits(queries).softmax(1), expected, atol=5e-3
+    )

@@ -37,7 +37,9 @@ def test_moco_arcl_sets_the_worst_query_and_key_against_the_queue(folder):
 def test_init_continues_another_methods_backbone_and_head(folder, tmp_path):
     augwise.train(folder, tmp_path / "moco", method="moco", **QUICK)
     augwise.train(folder, tmp_path / "arcl", method="moco-arcl", init=tmp_path / "moco", lr=1e-9, **QUICK)
-    before, after = (read_tensors(tmp_path / run / "checkpoint.safetensors", "checkpoint")[0] for run in ("moco", "arcl"))
+    before, after = (
+        read_tensors(tmp_path / run / "checkpoint.safetensors", "checkpoint")[0] for run in ("moco", "arcl")
+    )
     for ours, theirs in (
         ("encoder.backbone.early.0.0.weight", "encoder.backbone.early.0.0.weight"),
         ("projector.0.weight", "projector.0.weight"),

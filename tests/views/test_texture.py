@@ -52,7 +52,9 @@ def negatives(folder, tmp_path):
 def test_a_source_shows_the_same_box_of_the_users_copy(renderer, folder, negatives):
     images = with_stylised_copies(read(folder)[0], str(negatives), Progress(quiet=True))
     pixels = images.batch(np.array([41, 3, 20]))
-    plans = [Policy.parse(p).sample(Draw(0, 0, pixels.shapes), 6) for p in ("crop", f"crop+texture(source={negatives})")]
+    plans = [
+        Policy.parse(p).sample(Draw(0, 0, pixels.shapes), 6) for p in ("crop", f"crop+texture(source={negatives})")
+    ]
     plain, styled = (renderer(pixels, plan, 16, CPU) for plan in plans)
     on = torch.from_numpy(plans[1].columns["texture"]["on"].copy())
     assert on.any() and not on.all()

@@ -36,6 +36,8 @@ Policy = Annotated[
         "or ops such as 'crop(scale=0.2)+flip+jitter'. Default: standard.",
     ),
 ]
+Heads = Annotated[str | None, _option("OP,...", "looc++: the spaces to use beside space 0, or none. Default: all.")]
+Size = Annotated[int | None, _option("PX", "Give the encoder images of this side. Default: its own.")]
 Seed = Annotated[int | None, _option("N", "Default: 0.")]
 Neighbours = Annotated[int | None, Option("--k", metavar="N", help="Neighbours that vote in kNN. Default: 20.")]
 Device = Annotated[str | None, _option("NAME", "cpu, cuda, cuda:N or mps. Default: the fastest there is.")]
@@ -110,7 +112,9 @@ def train(
     out: Annotated[str, _option("RUN", "The run folder to write.")],
     method: Annotated[
         str | None,
-        _option("NAME", "simclr (default), moco, simsiam, barlow, align-uniform, arcl, moco-arcl, aal, looc or looc++."),
+        _option(
+            "NAME", "simclr (default), moco, simsiam, barlow, align-uniform, arcl, moco-arcl, aal, looc or looc++."
+        ),
     ] = None,
     policy: Policy = None,
     backbone: Annotated[str | None, _option("NAME", "tiny (default on a CPU), or any timm model.")] = None,
@@ -163,8 +167,21 @@ def evaluate(
     context: typer.Context,
     model: Model,
     data: Data,
-    protocol: Annotated[list[str] | None, _option("NAME...", "knn, linear, or both (default).")] = None,
+    protocol: Annotated[
+        list[str] | None,
+        _option(
+            "NAME...",
+            "knn and linear (default), centers, rotation, few_shot, shift, corruption, finetune, retrieval, or all.",
+        ),
+    ] = None,
     k: Neighbours = None,
+    shots: Annotated[str | None, _option("N,...", "few_shot: labelled images per class. Default: 5,10.")] = None,
+    policy: Annotated[list[str] | None, _option("POLICY", "shift: a domain of your own. Repeat for more.")] = None,
+    against: Annotated[str | None, _option("MODEL", "retrieval: the model to compare with.")] = None,
+    finetune_steps: Annotated[int | None, _option("N", "finetune: steps of 64 images. Default: 500.")] = None,
+    sample: Annotated[int | None, _option("N", "rotation, shift and corruption: the most images of a split.")] = None,
+    heads: Heads = None,
+    size: Size = None,
     report: Annotated[str | None, _option("FILE.html", "Write a page with the scores and pictures.")] = None,
     labels: Labels = None,
     target: Target = None,
@@ -184,6 +201,8 @@ def embed(
     model: Model,
     data: Data,
     out: Annotated[str, _option("FILE", "A .npz or .csv file.")],
+    heads: Heads = None,
+    size: Size = None,
     labels: Labels = None,
     target: Target = None,
     strict: Strict = False,

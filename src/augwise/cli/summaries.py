@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from augwise.evaluation.scores import ColumnScores
+    from augwise.report.tables import Table
     from augwise.workflows.embed import EmbedResult
     from augwise.workflows.evaluate import EvaluateResult
     from augwise.workflows.inspect import InspectResult
@@ -44,31 +44,37 @@ def previewed(result: PreviewResult) -> list[str]:
 
 
 def trained(result: TrainResult) -> list[str]:
+    from augwise.evaluation.suite import Evaluation
     from augwise.progress import duration
+    from augwise.report.tables import evaluation_tables
+    from augwise.report.verdict import verdict
 
     speed = f"Trained for {duration(result.train_seconds)}, at {result.images_per_second:,.0f} images a second."
     loss = f"The loss ended at {result.loss:.3g}; chance is {result.chance_loss:.3g}."
-    return [f"{speed} {loss}", *_scores(result.columns), f"Report: {result.report}"]
+    tables = _table_lines(evaluation_tables(Evaluation(columns=result.columns)))
+    return [f"{speed} {loss}", *tables, *verdict(result.columns), f"Report: {result.report}"]
 
 
 def evaluated(result: EvaluateResult) -> list[str]:
-    return _scores(result.columns) + ([f"Report: {result.report}"] if result.report else [])
+    from augwise.report.tables import evaluation_tables
+    from augwise.report.verdict import verdict
+
+    lines = _table_lines(evaluation_tables(result)) + (verdict(result.columns) if result.columns else [])
+    return lines + ([f"Report: {result.report}"] if result.report else [])
 
 
 def embedded(result: EmbedResult) -> list[str]:
     return [f"Wrote {result.out}: {result.images:,} embeddings of {result.dim} features"]
 
 
-def _scores(columns: Mapping[str, ColumnScores]) -> list[str]:
-    from augwise.report.verdict import accuracies, verdict
-
-    rows = {
-        f"{name}, {protocol}" if len(columns) > 1 else protocol: pair
-        for name, scores in columns.items()
-        for protocol, pair in accuracies(scores).items()
-    }
-    if not rows:
-        return verdict(columns)
-    width = max(map(len, rows))
-    table = [f"  {name:<{width}}  {ours:>7.1%}  {untrained:>9.1%}" for name, (ours, untrained) in rows.items()]
-    return ["", f"  {'':<{width}}  encoder  untrained", *table, "", *verdict(columns)]
+def _table_lines(tables: Iterable[Table]) -> list[str]:
+    lines = []
+    for table in tables:
+        rows = [table.header]
+        for name, cells in table.rows.items():
+            rows.append([name, *(f"{cell.text} ({cell.detail})" if cell.detail else cell.text for cell in cells)])
+        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines.append("")
+        for name, *texts in rows:
+            lines.append("  ".join(["", name.ljust(first), *map(str.rjust, texts, others)]).rstrip())
+    return [*lines, ""]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 # Of the mean cross-entropy plus penalty / 2 * |weight|^2: scikit-learn's C is 1 / (penalty * images).
 PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
-_UNTUNED_PENALTY = 1e-2
+UNTUNED_PENALTY = 1e-2
 _ITERATIONS = 200
 
 
@@ -32,7 +32,11 @@ class LogisticProblem:
         std, self._mean = torch.std_mean(features, dim=0, correction=0)
         self._std = torch.where(std > 1e-6, std, 1)
         standard = (features - self._mean) / self._std
-        variances, basis = torch.linalg.eigh((standard.T @ standard).double() / len(features))
+        if len(standard) < standard.shape[1]:  # the optimum lies in the span of the images
+            _, singular, rows = torch.linalg.svd(standard.double(), full_matrices=False)
+            variances, basis = singular.square() / len(features), rows.T
+        else:
+            variances, basis = torch.linalg.eigh((standard.T @ standard).double() / len(features))
         self._variances, self._basis = variances.clamp(min=0).float()[:, None], basis.float()
         self._features, self._labels = standard @ self._basis, labels
 
@@ -67,7 +71,7 @@ class LogisticProblem:
 def choose_penalty(features: Tensor, labels: Tensor, tune_features: Tensor, tune_labels: Tensor) -> float:
     """From the strongest penalty down, until two in a row do no better on the tuning images."""
     if not len(tune_labels):
-        return _UNTUNED_PENALTY
+        return UNTUNED_PENALTY
     problem = LogisticProblem(features, labels)
     correct: list[int] = []
     for penalty in PENALTIES:

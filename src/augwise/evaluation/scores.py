@@ -1,17 +1,22 @@
-"""Run the protocols on a label column, for an encoder and for its untrained twin."""
+"""The probes of one label column on clean features, for an encoder and for its untrained twin."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from augwise.data.imageset import Labels
 from augwise.data.splits import ProbeSplit
 from augwise.evaluation.knn import knn_predict
-from augwise.evaluation.linear import LogisticProblem, choose_penalty
+from augwise.evaluation.linear import LinearProbe, LogisticProblem, choose_penalty
+
+COLUMN_PROTOCOLS = ("knn", "linear", "centers")
 
 
 class Accuracy(BaseModel):
@@ -21,6 +26,10 @@ class Accuracy(BaseModel):
 
     knn: float | None = None
     linear: float | None = None
+    centers: float | None = None
+    # Both are the linear probe's.
+    top5: float | None = None
+    mean_per_class: float | None = None
 
 
 class ColumnScores(Accuracy):
@@ -32,35 +41,65 @@ class ColumnScores(Accuracy):
     k: int
 
 
-def _knn(features: Tensor, codes: Tensor, split: ProbeSplit, k: int) -> Tensor:
-    return knn_predict(features[split.fit], codes[split.fit], features[split.test], k)
+class Task:
+    """One encoder's features and one label column. The linear probe is fitted once, whoever asks for it."""
+
+    def __init__(self, features: Tensor, labels: Labels, split: ProbeSplit) -> None:
+        self.features, self.codes, self.split = features, torch.from_numpy(labels.codes), split
+        self.truth, self.classes = self.codes[split.test], len(labels.classes)
+
+    @cached_property
+    def penalty(self) -> float:
+        fit, tune = self.split.tune_fit, self.split.tune
+        return choose_penalty(self.features[fit], self.codes[fit], self.features[tune], self.codes[tune])
+
+    @cached_property
+    def probe(self) -> LinearProbe:
+        return LogisticProblem(self.features[self.split.fit], self.codes[self.split.fit]).solve(self.penalty)
+
+    def share_right(self, predictions: Tensor) -> float:
+        return int((predictions == self.truth).sum()) / len(self.truth)
+
+    def accuracies(self, protocols: Sequence[str], k: int) -> dict[str, float]:
+        bank, labels, queries = (
+            self.features[self.split.fit],
+            self.codes[self.split.fit],
+            self.features[self.split.test],
+        )
+        found = {}
+        if "knn" in protocols:
+            found["knn"] = self.share_right(knn_predict(bank, labels, queries, k))
+        if "centers" in protocols:
+            found["centers"] = self.share_right(nearest_centre(bank, labels, queries))
+        if "linear" in protocols:
+            logits = self.probe.logits(queries)
+            found["linear"] = self.share_right(logits.argmax(dim=1))
+            found["mean_per_class"] = mean_per_class(logits.argmax(dim=1), self.truth)
+            if len(labels.unique()) > 5:
+                found["top5"] = self.share_right(logits.topk(5).indices.T)
+        return found
 
 
-def _linear(features: Tensor, codes: Tensor, split: ProbeSplit, k: int) -> Tensor:
-    penalty = choose_penalty(features[split.tune_fit], codes[split.tune_fit], features[split.tune], codes[split.tune])
-    return LogisticProblem(features[split.fit], codes[split.fit]).solve(penalty).predict(features[split.test])
+def nearest_centre(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
+    """A centre is the mean of a class's unit embeddings, not normalised again."""
+    counts = labels.bincount()
+    centres = bank.new_zeros(len(counts), bank.shape[1]).index_add_(0, labels, normalize(bank))
+    distances = torch.cdist(normalize(queries), centres / counts.clamp(min=1)[:, None])
+    return distances.masked_fill(counts == 0, math.inf).argmin(dim=1)
 
 
-# Each returns its predictions for the test images.
-PROTOCOLS: dict[str, Callable[[Tensor, Tensor, ProbeSplit, int], Tensor]] = {"knn": _knn, "linear": _linear}
+def mean_per_class(predictions: Tensor, truth: Tensor) -> float:
+    counts = truth.bincount()
+    return float((truth.bincount((predictions == truth).double()) / counts)[counts > 0].mean())
 
 
-def score_column(
-    features: Tensor, untrained_features: Tensor, labels: Labels, split: ProbeSplit, protocols: Sequence[str], k: int
-) -> ColumnScores:
-    codes, k = torch.from_numpy(labels.codes), min(k, len(split.fit))
-
-    def accuracy(predictions: Tensor) -> float:
-        return int((predictions == codes[split.test]).sum()) / len(split.test)
-
-    def run(embeddings: Tensor) -> dict[str, float]:
-        return {name: accuracy(PROTOCOLS[name](embeddings, codes, split, k)) for name in protocols}
-
+def score_column(task: Task, untrained: Task, protocols: Sequence[str], k: int) -> ColumnScores:
+    split, k = task.split, min(k, len(task.split.fit))
     return ColumnScores(
-        **run(features),
-        untrained=Accuracy(**run(untrained_features)),
-        majority=accuracy(codes[split.fit].bincount().argmax()),
-        classes=len(labels.classes),
+        **task.accuracies(protocols, k),
+        untrained=Accuracy(**untrained.accuracies(protocols, k)),
+        majority=task.share_right(task.codes[split.fit].bincount().argmax()),
+        classes=task.classes,
         train_images=len(split.fit),
         test_images=len(split.test),
         k=k,

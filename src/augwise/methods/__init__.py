@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from augwise.methods.aal import AAL
 from augwise.methods.align_uniform import AlignUniform
+from augwise.methods.arcl import ArCL
 from augwise.methods.barlow import BarlowTwins
 from augwise.methods.base import Method
-from augwise.methods.moco import MoCo
-from augwise.methods.aal import AAL
-from augwise.methods.arcl import ArCL
 from augwise.methods.looc import LooC
 from augwise.methods.looc_plus import LooCPlus
+from augwise.methods.moco import MoCo
 from augwise.methods.moco_arcl import MoCoArCL
 from augwise.methods.simclr import SimCLR
 from augwise.methods.simsiam import SimSiam

@@ -22,4 +22,6 @@ class MoCoArCL(MomentumMethod):
         # The first view's key, since the worst ones are no fair sample of the views.
         self.enqueue_after_step(keys[:, 0], batch.ids)
         own = self.queue.owned_by(batch.ids)
-        return losses.info_nce(queries[images, query], keys[images, key], self.queue.keys, self.settings.temperature, own)
+        return losses.info_nce(
+            queries[images, query], keys[images, key], self.queue.keys, self.settings.temperature, own
+        )

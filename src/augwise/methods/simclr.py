@@ -7,7 +7,7 @@ from torch import Tensor
 
 from augwise import losses
 from augwise.distributed import all_gather
-from augwise.methods.base import Batch, Method, ManyViewSettings
+from augwise.methods.base import Batch, ManyViewSettings, Method
 
 
 class SimCLR(Method):

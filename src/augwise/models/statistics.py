@@ -12,7 +12,7 @@ from torch.optim.swa_utils import update_bn
 from augwise.data.imageset import ImageSet
 from augwise.models.encoder import Encoder, EncoderSpec
 from augwise.models.tiny import Tiny
-from augwise.views.draw import hashed_uniform
+from augwise.views.draw import shuffled
 from augwise.views.render import CPU, render_clean
 
 _MOST_IMAGES, _IMAGES_PER_BATCH = 1024, 64
@@ -49,6 +49,6 @@ def _clean_sample(images: ImageSet, size: int) -> Tensor:
 def _clean_batches(images: ImageSet, size: int, most: int, fraction: float = 1.0) -> Iterator[Tensor]:
     """Training images, shuffled so that a batch mixes the classes."""
     indices = images.training_indices if len(images.training_indices) > 1 else np.arange(len(images))
-    sample = indices[hashed_uniform("statistics", np.arange(len(indices))).argsort()[:most]]
+    sample = shuffled(indices, "statistics")[:most]
     for part in np.array_split(sample, max(1, len(sample) // _IMAGES_PER_BATCH)):
         yield render_clean(images.batch(part), size, fraction)

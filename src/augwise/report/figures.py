@@ -16,7 +16,7 @@ from augwise.views.policy import Policy
 from augwise.views.render import render_clean
 
 _ROWS, _COLUMNS = 6, 7
-_QUERIES = 10
+_QUERIES, _RIVAL_COLUMNS = 10, 4
 _MAP_POINTS, _MOSAIC_CELLS, _MOSAIC_CELL = 1000, 18, 56
 _THUMBNAIL, _LARGEST_VIEW = 96, 224
 
@@ -27,21 +27,26 @@ class Tile(BaseModel):
     label: str | None = None
 
 
+Rows = list[list[Tile]]
+
+
 class Figures(BaseModel):
-    views: list[list[Tile]] = []
-    neighbours: list[list[Tile]] = []
+    views: Rows = []
+    neighbours: Rows = []
+    rivals: dict[str, Rows] = {}  # by evaluation: an image, one model's neighbours, then as many of another's
     map_points: int = 0
     mosaic: str | None = None
     scatter: str | None = None
     legend: dict[str, str] = {}  # class name to colour
+    more_classes: bool = False  # than the legend has colours for
 
 
-def view_rows(images: ImageSet, policy: Policy, size: int, seed: int) -> list[list[Tile]]:
+def view_rows(images: ImageSet, policy: Policy, size: int, seed: int) -> Rows:
     rows = sample_views(images, policy, size, seed, _ROWS, _COLUMNS)
     for row in rows.values():
         for picture in row:
             picture.thumbnail((_LARGEST_VIEW, _LARGEST_VIEW))
-    return [[_tile(images, index, picture) for picture in row] for index, row in rows.items()]
+    return [[tile(images, index, picture) for picture in row] for index, row in rows.items()]
 
 
 def embedding_figures(images: ImageSet, features: Tensor) -> Figures:
@@ -50,7 +55,7 @@ def embedding_figures(images: ImageSet, features: Tensor) -> Figures:
     mapped = evenly_spaced(unseen if len(unseen) >= 200 else everything, _MAP_POINTS)
     points = tsne(features[mapped])
     figures = Figures(
-        neighbours=_neighbour_rows(images, features, unseen if len(unseen) else everything),
+        neighbours=_neighbour_rows(images, features),
         map_points=len(mapped),
         mosaic=picture_uri(_mosaic(images, mapped, points)),
     )
@@ -60,11 +65,18 @@ def embedding_figures(images: ImageSet, features: Tensor) -> Figures:
         largest = sorted(np.argsort(-counts, kind="stable")[: len(charts.PALETTE)].tolist())
         colours = dict(zip(largest, charts.PALETTE, strict=False))
         figures.legend = {labels.classes[code]: colour for code, colour in colours.items()}
+        figures.more_classes = len(labels.classes) > len(colours)
         figures.scatter = charts.scatter_chart(points, [colours.get(code, charts.NEUTRAL) for code in codes])
     return figures
 
 
-def _neighbour_rows(images: ImageSet, features: Tensor, candidates: np.ndarray) -> list[list[Tile]]:
+def rival_neighbours(images: ImageSet, features: Tensor, other_features: Tensor) -> Rows:
+    pairs = zip(_neighbour_rows(images, features), _neighbour_rows(images, other_features), strict=True)
+    return [ours[: 1 + _RIVAL_COLUMNS] + theirs[1 : 1 + _RIVAL_COLUMNS] for ours, theirs in pairs]
+
+
+def _neighbour_rows(images: ImageSet, features: Tensor) -> Rows:
+    candidates = images.indices("val", "test") if len(images.indices("val", "test")) else np.arange(len(images))
     bank = images.training_indices if len(images.training_indices) else np.arange(len(images))
     if images.target is not None:  # so that the queries cover the classes
         candidates = candidates[images.target.codes[candidates].argsort(kind="stable")]
@@ -73,9 +85,13 @@ def _neighbour_rows(images: ImageSet, features: Tensor, candidates: np.ndarray) 
     rows = []
     for query, neighbours in zip(queries, bank[found.numpy()], strict=True):
         row = np.array([query, *neighbours[neighbours != query][:_COLUMNS]])
-        pictures = _thumbnails(images, row, min(_THUMBNAIL, int(images.batch(row).shapes.min(axis=1).max())))
-        rows.append([_tile(images, index, picture) for index, picture in zip(row, pictures, strict=True)])
+        rows.append(tiles(images, row))
     return rows
+
+
+def tiles(images: ImageSet, indices: np.ndarray) -> list[Tile]:
+    pictures = _thumbnails(images, indices, min(_THUMBNAIL, int(images.batch(indices).shapes.min(axis=1).max())))
+    return [tile(images, index, picture) for index, picture in zip(indices, pictures, strict=True)]
 
 
 def _mosaic(images: ImageSet, indices: np.ndarray, points: np.ndarray) -> Image.Image:
@@ -94,6 +110,6 @@ def _thumbnails(images: ImageSet, indices: np.ndarray, size: int) -> list[Image.
     return [view_picture(view) for view in render_clean(images.batch(indices), max(2, size))]
 
 
-def _tile(images: ImageSet, index: int, picture: Image.Image) -> Tile:
+def tile(images: ImageSet, index: int, picture: Image.Image) -> Tile:
     label = images.target.name(index) if images.target is not None else None
     return Tile(uri=picture_uri(picture), path=images.ids[index], label=label)

@@ -9,9 +9,10 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from augwise._version import __version__
-from augwise.evaluation.scores import ColumnScores
-from augwise.report import charts, verdict
+from augwise.evaluation.suite import Evaluation
+from augwise.report import charts
 from augwise.report.figures import Figures
+from augwise.report.tables import evaluation_tables
 from augwise.storage.files import write_bytes
 
 
@@ -19,16 +20,27 @@ from augwise.storage.files import write_bytes
 class Page:
     title: str
     subtitle: str
-    columns: Mapping[str, ColumnScores]
+    headline: Sequence[str]
     figures: Figures
     notices: Sequence[str]
     settings: Mapping[str, str]
     history: charts.History = ()
-    # Later evaluations of the same encoder, by the name of their data.
-    evaluations: Mapping[str, Mapping[str, ColumnScores]] = field(default_factory=dict)
+    # By what they were run on. The one named "" is what the page is about, and comes first.
+    evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
 
 
 def write_page(page: Page, path: Path) -> None:
+    curves = {"Loss": charts.loss_chart, "Spread": charts.spread_chart, "Directions in use": charts.rank_chart}
+    write_html(
+        "report.html",
+        path,
+        page=page,
+        curves={name: chart(page.history) for name, chart in curves.items() if page.history},
+        tables={name: list(evaluation_tables(evaluation)) for name, evaluation in page.evaluations.items()},
+    )
+
+
+def write_html(template: str, path: Path, **values: object) -> None:
     environment = Environment(
         loader=PackageLoader("augwise.report"),
         autoescape=True,
@@ -36,12 +48,5 @@ def write_page(page: Page, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals["verdict"] = verdict
-    environment.filters["percent"] = lambda share: f"{share:.1%}"
-    curves = {"Loss": charts.loss_chart, "Spread": charts.spread_chart, "Directions in use": charts.rank_chart}
-    html = environment.get_template("report.html").render(
-        page=page,
-        curves={name: chart(page.history) for name, chart in curves.items() if page.history},
-        version=__version__,
-    )
+    html = environment.get_template(template).render(version=__version__, **values)
     write_bytes(path, html.encode(errors="replace"))

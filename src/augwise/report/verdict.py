@@ -5,29 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from augwise.evaluation.intervals import wilson
 from augwise.evaluation.scores import ColumnScores
 
-PROTOCOL_TITLES = {"knn": "nearest neighbours", "linear": "linear probe"}
-_Z = 1.96
-
-
-def interval(accuracy: float, images: int) -> tuple[float, float]:
-    """Wilson's 95% interval."""
-    centre = accuracy + _Z**2 / (2 * images)
-    half = _Z * math.sqrt(accuracy * (1 - accuracy) / images + _Z**2 / (4 * images**2))
-    return max(0.0, (centre - half) / (1 + _Z**2 / images)), min(1.0, (centre + half) / (1 + _Z**2 / images))
+PROTOCOL_TITLES = {
+    "knn": "nearest neighbours",
+    "linear": "linear probe",
+    "centers": "nearest class centre",
+    "top5": "linear probe, top 5",
+    "mean_per_class": "linear probe, mean per class",
+}
 
 
 def accuracies(scores: ColumnScores) -> dict[str, tuple[float, float]]:
     """For each protocol that was run: (this encoder, the untrained network)."""
     pairs = {name: (getattr(scores, name), getattr(scores.untrained, name)) for name in PROTOCOL_TITLES}
+    if scores.mean_per_class is not None and math.isclose(scores.mean_per_class, scores.linear or 0):
+        del pairs["mean_per_class"]  # the classes are balanced
     return {name: pair for name, pair in pairs.items() if pair[0] is not None}
 
 
 def change(trained: float, untrained: float, images: int) -> int:
     """+1 or -1 if the difference is outside Newcombe's 95% interval for two shares; else 0."""
     lower, higher = sorted((trained, untrained))
-    noise = math.hypot(higher - interval(higher, images)[0], interval(lower, images)[1] - lower)
+    noise = math.hypot(higher - wilson(higher, images)[0], wilson(lower, images)[1] - lower)
     return 0 if higher - lower <= noise else 1 if trained > untrained else -1
 
 

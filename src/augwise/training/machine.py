@@ -47,6 +47,9 @@ class Machine:
         reduced = self.precision != "float32"
         return torch.autocast(self.device.type, getattr(torch, self.precision) if reduced else None, reduced)
 
+    def scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.device.type, enabled=self.precision == "float16")
+
     def activation_budget(self) -> int:
         """In bytes."""
         if self.device.type == "cuda":

@@ -44,7 +44,9 @@ def recording(method: Method) -> Iterator[dict[str, list[Tensor]]]:
 
 
 def readings(outputs: Mapping[str, list[Tensor]]) -> dict[str, float]:
-    embeddings, projections = (torch.cat(outputs[name])[:_MOST_ROWS].flatten(1).cpu() for name in ("encoder", "projector"))
+    embeddings, projections = (
+        torch.cat(outputs[name])[:_MOST_ROWS].flatten(1).cpu() for name in ("encoder", "projector")
+    )
     return {"spread": spread(embeddings), "projection_spread": spread(projections), "rank": effective_rank(embeddings)}
 
 

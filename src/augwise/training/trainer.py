@@ -6,7 +6,6 @@ import re
 from functools import lru_cache
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from augwise.data.imageset import ImageSet
@@ -17,7 +16,7 @@ from augwise.training.machine import Machine, keep_freed_memory
 from augwise.training.optimizers import build_optimizers, rate_factor
 from augwise.training.recipe import Recipe
 from augwise.views.batched.transfer import send
-from augwise.views.draw import Draw, hashed_uniform
+from augwise.views.draw import Draw, hashed_uniform, shuffled
 from augwise.views.policy import Policy
 from augwise.views.render import render
 
@@ -34,7 +33,7 @@ class Trainer:
         self.method = recipe.build_method(encoder).train()
         machine.place(self.method)
         self.optimizers = build_optimizers(recipe.optimizer, self.method, recipe.lr, recipe.weight_decay)
-        self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "float16")
+        self.scaler = machine.scaler()
         self._peak_rates = [optimizer.defaults["lr"] for optimizer in self.optimizers]
 
     def batch(self, step: int) -> Batch:
@@ -77,4 +76,4 @@ class Trainer:
 
 @lru_cache(maxsize=1)
 def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return hashed_uniform(f"{seed}/order/{epoch}", np.arange(count)).argsort(kind="stable")
+    return shuffled(np.arange(count), f"{seed}/order/{epoch}")

@@ -22,6 +22,11 @@ def hashed_uniform(key: str, counters: np.ndarray) -> np.ndarray:
     return (state >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
+def shuffled(indices: np.ndarray, key: str) -> np.ndarray:
+    """An order that depends on `key` and the length alone. Its start is a random sample."""
+    return indices[hashed_uniform(key, np.arange(len(indices))).argsort(kind="stable")]
+
+
 @dataclass(frozen=True)
 class Draw:
     """The randomness of one step.

@@ -30,6 +30,14 @@ class Plan:
         """(images, views)"""
         return self.columns["crop"].shape
 
+    def __getitem__(self, images: slice | np.ndarray) -> Plan:
+        return Plan({op: column[images] for op, column in self.columns.items()})
+
+    def framed(self, shapes: np.ndarray, fraction: float) -> Plan:
+        """The views that are not cropped at random show `fraction` of the central square."""
+        boxes = self.columns["crop"]
+        return Plan(self.columns | {"crop": np.where(boxes["on"], boxes, Crop.central(shapes, 1, fraction))})
+
     def sharing(self, name: str, views: Sequence[int]) -> Plan:
         """These views get view 0's parameters for the op, or group of ops, and keep their own for the rest."""
         columns = dict(self.columns)

@@ -11,10 +11,11 @@ import numpy as np
 from augwise.data.imageset import ImageSet
 from augwise.data.sources import Data, open_catalog
 from augwise.errors import InputError
+from augwise.evaluation.embedder import Embedder
 from augwise.progress import Progress
 from augwise.storage.files import FORMAT_VERSIONS, atomic_writer, output_path
 from augwise.training.machine import Machine
-from augwise.workflows.probing import Model, as_encoder, embeddings, images_for
+from augwise.workflows.probing import Heads, Model, as_encoder, images_for
 from augwise.workflows.result import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -31,6 +32,8 @@ def embed(
     data: Data,
     out: str | os.PathLike[str],
     *,
+    heads: Heads = None,
+    size: int | None = None,
     labels: str | None = None,
     target: str | None = None,
     strict: bool = False,
@@ -42,9 +45,9 @@ def embed(
     catalog = open_catalog(data, labels, target)
     if isinstance(data, str | os.PathLike) and path.resolve() == Path(data).expanduser().resolve():
         raise InputError(f"--out {out} is the data itself, which would be lost. Choose another file.")
-    encoder = as_encoder(model)
+    encoder = as_encoder(model, heads, size)
     images = images_for(encoder.spec, catalog, strict, progress)
-    features = embeddings(encoder, images, machine, progress).numpy()
+    features = Embedder.of(encoder, images, machine, progress).features.numpy()
     with atomic_writer(path) as file:
         (_write_npz if path.suffix.lower() == ".npz" else _write_csv)(file, images, features)
     return EmbedResult(out=str(path), images=len(images), dim=encoder.dim, notices=progress.notices)

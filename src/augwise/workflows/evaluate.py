@@ -1,27 +1,38 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch import Tensor
+
+from augwise.data.catalog import Catalog
 from augwise.data.checks import concerns
 from augwise.data.sources import Data, open_catalog
 from augwise.data.splits import probe_split
-from augwise.errors import AugwiseError, InputError, require_within, unknown
-from augwise.evaluation.scores import PROTOCOLS
+from augwise.errors import InputError, require_within, unknown
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.shift import DOMAINS
+from augwise.evaluation.suite import DEFAULT_PROTOCOLS, PROTOCOLS, Evaluation, Suite
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
-from augwise.report.figures import embedding_figures
+from augwise.report.figures import embedding_figures, rival_neighbours
 from augwise.report.page import Page, write_page
+from augwise.report.verdict import verdict
 from augwise.storage.files import output_path
-from augwise.storage.run import RunFolder
-from augwise.training.machine import Machine
-from augwise.workflows.probing import Model, ScoredResult, as_encoder, embeddings, images_for, score
-from augwise.workflows.run_report import add_evaluation
+from augwise.training.machine import Machine, keep_freed_memory
+from augwise.views.policy import Policy
+from augwise.workflows.probing import Heads, Model, ScoredResult, as_encoder, images_for, model_name
+from augwise.workflows.run_report import RunReport, amend, subject_name
 from augwise.workflows.summaries import describe_data, describe_encoder
 
+# These come with the linear probe.
+_ALIASES = {"top5": "linear", "mean_per_class": "linear", "centres": "centers"}
 
-class EvaluateResult(ScoredResult):
+
+class EvaluateResult(ScoredResult, Evaluation):
+    rotation: float | None  # the accuracy of `rotation_probe`
     model: str
     data: str
     report: str | None
@@ -33,6 +44,13 @@ def evaluate(
     *,
     protocol: str | Sequence[str] | None = None,
     k: int = 20,
+    shots: str | int | Sequence[int] = (5, 10),
+    policy: str | Policy | Sequence[str | Policy] | None = None,
+    against: Model | None = None,
+    finetune_steps: int = 500,
+    sample: int | None = None,
+    heads: Heads = None,
+    size: int | None = None,
     report: str | os.PathLike[str] | None = None,
     labels: str | None = None,
     target: str | None = None,
@@ -40,57 +58,88 @@ def evaluate(
     device: str | None = None,
     quiet: bool = False,
 ) -> EvaluateResult:
-    """Probe a frozen encoder on labelled images, beside the same network untrained.
+    """Score an encoder on `data`, which need not be what it was trained on. The encoder is left unchanged.
 
-    `protocol` names any of `knn` and `linear`, by default both. A run folder's own report gains the scores.
+    `protocol` names any of knn and linear (the default), centers, rotation, few_shot, shift, corruption, finetune
+    and retrieval, or all. `policy` gives shift's domains and `against` retrieval's second model; each implies its
+    protocol. A run folder's own report gains the scores.
     """
-    protocols, machine, progress = _protocols(protocol), Machine.choose(device), Progress(quiet)
-    require_within("k", k, 1)
+    policies = [policy] if isinstance(policy, str | os.PathLike | Policy) else policy or ()
+    domains = {str(text): Policy.parse(text) for text in policies}
+    protocols = _protocols(protocol) + ["shift"] * bool(domains) + ["retrieval"] * (against is not None)
+    shot_counts, machine, progress = _shots(shots), Machine.choose(device), Progress(quiet)
+    for option, value in (("k", k), ("finetune_steps", finetune_steps), ("sample", 2 if sample is None else sample)):
+        require_within(option, value, 2 if option == "sample" else 1)
     page_path = None if report is None else output_path(report, "--report", ".html")
-    catalog = open_catalog(data, labels, target)
-    unscorable = InputError(
-        f"{catalog.name} has no labels to score with. Put the images in one folder per class, "
-        "with two classes or more, and several images in each."
-    )
-    if not catalog.columns:
-        raise unscorable
-    encoder = as_encoder(model)
+    catalog, needs_labels = open_catalog(data, labels, target), set(protocols) != {"rotation"}
+    if needs_labels and not catalog.columns:
+        raise _unscorable(catalog)
+    encoder, rival = as_encoder(model, heads, size), None if against is None else as_encoder(against)
     images = images_for(encoder.spec, catalog, strict, progress)
-    if images.target is None or probe_split(images, images.target) is None:
-        raise unscorable
+    if needs_labels and (images.target is None or probe_split(images, images.target) is None):
+        raise _unscorable(catalog)
     for concern in concerns(images):
         progress.notice(concern)
 
-    features = embeddings(encoder, images, machine, progress)
-    columns = score(encoder.spec, images, features, protocols, k, machine, progress)
-    name = encoder.spec.backbone if isinstance(model, Encoder) else os.fspath(model)
-    if not isinstance(model, Encoder) and (run := RunFolder(model)).results.is_file():
-        try:
-            add_evaluation(run, images.name, columns)
-        except AugwiseError as error:  # a run that is read-only or busy must not cost the scores
-            progress.notice(f"The run's own report was not updated. {error}")
+    keep_freed_memory()
+    embedder = Embedder.of(encoder, images, machine, progress)
+    suite = Suite(encoder, embedder, k, shot_counts, domains or DOMAINS, sample, finetune_steps)
+    if rival is not None and against is not None:
+        suite.against = model_name(against), _features_of(rival, catalog, embedder)
+    evaluation = suite.run(protocols)
+    neighbours = rival_neighbours(images, embedder.features, suite.rival[1]) if evaluation.retrieval else []
+
+    def add(stored: RunReport) -> None:
+        stored.add_evaluation(subject_name(images, stored.record.encoder, encoder.spec), evaluation, neighbours)
+
+    runs_page = amend(model, add, progress)
     if page_path is not None:
+        figures = embedding_figures(images, embedder.features)
+        figures.rivals = {"": neighbours}
         page = Page(
-            title=f"{name} on {Path(images.name).name}",
-            subtitle="An evaluation with the encoder frozen.",
-            columns=columns,
-            figures=embedding_figures(images, features),
+            title=f"{model_name(model)} on {Path(images.name).name}",
+            subtitle="An evaluation of the encoder.",
+            headline=verdict(evaluation.columns) if evaluation.columns else [],
+            evaluations={"": evaluation},
+            figures=figures,
             notices=progress.notices,
             settings={"data": describe_data(images), "backbone": describe_encoder(encoder)},
         )
         write_page(page, page_path)
     return EvaluateResult(
-        model=name,
+        rotation=evaluation.rotation_probe.accuracy if evaluation.rotation_probe else None,
+        model=model_name(model),
         data=images.name,
-        report=page_path and str(page_path),
+        report=runs_page if page_path is None else str(page_path),
         notices=progress.notices,
-        **ScoredResult.score_fields(columns),
+        **dict(evaluation) | ScoredResult.score_fields(evaluation.columns),
     )
 
 
 def _protocols(given: str | Sequence[str] | None) -> list[str]:
-    names = (given if isinstance(given, str) else ",".join(given or ())).replace(",", " ").split()
+    text = given if isinstance(given, str) else ",".join(given or ())
+    names = [_ALIASES.get(name, name) for name in re.findall(r"[^\s,]+", text.replace("-", "_"))]
     for name in names:
-        if name not in PROTOCOLS:
-            raise unknown("protocol", name, PROTOCOLS)
-    return [name for name in PROTOCOLS if name in names or not names]
+        if name not in (*PROTOCOLS, "all"):
+            raise unknown("protocol", name, [*PROTOCOLS, "all"])
+    return list(PROTOCOLS if "all" in names else names or DEFAULT_PROTOCOLS)
+
+
+def _shots(given: str | int | Sequence[int]) -> list[int]:
+    parts = str(given).split(",") if isinstance(given, str | int) else list(map(str, given))
+    if not parts or not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
+        raise InputError(f"The option 'shots' cannot be {given!r}. Give whole numbers from 1 up, such as 5,10.")
+    return sorted(set(map(int, parts)))
+
+
+def _unscorable(catalog: Catalog) -> InputError:
+    return InputError(
+        f"{catalog.name} has no labels to score with. Put the images in one folder per class, with two classes or "
+        "more and several images in each. Without labels, try --protocol rotation or augwise diagnose."
+    )
+
+
+def _features_of(rival: Encoder, catalog: Catalog, embedder: Embedder) -> Tensor:
+    """The same files, prepared as the other model wants them."""
+    images = images_for(rival.spec, catalog, False, embedder.progress)
+    return Embedder.of(rival, images, embedder.machine, embedder.progress).features

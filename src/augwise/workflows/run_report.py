@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from augwise.evaluation.scores import ColumnScores
-from augwise.progress import duration
-from augwise.report.figures import Figures
+from augwise.data.imageset import ImageSet
+from augwise.errors import AugwiseError
+from augwise.evaluation.suite import Evaluation
+from augwise.models.encoder import EncoderSpec
+from augwise.progress import Progress, duration
+from augwise.report.figures import Figures, Rows
 from augwise.report.page import Page, write_page
+from augwise.report.verdict import verdict
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder
 from augwise.workflows.probing import ScoredResult
@@ -28,36 +35,89 @@ class RunResults(ScoredResult):
     chance_loss: float
 
 
-class _StoredResults(RunResults):
-    evaluations: dict[str, dict[str, ColumnScores]] = {}  # noqa: RUF012 (pydantic copies it)
+class StoredResults(RunResults):
+    evaluations: dict[str, Evaluation] = {}  # noqa: RUF012 (pydantic copies it)
+
+
+@dataclass
+class RunReport:
+    run: RunFolder
+    record: RunRecord
+    results: StoredResults
+    figures: Figures
+
+    @classmethod
+    def read(cls, run: RunFolder) -> RunReport:
+        results, figures = (
+            read_model(run.results, "results", StoredResults),
+            read_model(run.figures, "figures", Figures),
+        )
+        return cls(run, RunRecord.read(run), results, figures)
+
+    def add_evaluation(self, name: str, evaluation: Evaluation, neighbours: Rows) -> None:
+        earlier = self.results.evaluations.get(name)
+        self.results.evaluations[name] = earlier.updated(evaluation) if earlier else evaluation
+        if neighbours:
+            self.figures.rivals[name] = neighbours
+
+    def write(self) -> None:
+        write_json(self.run.figures, "figures", self.figures.model_dump())
+        write_json(self.run.results, "results", self.results.to_dict())
+        write_page(self._page(), self.run.report)
+
+    def _page(self) -> Page:
+        results, data = self.results, self.record.data.name
+        # The scores that training ended with are shown once, at the top.
+        later = {
+            name: evaluation.model_copy(update={"columns": {}}) if evaluation.columns == results.columns else evaluation
+            for name, evaluation in results.evaluations.items()
+        }
+        return Page(
+            title=f"An encoder for {Path(data).name or data}",
+            subtitle=(
+                f"{results.method} trained {results.backbone} without labels for {round(results.epochs, 1):g} epochs, "
+                f"in {duration(results.train_seconds)} at {results.images_per_second:,.0f} images a second."
+            ),
+            headline=verdict(results.columns),
+            evaluations={"": Evaluation(columns=results.columns)} | later,
+            figures=self.figures,
+            notices=results.notices,
+            settings=self.record.summary,
+            history=self.run.read_metrics(),
+        )
 
 
 def publish(run: RunFolder, results: RunResults, figures: Figures) -> None:
-    earlier = read_model(run.results, "results", _StoredResults).evaluations if run.results.exists() else {}
-    write_json(run.figures, "figures", figures.model_dump())
-    _write(run, _StoredResults(**dict(results), evaluations=earlier))
+    """Resuming a finished run publishes it again, and keeps what was added to it since."""
+    report = RunReport(run, RunRecord.read(run), StoredResults(**dict(results)), figures)
+    if run.results.exists() and run.figures.exists():
+        earlier = RunReport.read(run)
+        report.results.evaluations.update(earlier.results.evaluations)
+        figures.rivals = earlier.figures.rivals
+    report.write()
 
 
-def add_evaluation(run: RunFolder, data: str, columns: dict[str, ColumnScores]) -> None:
-    with run.locked():
-        results = read_model(run.results, "results", _StoredResults)
-        _write(run, results.model_copy(update={"evaluations": results.evaluations | {data: columns}}))
+def subject_name(images: ImageSet, trained: EncoderSpec, used: EncoderSpec) -> str:
+    """The data, and whatever else makes these results differ from others on it."""
+    parts = [images.name]
+    if len(images.columns) > 1:
+        parts.append(f"by {next(iter(images.columns))}")
+    if used.size != trained.size:
+        parts.append(f"at {used.size} px")
+    if used.heads != trained.heads:
+        parts.append(f"with heads {'+'.join(used.heads) or 'none'}")
+    return ", ".join(parts)
 
 
-def _write(run: RunFolder, results: _StoredResults) -> None:
-    write_json(run.results, "results", results.to_dict())
-    record = RunRecord.read(run)
-    page = Page(
-        title=f"An encoder for {Path(record.data.name).name or record.data.name}",
-        subtitle=(
-            f"{results.method} trained {results.backbone} without labels for {round(results.epochs, 1):g} epochs, "
-            f"in {duration(results.train_seconds)} at {results.images_per_second:,.0f} images a second."
-        ),
-        columns=results.columns,
-        figures=read_model(run.figures, "figures", Figures),
-        notices=results.notices,
-        settings=record.summary,
-        history=run.read_metrics(),
-        evaluations={data: columns for data, columns in results.evaluations.items() if columns != results.columns},
-    )
-    write_page(page, run.report)
+def amend(model: object, change: Callable[[RunReport], None], progress: Progress) -> str | None:
+    """If `model` is a finished run, change its report and return the page's path."""
+    if not isinstance(model, str | os.PathLike) or not (run := RunFolder(model)).results.is_file():
+        return None
+    try:
+        with run.locked():
+            change(report := RunReport.read(run))
+            report.write()
+    except AugwiseError as error:  # a run that is read-only or busy must not cost the results
+        progress.notice(f"The run's own report was not updated. {error}")
+        return None
+    return str(run.report)

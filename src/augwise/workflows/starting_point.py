@@ -6,19 +6,19 @@ from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
 from augwise.data.sources import typical_side
+from augwise.data.stylised import with_stylised_copies
 from augwise.errors import InputError
+from augwise.methods.base import Method
 from augwise.models import backbones
 from augwise.models.encoder import PRETRAINED_PREFIX, Encoder, EncoderSpec, load, pretrained_spec
 from augwise.models.statistics import channel_statistics, untrained_encoder
 from augwise.progress import Progress
-from augwise.training.machine import Machine
-from augwise.training.options import Options
-from augwise.views.policy import Policy, stored_side, stylised_source
-from augwise.data.stylised import with_stylised_copies
-from augwise.methods.base import Method
 from augwise.storage.run import RunFolder
 from augwise.training.checkpoint import read_projector
+from augwise.training.machine import Machine
+from augwise.training.options import Options
 from augwise.training.recipe import method_settings
+from augwise.views.policy import Policy, stored_side, stylised_source
 
 _TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE = 32, 64, 8
 

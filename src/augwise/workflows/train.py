@@ -7,8 +7,10 @@ from augwise.data.catalog import Catalog
 from augwise.data.checks import concerns
 from augwise.data.imageset import ImageSet
 from augwise.data.sources import Data, open_catalog
+from augwise.data.stylised import with_stylised_copies
 from augwise.errors import InputError
-from augwise.evaluation.scores import PROTOCOLS
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
 from augwise.models.encoder import Encoder, save_encoder
 from augwise.models.statistics import measure_batch_norm
 from augwise.progress import Progress
@@ -23,8 +25,7 @@ from augwise.training.options import Options, read_options
 from augwise.training.recipe import choose_recipe, method_settings, training_policy
 from augwise.training.trainer import Trainer
 from augwise.views.policy import Policy, for_channels, stylised_source
-from augwise.data.stylised import with_stylised_copies
-from augwise.workflows.probing import embeddings, images_for, score
+from augwise.workflows.probing import images_for
 from augwise.workflows.run_record import DataRecord, RunRecord
 from augwise.workflows.run_report import RunResults, publish
 from augwise.workflows.starting_point import inherit_projector, initial_encoder, starting_point
@@ -129,8 +130,8 @@ def _carry_out(
 
 def _score_and_publish(trainer: Trainer, position: Position, k: int, run: RunFolder, progress: Progress) -> RunResults:
     images, recipe, machine, spec = (trainer.images, trainer.recipe, trainer.machine, trainer.method.encoder.spec)
-    features = embeddings(trainer.method.encoder, images, machine, progress)
-    columns = score(spec, images, features, list(PROTOCOLS), k, machine, progress)
+    embedder = Embedder.of(trainer.method.encoder, images, machine, progress)
+    columns = Suite(trainer.method.encoder, embedder, k).run(DEFAULT_PROTOCOLS).columns
     last = run.read_metrics()[-1]
     results = RunResults(
         method=recipe.method,
@@ -147,7 +148,7 @@ def _score_and_publish(trainer: Trainer, position: Position, k: int, run: RunFol
         notices=progress.notices,
         **RunResults.score_fields(columns),
     )
-    figures = embedding_figures(images, features)
+    figures = embedding_figures(images, embedder.features)
     figures.views = view_rows(images, trainer.policy, spec.size, recipe.seed)
     publish(run, results, figures)
     return results

@@ -1,0 +1,86 @@
+"""Embeddings of a data set's images, clean or changed. The clean ones are made once, for all probes to share."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.data.imageset import ImageSet
+from augwise.errors import AugwiseError
+from augwise.models.encoder import Encoder
+from augwise.progress import Advance, Progress
+from augwise.training.machine import Machine
+from augwise.views.draw import Draw
+from augwise.views.plan import Plan
+from augwise.views.policy import Policy
+from augwise.views.render import render, render_clean
+
+_PIXELS_PER_BATCH = 256 * 32 * 32
+
+
+@dataclass(frozen=True)
+class Embedder:
+    network: Callable[[Tensor], Tensor]
+    images: ImageSet
+    size: int
+    crop_fraction: float
+    machine: Machine
+    progress: Progress
+
+    @classmethod
+    def of(cls, encoder: Encoder, images: ImageSet, machine: Machine, progress: Progress) -> Embedder:
+        """It works on a copy, so that no probe can change the encoder."""
+        encoder = copy.deepcopy(encoder).eval()
+        machine.place(encoder)
+        return cls(encoder, images, encoder.spec.size, encoder.spec.crop_fraction, machine, progress)
+
+    @cached_property
+    def features(self) -> Tensor:
+        """[image, feature] of every image, unchanged."""
+        with self.progress.task("Embedding", len(self.images)) as advance:
+            features = self.clean(np.arange(len(self.images)), advance)
+        if not features.isfinite().all():
+            raise AugwiseError("The encoder gives embeddings that are not finite. Train it again with a lower --lr.")
+        return features
+
+    def clean(self, indices: np.ndarray, advance: Advance, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """[image, feature], after `change` to the batch of unaugmented views if there is one."""
+
+        def views(part: slice) -> Tensor:
+            batch = render_clean(self.images.batch(indices[part]), self.size, self.crop_fraction, self.machine.device)
+            return (change(batch) if change else batch)[:, None]
+
+        return self._embed(len(indices), 1, views, advance)[:, 0]
+
+    def plan(self, indices: np.ndarray, policy: Policy, views: int = 1, seed: int = 0) -> Plan:
+        """A view that the policy does not crop is framed as the clean image is."""
+        shapes = self.images.batch(indices).shapes
+        return policy.sample(Draw(seed, 0, shapes), views).framed(shapes, self.crop_fraction)
+
+    def planned(self, indices: np.ndarray, plan: Plan, advance: Advance) -> Tensor:
+        """[image, view, feature]"""
+
+        def views(part: slice) -> Tensor:
+            return render(self.images.batch(indices[part]), plan[part], self.size, self.machine.device)
+
+        return self._embed(len(indices), plan.shape[1], views, advance)
+
+    @torch.no_grad()
+    def _embed(self, count: int, per_image: int, views: Callable[[slice], Tensor], advance: Advance) -> Tensor:
+        """float32 on the CPU."""
+        at_once = max(8, _PIXELS_PER_BATCH // self.size**2) * (1 if self.machine.device.type == "cpu" else 8)
+        step, features = max(1, at_once // per_image), torch.empty(0)
+        for first in range(0, count, step):
+            batch = views(slice(first, first + step))
+            output = self.network(batch.flatten(0, 1)).unflatten(0, batch.shape[:2])
+            if not first:
+                features = torch.empty(count, *output.shape[1:])
+            features[first : first + step] = output
+            advance(len(batch) * per_image)
+        return features

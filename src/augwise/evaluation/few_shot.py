@@ -1,0 +1,48 @@
+"""A linear probe from a few labelled images per class, over repeated draws of them."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.evaluation.intervals import Estimate, mean_interval
+from augwise.evaluation.linear import LogisticProblem
+from augwise.evaluation.scores import Task
+from augwise.views.draw import shuffled
+
+TRIALS, _STUDENT_T = 10, 2.262
+# Fixed, because tuning it would use more labels than the shots.
+_PENALTY = 0.1
+
+
+class FewShotScores(Estimate):
+    """The interval is over the draws of labelled images."""
+
+    untrained: float
+    trials: int = TRIALS
+
+
+def few_shot(task: Task, untrained: Task, shots: int) -> FewShotScores:
+    """A class with fewer images than `shots` gives all it has."""
+    accuracies = _accuracies(task, shots)
+    low, high = mean_interval(accuracies, _STUDENT_T)
+    return FewShotScores(
+        accuracy=float(accuracies.mean()),
+        low=low,
+        high=high,
+        test_images=len(task.truth),
+        untrained=float(_accuracies(untrained, shots).mean()),
+    )
+
+
+def support(task: Task, shots: int, trial: int) -> np.ndarray:
+    order = shuffled(task.split.fit, f"few-shot/{trial}")
+    codes = task.codes[order].numpy()
+    return np.concatenate([order[codes == code][:shots] for code in np.unique(codes)])
+
+
+def _accuracies(task: Task, shots: int) -> Tensor:
+    draws, queries = (support(task, shots, trial) for trial in range(TRIALS)), task.features[task.split.test]
+    probes = (LogisticProblem(task.features[chosen], task.codes[chosen]).solve(_PENALTY) for chosen in draws)
+    return torch.tensor([task.share_right(probe.predict(queries)) for probe in probes], dtype=torch.float64)

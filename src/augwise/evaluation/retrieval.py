@@ -1,0 +1,41 @@
+"""The share of a test image's nearest training images that have its class, for two models."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from augwise.evaluation.intervals import mean_interval
+from augwise.evaluation.knn import nearest
+from augwise.evaluation.scores import Task
+
+_NEIGHBOURS = 10
+
+
+class Precision(BaseModel):
+    precision: float
+    low: float
+    high: float
+
+
+class Rival(Precision):
+    model: str
+
+
+class RetrievalScores(Precision):
+    k: int
+    test_images: int
+    against: Rival
+
+
+def retrieval(task: Task, rival_features: Tensor, rival_name: str) -> RetrievalScores:
+    fit, test = task.split.fit, task.split.test
+    k = min(_NEIGHBOURS, len(fit))
+
+    def precision(features: Tensor) -> dict[str, float]:
+        _, rows = nearest(features[test], features[fit], k)
+        shares = (task.codes[fit][rows] == task.truth[:, None]).double().mean(dim=1)
+        return dict(zip(Precision.model_fields, (float(shares.mean()), *mean_interval(shares)), strict=True))
+
+    against = Rival(model=rival_name, **precision(rival_features))
+    return RetrievalScores(**precision(task.features), k=k, test_images=len(test), against=against)

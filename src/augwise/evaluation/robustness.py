@@ -1,0 +1,53 @@
+"""The clean linear probe on corrupted test images."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from augwise.evaluation.corruptions import GROUPS, SEVERITIES, SUITE, corrupt
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.intervals import Estimate
+from augwise.evaluation.scores import Task
+from augwise.views.draw import shuffled
+
+_MOST_IMAGES = 1000
+
+
+class GroupScores(Estimate):
+    severities: list[float]
+    corruptions: dict[str, list[float]]  # each by severity
+
+
+class CorruptionScores(Estimate):
+    """`accuracy` is the mean over all corruptions and severities; `clean` is of the same images unchanged."""
+
+    suite: str
+    clean: float
+    groups: dict[str, GroupScores]
+
+
+def corruption(embedder: Embedder, task: Task, sample: int | None) -> CorruptionScores:
+    test = shuffled(task.split.test, "corruption")[: sample or _MOST_IMAGES]
+    random, groups, everything = torch.Generator().manual_seed(0), {}, []
+
+    def right(features: Tensor) -> Tensor:
+        return task.probe.predict(features) == task.codes[test]
+
+    total = len(test) * len(SEVERITIES) * sum(map(len, GROUPS.values()))
+    with embedder.progress.task("Corrupting", total) as advance:
+        for group, corruptions in GROUPS.items():
+            changes = [
+                partial(corrupt, corruption=kind, level=level, random=random)
+                for kind, levels in corruptions.items()
+                for level in levels
+            ]
+            correct = torch.stack([right(embedder.clean(test, advance, change)) for change in changes], dim=1)
+            table = correct.double().mean(dim=0).view(len(corruptions), -1)  # [corruption, severity]
+            by_name = {kind.__name__: row for kind, row in zip(corruptions, table.tolist(), strict=True)}
+            groups[group] = GroupScores.of(correct, severities=table.mean(dim=0).tolist(), corruptions=by_name)
+            everything.append(correct)
+    clean = Estimate.of(right(task.features[test])).accuracy
+    return CorruptionScores.of(torch.cat(everything, dim=1), suite=SUITE, clean=clean, groups=groups)

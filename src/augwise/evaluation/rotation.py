@@ -1,0 +1,51 @@
+"""Can a linear probe tell by how many quarter turns an image was rotated? It needs no labels."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.data.imageset import ImageSet
+from augwise.errors import InputError
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.intervals import Estimate
+from augwise.evaluation.linear import LogisticProblem, choose_penalty
+from augwise.views.draw import shuffled
+
+_MOST_IMAGES = 2500
+
+
+class RotationScores(Estimate):
+    untrained: float
+    train_images: int
+
+
+def rotation(embedder: Embedder, twin: Embedder, sample: int | None) -> RotationScores:
+    fit, test = (part[: sample or _MOST_IMAGES] for part in _split(embedder.images))
+    correct, untrained = (_correct(subject, fit, test) for subject in (embedder, twin))
+    return RotationScores.of(correct, untrained=Estimate.of(untrained).accuracy, train_images=len(fit))
+
+
+def _split(images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
+    fit = shuffled(images.training_indices, "rotation")
+    test = shuffled(images.indices("test") if len(images.indices("test")) else images.indices("val"), "rotation")
+    if not len(test):
+        test, fit = np.split(fit, [max(1, len(fit) // 5)])
+    if not len(fit):
+        raise InputError(f"{images.name} has too few images for the rotation probe. Give it two or more.")
+    return fit, test
+
+
+def _correct(embedder: Embedder, fit: np.ndarray, test: np.ndarray) -> Tensor:
+    """[test image, turn]"""
+    both = np.concatenate([fit, test])
+    with embedder.progress.task("Rotating", 4 * len(both)) as advance:
+        turned = [embedder.clean(both, advance, partial(torch.rot90, k=turns, dims=(2, 3))) for turns in range(4)]
+    features, turns = torch.stack(turned, dim=1).flatten(0, 1), torch.arange(4).repeat(len(both))
+    tuned, fitted = 4 * (len(fit) // 5), 4 * len(fit)  # all four turns of an image stay on one side
+    penalty = choose_penalty(features[tuned:fitted], turns[tuned:fitted], features[:tuned], turns[:tuned])
+    probe = LogisticProblem(features[:fitted], turns[:fitted]).solve(penalty)
+    return (probe.predict(features[fitted:]) == turns[fitted:]).view(-1, 4)

@@ -1,0 +1,128 @@
+"""Run the protocols that were asked for, sharing the features and the probes between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from augwise.data.splits import probe_split
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.few_shot import FewShotScores, few_shot
+from augwise.evaluation.finetune import FinetuneScores, finetune
+from augwise.evaluation.retrieval import RetrievalScores, retrieval
+from augwise.evaluation.robustness import CorruptionScores, corruption
+from augwise.evaluation.rotation import RotationScores, rotation
+from augwise.evaluation.scores import COLUMN_PROTOCOLS, ColumnScores, Task, score_column
+from augwise.evaluation.shift import DOMAINS, DomainScores, shift
+from augwise.models.encoder import Encoder
+from augwise.models.statistics import measure_batch_norm, untrained_encoder
+from augwise.views.policy import Policy
+
+PROTOCOLS = (*COLUMN_PROTOCOLS, "rotation", "few_shot", "shift", "corruption", "finetune", "retrieval")
+DEFAULT_PROTOCOLS = ("knn", "linear")
+
+
+class Evaluation(BaseModel):
+    """`columns` has every label column's probes. The other protocols score the target alone."""
+
+    model_config = ConfigDict(frozen=True)
+
+    columns: dict[str, ColumnScores]
+    rotation_probe: RotationScores | None = None
+    few_shot: dict[str, FewShotScores] | None = None  # by the number of shots
+    shift: dict[str, DomainScores] | None = None
+    corruption: CorruptionScores | None = None
+    finetune: FinetuneScores | None = None
+    retrieval: RetrievalScores | None = None
+
+    def updated(self, later: Evaluation) -> Evaluation:
+        """With the later results, and those of protocols that were not run again."""
+        return Evaluation.model_validate(_merged(*(part.model_dump(exclude_none=True) for part in (self, later))))
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return earlier | {key: _merged(earlier.get(key), value) for key, value in later.items()}
+
+
+@dataclass
+class Suite:
+    encoder: Encoder
+    embedder: Embedder
+    k: int = 20
+    shots: Sequence[int] = (5, 10)
+    domains: Mapping[str, Policy] = field(default_factory=DOMAINS.copy)
+    sample: int | None = None
+    finetune_steps: int = 500
+    # The name and features of the model that retrieval compares with, if not the untrained twin.
+    against: tuple[str, Tensor] | None = None
+
+    @cached_property
+    def twin(self) -> Embedder:
+        """With its BatchNorm statistics measured, the untrained network is a fair baseline, not a broken one."""
+        images, machine = self.embedder.images, self.embedder.machine
+        twin = untrained_encoder(self.encoder.spec, images)
+        measure_batch_norm(twin, images, machine.device)
+        return Embedder.of(twin, images, machine, self.embedder.progress)
+
+    @cached_property
+    def tasks(self) -> dict[str, Task]:
+        return _tasks(self.embedder)
+
+    @cached_property
+    def twin_tasks(self) -> dict[str, Task]:
+        return _tasks(self.twin)
+
+    @property
+    def rival(self) -> tuple[str, Tensor]:
+        return self.against or ("untrained", self.twin.features)
+
+    def run(self, protocols: Sequence[str]) -> Evaluation:
+        def target() -> Task:
+            return next(iter(self.tasks.values()))
+
+        steps = {
+            "rotation": lambda: rotation(self.embedder, self.twin, self.sample),
+            "few_shot": self._few_shot,
+            "shift": lambda: shift(self.embedder, target(), self.domains, self.sample),
+            "corruption": lambda: corruption(self.embedder, target(), self.sample),
+            "finetune": lambda: finetune(self.encoder, self.embedder, target(), self.finetune_steps),
+            "retrieval": lambda: retrieval(target(), self.rival[1], self.rival[0]),
+        }
+        columns = self._columns(protocols) if set(protocols) & set(COLUMN_PROTOCOLS) else {}
+        found: dict[str, Any] = {name: step() for name, step in steps.items() if name in protocols}
+        return Evaluation(columns=columns, rotation_probe=found.pop("rotation", None), **found)
+
+    def _columns(self, protocols: Sequence[str]) -> dict[str, ColumnScores]:
+        columns, progress, tasks, twins = {}, self.embedder.progress, self.tasks, self.tasks and self.twin_tasks
+        with progress.task("Probing", len(tasks)) as advance:
+            for name, task in tasks.items():
+                columns[name] = score_column(task, twins[name], protocols, self.k)
+                if "knn" in protocols and columns[name].k < self.k:
+                    progress.notice(f"k is {columns[name].k}, not {self.k}: only so many training images have a label.")
+                advance()
+        return columns
+
+    def _few_shot(self) -> dict[str, FewShotScores]:
+        task, untrained = (next(iter(tasks.values())) for tasks in (self.tasks, self.twin_tasks))
+        fewest = int(task.codes[task.split.fit].unique(return_counts=True)[1].min())
+        if fewest < max(self.shots):
+            self.embedder.progress.notice(
+                f"The smallest class has {fewest} training images, so it gives only those to {max(self.shots)}-shot."
+            )
+        return {str(shots): few_shot(task, untrained, shots) for shots in self.shots}
+
+
+def _tasks(embedder: Embedder) -> dict[str, Task]:
+    """Every label column that can be scored, or none if the target cannot."""
+    images = embedder.images
+    splits = {name: probe_split(images, labels) for name, labels in images.columns.items()}
+    if next(iter(splits.values()), None) is None:
+        return {}
+    return {name: Task(embedder.features, images.columns[name], split) for name, split in splits.items() if split}

@@ -1,0 +1,107 @@
+"""Results as tables of text, which the page and the terminal both show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from augwise.evaluation.corruptions import SEVERITIES
+from augwise.evaluation.intervals import Estimate, wilson
+from augwise.evaluation.retrieval import Precision
+from augwise.evaluation.scores import ColumnScores
+from augwise.evaluation.suite import Evaluation
+from augwise.report.verdict import PROTOCOL_TITLES, accuracies, change
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    detail: str = ""
+    tone: str = ""  # "gain", "loss" or "soft"
+    bar: float | None = None  # from 0 to 1
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]  # the first entry names the table
+    rows: dict[str, list[Cell]]
+    note: str = ""
+
+
+def percent(share: float | None, interval: tuple[float, float] | None = None) -> Cell:
+    detail = f"{100 * interval[0]:.1f} to {100 * interval[1]:.1f}" if interval else ""
+    return Cell("" if share is None else f"{share:.1%}", detail)
+
+
+def evaluation_tables(evaluation: Evaluation) -> Iterator[Table]:
+    if evaluation.columns:
+        yield _probe_table(evaluation.columns)
+    if rotation := evaluation.rotation_probe:
+        yield Table(
+            ["Rotation", "Encoder", "Untrained"],
+            {"four quarter turns": [_estimate(rotation), percent(rotation.untrained)]},
+            f"A linear probe learns from {rotation.train_images:,} images and is scored on {rotation.test_images:,}. "
+            "Chance is 25%, which is all there is to get where images have no upright.",
+        )
+    if few_shot := evaluation.few_shot:
+        yield Table(
+            ["Few labels", "Encoder", "Untrained"],
+            {f"{shots} per class": [_estimate(s), percent(s.untrained)] for shots, s in few_shot.items()},
+            f"The mean of {next(iter(few_shot.values())).trials} draws of the labelled images; ranges are over draws.",
+        )
+    if shift := evaluation.shift:
+        yield Table(
+            ["Shifted domain", "Refitted probe", "Clean probe"],
+            {domain: [_estimate(scores), percent(scores.clean_probe)] for domain, scores in shift.items()},
+            "Every image is changed once. One linear probe learns from changed images, the other from clean ones.",
+        )
+    if corruption := evaluation.corruption:
+        groups = corruption.groups
+        yield Table(
+            ["Corruption", "Mean", *map(str, SEVERITIES)],
+            {name: [_estimate(group), *(Cell(f"{s:.0%}") for s in group.severities)] for name, group in groups.items()}
+            | {"all": [_estimate(corruption), *(Cell("") for _ in SEVERITIES)]},
+            f"The clean linear probe at five severities, on {corruption.test_images:,} test images of which it gets "
+            f"{corruption.clean:.1%} right unchanged. These are augwise's own corruptions, not ImageNet-C's.",
+        )
+    if finetune := evaluation.finetune:
+        yield Table(
+            ["Fine-tuning", "Accuracy", "Mean per class"],
+            {"whole encoder": [_estimate(finetune), percent(finetune.mean_per_class)]},
+            f"A copy is trained on the labels for {finetune.steps:,} steps at the rate {finetune.lr:g}"
+            + (", the best on validation images." if finetune.validation else "."),
+        )
+    if retrieval := evaluation.retrieval:
+        yield Table(
+            ["Retrieval", f"Precision at {retrieval.k}"],
+            {"this encoder": [_precision(retrieval)], retrieval.against.model: [_precision(retrieval.against)]},
+            "The share of a test image's nearest training images that have its class.",
+        )
+
+
+def _probe_table(columns: Mapping[str, ColumnScores]) -> Table:
+    rows = {}
+    for name, scores in columns.items():
+        for protocol, (trained, untrained) in accuracies(scores).items():
+            tone = ("loss", "soft", "gain")[1 + change(trained, untrained, scores.test_images)]
+            rows[f"{name}, " * (len(columns) > 1) + PROTOCOL_TITLES[protocol]] = [
+                percent(trained, None if protocol == "mean_per_class" else wilson(trained, scores.test_images)),
+                percent(untrained),
+                Cell(f"{100 * (trained - untrained):+.1f}", tone=tone),
+            ]
+    target = next(iter(columns.values()))
+    return Table(
+        ["Probe", "Encoder", "Untrained", "Change"],
+        rows,
+        f"Probes learn from {target.train_images:,} labelled images in {target.classes} classes, with the encoder "
+        f"frozen{'' if target.knn is None else f' and k = {target.k}'}. Always naming the commonest class gets "
+        f"{target.majority:.1%}. Ranges are 95% intervals.",
+    )
+
+
+def _estimate(estimate: Estimate) -> Cell:
+    return percent(estimate.accuracy, (estimate.low, estimate.high))
+
+
+def _precision(scores: Precision) -> Cell:
+    return percent(scores.precision, (scores.low, scores.high))
