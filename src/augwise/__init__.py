@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 from augwise._version import __version__
 
 if TYPE_CHECKING:
-    from augwise import losses
+    from augwise import losses, theory
     from augwise.errors import AugwiseError, InputError
     from augwise.models.encoder import Encoder, load
     from augwise.views.policy import Policy
+    from augwise.workflows.compare import compare
     from augwise.workflows.demo import demo
+    from augwise.workflows.diagnose import diagnose
     from augwise.workflows.embed import embed
     from augwise.workflows.evaluate import evaluate
     from augwise.workflows.inspect import inspect
@@ -29,23 +31,27 @@ __all__ = [
     "InputError",
     "Policy",
     "__version__",
+    "compare",
     "demo",
+    "diagnose",
     "embed",
     "evaluate",
     "inspect",
     "load",
     "losses",
     "preview",
+    "theory",
     "train",
 ]
 
+_VERBS = ("compare", "demo", "diagnose", "embed", "evaluate", "inspect", "preview", "train")
 _HOMES = {
     "AugwiseError": "errors",
     "InputError": "errors",
     "Encoder": "models.encoder",
     "load": "models.encoder",
     "Policy": "views.policy",
-    **{verb: f"workflows.{verb}" for verb in ("demo", "embed", "evaluate", "inspect", "preview", "train")},
+    **{verb: f"workflows.{verb}" for verb in _VERBS},
 }
 
 

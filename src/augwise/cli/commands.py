@@ -196,6 +196,41 @@ def evaluate(
 
 
 @app.command()
+def diagnose(
+    context: typer.Context,
+    model: Model,
+    data: Data,
+    policy: Annotated[str | None, _option("POLICY", "Makes the views. Default: the run's own, else standard.")] = None,
+    sample: Annotated[int | None, _option("N", "Images to look at. Default: 2,000 at 32 px, down to 300.")] = None,
+    views: Annotated[int | None, _option("N", "Views of each image, itself included. Default: 8.")] = None,
+    seed: Seed = None,
+    heads: Heads = None,
+    size: Size = None,
+    report: Annotated[str | None, _option("FILE.html", "Write a page with the findings and pictures.")] = None,
+    labels: Labels = None,
+    target: Target = None,
+    strict: Strict = False,
+    device: Device = None,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what an encoder kept and what it is blind to. Labels are optional."""
+    run("diagnose", context.params, summaries.diagnosed)
+
+
+@app.command()
+def compare(
+    context: typer.Context,
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Two or more finished run folders.")],
+    out: Annotated[str | None, _option("FILE.html", "Default: compare.html.")] = None,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Put several runs on one page."""
+    run("compare", context.params, summaries.compared)
+
+
+@app.command()
 def embed(
     context: typer.Context,
     model: Model,

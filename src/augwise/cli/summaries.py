@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from augwise.diagnosis.results import Finding
     from augwise.report.tables import Table
+    from augwise.workflows.compare import CompareResult
+    from augwise.workflows.diagnose import DiagnoseResult
     from augwise.workflows.embed import EmbedResult
     from augwise.workflows.evaluate import EvaluateResult
     from augwise.workflows.inspect import InspectResult
@@ -51,8 +54,9 @@ def trained(result: TrainResult) -> list[str]:
 
     speed = f"Trained for {duration(result.train_seconds)}, at {result.images_per_second:,.0f} images a second."
     loss = f"The loss ended at {result.loss:.3g}; chance is {result.chance_loss:.3g}."
+    findings = _finding_lines(finding for finding in result.findings if finding.topic != "bound")
     tables = _table_lines(evaluation_tables(Evaluation(columns=result.columns)))
-    return [f"{speed} {loss}", *tables, *verdict(result.columns), f"Report: {result.report}"]
+    return [f"{speed} {loss}", *tables, *verdict(result.columns), *findings, f"Report: {result.report}"]
 
 
 def evaluated(result: EvaluateResult) -> list[str]:
@@ -63,8 +67,24 @@ def evaluated(result: EvaluateResult) -> list[str]:
     return lines + ([f"Report: {result.report}"] if result.report else [])
 
 
+def diagnosed(result: DiagnoseResult) -> list[str]:
+    from augwise.report.diagnosis import describe_sample, diagnosis_tables
+
+    lines = [describe_sample(result), *_table_lines(diagnosis_tables(result).values())]
+    lines += _finding_lines(result.findings) + [f"- {gap}" for gap in result.gaps]
+    return [*lines, f"Report: {result.report}" if result.report else "For the pictures, add --report FILE.html."]
+
+
+def compared(result: CompareResult) -> list[str]:
+    return [*result.summary, f"Wrote {result.out}: {len(result.runs)} runs side by side"]
+
+
 def embedded(result: EmbedResult) -> list[str]:
     return [f"Wrote {result.out}: {result.images:,} embeddings of {result.dim} features"]
+
+
+def _finding_lines(findings: Iterable[Finding]) -> list[str]:
+    return [f"- {finding.text} {finding.remedy or ''}".rstrip() for finding in findings]
 
 
 def _table_lines(tables: Iterable[Table]) -> list[str]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
+
+Value = TypeVar("Value")
 
 SPLIT_NAMES = {
     "train": "train",
@@ -40,7 +43,12 @@ class Catalog:
     decode: Callable[[int, int], Decoded]
     notices: list[str] = field(default_factory=list)
 
-    def subset(self, kept: list[int]) -> Catalog:
-        """These images, without labels."""
-        ids, splits = [self.ids[index] for index in kept], [self.splits[index] for index in kept]
-        return Catalog(self.name, ids, splits, {}, lambda index, side: self.decode(kept[index], side), self.notices)
+    def subset(self, kept: list[int], labelled: bool = False) -> Catalog:
+        def some(values: list[Value]) -> list[Value]:
+            return [values[index] for index in kept]
+
+        def decode(index: int, side: int) -> Decoded:
+            return self.decode(kept[index], side)
+
+        columns = {name: some(labels) for name, labels in self.columns.items() if labelled}
+        return Catalog(self.name, some(self.ids), some(self.splits), columns, decode, self.notices)

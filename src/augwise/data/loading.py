@@ -12,7 +12,7 @@ import numpy as np
 from augwise.data.catalog import Catalog, Decoded, UnreadableError
 from augwise.data.imageset import ImageSet, Labels, Skipped
 from augwise.data.pixels import PixelRange
-from augwise.data.splits import hold_out
+from augwise.data.splits import hold_out_if_needed
 from augwise.data.values import common_channels, measure_range, pack, with_channels
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
@@ -47,7 +47,7 @@ def load_images(
     splits = np.array([catalog.splits[index] for index in kept], dtype="U9")
     columns = {name: Labels.from_names([names[i] for i in kept]) for name, names in catalog.columns.items()}
     columns = {name: labels for name, labels in columns.items() if labels.classes}
-    held_out = _hold_out_if_needed(ids, splits, next(iter(columns.values()), None))
+    held_out = hold_out_if_needed(ids, splits, next(iter(columns.values()), None))
 
     deep = [index for index, image in enumerate(images) if image.dtype != np.uint8]
     converted = decoded[kept[0]].pixels.shape[2] != images[0].shape[2]
@@ -115,14 +115,3 @@ def _report_skipped(skipped: list[Skipped], usable: int, name: str, strict: bool
         )
     if skipped:
         progress.notice(f"Skipped {len(skipped):,} of the files: {named}.")
-
-
-def _hold_out_if_needed(ids: list[str], splits: np.ndarray, target: Labels | None) -> bool:
-    """Mark a test split in `splits`, if there are classes to tell apart and nothing to score them on."""
-    if target is None or len(target.classes) < 2:
-        return False
-    if len(target.among(np.flatnonzero(np.isin(splits, ("val", "test"))))):
-        return False
-    held = hold_out(ids, target, np.flatnonzero(splits == "train"), "test")
-    splits[held] = "test"
-    return len(held) > 0

@@ -25,6 +25,17 @@ def hold_out(ids: Sequence[str], labels: Labels, candidates: np.ndarray, purpose
     return np.array(sorted(held), np.int64)
 
 
+def hold_out_if_needed(ids: Sequence[str], splits: np.ndarray, target: Labels | None) -> bool:
+    """Mark a test split in `splits`, if there are classes to tell apart and nothing to score them on."""
+    if target is None or len(target.classes) < 2:
+        return False
+    if len(target.among(np.flatnonzero(np.isin(splits, ("val", "test"))))):
+        return False
+    held = hold_out(ids, target, np.flatnonzero(splits == "train"), "test")
+    splits[held] = "test"
+    return len(held) > 0
+
+
 @dataclass(frozen=True)
 class ProbeSplit:
     """Indices of labelled images. A choice is fitted on `tune_fit` and judged on `tune`, never on `test`."""

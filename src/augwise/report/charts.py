@@ -11,6 +11,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from augwise.diagnosis.results import CurvePoint
 from augwise.report.pictures import data_uri
 
 PALETTE = (
@@ -44,6 +45,21 @@ def rank_chart(history: History) -> str:
     figure, axes = _curve_axes(history, "Directions in use")
     axes.plot(_series(history, "epoch"), _series(history, "rank"), color=PALETTE[0], marker=_marker(history))
     axes.set_ylim(0, 1.1 * max(1.0, *_series(history, "rank")))
+    return _svg(figure)
+
+
+def concentration_chart(curve: Sequence[CurvePoint], quoted_delta: float) -> str:
+    figure = Figure(figsize=(4.6, 3.2), layout="constrained")
+    axes = figure.add_subplot(
+        xlabel="delta: augmented distance", ylabel="sigma: share in the main part", ylim=(0, 1.03)
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    deltas = [point.delta for point in curve]
+    lines = axes.plot(deltas, [list(point.classes.values()) for point in curve], color=NEUTRAL, linewidth=1)
+    lines[0].set_label("each class")
+    axes.plot(deltas, [point.sigma for point in curve], color=PALETTE[0], marker="o", markersize=4, label="the lowest")
+    axes.axvline(quoted_delta, color="#6b7280", linestyle=":", label="quoted delta")
+    axes.legend(frameon=False, loc="lower right")
     return _svg(figure)
 
 

@@ -30,7 +30,14 @@ class Tile(BaseModel):
 Rows = list[list[Tile]]
 
 
+class DiagnosisFigures(BaseModel):
+    least_aligned: Rows = []  # an image, then its two least similar views
+    outsiders: dict[str, Rows] = {}  # by class: some of its main part, and those furthest outside
+    closest: list[Rows] = []  # by pair of classes: the borderline images of each
+
+
 class Figures(BaseModel):
+    diagnoses: dict[str, DiagnosisFigures] = {}
     views: Rows = []
     neighbours: Rows = []
     rivals: dict[str, Rows] = {}  # by evaluation: an image, one model's neighbours, then as many of another's

@@ -9,9 +9,11 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from augwise._version import __version__
+from augwise.diagnosis.results import Diagnosis
 from augwise.evaluation.suite import Evaluation
 from augwise.report import charts
-from augwise.report.figures import Figures
+from augwise.report.diagnosis import describe_sample, diagnosis_tables
+from augwise.report.figures import DiagnosisFigures, Figures
 from augwise.report.tables import evaluation_tables
 from augwise.storage.files import write_bytes
 
@@ -27,6 +29,16 @@ class Page:
     history: charts.History = ()
     # By what they were run on. The one named "" is what the page is about, and comes first.
     evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
+    diagnoses: Mapping[str, Diagnosis] = field(default_factory=dict)
+
+
+class _Section:
+    """All that the template shows of one diagnosis."""
+
+    def __init__(self, name: str, diagnosis: Diagnosis, figures: DiagnosisFigures) -> None:
+        self.name, self.diagnosis, self.figures = name, diagnosis, figures
+        self.sample, self.tables = describe_sample(diagnosis), diagnosis_tables(diagnosis)
+        self.curve = None if diagnosis.delta is None else charts.concentration_chart(diagnosis.curve, diagnosis.delta)
 
 
 def write_page(page: Page, path: Path) -> None:
@@ -37,6 +49,7 @@ def write_page(page: Page, path: Path) -> None:
         page=page,
         curves={name: chart(page.history) for name, chart in curves.items() if page.history},
         tables={name: list(evaluation_tables(evaluation)) for name, evaluation in page.evaluations.items()},
+        diagnoses=[_Section(name, found, page.figures.diagnoses[name]) for name, found in page.diagnoses.items()],
     )
 
 

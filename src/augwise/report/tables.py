@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from augwise.evaluation.corruptions import SEVERITIES
 from augwise.evaluation.intervals import Estimate, wilson
@@ -26,6 +26,7 @@ class Table:
     header: list[str]  # the first entry names the table
     rows: dict[str, list[Cell]]
     note: str = ""
+    hints: dict[str, str] = field(default_factory=dict)  # by row, for the page alone
 
 
 def percent(share: float | None, interval: tuple[float, float] | None = None) -> Cell:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from augwise.methods.base import Method
+from augwise.theory import effective_rank
 
 _MOST_ROWS = 256
 _LOW_SPREAD, _LOW_RANK = 0.05, 3.0
@@ -21,13 +22,6 @@ def spread(embeddings: Tensor) -> float:
     """The RMS distance of the unit embeddings from their mean: 0 if all point one way, at most 1."""
     unit = normalize(embeddings.double())
     return float((unit - unit.mean(dim=0)).square().sum(dim=1).mean().sqrt())
-
-
-def effective_rank(embeddings: Tensor) -> float:
-    """How many directions are in use: exp of the entropy of the singular values, after centring."""
-    centred = embeddings.double() - embeddings.double().mean(dim=0)
-    singular = torch.linalg.eigvalsh(centred @ centred.T).clamp(min=0).sqrt()
-    return float(torch.special.entr(singular / singular.sum()).sum().exp()) if singular.sum() > 0 else 0.0
 
 
 @contextmanager

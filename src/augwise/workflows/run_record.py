@@ -20,10 +20,16 @@ class DataRecord(BaseModel):
     name: str
     splits: dict[str, int]
     fingerprint: str
+    source_fingerprint: str
 
     @classmethod
     def of(cls, images: ImageSet) -> DataRecord:
-        return cls(name=images.name, splits=images.split_counts(), fingerprint=images.fingerprint())
+        return cls(
+            name=images.name,
+            splits=images.split_counts(),
+            fingerprint=images.fingerprint(),
+            source_fingerprint=images.source_fingerprint(),
+        )
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from augwise.data.imageset import ImageSet
+from augwise.diagnosis.results import Diagnosis, Finding
 from augwise.errors import AugwiseError
 from augwise.evaluation.suite import Evaluation
 from augwise.models.encoder import EncoderSpec
 from augwise.progress import Progress, duration
-from augwise.report.figures import Figures, Rows
+from augwise.report.figures import DiagnosisFigures, Figures, Rows
 from augwise.report.page import Page, write_page
 from augwise.report.verdict import verdict
 from augwise.storage.files import read_model, write_json
@@ -33,10 +34,14 @@ class RunResults(ScoredResult):
     images_per_second: float
     loss: float
     chance_loss: float
+    findings: list[Finding]
 
 
 class StoredResults(RunResults):
+    subject: str  # the name that later results on the same data get
     evaluations: dict[str, Evaluation] = {}  # noqa: RUF012 (pydantic copies it)
+    # The one named "" is on the run's own data, under its own policy.
+    diagnoses: dict[str, Diagnosis] = {}  # noqa: RUF012
 
 
 @dataclass
@@ -60,6 +65,12 @@ class RunReport:
         if neighbours:
             self.figures.rivals[name] = neighbours
 
+    def add_diagnosis(self, name: str, diagnosis: Diagnosis, figures: DiagnosisFigures) -> None:
+        if diagnosis.policy != self.record.recipe.policy:
+            name += f", under {diagnosis.policy}"
+        name = "" if name == self.results.subject else name
+        self.results.diagnoses[name], self.figures.diagnoses[name] = diagnosis, figures
+
     def write(self) -> None:
         write_json(self.run.figures, "figures", self.figures.model_dump())
         write_json(self.run.results, "results", self.results.to_dict())
@@ -80,6 +91,7 @@ class RunReport:
             ),
             headline=verdict(results.columns),
             evaluations={"": Evaluation(columns=results.columns)} | later,
+            diagnoses=results.diagnoses,
             figures=self.figures,
             notices=results.notices,
             settings=self.record.summary,
@@ -87,20 +99,22 @@ class RunReport:
         )
 
 
-def publish(run: RunFolder, results: RunResults, figures: Figures) -> None:
+def publish(run: RunFolder, results: StoredResults, figures: Figures) -> None:
     """Resuming a finished run publishes it again, and keeps what was added to it since."""
-    report = RunReport(run, RunRecord.read(run), StoredResults(**dict(results)), figures)
     if run.results.exists() and run.figures.exists():
         earlier = RunReport.read(run)
-        report.results.evaluations.update(earlier.results.evaluations)
-        figures.rivals = earlier.figures.rivals
-    report.write()
+        results.evaluations.update(earlier.results.evaluations)
+        results.diagnoses.update(earlier.results.diagnoses)
+        figures.rivals, figures.diagnoses = earlier.figures.rivals, figures.diagnoses | earlier.figures.diagnoses
+    RunReport(run, RunRecord.read(run), results, figures).write()
 
 
 def subject_name(images: ImageSet, trained: EncoderSpec, used: EncoderSpec) -> str:
     """The data, and whatever else makes these results differ from others on it."""
     parts = [images.name]
-    if len(images.columns) > 1:
+    if not images.columns:
+        parts.append("without labels")
+    elif len(images.columns) > 1:
         parts.append(f"by {next(iter(images.columns))}")
     if used.size != trained.size:
         parts.append(f"at {used.size} px")

@@ -9,25 +9,22 @@ from augwise.data.imageset import ImageSet
 from augwise.data.sources import Data, open_catalog
 from augwise.data.stylised import with_stylised_copies
 from augwise.errors import InputError
-from augwise.evaluation.embedder import Embedder
-from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
 from augwise.models.encoder import Encoder, save_encoder
 from augwise.models.statistics import measure_batch_norm
 from augwise.progress import Progress
-from augwise.report.figures import embedding_figures, view_rows
 from augwise.storage.files import write_json
 from augwise.storage.run import RunFolder, is_run
 from augwise.training.budget import steps_within
-from augwise.training.checkpoint import Position
 from augwise.training.loop import fit
 from augwise.training.machine import Machine
 from augwise.training.options import Options, read_options
 from augwise.training.recipe import choose_recipe, method_settings, training_policy
 from augwise.training.trainer import Trainer
 from augwise.views.policy import Policy, for_channels, stylised_source
+from augwise.workflows.conclusion import conclude
 from augwise.workflows.probing import images_for
 from augwise.workflows.run_record import DataRecord, RunRecord
-from augwise.workflows.run_report import RunResults, publish
+from augwise.workflows.run_report import RunResults
 from augwise.workflows.starting_point import inherit_projector, initial_encoder, starting_point
 from augwise.workflows.summaries import describe_run
 
@@ -124,31 +121,5 @@ def _carry_out(
     position = fit(trainer, run, options.checkpoint_seconds, progress)
     measure_batch_norm(encoder, images, trainer.machine.device)
     save_encoder(encoder, run.encoder)
-    results = _score_and_publish(trainer, position, options.k, run, progress)
+    results = conclude(trainer, position, options.k, run, progress)
     return TrainResult(**dict(results), out=str(run.path), report=str(run.report))
-
-
-def _score_and_publish(trainer: Trainer, position: Position, k: int, run: RunFolder, progress: Progress) -> RunResults:
-    images, recipe, machine, spec = (trainer.images, trainer.recipe, trainer.machine, trainer.method.encoder.spec)
-    embedder = Embedder.of(trainer.method.encoder, images, machine, progress)
-    columns = Suite(trainer.method.encoder, embedder, k).run(DEFAULT_PROTOCOLS).columns
-    last = run.read_metrics()[-1]
-    results = RunResults(
-        method=recipe.method,
-        policy=recipe.policy,
-        backbone=spec.backbone,
-        size=spec.size,
-        batch_size=recipe.batch_size,
-        steps=position.steps,
-        epochs=position.steps / trainer.steps_per_epoch,
-        train_seconds=position.seconds,
-        images_per_second=position.steps * recipe.batch_size / position.seconds,
-        loss=last["loss"],
-        chance_loss=last["chance"],
-        notices=progress.notices,
-        **RunResults.score_fields(columns),
-    )
-    figures = embedding_figures(images, embedder.features)
-    figures.views = view_rows(images, trainer.policy, spec.size, recipe.seed)
-    publish(run, results, figures)
-    return results

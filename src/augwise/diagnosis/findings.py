@@ -1,0 +1,113 @@
+"""The measures in plain words, the most pressing first. The thresholds are rules of thumb of this project's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from augwise.diagnosis.results import Cue, Diagnosis, Finding
+from augwise.errors import listing
+
+# For each kind of information: the op that erases it, and the LooC head that keeps it.
+_KINDS = {"colour": ("gray", "color"), "orientation": ("rotate", "rotate")}
+# Movements, as shares of the distance between images. An op counts as ignored if it moves the embedding little, and
+# less than it moves the pixels.
+_IGNORED_BELOW, _NO_EFFECT_BELOW, _SENSITIVE_ABOVE = 0.4, 0.02, 0.75
+_SMALLEST_GAIN, _NOTABLE_CONFUSION, _FEW_DIRECTIONS = 0.02, 0.15, 8
+
+BLAMES = {
+    "concentration": "concentration: much of a class lies outside its main part",
+    "misaligned": "the share of images whose views lie far apart",
+    "smoothness": "smoothness: the encoder can stretch a distance of delta too far",
+    "alignment": "alignment: an image's views lie too far apart",
+    "shrinkage": "the class centres, which are short because the classes are spread out",
+    "divergence": "divergence: two class centres are too alike",
+}
+
+
+def findings(diagnosis: Diagnosis) -> list[Finding]:
+    checks = (_collapse, _blind_spots, _confusion, _sensitivity, _bound)
+    return [finding for check in checks for finding in check(diagnosis)]
+
+
+def _collapse(diagnosis: Diagnosis) -> Iterator[Finding]:
+    rank, possible = diagnosis.effective_rank, min(diagnosis.features, diagnosis.sample.images)
+    if rank is not None and rank < min(_FEW_DIRECTIONS, possible / 4):
+        yield Finding(
+            topic="collapse",
+            text=f"The embeddings use only about {rank:.0f} of {diagnosis.features} directions.",
+            remedy="Train for longer, with a lower --lr, or with --method simclr.",
+            figure="measures",
+        )
+
+
+def _blind_spots(diagnosis: Diagnosis) -> Iterator[Finding]:
+    for kind, (op, head) in _KINDS.items():
+        profile = diagnosis.invariance.get(op)
+        if profile is None or profile.pixel_movement < _NO_EFFECT_BELOW:
+            continue
+        ignored = profile.movement < min(_IGNORED_BELOW, 1.5 * profile.pixel_movement)
+        moves = f"{op} moves an embedding {profile.movement:.0%} of the way to another image"
+        cues = [cue for cue in diagnosis.cues if cue.kind == kind]
+        cue = max(cues, key=lambda cue: cue.together - cue.encoder - cue.noise, default=None)
+        remedy = f"--method looc --heads {head}, or a --policy without {op}"
+        if cue is not None and cue.together - cue.encoder > max(_SMALLEST_GAIN, cue.noise):
+            text = (
+                f"This encoder {'ignores' if ignored else 'misses some'} {kind}, and {kind} separates "
+                f"{_classes_of(cue)}: {moves}, and adding simple {kind} statistics lifts a linear probe from "
+                f"{cue.encoder:.0%} to {cue.together:.0%}."
+            )
+            remedy = f"Try {remedy}." if ignored else f"Try --method looc --heads {head}, or train for longer."
+            yield Finding(topic=f"{'ignores' if ignored else 'misses'} {kind}", text=text, remedy=remedy, figure="cues")
+        elif ignored:
+            harmless = f" Simple {kind} statistics add nothing clear for your labels." if cue else ""
+            yield Finding(
+                topic=f"ignores {kind}",
+                text=f"This encoder ignores {kind}: {moves}.{harmless}",
+                remedy=f"If {kind} matters to you, try {remedy}.",
+                figure="invariance",
+            )
+
+
+def _classes_of(cue: Cue) -> str:
+    return "your classes" if cue.column == "label" else f"the classes of '{cue.column}'"
+
+
+def _confusion(diagnosis: Diagnosis) -> Iterator[Finding]:
+    pair = max(diagnosis.closest_classes, key=lambda pair: pair.confusion, default=None)
+    if pair is not None and pair.confusion > _NOTABLE_CONFUSION:
+        yield Finding(
+            topic="close classes",
+            text=(
+                f"{' and '.join(pair.classes)} lie close together: {pair.confusion:.0%} of their images are nearer "
+                "to the other's centre."
+            ),
+            remedy="Check their labels. If they differ in fine detail, try a larger --size or a milder crop.",
+            figure="closest",
+        )
+
+
+def _sensitivity(diagnosis: Diagnosis) -> Iterator[Finding]:
+    strong = [op for op, profile in diagnosis.invariance.items() if profile.movement > _SENSITIVE_ABOVE]
+    if strong:
+        yield Finding(
+            topic="sensitive",
+            text=f"Under {listing(strong, 10)} an image looks to the encoder much like a different image.",
+            remedy="Where such a change should not matter in your data, train with that op in the --policy.",
+            figure="invariance",
+        )
+
+
+def _bound(diagnosis: Diagnosis) -> Iterator[Finding]:
+    if (bound := diagnosis.bound) is None:
+        return
+    measured = f"The nearest-centre classifier errs on {bound.measured_error:.1%} of the sample"
+    if bound.blame is None:
+        text, remedy = f"{measured}, and Theorem 1 bounds that by {bound.error_bound:.1%}.", None
+    else:
+        text = (
+            f"{measured}. Theorem 1 gives no bound, as is usual on real images. Most to blame is {BLAMES[bound.blame]}."
+        )
+        remedy = (
+            "Compare encoders by the measured error; a richer --policy raises sigma, and longer training aligns views."
+        )
+    yield Finding(topic="bound", text=text, remedy=remedy, figure="bound")

@@ -1,0 +1,89 @@
+"""For each op: how far it moves an embedding, and how well its parameter can be read back. It needs no labels."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from augwise.diagnosis.results import Invariance
+from augwise.evaluation.embedder import Embedder
+from augwise.progress import Advance
+from augwise.views.ops import OPS
+from augwise.views.plan import Plan
+from augwise.views.policy import Policy
+from augwise.views.render import render, render_clean
+
+# The same for every encoder, whatever it was trained with, so that profiles compare.
+PROBES = {op: Policy.parse("crop(scale=0.2)" if op == "crop" else f"{op}(p=1)") for op in OPS}
+_PIXEL_SIZE = 32
+_RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
+
+
+def invariance_profile(
+    embedder: Embedder, indices: np.ndarray, clean: Tensor, advance: Advance
+) -> dict[str, Invariance]:
+    """`clean` [image, feature] are the images' own embeddings. An op whose embeddings are not finite is left out."""
+    pixels, size, profile = embedder.images.batch(indices), min(embedder.size, _PIXEL_SIZE), {}
+    unit, clean_pixels = normalize(clean), render_clean(pixels, size, embedder.crop_fraction).flatten(1)
+    unchanged = embedder.plan(indices, Policy.parse("none"))
+    for op, policy in PROBES.items():
+        plan = embedder.plan(indices, policy)
+        changed = normalize(embedder.planned(indices, plan, advance)[:, 0])
+        if changed.isfinite().all():
+            parameters = [_parameter(op, each, pixels.shapes, pixels.channels) for each in (unchanged, plan)]
+            profile[op] = Invariance(
+                movement=movement(unit, changed),
+                pixel_movement=movement(
+                    clean_pixels, render(pixels, plan.shrunk(embedder.size, size), size).flatten(1)
+                ),
+                recovery=recovery(torch.stack([unit, changed], dim=1), torch.from_numpy(np.stack(parameters, axis=1))),
+            )
+    return profile
+
+
+def movement(before: Tensor, after: Tensor) -> float:
+    between_images = 2 * float(before.var(dim=0).sum())
+    return (float((after - before).square().sum(dim=1).mean()) / between_images) ** 0.5 if between_images else 0.0
+
+
+def recovery(features: Tensor, targets: Tensor) -> float:
+    """From [image, view, ...] each. Ridge regression is tuned on some images, and scored on a third that it never saw."""
+    scored = torch.arange(len(features)) % 3 == 0
+    x, y, queries, truth = (
+        part[rows].flatten(0, 1).double() for rows in (~scored, scored) for part in (features, targets)
+    )
+    varying = (y.std(dim=0) > 1e-9) & (truth.std(dim=0) > 1e-9)
+    if not varying.any():
+        return 0.0
+    x_mean, y_mean, y_std = x.mean(dim=0), y.mean(dim=0), y.std(dim=0)
+    x, queries = x - x_mean, queries - x_mean
+    y, truth = (((part - y_mean) / y_std)[:, varying] for part in (y, truth))
+
+    variances, basis = torch.linalg.eigh(x.T @ x)
+    variances, projected = variances.clamp(min=0), x @ basis
+    correlations = projected.T @ y
+
+    def weights(ridge: float) -> tuple[float, Tensor]:
+        """With their generalised cross-validation error."""
+        damped = variances + ridge * variances.mean() + 1e-12
+        fitted, freedom = correlations / damped[:, None], float((variances / damped).sum())
+        return float((projected @ fitted - y).square().sum()) / max(1e-6, len(x) - 1 - freedom) ** 2, fitted
+
+    best = min(map(weights, _RIDGES), key=lambda candidate: candidate[0])[1]
+    return max(0.0, 1 - float((queries @ basis @ best - truth).square().sum() / truth.square().sum()))
+
+
+def _parameter(op: str, plan: Plan, shapes: np.ndarray, channels: int) -> np.ndarray:
+    """[image, number]: what a probe should recover of the op. An op that is off has the values that do nothing."""
+    rows = plan.rows(op)
+    if op == "crop":
+        values = np.log(rows["height"] * rows["width"] / shapes.min(axis=1) ** 2)
+    elif op == "rotate":
+        values = np.eye(4)[rows["turns"]]
+    elif op == "jitter":
+        values = np.where(rows["on"][:, None], rows["factors"], (1, 1, 1, 0))[:, : 4 if channels == 3 else 2]
+    else:
+        values = rows[{"blur": "sigma", "noise": "std"}.get(op, "on")]
+    return values.reshape(len(rows), -1).astype(np.float64)

@@ -1,0 +1,109 @@
+"""Several runs on one page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from augwise.diagnosis.results import Diagnosis
+from augwise.evaluation.intervals import wilson
+from augwise.evaluation.scores import ColumnScores
+from augwise.evaluation.suite import Evaluation
+from augwise.report import charts
+from augwise.report.diagnosis import MEASURES
+from augwise.report.figures import Figures
+from augwise.report.page import Page, write_html
+from augwise.report.tables import Cell, Table, evaluation_tables, percent
+from augwise.report.verdict import PROTOCOL_TITLES, accuracies, change
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    settings: Mapping[str, str]
+    columns: Mapping[str, ColumnScores]
+    evaluations: Mapping[str, Evaluation]
+    diagnosis: Diagnosis | None
+    figures: Figures
+    history: charts.History
+
+
+def ranking_sentences(entries: Sequence[Entry]) -> list[str]:
+    """For runs on the same data."""
+    sentences = []
+    for column in entries[0].columns:
+        ranked = sorted(entries, key=lambda entry: -(entry.columns[column].knn or 0))
+        (best, second), images = (
+            (entry.columns[column].knn or 0 for entry in ranked[:2]),
+            ranked[0].columns[column].test_images,
+        )
+        margin = "more than" if change(best, second, images) else "within"
+        sentences.append(
+            f"{'' if column == 'label' else f'For {column}, '}{ranked[0].name} leads with {best:.1%} by nearest neighbours, "
+            f"{100 * (best - second):.1f} points ahead of {ranked[1].name}: {margin} sampling noise."
+        )
+    return sentences
+
+
+def score_table(entries: Sequence[Entry]) -> Table:
+    def cells(entry: Entry) -> dict[str, Cell]:
+        return {
+            f"{name}, " * (name != "label") + PROTOCOL_TITLES[protocol]: percent(
+                trained, None if protocol == "mean_per_class" else wilson(trained, scores.test_images)
+            )
+            for name, scores in entry.columns.items()
+            for protocol, (trained, _) in accuracies(scores).items()
+        }
+
+    return _side_by_side("Accuracy", entries, cells, "On the test images, with 95% intervals.")
+
+
+def write_comparison(entries: Sequence[Entry], headline: list[str], notices: list[str], path: Path) -> None:
+    def movements(entry: Entry) -> dict[str, Cell]:
+        profiles = entry.diagnosis.invariance if entry.diagnosis else {}
+        return {op: Cell(f"{profile.movement:.2f}", bar=min(1.0, profile.movement)) for op, profile in profiles.items()}
+
+    def measures(entry: Entry) -> dict[str, Cell]:
+        values = {title: getattr(entry.diagnosis, name, None) for name, (title, _) in MEASURES.items()}
+        return {title: Cell(f"{value:.3g}") for title, value in values.items() if value is not None}
+
+    def differing_settings(entry: Entry) -> dict[str, Cell]:
+        return {
+            name: Cell(value)
+            for name, value in entry.settings.items()
+            if any(other.settings.get(name) != value for other in entries)
+        }
+
+    subjects = dict.fromkeys(name for entry in entries for name in entry.evaluations)
+    tables = [
+        score_table(entries),
+        _side_by_side("Settings that differ", entries, differing_settings),
+        _side_by_side("Movement under", entries, movements, "0: the op is ignored. 1: as far off as another image."),
+        _side_by_side("Measure", entries, measures, "Alignment and concentration are under each run's own policy."),
+        *(_side_by_side(f"On {subject}", entries, _evaluated_on(subject)) for subject in subjects),
+    ]
+    page = Page(f"{len(entries)} runs compared", ", ".join(e.name for e in entries), headline, Figures(), notices, {})
+    write_html(
+        "comparison.html",
+        path,
+        page=page,
+        tables=[table for table in tables if table.rows],
+        runs=[(entry, charts.loss_chart(entry.history)) for entry in entries],
+    )
+
+
+def _evaluated_on(subject: str) -> Callable[[Entry], dict[str, Cell]]:
+    def cells(entry: Entry) -> dict[str, Cell]:
+        tables = evaluation_tables(entry.evaluations.get(subject, Evaluation(columns={})))
+        return {f"{table.header[0]}: {name}": row[0] for table in tables for name, row in table.rows.items()}
+
+    return cells
+
+
+def _side_by_side(
+    title: str, entries: Sequence[Entry], cells: Callable[[Entry], dict[str, Cell]], note: str = ""
+) -> Table:
+    columns = [cells(entry) for entry in entries]
+    rows = {name: [column.get(name, Cell("")) for column in columns] for column in columns for name in column}
+    return Table([title, *(entry.name for entry in entries)], rows, note)

@@ -1,0 +1,63 @@
+"""Concentration: the largest part of each class in which all pairs lie within delta."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.errors import InputError
+from augwise.theory.cliques import largest_clique
+
+
+@dataclass(frozen=True)
+class MainPart:
+    members: np.ndarray  # indices of images
+    sigma: float  # their share of the class
+    exact: bool  # if not, a larger part may exist, and sigma is a lower bound
+
+
+@dataclass(frozen=True)
+class Concentration:
+    delta: float
+    classes: dict[Any, MainPart]  # by label
+
+    @property
+    def sigma(self) -> float:
+        return min(part.sigma for part in self.classes.values())
+
+    @property
+    def exact(self) -> bool:
+        """The others can only be larger than found, so it is enough that a smallest is exact."""
+        return any(part.exact and part.sigma == self.sigma for part in self.classes.values())
+
+
+def concentration(distances: Tensor, labels: Tensor, delta: float) -> float:
+    """Sigma at `delta`, from distances [N,N] and labels [N]. `concentration_curve` also says whether it is exact."""
+    return concentration_curve(distances, labels, [delta])[0].sigma
+
+
+def concentration_curve(distances: Tensor, labels: Tensor, deltas: Iterable[float]) -> list[Concentration]:
+    """Each class's main part at each delta, from the smallest delta up. Only distances within a class are read."""
+    matrix, names = _as_array(distances), _as_array(labels)
+    if names.ndim != 1 or matrix.shape != (len(names),) * 2 or not len(names):
+        raise InputError(f"Got distances {list(matrix.shape)} and labels {list(names.shape)}. Pass [N,N] and [N].")
+    curve = [Concentration(delta, {}) for delta in sorted(map(float, deltas))]
+    if np.isnan(matrix).any() or not all(point.delta >= 0 for point in curve):
+        raise InputError("A distance is not a number, or delta is not. Pass distances, and deltas from 0 up.")
+    for label in np.unique(names).tolist():
+        members, clique = np.flatnonzero(names == label), None
+        within = matrix[np.ix_(members, members)]
+        within = np.maximum(within, within.T)
+        for point in curve:  # a clique stays one as delta grows
+            clique, exact = largest_clique(within <= point.delta, clique)
+            point.classes[label] = MainPart(members[clique], len(clique) / len(members), exact)
+    return curve
+
+
+def _as_array(values: Any) -> np.ndarray:
+    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
