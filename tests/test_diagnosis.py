@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import QUICK, cli, cli_json, noise_images, read, refusal, save_image, write_classes
+from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 import augwise
 from augwise.data.imageset import Labels
@@ -17,10 +18,8 @@ def mean_colour(views):
     return views.mean(dim=(2, 3))
 
 
-def gray_pixels(views):
-    return (
-        torch.nn.functional.adaptive_avg_pool2d(views, 4).mul(torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1)
-    )
+def gray_edges(views):
+    return rgb_to_grayscale(views).diff(dim=3)
 
 
 def topics(result):
@@ -40,7 +39,7 @@ def test_recovery_is_the_explained_share_of_variance():
 
 
 def test_a_callable_that_is_blind_by_construction_is_found_out(folder):
-    blind_to_turns, blind_to_colour = (augwise.diagnose(f, folder, quiet=True) for f in (mean_colour, gray_pixels))
+    blind_to_turns, blind_to_colour = (augwise.diagnose(f, folder, quiet=True) for f in (mean_colour, gray_edges))
     assert blind_to_turns.invariance["rotate"].movement < 1e-3 < 0.3 < blind_to_turns.invariance["gray"].movement
     assert "ignores orientation" in topics(blind_to_turns) and "ignores colour" not in topics(blind_to_turns)
     finding = topics(blind_to_colour)["ignores colour"]

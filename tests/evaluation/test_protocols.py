@@ -30,7 +30,7 @@ from augwise.training.machine import Machine
 
 @pytest.fixture(scope="module")
 def task():
-    x, y = make_classification(900, 20, n_informative=8, n_classes=8, weights=[0.4], random_state=0)
+    x, y = make_classification(900, 20, n_informative=8, n_classes=8, weights=[0.3] + [0.1] * 6, random_state=0)
     split = ProbeSplit(np.arange(600), np.arange(600, 900), np.arange(500), np.arange(500, 600))
     return Task(torch.from_numpy(x).float(), Labels(tuple("abcdefgh"), y), split)
 

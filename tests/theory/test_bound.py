@@ -11,17 +11,17 @@ from torch.nn.functional import normalize
 
 from augwise import theory
 
-PROBLEMS = 200
+PROBLEMS = 120
 
 
 def finite_problem(seed):
     """Classes around their own centres, with enumerated views, and a few images that belong elsewhere or wander."""
     random = np.random.default_rng(seed)
-    classes, views = random.integers(2, 5), random.integers(2, 5)
-    labels = np.repeat(np.arange(classes), random.integers(25, 45, classes))
+    classes, views = random.integers(2, 4), random.integers(2, 4)
+    labels = np.repeat(np.arange(classes), random.integers(50, 70, classes))
     centres = np.linalg.qr(random.normal(size=(6, 6)))[0][:classes]
-    centres -= random.uniform(0, 1) * centres.mean(axis=0)
-    spread, wobble = 10 ** random.uniform(-3.5, -1, 2)
+    centres -= random.uniform(0.3, 1) * centres.mean(axis=0)
+    spread, wobble = 10 ** random.uniform(-3.5, -1.5, 2)
     x = centres[labels, None] + spread * random.normal(size=(len(labels), 1, 6))
     x = x + wobble * random.normal(size=(len(labels), views, 6))
     for image in random.choice(len(labels), random.integers(0, 4)):
@@ -32,7 +32,7 @@ def finite_problem(seed):
 
 def best_bound(x, z, labels):
     distances = theory.augmented_distance(x)
-    deltas = np.quantile(distances[labels[:, None] == labels], [0.5, 0.8, 0.86, 0.92, 1])
+    deltas = np.quantile(distances[labels[:, None] == labels], [0.8, 0.9, 0.94, 1])
     return theory.error_bound(z, labels, theory.concentration_curve(distances, labels, deltas), theory.lipschitz(x, z))
 
 

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 
 from augwise.diagnosis.results import Invariance
 from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.linear import principal_axes
 from augwise.progress import Advance
 from augwise.views.ops import OPS
 from augwise.views.plan import Plan
@@ -49,7 +50,7 @@ def movement(before: Tensor, after: Tensor) -> float:
 
 
 def recovery(features: Tensor, targets: Tensor) -> float:
-    """From [image, view, ...] each. Ridge regression is tuned on some images, and scored on a third that it never saw."""
+    """From [image, view, ...] each. Ridge regression, scored on a third of the images that it never saw."""
     scored = torch.arange(len(features)) % 3 == 0
     x, y, queries, truth = (
         part[rows].flatten(0, 1).double() for rows in (~scored, scored) for part in (features, targets)
@@ -61,8 +62,8 @@ def recovery(features: Tensor, targets: Tensor) -> float:
     x, queries = x - x_mean, queries - x_mean
     y, truth = (((part - y_mean) / y_std)[:, varying] for part in (y, truth))
 
-    variances, basis = torch.linalg.eigh(x.T @ x)
-    variances, projected = variances.clamp(min=0), x @ basis
+    variances, basis = principal_axes(x)
+    projected = x @ basis
     correlations = projected.T @ y
 
     def weights(ridge: float) -> tuple[float, Tensor]:

@@ -76,7 +76,7 @@ def elastic(views: Tensor, distance: float, random: Generator) -> Tensor:
 
 
 def pixelate(views: Tensor, share: float, random: Generator) -> Tensor:
-    coarse = interpolate(views, max(1, round(share * views.shape[2])), mode="area")
+    coarse = interpolate(views, max(1, round(share * views.shape[2])), mode="bilinear", antialias=True)
     return interpolate(coarse, views.shape[2:], mode="nearest-exact")
 
 

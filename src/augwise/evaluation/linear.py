@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 # Of the mean cross-entropy plus penalty / 2 * |weight|^2: scikit-learn's C is 1 / (penalty * images).
 PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
@@ -25,6 +26,16 @@ class LinearProbe:
         return self.logits(features).argmax(dim=1)
 
 
+def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """In float64: the sum of squares along each axis, and the axes [feature, axis], from the smaller Gram matrix."""
+    if len(rows) >= rows.shape[1]:
+        energies, axes = torch.linalg.eigh((rows.T @ rows).double())
+        return energies.clamp(min=0), axes
+    energies, mixtures = torch.linalg.eigh(rows.double() @ rows.double().T)
+    spanning = energies >= 1e-12 * energies[-1]
+    return energies[spanning], normalize(rows.double().T @ mixtures[:, spanning], dim=0)
+
+
 class LogisticProblem:
     """The features are decorrelated once. Solving in that basis takes far fewer steps to the same optimum."""
 
@@ -32,12 +43,8 @@ class LogisticProblem:
         std, self._mean = torch.std_mean(features, dim=0, correction=0)
         self._std = torch.where(std > 1e-6, std, 1)
         standard = (features - self._mean) / self._std
-        if len(standard) < standard.shape[1]:  # the optimum lies in the span of the images
-            _, singular, rows = torch.linalg.svd(standard.double(), full_matrices=False)
-            variances, basis = singular.square() / len(features), rows.T
-        else:
-            variances, basis = torch.linalg.eigh((standard.T @ standard).double() / len(features))
-        self._variances, self._basis = variances.clamp(min=0).float()[:, None], basis.float()
+        energies, basis = principal_axes(standard)  # the optimum lies in their span
+        self._variances, self._basis = (energies / len(features)).float()[:, None], basis.float()
         self._features, self._labels = standard @ self._basis, labels
 
     def solve(self, penalty: float) -> LinearProbe:

@@ -40,8 +40,8 @@ def ranking_sentences(entries: Sequence[Entry]) -> list[str]:
         )
         margin = "more than" if change(best, second, images) else "within"
         sentences.append(
-            f"{'' if column == 'label' else f'For {column}, '}{ranked[0].name} leads with {best:.1%} by nearest neighbours, "
-            f"{100 * (best - second):.1f} points ahead of {ranked[1].name}: {margin} sampling noise."
+            f"{'' if column == 'label' else f'For {column}, '}{ranked[0].name} leads with {best:.1%} "
+            f"by nearest neighbours, {100 * (best - second):.1f} points ahead of {ranked[1].name}: {margin} sampling noise."
         )
     return sentences
 

@@ -60,9 +60,9 @@ def _invariance_table(diagnosis: Diagnosis) -> Table:
     return Table(
         ["Op", "Moves embedding", "Moves pixels", "Recovered"],
         rows,
-        "A movement of 0 means that the op is ignored; at 1 the result is as far off as a different image. Recovered is "
-        "the R² of a linear probe for the op's parameter. No encoder can recover what the data hides: a flip, say, "
-        "where mirrored images are just as common.",
+        "A movement of 0 means that the op is ignored; at 1 the result is as far off as a different image. "
+        "Recovered is the R² of a linear probe for the op's parameter. No encoder can recover what the data hides: "
+        "a flip, say, where mirrored images are just as common.",
     )
 
 

@@ -14,6 +14,9 @@ from augwise.errors import InputError
 from augwise.theory.measures import class_centres, class_codes, diameters, divergence
 from augwise.theory.parts import Concentration
 
+# The condition is strict, and rounding must not let two equal centres meet it.
+_ROUNDING = 1e-5
+
 
 class Bound(BaseModel):
     """The condition is `divergence < threshold`, with threshold = 1 - rho - sqrt(2 rho) - shrinkage / 2."""
@@ -21,8 +24,8 @@ class Bound(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     condition_holds: bool
-    error_bound: float | None  # (1 - sigma) + r_epsilon; None if the condition fails
-    blame: str | None  # if it fails: a key of `terms`, "shrinkage" or "divergence"
+    error_bound: float | None = None  # (1 - sigma) + r_epsilon; None if the condition fails
+    blame: str | None = None  # if it fails: a key of `terms`, "shrinkage" or "divergence"
     measured_error: float
     sigma: float
     delta: float
@@ -65,7 +68,7 @@ def error_bound(
     terms = dict(zip(terms, np.broadcast_arrays(*terms.values()), strict=True))  # each [delta, epsilon]
     rho = np.sum(list(terms.values()), axis=0)
     thresholds = 1 - rho - np.sqrt(2 * rho) - shrinkage / 2
-    holds, bounds = overlap < thresholds, 1 - sigmas + shares
+    holds, bounds = overlap + _ROUNDING < thresholds, 1 - sigmas + shares
 
     if holds.any():
         ranking = np.where(holds & (bounds == bounds[holds].min()), rho, np.inf)
