@@ -75,7 +75,7 @@ def error_bound(
     else:
         distance = np.abs(deltas - (deltas if explain_at is None else explain_at))
         ranking = np.where(distance == distance.min(), rho, np.inf)
-    at = row, column = np.unravel_index(ranking.argmin(), rho.shape)
+    at = row, column = divmod(int(ranking.argmin()), len(epsilons))
     chosen = {name: float(values[at]) for name, values in terms.items()}
     return Bound(
         condition_holds=bool(holds[at]),

@@ -24,7 +24,7 @@ def compare(
 ) -> CompareResult:
     """Put finished runs side by side on one page. It reads only their folders."""
     path, progress = output_path(out, "--out", ".html"), Progress(quiet)
-    given = [] if isinstance(runs, str | os.PathLike) else list(dict.fromkeys(map(os.fspath, runs)))
+    given = [] if isinstance(runs, str | os.PathLike) else list(dict.fromkeys(os.fspath(run) for run in runs))
     if len(given) < 2:
         raise InputError("There is nothing to compare. Give two or more different run folders.")
     reports = {name: _finished(RunFolder(name)) for name in given}
