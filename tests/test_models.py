@@ -6,7 +6,7 @@ from support import QUICK, new_encoder, noise_images
 
 import augwise
 from augwise.models.encoder import save_encoder
-from augwise.models.tiny import Whitening
+from augwise.models.tiny import Decorrelation, Whitening
 
 BACKBONES = ["tiny", "resnet10t", "test_efficientnet", "test_convnext", "test_vit"]
 
@@ -59,3 +59,11 @@ def test_the_whitening_stem_decorrelates_patches():
 def test_an_encoder_explains_the_input_it_wants():
     with pytest.raises(augwise.InputError, match=r"floats from 0 to 1, shaped \[N,3,H,W\]"):
         new_encoder()(torch.zeros(2, 16, 16, 3, dtype=torch.uint8))
+
+
+def test_decorrelation_evens_out_the_components_and_only_in_evaluation_mode():
+    features, layer = torch.randn(2000, 6) @ torch.randn(6, 6) * 3, Decorrelation(6)
+    layer.fit(features)
+    assert layer(features) is features
+    before, after = (torch.linalg.eigvalsh(x.T @ x / 2000) for x in (features, layer.eval()(features)))
+    torch.testing.assert_close(after, before / (before + 0.1), atol=1e-3, rtol=0)

@@ -11,11 +11,11 @@ from torch.optim.swa_utils import update_bn
 
 from augwise.data.imageset import ImageSet
 from augwise.models.encoder import Encoder, EncoderSpec
-from augwise.models.tiny import Tiny
+from augwise.models.tiny import Decorrelation, Tiny
 from augwise.views.draw import shuffled
 from augwise.views.render import CPU, render_clean
 
-_MOST_IMAGES, _IMAGES_PER_BATCH = 1024, 64
+_MOST_IMAGES, _MOST_DECORRELATED, _IMAGES_PER_BATCH = 1024, 4096, 64
 # Pixel statistics need few images, and these are held at once.
 _MOST_PIXELS = 1024 * 32 * 32
 
@@ -40,6 +40,25 @@ def measure_batch_norm(encoder: Encoder, images: ImageSet, device: torch.device 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # for backbones with dropout
         update_bn((batch for batch in batches if len(batch) > 1), encoder.to(device), device)
+
+
+@torch.no_grad()
+def measure_statistics(encoder: Encoder, images: ImageSet, device: torch.device = CPU) -> None:
+    """All that an encoder takes from the images once its weights are final. It is left in evaluation mode."""
+    measure_batch_norm(encoder.eval(), images, device)
+    if layers := reset_decorrelation(encoder):
+        batches = _clean_batches(images, encoder.spec.size, _MOST_DECORRELATED, encoder.spec.crop_fraction)
+        features = torch.cat([encoder(batch.to(device)) for batch in batches])
+        for layer, part in zip(layers, features.chunk(len(layers), dim=1), strict=True):
+            layer.fit(part)
+
+
+def reset_decorrelation(encoder: Encoder) -> list[Decorrelation]:
+    """Returns those layers, one for each space."""
+    layers = [layer for layer in encoder.modules() if isinstance(layer, Decorrelation)]
+    for layer in layers:
+        layer.reset()
+    return layers
 
 
 def _clean_sample(images: ImageSet, size: int) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, unfold
 
 _PATCH, _FILTERS, _FEATURES = 4, 16, 512
-_WHITENING_FLOOR = 3e-3
+# Components with less variance than these are not amplified further.
+_WHITENING_FLOOR, _DECORRELATION_FLOOR = 3e-3, 0.1
 _MOST_PATCHES = 100_000
 
 
@@ -56,6 +57,31 @@ class _MeanOverPositions(nn.Module):
         return features.mean(dim=(2, 3))
 
 
+class Decorrelation(nn.Module):
+    """A fixed last layer that evens out the features' principal components, without losing any.
+
+    A few broad components would otherwise decide every cosine. Like BatchNorm's running statistics,
+    it is measured on images, and used in evaluation mode only.
+    """
+
+    matrix: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("matrix", torch.eye(features))
+
+    def reset(self) -> None:
+        nn.init.eye_(self.matrix)
+
+    def fit(self, features: Tensor) -> None:
+        """From standardised features [N,D]."""
+        variances, directions = torch.linalg.eigh((features.T @ features).cpu().double() / len(features))
+        self.matrix.copy_(directions / (variances + _DECORRELATION_FLOOR).sqrt() @ directions.T)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features if self.training else features @ self.matrix
+
+
 class Tiny(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -67,6 +93,7 @@ class Tiny(nn.Module):
             _MeanOverPositions(),
             # Pooled ReLU outputs are all positive, and their common mean would dominate every cosine.
             nn.BatchNorm1d(_FEATURES, affine=False),
+            Decorrelation(_FEATURES),
         )
 
     def forward(self, images: Tensor) -> Tensor:

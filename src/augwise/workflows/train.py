@@ -10,7 +10,7 @@ from augwise.data.sources import Data, open_catalog
 from augwise.data.stylised import with_stylised_copies
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder, save_encoder
-from augwise.models.statistics import measure_batch_norm
+from augwise.models.statistics import measure_statistics
 from augwise.progress import Progress
 from augwise.storage.files import write_json
 from augwise.storage.run import RunFolder, is_run
@@ -119,7 +119,7 @@ def _carry_out(
         inherit_projector(trainer.method, options.init, progress)
 
     position = fit(trainer, run, options.checkpoint_seconds, progress)
-    measure_batch_norm(encoder, images, trainer.machine.device)
+    measure_statistics(encoder, images, trainer.machine.device)
     save_encoder(encoder, run.encoder)
     results = conclude(trainer, position, options.k, run, progress)
     return TrainResult(**dict(results), out=str(run.path), report=str(run.report))
