@@ -1,4 +1,4 @@
-"""What the benchmarks share: the machine's description, interleaved timing, and results saved as they come."""
+"""What the benchmarks share: a trainer, interleaved timing, and results saved as they come."""
 
 import json
 import platform
@@ -9,7 +9,12 @@ from pathlib import Path
 
 import torch
 
+from augwise.progress import Progress
 from augwise.training.machine import Machine
+from augwise.training.options import Options
+from augwise.training.recipe import choose_recipe, training_policy
+from augwise.training.trainer import Trainer
+from augwise.workflows.starting_point import starting_point
 
 
 def hardware():
@@ -17,6 +22,15 @@ def hardware():
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     processor = name[1] if name else platform.processor()
     return f"{processor} ({torch.backends.cpu.get_cpu_capability()}); {Machine.choose()}; torch {torch.__version__}"
+
+
+def build_trainer(catalog, **options):
+    """As `augwise.train` sets one up, without the run folder."""
+    options, machine, progress = Options(**options), Machine.choose(), Progress(quiet=True)
+    policy = training_policy(options, progress)
+    images, encoder = starting_point(catalog, options, policy, machine, progress)
+    recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
+    return Trainer(encoder, images, recipe, machine)
 
 
 def rate(work, seconds):

@@ -1,7 +1,7 @@
-"""LooC and ArCL against their baselines, three seeds each: python benchmarks/papers.py DATA_FOLDER OUT_FOLDER [STUDY...]
+"""LooC and ArCL against their baselines: python benchmarks/papers.py DATA_FOLDER OUT_FOLDER [STUDY...]
 
-DATA_FOLDER holds cifar10.npz, eurosat/ and flowers/. Finished runs are kept, so the benchmark can be stopped and
-started again, and several copies can share the work. Nothing here is timed: steps.py measures what a step costs.
+DATA_FOLDER holds cifar10.npz, eurosat/ and flowers/. Results are kept, so the benchmark can be stopped and started
+again, and several copies can share the work. Nothing here is timed: steps.py measures what a step costs.
 """
 
 import argparse
@@ -11,15 +11,20 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from common import remembered
+from common import build_trainer, remembered
 from filelock import FileLock, Timeout
 
-import augwise
-from augwise.evaluation.shift import DOMAINS
-
-SEEDS = (0, 1, 2)
-MOCO = {"method": "looc", "heads": "none"}  # one query, as in the LooC paper
-ROTATING = "standard+rotate"
+from augwise.data.sources import open_catalog
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.rotation import turns_told_right
+from augwise.evaluation.shift import DOMAINS, shift
+from augwise.evaluation.suite import Suite
+from augwise.models.encoder import save_encoder
+from augwise.models.statistics import measure_statistics
+from augwise.progress import Progress
+from augwise.storage.run import RunFolder
+from augwise.training.checkpoint import Position, save_checkpoint
+from augwise.workflows.starting_point import inherit_projector
 
 
 @dataclass
@@ -27,54 +32,70 @@ class Study:
     data: str
     common: dict
     variants: dict
-    protocols: tuple = ()
+    protocol: str = ""
+    seeds: int = 3
 
 
-COLOUR = {"MoCo": MOCO, "LooC color": {"method": "looc", "heads": "color"}}
+CIFAR, ROTATING = "cifar10.npz", "standard+rotate"
+MOCO, LOOC = {"method": "looc", "heads": "none"}, {"method": "looc"}  # MoCo with one query, as in the LooC paper
+ARCL, AAL = {"method": "arcl"}, {"method": "aal"}
+COLOUR = {"MoCo": MOCO, "LooC color": LOOC | {"heads": "color"}}
+
+
+def at_equal_time(epochs, **options):
+    """Four views cost about twice as much as two."""
+    return {"ArCL": ARCL | {"epochs": epochs} | options, "SimCLR, twice the epochs": {"epochs": 2 * epochs} | options}
+
+
 STUDIES = {
     "eurosat": Study("eurosat", {"epochs": 15}, COLOUR),
+    "shapes": Study("shapes", {"epochs": 12, "policy": ROTATING}, {"MoCo": MOCO, "LooC": LOOC}),
     "flowers": Study("flowers", {"epochs": 25}, COLOUR),
-    "shapes": Study(
-        "shapes",
-        {"epochs": 12, "policy": ROTATING},
-        {"MoCo": MOCO, "LooC color+rotate": {"method": "looc", "heads": "color,rotate"}},
-    ),
     "rotation": Study(
-        "cifar10.npz",
+        CIFAR,
         {"epochs": 4},
-        {
-            "MoCo": MOCO,
-            "MoCo + rotate": MOCO | {"policy": ROTATING},
-            "LooC rotate": {"method": "looc", "heads": "rotate"},
-        },
-        ("rotation",),
+        {"MoCo": MOCO, "MoCo + rotate": MOCO | {"policy": ROTATING}, "LooC rotate": LOOC | {"heads": "rotate"}},
+        "rotation",
     ),
-    "arcl": Study(
-        "cifar10.npz",
-        {"epochs": 2},
+    "arcl": Study(CIFAR, {"epochs": 2}, {"SimCLR": {}, "AAL": AAL, **at_equal_time(2)}, "shift"),
+    "longer": Study(CIFAR, {}, {**at_equal_time(8), "AAL": AAL | {"epochs": 8}}, seeds=1),
+    "warm": Study(
+        CIFAR, {"init": "longer/SimCLR, twice the epochs"}, {**at_equal_time(2), "AAL": AAL | {"epochs": 2}}, seeds=1
+    ),
+    "colder": Study(CIFAR, {"temperature": 0.1}, {**at_equal_time(2), "AAL": AAL | {"epochs": 2}}, seeds=1),
+    "hotter": Study(CIFAR, {"temperature": 0.5}, {**at_equal_time(2), "AAL": AAL | {"epochs": 2}}, seeds=1),
+    "preselect": Study(
+        CIFAR,
+        ARCL | {"epochs": 2},
         {
-            "SimCLR": {},
-            "ArCL m=4": {"method": "arcl"},
-            "AAL m=4": {"method": "aal"},
-            "SimCLR, twice the epochs": {"epochs": 4},
+            f"m={m}{', preselected' * early}": {"views": m, "preselect": early}
+            for m in (6, 8)
+            for early in (False, True)
         },
-        ("shift",),
+        seeds=1,
     ),
 }
 
 
-def measure(data, run, options, protocols):
-    result = augwise.train(data, run, resume=True, quiet=True, **options)
-    scores = {}
-    for name, column in result.columns.items():
-        prefix = f"{name} " * (len(result.columns) > 1)
-        scores |= {f"{prefix}kNN": column.knn, f"{prefix}linear": column.linear}
-    if protocols:
-        evaluation = augwise.evaluate(
-            run, data, protocol=protocols, sample=5000 if "shift" in protocols else None, quiet=True
-        )
-        scores |= {"rotation": evaluation.rotation} if evaluation.rotation else {}
-        scores |= {name: evaluation.shift[name].accuracy for name in DOMAINS if evaluation.shift}
+def measure(data, run, options, protocol):
+    """The steps of `augwise.train` and `augwise.evaluate`, without the untrained twin and the report."""
+    trainer, progress = build_trainer(open_catalog(data), **options), Progress(quiet=True)
+    inherit_projector(trainer.method, options.get("init"), progress)
+    for step in range(trainer.recipe.steps):
+        trainer.step(step)
+    save_checkpoint(run.checkpoint, trainer, Position(trainer.recipe.steps))
+    measure_statistics(encoder := trainer.method.encoder, trainer.images, trainer.machine.device)
+    save_encoder(encoder, run.encoder)
+
+    embedder = Embedder.of(encoder, trainer.images, trainer.machine, progress)
+    tasks, scores = Suite(encoder, embedder).tasks, {}
+    for column, task in tasks.items():
+        found = task.accuracies(["knn", "linear"], k=20)
+        scores |= {f"{column} " * (len(tasks) > 1) + name: found[name] for name in ("knn", "linear")}
+    if protocol == "rotation":
+        scores["rotation"] = turns_told_right(embedder).double().mean().item()
+    if protocol == "shift":
+        scores |= {name: found.accuracy for name, found in shift(embedder, tasks["label"], DOMAINS, 5000).items()}
     return scores
 
 
@@ -82,20 +103,23 @@ def run_study(name, study, data_folder, out):
     data = study.data if study.data == "shapes" else data_folder / study.data
     for variant, options in study.variants.items():
         seeds = []
-        for seed in SEEDS:
-            run = out / name / variant / str(seed)
-            run.parent.mkdir(parents=True, exist_ok=True)
-            chosen = study.common | options | {"seed": seed}
+        for seed in range(study.seeds):
+            run, chosen = RunFolder(out / name / variant / str(seed)), study.common | options | {"seed": seed}
             if "init" in chosen:
                 chosen["init"] = out / chosen["init"] / str(seed)
-            with suppress(Timeout), FileLock(run.with_suffix(".lock"), timeout=0):
-                seeds.append(remembered(run.with_suffix(".json"), partial(measure, data, run, chosen, study.protocols)))
-        if len(seeds) == len(SEEDS):
-            by_score = {key: [100 * scores[key] for scores in seeds] for key in seeds[0]}
-            cells = [
-                f"{key} {statistics.mean(all_):.1f} ± {statistics.stdev(all_):.1f}" for key, all_ in by_score.items()
-            ]
-            print(f"{name:<9}{variant:<30}", " | ".join(cells), flush=True)
+                if not RunFolder(chosen["init"]).encoder.exists():
+                    print(f"{name} starts from {chosen['init']}: run it again when that is finished.")
+                    return
+            run.path.mkdir(parents=True, exist_ok=True)
+            with suppress(Timeout), FileLock(run.path / ".lock", timeout=0):
+                seeds.append(remembered(run.path / "scores.json", partial(measure, data, run, chosen, study.protocol)))
+        if len(seeds) == study.seeds:
+            cells = [f"{key} {summary([100 * scores[key] for scores in seeds])}" for key in seeds[0]]
+            print(f"{name:<10}{variant:<26}", " | ".join(cells), flush=True)
+
+
+def summary(values):
+    return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
 
 
 def main():

@@ -24,23 +24,24 @@ class RotationScores(Estimate):
 
 
 def rotation(embedder: Embedder, twin: Embedder, sample: int | None) -> RotationScores:
-    fit, test = (part[: sample or _MOST_IMAGES] for part in _split(embedder.images))
-    correct, untrained = (_correct(subject, fit, test) for subject in (embedder, twin))
-    return RotationScores.of(correct, untrained=Estimate.of(untrained).accuracy, train_images=len(fit))
+    correct, untrained = (turns_told_right(subject, sample) for subject in (embedder, twin))
+    train_images = len(_split(embedder.images, sample)[0])
+    return RotationScores.of(correct, untrained=Estimate.of(untrained).accuracy, train_images=train_images)
 
 
-def _split(images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
+def _split(images: ImageSet, sample: int | None) -> tuple[np.ndarray, np.ndarray]:
     fit = shuffled(images.training_indices, "rotation")
     test = shuffled(images.indices("test") if len(images.indices("test")) else images.indices("val"), "rotation")
     if not len(test):
         test, fit = np.split(fit, [max(1, len(fit) // 5)])
     if not len(fit):
         raise InputError(f"{images.name} has too few images for the rotation probe. Give it two or more.")
-    return fit, test
+    return fit[: sample or _MOST_IMAGES], test[: sample or _MOST_IMAGES]
 
 
-def _correct(embedder: Embedder, fit: np.ndarray, test: np.ndarray) -> Tensor:
+def turns_told_right(embedder: Embedder, sample: int | None = None) -> Tensor:
     """[test image, turn]"""
+    fit, test = _split(embedder.images, sample)
     both = np.concatenate([fit, test])
     with embedder.progress.task("Rotating", 4 * len(both)) as advance:
         turned = [embedder.clean(both, advance, partial(torch.rot90, k=turns, dims=(2, 3))) for turns in range(4)]

@@ -45,7 +45,7 @@ def _local_search(conflicts: np.ndarray, order: np.ndarray) -> np.ndarray:
             inside[node] = True
             clashes += conflicts[node]
     best = np.flatnonzero(inside)
-    for move in range(_SEARCH_MOVES if count > EXACT_UP_TO else 0):
+    for move in range(min(_SEARCH_MOVES, 4 * (count - len(best))) if count > EXACT_UP_TO else 0):
         if not len(allowed := np.flatnonzero(~inside & (barred_until <= move))):
             continue
         node = allowed[(clashes[allowed] + random.random(len(allowed))).argmin()]
