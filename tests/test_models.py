@@ -66,4 +66,4 @@ def test_decorrelation_evens_out_the_components_and_only_in_evaluation_mode():
     layer.fit(features)
     assert layer(features) is features
     before, after = (torch.linalg.eigvalsh(x.T @ x / 2000) for x in (features, layer.eval()(features)))
-    torch.testing.assert_close(after, before / (before + 0.1), atol=1e-3, rtol=0)
+    torch.testing.assert_close(after, before / (before + 0.5), atol=1e-3, rtol=0)

@@ -10,8 +10,8 @@ from augwise.errors import listing
 # For each kind of information: the op that erases it, and the LooC head that keeps it.
 _KINDS = {"colour": ("gray", "color"), "orientation": ("rotate", "rotate")}
 # Movements, as shares of the distance between images. An op counts as ignored if it moves the embedding little, and
-# less than it moves the pixels.
-_IGNORED_BELOW, _NO_EFFECT_BELOW, _SENSITIVE_ABOVE = 0.4, 0.02, 0.75
+# not far more than it moves the pixels.
+_IGNORED_BELOW, _NO_EFFECT_BELOW, _SENSITIVE_ABOVE = 0.5, 0.02, 0.8
 _SMALLEST_GAIN, _NOTABLE_CONFUSION, _FEW_DIRECTIONS = 0.02, 0.15, 8
 
 BLAMES = {
@@ -43,9 +43,9 @@ def _collapse(diagnosis: Diagnosis) -> Iterator[Finding]:
 def _blind_spots(diagnosis: Diagnosis) -> Iterator[Finding]:
     for kind, (op, head) in _KINDS.items():
         profile = diagnosis.invariance.get(op)
-        if profile is None or profile.pixel_movement < _NO_EFFECT_BELOW:
+        if profile is None or profile.pixel_movement < _NO_EFFECT_BELOW or profile.movement > _SENSITIVE_ABOVE:
             continue
-        ignored = profile.movement < min(_IGNORED_BELOW, 1.5 * profile.pixel_movement)
+        ignored = profile.movement < min(_IGNORED_BELOW, 2 * profile.pixel_movement)
         moves = f"{op} moves an embedding {profile.movement:.0%} of the way to another image"
         cues = [cue for cue in diagnosis.cues if cue.kind == kind]
         cue = max(cues, key=lambda cue: cue.together - cue.encoder - cue.noise, default=None)

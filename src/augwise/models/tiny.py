@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, unfold
 
 _PATCH, _FILTERS, _FEATURES = 4, 16, 512
-# Components with less variance than these are not amplified further.
-_WHITENING_FLOOR, _DECORRELATION_FLOOR = 3e-3, 0.1
+# Components with less variance than these are not amplified further. At 0.1 the second gives about one more point
+# of kNN, but brings back much of what training taught the encoder to ignore.
+_WHITENING_FLOOR, _DECORRELATION_FLOOR = 3e-3, 0.5
 _MOST_PATCHES = 100_000
 
 
