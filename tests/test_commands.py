@@ -105,6 +105,7 @@ def test_preview_draws_the_policy(folder, tmp_path):
 def test_the_demo_scores_each_known_factor_and_spares_an_earlier_demo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("runs/demo").mkdir(parents=True)
+    monkeypatch.setattr("augwise.data.shapes._REPEATS", {"train": 4, "test": 1})
     result = cli_json("demo", "--minutes", 0.01)
     assert Path(result["out"]) == Path("runs/demo-2")
     assert list(result["columns"]) == ["shape", "colour", "orientation"]

@@ -70,7 +70,7 @@ def test_the_command_gives_the_contracts_keys_and_updates_the_runs_report(folder
         assert isinstance(result[key], float)
     assert result["bound"]["condition_holds"] is False and "error_bound" not in result["bound"]
     assert result["alignment"] < result["worst_alignment"] and result["sigma"] >= result["sigma_unaugmented"]
-    assert "does not apply" in cli("diagnose", run, folder, "--policy", "flip").stdout
+    assert "gives no bound" in cli("diagnose", run, folder, "--policy", "flip").stdout
     page = (run / "report.html").read_text()
     assert "30 of 48 training images, each with 7 views" in page and "under flip" in page and "with 3 views" not in page
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
-_SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_LINES, _SECONDS_OF_PATIENCE = 10.0, 3.0
 
 
 class Advance(Protocol):
@@ -45,6 +46,16 @@ class Progress:
         width = max(map(len, rows))
         for name, value in rows.items():
             self._console.print(Text.assemble((f"  {name:<{width}}  ", "dim"), value), soft_wrap=True)
+
+    @contextmanager
+    def if_slow(self, text: str) -> Iterator[None]:
+        """Explain a wait, should there be one."""
+        timer = threading.Timer(_SECONDS_OF_PATIENCE, self.say, [text])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     @contextmanager
     def task(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:

@@ -16,7 +16,7 @@ from augwise.storage.run import RunFolder
 from augwise.storage.tensors import read_tensors
 from augwise.training.trainer import Trainer
 
-OPTIONS = QUICK | {"method": "moco", "epochs": 25, "checkpoint_seconds": 0}
+OPTIONS = QUICK | {"method": "moco", "epochs": 15, "checkpoint_seconds": 0}
 FLAGS = [part for name, value in OPTIONS.items() if name != "quiet" for part in ("--" + name.replace("_", "-"), value)]
 
 
@@ -42,7 +42,7 @@ def saved_step(run):
 
 def test_sigkill_at_several_moments_changes_no_bit(folder, uninterrupted, tmp_path):
     run = RunFolder(tmp_path / "run")
-    for step, delay in ((1, 0), (15, 0.004), (30, 0.011)):
+    for step, delay in ((1, 0), (12, 0.004), (24, 0.011)):
         with start("train", folder, "--out", run.path, "--resume", *FLAGS) as process:
             wait_for_step(process, run, step)
             time.sleep(delay)

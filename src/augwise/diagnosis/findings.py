@@ -35,7 +35,7 @@ def _collapse(diagnosis: Diagnosis) -> Iterator[Finding]:
         yield Finding(
             topic="collapse",
             text=f"The embeddings use only about {rank:.0f} of {diagnosis.features} directions.",
-            remedy="Train for longer, with a lower --lr, or with --method simclr.",
+            remedy="Train for longer, with a lower `--lr`, or with `--method simclr`.",
             figure="measures",
         )
 
@@ -49,14 +49,14 @@ def _blind_spots(diagnosis: Diagnosis) -> Iterator[Finding]:
         moves = f"{op} moves an embedding {profile.movement:.0%} of the way to another image"
         cues = [cue for cue in diagnosis.cues if cue.kind == kind]
         cue = max(cues, key=lambda cue: cue.together - cue.encoder - cue.noise, default=None)
-        remedy = f"--method looc --heads {head}, or a --policy without {op}"
+        remedy = f"`--method looc --heads {head}`, or a `--policy` without {op}"
         if cue is not None and cue.together - cue.encoder > max(_SMALLEST_GAIN, cue.noise):
             text = (
                 f"This encoder {'ignores' if ignored else 'misses some'} {kind}, and {kind} separates "
                 f"{_classes_of(cue)}: {moves}, and adding simple {kind} statistics lifts a linear probe from "
                 f"{cue.encoder:.0%} to {cue.together:.0%}."
             )
-            remedy = f"Try {remedy}." if ignored else f"Try --method looc --heads {head}, or train for longer."
+            remedy = f"Try {remedy}." if ignored else f"Try `--method looc --heads {head}`, or train for longer."
             yield Finding(topic=f"{'ignores' if ignored else 'misses'} {kind}", text=text, remedy=remedy, figure="cues")
         elif ignored:
             harmless = f" Simple {kind} statistics add nothing clear for your labels." if cue else ""
@@ -81,7 +81,7 @@ def _confusion(diagnosis: Diagnosis) -> Iterator[Finding]:
                 f"{' and '.join(pair.classes)} lie close together: {pair.confusion:.0%} of their images are nearer "
                 "to the other's centre."
             ),
-            remedy="Check their labels. If they differ in fine detail, try a larger --size or a milder crop.",
+            remedy="Check their labels. If they differ in fine detail, try a larger `--size` or a milder crop.",
             figure="closest",
         )
 
@@ -92,7 +92,7 @@ def _sensitivity(diagnosis: Diagnosis) -> Iterator[Finding]:
         yield Finding(
             topic="sensitive",
             text=f"Under {listing(strong, 10)} an image looks to the encoder much like a different image.",
-            remedy="Where such a change should not matter in your data, train with that op in the --policy.",
+            remedy="Where such a change should not matter in your data, train with that op in the `--policy`.",
             figure="invariance",
         )
 
@@ -107,7 +107,5 @@ def _bound(diagnosis: Diagnosis) -> Iterator[Finding]:
         text = (
             f"{measured}. Theorem 1 gives no bound, as is usual on real images. Most to blame is {BLAMES[bound.blame]}."
         )
-        remedy = (
-            "Compare encoders by the measured error; a richer --policy raises sigma, and longer training aligns views."
-        )
+        remedy = "Compare encoders by the measured error."
     yield Finding(topic="bound", text=text, remedy=remedy, figure="bound")

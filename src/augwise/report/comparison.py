@@ -34,14 +34,11 @@ def ranking_sentences(entries: Sequence[Entry]) -> list[str]:
     sentences = []
     for column in entries[0].columns:
         ranked = sorted(entries, key=lambda entry: -(entry.columns[column].knn or 0))
-        (best, second), images = (
-            (entry.columns[column].knn or 0 for entry in ranked[:2]),
-            ranked[0].columns[column].test_images,
-        )
-        margin = "more than" if change(best, second, images) else "within"
+        best, second = (entry.columns[column].knn or 0 for entry in ranked[:2])
+        margin = "more than" if change(best, second, ranked[0].columns[column].test_images) else "within"
         sentences.append(
-            f"{'' if column == 'label' else f'For {column}, '}{ranked[0].name} leads with {best:.1%} "
-            f"by nearest neighbours, {100 * (best - second):.1f} points ahead of {ranked[1].name}: {margin} sampling noise."
+            f"{'' if column == 'label' else f'For {column}, '}{ranked[0].name} leads with {best:.1%} by nearest "
+            f"neighbours, {100 * (best - second):.1f} points ahead of {ranked[1].name}: {margin} sampling noise."
         )
     return sentences
 

@@ -108,14 +108,14 @@ def _bound_table(diagnosis: Diagnosis) -> Table:
     values = {f"{name}: {formula}": bound.terms[name] for name, formula in terms.items()} | {
         "rho: their sum": bound.rho,
         "shrinkage: 1 - shortest centre²": bound.shrinkage,
-        "threshold: 1 - rho - √(2 rho) - shrinkage / 2": bound.threshold,
+        "threshold: 1 - rho - √(2 rho) - shrinkage/2": bound.threshold,
         "divergence: must be below it": bound.divergence,
     }
     rows = {
         title: [Cell(f"{value:.3g}", tone="loss" if title.startswith(f"{bound.blame}:") else "")]
         for title, value in values.items()
     }
-    rows["error bound"] = [percent(bound.error_bound) if bound.condition_holds else Cell("does not apply")]
+    rows["error bound"] = [percent(bound.error_bound) if bound.condition_holds else Cell("none")]
     rows["measured error"] = [percent(bound.measured_error)]
     return Table(
         ["Theorem 1", "Value"],

@@ -19,6 +19,7 @@ from augwise.training.machine import Machine
 from augwise.training.options import Options
 from augwise.training.recipe import method_settings
 from augwise.views.policy import Policy, stored_side, stylised_source
+from augwise.views.render import render_clean
 
 _TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE = 32, 64, 8
 
@@ -41,6 +42,9 @@ def starting_point(
         raise InputError(
             f"{images.name} has fewer than two images to train on, and training compares images. Add more of them."
         )
+
+    with progress.if_slow("Compiling the code that makes views. This is needed only once."):
+        render_clean(images.batch(images.training_indices[:1]), _SMALLEST_SIZE)
 
     fields = {"backbone": backbone, "size": size, "stored_side": side, "crop_fraction": 1.0, "seed": options.seed}
     if pretrained:
