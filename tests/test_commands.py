@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
-from support import DEVICES, QUICK, QUICK_FLAGS, cli, cli_json, noise_images, refusal, save_image
+from support import DEVICES, QUICK, QUICK_FLAGS, cli, cli_json, new_encoder, noise_images, refusal, save_image
 
 import augwise
 from augwise.cli.commands import app
@@ -110,3 +111,32 @@ def test_the_demo_scores_each_known_factor_and_spares_an_earlier_demo(tmp_path, 
     assert Path(result["out"]) == Path("runs/demo-2")
     assert list(result["columns"]) == ["shape", "colour", "orientation"]
     assert "generated" in Path(result["report"]).read_text()
+
+
+def test_an_encoders_range_is_kept_and_other_units_get_a_notice(tmp_path):
+    def embedded(model, images):
+        result = augwise.embed(model, images, tmp_path / "e.npz", quiet=True)
+        return np.load(tmp_path / "e.npz")["embeddings"], " ".join(result.notices)
+
+    deep = new_encoder(value_range={"low": (0, 0, 0), "high": (4000, 4000, 4000)})
+    images = noise_images(4, 16, 16, 3, np.uint16) // 32
+    (tmp_path / "data").mkdir()
+    for name, image in {"a": images[1, ..., 0], "b": images[0]}.items():
+        tifffile.imwrite(tmp_path / "data" / f"{name}.tif", image)
+    expected = deep(torch.from_numpy(images[:1] / 4000).permute(0, 3, 1, 2)).detach()
+    found, notices = embedded(deep, tmp_path / "data")
+    np.testing.assert_allclose(found[1:], expected, atol=1e-4)
+    assert notices == ""
+    assert "expects 0 to 4000" in embedded(deep, images / 4000)[1]
+    assert "in one call" in embedded(new_encoder(), images)[1]
+
+
+def test_a_runs_report_knows_its_data_by_content_and_is_never_replaced(tmp_path):
+    own, other = noise_images(32), noise_images(32, seed=1)
+    augwise.train(own, tmp_path, **QUICK)
+    np.save(tmp_path / "own.npy", own)
+    augwise.diagnose(tmp_path, tmp_path / "own.npy", views=3, quiet=True)
+    augwise.diagnose(tmp_path, other, views=2, report=tmp_path / "report.html", quiet=True)
+    stored = json.loads((tmp_path / "results.json").read_text())["diagnoses"]
+    assert [(name[:8], found["sample"]["views"]) for name, found in stored.items()] == [("", 3), ("an array", 2)]
+    assert "Training curves" in (tmp_path / "report.html").read_text()

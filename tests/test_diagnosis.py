@@ -100,11 +100,12 @@ def some_not_finite(views):
     [
         (lambda views: torch.ones(len(views), 4), "sigma", "alignment", "same embedding"),
         (lambda views: np.full((len(views), 4), np.nan), "sigma", "bound", "not finite"),
+        (lambda views: torch.randn(len(views), 4), "divergence", "bound", "Equal views"),
         (some_not_finite, "bound", None, "Left out, because their embeddings are not finite"),
     ],
 )
 def test_bad_features_get_what_can_be_computed_and_a_sentence(folder, tmp_path, model, present, absent, sentence):
-    result = augwise.diagnose(model, folder, report=tmp_path / "a.html", quiet=True).to_dict()
+    result = augwise.diagnose(model, folder, policy="flip", report=tmp_path / "a.html", quiet=True).to_dict()
     json.dumps(result, allow_nan=False)
     assert present in result and absent not in result and sentence in (tmp_path / "a.html").read_text()
 
@@ -141,3 +142,10 @@ def test_compare_ranks_runs_only_on_the_same_data(folder, trained, tmp_path):
     assert "two or more" in refusal("compare", trained.out)
     assert "holds no run" in refusal("compare", trained.out, folder)
     assert "would be lost" in refusal("compare", trained.out, other.out, "--out", other.report)
+
+
+def test_classes_that_the_sample_leaves_out_are_counted(tmp_path):
+    np.savez(tmp_path / "a.npz", images=noise_images(120, 8, 8), labels=np.arange(120) % 6)
+    assert "3 of the 6 classes" in " ".join(
+        augwise.diagnose(mean_colour, tmp_path / "a.npz", sample=30, quiet=True).gaps
+    )

@@ -106,7 +106,9 @@ def test_the_measures_follow_their_definitions():
 
 
 def test_effective_rank_counts_equal_directions():
-    assert theory.effective_rank(torch.cat([torch.eye(9)[:4], -torch.eye(9)[:4]]) + 5) == pytest.approx(4, abs=1e-4)
+    assert theory.effective_rank(torch.cat([torch.eye(9)[:4], -torch.eye(9)[:4]]) + torch.eye(9)[8]) == pytest.approx(
+        4, abs=1e-4
+    )
     assert theory.effective_rank(torch.full((7, 3), 0.1)) == 0
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -89,12 +88,6 @@ class ImageSet:
     def digests(self) -> list[bytes]:
         """A hash of each image's stored pixels."""
         return [hashlib.sha256(self._store.image(index).data).digest() for index in range(len(self))]
-
-    def source_fingerprint(self) -> str:
-        """Of the files' names, shapes, splits and labels: the same at whatever resolution they are stored."""
-        labels = [self.columns[name].codes.tolist() for name in sorted(self.columns)]
-        described = json.dumps([self.ids, self.native_shapes.tolist(), self.splits.tolist(), labels])
-        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def fingerprint(self) -> str:
         """Changes with the pixels, their order, the splits or the labels; not with where the folder lies."""

@@ -19,6 +19,7 @@ from augwise.progress import Progress
 
 _IMAGES_PER_JOB = 32
 _MOST_THREADS = 16
+_LEAST_RANGE_USED = 0.02
 
 
 def load_images(
@@ -50,11 +51,16 @@ def load_images(
     held_out = hold_out_if_needed(ids, splits, next(iter(columns.values()), None))
 
     deep = [index for index, image in enumerate(images) if image.dtype != np.uint8]
-    converted = decoded[kept[0]].pixels.shape[2] != images[0].shape[2]
-    if deep and (value_range is None or converted):  # an encoder's range says nothing of other bands
+    if deep:
         for_training = [index for index in deep if splits[index] in ("train", "unlabeled")]
-        value_range = measure_range([images[index] for index in for_training or deep])
-    value_range = value_range if deep else None
+        measured = measure_range([images[index] for index in for_training or deep])
+        if channels and common_channels([decoded[index].pixels for index in kept]) != channels:
+            value_range = None  # an encoder's range says nothing of other bands
+        if channels:
+            _check_range(measured, value_range, catalog.name, progress)
+        value_range = value_range or measured
+    else:
+        value_range = None
     shapes = np.array([decoded[index].native_shape for index in kept])
     store = pack(images, value_range)
     return ImageSet(catalog.name, ids, splits, held_out, columns, shapes, value_range, skipped, store)
@@ -102,6 +108,24 @@ def _with_same_channels(
         else:
             reasons[index] = f"{image.pixels.shape[2]} channels, where the others have {found}"
     return arrays
+
+
+def _check_range(measured: PixelRange, expected: PixelRange | None, name: str, progress: Progress) -> None:
+    found = f"The values in {name} run from about {min(measured.low):.5g} to {max(measured.high):.5g}"
+    if expected is None:
+        progress.notice(
+            f"{found}, which becomes 0 to 1, as the encoder has no range for such images. Another folder would get "
+            "another range, so embed images in one call if you want to compare them."
+        )
+        return
+    low, high = np.array([expected.low, expected.high])
+    starts, ends = (np.array([measured.low, measured.high]) - low) / (high - low)
+    inside = ends.clip(0, 1) - starts.clip(0, 1)
+    if (inside < _LEAST_RANGE_USED).all() or (inside < (ends - starts) / 2).all():
+        progress.notice(
+            f"{found}, but the encoder expects {low.min():.5g} to {high.max():.5g}, so it sees them as nearly flat "
+            "or clipped. If they are in other units, convert them."
+        )
 
 
 def _report_skipped(skipped: list[Skipped], usable: int, name: str, strict: bool, progress: Progress) -> None:

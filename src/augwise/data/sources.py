@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import warnings
 from contextlib import suppress
@@ -13,14 +15,15 @@ import numpy as np
 
 from augwise.data import shapes
 from augwise.data.arrays import catalog_array_file, catalog_arrays
-from augwise.data.catalog import Catalog, UnreadableError
+from augwise.data.catalog import Catalog, Decoded, UnreadableError
 from augwise.data.folders import catalog_folder
 from augwise.data.imageset import evenly_spaced
 from augwise.errors import InputError, unknown
 
 Data = str | os.PathLike[str] | np.ndarray
 
-_SHAPES_SAMPLED, _UNKNOWN_SIDE = 32, 32
+ARRAY_NAME = "an array"
+_THUMBNAILS, _UNKNOWN_SIDE = 32, 32
 
 
 def open_catalog(data: Data, labels: str | None = None, target: str | None = None) -> Catalog:
@@ -46,20 +49,32 @@ def sample_catalog(catalog: Catalog, most: int) -> Catalog:
     return catalog.subset(evenly_spaced(np.arange(len(catalog.ids)), most).tolist())
 
 
-def typical_side(catalog: Catalog) -> int:
-    """The median short side of a few of the images."""
-    sample, sides = sample_catalog(catalog, _SHAPES_SAMPLED), []
+def source_fingerprint(catalog: Catalog) -> str:
+    """Of the names, splits and labels, and a few thumbnails: quick, and the same however the images get stored."""
+    digest = hashlib.sha256(json.dumps([catalog.ids, catalog.splits, catalog.columns], sort_keys=True).encode())
+    for image in _thumbnails(catalog):
+        digest.update(image.pixels.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _thumbnails(catalog: Catalog) -> list[Decoded]:
+    sample, images = sample_catalog(catalog, _THUMBNAILS), []
     for index in range(len(sample.ids)):
         with suppress(UnreadableError), warnings.catch_warnings(action="ignore"):
-            sides.append(min(sample.decode(index, 8).native_shape))
-    return int(np.median(sides or [_UNKNOWN_SIDE]))
+            images.append(sample.decode(index, 8))
+    return images
+
+
+def typical_side(catalog: Catalog) -> int:
+    """The median short side of a few of the images."""
+    return int(np.median([min(image.native_shape) for image in _thumbnails(catalog)] or [_UNKNOWN_SIDE]))
 
 
 def _catalog(data: Any) -> Catalog:
     if not isinstance(data, str | os.PathLike):
         if not hasattr(data, "__array__"):
             raise InputError(f"Cannot read images from a {type(data).__name__}. Pass a path or an array.")
-        return catalog_arrays("an array", {"images": np.asarray(data)})
+        return catalog_arrays(ARRAY_NAME, {"images": np.asarray(data)})
     path = Path(data).expanduser()
     if data == shapes.NAME and not path.exists():
         return shapes.catalog_shapes()

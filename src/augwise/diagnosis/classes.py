@@ -20,9 +20,14 @@ _PAIRS, _BORDERLINE = 3, 4
 
 
 def class_measures(
-    views: Tensor, z: Tensor, codes: Tensor, classes: Sequence[str], paths: Sequence[str], lipschitz: float | None
+    views: Tensor,
+    z: Tensor | None,
+    codes: Tensor,
+    classes: Sequence[str],
+    paths: Sequence[str],
+    lipschitz: float | None,
 ) -> dict[str, Any]:
-    """Fields of a Diagnosis. Every class has two images or more; without `lipschitz`, the embeddings are unusable."""
+    """Fields of a Diagnosis. Every class has two images or more; `z` is None if the embeddings are unusable."""
     plain, augmented = (_within_classes(part, codes) for part in (views[:, :1], views))
     pairs = (codes[:, None] == codes).triu_(1)
     delta = float(plain[pairs].median())
@@ -48,11 +53,11 @@ def class_measures(
         "curve": [on_curve(point) for point in curve],
         "main_parts": {classes[code]: described(code, part) for code, part in quoted.classes.items()},
     }
-    if lipschitz is None or len(quoted.classes) < 2:
+    if z is None or len(quoted.classes) < 2:
         return fields
     return fields | {
         "divergence": theory.divergence(z, codes),
-        "bound": theory.error_bound(z, codes, curve, lipschitz, explain_at=delta),
+        "bound": None if lipschitz is None else theory.error_bound(z, codes, curve, lipschitz, explain_at=delta),
         "closest_classes": _closest_classes(z, codes, classes, paths),
     }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from augwise import theory
 from augwise.data.imageset import NO_LABEL, evenly_spaced
 from augwise.diagnosis.classes import class_measures
 from augwise.diagnosis.cues import measure_cues
-from augwise.diagnosis.findings import findings
 from augwise.diagnosis.invariance import PROBES, invariance_profile
 from augwise.diagnosis.results import Diagnosis, Misaligned, Sample
 from augwise.errors import listing
@@ -40,7 +40,6 @@ def examine(
     embedder: Embedder, indices: np.ndarray, available: int, policy: Policy, views: int, seed: int
 ) -> Diagnosis:
     images, pixel_size = embedder.images, min(embedder.size, _LARGEST_PIXEL_SIZE)
-    sample = Sample(images=len(indices), available=available, views=views, pixel_size=pixel_size)
     plan = view_plan(embedder, indices, policy, views, seed)
     with embedder.progress.task("Diagnosing", len(indices) * (views + len(PROBES))) as advance:
         z = embedder.planned(indices, plan, advance)
@@ -49,7 +48,7 @@ def examine(
             indices, plan, z = indices[usable], plan[usable], z[usable]
         fields: dict[str, Any] = {}
         if measurable and len(indices) >= _FEWEST_TO_PROFILE:
-            fields["invariance"] = invariance_profile(embedder, indices, z[:, 0], advance)
+            fields["invariance"] = invariance_profile(embedder, indices, z[:, 0], seed, advance)
             if lost := PROBES.keys() - fields["invariance"].keys():
                 gaps.append(f"Under {listing(sorted(lost))} the embeddings are not finite, so the profile omits that.")
         elif measurable:
@@ -59,6 +58,9 @@ def examine(
     pixels = render(images.batch(indices), plan.shrunk(embedder.size, pixel_size), pixel_size)
     if measurable:
         fields |= _embedding_measures(pixels, z, paths)
+        if math.isinf(fields["lipschitz"]):
+            del fields["lipschitz"]
+            gaps.append("Equal views got different embeddings, so there is no Lipschitz estimate and no bound.")
         columns = {name: torch.from_numpy(labels.codes[indices]) for name, labels in images.columns.items()}
         fields["cues"] = measure_cues(pixels[:, 0], z[:, 0], columns)
     if images.target is None:
@@ -67,10 +69,15 @@ def examine(
         codes, classes = torch.from_numpy(images.target.codes[indices[rows]]), images.target.classes
         kept = slice(None) if len(rows) == len(indices) else rows  # spares a copy of the views
         fields |= class_measures(
-            pixels[kept], z[kept], codes, classes, [paths[i] for i in rows], fields.get("lipschitz")
+            pixels[kept],
+            z[kept] if measurable else None,
+            codes,
+            classes,
+            [paths[i] for i in rows],
+            fields.get("lipschitz"),
         )
-    diagnosis = Diagnosis(policy=str(policy), sample=sample, gaps=gaps, features=z.shape[2], **fields)
-    return diagnosis.model_copy(update={"findings": findings(diagnosis)})
+    sample = Sample(images=len(indices), available=available, views=views, pixel_size=pixel_size)
+    return Diagnosis(policy=str(policy), sample=sample, gaps=gaps, features=z.shape[2], **fields)
 
 
 def _usable(z: Tensor, paths: list[str]) -> tuple[np.ndarray, list[str]]:
@@ -78,9 +85,9 @@ def _usable(z: Tensor, paths: list[str]) -> tuple[np.ndarray, list[str]]:
     finite = z.isfinite().all(dim=2).all(dim=1).numpy()
     nothing, left = np.zeros_like(finite), "so only what the pixels show is measured"
     if finite.sum() < 2:
-        return nothing, [f"The embeddings are not finite, {left}. Train again with a lower --lr."]
+        return nothing, [f"The embeddings are not finite, {left}. If training diverged, lower its rate."]
     if normalize(z[finite, 0]).std(dim=0).max() < 1e-6:
-        return nothing, [f"Every image gets the same embedding, {left}. The encoder has collapsed: try a lower --lr."]
+        return nothing, [f"Every image gets the same embedding, {left}. If training collapsed, lower its rate."]
     broken = [path for path, good in zip(paths, finite, strict=True) if not good]
     return finite, [f"Left out, because their embeddings are not finite: {listing(broken, 3)}."] * bool(broken)
 
@@ -92,7 +99,7 @@ def _embedding_measures(pixels: Tensor, z: Tensor, paths: list[str]) -> dict[str
         "alignment": theory.alignment(z),
         "worst_alignment": theory.worst_alignment(z),
         "uniformity": theory.uniformity(z),
-        "effective_rank": theory.effective_rank(normalize(z[:, 0])),
+        "effective_rank": theory.effective_rank(z[:, 0]),
         "info_nce": theory.info_nce_split(z[few]),
         "lipschitz": theory.lipschitz(pixels[few], z[few]),
         "least_aligned": [

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 
 from augwise.diagnosis.results import Cue, Diagnosis, Finding
 from augwise.errors import listing
+from augwise.views.policy import Policy
 
 # For each kind of information: the op that erases it, and the LooC head that keeps it.
 _KINDS = {"colour": ("gray", "color"), "orientation": ("rotate", "rotate")}
@@ -24,9 +26,10 @@ BLAMES = {
 }
 
 
-def findings(diagnosis: Diagnosis) -> list[Finding]:
-    checks = (_collapse, _blind_spots, _confusion, _sensitivity, _bound)
-    return [finding for check in checks for finding in check(diagnosis)]
+def with_findings(diagnosis: Diagnosis, heads: Collection[str] = ()) -> Diagnosis:
+    """`heads` are the LooC heads that the encoder was trained with, which need no recommending."""
+    checks = (_collapse, partial(_blind_spots, heads=heads), _confusion, _sensitivity, _bound)
+    return diagnosis.model_copy(update={"findings": [finding for check in checks for finding in check(diagnosis)]})
 
 
 def _collapse(diagnosis: Diagnosis) -> Iterator[Finding]:
@@ -40,7 +43,7 @@ def _collapse(diagnosis: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def _blind_spots(diagnosis: Diagnosis) -> Iterator[Finding]:
+def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Finding]:
     for kind, (op, head) in _KINDS.items():
         profile = diagnosis.invariance.get(op)
         if profile is None or profile.pixel_movement < _NO_EFFECT_BELOW or profile.movement > _SENSITIVE_ABOVE:
@@ -49,15 +52,17 @@ def _blind_spots(diagnosis: Diagnosis) -> Iterator[Finding]:
         moves = f"{op} moves an embedding {profile.movement:.0%} of the way to another image"
         cues = [cue for cue in diagnosis.cues if cue.kind == kind]
         cue = max(cues, key=lambda cue: cue.together - cue.encoder - cue.noise, default=None)
-        remedy = f"`--method looc --heads {head}`, or a `--policy` without {op}"
+        remedy = f"`--method looc{'++' * (head in heads)} --heads {head}`" + ", longer training" * (head in heads)
+        if op in {used.name for used in Policy.parse(diagnosis.policy).ops}:
+            remedy += f", or a `--policy` without {op}"
         if cue is not None and cue.together - cue.encoder > max(_SMALLEST_GAIN, cue.noise):
             text = (
                 f"This encoder {'ignores' if ignored else 'misses some'} {kind}, and {kind} separates "
                 f"{_classes_of(cue)}: {moves}, and adding simple {kind} statistics lifts a linear probe from "
                 f"{cue.encoder:.0%} to {cue.together:.0%}."
             )
-            remedy = f"Try {remedy}." if ignored else f"Try `--method looc --heads {head}`, or train for longer."
-            yield Finding(topic=f"{'ignores' if ignored else 'misses'} {kind}", text=text, remedy=remedy, figure="cues")
+            topic = f"{'ignores' if ignored else 'misses'} {kind}"
+            yield Finding(topic=topic, text=text, remedy=f"Try {remedy}.", figure="cues")
         elif ignored:
             harmless = f" Simple {kind} statistics add nothing clear for your labels." if cue else ""
             yield Finding(

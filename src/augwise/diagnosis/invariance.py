@@ -23,14 +23,14 @@ _RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
 def invariance_profile(
-    embedder: Embedder, indices: np.ndarray, clean: Tensor, advance: Advance
+    embedder: Embedder, indices: np.ndarray, clean: Tensor, seed: int, advance: Advance
 ) -> dict[str, Invariance]:
     """`clean` [image, feature] are the images' own embeddings. An op whose embeddings are not finite is left out."""
     pixels, size, profile = embedder.images.batch(indices), min(embedder.size, _PIXEL_SIZE), {}
     unit, clean_pixels = normalize(clean), render_clean(pixels, size, embedder.crop_fraction).flatten(1)
     unchanged = embedder.plan(indices, Policy.parse("none"))
     for op, policy in PROBES.items():
-        plan = embedder.plan(indices, policy)
+        plan = embedder.plan(indices, policy, seed=seed)
         changed = normalize(embedder.planned(indices, plan, advance)[:, 0])
         if changed.isfinite().all():
             parameters = [_parameter(op, each, pixels.shapes, pixels.channels) for each in (unchanged, plan)]

@@ -38,7 +38,7 @@ class ColumnScores(Accuracy):
     classes: int
     train_images: int
     test_images: int
-    k: int
+    k: int | None = None
 
 
 class Task:
@@ -102,5 +102,5 @@ def score_column(task: Task, untrained: Task, protocols: Sequence[str], k: int) 
         classes=task.classes,
         train_images=len(split.fit),
         test_images=len(split.test),
-        k=k,
+        k=k if "knn" in protocols else None,
     )

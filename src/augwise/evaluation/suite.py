@@ -104,7 +104,7 @@ class Suite:
         with progress.task("Probing", len(tasks)) as advance:
             for name, task in tasks.items():
                 columns[name] = score_column(task, twins[name], protocols, self.k)
-                if "knn" in protocols and columns[name].k < self.k:
+                if columns[name].k not in (None, self.k):
                     progress.notice(f"k is {columns[name].k}, not {self.k}: only so many training images have a label.")
                 advance()
         return columns

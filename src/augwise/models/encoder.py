@@ -75,7 +75,7 @@ class Encoder(nn.Module):
             ) from None
 
     def normalise(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+        return (images.to(self.mean.dtype) - self.mean) / self.std
 
     def forward(self, images: Tensor) -> Tensor:
         if images.ndim != 4 or images.shape[1] != self.spec.channels or not images.is_floating_point():

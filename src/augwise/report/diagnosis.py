@@ -121,7 +121,7 @@ def _bound_table(diagnosis: Diagnosis) -> Table:
         ["Theorem 1", "Value"],
         rows,
         f"At delta = {bound.delta:.3g}, where sigma = {bound.sigma:.3g}, and epsilon = {bound.epsilon:.3g}. "
-        f"{'' if bound.condition_holds else 'The condition fails at every other delta and epsilon too. '}"
+        f"{'' if bound.condition_holds else 'The condition fails at every epsilon, and at each delta of the curve. '}"
         "Views are sampled, so this is an estimate and no certificate.",
     )
 

@@ -48,6 +48,10 @@ def error_bound(
 
     Where the condition never holds, the terms are those that come closest: at the delta `explain_at`, if given.
     """
+    if not 0 <= lipschitz < np.inf:
+        raise InputError(
+            f"The theorem needs a finite Lipschitz constant, not {lipschitz}. Use a deterministic encoder."
+        )
     if not curve:
         raise InputError("The curve is empty. Pass concentration_curve's result for one delta or more.")
     codes, centres, overlap = class_codes(labels, len(z)), class_centres(z, labels), divergence(z, labels)

@@ -17,6 +17,8 @@ _TILE_ROWS, _TILE_COLUMNS = 256, 2048
 _MOST_TILE_VALUES = 1 << 25
 # |a|^2 + |b|^2 - 2ab cancels. Below this share of |a|^2 + |b|^2, float32 leaves the distance under four digits.
 _CANCELLATION = 2e-3
+# One view embedded in two batches can differ by this much.
+_ROUNDING = 1e-2
 
 
 def nested_views(
@@ -55,13 +57,15 @@ def augmented_distance(views: Tensor) -> Tensor:
 def lipschitz(views: Tensor, z: Tensor) -> float:
     """The largest |f(a) - f(b)| / |a - b| over all pairs of views [N,m,...], with embeddings z [N,m,D].
 
-    It is exact for these views, and a lower bound on the encoder's constant.
+    It is exact for these views, and a lower bound on the encoder's constant. If equal views have different
+    embeddings, it is infinite.
     """
     if views.shape[:2] != z.shape[:2]:
         raise InputError(f"Got views {list(views.shape)} and z {list(z.shape)}. Pass one embedding for each view.")
     inputs = augmented_distance(views.flatten(0, 1)[:, None])
     outputs = augmented_distance(torch.nn.functional.normalize(z, dim=-1).flatten(0, 1)[:, None])
-    return float(outputs.div_(inputs).masked_fill_(inputs == 0, 0).max())
+    same = (inputs == 0) & (outputs < _ROUNDING)
+    return float(outputs.div_(inputs).masked_fill_(same, 0).max())
 
 
 def _tiles(views: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:

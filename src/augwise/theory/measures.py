@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -56,7 +57,7 @@ def uniformity(z: Tensor) -> float:
 
 def effective_rank(z: Tensor) -> float:
     """How many directions are in use: exp of the entropy of the singular values after centring; 0 if all are equal."""
-    rows = z.detach().cpu().double().flatten(0, -2)
+    rows = normalize(z.detach().cpu().double().flatten(0, -2))
     centred = rows - rows.mean(dim=0)
     gram = centred @ centred.T if len(rows) < rows.shape[1] else centred.T @ centred
     singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
@@ -81,10 +82,10 @@ def info_nce_split(z: Tensor) -> tuple[float, float]:
 
 
 def class_codes(labels: Tensor, images: int) -> Tensor:
-    labels = torch.as_tensor(labels).cpu()
-    if labels.shape != (images,):
-        raise InputError(f"Got labels of shape {list(labels.shape)}. Pass one for each of the {images} images.")
-    return labels.unique(return_inverse=True)[1]
+    names = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    if names.shape != (images,):
+        raise InputError(f"Got labels of shape {list(names.shape)}. Pass one for each of the {images} images.")
+    return torch.from_numpy(np.unique(names, return_inverse=True)[1])
 
 
 def _unit(z: Tensor) -> Tensor:

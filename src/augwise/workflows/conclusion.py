@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from augwise.diagnosis.examine import examine
+from augwise.diagnosis.findings import with_findings
 from augwise.diagnosis.sampling import choose_sample, default_sample
 from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
@@ -12,7 +13,7 @@ from augwise.report.figures import embedding_figures, view_rows
 from augwise.storage.run import RunFolder
 from augwise.training.checkpoint import Position
 from augwise.training.trainer import Trainer
-from augwise.workflows.run_report import RunResults, StoredResults, publish, subject_name
+from augwise.workflows.run_report import RunResults, StoredResults, publish
 
 _QUICK_SHARE, _QUICK_VIEWS = 0.5, 4
 
@@ -21,8 +22,11 @@ def conclude(trainer: Trainer, position: Position, k: int, run: RunFolder, progr
     images, recipe, encoder = trainer.images, trainer.recipe, trainer.method.encoder
     embedder = Embedder.of(encoder, images, trainer.machine, progress)
     columns = Suite(encoder, embedder, k).run(DEFAULT_PROTOCOLS).columns
-    sample = choose_sample(trainer.indices, images.target, int(_QUICK_SHARE * default_sample(embedder.size)))
+    sample = choose_sample(
+        trainer.indices, images.target, int(_QUICK_SHARE * default_sample(embedder.size)), recipe.seed
+    )
     diagnosis = examine(embedder, sample, len(trainer.indices), trainer.policy, _QUICK_VIEWS, recipe.seed)
+    diagnosis = with_findings(diagnosis, recipe.method_settings.get("heads", ()))
 
     figures = embedding_figures(images, embedder.features)
     figures.views = view_rows(images, trainer.policy, embedder.size, recipe.seed)
@@ -44,6 +48,6 @@ def conclude(trainer: Trainer, position: Position, k: int, run: RunFolder, progr
         notices=progress.notices,
         **RunResults.score_fields(columns),
     )
-    subject = subject_name(images, encoder.spec, encoder.spec)
-    publish(run, StoredResults(**dict(results), subject=subject, diagnoses={"": diagnosis}), figures)
+    target = next(iter(images.columns), None)
+    publish(run, StoredResults(**dict(results), target=target, diagnoses={"": diagnosis}), figures)
     return results

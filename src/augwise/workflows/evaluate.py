@@ -22,9 +22,9 @@ from augwise.report.page import Page, write_page
 from augwise.report.verdict import verdict
 from augwise.storage.files import output_path
 from augwise.training.machine import Machine, keep_freed_memory
-from augwise.views.policy import Policy
+from augwise.views.policy import Policy, stylised_source
 from augwise.workflows.probing import Heads, Model, ScoredResult, as_encoder, images_for, model_name
-from augwise.workflows.run_report import RunReport, amend, subject_name
+from augwise.workflows.run_report import RunReport, amend, is_runs_page
 from augwise.workflows.summaries import describe_data, describe_encoder
 
 # These come with the linear probe.
@@ -66,6 +66,10 @@ def evaluate(
     """
     policies = [policy] if isinstance(policy, str | os.PathLike | Policy) else policy or ()
     domains = {str(text): Policy.parse(text) for text in policies}
+    if any(map(stylised_source, domains.values())):
+        raise InputError(
+            "A domain cannot use texture's source. To score the stylised copies, evaluate on their folder."
+        )
     protocols = _protocols(protocol) + ["shift"] * bool(domains) + ["retrieval"] * (against is not None)
     shot_counts, machine, progress = _shots(shots), Machine.choose(device), Progress(quiet)
     for option, value in (("k", k), ("finetune_steps", finetune_steps), ("sample", 2 if sample is None else sample)):
@@ -90,10 +94,10 @@ def evaluate(
     neighbours = rival_neighbours(images, embedder.features, suite.rival[1]) if evaluation.retrieval else []
 
     def add(stored: RunReport) -> None:
-        stored.add_evaluation(subject_name(images, stored.record.encoder, encoder.spec), evaluation, neighbours)
+        stored.add_evaluation(stored.subject(catalog, encoder.spec), evaluation, neighbours)
 
     runs_page = amend(model, add, progress)
-    if page_path is not None:
+    if page_path is not None and not is_runs_page(page_path, runs_page):
         figures = embedding_figures(images, embedder.features)
         figures.rivals = {"": neighbours}
         page = Page(

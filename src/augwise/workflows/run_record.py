@@ -23,13 +23,9 @@ class DataRecord(BaseModel):
     source_fingerprint: str
 
     @classmethod
-    def of(cls, images: ImageSet) -> DataRecord:
-        return cls(
-            name=images.name,
-            splits=images.split_counts(),
-            fingerprint=images.fingerprint(),
-            source_fingerprint=images.source_fingerprint(),
-        )
+    def of(cls, images: ImageSet, source: str) -> DataRecord:
+        splits = images.split_counts()
+        return cls(name=images.name, splits=splits, fingerprint=images.fingerprint(), source_fingerprint=source)
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
@@ -70,7 +66,7 @@ class RunRecord(BaseModel):
         return self.options.model_copy(update={name: values[name] for name in INCIDENTAL_OPTIONS if name in values})
 
     def require_same_data(self, images: ImageSet) -> None:
-        if (found := DataRecord.of(images)).fingerprint != self.data.fingerprint:
+        if (found := DataRecord.of(images, self.data.source_fingerprint)).fingerprint != self.data.fingerprint:
             raise InputError(
                 f"Cannot resume with other images or labels: the run has {self.data}, not {found}. "
                 "Restore the data, or start a new run with another --out."

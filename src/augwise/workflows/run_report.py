@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from augwise.data.imageset import ImageSet
+from augwise.data.catalog import Catalog
+from augwise.data.sources import ARRAY_NAME, source_fingerprint
 from augwise.diagnosis.results import Diagnosis, Finding
 from augwise.errors import AugwiseError
 from augwise.evaluation.suite import Evaluation
@@ -38,7 +39,7 @@ class RunResults(ScoredResult):
 
 
 class StoredResults(RunResults):
-    subject: str  # the name that later results on the same data get
+    target: str | None = None  # the main label column
     evaluations: dict[str, Evaluation] = {}  # noqa: RUF012 (pydantic copies it)
     # The one named "" is on the run's own data, under its own policy.
     diagnoses: dict[str, Diagnosis] = {}  # noqa: RUF012
@@ -59,6 +60,27 @@ class RunReport:
         )
         return cls(run, RunRecord.read(run), results, figures)
 
+    def is_own_data(self, catalog: Catalog) -> bool:
+        return source_fingerprint(catalog) == self.record.data.source_fingerprint
+
+    def subject(self, catalog: Catalog, used: EncoderSpec) -> str:
+        """Names the data, and whatever else makes results on it differ from others."""
+        trained, own_name, target = self.record.encoder, self.record.data.name, next(iter(catalog.columns), None)
+        parts = [catalog.name]
+        if self.is_own_data(catalog):
+            parts = [own_name] + [f"by {target}"] * (target != self.results.target)
+        elif target is None and self.results.target is not None:
+            parts.append("without labels")
+        elif catalog.name in (own_name, ARRAY_NAME):
+            parts.append(f"fingerprint {source_fingerprint(catalog)[:6]}")
+        elif len(catalog.columns) > 1:
+            parts.append(f"by {target}")
+        if used.size != trained.size:
+            parts.append(f"at {used.size} px")
+        if used.heads != trained.heads:
+            parts.append(f"with heads {'+'.join(used.heads) or 'none'}")
+        return ", ".join(parts)
+
     def add_evaluation(self, name: str, evaluation: Evaluation, neighbours: Rows) -> None:
         earlier = self.results.evaluations.get(name)
         self.results.evaluations[name] = earlier.updated(evaluation) if earlier else evaluation
@@ -68,7 +90,7 @@ class RunReport:
     def add_diagnosis(self, name: str, diagnosis: Diagnosis, figures: DiagnosisFigures) -> None:
         if diagnosis.policy != self.record.recipe.policy:
             name += f", under {diagnosis.policy}"
-        name = "" if name == self.results.subject else name
+        name = "" if name == self.record.data.name else name
         self.results.diagnoses[name], self.figures.diagnoses[name] = diagnosis, figures
 
     def write(self) -> None:
@@ -109,20 +131,6 @@ def publish(run: RunFolder, results: StoredResults, figures: Figures) -> None:
     RunReport(run, RunRecord.read(run), results, figures).write()
 
 
-def subject_name(images: ImageSet, trained: EncoderSpec, used: EncoderSpec) -> str:
-    """The data, and whatever else makes these results differ from others on it."""
-    parts = [images.name]
-    if not images.columns:
-        parts.append("without labels")
-    elif len(images.columns) > 1:
-        parts.append(f"by {next(iter(images.columns))}")
-    if used.size != trained.size:
-        parts.append(f"at {used.size} px")
-    if used.heads != trained.heads:
-        parts.append(f"with heads {'+'.join(used.heads) or 'none'}")
-    return ", ".join(parts)
-
-
 def amend(model: object, change: Callable[[RunReport], None], progress: Progress) -> str | None:
     """If `model` is a finished run, change its report and return the page's path."""
     if not isinstance(model, str | os.PathLike) or not (run := RunFolder(model)).results.is_file():
@@ -135,3 +143,8 @@ def amend(model: object, change: Callable[[RunReport], None], progress: Progress
         progress.notice(f"The run's own report was not updated. {error}")
         return None
     return str(run.report)
+
+
+def is_runs_page(path: Path, runs_page: str | None) -> bool:
+    """A page of its own must not replace the report that has just gained the same results."""
+    return runs_page is not None and path.resolve() == Path(runs_page).resolve()

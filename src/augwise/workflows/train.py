@@ -6,7 +6,7 @@ from typing import Any
 from augwise.data.catalog import Catalog
 from augwise.data.checks import concerns
 from augwise.data.imageset import ImageSet
-from augwise.data.sources import Data, open_catalog
+from augwise.data.sources import Data, open_catalog, source_fingerprint
 from augwise.data.stylised import with_stylised_copies
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder, save_encoder
@@ -76,13 +76,19 @@ def _plan_run(
     policy = training_policy(options, progress)
     images, encoder = starting_point(catalog, options, policy, machine, progress)
     policy = for_channels(policy, images.channels, progress)
+    if images.channels == 1 and "gray" in (options.heads or ()):
+        raise InputError("The images have one channel, so a head for gray has nothing to learn. Choose other --heads.")
     recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
     if options.minutes is not None:
         steps = steps_within(60 * options.minutes, encoder, images, recipe, machine, progress)
         recipe = recipe.model_copy(update={"steps": steps})
     summary = describe_run(images, encoder, options.init, recipe, machine)
     record = RunRecord(
-        options=options, recipe=recipe, encoder=encoder.spec, data=DataRecord.of(images), summary=summary
+        options=options,
+        recipe=recipe,
+        encoder=encoder.spec,
+        data=DataRecord.of(images, source_fingerprint(catalog)),
+        summary=summary,
     )
     return record, images, encoder
 
@@ -114,6 +120,10 @@ def _carry_out(
         write_json(run.holdout, "holdout", {"test": [images.ids[index] for index in images.indices("test")]})
     for concern in concerns(images):
         progress.notice(concern)
+    if options.init and images.target is not None:
+        progress.notice(
+            f"'Untrained' means random weights. To score the starting point, run augwise evaluate on {options.init}."
+        )
     progress.table(record.summary)
     if not run.checkpoint.exists():
         inherit_projector(trainer.method, options.init, progress)
