@@ -37,43 +37,40 @@ class Study:
 
 
 CIFAR, ROTATING = "cifar10.npz", "standard+rotate"
+# Every hue and every angle is equally likely, so a view says nothing of the original's.
+ERASING = "crop(scale=0.5)+rotate(p=0.75)+jitter(hue=0.5,p=1)"
 MOCO, LOOC = {"method": "looc", "heads": "none"}, {"method": "looc"}  # MoCo with one query, as in the LooC paper
 ARCL, AAL = {"method": "arcl"}, {"method": "aal"}
 COLOUR = {"MoCo": MOCO, "LooC color": LOOC | {"heads": "color"}}
 
 
-def at_equal_time(epochs, **options):
+def at_equal_time(epochs):
     """Four views cost about twice as much as two."""
-    return {"ArCL": ARCL | {"epochs": epochs} | options, "SimCLR, twice the epochs": {"epochs": 2 * epochs} | options}
+    return {"ArCL": ARCL | {"epochs": epochs}, "SimCLR, twice the epochs": {"epochs": 2 * epochs}}
 
 
 STUDIES = {
     "eurosat": Study("eurosat", {"epochs": 15}, COLOUR),
     "shapes": Study("shapes", {"epochs": 12, "policy": ROTATING}, {"MoCo": MOCO, "LooC": LOOC}),
-    "flowers": Study("flowers", {"epochs": 25}, COLOUR),
+    "erasing": Study("shapes", {"epochs": 10, "batch_size": 64, "size": 16, "policy": ERASING}, {"MoCo": MOCO, "LooC": LOOC}),
+    "flowers": Study("flowers", {"epochs": 20}, COLOUR),
     "rotation": Study(
         CIFAR,
-        {"epochs": 4},
+        {"epochs": 3},
         {"MoCo": MOCO, "MoCo + rotate": MOCO | {"policy": ROTATING}, "LooC rotate": LOOC | {"heads": "rotate"}},
         "rotation",
     ),
     "arcl": Study(CIFAR, {"epochs": 2}, {"SimCLR": {}, "AAL": AAL, **at_equal_time(2)}, "shift"),
-    "longer": Study(CIFAR, {}, {**at_equal_time(8), "AAL": AAL | {"epochs": 8}}, seeds=1),
-    "warm": Study(
-        CIFAR, {"init": "longer/SimCLR, twice the epochs"}, {**at_equal_time(2), "AAL": AAL | {"epochs": 2}}, seeds=1
-    ),
-    "colder": Study(CIFAR, {"temperature": 0.1}, {**at_equal_time(2), "AAL": AAL | {"epochs": 2}}, seeds=1),
-    "hotter": Study(CIFAR, {"temperature": 0.5}, {**at_equal_time(2), "AAL": AAL | {"epochs": 2}}, seeds=1),
+    "longer": Study(CIFAR, {}, at_equal_time(6), seeds=1),
     "preselect": Study(
         CIFAR,
-        ARCL | {"epochs": 2},
-        {
-            f"m={m}{', preselected' * early}": {"views": m, "preselect": early}
-            for m in (6, 8)
-            for early in (False, True)
-        },
+        ARCL | {"epochs": 1},
+        {f"m={m}{', preselected' * on}": {"views": m, "preselect": on} for m in (6, 8) for on in (False, True)},
         seeds=1,
     ),
+    "colder": Study(CIFAR, {"temperature": 0.1}, at_equal_time(2), seeds=1),
+    "warm": Study(CIFAR, {"init": "longer/SimCLR, twice the epochs"}, at_equal_time(2), seeds=1),
+    "hotter": Study(CIFAR, {"temperature": 0.5}, at_equal_time(2), seeds=1),
 }
 
 

@@ -48,7 +48,7 @@ def verdict(columns: Mapping[str, ColumnScores]) -> list[str]:
         f"the same network untrained gets {untrained:.1%}.",
         {
             1: f"That is a gain of {points}, more than sampling noise.",
-            0: f"The difference of {points} is within sampling noise. Longer training or another --policy may widen it.",
+            0: f"The difference of {points} is within sampling noise. More training or another --policy may help.",
             -1: f"Training lost {points}. The views may erase what tells the classes apart: try a milder --policy.",
         }[change(trained, untrained, scores.test_images)],
     ]
