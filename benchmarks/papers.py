@@ -52,7 +52,9 @@ def at_equal_time(epochs):
 STUDIES = {
     "eurosat": Study("eurosat", {"epochs": 15}, COLOUR),
     "shapes": Study("shapes", {"epochs": 12, "policy": ROTATING}, {"MoCo": MOCO, "LooC": LOOC}),
-    "erasing": Study("shapes", {"epochs": 10, "batch_size": 64, "size": 16, "policy": ERASING}, {"MoCo": MOCO, "LooC": LOOC}),
+    "erasing": Study(
+        "shapes", {"epochs": 10, "batch_size": 64, "size": 16, "policy": ERASING}, {"MoCo": MOCO, "LooC": LOOC}
+    ),
     "flowers": Study("flowers", {"epochs": 20}, COLOUR),
     "rotation": Study(
         CIFAR,

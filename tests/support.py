@@ -1,6 +1,7 @@
 """Small data sets, and the command line called in this process or in another."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -98,4 +99,6 @@ def refusal(*arguments):
 
 def start(*arguments, **options):
     command = [sys.executable, "-m", "augwise", *map(str, arguments)]
+    # A background job inherits an ignored SIGINT, and would pass that on.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)

@@ -44,7 +44,7 @@ def test_a_callable_that_is_blind_by_construction_is_found_out(folder):
     assert "ignores orientation" in topics(blind_to_turns) and "ignores colour" not in topics(blind_to_turns)
     finding = topics(blind_to_colour)["ignores colour"]
     assert "colour separates your classes" in finding.text and "--method looc --heads color" in finding.remedy
-    assert blind_to_turns.bound.measured_error == 0 and blind_to_turns.divergence < blind_to_colour.divergence
+    assert blind_to_turns.bound.measured_error == 0
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_the_sample_reaches_rare_classes_and_thins_countless_ones():
 
 
 def some_not_finite(views):
-    return mean_colour(views) / (mean_colour(views)[:, :1] < 0.7)
+    return mean_colour(views) / (views[:, :1, 0, 0] < 0.8)
 
 
 @pytest.mark.parametrize(

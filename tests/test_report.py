@@ -18,7 +18,7 @@ def test_the_result_comes_first_and_nothing_is_fetched(trained):
     html = Path(trained.report).read_text()
     order = [f"{trained.knn:.1%}", "Sample views", "Training curves", "Map of the embeddings", "<h2>Nearest neighbours"]
     assert sorted(order, key=html.index) == order
-    assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)"', html)} == {"data:"}
+    assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)"', html)} == {"data:", "#own-"}
 
 
 def test_hostile_names_stay_text(tmp_path):

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from augwise.data.pixels import Pixels
+from augwise.data.pixels import PixelRange, Pixels
 from augwise.views.formulas import blur_radius, luminance_weights, noise_table, texture_dilation, texture_kernels
 from augwise.views.fused import blur, colour, geometry, texture
 from augwise.views.fused.jit import ZERO, kernel
@@ -23,6 +23,7 @@ def render_fused(pixels: Pixels, plan: Plan, size: int, threads: int = 1) -> np.
     boxes = plan.rows("crop")
     low, high = np.array([pixels.range.low, pixels.range.high], np.float32)
     gain, repeats = 1 / (high - low), int(boxes["width"].max()) + LANES
+    clips = pixels.range != PixelRange.full(pixels.buffer.dtype, pixels.channels)
     buffer = pixels.buffer.view()
     buffer.flags.writeable = False  # one compiled kernel then serves writable and read-only arrays
     textures = plan.rows("texture")
@@ -30,7 +31,7 @@ def render_fused(pixels: Pixels, plan: Plan, size: int, threads: int = 1) -> np.
     arguments = (
         out,
         size,
-        geometry.Source(buffer, pixels.channels, np.tile(gain, repeats), np.tile(-low * gain, repeats)),
+        geometry.Source(buffer, pixels.channels, np.tile(gain, repeats), np.tile(-low * gain, repeats), clips),
         *plan.box_addresses(pixels),
         luminance_weights(pixels.channels),
         blur_radius(size),

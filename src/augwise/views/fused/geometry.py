@@ -33,6 +33,7 @@ class Source(NamedTuple):
     channels: int
     gains: np.ndarray
     shifts: np.ndarray
+    clips: bool  # some raw values would fall outside 0..1
 
 
 class Filter(NamedTuple):
@@ -70,18 +71,19 @@ def blend_rows(
     source: Source, start: int, pitch: int, width: int, rows: Filter, taps: int, top: int, band: np.ndarray
 ) -> None:
     """The vertical pass, for the output rows from `top` on. `band` becomes [column * channel * row]."""
-    buffer, channels, gains, shifts = source
+    buffer, channels, gains, shifts, clips = source
     firsts, weights = rows
     for x in range(0, width * channels, LANES):
         gain, shift = load(gains, x), load(shifts, x)
         for y in range(top, min(top + LANES, len(firsts))):
             at, total = start + firsts[np.uint64(y)] * pitch + x, splat(ZERO)
             for tap in range(y * taps, (y + 1) * taps):
-                value = add(multiply(load_some(buffer, at, len(buffer) - at), gain), shift)
-                value = smaller(larger(value, splat(ZERO)), splat(ONE))
+                value = load_some(buffer, at, len(buffer) - at)
+                if clips:
+                    value = smaller(larger(add(multiply(value, gain), shift), splat(ZERO)), splat(ONE))
                 total = add(total, multiply(value, splat(weights[np.uint64(tap)])))
                 at += pitch
-            store(band, (x + y - top) * LANES, total, LANES)
+            store(band, (x + y - top) * LANES, total if clips else multiply(total, gain), LANES)
         transpose_tile(band, x * LANES)
 
 

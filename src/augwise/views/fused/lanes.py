@@ -20,6 +20,12 @@ TILE = LANES * LANES
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _PICKS = ir.VectorType(ir.IntType(32), LANES)
 _FAST = ("fast",)
+# Three rounds of shuffles, each with its pairs of rows and the two picks from a pair: singles, twos, then fours.
+_TRANSPOSITION = (
+    (((0, 1), (2, 3), (4, 5), (6, 7)), ((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15))),
+    (((0, 2), (1, 3), (4, 6), (5, 7)), ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15))),
+    (((0, 4), (1, 5), (2, 6), (3, 7)), ((0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15))),
+)
 
 
 class _LanesType(types.Type):
@@ -103,15 +109,24 @@ def transpose_tile(typing_context: Any, array: Any, index: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = _element(context, builder, signature, arguments)
-        addresses = [_as_vector(builder, cgutils.gep(builder, first, row * LANES)) for row in range(LANES)]
-        rows = [builder.load(address, align=4) for address in addresses]
-        half = LANES // 2
-        zips = [_PICKS([start + i // 2 + i % 2 * LANES for i in range(LANES)]) for start in (0, half)]
-        # Zipping row i with row i + half, log2(LANES) times over, is a transposition.
-        for _ in range(half.bit_length()):
-            rows = [builder.shuffle_vector(rows[i], rows[i + half], z) for i in range(half) for z in zips]
-        for row, address in zip(rows, addresses, strict=True):
-            builder.store(row, address, align=4)
+        # In blocks of 8 x 8, which fit the registers of every processor, and mostly within 128-bit halves.
+        eight = ir.VectorType(ir.FloatType(), 8)
+
+        def addresses(top: int, left: int) -> list[Any]:
+            rows = range(top, top + 8)
+            return [_as_vector(builder, cgutils.gep(builder, first, row * LANES + left), eight) for row in rows]
+
+        def transposed(top: int, left: int) -> list[Any]:
+            rows = [builder.load(address, align=4) for address in addresses(top, left)]
+            for pairs, picks in _TRANSPOSITION:
+                masks = [ir.VectorType(ir.IntType(32), 8)(list(pick)) for pick in picks]
+                rows = [builder.shuffle_vector(rows[a], rows[b], mask) for a, b in pairs for mask in masks]
+            return [rows[i] for i in (0, 2, 4, 6, 1, 3, 5, 7)]
+
+        for corners in ([(0, 0)], [(8, 8)], [(0, 8), (8, 0)]):
+            for (top, left), rows in [(corner, transposed(*corner)) for corner in corners]:
+                for row, address in zip(rows, addresses(left, top), strict=True):
+                    builder.store(row, address, align=4)
         return context.get_dummy_value()
 
     return types.none(array, types.intp), build
