@@ -56,23 +56,24 @@ STUDIES = {
         "shapes", {"epochs": 10, "batch_size": 64, "size": 16, "policy": ERASING}, {"MoCo": MOCO, "LooC": LOOC}
     ),
     "flowers": Study("flowers", {"epochs": 20}, COLOUR),
+    "arcl": Study(CIFAR, {"epochs": 2}, {"SimCLR": {}, "AAL": AAL, **at_equal_time(2)}, "shift"),
     "rotation": Study(
         CIFAR,
         {"epochs": 3},
         {"MoCo": MOCO, "MoCo + rotate": MOCO | {"policy": ROTATING}, "LooC rotate": LOOC | {"heads": "rotate"}},
         "rotation",
     ),
-    "arcl": Study(CIFAR, {"epochs": 2}, {"SimCLR": {}, "AAL": AAL, **at_equal_time(2)}, "shift"),
-    "longer": Study(CIFAR, {}, at_equal_time(6), seeds=1),
+    "longer": Study(CIFAR, {}, at_equal_time(6), protocol="knn", seeds=1),
     "preselect": Study(
         CIFAR,
         ARCL | {"epochs": 1},
         {f"m={m}{', preselected' * on}": {"views": m, "preselect": on} for m in (6, 8) for on in (False, True)},
+        protocol="knn",
         seeds=1,
     ),
-    "colder": Study(CIFAR, {"temperature": 0.1}, at_equal_time(2), seeds=1),
-    "warm": Study(CIFAR, {"init": "longer/SimCLR, twice the epochs"}, at_equal_time(2), seeds=1),
-    "hotter": Study(CIFAR, {"temperature": 0.5}, at_equal_time(2), seeds=1),
+    "colder": Study(CIFAR, {"temperature": 0.1}, at_equal_time(2), protocol="knn", seeds=1),
+    "warm": Study(CIFAR, {"init": "longer/SimCLR, twice the epochs"}, at_equal_time(2), protocol="knn", seeds=1),
+    "hotter": Study(CIFAR, {"temperature": 0.5}, at_equal_time(2), protocol="knn", seeds=1),
 }
 
 
@@ -88,9 +89,10 @@ def measure(data, run, options, protocol):
 
     embedder = Embedder.of(encoder, trainer.images, trainer.machine, progress)
     tasks, scores = Suite(encoder, embedder).tasks, {}
+    probes = ["knn"] if protocol == "knn" else ["knn", "linear"]
     for column, task in tasks.items():
-        found = task.accuracies(["knn", "linear"], k=20)
-        scores |= {f"{column} " * (len(tasks) > 1) + name: found[name] for name in ("knn", "linear")}
+        found = task.accuracies(probes, k=20)
+        scores |= {f"{column} " * (len(tasks) > 1) + name: found[name] for name in probes}
     if protocol == "rotation":
         scores["rotation"] = turns_told_right(embedder).double().mean().item()
     if protocol == "shift":

@@ -52,7 +52,9 @@ def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Findi
         moves = f"{op} moves an embedding {profile.movement:.0%} of the way to another image"
         cues = [cue for cue in diagnosis.cues if cue.kind == kind]
         cue = max(cues, key=lambda cue: cue.together - cue.encoder - cue.noise, default=None)
-        remedy = f"`--method looc{'++' * (head in heads)} --heads {head}`" + ", longer training" * (head in heads)
+        remedy = (
+            f"`--method looc++ --heads {head}`, longer training" if head in heads else f"`--method looc --heads {head}`"
+        )
         if op in {used.name for used in Policy.parse(diagnosis.policy).ops}:
             remedy += f", or a `--policy` without {op}"
         if cue is not None and cue.together - cue.encoder > max(_SMALLEST_GAIN, cue.noise):

@@ -94,7 +94,7 @@ def evaluate(
     neighbours = rival_neighbours(images, embedder.features, suite.rival[1]) if evaluation.retrieval else []
 
     def add(stored: RunReport) -> None:
-        stored.add_evaluation(stored.subject(catalog, encoder.spec), evaluation, neighbours)
+        stored.add_evaluation(stored.name_for(catalog, encoder.spec), evaluation, neighbours)
 
     runs_page = amend(model, add, progress)
     if page_path is not None and not is_runs_page(page_path, runs_page):

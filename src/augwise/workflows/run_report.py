@@ -63,7 +63,7 @@ class RunReport:
     def is_own_data(self, catalog: Catalog) -> bool:
         return source_fingerprint(catalog) == self.record.data.source_fingerprint
 
-    def subject(self, catalog: Catalog, used: EncoderSpec) -> str:
+    def name_for(self, catalog: Catalog, used: EncoderSpec) -> str:
         """Names the data, and whatever else makes results on it differ from others."""
         trained, own_name, target = self.record.encoder, self.record.data.name, next(iter(catalog.columns), None)
         parts = [catalog.name]
