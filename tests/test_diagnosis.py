@@ -35,6 +35,8 @@ def test_movement_is_relative_to_the_distance_between_images():
 def test_recovery_is_the_explained_share_of_variance():
     features = torch.randn(3000, 2, 20)
     assert recovery(features, features[..., :1] + torch.randn(3000, 2, 1)) == pytest.approx(0.5, abs=0.04)
+    wide = torch.randn(300, 1, 512) / torch.arange(1, 513) ** 0.5 + torch.tensor([[0.0], [0.05]]) * torch.randn(512)
+    assert recovery(wide + 0.03 * torch.randn(300, 2, 512), torch.tensor([[0.0], [1.0]]).expand(300, 2, 1)) > 0.8
     assert recovery(features[:30], torch.randn(30, 2, 1)) < 0.1
 
 

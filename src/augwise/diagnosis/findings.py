@@ -49,6 +49,9 @@ def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Findi
         if profile is None or profile.pixel_movement < _NO_EFFECT_BELOW or profile.movement > _SENSITIVE_ABOVE:
             continue
         ignored = profile.movement < min(_IGNORED_BELOW, 2 * profile.pixel_movement)
+        verb = (
+            "misses some" if not ignored else "ignores" if profile.movement < _IGNORED_BELOW / 2 else "mostly ignores"
+        )
         moves = f"{op} moves an embedding {profile.movement:.0%} of the way to another image"
         cues = [cue for cue in diagnosis.cues if cue.kind == kind]
         cue = max(cues, key=lambda cue: cue.together - cue.encoder - cue.noise, default=None)
@@ -59,7 +62,7 @@ def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Findi
             remedy += f", or a `--policy` without {op}"
         if cue is not None and cue.together - cue.encoder > max(_SMALLEST_GAIN, cue.noise):
             text = (
-                f"This encoder {'ignores' if ignored else 'misses some'} {kind}, and {kind} separates "
+                f"This encoder {verb} {kind}, and {kind} separates "
                 f"{_classes_of(cue)}: {moves}, and adding simple {kind} statistics lifts a linear probe from "
                 f"{cue.encoder:.0%} to {cue.together:.0%}."
             )
@@ -69,7 +72,7 @@ def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Findi
             harmless = f" Simple {kind} statistics add nothing clear for your labels." if cue else ""
             yield Finding(
                 topic=f"ignores {kind}",
-                text=f"This encoder ignores {kind}: {moves}.{harmless}",
+                text=f"This encoder {verb} {kind}: {moves}.{harmless}",
                 remedy=f"If {kind} matters to you, try {remedy}.",
                 figure="invariance",
             )

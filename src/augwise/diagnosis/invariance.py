@@ -51,7 +51,7 @@ def movement(before: Tensor, after: Tensor) -> float:
 
 def recovery(features: Tensor, targets: Tensor) -> float:
     """From [image, view, ...] each. Ridge regression, scored on a third of the images that it never saw."""
-    scored = torch.arange(len(features)) % 3 == 0
+    scored, views = torch.arange(len(features)) % 3 == 0, features.shape[1]
     x, y, queries, truth = (
         part[rows].flatten(0, 1).double() for rows in (~scored, scored) for part in (features, targets)
     )
@@ -67,10 +67,12 @@ def recovery(features: Tensor, targets: Tensor) -> float:
     correlations = projected.T @ y
 
     def weights(ridge: float) -> tuple[float, Tensor]:
-        """With their generalised cross-validation error."""
+        """With their error when each image is left out in turn. Its views must go together, being so alike."""
         damped = variances + ridge * variances.mean() + 1e-12
-        fitted, freedom = correlations / damped[:, None], float((variances / damped).sum())
-        return float((projected @ fitted - y).square().sum()) / max(1e-6, len(x) - 1 - freedom) ** 2, fitted
+        fitted, blocks = correlations / damped[:, None], projected.unflatten(0, (-1, views))
+        leverage = blocks / damped @ blocks.transpose(1, 2) + 1 / len(x)
+        residuals = (y - projected @ fitted).unflatten(0, (-1, views))
+        return float(torch.linalg.solve(torch.eye(views) - leverage, residuals).square().sum()), fitted
 
     best = min(map(weights, _RIDGES), key=lambda candidate: candidate[0])[1]
     return max(0.0, 1 - float((queries @ basis @ best - truth).square().sum() / truth.square().sum()))

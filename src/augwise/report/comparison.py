@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,13 +73,17 @@ def write_comparison(entries: Sequence[Entry], headline: list[str], notices: lis
             if any(other.settings.get(name) != value for other in entries)
         }
 
-    subjects = dict.fromkeys(name for entry in entries for name in entry.evaluations)
+    subjects = Counter(name for entry in entries for name in entry.evaluations)
     tables = [
         score_table(entries),
         _side_by_side("Settings that differ", entries, differing_settings),
         _side_by_side("Movement under", entries, movements, "0: the op is ignored. 1: as far off as another image."),
         _side_by_side("Measure", entries, measures, "Alignment and concentration are under each run's own policy."),
-        *(_side_by_side(f"On {subject}", entries, _evaluated_on(subject)) for subject in subjects),
+        *(
+            _side_by_side(f"On {subject}", entries, _evaluated_on(subject))
+            for subject in subjects
+            if subjects[subject] > 1
+        ),
     ]
     page = Page(f"{len(entries)} runs compared", ", ".join(e.name for e in entries), headline, Figures(), notices, {})
     write_html(

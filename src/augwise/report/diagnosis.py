@@ -32,8 +32,8 @@ def describe_sample(diagnosis: Diagnosis) -> str:
     sample = diagnosis.sample
     images = f"{sample.images:,} of" if sample.images < sample.available else "all"
     return (
-        f"Measured on {images} {sample.available:,} training images, each with {sample.views - 1} views under "
-        f"{diagnosis.policy}. Pixel distances are taken at {sample.pixel_size} px."
+        f"Measured on {images} {sample.available:,} training images, each with {sample.views - 1} "
+        f"view{'s' * (sample.views > 2)} under {diagnosis.policy}. Pixel distances are taken at {sample.pixel_size} px."
     )
 
 

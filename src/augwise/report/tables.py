@@ -54,7 +54,8 @@ def evaluation_tables(evaluation: Evaluation) -> Iterator[Table]:
         yield Table(
             ["Shifted domain", "Refitted probe", "Clean probe"],
             {domain: [_estimate(scores), percent(scores.clean_probe)] for domain, scores in shift.items()},
-            "Every image is changed once. One linear probe learns from changed images, the other from clean ones.",
+            f"Every image is changed once. One linear probe learns from {next(iter(shift.values())).train_images:,} "
+            "changed images, the other from all the clean ones.",
         )
     if corruption := evaluation.corruption:
         groups = corruption.groups
