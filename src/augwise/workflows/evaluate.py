@@ -72,8 +72,10 @@ def evaluate(
         )
     protocols = _protocols(protocol) + ["shift"] * bool(domains) + ["retrieval"] * (against is not None)
     shot_counts, machine, progress = _shots(shots), Machine.choose(device), Progress(quiet)
-    for option, value in (("k", k), ("finetune_steps", finetune_steps), ("sample", 2 if sample is None else sample)):
-        require_within(option, value, 2 if option == "sample" else 1)
+    require_within("k", k, 1)
+    require_within("finetune_steps", finetune_steps, 1)
+    if sample is not None:
+        require_within("sample", sample, 2)
     page_path = None if report is None else output_path(report, "--report", ".html")
     catalog, needs_labels = open_catalog(data, labels, target), set(protocols) != {"rotation"}
     if needs_labels and not catalog.columns:

@@ -60,19 +60,16 @@ class RunReport:
         )
         return cls(run, RunRecord.read(run), results, figures)
 
-    def is_own_data(self, catalog: Catalog) -> bool:
-        return source_fingerprint(catalog) == self.record.data.source_fingerprint
-
     def name_for(self, catalog: Catalog, used: EncoderSpec) -> str:
         """Names the data, and whatever else makes results on it differ from others."""
         trained, own_name, target = self.record.encoder, self.record.data.name, next(iter(catalog.columns), None)
-        parts = [catalog.name]
-        if self.is_own_data(catalog):
+        parts, fingerprint = [catalog.name], source_fingerprint(catalog)
+        if fingerprint == self.record.data.source_fingerprint:
             parts = [own_name] + [f"by {target}"] * (target != self.results.target)
         elif target is None and self.results.target is not None:
             parts.append("without labels")
         elif catalog.name in (own_name, ARRAY_NAME):
-            parts.append(f"fingerprint {source_fingerprint(catalog)[:6]}")
+            parts.append(f"fingerprint {fingerprint[:6]}")
         elif len(catalog.columns) > 1:
             parts.append(f"by {target}")
         if used.size != trained.size:
