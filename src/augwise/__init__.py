@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from augwise import losses, theory
     from augwise.errors import AugwiseError, InputError
     from augwise.models.encoder import Encoder, load
+    from augwise.views.custom import register_op
     from augwise.views.policy import Policy
     from augwise.workflows.compare import compare
     from augwise.workflows.demo import demo
@@ -40,6 +41,7 @@ __all__ = [
     "load",
     "losses",
     "preview",
+    "register_op",
     "theory",
     "train",
 ]
@@ -51,6 +53,7 @@ _HOMES = {
     "Encoder": "models.encoder",
     "load": "models.encoder",
     "Policy": "views.policy",
+    "register_op": "views.custom",
     **{verb: f"workflows.{verb}" for verb in _VERBS},
 }
 

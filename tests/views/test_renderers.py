@@ -19,7 +19,7 @@ from augwise.views.plan import Plan
 # On values from 0 to 1: a fortieth of one 8-bit level.
 TOLERANCE = 1e-4
 
-EVERYTHING = "crop+flip+vflip+rotate+texture+jitter(strength=1)+gray+blur+noise"
+EVERYTHING = "crop+flip+vflip+rotate+tilt+texture+stain+jitter(strength=1)+gain+gray+dropout+blur+noise"
 RENDERERS = {
     "fused": lambda pixels, plan, size: torch.from_numpy(render_fused(pixels, plan, size)),
     "batched": lambda pixels, plan, size: render_batched(pixels, plan, size, torch.device("cpu")),
@@ -45,6 +45,8 @@ def torchvision_view(image, rows, size):
     adjustments = (tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue)
     for kind in on["jitter"]["order"] if "jitter" in on else ():
         view = adjustments[kind](view, float(on["jitter"]["factors"][kind]))
+    view = (view * torch.tensor(on["gain"]["factors"][: len(view), None, None])).clamp(max=1) if "gain" in on else view
+    view = tv.adjust_gamma(view, float(on["gamma"]["power"])) if "gamma" in on else view
     view = tv.rgb_to_grayscale(view, len(view)) if "gray" in on else view
     view = tv.solarize(view, float(on["solarize"]["threshold"])) if "solarize" in on else view
     if "blur" in on:
@@ -71,7 +73,7 @@ def assert_close(found, expected):
     "policy",
     [
         *("none", "crop", "crop(p=0.5)", "flip", "vflip", "rotate", "flip+vflip+rotate", "gray(p=1)", "blur(p=1)"),
-        *("jitter(p=1)", "jitter(strength=2.5,p=1)", "standard", "simclr", "satellite"),
+        *("jitter(p=1)", "jitter(strength=2.5,p=1)", "standard", "simclr", "satellite", "gain+gamma"),
     ],
 )
 def test_ops_match_torchvision(render, policy, size):
@@ -128,6 +130,36 @@ def test_noise_is_centred_and_has_the_planned_deviation(render):
     added = (render(pixels, plan, 64) - 128 / 255).flatten(2)
     np.testing.assert_allclose(added.std(dim=2), plan.columns["noise"]["std"], rtol=0.04)
     assert added.mean(dim=2).abs().max() < 0.004
+
+
+@renderers
+def test_tilt_matches_torchvision_within_the_disc_that_needs_no_filling(render):
+    pixels = Pixels.from_array(noise_images(3, 21, 21))
+    plan, offsets = sample("tilt(p=1)", pixels), torch.arange(21) - 10
+    clean, tilted = render(pixels, sample("none", pixels), 21), render(pixels, plan, 21)
+    disc = offsets[:, None] ** 2 + offsets**2 < 100
+    for at in np.ndindex(plan.shape):
+        degrees = float(np.degrees(plan.columns["tilt"]["radians"][at]))
+        assert_close(tilted[at][:, disc], tv.rotate(clean[at], degrees, tv.InterpolationMode.BILINEAR)[:, disc])
+
+
+@renderers
+def test_stain_changes_the_amount_of_each_stain_by_beer_and_lamberts_law(render):
+    stains = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+    amounts = np.random.default_rng(0).uniform(0.2, 1, (2, 8, 8, 3))
+    pixels = Pixels.from_array(np.rint(65535 * np.exp(-amounts @ stains)).astype(np.uint16))
+    plan = sample("stain(p=1)", pixels)
+    rows = plan.columns["stain"][..., None, None]
+    expected = np.exp(-(amounts[:, None] * rows["scales"] + rows["shifts"]) @ stains)
+    assert_close(render(pixels, plan, 8), torch.tensor(expected).float().movedim(-1, 2))
+
+
+@renderers
+def test_dropout_blanks_channels_at_its_rate_and_never_all(render):
+    pixels = Pixels.from_array(np.full((100, 4, 4, 13), 255, np.uint8))
+    some, most = (render(pixels, sample(f"dropout(rate={rate},p=1)", pixels), 4) for rate in (0.3, 1))
+    assert some.mean().item() == pytest.approx(0.7, abs=0.02)
+    assert_close(most.mean(dim=(3, 4)).sum(dim=2), torch.ones(100, 6))
 
 
 @given(

@@ -14,7 +14,7 @@ from augwise import theory
 from augwise.data.imageset import NO_LABEL, evenly_spaced
 from augwise.diagnosis.classes import class_measures
 from augwise.diagnosis.cues import measure_cues
-from augwise.diagnosis.invariance import PROBES, invariance_profile
+from augwise.diagnosis.invariance import PIXEL_SIZE, invariance_profile, probes
 from augwise.diagnosis.results import Diagnosis, Misaligned, Sample
 from augwise.errors import listing
 from augwise.evaluation.embedder import Embedder
@@ -23,7 +23,6 @@ from augwise.views.plan import Plan
 from augwise.views.policy import Policy
 from augwise.views.render import render
 
-_LARGEST_PIXEL_SIZE = 32
 _LIPSCHITZ_IMAGES, _LEAST_ALIGNED = 300, 6
 _FEWEST_TO_PROFILE = 6
 
@@ -39,9 +38,9 @@ def view_plan(embedder: Embedder, indices: np.ndarray, policy: Policy, views: in
 def examine(
     embedder: Embedder, indices: np.ndarray, available: int, policy: Policy, views: int, seed: int
 ) -> Diagnosis:
-    images, pixel_size = embedder.images, min(embedder.size, _LARGEST_PIXEL_SIZE)
+    images, pixel_size = embedder.images, min(embedder.size, PIXEL_SIZE)
     plan = view_plan(embedder, indices, policy, views, seed)
-    with embedder.progress.task("Diagnosing", len(indices) * (views + len(PROBES))) as advance:
+    with embedder.progress.task("Diagnosing", len(indices) * (views + len(probes(images.channels)))) as advance:
         z = embedder.planned(indices, plan, advance)
         usable, gaps = _usable(z, [images.ids[index] for index in indices])
         if measurable := bool(usable.any()):
@@ -49,7 +48,7 @@ def examine(
         fields: dict[str, Any] = {}
         if measurable and len(indices) >= _FEWEST_TO_PROFILE:
             fields["invariance"] = invariance_profile(embedder, indices, z[:, 0], seed, advance)
-            if lost := PROBES.keys() - fields["invariance"].keys():
+            if lost := probes(images.channels).keys() - fields["invariance"].keys():
                 gaps.append(f"Under {listing(sorted(lost))} the embeddings are not finite, so the profile omits that.")
         elif measurable:
             gaps.append(f"The invariance profile needs {_FEWEST_TO_PROFILE} images or more.")

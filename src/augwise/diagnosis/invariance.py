@@ -11,25 +11,31 @@ from augwise.diagnosis.results import Invariance
 from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.linear import principal_axes
 from augwise.progress import Advance
+from augwise.views.formulas import kept_channels
 from augwise.views.ops import OPS
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy
 from augwise.views.render import render, render_clean
 
-# The same for every encoder, whatever it was trained with, so that profiles compare.
-PROBES = {op: Policy.parse("crop(scale=0.2)" if op == "crop" else f"{op}(p=1)") for op in OPS}
-_PIXEL_SIZE = 32
+# Distances in pixel space are taken at no more than this side.
+PIXEL_SIZE = 32
 _RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
+
+
+def probes(channels: int) -> dict[str, Policy]:
+    """Each op alone. They are the same for every encoder, whatever it was trained with, so that profiles compare."""
+    names = [name for name, op in OPS.items() if channels in op.channels or name == "gray"]
+    return {name: Policy.parse("crop(scale=0.2)" if name == "crop" else f"{name}(p=1)") for name in names}
 
 
 def invariance_profile(
     embedder: Embedder, indices: np.ndarray, clean: Tensor, seed: int, advance: Advance
 ) -> dict[str, Invariance]:
     """`clean` [image, feature] are the images' own embeddings. An op whose embeddings are not finite is left out."""
-    pixels, size, profile = embedder.images.batch(indices), min(embedder.size, _PIXEL_SIZE), {}
+    pixels, size, profile = embedder.images.batch(indices), min(embedder.size, PIXEL_SIZE), {}
     unit, clean_pixels = normalize(clean), render_clean(pixels, size, embedder.crop_fraction).flatten(1)
     unchanged = embedder.plan(indices, Policy.parse("none"))
-    for op, policy in PROBES.items():
+    for op, policy in probes(pixels.channels).items():
         plan = embedder.plan(indices, policy, seed=seed)
         changed = normalize(embedder.planned(indices, plan, advance)[:, 0])
         if changed.isfinite().all():
@@ -87,6 +93,16 @@ def _parameter(op: str, plan: Plan, shapes: np.ndarray, channels: int) -> np.nda
         values = np.eye(4)[rows["turns"]]
     elif op == "jitter":
         values = np.where(rows["on"][:, None], rows["factors"], (1, 1, 1, 0))[:, : 4 if channels == 3 else 2]
+    elif op == "tilt":
+        values = np.stack([np.cos(rows["radians"]), np.sin(rows["radians"])], axis=1)
+    elif op == "stain":
+        values = rows["shifts"]
+    elif op == "gain":
+        values = np.where(rows["on"][:, None], rows["factors"][:, :channels], 1)
+    elif op == "gamma":
+        values = np.log(np.where(rows["on"], rows["power"], 1))
+    elif op == "dropout":
+        values = kept_channels(rows, channels)
     else:
         values = rows[{"blur": "sigma", "noise": "std"}.get(op, "on")]
     return values.reshape(len(rows), -1).astype(np.float64)

@@ -28,6 +28,8 @@ FORMAT_VERSIONS = {
 }
 
 PARTIAL_SUFFIX = ".partial"
+# The validation context of a file that augwise wrote. It may name an op of the user's that is not registered now.
+STORED = "stored"
 
 
 @contextmanager
@@ -109,7 +111,7 @@ def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
 
 def read_model(path: Path, kind: str, model: type[Model]) -> Model:
     try:
-        return model.model_validate(unstamp(kind, path.read_bytes(), path))
+        return model.model_validate(unstamp(kind, path.read_bytes(), path), context=STORED)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Restore it from a copy.") from None
     except ValidationError as error:

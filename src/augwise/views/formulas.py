@@ -12,6 +12,10 @@ from augwise.views.draw import hashed_uniform
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 NOISE_TABLE_SIZE = 1 << 20
+# Optical density is infinite at black, so darker values count as this one.
+DARKEST = np.float32(1 / 255)
+# The optical densities, in RGB, of haematoxylin, eosin and DAB (Ruifrok and Johnston 2001).
+_STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 
 
 def luminance_weights(channels: int) -> np.ndarray:
@@ -37,6 +41,18 @@ def texture_kernels(rows: np.ndarray, channels: int) -> np.ndarray:
     taps *= rows["strength"].reshape(-1, 1, 1, 1, 1) / np.float32(3 * channels**0.5)
     taps[..., 1, 1] += np.eye(channels, dtype=np.float32)
     return taps
+
+
+def stain_maps(rows: np.ndarray) -> np.ndarray:
+    """[view, output, (red, green, blue, 1)]: the change of the stains, as an affine map of the logarithm of RGB."""
+    mixes = _STAINS.T * rows["scales"][:, None] @ np.linalg.inv(_STAINS.T)
+    return np.concatenate([mixes, -(rows["shifts"] @ _STAINS)[..., None]], axis=2).astype(np.float32)
+
+
+def kept_channels(rows: np.ndarray, channels: int) -> np.ndarray:
+    """[view, channel]: 1 or 0. The luckiest channel always stays."""
+    luck = rows["luck"][:, :channels]
+    return ((luck >= 0) | (luck == luck.max(axis=1, keepdims=True))).astype(np.float32)
 
 
 @cache

@@ -7,9 +7,11 @@ import re
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
+from augwise.data.pixels import MAX_CHANNELS
 from augwise.errors import unknown
+from augwise.storage.files import STORED
 from augwise.views.draw import Draw
 from augwise.views.formulas import BRIGHTNESS, CONTRAST, HUE, NOISE_TABLE_SIZE, SATURATION
 
@@ -36,6 +38,8 @@ class Op(BaseModel):
     name: ClassVar[str]
     row: ClassVar[np.dtype] = _row()
     numbers_per_view: ClassVar[int] = 0
+    # The channel counts on which the op means anything.
+    channels: ClassVar[range] = range(1, MAX_CHANNELS + 1)
 
     p: Fraction = 0.5
 
@@ -132,6 +136,19 @@ class Rotate(Op):
         rows["turns"] = np.where(rows["on"], 1 + 3 * uniform[0], 0)
 
 
+class Tilt(Op):
+    """Turn by any angle up to `degrees`, either way. The corners are filled by reflection."""
+
+    name = "tilt"
+    row = _row(("radians", np.float32))
+    numbers_per_view = 1
+
+    degrees: Annotated[float, Field(gt=0, le=180)] = 180.0
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["radians"] = math.radians(self.degrees) * (2 * uniform[0] - 1)
+
+
 class Texture(Op):
     """Add a random 3x3 convolution whose taps sum to zero: fine detail changes, shapes and flat colours stay.
 
@@ -159,6 +176,22 @@ class Texture(Op):
             rows["copy"] = rows["on"]
 
 
+class Stain(Op):
+    """Scale and shift the haematoxylin, the eosin and the residue of an H&E slide (Tellez et al. 2018)."""
+
+    name = "stain"
+    row = _row(("scales", np.float32, (3,)), ("shifts", np.float32, (3,)))
+    numbers_per_view = 6
+    channels = range(3, 4)
+
+    p: Fraction = 0.8
+    strength: Fraction = 0.1
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        changes = self.strength * (2 * np.moveaxis(uniform, 0, -1) - 1)
+        rows["scales"], rows["shifts"] = 1 + changes[..., :3], changes[..., 3:]
+
+
 class Jitter(Op):
     """Brightness, contrast, saturation and hue in a random order. One that is unset follows `strength`."""
 
@@ -183,12 +216,54 @@ class Jitter(Op):
         rows["order"] = np.moveaxis(uniform[4:], 0, -1).argsort(axis=-1)
 
 
+class Gain(Op):
+    """Multiply each channel by a factor of its own, within `strength` of 1."""
+
+    name = "gain"
+    row = _row(("factors", np.float32, (MAX_CHANNELS,)))
+    numbers_per_view = MAX_CHANNELS
+
+    p: Fraction = 0.8
+    strength: Fraction = 0.2
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["factors"] = _between(1 - self.strength, 1 + self.strength, np.moveaxis(uniform, 0, -1))
+
+
+class Gamma(Op):
+    """Raise the values to a power between 1 + `strength` and its inverse."""
+
+    name = "gamma"
+    row = _row(("power", np.float32))
+    numbers_per_view = 1
+
+    strength: Spread = 0.5
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["power"] = (1 + self.strength) ** (2 * uniform[0] - 1)
+
+
 class Gray(Op):
     """Set every channel to the luminance."""
 
     name = "gray"
+    channels = range(2, MAX_CHANNELS + 1)
 
     p: Fraction = 0.2
+
+
+class Dropout(Op):
+    """Set each channel to 0 with probability `rate`, but never all of them."""
+
+    name = "dropout"
+    row = _row(("luck", np.float32, (MAX_CHANNELS,)))  # below 0, the channel is dropped
+    numbers_per_view = MAX_CHANNELS
+    channels = range(2, MAX_CHANNELS + 1)
+
+    rate: Fraction = 0.2
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["luck"] = np.moveaxis(uniform, 0, -1) - self.rate
 
 
 class Solarize(Op):
@@ -240,7 +315,13 @@ class Noise(Op):
 
 # In the order they apply. Rotation follows the flips, or a flip would swap 90 degrees with 270.
 OPS: dict[str, type[Op]] = {
-    op.name: op for op in (Crop, Flip, VerticalFlip, Rotate, Texture, Jitter, Gray, Solarize, Blur, Noise)
+    op.name: op
+    for stage in (
+        (Crop, Flip, VerticalFlip, Rotate, Tilt),
+        (Texture, Stain, Jitter, Gain, Gamma, Gray, Dropout, Solarize),
+        (Blur, Noise),
+    )
+    for op in stage
 }
 
 # Names for several ops at once.
@@ -251,8 +332,8 @@ def ops_named(name: str) -> tuple[str, ...]:
     return GROUPS.get(name, (name,))
 
 
-def _read_names(given: object) -> object:
-    if not isinstance(given, str | list | tuple):
+def _read_names(given: object, info: ValidationInfo) -> object:
+    if info.context == STORED or not isinstance(given, str | list | tuple):
         return given
     text = given if isinstance(given, str) else ",".join(map(str, given))
     names = re.findall(r"[^\s,+]+", text.lower().replace("colour", "color"))

@@ -22,6 +22,9 @@ from augwise.views.plan import Plan
 if TYPE_CHECKING:
     from torch import Tensor
 
+AUTO = "auto"
+_MOST_CHARACTERS = 10_000
+
 
 @dataclass(frozen=True, repr=False)
 class Policy:
@@ -37,6 +40,10 @@ class Policy:
         text = os.fspath(source).strip()
         if not text:
             raise InputError("The policy is empty. Name a preset such as 'standard', or 'none' for no ops.")
+        if text.lower() == AUTO:
+            raise InputError("'auto' is for train, which then chooses a policy. Run augwise advise to see its choice.")
+        if len(text) > _MOST_CHARACTERS:
+            raise InputError(f"The policy has over {_MOST_CHARACTERS:,} characters. Name each op once.")
         ops = parse_file(Path(text)) if text.lower().endswith(".toml") else parse_text(text)
         return cls(tuple(sorted(ops, key=lambda op: list(OPS).index(op.name))))
 
@@ -92,13 +99,26 @@ def including(policy: Policy, names: Iterable[str]) -> Policy:
 
 def for_channels(policy: Policy, channels: int, progress: Progress) -> Policy:
     """The policy without what means nothing on these channels."""
-    if channels == 3 or not {op.name for op in policy.ops} & {"gray", "jitter"}:
-        return policy
-    if channels > 1:
+    names = {op.name for op in policy.ops}
+    if channels == 1 and names & {"gray", "jitter"}:
+        progress.notice("The images have one channel, so gray, saturation and hue are left out.")
+    elif channels != 3 and names & {"gray", "jitter"}:
         progress.notice(
             f"The images have {channels} bands: jitter leaves out hue, "
             "and saturation and gray blend towards the mean of the bands."
         )
-        return policy
-    progress.notice("The images have one channel, so gray, saturation and hue are left out.")
-    return Policy(tuple(op for op in policy.ops if op.name != "gray"))
+    for op in policy.ops:
+        if channels not in op.channels and op.name != "gray":
+            progress.notice(
+                f"{op.name} means nothing on images of {channels} channel{'s' * (channels > 1)}, so it is left out."
+            )
+    return suited(policy, channels)
+
+
+def suited(policy: Policy, channels: int) -> Policy:
+    return Policy(tuple(op for op in policy.ops if channels in op.channels))
+
+
+def without(policy: Policy, name: str) -> Policy:
+    """The policy less an op, or a group of ops."""
+    return Policy(tuple(op for op in policy.ops if op.name not in ops_named(name)))

@@ -12,6 +12,8 @@ PRESETS = {
     "satellite": "crop(scale=0.2)+flip+vflip+rotate(p=0.75)+jitter(strength=0.125)",
     # No upright either; stain, focus and sensor noise vary between slides.
     "microscopy": "crop(scale=0.3)+flip+vflip+rotate(p=0.75)+jitter(strength=0.25)+blur(p=0.3)+noise(std=0.04)",
+    # H&E slides: no upright, and the stains vary between laboratories.
+    "histology": "crop(scale=0.3)+flip+vflip+rotate(p=0.75)+stain+jitter(strength=0.125)+blur(p=0.3)",
     # Left and right differ, and findings are small: no flips and mild crops. Exposure varies.
     "xray": "crop(scale=0.4)+jitter(saturation=0,hue=0)+blur(sigma=1,p=0.3)+noise(std=0.04)",
 }

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import dropwhile
+
 import torch
 
 from augwise.data.pixels import Pixels
-from augwise.views.batched import render_batched
+from augwise.views.batched import finish, render_batched
+from augwise.views.custom import CustomOp
 from augwise.views.fused import render_fused
+from augwise.views.ops import OPS
 from augwise.views.plan import Plan
 
 CPU = torch.device("cpu")
@@ -14,9 +18,14 @@ CPU = torch.device("cpu")
 
 def render(pixels: Pixels, plan: Plan, size: int, device: torch.device = CPU) -> torch.Tensor:
     """Floats 0..1 [image, view, channel, size, size]."""
-    if device.type == "cpu":
-        return torch.from_numpy(render_fused(pixels, plan, size, threads=torch.get_num_threads()))
-    return render_batched(pixels, plan, size, device)
+    if device.type != "cpu":
+        return render_batched(pixels, plan, size, device)
+    # A user's op has no kernel, so it and the ops after it take their torch form.
+    order = [name for name in OPS if name in plan.columns]
+    rest = list(dropwhile(lambda name: not issubclass(OPS[name], CustomOp), order))
+    fused = Plan({name: column for name, column in plan.columns.items() if name not in rest})
+    views = torch.from_numpy(render_fused(pixels, fused, size, threads=torch.get_num_threads()))
+    return finish(views.flatten(0, 1), plan, rest) if rest else views
 
 
 def render_clean(pixels: Pixels, size: int, fraction: float = 1.0, device: torch.device = CPU) -> torch.Tensor:

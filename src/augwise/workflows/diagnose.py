@@ -25,7 +25,7 @@ from augwise.report.page import Page, write_page
 from augwise.storage.files import output_path
 from augwise.storage.run import RunFolder, is_run
 from augwise.training.machine import keep_freed_memory
-from augwise.views.policy import Policy, for_channels, including, stylised_source
+from augwise.views.policy import Policy, for_channels, including, stylised_source, without
 from augwise.workflows.probing import Heads, Model
 from augwise.workflows.result import Result
 from augwise.workflows.run_record import RunRecord
@@ -117,7 +117,7 @@ def _own_policy(record: RunRecord | None, catalog: Catalog, progress: Progress) 
     policy = Policy.parse(record.recipe.policy if record else "standard")
     if record and stylised_source(policy) and source_fingerprint(catalog) != record.data.source_fingerprint:
         progress.notice("The run's stylised copies are of other images, so plain texture takes their place.")
-        return including(Policy(tuple(op for op in policy.ops if op.name != "texture")), ["texture"])
+        return including(without(policy, "texture"), ["texture"])
     return policy
 
 

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from augwise.data.pixels import Pixels
 from augwise.views.batched.geometry import resample
 from augwise.views.batched.pixel_ops import PIXEL_OPS, apply_where
+from augwise.views.ops import OPS
 from augwise.views.plan import Plan
 
 
 def render_batched(pixels: Pixels, plan: Plan, size: int, device: torch.device) -> torch.Tensor:
     """float32 [image, view, channel, size, size]."""
-    views = resample(pixels, plan, size, device)
-    for name, op in PIXEL_OPS.items():
-        rows = plan.rows(name)
-        views = apply_where(rows["on"], op, views, rows)
+    return finish(resample(pixels, plan, size, device), plan, list(OPS))
+
+
+def finish(views: torch.Tensor, plan: Plan, ops: Sequence[str]) -> torch.Tensor:
+    """Apply, in place, those of `ops` that follow the crop and the flips to [view, channel, row, column]."""
+    for name in ops:
+        if name in PIXEL_OPS and name in plan.columns:
+            rows = plan.rows(name)
+            views = apply_where(rows["on"], PIXEL_OPS[name], views, rows)
     return views.unflatten(0, plan.shape)

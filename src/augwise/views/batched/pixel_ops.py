@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d, pad
+from torch.nn.functional import affine_grid, conv2d, grid_sample, pad
 
 from augwise.views import formulas
 from augwise.views.batched.transfer import per_view, send
@@ -24,12 +24,26 @@ def apply_where(chosen: np.ndarray, op: PixelOp, views: Tensor, parameters: np.n
     return views.index_copy_(0, indices, op(views.index_select(0, indices), parameters[chosen]))
 
 
+def tilt(views: Tensor, rows: np.ndarray) -> Tensor:
+    cos, sin, zero = np.cos(rows["radians"]), np.sin(rows["radians"]), np.zeros_like(rows["radians"])
+    turns = send(np.array([[cos, -sin, zero], [sin, cos, zero]]).transpose(2, 0, 1), views.device)
+    grid = affine_grid(turns, list(views.shape), align_corners=True)
+    return grid_sample(views, grid, padding_mode="reflection", align_corners=True).clamp_(0, 1)
+
+
 def texture(views: Tensor, rows: np.ndarray) -> Tensor:
     count, channels, size, _ = views.shape
     step = formulas.texture_dilation(size)
     kernels = send(formulas.texture_kernels(rows, channels), views.device).flatten(0, 1)
     planes = pad(views, (step,) * 4, mode="reflect").flatten(0, 1)[None]
     return conv2d(planes, kernels, dilation=step, groups=count).reshape(views.shape).clamp_(0, 1)
+
+
+def stain(views: Tensor, rows: np.ndarray) -> Tensor:
+    if views.shape[1] != 3:
+        return views
+    maps, logs = send(formulas.stain_maps(rows), views.device), views.clamp(min=float(formulas.DARKEST)).log_()
+    return torch.baddbmm(maps[..., 3:], maps[..., :3], logs.flatten(2)).clamp_(max=0).exp_().view(views.shape)
 
 
 def jitter(views: Tensor, rows: np.ndarray) -> Tensor:
@@ -40,8 +54,20 @@ def jitter(views: Tensor, rows: np.ndarray) -> Tensor:
     return views
 
 
+def gain(views: Tensor, rows: np.ndarray) -> Tensor:
+    return (views * send(rows["factors"][:, : views.shape[1], None, None], views.device)).clamp_(max=1)
+
+
+def gamma(views: Tensor, rows: np.ndarray) -> Tensor:
+    return views ** per_view(rows["power"], views)
+
+
 def gray(views: Tensor, rows: np.ndarray) -> Tensor:
     return _luminance(views).clamp_(max=1).expand_as(views)
+
+
+def dropout(views: Tensor, rows: np.ndarray) -> Tensor:
+    return views * send(formulas.kept_channels(rows, views.shape[1])[..., None, None], views.device)
 
 
 def solarize(views: Tensor, rows: np.ndarray) -> Tensor:
@@ -66,7 +92,9 @@ def noise(views: Tensor, rows: np.ndarray) -> Tensor:
     return (views + per_view(rows["std"], views) * _noise_table(views.device)[indices]).clamp_(0, 1)
 
 
-PIXEL_OPS: dict[str, PixelOp] = {op.__name__: op for op in (texture, jitter, gray, solarize, blur, noise)}
+PIXEL_OPS: dict[str, PixelOp] = {
+    op.__name__: op for op in (tilt, texture, stain, jitter, gain, gamma, gray, dropout, solarize, blur, noise)
+}
 
 
 @cache

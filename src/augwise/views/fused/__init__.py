@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 
 from augwise.data.pixels import PixelRange, Pixels
-from augwise.views.formulas import blur_radius, luminance_weights, noise_table, texture_dilation, texture_kernels
-from augwise.views.fused import blur, colour, geometry, texture
+from augwise.views import formulas
+from augwise.views.fused import blur, colour, geometry, texture, tilt
 from augwise.views.fused.jit import ZERO, kernel
 from augwise.views.fused.lanes import LANES, TILE
 from augwise.views.plan import Plan
@@ -28,21 +28,24 @@ def render_fused(pixels: Pixels, plan: Plan, size: int, threads: int = 1) -> np.
     buffer.flags.writeable = False  # one compiled kernel then serves writable and read-only arrays
     textures = plan.rows("texture")
     no_kernels = np.zeros((0, pixels.channels, pixels.channels, 3, 3), np.float32)
+    no_channels, stained = np.zeros((0, pixels.channels), np.float32), "stain" in plan.columns
     arguments = (
         out,
         size,
         geometry.Source(buffer, pixels.channels, np.tile(gain, repeats), np.tile(-low * gain, repeats), clips),
         *plan.box_addresses(pixels),
-        luminance_weights(pixels.channels),
-        blur_radius(size),
-        noise_table() if "noise" in plan.columns else np.zeros(1, np.float32),
+        formulas.luminance_weights(pixels.channels),
+        formulas.blur_radius(size),
+        formulas.noise_table() if "noise" in plan.columns else np.zeros(1, np.float32),
         int(max(boxes["width"].max(), boxes["height"].max())),
         boxes,
         plan.orientation(),
         textures,
-        texture_kernels(textures, pixels.channels) if textures["strength"].any() else no_kernels,
-        texture_dilation(size),
-        *(plan.rows(op) for op in ("jitter", "gray", "solarize", "blur", "noise")),
+        formulas.texture_kernels(textures, pixels.channels) if textures["strength"].any() else no_kernels,
+        formulas.texture_dilation(size),
+        formulas.stain_maps(plan.rows("stain")) if stained else np.zeros((0, 3, 4), np.float32),
+        formulas.kept_channels(plan.rows("dropout"), pixels.channels) if "dropout" in plan.columns else no_channels,
+        *map(plan.rows, ("tilt", "stain", "jitter", "gain", "gamma", "gray", "dropout", "solarize", "blur", "noise")),
     )
     threads = min(threads, len(out))
     others = [_pool(os.getpid()).submit(_render, first, threads, *arguments) for first in range(1, threads)]
@@ -76,8 +79,15 @@ def _render(
     textures: np.ndarray,
     texture_taps: np.ndarray,
     dilation: int,
+    stain_maps: np.ndarray,
+    kept_channels: np.ndarray,
+    tilts: np.ndarray,
+    stains: np.ndarray,
     jitters: np.ndarray,
+    gains: np.ndarray,
+    gammas: np.ndarray,
     grays: np.ndarray,
+    dropouts: np.ndarray,
     solarizes: np.ndarray,
     blurs: np.ndarray,
     noises: np.ndarray,
@@ -86,7 +96,7 @@ def _render(
     band = np.zeros(len(source.gains) * LANES + TILE, np.float32)
     plane = np.empty(size * size, np.float32)
     blur_scratch = blur.empty_scratch(size, radius)
-    texture_scratch = texture.empty_scratch(source.channels, size, dilation)
+    spare_view = texture.empty_scratch(source.channels, size, dilation)
 
     for i in range(first, len(out), stride):
         view, height, width = out[i], np.int64(boxes[i].height), np.int64(boxes[i].width)
@@ -95,12 +105,22 @@ def _render(
         for top in range(0, size, LANES):
             geometry.blend_rows(source, starts[i], pitches[i], width, rows, row_taps, top, band)
             geometry.blend_columns(band, source.channels, columns, column_taps, top, orientations[i, 2], view)
+        if tilts[i].on:
+            tilt.tilt(view, size, tilts[i].radians, spare_view)
         if textures[i].strength > 0:
-            texture.convolve(view, size, dilation, texture_taps[i], texture_scratch)
+            texture.convolve(view, size, dilation, texture_taps[i], spare_view)
+        if stains[i].on and source.channels == 3:
+            colour.restain(view, stain_maps[i])
         if jitters[i].on:
             colour.jitter(view, jitters[i].factors, jitters[i].order, luminance, plane)
+        if gains[i].on:
+            colour.scale_channels(view, gains[i].factors, source.channels)
+        if gammas[i].on:
+            colour.raise_to(view, gammas[i].power)
         if grays[i].on:
             colour.saturate(view, ZERO, luminance, plane)
+        if dropouts[i].on:
+            colour.scale_channels(view, kept_channels[i], source.channels)
         if solarizes[i].on:
             colour.solarize(view, solarizes[i].threshold)
         if blurs[i].on:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from augwise.views.formulas import BRIGHTNESS, CONTRAST, SATURATION
+from augwise.views.formulas import BRIGHTNESS, CONTRAST, DARKEST, SATURATION
 from augwise.views.fused.jit import ONE, ZERO, kernel, unsigned
 
 TWO, FOUR, SIX, SIXTH = np.float32(2), np.float32(4), np.float32(6), np.float32(1 / 6)
@@ -39,6 +39,31 @@ def saturate(view: np.ndarray, factor: np.float32, luminance: np.ndarray, plane:
         start = unsigned(channel) * pixels
         for i in range(pixels):
             view[start + i] = min(max(factor * view[start + i] + plane[i], ZERO), ONE)
+
+
+@kernel
+def scale_channels(view: np.ndarray, factors: np.ndarray, channels: int) -> None:
+    pixels = len(view) // channels
+    for channel in range(channels):
+        _scale_and_shift(view[channel * pixels : (channel + 1) * pixels], factors[channel], ZERO)
+
+
+@kernel
+def raise_to(view: np.ndarray, power: np.float32) -> None:
+    for i in range(len(view)):
+        view[i] = view[i] ** power
+
+
+@kernel
+def restain(view: np.ndarray, mix: np.ndarray) -> None:
+    """`mix` is [output, (red, green, blue, 1)], on the logarithm of the values."""
+    pixels = len(view) // 3
+    for i in range(len(view)):
+        view[i] = np.log(max(view[i], DARKEST))
+    for i in range(pixels):
+        red, green, blue = view[i], view[pixels + i], view[2 * pixels + i]
+        for c in range(3):
+            view[c * pixels + i] = np.exp(min(mix[c, 0] * red + mix[c, 1] * green + mix[c, 2] * blue + mix[c, 3], ZERO))
 
 
 @kernel

@@ -1,0 +1,74 @@
+"""Ops that users write themselves, as a function of torch tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+from pydantic import create_model
+from torch import Tensor
+
+from augwise.errors import InputError, unknown
+from augwise.views.batched.pixel_ops import PIXEL_OPS
+from augwise.views.batched.transfer import send
+from augwise.views.ops import GROUPS, OPS, Fraction, Op
+from augwise.views.presets import PRESETS
+
+_NUMBERS = 8
+
+
+class CustomOp(Op):
+    numbers_per_view = _NUMBERS
+    parameters: ClassVar[tuple[str, ...]] = ()
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["random"] = np.moveaxis(uniform, 0, -1)
+        rows["parameters"] = [getattr(self, name) for name in self.parameters]
+
+
+def register_op(
+    name: str, function: Callable[..., Tensor], *, after: str = "noise", p: float = 0.5, **parameters: float
+) -> None:
+    """Make `name` an op that policies, LooC's heads, the advisor and the diagnosis know, until Python exits.
+
+    It is called as `function(views, random, **parameters)`, with floats 0..1 [N,C,S,S] and uniform numbers [N,8], and
+    returns changed views of the same shape. It must take all its randomness from `random`: that is how a resumed run
+    repeats it and LooC shares it. It applies with probability `p`, straight after the op named `after`.
+    """
+    _check(name, after, p, parameters)
+    fields: dict = {key: (float, float(value)) for key, value in parameters.items()} | {"p": (Fraction, p)}
+    op = create_model(name, __base__=CustomOp, **fields)
+    op.name, op.parameters = name, tuple(parameters)
+    op.row = np.dtype(
+        [("on", np.bool_), ("random", np.float32, (_NUMBERS,)), ("parameters", float, (len(parameters),))]
+    )
+
+    def apply(views: Tensor, rows: np.ndarray) -> Tensor:
+        given = dict(zip(parameters, rows["parameters"][0].tolist(), strict=True))
+        changed = function(views, send(rows["random"], views.device), **given)
+        if not isinstance(changed, Tensor) or changed.shape != views.shape:
+            raise InputError(f"The op '{name}' must return a tensor of the shape it was given, {list(views.shape)}.")
+        return changed.to(views.dtype).clamp(0, 1)
+
+    order = [item for item in OPS.items() if item[0] != name]
+    order.insert([known for known, _ in order].index(after) + 1, (name, op))
+    OPS.clear()
+    OPS.update(order)
+    PIXEL_OPS[name] = apply
+
+
+def _check(name: str, after: str, p: float, parameters: dict[str, float]) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise InputError(f"An op cannot be named '{name}'. Use small letters, digits and underscores.")
+    if name in (*PRESETS, *GROUPS, "auto", "colour") or not issubclass(OPS.get(name, CustomOp), CustomOp):
+        raise InputError(f"augwise has its own '{name}'. Choose another name.")
+    # The crop, the flips and the quarter turns are one step, which nothing can come between.
+    if after not in (places := [op for op in OPS if op != name and (op == "rotate" or op in PIXEL_OPS)]):
+        raise unknown("place for an op:", after, places)
+    if not 0 <= p <= 1:
+        raise InputError(f"p cannot be {p!r}. Give a probability from 0 to 1.")
+    for key, value in parameters.items():
+        if hasattr(CustomOp, key) or key in ("name", "random", "views") or not isinstance(value, int | float):
+            raise InputError(f"The op '{name}' cannot have the parameter {key}={value!r}. Rename it, or give a number.")
