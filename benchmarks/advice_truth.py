@@ -1,0 +1,118 @@
+"""Train under each policy, to judge the advice by: python benchmarks/advice_truth.py DATA [STUDY...]
+
+Each result is appended to results/advice/STUDY.jsonl, and one that is there is not run again. Several copies of the
+script share the work; give each OMP_NUM_THREADS=1.
+"""
+
+import argparse
+import base64
+import hashlib
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import build_trainer
+from filelock import FileLock, Timeout
+
+from augwise.advice.space import random_policy
+from augwise.data.sources import open_catalog
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.knn import knn_predict
+from augwise.models.statistics import measure_statistics
+from augwise.progress import Progress
+
+RESULTS = Path(__file__).parent / "results" / "advice"
+CROP = "crop(scale=0.2)"
+STANDARD = f"{CROP}+flip+jitter+gray+blur"
+CHOSEN = [
+    STANDARD,
+    f"{CROP}+jitter+gray+blur",
+    f"{CROP}+gray+blur",
+    f"{CROP}+blur",
+    CROP,
+    f"{CROP}+jitter(strength=1)",
+    f"{CROP}+jitter(strength=0.125)",
+    "jitter+gray",
+    f"{CROP}+flip+rotate+jitter+gray",
+    f"{CROP}+flip+rotate",
+    "crop(scale=0.6)+flip+jitter+gray",
+    f"{CROP}+flip+rotate+jitter(strength=0.25)",
+    "flip+blur",
+]
+DRAWN = [str(random_policy(seed)) for seed in range(8)]
+POLICIES = CHOSEN + DRAWN
+SETS = {
+    "cifar10": "cifar10.npz",
+    "eurosat": "eurosat",
+    "flowers": "flowers",
+    "mnist": "mnist.npz",
+    "fashion": "fashion.npz",
+    "cifar100": "cifar100.npz",
+}
+SHORT = {"steps": 500, "batch_size": 64}
+_BANK, _K = 10_000, 20
+
+
+def read_results(study):
+    path = RESULTS / f"{study}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def test_hits(row):
+    """For each test image, whether kNN got it right."""
+    return np.unpackbits(np.frombuffer(base64.b64decode(row["hits"]), np.uint8), count=row["test_images"])
+
+
+def train(catalog, steps, **options):
+    trainer, started = build_trainer(catalog, **options), time.perf_counter()
+    trainer.recipe = trainer.recipe.model_copy(update={"steps": steps})
+    for step in range(steps):
+        trainer.step(step)
+    images, encoder = trainer.images, trainer.method.encoder
+    measure_statistics(encoder, images)
+    embedder, codes = Embedder.of(encoder, images, trainer.machine, Progress(True)), torch.tensor(images.target.codes)
+    bank, test = np.random.RandomState(0).permutation(images.indices("train"))[:_BANK], images.indices("test")
+    known, unknown = (embedder.clean(part, lambda *_: None) for part in (bank, test))
+    hits = (knn_predict(known, codes[bank], unknown, _K) == codes[test]).numpy()
+    # The advisor's constants are chosen on this cross-validated score, and never on the test images.
+    folds = [torch.arange(len(bank)) % 5 == fold for fold in range(5)]
+    right = sum(int((knn_predict(known[~f], codes[bank][~f], known[f], _K) == codes[bank][f]).sum()) for f in folds)
+    return {
+        "validation": round(right / len(bank), 4),
+        "knn": round(float(hits.mean()), 4),
+        "seconds": round(time.perf_counter() - started),
+        "test_images": len(test),
+        "hits": base64.b64encode(np.packbits(hits)).decode(),
+    }
+
+
+def run_once(study, data, policy, seed, settings):
+    claim = hashlib.sha256(f"{study} {policy} {seed}".encode()).hexdigest()[:16]
+    try:
+        with FileLock(Path(tempfile.gettempdir(), f"augwise-{claim}.lock"), timeout=0):
+            if not any((row["policy"], row["seed"]) == (policy, seed) for row in read_results(study)):
+                row = {"policy": policy, "seed": seed} | train(open_catalog(data), policy=policy, seed=seed, **settings)
+                with (RESULTS / f"{study}.jsonl").open("a") as file:
+                    file.write(json.dumps(row) + "\n")
+                print(study, seed, policy, row["validation"], f"{row['seconds']} s", flush=True)
+    except Timeout:
+        pass
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("studies", nargs="*", default=list(SETS))
+    arguments = parser.parse_args()
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for seed in (0, 1):
+        for study in arguments.studies:
+            for policy in POLICIES:
+                run_once(study, arguments.data / SETS[study], policy, seed, SHORT)
+
+
+if __name__ == "__main__":
+    main()
