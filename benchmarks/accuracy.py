@@ -14,7 +14,19 @@ RUNS = [("simclr", 10), *((method, 2) for method in ("simclr", "moco", "simsiam"
 
 
 def train(data, out, method, minutes):
-    options = ["--out", out, "--method", method, "--minutes", str(minutes), "--overwrite", "--json", "--quiet"]
+    options = [
+        "--out",
+        out,
+        "--method",
+        method,
+        "--policy",
+        "standard",
+        "--minutes",
+        str(minutes),
+        "--overwrite",
+        "--json",
+        "--quiet",
+    ]
     process = subprocess.Popen([sys.executable, "-m", "augwise", "train", data, *options], stdout=subprocess.PIPE)
     result = json.load(process.stdout)
     peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)

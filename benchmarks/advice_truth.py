@@ -53,6 +53,13 @@ SETS = {
     "cifar100": "cifar100.npz",
 }
 SHORT = {"steps": 500, "batch_size": 64}
+# Does the advice hold under other training? Five policies that span the flowers' range, and one seed.
+CHECKED = [CHOSEN[index] for index in (0, 4, 6, 10, 12)]
+CHECKS = {
+    "flowers-long": SHORT | {"steps": 5000},
+    "flowers-96px": SHORT | {"size": 96, "batch_size": 32},
+    "flowers-pretrained": {"init": "timm:resnet18.a1_in1k", "size": 64, "steps": 120, "batch_size": 32},
+}
 _BANK, _K = 10_000, 20
 
 
@@ -61,7 +68,7 @@ def read_results(study):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def test_hits(row):
+def hits_of(row):
     """For each test image, whether kNN got it right."""
     return np.unpackbits(np.frombuffer(base64.b64decode(row["hits"]), np.uint8), count=row["test_images"])
 
@@ -102,16 +109,27 @@ def run_once(study, data, policy, seed, settings):
         pass
 
 
+def searched_policy(study):
+    """What `--policy auto` chose, once advice.py has run."""
+    path = RESULTS / f"{study}-scores.json"
+    return [json.loads(path.read_text())["auto"]] if path.exists() else []
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("studies", nargs="*", default=list(SETS))
+    parser.add_argument("studies", nargs="*", default=[*SETS, *CHECKS])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     arguments = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
-    for seed in (0, 1):
+    for seed in arguments.seeds:
         for study in arguments.studies:
-            for policy in POLICIES:
-                run_once(study, arguments.data / SETS[study], policy, seed, SHORT)
+            if study in SETS:
+                for policy in POLICIES + searched_policy(study):
+                    run_once(study, arguments.data / SETS[study], policy, seed, SHORT)
+            elif seed == 0:
+                for policy in CHECKED:
+                    run_once(study, arguments.data / "flowers", policy, seed, CHECKS[study])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ import json
 import platform
 import re
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -26,7 +29,7 @@ def hardware():
 
 def build_trainer(catalog, **options):
     """As `augwise.train` sets one up, without the run folder."""
-    options, machine, progress = Options(**options), Machine.choose(), Progress(quiet=True)
+    options, machine, progress = Options(**{"policy": "standard"} | options), Machine.choose(), Progress(quiet=True)
     policy = training_policy(options, progress)
     images, encoder = starting_point(catalog, options, policy, machine, progress)
     recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
@@ -66,3 +69,16 @@ def remembered(path, compute):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(result))
     return json.loads(path.read_text())
+
+
+def measured_command(*arguments):
+    """Its JSON, its seconds, and its peak bytes of memory other than mapped files (on Linux, sampled)."""
+    command, started = [sys.executable, "-m", "augwise", *map(str, arguments), "--json", "--quiet"], time.perf_counter()
+    with tempfile.TemporaryFile() as output:
+        process, peak = subprocess.Popen(command, stdout=output), 0
+        while process.poll() is None:
+            if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak = max(peak, 1024 * int(found[1]))
+            time.sleep(0.02)
+        output.seek(0)
+        return json.load(output), time.perf_counter() - started, peak

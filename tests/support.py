@@ -23,8 +23,8 @@ from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe, method_settings, training_policy
 from augwise.training.trainer import Trainer
 
-QUICK = {"epochs": 2, "batch_size": 16, "size": 16, "device": "cpu", "quiet": True}
-QUICK_FLAGS = ("--epochs", 2, "--batch-size", 16, "--size", 16, "--device", "cpu")
+QUICK = {"policy": "standard", "epochs": 2, "batch_size": 16, "size": 16, "device": "cpu", "quiet": True}
+QUICK_FLAGS = ("--policy", "standard", "--epochs", 2, "--batch-size", 16, "--size", 16, "--device", "cpu")
 
 DEVICES = [
     "cpu",
@@ -67,7 +67,9 @@ def new_encoder(backbone="tiny", channels=3, size=16, **fields):
 
 
 def new_trainer(images, **options):
-    options = Options(**{"epochs": 2, "batch_size": 16, "device": "cpu", "precision": "float32"} | options)
+    options = Options(
+        **{"policy": "standard", "epochs": 2, "batch_size": 16, "device": "cpu", "precision": "float32"} | options
+    )
     heads, progress = method_settings(options).encoder_heads(), Progress(quiet=True)
     encoder = untrained_encoder(new_encoder(options.backbone or "tiny", heads=heads).spec, images)
     machine, count = Machine.choose(options.device, options.precision), len(images.training_indices)

@@ -11,7 +11,7 @@ from torchvision.transforms.v2.functional import rgb_to_grayscale
 import augwise
 from augwise.data.imageset import Labels
 from augwise.diagnosis.invariance import movement, recovery
-from augwise.diagnosis.sampling import choose_sample
+from augwise.evaluation.sampling import choose_sample
 
 
 def mean_colour(views):

@@ -17,12 +17,16 @@ if TYPE_CHECKING:
     from augwise.models.encoder import Encoder, load
     from augwise.views.custom import register_op
     from augwise.views.policy import Policy
+    from augwise.workflows.advise import advise
+    from augwise.workflows.cache import cache
     from augwise.workflows.compare import compare
     from augwise.workflows.demo import demo
     from augwise.workflows.diagnose import diagnose
     from augwise.workflows.embed import embed
     from augwise.workflows.evaluate import evaluate
+    from augwise.workflows.export import export
     from augwise.workflows.inspect import inspect
+    from augwise.workflows.predict import predict
     from augwise.workflows.preview import preview
     from augwise.workflows.train import train
 
@@ -32,21 +36,28 @@ __all__ = [
     "InputError",
     "Policy",
     "__version__",
+    "advise",
+    "cache",
     "compare",
     "demo",
     "diagnose",
     "embed",
     "evaluate",
+    "export",
     "inspect",
     "load",
     "losses",
+    "predict",
     "preview",
     "register_op",
     "theory",
     "train",
 ]
 
-_VERBS = ("compare", "demo", "diagnose", "embed", "evaluate", "inspect", "preview", "train")
+_VERBS = (
+    *("advise", "cache", "compare", "demo", "diagnose", "embed", "evaluate", "export", "inspect", "predict"),
+    *("preview", "train"),
+)
 _HOMES = {
     "AugwiseError": "errors",
     "InputError": "errors",

@@ -1,36 +1,171 @@
-"""Gathering across the processes of `torch.distributed`. Without a process group it is the identity."""
+"""The processes of one training job. Outside `joined`, there is one, and every function here does the obvious."""
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from augwise.errors import AugwiseError, LostProcessError
+
+Value = TypeVar("Value")
+
+RENDEZVOUS = "AUGWISE_RENDEZVOUS"
+# The leader may decode for hours while the others wait. In a step, a long silence means that a machine is gone.
+_PATIENCE, _STEP_PATIENCE = timedelta(days=2), timedelta(minutes=10)
+
+
+@dataclass(frozen=True)
+class _World:
+    rank: int = 0
+    size: int = 1
+    waiting: Any = None  # the groups: on the host with patience, on the host in a step, and on the devices
+    host: Any = None
+    devices: Any = None
+
+
+_world = _World()
+
+
+def rank() -> int:
+    return _world.rank
+
+
+def size() -> int:
+    return _world.size
+
+
+def leads() -> bool:
+    """The leader alone decides, reports and writes, so the machines need share no file system."""
+    return _world.rank == 0
+
+
+def launched() -> bool:
+    """By torchrun or the like."""
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    if not launched():
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with _contact():
+        if own := not dist.is_initialized():
+            place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+            dist.init_process_group("gloo", os.environ.get(RENDEZVOUS), _STEP_PATIENCE, **place)  # type: ignore[arg-type]
+        waiting, host = (dist.new_group(backend="gloo", timeout=limit) for limit in (_PATIENCE, _STEP_PATIENCE))
+        devices = dist.new_group(backend="nccl", timeout=_STEP_PATIENCE) if device.type == "cuda" else host
+    try:
+        with _as(_World(dist.get_rank(), dist.get_world_size(), waiting, host, devices)):
+            yield
+    finally:
+        if own:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def _as(world: _World) -> Iterator[None]:
+    global _world
+    previous, _world = _world, world
+    try:
+        yield
+    finally:
+        _world = previous
+
+
+@contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0].rpartition("] ")[2][:120]
+        raise LostProcessError(f"Another process of this job is gone ({cause}). Continue with --resume.") from None
+
+
+def decided(work: Callable[[], Value]) -> Value:
+    """The leader does the work as if it were alone. Every process gets its result, or its error."""
+    if size() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if leads():
+        try:
+            with _as(_World()):
+                outcome[0] = work()
+        except AugwiseError as error:
+            outcome[1] = error
+    with _contact():
+        dist.barrier(_world.waiting)
+        dist.broadcast_object_list(outcome, 0, _world.waiting, torch.device("cpu"))
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def share(count: int) -> slice:
+    """This process's part of `count` items. The parts differ in length by one at most."""
+    return slice(count * rank() // size(), count * (rank() + 1) // size())
+
+
+def anyone(flag: bool) -> bool:
+    return flag if size() == 1 else any(_counts(int(flag)))
+
 
 def all_gather(tensor: Tensor) -> Tensor:
-    """Every process's rows, in rank order.
+    """Every process's rows, in rank order. They may differ in number.
 
     If each process then computes the loss of the whole batch, the mean of their parameter gradients
     is the gradient that one process would get.
     """
-    if not (dist.is_available() and dist.is_initialized()):
-        return tensor
-    return _AllGather.apply(tensor)
+    return tensor if size() == 1 else _AllGather.apply(tensor)
+
+
+def average_gradients(parameters: Iterable[Tensor]) -> None:
+    if size() > 1:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        total = _summed(torch.cat([gradient.flatten() for gradient in gradients])).div_(size())
+        for gradient, part in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(part.view(gradient.shape))
+
+
+def _group(tensor: Tensor) -> Any:
+    return _world.host if tensor.is_cpu else _world.devices
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    with _contact():
+        dist.all_reduce(tensor, group=_group(tensor))
+    return tensor
+
+
+def _counts(own: int) -> list[int]:
+    """Exchanged on the host, so that no device is waited for."""
+    return _summed(own * (torch.arange(size()) == rank())).tolist()
 
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        tensor = tensor.contiguous()
-        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-        dist.all_gather(parts, tensor)
-        return torch.cat(parts)
+        ctx.counts = _counts(len(tensor))
+        padded = tensor.new_zeros(max(ctx.counts), *tensor.shape[1:])
+        padded[: len(tensor)] = tensor
+        parts = [torch.empty_like(padded) for _ in ctx.counts]
+        with _contact():
+            dist.all_gather(parts, padded, _group(tensor))
+        return torch.cat([part[:count] for part, count in zip(parts, ctx.counts, strict=True)])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         # Every rank's loss depends on these rows: slicing before summing would drop the others' share.
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total.chunk(dist.get_world_size())[dist.get_rank()]
+        return _summed(gradient.clone(memory_format=torch.contiguous_format)).split(ctx.counts)[rank()]

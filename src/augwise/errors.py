@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Iterable, Mapping
+from importlib import import_module
+from types import ModuleType
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -24,12 +26,23 @@ class TrainingError(AugwiseError, RuntimeError):
     """Training cannot go on. The last checkpoint is intact."""
 
 
+class LostProcessError(TrainingError):
+    """Another process of the job has ended. Its own error, if it had one, is the cause."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The refusal of a name, with the nearest known one or else the choices."""
     choices = sorted(known)
     if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
         return InputError(f"Unknown {kind} '{name}'. Did you mean '{nearest[0]}'?")
     return InputError(f"Unknown {kind} '{name}'. Choose from: {listing(choices, most=30)}.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(f"{purpose} needs the '{extra}' extra. Install it: pip install 'augwise[{extra}]'.") from None
 
 
 def require_within(option: str, value: int, low: int, high: float = math.inf) -> None:

@@ -27,6 +27,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+def amount(size: float) -> str:
+    """Of bytes."""
+    return f"{size / 1e6:,.0f} MB" if size < 1e9 else f"{size / 1e9:,.1f} GB"
+
+
 class Progress:
     """Bars on a terminal, plain lines elsewhere. Notices are kept for the result even when quiet."""
 

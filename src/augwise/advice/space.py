@@ -1,12 +1,14 @@
-"""The policies that the advisor searches."""
+"""The policies that the advisor searches, and how."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 
 from augwise.views.draw import hashed_uniform
 from augwise.views.ops import OPS
-from augwise.views.policy import Policy
+from augwise.views.policy import Policy, suited, without
 
 # Each op's settings, from mild to strong. An op that is not listed, such as a user's, has its defaults alone.
 _LEVELS = {
@@ -14,6 +16,13 @@ _LEVELS = {
     "tilt": ("degrees=15", "degrees=180"),
     "jitter": ("strength=0.125", "strength=0.25", "strength=0.5", "strength=1"),
 }
+COMMON_OPS = ("gray", "jitter", "crop", "flip", "blur", "rotate")
+STANDARD = Policy.parse("standard")
+# Of the policies that were trained with, the one that fell least far behind the best on any set.
+SAFEST = Policy.parse("crop(scale=0.2)+jitter+gray+blur")
+# Colour is kept by dropping gray and easing jitter together, which no single move may find.
+_COLOUR_KEEPING = Policy.parse("crop(scale=0.2)+flip+jitter(strength=0.125)")
+MOST_POLICIES = 70
 # How often a random policy has the op.
 _PREVALENCE, _RARE = {"crop": 1.0, "flip": 0.5, "jitter": 0.7, "gray": 0.4, "blur": 0.4}, 0.2
 
@@ -29,3 +38,33 @@ def random_policy(seed: int) -> Policy:
         if presence < _PREVALENCE.get(op, _RARE):
             terms.append(levels(op)[int(level * len(levels(op)))])
     return Policy.parse("+".join(terms))
+
+
+def with_term(policy: Policy, term: str) -> Policy:
+    """The op that `term` spells takes the place of the policy's own."""
+    (op,) = Policy.parse(term).ops
+    return Policy.parse(f"{without(policy, op.name)}+{op}")
+
+
+def search(score: Callable[[Policy], float], channels: int) -> Policy:
+    """Change one op at a time, for as long as that helps and `MOST_POLICIES` allows."""
+    scores: dict[Policy, float] = {}
+
+    def best_of(policies: list[Policy]) -> Policy:
+        for policy in policies:
+            if policy not in scores and len(scores) < MOST_POLICIES:
+                scores[policy] = score(policy)
+        return max(scores, key=scores.__getitem__)
+
+    best, previous = best_of([suited(start, channels) for start in (STANDARD, _COLOUR_KEEPING)]), None
+    while best != previous:
+        previous = best
+        for op in dict.fromkeys([*COMMON_OPS, *OPS]):
+            if channels in OPS[op].channels:
+                best = best_of([without(best, op), *(with_term(best, term) for term in levels(op))])
+    return best
+
+
+def every_op(channels: int) -> Policy:
+    """Each at a setting that the search tries."""
+    return suited(Policy.parse("+".join([*(op for op in OPS if op != "crop"), "crop(scale=0.2)"])), channels)

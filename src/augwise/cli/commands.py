@@ -1,13 +1,32 @@
 """The commands and their flags. Nothing heavy is imported here, so that `--help` answers at once."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from augwise._version import __version__
 from augwise.cli import summaries
+from augwise.cli.flags import (
+    AsJson,
+    Data,
+    Device,
+    Group,
+    Heads,
+    Labels,
+    Model,
+    Neighbours,
+    Overwrite,
+    Policy,
+    Quiet,
+    Seed,
+    Size,
+    Strict,
+    Target,
+    option,
+)
 from augwise.cli.running import run
+from augwise.cli.train import train
 
 app = typer.Typer(
     help="Contrastive self-supervised learning on your own images. Start with: augwise demo",
@@ -17,33 +36,6 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help is read and piped as easily, and loads in a fraction of the time
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-
-
-def _option(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, show_default=False)
-
-
-Data = Annotated[str, Argument(metavar="DATA", help="A folder of images, a .npz or .npy file, or 'shapes'.")]
-Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, or timm:NAME with pretrained weights.")]
-Labels = Annotated[str | None, _option("none", "Ignore the labels.")]
-Target = Annotated[str | None, _option("COLUMN", "The main label column, if there are several.")]
-Strict = Annotated[bool, Option("--strict", help="Refuse unreadable files instead of skipping them.")]
-Policy = Annotated[
-    str | None,
-    _option(
-        "POLICY",
-        "A preset (standard, satellite, microscopy, xray, ...), a TOML file, "
-        "or ops such as 'crop(scale=0.2)+flip+jitter'. Default: standard.",
-    ),
-]
-Heads = Annotated[str | None, _option("OP,...", "looc++: the spaces to use beside space 0, or none. Default: all.")]
-Size = Annotated[int | None, _option("PX", "Give the encoder images of this side. Default: its own.")]
-Seed = Annotated[int | None, _option("N", "Default: 0.")]
-Neighbours = Annotated[int | None, Option("--k", metavar="N", help="Neighbours that vote in kNN. Default: 20.")]
-Device = Annotated[str | None, _option("NAME", "cpu, cuda, cuda:N or mps. Default: the fastest there is.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
-Quiet = Annotated[bool, Option("--quiet", help="Show no progress and no notices.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -62,13 +54,13 @@ def _root(
 @app.command()
 def demo(
     context: typer.Context,
-    out: Annotated[str | None, _option("RUN", "The run folder. Default: a new one, runs/demo.")] = None,
-    minutes: Annotated[float | None, _option("M", "How long to train. Default: 1.")] = None,
+    out: Annotated[str | None, option("RUN", "The run folder. Default: a new one, runs/demo.")] = None,
+    minutes: Annotated[float | None, option("M", "How long to train. Default: 1.")] = None,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train on built-in generated shapes and write a report. Downloads nothing."""
+    """Advise, train and diagnose on built-in generated shapes. Downloads nothing."""
     run("demo", context.params, summaries.trained)
 
 
@@ -78,6 +70,7 @@ def inspect(
     data: Data,
     labels: Labels = None,
     target: Target = None,
+    group: Group = None,
     strict: Strict = False,
     quiet: Quiet = False,
     as_json: AsJson = False,
@@ -91,12 +84,13 @@ def preview(
     context: typer.Context,
     data: Data,
     policy: Policy = None,
-    out: Annotated[str | None, _option("FILE.png", "Default: preview.png.")] = None,
-    size: Annotated[int | None, _option("PX", "The side of a view. Default: the images', up to 128.")] = None,
-    views: Annotated[int | None, _option("N", "Views of each image. Default: 8.")] = None,
+    out: Annotated[str | None, option("FILE.png", "Default: preview.png.")] = None,
+    size: Annotated[int | None, option("PX", "The side of a view. Default: the images', up to 128.")] = None,
+    views: Annotated[int | None, option("N", "Views of each image. Default: 8.")] = None,
     seed: Seed = None,
     labels: Labels = None,
     target: Target = None,
+    group: Group = None,
     strict: Strict = False,
     quiet: Quiet = False,
     as_json: AsJson = False,
@@ -106,60 +100,26 @@ def preview(
 
 
 @app.command()
-def train(
+def advise(
     context: typer.Context,
     data: Data,
-    out: Annotated[str, _option("RUN", "The run folder to write.")],
-    method: Annotated[
-        str | None,
-        _option(
-            "NAME", "simclr (default), moco, simsiam, barlow, align-uniform, arcl, moco-arcl, aal, looc or looc++."
-        ),
-    ] = None,
-    policy: Policy = None,
-    backbone: Annotated[str | None, _option("NAME", "tiny (default on a CPU), or any timm model.")] = None,
-    init: Annotated[str | None, _option("MODEL", "Start from a run's weights, or from timm:NAME's.")] = None,
-    size: Annotated[int | None, _option("PX", "The side of the encoder's input.")] = None,
-    epochs: Annotated[int | None, _option("N", "Passes over the training images.")] = None,
-    minutes: Annotated[float | None, _option("M", "Train for about this long instead.")] = None,
-    batch_size: Annotated[int | None, _option("N", "Images in a step.")] = None,
+    policy: Annotated[list[str] | None, option("POLICY", "One to score. Repeat for more. Default: search.")] = None,
+    size: Annotated[int | None, option("PX", "The side of the views that are judged, up to 128. Default: 24.")] = None,
+    verify: Annotated[int | None, option("K", "Settle the best K by short real training.")] = None,
     seed: Seed = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
-    overwrite: Overwrite = False,
-    config: Annotated[str | None, _option("FILE.toml", "Read options from a file. Flags win over it.")] = None,
+    report: Annotated[str | None, option("FILE.html", "Write a page with the ranking and sample views.")] = None,
     labels: Labels = None,
     target: Target = None,
+    group: Group = None,
     strict: Strict = False,
-    optimizer: Annotated[str | None, _option("NAME", "muon, sgd, lars or adamw.")] = None,
-    lr: Annotated[float | None, _option("RATE", "The peak learning rate.")] = None,
-    weight_decay: Annotated[float | None, _option("X", "For weight matrices only.")] = None,
-    view_sizes: Annotated[str | None, _option("PX,...", "Train at each of these sides for equally many steps.")] = None,
-    views: Annotated[int | None, _option("N", "simclr, arcl, moco-arcl and aal: views of each image.")] = None,
-    preselect: Annotated[
-        bool, Option("--preselect", help="arcl: find the worst pair without gradients. Faster with many views.")
-    ] = False,
-    heads: Annotated[
-        str | None, _option("OP,...", "looc and looc++: the ops to stay sensitive to, or none. Default: color,rotate.")
-    ] = None,
-    share: Annotated[str | None, _option("OP,...", "Ops that are drawn once for all the views of an image.")] = None,
-    temperature: Annotated[float | None, _option("T", "Of the softmax, in the methods that have one.")] = None,
-    queue_size: Annotated[int | None, _option("N", "moco and looc: keys kept as negatives.")] = None,
-    momentum: Annotated[float | None, _option("X", "moco and looc: how slowly the key network follows.")] = None,
-    redundancy_weight: Annotated[float | None, _option("X", "barlow: lambda.")] = None,
-    head_width: Annotated[int | None, _option("N", "The projection head's hidden width.")] = None,
-    head_dim: Annotated[int | None, _option("N", "The projection head's output width.")] = None,
-    k: Neighbours = None,
-    device: Device = None,
-    precision: Annotated[str | None, _option("NAME", "float32, bfloat16 or float16.")] = None,
-    checkpoint_seconds: Annotated[float | None, _option("S", "Time between checkpoints. Default: 30.")] = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train an encoder without labels, score it, and write a report.
+    """Say which augmentations and method suit your images, before any training."""
+    run("advise", context.params, summaries.advised)
 
-    What you leave out is chosen from the machine and the data, and shown before training starts.
-    """
-    run("train", context.params, summaries.trained)
+
+app.command()(train)
 
 
 @app.command(context_settings={"allow_extra_args": True})
@@ -169,22 +129,23 @@ def evaluate(
     data: Data,
     protocol: Annotated[
         list[str] | None,
-        _option(
+        option(
             "NAME...",
             "knn and linear (default), centers, rotation, few_shot, shift, corruption, finetune, retrieval, or all.",
         ),
     ] = None,
     k: Neighbours = None,
-    shots: Annotated[str | None, _option("N,...", "few_shot: labelled images per class. Default: 5,10.")] = None,
-    policy: Annotated[list[str] | None, _option("POLICY", "shift: a domain of your own. Repeat for more.")] = None,
-    against: Annotated[str | None, _option("MODEL", "retrieval: the model to compare with.")] = None,
-    finetune_steps: Annotated[int | None, _option("N", "finetune: steps of 64 images. Default: 500.")] = None,
-    sample: Annotated[int | None, _option("N", "rotation, shift and corruption: the most images of a split.")] = None,
+    shots: Annotated[str | None, option("N,...", "few_shot: labelled images per class. Default: 5,10.")] = None,
+    policy: Annotated[list[str] | None, option("POLICY", "shift: a domain of your own. Repeat for more.")] = None,
+    against: Annotated[str | None, option("MODEL", "retrieval: the model to compare with.")] = None,
+    finetune_steps: Annotated[int | None, option("N", "finetune: steps of 64 images. Default: 500.")] = None,
+    sample: Annotated[int | None, option("N", "rotation, shift and corruption: the most images of a split.")] = None,
     heads: Heads = None,
     size: Size = None,
-    report: Annotated[str | None, _option("FILE.html", "Write a page with the scores and pictures.")] = None,
+    report: Annotated[str | None, option("FILE.html", "Write a page with the scores and pictures.")] = None,
     labels: Labels = None,
     target: Target = None,
+    group: Group = None,
     strict: Strict = False,
     device: Device = None,
     quiet: Quiet = False,
@@ -200,15 +161,16 @@ def diagnose(
     context: typer.Context,
     model: Model,
     data: Data,
-    policy: Annotated[str | None, _option("POLICY", "Makes the views. Default: the run's own, else standard.")] = None,
-    sample: Annotated[int | None, _option("N", "Images to look at. Default: 2,000 at 32 px, down to 300.")] = None,
-    views: Annotated[int | None, _option("N", "Views of each image, itself included. Default: 8.")] = None,
+    policy: Annotated[str | None, option("POLICY", "Makes the views. Default: the run's own, else standard.")] = None,
+    sample: Annotated[int | None, option("N", "Images to look at. Default: 2,000 at 32 px, down to 300.")] = None,
+    views: Annotated[int | None, option("N", "Views of each image, itself included. Default: 8.")] = None,
     seed: Seed = None,
     heads: Heads = None,
     size: Size = None,
-    report: Annotated[str | None, _option("FILE.html", "Write a page with the findings and pictures.")] = None,
+    report: Annotated[str | None, option("FILE.html", "Write a page with the findings and pictures.")] = None,
     labels: Labels = None,
     target: Target = None,
+    group: Group = None,
     strict: Strict = False,
     device: Device = None,
     quiet: Quiet = False,
@@ -222,7 +184,7 @@ def diagnose(
 def compare(
     context: typer.Context,
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Two or more finished run folders.")],
-    out: Annotated[str | None, _option("FILE.html", "Default: compare.html.")] = None,
+    out: Annotated[str | None, option("FILE.html", "Default: compare.html.")] = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
@@ -235,11 +197,12 @@ def embed(
     context: typer.Context,
     model: Model,
     data: Data,
-    out: Annotated[str, _option("FILE", "A .npz or .csv file.")],
+    out: Annotated[str, option("FILE", "A .npz or .csv file.")],
     heads: Heads = None,
     size: Size = None,
     labels: Labels = None,
     target: Target = None,
+    group: Group = None,
     strict: Strict = False,
     device: Device = None,
     quiet: Quiet = False,
@@ -247,3 +210,56 @@ def embed(
 ) -> None:
     """Write each image's embedding to a file."""
     run("embed", context.params, summaries.embedded)
+
+
+@app.command()
+def predict(
+    context: typer.Context,
+    model: Model,
+    data: Data,
+    out: Annotated[str, option("FILE.csv", "The classifier and the report are written beside it.")],
+    fit: Annotated[
+        str | None,
+        option("LABELLED", "Labelled data, a CSV of labels for DATA, or a saved classifier. Default: DATA's labels."),
+    ] = None,
+    suggest: Annotated[int | None, option("N", "Images to suggest for labelling. Default: 24.")] = None,
+    report: Annotated[str | None, option("FILE.html", "Default: named after --out.")] = None,
+    heads: Heads = None,
+    size: Size = None,
+    labels: Labels = None,
+    target: Target = None,
+    group: Group = None,
+    strict: Strict = False,
+    overwrite: Overwrite = False,
+    device: Device = None,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Label every image from a few labels, with calibrated confidence."""
+    run("predict", context.params, summaries.predicted)
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    model: Model,
+    out: Annotated[str, option("PATH", "A folder for timm, or a file ending in .onnx.")],
+    format: Annotated[str | None, option("timm|onnx", "Default: by the name of --out.")] = None,
+    heads: Heads = None,
+    size: Size = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write an encoder in a form that needs no augwise."""
+    run("export", context.params, summaries.exported)
+
+
+@app.command()
+def cache(
+    context: typer.Context,
+    clear: Annotated[bool, Option("--clear", help="Delete them. They are made again when needed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show where decoded images are cached, and how large they are."""
+    run("cache", context.params, summaries.cached)

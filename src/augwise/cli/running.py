@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
@@ -27,4 +28,5 @@ def run(verb: str, parameters: Mapping[str, Any], summarise: Callable[[Any], lis
         raise typer.Exit(_USERS_MISTAKE if isinstance(error, augwise.InputError) else _FAILED) from None
     except KeyboardInterrupt:
         raise typer.Exit(_INTERRUPTED) from None
-    typer.echo(json.dumps(result.to_dict()) if as_json else "\n".join(summarise(result)))
+    if verb != "train" or os.environ.get("RANK", "0") == "0":  # under torchrun, the leader speaks for all
+        typer.echo(json.dumps(result.to_dict()) if as_json else "\n".join(summarise(result)))

@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from augwise.diagnosis.results import Finding
     from augwise.report.tables import Table
+    from augwise.workflows.advise import AdviseResult
+    from augwise.workflows.cache import CacheResult
     from augwise.workflows.compare import CompareResult
     from augwise.workflows.diagnose import DiagnoseResult
     from augwise.workflows.embed import EmbedResult
     from augwise.workflows.evaluate import EvaluateResult
+    from augwise.workflows.export import ExportResult
     from augwise.workflows.inspect import InspectResult
+    from augwise.workflows.predict import PredictResult
     from augwise.workflows.preview import PreviewResult
     from augwise.workflows.train import TrainResult
 
@@ -52,11 +56,12 @@ def trained(result: TrainResult) -> list[str]:
     from augwise.report.tables import evaluation_tables
     from augwise.report.verdict import verdict
 
-    speed = f"Trained for {duration(result.train_seconds)}, at {result.images_per_second:,.0f} images a second."
+    speed = f"Trained for {duration(result.train_seconds)}, at {result.images_per_second:,.0f} images a second"
+    speed += f", {result.data_wait:.0%} of it waiting for data."
     loss = f"The loss ended at {result.loss:.3g}; chance is {result.chance_loss:.3g}."
     findings = _finding_lines(finding for finding in result.findings if finding.topic != "bound")
     tables = _table_lines(evaluation_tables(Evaluation(columns=result.columns)))
-    return [f"{speed} {loss}", *tables, *verdict(result.columns), *findings, f"Report: {result.report}"]
+    return [f"{speed} {loss}", *tables, *verdict(result.columns, result.before), *findings, f"Report: {result.report}"]
 
 
 def evaluated(result: EvaluateResult) -> list[str]:
@@ -81,6 +86,37 @@ def compared(result: CompareResult) -> list[str]:
 
 def embedded(result: EmbedResult) -> list[str]:
     return [f"Wrote {result.out}: {result.images:,} embeddings of {result.dim} features"]
+
+
+def advised(result: AdviseResult) -> list[str]:
+    from augwise.report.advice import advice_sentences, advice_tables, describe_basis
+
+    lines = [describe_basis(result), *_table_lines(advice_tables(result)), *advice_sentences(result)]
+    lines += ["", f"  {result.recommended.command}", ""]
+    return [*lines, f"Report: {result.report}" if result.report else "For sample views, add --report FILE.html."]
+
+
+def predicted(result: PredictResult) -> list[str]:
+    from augwise.report.prediction import prediction_sentences, prediction_tables
+
+    files = [f"Wrote {result.out}: {result.images:,} predictions", f"Classifier: {result.classifier}"]
+    return [*_table_lines(prediction_tables(result)), *prediction_sentences(result), *files, f"Report: {result.report}"]
+
+
+def exported(result: ExportResult) -> list[str]:
+    shape = ",".join(map(str, result.input_shape))
+    if result.format == "onnx":
+        return [f"Wrote {result.out}: 'images', floats 0..1 [N,{shape}], to 'embeddings' [N,{result.dim}]"]
+    return [f"Wrote {result.out}. Load it with: timm.create_model({f'local-dir:{result.out}'!r}, pretrained=True)"]
+
+
+def cached(result: CacheResult) -> list[str]:
+    from augwise.progress import amount
+
+    lines = [f"{amount(entry.bytes):>9}  {entry.source}, at up to {entry.side} px" for entry in result.entries]
+    lines += [f"Freed {amount(result.freed)}."] * bool(result.freed)
+    advice = " To delete them: augwise cache --clear" * bool(result.entries)
+    return [*lines, f"{amount(result.bytes)} of decoded images in {result.folder}.{advice}"]
 
 
 def _finding_lines(findings: Iterable[Finding]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -14,21 +15,39 @@ from augwise.data.decode import stored
 from augwise.data.pixels import MAX_CHANNELS
 from augwise.errors import InputError, listing
 
+_MOST_UNPACKED_BYTES = 32e9
+
 
 def catalog_array_file(path: Path) -> Catalog:
     try:
-        loaded = np.load(path, allow_pickle=False)
+        _require_bounded(path)
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             arrays = {"images": loaded}
         else:
             with loaded:
                 arrays = dict(loaded)
+    except InputError:
+        raise
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory. Save the images as .npy, which is read in place.") from None
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it holds Python objects, or is no NumPy file" if "pickle" in str(error) else error
+        cause = "it holds Python objects, or is no NumPy file" if re.search("pickle|objects", str(error)) else error
         raise InputError(
             f"Cannot read {path}: {cause}. Save plain arrays, as np.savez(file, images=..., labels=...) does."
         ) from None
     return catalog_arrays(str(path), arrays)
+
+
+def _require_bounded(path: Path) -> None:
+    if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size > _MOST_UNPACKED_BYTES:
+            raise InputError(
+                f"{path} unpacks to {size / 1e9:,.0f} GB, and a .npz may hold {_MOST_UNPACKED_BYTES / 1e9:.0f}. "
+                "Save the images as .npy, which is read in place, and give their labels with --labels."
+            )
 
 
 def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray]) -> Catalog:
@@ -40,7 +59,7 @@ def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray]) -> Catalog:
     images: list[np.ndarray] = []
     for prefix, split in prefixes.items():
         if (key := f"{prefix}images") in arrays:
-            batch = _channels_last(arrays[key], f"'{key}' in {name}")
+            batch = channels_last(arrays[key], f"'{key}' in {name}")
             images.extend(batch)
             ids += [f"{key}/{index}" for index in range(len(batch))]
             splits += [split] * len(batch)
@@ -53,7 +72,7 @@ def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray]) -> Catalog:
     return Catalog(name, ids, splits, {"label": labels}, lambda index, side: stored(images[index], side))
 
 
-def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
+def channels_last(images: np.ndarray, what: str) -> np.ndarray:
     shape = list(images.shape)
     if images.ndim == 3:
         images = images[..., None]

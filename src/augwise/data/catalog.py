@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -25,11 +25,20 @@ SPLIT_NAMES = {
 class Decoded:
     pixels: np.ndarray  # [height, width, channel]: uint8, uint16 or float32
     native_shape: tuple[int, int]
-    remark: str = ""
+    more_pages: bool = False  # than were read
 
 
 class UnreadableError(Exception):
     """One image cannot be used. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How the cache knows a source, and its images."""
+
+    name: str
+    stamp: Callable[[int], str]  # of an image; it changes when the image does
+    whole: bool = True  # the catalogue lists every image of the source
 
 
 @dataclass(frozen=True)
@@ -42,13 +51,21 @@ class Catalog:
     # (index, the short side to shrink to) -> the image, or UnreadableError.
     decode: Callable[[int, int], Decoded]
     notices: list[str] = field(default_factory=list)
+    origin: Origin | None = None  # None if the images are not worth caching
+    groups: list[str | None] | None = None
+    held_out: bool = False  # the test split is augwise's, not the user's
 
     def subset(self, kept: list[int], labelled: bool = False) -> Catalog:
         def some(values: list[Value]) -> list[Value]:
             return [values[index] for index in kept]
 
-        def decode(index: int, side: int) -> Decoded:
-            return self.decode(kept[index], side)
-
-        columns = {name: some(labels) for name, labels in self.columns.items() if labelled}
-        return Catalog(self.name, some(self.ids), some(self.splits), columns, decode, self.notices)
+        origin = self.origin
+        return replace(
+            self,
+            ids=some(self.ids),
+            splits=some(self.splits),
+            columns={name: some(labels) for name, labels in self.columns.items() if labelled},
+            decode=lambda index, side: self.decode(kept[index], side),
+            origin=origin and Origin(origin.name, lambda index: origin.stamp(kept[index]), whole=False),
+            groups=some(self.groups) if self.groups and labelled else None,
+        )

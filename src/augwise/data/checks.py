@@ -12,8 +12,8 @@ from augwise.errors import listing
 
 
 def concerns(images: ImageSet) -> Iterator[str]:
-    trained_on = {images.digests[index] for index in images.training_indices}
-    leaked = [images.ids[i] for i in images.indices("val", "test") if images.digests[i] in trained_on]
+    scored = images.indices("val", "test")
+    leaked = [images.ids[i] for i in scored[np.isin(images.digests[scored], images.digests[images.training_indices])]]
     if leaked:
         yield (
             f"{len(leaked):,} of the images kept for scoring are in the training set too, "

@@ -12,16 +12,18 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from augwise.data.catalog import Decoded, UnreadableError
 from augwise.data.pixels import MAX_CHANNELS
+from augwise.errors import InputError, import_extra
 
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".jp2", ".heic", ".heif"),
 }
-MAX_PIXELS = 150_000_000
+MAX_PIXELS, _MAX_TIFF_BYTES = 150_000_000, 4_000_000_000
 # A strip more elongated than this is shrunk below the wanted short side, to bound its memory.
 _MAX_ELONGATION = 8
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypheim", b"ftypheis")
 _PNG_MAGIC, _PNG_DEPTH_AT = b"\x89PNG", 24
 
 
@@ -32,20 +34,27 @@ def decode_file(path: Path, side: int) -> Decoded:
             head = file.read(32)
         if not head:
             raise UnreadableError("the file is empty")
+        if head[4:12] in _HEIC_BRANDS or path.suffix.lower() in (".heic", ".heif"):
+            _enable_heic(required=head[4:12] in _HEIC_BRANDS)
         return _decode_tiff(path, side) if head.startswith(_TIFF_MAGIC) else _decode_picture(path, head, side)
-    except UnreadableError:
+    except (UnreadableError, InputError):
         raise
     except UnidentifiedImageError:
-        heic = path.suffix.lower() in (".heic", ".heif")
-        raise UnreadableError("HEIC is not read; convert it to JPEG" if heic else "not an image") from None
+        raise UnreadableError("not an image") from None
     except Exception as error:  # decoders raise all kinds of error on damaged files
         raise UnreadableError(getattr(error, "strerror", None) or str(error) or repr(error)) from None
+
+
+def _enable_heic(required: bool) -> None:
+    """Without the extra the command stops: skipping would lose a phone's whole album with one line of notice."""
+    with suppress(*() if required else (InputError,)):
+        import_extra("pillow_heif", "heic", "Reading HEIC images").register_heif_opener()
 
 
 def stored(pixels: np.ndarray, side: int, native_shape: tuple[int, int] | None = None) -> Decoded:
     """Bring any numeric [height, width, channel] array to a stored type and resolution."""
     if pixels.shape[2] > MAX_CHANNELS:
-        raise UnreadableError(f"{pixels.shape[2]} channels; at most {MAX_CHANNELS} are read")
+        raise _too_many_channels(pixels.shape[2])
     if pixels.dtype == np.bool_:
         pixels = (pixels != 0) * np.uint8(255)
     elif pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
@@ -54,6 +63,10 @@ def stored(pixels: np.ndarray, side: int, native_shape: tuple[int, int] | None =
         pixels = pixels.astype(np.float32, copy=False)
     shape = (pixels.shape[0], pixels.shape[1])
     return Decoded(resized(pixels, _stored_shape(shape, side)), native_shape or shape)
+
+
+def _too_many_channels(count: int) -> UnreadableError:
+    return UnreadableError(f"{count} channels; at most {MAX_CHANNELS} are read")
 
 
 def _stored_shape(shape: tuple[int, int], side: int) -> tuple[int, int]:
@@ -84,14 +97,14 @@ def _decode_picture(path: Path, head: bytes, side: int) -> Decoded:
         else:
             height, width = _stored_shape(shape, side)
             picture.draft(None, (2 * width, 2 * height))  # JPEG decodes faster at a fraction of its size
-            pixels = _picture_pixels(picture)
+            pixels = picture_pixels(picture)
         orientation = 1
         with suppress(Exception):  # bad metadata never costs the image
             orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
     return _upright(stored(pixels, side, shape), orientation)
 
 
-def _picture_pixels(picture: Image.Image) -> np.ndarray:
+def picture_pixels(picture: Image.Image) -> np.ndarray:
     if picture.mode.startswith(("I", "F")):
         return _with_channels(np.asarray(picture))
     mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
@@ -106,6 +119,10 @@ def _decode_tiff(path: Path, side: int) -> Decoded:
         _require_bounded((page.imagelength, page.imagewidth))
         paged_channels = "C" in series.axes and page.samplesperpixel == 1
         source = series if paged_channels else page
+        if (bands := source.sizes.get("channel", 1) * page.samplesperpixel) > MAX_CHANNELS:
+            raise _too_many_channels(bands)
+        if source.nbytes > _MAX_TIFF_BYTES:
+            raise UnreadableError(f"{source.nbytes / 1e9:.1f} GB of pixels, over {_MAX_TIFF_BYTES / 1e9:g}; cut it up")
         pixels, axes = source.asarray(), source.axes
         partly_read = len(tiff.pages) > 1 and (not paged_channels or len(axes) > 3)
         pixels = pixels[tuple(slice(None) if axis in "YXCS" else 0 for axis in axes)]
@@ -114,8 +131,7 @@ def _decode_tiff(path: Path, side: int) -> Decoded:
         pixels = _tiff_colours(pixels.reshape(*pixels.shape[:2], -1), page)
         orientation = page.tags.valueof("Orientation", 1)
     decoded = _upright(stored(pixels, side), orientation)
-    remark = "several pages, of which the first is read" if partly_read else ""
-    return Decoded(decoded.pixels, decoded.native_shape, remark)
+    return Decoded(decoded.pixels, decoded.native_shape, partly_read)
 
 
 def _tiff_colours(pixels: np.ndarray, page: tifffile.TiffPage) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections import deque
 from pathlib import Path
 
-from augwise.data.catalog import SPLIT_NAMES, Catalog
+from augwise.data.catalog import SPLIT_NAMES, Catalog, Origin
 from augwise.data.decode import IMAGE_SUFFIXES, decode_file
 from augwise.errors import InputError, listing
 from augwise.storage.run import is_run
@@ -14,67 +16,82 @@ _IGNORED_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir"}
 
 
 def catalog_folder(root: Path) -> Catalog:
-    files, notices = _find_images(root)
-    if not files:
+    folders, notices = _find_images(root)
+    if not folders:
         raise InputError(
             f"{root} holds no images. Point to a folder with files such as .jpg, .png or .tif, at any depth."
         )
-    has_splits = any(len(parts) > 1 and parts[0].lower() == "train" for parts in files)
+    has_splits = any(parts and parts[0].lower() == "train" for parts in folders)
+    paths: list[str] = []
     splits: list[str] = []
     labels: list[str | None] = []
-    outside = set()
-    for parts in files:
-        folders = parts[:-1]
-        split = SPLIT_NAMES.get(folders[0].lower()) if folders else None
-        if split == "unlabeled" or (split and has_splits):
-            folders = folders[1:]
-        elif has_splits:
-            outside.add(parts[0])
+    outside: set[str] = set()
+    for parts, names in sorted(folders.items()):
+        split = SPLIT_NAMES.get(parts[0].lower()) if parts else None
+        if has_splits and not split:
+            outside.update(parts[:1] or names)
             continue
-        splits.append(split if split and (has_splits or split == "unlabeled") else "train")
-        labels.append(_printable(folders[0]) if folders and split != "unlabeled" else None)
+        split = split if has_splits or split == "unlabeled" else None
+        below, prefix = parts[1:] if split else parts, "".join(part + "/" for part in parts)
+        paths += [prefix + name for name in names]
+        splits += [split or "train"] * len(names)
+        labels += [_printable(below[0]) if below and split != "unlabeled" else None] * len(names)
     if outside:
         notices.append(
             f"Left out, being in no split folder: {listing(sorted(outside))}. "
             "Move them into train/ or unlabeled/ to use them."
         )
-    paths = ["/".join(parts) for parts in files if parts[0] not in outside]
+    real = str(root.resolve())
     return Catalog(
         name=_printable(str(root)),
         ids=[_printable(path) for path in paths],
         splits=splits,
         columns={"label": labels},
-        decode=lambda index, side: decode_file(root / paths[index], side),
+        decode=lambda index, side: decode_file(Path(real, paths[index]), side),
         notices=notices,
+        origin=Origin(_printable(real), lambda index: _stamp(real, paths[index])),
     )
+
+
+def _stamp(root: str, path: str) -> str:
+    try:
+        status = os.stat(f"{root}/{path}")  # noqa: PTH116 (pathlib would triple the time of a second start)
+    except OSError:
+        return path
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _printable(name: str) -> str:
     """A file name need not be valid UTF-8."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return (
+        name
+        if name.isascii()
+        else name.encode(errors=sys.getfilesystemencodeerrors()).decode(errors="backslashreplace")
+    )
 
 
-def _find_images(root: Path) -> tuple[list[tuple[str, ...]], list[str]]:
-    """Each image's path below `root`, sorted. A folder is entered once, by its real name if it has one."""
-    files, notices, seen = [], [], set()
-    waiting = deque([root])
+def _find_images(root: Path) -> tuple[dict[tuple[str, ...], list[str]], list[str]]:
+    """The images in each folder below `root`, sorted. A folder is entered once, by its real name if it has one."""
+    found, notices, seen = {}, [], set(root.resolve().parents)
+    waiting, suffixes = deque([root]), tuple(IMAGE_SUFFIXES)
     while waiting:
-        folder = waiting.popleft()
-        real = folder.resolve()
-        if real in seen or real in root.resolve().parents:
+        folder, names = waiting.popleft(), []
+        if (real := folder.resolve()) in seen:
             continue
         seen.add(real)
         try:
-            entries = sorted(folder.iterdir())
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
             notices.append(f"Cannot list {folder}: {error.strerror}. Its images are left out.")
             continue
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _IGNORED_FOLDERS:
                 continue
-            if not entry.is_dir():
-                if entry.suffix.lower() in IMAGE_SUFFIXES:
-                    files.append(entry.relative_to(root).parts)
-            elif not is_run(entry):
-                (waiting.append if entry.is_symlink() else waiting.appendleft)(entry)
-    return sorted(files), notices
+            if not (Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()):
+                if entry.name.lower().endswith(suffixes):
+                    names.append(entry.name)
+            elif not is_run(Path(entry)):
+                (waiting.append if entry.is_symlink() else waiting.appendleft)(Path(entry))
+        if names:
+            found[folder.relative_to(root).parts] = names
+    return found, notices

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
@@ -29,6 +30,10 @@ class Labels:
     def name(self, index: int) -> str | None:
         return None if self.codes[index] == NO_LABEL else self.classes[self.codes[index]]
 
+    def units(self) -> np.ndarray:
+        """The codes, with a new one for each image that has none."""
+        return np.where(self.codes == NO_LABEL, len(self.classes) + np.arange(len(self.codes)), self.codes)
+
     def among(self, indices: np.ndarray) -> np.ndarray:
         """Those of the images that have a label."""
         return indices[self.codes[indices] != NO_LABEL]
@@ -45,6 +50,16 @@ class Skipped:
     reason: str
 
 
+class Store(Protocol):
+    @property
+    def shapes(self) -> np.ndarray: ...
+
+    @property
+    def channels(self) -> int: ...
+
+    def select(self, indices: np.ndarray) -> Pixels: ...
+
+
 @dataclass(frozen=True)
 class ImageSet:
     """Hands out batches by index, so that callers need not know what stores the pixels."""
@@ -54,10 +69,12 @@ class ImageSet:
     splits: np.ndarray  # [image] "train", "val", "test" or "unlabeled"
     held_out: bool  # the test split is augwise's, not the user's
     columns: dict[str, Labels]  # the first is the target
+    groups: Labels | None  # patients, slides or scenes
     native_shapes: np.ndarray
+    digests: np.ndarray  # [image] a hash of the decoded pixels
     value_range: PixelRange | None  # in the files' own units; None for 8-bit images
     skipped: list[Skipped]
-    _store: Pixels
+    _store: Store
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -84,17 +101,30 @@ class ImageSet:
         counts = {split: len(self.indices(split)) for split in ("train", "val", "test", "unlabeled")}
         return {split: count for split, count in counts.items() if count}
 
+    @property
+    def shapes(self) -> np.ndarray:
+        """[image, (height, width)] as stored."""
+        return self._store.shapes
+
+    @property
+    def resident(self) -> bool:
+        """A batch takes no work to fetch."""
+        return isinstance(self._store, Pixels)
+
     @cached_property
-    def digests(self) -> list[bytes]:
-        """A hash of each image's stored pixels."""
-        return [hashlib.sha256(self._store.image(index).data).digest() for index in range(len(self))]
+    def units(self) -> np.ndarray | None:
+        """[image]: a number that the images of a group share, or None without groups."""
+        return None if self.groups is None else self.groups.units()
+
+    def units_of(self, indices: np.ndarray) -> np.ndarray | None:
+        return None if self.units is None else self.units[indices]
 
     def fingerprint(self) -> str:
         """Changes with the pixels, their order, the splits or the labels; not with where the folder lies."""
-        digest = hashlib.sha256(b"".join(self.digests) + " ".join(self.splits).encode())
-        if self._store.copy_offset:
+        digest = hashlib.sha256(self.digests.tobytes() + " ".join(self.splits.tolist()).encode())
+        if isinstance(self._store, Pixels) and self._store.copy_offset:
             digest.update(self._store.buffer[self._store.copy_offset :].data)
-        for labels in self.columns.values():
+        for labels in filter(None, [*self.columns.values(), self.groups]):
             digest.update(labels.codes.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 

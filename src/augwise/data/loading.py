@@ -1,25 +1,19 @@
-"""Decode a catalogue once, in parallel, into an ImageSet."""
+"""From a catalogue to an ImageSet: one channel count, one range, and word of whatever was left out."""
 
 from __future__ import annotations
 
-import os
-import warnings
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
-from augwise.data.catalog import Catalog, Decoded, UnreadableError
-from augwise.data.imageset import ImageSet, Labels, Skipped
+from augwise.data.catalog import Catalog
+from augwise.data.imageset import ImageSet, Labels, Skipped, evenly_spaced
 from augwise.data.pixels import PixelRange
-from augwise.data.splits import hold_out_if_needed
-from augwise.data.values import common_channels, measure_range, pack, with_channels
+from augwise.data.stores import build_store
+from augwise.data.survey import Survey, survey
+from augwise.data.values import common_channels, measure_range, with_channels
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 
-_IMAGES_PER_JOB = 32
-_MOST_THREADS = 16
-_LEAST_RANGE_USED = 0.02
+_IMAGES_FOR_RANGE, _LEAST_RANGE_USED, _CHECKED_SIDE = 1000, 0.02, 8
 
 
 def load_images(
@@ -29,85 +23,80 @@ def load_images(
     strict: bool = False,
     channels: int | None = None,
     value_range: PixelRange | None = None,
+    embedding: bool = False,
 ) -> ImageSet:
     """Images keep their aspect ratio, with a short side of at most `side`.
 
-    `channels` and `value_range` are a trained encoder's; without them they come from the images.
+    `channels` and `value_range` are a trained encoder's; without them they come from the images. When `embedding`,
+    a range that does not suit the images gets a notice.
     """
     for notice in catalog.notices:
         progress.notice(notice)
-    decoded, reasons = _decode_all(catalog, side, progress)
-    arrays = _with_same_channels(decoded, reasons, channels, catalog.name, progress)
-    skipped = [Skipped(catalog.ids[index], reason) for index, reason in sorted(reasons.items())]
-    _report_skipped(skipped, len(arrays), catalog.name, strict, progress)
-    for remark, count in Counter(image.remark for image in decoded.values() if image.remark).items():
-        progress.notice(f"{count:,} of the files have {remark}.")
-
-    kept, images = list(arrays), list(arrays.values())
-    ids = [catalog.ids[index] for index in kept]
-    splits = np.array([catalog.splits[index] for index in kept], dtype="U9")
-    columns = {name: Labels.from_names([names[i] for i in kept]) for name, names in catalog.columns.items()}
-    columns = {name: labels for name, labels in columns.items() if labels.classes}
-    held_out = hold_out_if_needed(ids, splits, next(iter(columns.values()), None))
-
-    deep = [index for index, image in enumerate(images) if image.dtype != np.uint8]
-    if deep:
-        for_training = [index for index in deep if splits[index] in ("train", "unlabeled")]
-        measured = measure_range([images[index] for index in for_training or deep])
-        if channels and common_channels([decoded[index].pixels for index in kept]) != channels:
-            value_range = None  # an encoder's range says nothing of other bands
-        if channels:
+    found = survey(catalog, side, progress)
+    kept, own_channels = _usable(found, strict, progress)
+    records, splits = found.records[kept], np.array(catalog.splits, dtype="U9")[kept]
+    if channels and channels != own_channels:
+        value_range = None  # an encoder's range says nothing of other bands
+        remedy = "neighbouring channels are averaged" if own_channels > channels else "channels are repeated"
+        progress.notice(
+            f"The encoder takes {channels} channels and the images in {catalog.name} have {own_channels}, so {remedy}."
+        )
+    channels = channels or own_channels
+    if paged := int(records["more_pages"].sum()):
+        progress.notice(f"{paged:,} of the files have several pages, of which the first is read.")
+    if (deep := records["dtype"] > 0).any():
+        for_training = deep & np.isin(splits, ("train", "unlabeled"))
+        sample = evenly_spaced(kept[for_training if for_training.any() else deep], _IMAGES_FOR_RANGE)
+        measured = measure_range(with_channels(found.image(index), channels) for index in sample)
+        if embedding:
             _check_range(measured, value_range, catalog.name, progress)
         value_range = value_range or measured
     else:
         value_range = None
-    shapes = np.array([decoded[index].native_shape for index in kept])
-    store = pack(images, value_range)
-    return ImageSet(catalog.name, ids, splits, held_out, columns, shapes, value_range, skipped, store)
-
-
-def _decode_all(catalog: Catalog, side: int, progress: Progress) -> tuple[dict[int, Decoded], dict[int, str]]:
-    def decode_job(first: int) -> list[Decoded | str]:
-        results: list[Decoded | str] = []
-        for index in range(first, min(first + _IMAGES_PER_JOB, len(catalog.ids))):
-            try:
-                results.append(catalog.decode(index, side))
-            except UnreadableError as error:
-                results.append(str(error))
-        return results
-
-    results: list[Decoded | str] = []
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-    try:
-        with warnings.catch_warnings(action="ignore"), progress.task("Reading", len(catalog.ids)) as advance:
-            for job in pool.map(decode_job, range(0, len(catalog.ids), _IMAGES_PER_JOB)):
-                results += job
-                advance(len(job))
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the remaining files
-    return (
-        {index: result for index, result in enumerate(results) if isinstance(result, Decoded)},
-        {index: result for index, result in enumerate(results) if isinstance(result, str)},
+    usable = catalog if len(kept) == len(catalog.ids) else catalog.subset(kept.tolist(), labelled=True)
+    columns = {name: Labels.from_names(names) for name, names in usable.columns.items()}
+    return ImageSet(
+        name=catalog.name,
+        ids=usable.ids,
+        splits=splits,
+        held_out=catalog.held_out,
+        columns={name: labels for name, labels in columns.items() if labels.classes},
+        groups=None if usable.groups is None else Labels.from_names(usable.groups),
+        native_shapes=records["native_shape"],
+        digests=records["digest"],
+        value_range=value_range,
+        skipped=_skipped(found),
+        _store=build_store(found, kept, channels, value_range),
     )
 
 
-def _with_same_channels(
-    decoded: dict[int, Decoded], reasons: dict[int, str], wanted: int | None, name: str, progress: Progress
-) -> dict[int, np.ndarray]:
-    """The images that can be given one channel count. The others are added to `reasons`."""
-    if not decoded:
-        return {}
-    found = common_channels([image.pixels for image in decoded.values()])
-    if wanted and wanted != found:
-        remedy = "neighbouring channels are averaged" if found > wanted else "channels are repeated"
-        progress.notice(f"The encoder takes {wanted} channels and the images in {name} have {found}, so {remedy}.")
-    arrays = {}
-    for index, image in decoded.items():
-        if image.pixels.shape[2] == found or (image.pixels.shape[2], found) == (1, 3):
-            arrays[index] = with_channels(image.pixels, wanted or found)
-        else:
-            reasons[index] = f"{image.pixels.shape[2]} channels, where the others have {found}"
-    return arrays
+def check_every_file(catalog: Catalog, progress: Progress) -> None:
+    """For --strict where only a sample is read, which would miss most unreadable files."""
+    _usable(survey(catalog, _CHECKED_SIDE, progress), True, progress)
+
+
+def _usable(found: Survey, strict: bool, progress: Progress) -> tuple[np.ndarray, int]:
+    """The images that can be given one channel count, and that count. The others gain a reason."""
+    counts, name = found.records["channels"], found.catalog.name
+    common = common_channels(counts[counts > 0]) if counts.any() else -1
+    fits = (counts == common) | ((counts == 1) & (common == 3))
+    for index in np.flatnonzero(~fits & (counts > 0)).tolist():
+        found.reasons[index] = f"{counts[index]} channels, where the others have {common}"
+    named = listing(f"{file.path} ({file.reason})" for file in _skipped(found))
+    if not fits.any():
+        raise InputError(f"No image in {name} can be read: {named}. Replace or convert the files.")
+    if found.reasons and strict:
+        raise InputError(
+            f"{len(found.reasons):,} of the files in {name} cannot be used: {named}. "
+            "Mend or remove them, or leave out --strict to skip them."
+        )
+    if found.reasons:
+        progress.notice(f"Skipped {len(found.reasons):,} of the files: {named}.")
+    return np.flatnonzero(fits), common
+
+
+def _skipped(found: Survey) -> list[Skipped]:
+    return [Skipped(found.catalog.ids[index], reason) for index, reason in sorted(found.reasons.items())]
 
 
 def _check_range(measured: PixelRange, expected: PixelRange | None, name: str, progress: Progress) -> None:
@@ -126,16 +115,3 @@ def _check_range(measured: PixelRange, expected: PixelRange | None, name: str, p
             f"{found}, but the encoder expects {low.min():.5g} to {high.max():.5g}, so it sees them as nearly flat "
             "or clipped. If they are in other units, convert them."
         )
-
-
-def _report_skipped(skipped: list[Skipped], usable: int, name: str, strict: bool, progress: Progress) -> None:
-    named = listing(f"{file.path} ({file.reason})" for file in skipped)
-    if not usable:
-        raise InputError(f"No image in {name} can be read: {named}. Replace or convert the files.")
-    if skipped and strict:
-        raise InputError(
-            f"{len(skipped):,} of the files in {name} cannot be used: {named}. "
-            "Mend or remove them, or leave out --strict to skip them."
-        )
-    if skipped:
-        progress.notice(f"Skipped {len(skipped):,} of the files: {named}.")

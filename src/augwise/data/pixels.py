@@ -70,16 +70,19 @@ class Pixels:
         """The same images in a buffer that holds nothing else."""
         if self.shapes.prod(axis=1).sum() * self.channels == self.buffer.size - self.copy_offset:
             return self
-        compacted = replace(Pixels.from_images([self.image(i) for i in range(len(self))]), range=self.range)
         if not self.copy_offset:
-            return compacted
+            return self._packed()
         copies = replace(self, offsets=self.offsets + self.copy_offset)
-        return compacted.with_copies([copies.image(i) for i in range(len(self))])
+        return self.with_copies([copies.image(i) for i in range(len(self))])
 
     def with_copies(self, copies: Sequence[np.ndarray]) -> Pixels:
-        """Add to freshly packed images one copy each, of the same shape and type."""
-        buffer = np.concatenate([self.buffer, *(copy.reshape(-1) for copy in copies)])
-        return replace(self, buffer=buffer, copy_offset=len(self.buffer))
+        """Add one copy of each image, of the same shape and type."""
+        packed = self._packed()
+        buffer = np.concatenate([packed.buffer, *(copy.reshape(-1) for copy in copies)])
+        return replace(packed, buffer=buffer, copy_offset=len(packed.buffer))
+
+    def _packed(self) -> Pixels:
+        return replace(Pixels.from_images([self.image(i) for i in range(len(self))]), range=self.range)
 
     def image(self, index: int) -> np.ndarray:
         height, width = self.shapes[index]

@@ -1,39 +1,85 @@
-"""Which images a probe is fitted on, tuned on and scored on."""
+"""Which images a probe is fitted on, tuned on and scored on. A group always stays on one side."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, Labels
 
-_HELD_OUT_SHARE = 0.2
+# More held-out images than this would narrow an interval little, and make kNN quadratic in the data.
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 10_000
+_SIDES = ("train", "val", "test")
 
 
-def hold_out(ids: Sequence[str], labels: Labels, candidates: np.ndarray, purpose: str) -> np.ndarray:
-    """A fifth of each class, picked by a hash of the ids, so that every command picks the same images."""
+def folds(codes: np.ndarray, units: np.ndarray | None, count: int, seed: int = 0) -> np.ndarray:
+    """[image]: one of `count` folds, each with about the same share of every class and with whole groups."""
+    random = np.random.RandomState(seed)  # a frozen generator
+    if units is None:
+        return np.lexsort((random.permutation(len(codes)), codes)).argsort() % count
+    units, codes = (np.unique(values, return_inverse=True)[1] for values in (units, codes))
+    sizes, totals = np.bincount(units), np.bincount(codes)
+    members = np.split(units.argsort(kind="stable"), sizes.cumsum()[:-1])
+    held, chosen = np.zeros((count, len(totals))), np.zeros(len(sizes), np.int64)
+    # Large groups go first, to where their classes are scarcest. The jostling makes repeats differ.
+    for unit in np.argsort(-sizes * random.uniform(0.5, 1, len(sizes))):
+        own = codes[members[unit]]
+        chosen[unit] = np.lexsort((held.sum(axis=1), held[:, own].sum(axis=1).round(9)))[0]
+        np.add.at(held[chosen[unit]], own, 1 / totals[own] ** 2)
+    return chosen[units]
+
+
+def hold_out(
+    ids: Sequence[str], labels: Labels, units: np.ndarray | None, candidates: np.ndarray, purpose: str
+) -> np.ndarray:
+    """A fifth of each class of the labelled `candidates`. It depends on the data alone, so every command agrees."""
+    candidates = labels.among(candidates)
+    codes, share = labels.codes[candidates], min(_HELD_OUT_SHARE, _MOST_HELD_OUT / max(1, len(candidates)))
+    if units is not None and len(candidates):
+        count = min(round(1 / share), len(np.unique(units[candidates])))
+        return candidates[folds(codes, units[candidates], count) == count - 1] if count > 1 else candidates[:0]
     held: list[int] = []
-    codes = labels.codes[candidates]
     for code in range(len(labels.classes)):
         members = candidates[codes == code].tolist()
         members.sort(key=lambda i: hashlib.sha256(f"{purpose}/{ids[i]}".encode()).digest())
         if len(members) > 1:
-            held += members[: max(1, round(_HELD_OUT_SHARE * len(members)))]
+            held += members[: max(1, round(share * len(members)))]
     return np.array(sorted(held), np.int64)
 
 
-def hold_out_if_needed(ids: Sequence[str], splits: np.ndarray, target: Labels | None) -> bool:
-    """Mark a test split in `splits`, if there are classes to tell apart and nothing to score them on."""
-    if target is None or len(target.classes) < 2:
-        return False
-    if len(target.among(np.flatnonzero(np.isin(splits, ("val", "test"))))):
-        return False
-    held = hold_out(ids, target, np.flatnonzero(splits == "train"), "test")
-    splits[held] = "test"
-    return len(held) > 0
+def with_final_splits(catalog: Catalog) -> Catalog:
+    """With whole groups in each split, and a test split if there are classes and nothing to score them on."""
+    splits, notices, held = np.array(catalog.splits, dtype=object), list(catalog.notices), np.zeros(0, np.int64)
+    units = None if catalog.groups is None else Labels.from_names(catalog.groups).units()
+    if units is not None:
+        notices += _reunite_groups(splits, units)
+    target = next((Labels.from_names(names) for names in catalog.columns.values()), None)
+    scored = np.flatnonzero((splits == "val") | (splits == "test"))
+    if target is not None and len(target.classes) > 1 and not len(target.among(scored)):
+        held = hold_out(catalog.ids, target, units, np.flatnonzero(splits == "train"), "test")
+        splits[held if units is None else np.isin(units, units[held])] = "test"
+    return replace(catalog, splits=splits.tolist(), notices=notices, held_out=len(held) > 0)
+
+
+def _reunite_groups(splits: np.ndarray, units: np.ndarray) -> list[str]:
+    """Move each divided group, in place, to the side that has most of it."""
+    sides = 1 * (splits == "val") + 2 * (splits == "test")
+    counts = np.zeros((units.max() + 1, len(_SIDES)))
+    np.add.at(counts, (units, sides), np.where(splits == "unlabeled", 1e-9, 1))
+    divided = (counts > 0).sum(axis=1) > 1
+    if not divided.any():
+        return []
+    start = f"{int(divided.sum()):,} of the groups have images in more than one split, which would inflate the scores"
+    if divided[units[sides > 0]].mean() > 0.5 and (counts[divided, 0] >= 1).any():
+        splits[sides > 0] = "train"
+        return [f"{start}. So your splits are set aside, and whole groups are held out."]
+    homes = counts.argmax(axis=1)[units]
+    splits[homes != sides] = np.array(_SIDES, dtype=object)[homes[homes != sides]]
+    return [f"{start}. Each is moved to the split that has most of it."]
 
 
 @dataclass(frozen=True)
@@ -44,6 +90,7 @@ class ProbeSplit:
     test: np.ndarray
     tune_fit: np.ndarray
     tune: np.ndarray
+    held_out: bool = False  # augwise chose `test`, not the user
 
 
 def probe_split(images: ImageSet, labels: Labels) -> ProbeSplit | None:
@@ -55,5 +102,5 @@ def probe_split(images: ImageSet, labels: Labels) -> ProbeSplit | None:
         return None
     if len(val):
         return ProbeSplit(fit, test, fit, val)
-    tune = hold_out(images.ids, labels, fit, "tune")
-    return ProbeSplit(fit, test, np.setdiff1d(fit, tune), tune)
+    tune = hold_out(images.ids, labels, images.units, fit, "tune")
+    return ProbeSplit(fit, test, np.setdiff1d(fit, tune), tune, images.held_out)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from augwise.data.imageset import NO_LABEL
+from augwise.data.splits import folds
 from augwise.diagnosis.results import Cue
 from augwise.evaluation.intervals import Z
 from augwise.evaluation.linear import LogisticProblem
@@ -39,7 +41,9 @@ def orientation_statistics(views: Tensor) -> Tensor:
     return turned[0] - turned.mean(dim=0)
 
 
-def measure_cues(views: Tensor, features: Tensor, columns: Mapping[str, Tensor]) -> list[Cue]:
+def measure_cues(
+    views: Tensor, features: Tensor, columns: Mapping[str, Tensor], units: np.ndarray | None = None
+) -> list[Cue]:
     """From clean views, their embeddings, and each label column's codes."""
     statistics = {"colour": colour_statistics(views), "orientation": orientation_statistics(views)}
     statistics = {kind: values for kind, values in statistics.items() if values.std(dim=0).max() > 1e-4}
@@ -48,15 +52,18 @@ def measure_cues(views: Tensor, features: Tensor, columns: Mapping[str, Tensor])
         known = codes != NO_LABEL
         if known.sum() < _FEWEST_IMAGES or len(codes[known].unique()) < 2:
             continue
-        embedded = _cross_validated(features[known], codes[known])
+        parts = torch.from_numpy(folds(codes[known].numpy(), None if units is None else units[known.numpy()], _FOLDS))
+        if len(parts.unique()) < _FOLDS:
+            continue
+        embedded = _cross_validated(features[known], codes[known], parts)
         for kind, values in statistics.items():
             # Repeated, or the penalty would let hundreds of features drown these few.
             weighted = values.repeat(1, max(1, features.shape[1] // (4 * values.shape[1])))
-            together = _cross_validated(torch.cat([features, weighted], dim=1)[known], codes[known])
+            together = _cross_validated(torch.cat([features, weighted], dim=1)[known], codes[known], parts)
             cue = Cue(
                 kind=kind,
                 column=column,
-                alone=float(_cross_validated(weighted[known], codes[known]).mean()),
+                alone=float(_cross_validated(weighted[known], codes[known], parts).mean()),
                 encoder=float(embedded.mean()),
                 together=float(together.mean()),
                 noise=Z * float((together - embedded).std()) / len(together) ** 0.5,
@@ -65,11 +72,11 @@ def measure_cues(views: Tensor, features: Tensor, columns: Mapping[str, Tensor])
     return cues
 
 
-def _cross_validated(features: Tensor, codes: Tensor) -> Tensor:
+def _cross_validated(features: Tensor, codes: Tensor, parts: Tensor) -> Tensor:
     """[image]: 1 where a probe that did not see the image is right."""
-    folds, correct = codes.argsort(stable=True).argsort() % _FOLDS, torch.zeros(len(codes), dtype=torch.float64)
+    correct = torch.zeros(len(codes), dtype=torch.float64)
     for fold in range(_FOLDS):
-        held = folds == fold
+        held = parts == fold
         probe = LogisticProblem(features[~held], codes[~held]).solve(_PENALTY)
         correct[held] = (probe.predict(features[held]) == codes[held]).double()
     return correct

@@ -14,13 +14,14 @@ from augwise import theory
 from augwise.data.imageset import NO_LABEL, evenly_spaced
 from augwise.diagnosis.classes import class_measures
 from augwise.diagnosis.cues import measure_cues
-from augwise.diagnosis.invariance import PIXEL_SIZE, invariance_profile, probes
+from augwise.diagnosis.invariance import PIXEL_SIZE, invariance_profile
 from augwise.diagnosis.results import Diagnosis, Misaligned, Sample
+from augwise.diagnosis.shortcut import measure_shortcut
 from augwise.errors import listing
 from augwise.evaluation.embedder import Embedder
 from augwise.theory.measures import view_distances
 from augwise.views.plan import Plan
-from augwise.views.policy import Policy
+from augwise.views.policy import Policy, single_ops
 from augwise.views.render import render
 
 _LIPSCHITZ_IMAGES, _LEAST_ALIGNED = 300, 6
@@ -32,7 +33,7 @@ def view_plan(embedder: Embedder, indices: np.ndarray, policy: Policy, views: in
     plan = embedder.plan(indices, policy, views, seed)
     for column in plan.columns.values():
         column[:, 0] = np.zeros((), column.dtype)
-    return plan.framed(embedder.images.batch(indices).shapes, embedder.crop_fraction)
+    return plan.framed(embedder.images.shapes[indices], embedder.crop_fraction)
 
 
 def examine(
@@ -40,7 +41,7 @@ def examine(
 ) -> Diagnosis:
     images, pixel_size = embedder.images, min(embedder.size, PIXEL_SIZE)
     plan = view_plan(embedder, indices, policy, views, seed)
-    with embedder.progress.task("Diagnosing", len(indices) * (views + len(probes(images.channels)))) as advance:
+    with embedder.progress.task("Diagnosing", len(indices) * (views + len(single_ops(images.channels)))) as advance:
         z = embedder.planned(indices, plan, advance)
         usable, gaps = _usable(z, [images.ids[index] for index in indices])
         if measurable := bool(usable.any()):
@@ -48,7 +49,7 @@ def examine(
         fields: dict[str, Any] = {}
         if measurable and len(indices) >= _FEWEST_TO_PROFILE:
             fields["invariance"] = invariance_profile(embedder, indices, z[:, 0], seed, advance)
-            if lost := probes(images.channels).keys() - fields["invariance"].keys():
+            if lost := single_ops(images.channels).keys() - fields["invariance"].keys():
                 gaps.append(f"Under {listing(sorted(lost))} the embeddings are not finite, so the profile omits that.")
         elif measurable:
             gaps.append(f"The invariance profile needs {_FEWEST_TO_PROFILE} images or more.")
@@ -61,7 +62,12 @@ def examine(
             del fields["lipschitz"]
             gaps.append("Equal views got different embeddings, so there is no Lipschitz estimate and no bound.")
         columns = {name: torch.from_numpy(labels.codes[indices]) for name, labels in images.columns.items()}
-        fields["cues"] = measure_cues(pixels[:, 0], z[:, 0], columns)
+        fields["cues"] = measure_cues(pixels[:, 0], z[:, 0], columns, images.units_of(indices))
+        if images.groups is not None:
+            known = None if images.target is None else images.target.codes[indices]
+            fields["group"] = measure_shortcut(z[:, 0], images.groups.codes[indices], known)
+            if fields["group"] is None:
+                gaps.append("Too few sampled images share a group to say whether the embeddings reveal it.")
     if images.target is None:
         gaps.append("Without labels there are no classes, so divergence, concentration and the bound are left out.")
     elif len(rows := _rows_in_classes(images.target.codes[indices], images.target.classes, gaps)):

@@ -14,7 +14,7 @@ _KINDS = {"colour": ("gray", "color"), "orientation": ("rotate", "rotate")}
 # Movements, as shares of the distance between images. An op counts as ignored if it moves the embedding little, and
 # not far more than it moves the pixels.
 _IGNORED_BELOW, _NO_EFFECT_BELOW, _SENSITIVE_ABOVE = 0.5, 0.02, 0.8
-_SMALLEST_GAIN, _NOTABLE_CONFUSION, _FEW_DIRECTIONS = 0.02, 0.15, 8
+_SMALLEST_GAIN, _NOTABLE_CONFUSION, _NOTABLE_SHORTCUT, _FEW_DIRECTIONS = 0.02, 0.15, 0.2, 8
 
 BLAMES = {
     "concentration": "concentration: much of a class lies outside its main part",
@@ -28,7 +28,7 @@ BLAMES = {
 
 def with_findings(diagnosis: Diagnosis, heads: Collection[str] = ()) -> Diagnosis:
     """`heads` are the LooC heads that the encoder was trained with, which need no recommending."""
-    checks = (_collapse, partial(_blind_spots, heads=heads), _confusion, _sensitivity, _bound)
+    checks = (_collapse, _shortcut, partial(_blind_spots, heads=heads), _confusion, _sensitivity, _bound)
     return diagnosis.model_copy(update={"findings": [finding for check in checks for finding in check(diagnosis)]})
 
 
@@ -39,6 +39,19 @@ def _collapse(diagnosis: Diagnosis) -> Iterator[Finding]:
             topic="collapse",
             text=f"The embeddings use only about {rank:.0f} of {diagnosis.features} directions.",
             remedy="Train for longer, with a lower `--lr`, or with `--method simclr`.",
+            figure="measures",
+        )
+
+
+def _shortcut(diagnosis: Diagnosis) -> Iterator[Finding]:
+    if (group := diagnosis.group) and group.accuracy > group.chance + _NOTABLE_SHORTCUT * (1 - group.chance):
+        yield Finding(
+            topic="shortcut",
+            text=(
+                f"The embeddings reveal the group: {group.accuracy:.0%} of the images have their nearest neighbour in "
+                f"their own group, where the class alone would give {group.chance:.0%}."
+            ),
+            remedy="Trust only scores made with `--group`. In the policy, `stain`, `gain` or `gamma` may hide it.",
             figure="measures",
         )
 

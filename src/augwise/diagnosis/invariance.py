@@ -12,20 +12,13 @@ from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.linear import principal_axes
 from augwise.progress import Advance
 from augwise.views.formulas import kept_channels
-from augwise.views.ops import OPS
 from augwise.views.plan import Plan
-from augwise.views.policy import Policy
+from augwise.views.policy import Policy, single_ops
 from augwise.views.render import render, render_clean
 
 # Distances in pixel space are taken at no more than this side.
 PIXEL_SIZE = 32
 _RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
-
-
-def probes(channels: int) -> dict[str, Policy]:
-    """Each op alone. They are the same for every encoder, whatever it was trained with, so that profiles compare."""
-    names = [name for name, op in OPS.items() if channels in op.channels or name == "gray"]
-    return {name: Policy.parse("crop(scale=0.2)" if name == "crop" else f"{name}(p=1)") for name in names}
 
 
 def invariance_profile(
@@ -35,7 +28,7 @@ def invariance_profile(
     pixels, size, profile = embedder.images.batch(indices), min(embedder.size, PIXEL_SIZE), {}
     unit, clean_pixels = normalize(clean), render_clean(pixels, size, embedder.crop_fraction).flatten(1)
     unchanged = embedder.plan(indices, Policy.parse("none"))
-    for op, policy in probes(pixels.channels).items():
+    for op, policy in single_ops(pixels.channels).items():
         plan = embedder.plan(indices, policy, seed=seed)
         changed = normalize(embedder.planned(indices, plan, advance)[:, 0])
         if changed.isfinite().all():

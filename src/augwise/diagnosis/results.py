@@ -37,6 +37,13 @@ class Cue(_Frozen):
     noise: float  # half the 95% interval of together - encoder
 
 
+class Shortcut(_Frozen):
+    accuracy: float  # how often an image's nearest neighbour is of its group
+    chance: float  # the same for a random image of its class
+    groups: int
+    images: int
+
+
 class CurvePoint(_Frozen):
     delta: float
     sigma: float
@@ -97,3 +104,4 @@ class Diagnosis(_Frozen):
     bound: Bound | None = None
     closest_classes: list[ClassPair] = []
     cues: list[Cue] = []
+    group: Shortcut | None = None

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from augwise import distributed
 from augwise.data.imageset import ImageSet
 from augwise.errors import AugwiseError
+from augwise.evaluation import chunks
 from augwise.models.encoder import Encoder
 from augwise.progress import Advance, Progress
 from augwise.training.machine import Machine
@@ -42,11 +44,20 @@ class Embedder:
 
     @cached_property
     def features(self) -> Tensor:
-        """[image, feature] of every image, unchanged."""
-        with self.progress.task("Embedding", len(self.images)) as advance:
-            features = self.clean(np.arange(len(self.images)), advance)
-        if not features.isfinite().all():
-            raise AugwiseError("The encoder gives embeddings that are not finite. Train it again with a lower --lr.")
+        """[image, feature] of every image, unchanged. Every process of a job must ask: each embeds a share."""
+        count, features = len(self.images), torch.empty(0)
+        with self.progress.task("Embedding", count) as advance:
+            for part in np.array_split(np.arange(count), max(1, count // chunks.ROWS)):
+                own = self.clean(
+                    part[distributed.share(len(part))], lambda n=1, status="": advance(n * distributed.size())
+                )
+                if not (gathered := distributed.all_gather(own)).isfinite().all():
+                    raise AugwiseError(
+                        "The encoder gives embeddings that are not finite. Train it again with a lower --lr."
+                    )
+                if not len(features):
+                    features = chunks.empty(count, gathered.shape[1])
+                features[part[0] : part[-1] + 1] = gathered
         return features
 
     def clean(self, indices: np.ndarray, advance: Advance, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -60,7 +71,7 @@ class Embedder:
 
     def plan(self, indices: np.ndarray, policy: Policy, views: int = 1, seed: int = 0) -> Plan:
         """A view that the policy does not crop is framed as the clean image is."""
-        shapes = self.images.batch(indices).shapes
+        shapes = self.images.shapes[indices]
         return policy.sample(Draw(seed, 0, shapes), views).framed(shapes, self.crop_fraction)
 
     def planned(self, indices: np.ndarray, plan: Plan, advance: Advance) -> Tensor:
@@ -80,7 +91,7 @@ class Embedder:
             batch = views(slice(first, first + step))
             output = self.network(batch.flatten(0, 1)).unflatten(0, batch.shape[:2])
             if not first:
-                features = torch.empty(count, *output.shape[1:])
+                features = chunks.empty(count, *output.shape[1:])
             features[first : first + step] = output
             advance(len(batch) * per_image)
         return features

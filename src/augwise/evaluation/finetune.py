@@ -50,6 +50,7 @@ def finetune(encoder: Encoder, embedder: Embedder, task: Task, steps: int) -> Fi
         predictions = predict(split.fit, split.test, best)
     return FinetuneScores.of(
         predictions == task.truth,
+        task.units_of(split.test),
         mean_per_class=mean_per_class(predictions, task.truth),
         steps=steps,
         lr=best,

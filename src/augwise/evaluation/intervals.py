@@ -5,16 +5,42 @@ from __future__ import annotations
 import math
 from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 Z = 1.96
 
 
-def wilson(share: float, images: int) -> tuple[float, float]:
+def wilson(share: float, images: float) -> tuple[float, float]:
     centre = share + Z**2 / (2 * images)
     half = Z * math.sqrt(share * (1 - share) / images + Z**2 / (4 * images**2))
     return max(0.0, (centre - half) / (1 + Z**2 / images)), min(1.0, (centre + half) / (1 + Z**2 / images))
+
+
+def effective_count(scores: Tensor, units: np.ndarray | None) -> float:
+    """How many independent images would pin the mean of `scores` [image, ...] as well as these groups do.
+
+    The variance is taken between groups, with a correction for having few of them (Korn and Graubard 1998).
+    """
+    if units is None:
+        return len(scores)
+    values, units = (
+        scores.double().reshape(len(scores), -1).mean(dim=1).numpy(),
+        np.unique(units, return_inverse=True)[1],
+    )
+    groups, mean = int(units.max()) + 1, values.mean()
+    if groups < 2 or mean in (0, 1):
+        return groups
+    variance = groups / (groups - 1) * np.square(np.bincount(units, values - mean)).sum() / len(values) ** 2
+    count = min(len(values), mean * (1 - mean) / max(variance, 1e-12))
+    return float(count * (Z / _student(groups - 1)) ** 2)
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% point of Student's t: its closed forms, then Cornish and Fisher's series."""
+    series = Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2) + 3.3 / freedom**3
+    return {1: 12.706, 2: 4.303}.get(freedom, series)
 
 
 def mean_interval(samples: Tensor, quantile: float = Z) -> tuple[float, float]:
@@ -34,8 +60,8 @@ class Estimate(BaseModel):
     test_images: int
 
     @classmethod
-    def of(cls, correct: Tensor, **fields: Any) -> Self:
+    def of(cls, correct: Tensor, units: np.ndarray | None = None, **fields: Any) -> Self:
         """From [image, ...]. Several views of one image count as one in the interval."""
         accuracy = int(correct.sum()) / correct.numel()
-        low, high = wilson(accuracy, len(correct))
+        low, high = wilson(accuracy, effective_count(correct, units))
         return cls(accuracy=accuracy, low=low, high=high, test_images=len(correct), **fields)

@@ -6,18 +6,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-_TEMPERATURE = 0.1
-_SIMILARITIES_AT_ONCE = 1 << 24
+from augwise.evaluation.chunks import ROWS
+
+_TEMPERATURE, _QUERIES_AT_ONCE = 0.1, 1024
 
 
 def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The cosines [query, k] and the rows of `bank` [query, k], nearest first."""
-    bank = normalize(bank)
-    parts = [(part @ bank.T).topk(k) for part in normalize(queries).split(max(1, _SIMILARITIES_AT_ONCE // len(bank)))]
-    return torch.cat([part.values for part in parts]), torch.cat([part.indices for part in parts])
+    cosines, rows = queries.new_full((len(queries), k), -torch.inf), torch.zeros(len(queries), k, dtype=torch.int64)
+    for first in range(0, len(bank), ROWS):
+        known = normalize(bank[first : first + ROWS])
+        for start in range(0, len(queries), _QUERIES_AT_ONCE):
+            part = slice(start, start + _QUERIES_AT_ONCE)
+            found = (normalize(queries[part]) @ known.T).topk(min(k, len(known)))
+            cosines[part], order = torch.cat([cosines[part], found.values], dim=1).topk(k)
+            rows[part] = torch.cat([rows[part], first + found.indices], dim=1).gather(1, order)
+    return cosines, rows
 
 
 def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, k: int) -> Tensor:
     cosines, rows = nearest(queries, bank, k)
     votes = cosines.new_zeros(len(queries), int(labels.max()) + 1)
     return votes.scatter_add_(1, labels[rows], (cosines / _TEMPERATURE).exp()).argmax(dim=1)
+
+
+def nearest_centre(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
+    """A centre is the mean of a class's unit embeddings, not normalised again."""
+    counts = labels.bincount()
+    centres = bank.new_zeros(len(counts), bank.shape[1])
+    for part, codes in zip(bank.split(ROWS), labels.split(ROWS), strict=True):
+        centres.index_add_(0, codes, normalize(part))
+    distances = (torch.cdist(normalize(part), centres / counts.clamp(min=1)[:, None]) for part in queries.split(ROWS))
+    return torch.cat([part.masked_fill(counts == 0, torch.inf).argmin(dim=1) for part in distances])

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from augwise.evaluation import chunks
+
 # Of the mean cross-entropy plus penalty / 2 * |weight|^2: scikit-learn's C is 1 / (penalty * images).
 PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 UNTUNED_PENALTY = 1e-2
@@ -39,17 +41,26 @@ def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
 class LogisticProblem:
     """The features are decorrelated once. Solving in that basis takes far fewer steps to the same optimum."""
 
-    def __init__(self, features: Tensor, labels: Tensor) -> None:
-        std, self._mean = torch.std_mean(features, dim=0, correction=0)
-        self._std = torch.where(std > 1e-6, std, 1)
-        standard = (features - self._mean) / self._std
-        energies, basis = principal_axes(standard)  # the optimum lies in their span
-        self._variances, self._basis = (energies / len(features)).float()[:, None], basis.float()
-        self._features, self._labels = standard @ self._basis, labels
+    def __init__(self, features: Tensor, labels: Tensor, classes: int | None = None) -> None:
+        count, parts = len(features), features.split(chunks.ROWS)
+        self._mean = torch.stack([part.sum(dim=0) for part in parts]).sum(dim=0) / count
+        std = (torch.stack([(part - self._mean).square().sum(dim=0) for part in parts]).sum(dim=0) / count).sqrt()
+        self._std = torch.where(std > 1e-6 * self._mean.abs().clamp(min=1), std, 1)
+        if count < features.shape[1]:
+            energies, basis = principal_axes(self._standard(features))  # the optimum lies in their span
+        else:
+            energies, basis = torch.linalg.eigh(sum((rows.T @ rows).double() for rows in map(self._standard, parts)))
+        self._variances, self._basis = (energies.clamp(min=0) / count).float()[:, None], basis.float()
+        self._features = chunks.empty(count, basis.shape[1]).split(chunks.ROWS)
+        for rotated, part in zip(self._features, parts, strict=True):
+            rotated.copy_(self._standard(part) @ self._basis)
+        self._labels, self._classes = labels, classes or int(labels.max()) + 1
+
+    def _standard(self, features: Tensor) -> Tensor:
+        return (features - self._mean) / self._std
 
     def solve(self, penalty: float) -> LinearProbe:
-        classes = int(self._labels.max()) + 1
-        targets = torch.nn.functional.one_hot(self._labels, classes).float()
+        classes, count = self._classes, len(self._labels)
         scale = (0.1 * self._variances + penalty).rsqrt()  # about the inverse root of the curvature
         scaled, bias = torch.zeros(len(scale), classes), torch.zeros(classes)
         solver = torch.optim.LBFGS(
@@ -64,11 +75,15 @@ class LogisticProblem:
         @torch.no_grad()
         def objective() -> Tensor:
             weight = scaled * scale
-            log_probabilities = torch.addmm(bias, self._features, weight).log_softmax(dim=1)
-            errors = (log_probabilities.exp() - targets) / len(targets)
-            scaled.grad = (self._features.T @ errors + penalty * weight) * scale
-            bias.grad = errors.sum(dim=0)
-            return penalty / 2 * weight.square().sum() - (log_probabilities * targets).sum() / len(targets)
+            loss, slope, bias.grad = penalty / 2 * weight.square().sum(), penalty * weight, torch.zeros(classes)
+            for features, labels in zip(self._features, self._labels.split(chunks.ROWS), strict=True):
+                log_probabilities = torch.addmm(bias, features, weight).log_softmax(dim=1)
+                loss -= log_probabilities.gather(1, labels[:, None]).sum() / count
+                errors = log_probabilities.exp_().scatter_add_(1, labels[:, None], -torch.ones(len(labels), 1)) / count
+                slope.addmm_(features.T, errors)
+                bias.grad += errors.sum(dim=0)
+            scaled.grad = slope * scale
+            return loss
 
         solver.step(objective)
         weight = self._basis @ (scaled * scale) / self._std[:, None]

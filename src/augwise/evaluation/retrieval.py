@@ -5,7 +5,8 @@ from __future__ import annotations
 from pydantic import BaseModel
 from torch import Tensor
 
-from augwise.evaluation.intervals import mean_interval
+from augwise.evaluation.chunks import rows_of
+from augwise.evaluation.intervals import effective_count, mean_interval, wilson
 from augwise.evaluation.knn import nearest
 from augwise.evaluation.scores import Task
 
@@ -33,9 +34,11 @@ def retrieval(task: Task, rival_features: Tensor, rival_name: str) -> RetrievalS
     k = min(_NEIGHBOURS, len(fit))
 
     def precision(features: Tensor) -> dict[str, float]:
-        _, rows = nearest(features[test], features[fit], k)
+        _, rows = nearest(rows_of(features, test), rows_of(features, fit), k)
         shares = (task.codes[fit][rows] == task.truth[:, None]).double().mean(dim=1)
-        return dict(zip(Precision.model_fields, (float(shares.mean()), *mean_interval(shares)), strict=True))
+        mean, units = float(shares.mean()), task.units_of(test)
+        low, high = mean_interval(shares) if units is None else wilson(mean, effective_count(shares, units))
+        return {"precision": mean, "low": low, "high": high}
 
     against = Rival(model=rival_name, **precision(rival_features))
     return RetrievalScores(**precision(task.features), k=k, test_images=len(test), against=against)

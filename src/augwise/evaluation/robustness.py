@@ -47,7 +47,11 @@ def corruption(embedder: Embedder, task: Task, sample: int | None) -> Corruption
             correct = torch.stack([right(embedder.clean(test, advance, change)) for change in changes], dim=1)
             table = correct.double().mean(dim=0).view(len(corruptions), -1)  # [corruption, severity]
             by_name = {kind.__name__: row for kind, row in zip(corruptions, table.tolist(), strict=True)}
-            groups[group] = GroupScores.of(correct, severities=table.mean(dim=0).tolist(), corruptions=by_name)
+            groups[group] = GroupScores.of(
+                correct, task.units_of(test), severities=table.mean(dim=0).tolist(), corruptions=by_name
+            )
             everything.append(correct)
     clean = Estimate.of(right(task.features[test])).accuracy
-    return CorruptionScores.of(torch.cat(everything, dim=1), suite=SUITE, clean=clean, groups=groups)
+    return CorruptionScores.of(
+        torch.cat(everything, dim=1), task.units_of(test), suite=SUITE, clean=clean, groups=groups
+    )

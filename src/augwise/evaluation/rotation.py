@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from augwise.data.imageset import ImageSet
+from augwise.data.splits import folds
 from augwise.errors import InputError
 from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.intervals import Estimate
@@ -25,18 +26,24 @@ class RotationScores(Estimate):
 
 def rotation(embedder: Embedder, twin: Embedder, sample: int | None) -> RotationScores:
     correct, untrained = (turns_told_right(subject, sample) for subject in (embedder, twin))
-    train_images = len(_split(embedder.images, sample)[0])
-    return RotationScores.of(correct, untrained=Estimate.of(untrained).accuracy, train_images=train_images)
+    fit, test = _split(embedder.images, sample)
+    units = embedder.images.units_of(test)
+    return RotationScores.of(correct, units, untrained=Estimate.of(untrained).accuracy, train_images=len(fit))
 
 
 def _split(images: ImageSet, sample: int | None) -> tuple[np.ndarray, np.ndarray]:
     fit = shuffled(images.training_indices, "rotation")
     test = shuffled(images.indices("test") if len(images.indices("test")) else images.indices("val"), "rotation")
     if not len(test):
-        test, fit = np.split(fit, [max(1, len(fit) // 5)])
+        held = _fifth(images, fit)
+        test, fit = fit[held], fit[~held]
     if not len(fit):
         raise InputError(f"{images.name} has too few images for the rotation probe. Give it two or more.")
     return fit[: sample or _MOST_IMAGES], test[: sample or _MOST_IMAGES]
+
+
+def _fifth(images: ImageSet, indices: np.ndarray) -> np.ndarray:
+    return folds(np.zeros_like(indices), images.units_of(indices), 5) == 0
 
 
 def turns_told_right(embedder: Embedder, sample: int | None = None) -> Tensor:
@@ -46,7 +53,8 @@ def turns_told_right(embedder: Embedder, sample: int | None = None) -> Tensor:
     with embedder.progress.task("Rotating", 4 * len(both)) as advance:
         turned = [embedder.clean(both, advance, partial(torch.rot90, k=turns, dims=(2, 3))) for turns in range(4)]
     features, turns = torch.stack(turned, dim=1).flatten(0, 1), torch.arange(4).repeat(len(both))
-    tuned, fitted = 4 * (len(fit) // 5), 4 * len(fit)  # all four turns of an image stay on one side
-    penalty = choose_penalty(features[tuned:fitted], turns[tuned:fitted], features[:tuned], turns[:tuned])
+    fitted, held = 4 * len(fit), _fifth(embedder.images, fit).repeat(4)  # all four turns of an image stay on one side
+    rest, tune = (np.flatnonzero(~held), np.flatnonzero(held)) if not held.all() else (np.arange(fitted), np.arange(0))
+    penalty = choose_penalty(features[rest], turns[rest], features[tune], turns[tune])
     probe = LogisticProblem(features[:fitted], turns[:fitted]).solve(penalty)
     return (probe.predict(features[fitted:]) == turns[fitted:]).view(-1, 4)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from augwise.data.imageset import Labels
+from augwise.data.imageset import Labels, evenly_spaced
 from augwise.data.splits import ProbeSplit
-from augwise.evaluation.knn import knn_predict
+from augwise.evaluation.chunks import ROWS, rows_of
+from augwise.evaluation.cross_validation import FEW_LABELS, CrossValidation, Folded
+from augwise.evaluation.intervals import effective_count
+from augwise.evaluation.knn import knn_predict, nearest_centre
 from augwise.evaluation.linear import LinearProbe, LogisticProblem, choose_penalty
 
+_MOST_FOR_TUNING = 50_000
 COLUMN_PROTOCOLS = ("knn", "linear", "centers")
 
 
@@ -39,53 +42,85 @@ class ColumnScores(Accuracy):
     train_images: int
     test_images: int
     k: int | None = None
+    # With groups: as how many independent images the scored ones count, in an interval.
+    effective_images: float | None = None
+    # Where labels are few. If the data has no test split of its own, the scores above are these, of all its labels.
+    cross_validation: CrossValidation | None = None
+    cross_validated: bool = False
+
+    @property
+    def evidence(self) -> float:
+        return self.effective_images or self.test_images
 
 
 class Task:
     """One encoder's features and one label column. The linear probe is fitted once, whoever asks for it."""
 
-    def __init__(self, features: Tensor, labels: Labels, split: ProbeSplit) -> None:
-        self.features, self.codes, self.split = features, torch.from_numpy(labels.codes), split
-        self.truth, self.classes = self.codes[split.test], len(labels.classes)
+    def __init__(self, features: Tensor, labels: Labels, split: ProbeSplit, units: np.ndarray | None = None) -> None:
+        self.features, self.codes, self.split, self.units = features, torch.from_numpy(labels.codes), split, units
+        self.truth, self.names, self.classes = self.codes[split.test], labels.classes, len(labels.classes)
+
+    def units_of(self, indices: np.ndarray) -> np.ndarray | None:
+        return None if self.units is None else self.units[indices]
 
     @cached_property
     def penalty(self) -> float:
-        fit, tune = self.split.tune_fit, self.split.tune
-        return choose_penalty(self.features[fit], self.codes[fit], self.features[tune], self.codes[tune])
+        fit, tune = (evenly_spaced(part, _MOST_FOR_TUNING) for part in (self.split.tune_fit, self.split.tune))
+        return choose_penalty(rows_of(self.features, fit), self.codes[fit], self.features[tune], self.codes[tune])
 
     @cached_property
     def probe(self) -> LinearProbe:
-        return LogisticProblem(self.features[self.split.fit], self.codes[self.split.fit]).solve(self.penalty)
+        return LogisticProblem(rows_of(self.features, self.split.fit), self.codes[self.split.fit]).solve(self.penalty)
+
+    @cached_property
+    def folded(self) -> Folded | None:
+        """Where labels are few: all of them but the user's own test images."""
+        split = self.split
+        everything = np.unique(np.concatenate([split.fit, split.tune, split.test]))
+        pool = everything if split.held_out else np.setdiff1d(everything, split.test)
+        folded = len(everything) < FEW_LABELS and Folded(
+            self.features[pool], self.codes[pool], self.units_of(pool), self.names
+        )
+        return folded if folded and folded.fold_count > 1 else None
+
+    @property
+    def cross_validated(self) -> bool:
+        return self.split.held_out and self.folded is not None
 
     def share_right(self, predictions: Tensor) -> float:
         return int((predictions == self.truth).sum()) / len(self.truth)
 
-    def accuracies(self, protocols: Sequence[str], k: int) -> dict[str, float]:
-        bank, labels, queries = (
-            self.features[self.split.fit],
-            self.codes[self.split.fit],
-            self.features[self.split.test],
+    def scored(self, protocols: Sequence[str], k: int) -> tuple[Accuracy, float]:
+        """With as how many independent images the least certain of them counts."""
+        if self.cross_validated and self.folded:
+            truth, units = self.folded.codes[:, None], self.folded.units
+            guesses = {protocol: self.folded.predictions(protocol, k)[..., None] for protocol in protocols}
+            if "linear" in protocols:
+                guesses["linear"] = self.folded.logits.topk(min(5, self.classes)).indices
+        else:
+            truth, units = self.truth[:, None], self.units_of(self.split.test)
+            guesses = {protocol: self._guesses(protocol, k)[:, None] for protocol in protocols}
+        right = {protocol: ranked[..., 0] == truth for protocol, ranked in guesses.items()}
+        found = {protocol: int(hits.sum()) / hits.numel() for protocol, hits in right.items()}
+        if (ranked := guesses.get("linear")) is not None:
+            found["mean_per_class"] = mean_per_class(ranked[..., 0].flatten(), truth.expand(ranked.shape[:2]).flatten())
+            if len(self.codes[self.split.fit].unique()) > 5:
+                found["top5"] = int((ranked == truth[..., None]).sum()) / ranked[..., 0].numel()
+        return Accuracy(**found), min(effective_count(hits, units) for hits in right.values())
+
+    def _guesses(self, protocol: str, k: int) -> Tensor:
+        """[test image, guess], the best first."""
+        fit, queries = self.split.fit, rows_of(self.features, self.split.test)
+        if protocol == "linear":
+            logits = map(self.probe.logits, queries.split(ROWS))
+            return torch.cat([part.topk(min(5, part.shape[1])).indices for part in logits])
+        bank, labels = rows_of(self.features, fit), self.codes[fit]
+        found = (
+            knn_predict(bank, labels, queries, min(k, len(fit)))
+            if protocol == "knn"
+            else nearest_centre(bank, labels, queries)
         )
-        found = {}
-        if "knn" in protocols:
-            found["knn"] = self.share_right(knn_predict(bank, labels, queries, k))
-        if "centers" in protocols:
-            found["centers"] = self.share_right(nearest_centre(bank, labels, queries))
-        if "linear" in protocols:
-            logits = self.probe.logits(queries)
-            found["linear"] = self.share_right(logits.argmax(dim=1))
-            found["mean_per_class"] = mean_per_class(logits.argmax(dim=1), self.truth)
-            if len(labels.unique()) > 5:
-                found["top5"] = self.share_right(logits.topk(5).indices.T)
-        return found
-
-
-def nearest_centre(bank: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-    """A centre is the mean of a class's unit embeddings, not normalised again."""
-    counts = labels.bincount()
-    centres = bank.new_zeros(len(counts), bank.shape[1]).index_add_(0, labels, normalize(bank))
-    distances = torch.cdist(normalize(queries), centres / counts.clamp(min=1)[:, None])
-    return distances.masked_fill(counts == 0, math.inf).argmin(dim=1)
+        return found[:, None]
 
 
 def mean_per_class(predictions: Tensor, truth: Tensor) -> float:
@@ -94,13 +129,18 @@ def mean_per_class(predictions: Tensor, truth: Tensor) -> float:
 
 
 def score_column(task: Task, untrained: Task, protocols: Sequence[str], k: int) -> ColumnScores:
-    split, k = task.split, min(k, len(task.split.fit))
+    protocols, k = [each for each in COLUMN_PROTOCOLS if each in protocols], min(k, len(task.split.fit))
+    accuracy, evidence = task.scored(protocols, k)
+    scored = task.folded.codes if task.folded and task.cross_validated else task.truth
     return ColumnScores(
-        **task.accuracies(protocols, k),
-        untrained=Accuracy(**untrained.accuracies(protocols, k)),
-        majority=task.share_right(task.codes[split.fit].bincount().argmax()),
+        **dict(accuracy),
+        untrained=untrained.scored(protocols, k)[0],
+        majority=int((scored == task.codes[task.split.fit].bincount().argmax()).sum()) / len(scored),
         classes=task.classes,
-        train_images=len(split.fit),
-        test_images=len(split.test),
+        train_images=len(task.split.fit),
+        test_images=len(scored),
         k=k if "knn" in protocols else None,
+        effective_images=None if task.units is None else evidence,
+        cross_validation=task.folded.summary(protocols, k) if task.folded else None,
+        cross_validated=task.cross_validated,
     )

@@ -40,6 +40,7 @@ def shift(embedder: Embedder, task: Task, domains: Mapping[str, Policy], sample:
             refitted = LogisticProblem(bank, task.codes[fit]).solve(task.penalty)
             scores[name] = DomainScores.of(
                 refitted.predict(queries) == truth,
+                task.units_of(test),
                 clean_probe=Estimate.of(task.probe.predict(queries) == truth).accuracy,
                 policy=str(policy),
                 train_images=len(fit),

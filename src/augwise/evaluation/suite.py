@@ -73,15 +73,19 @@ class Suite:
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
-        return _tasks(self.embedder)
+        return tasks_of(self.embedder)
 
     @cached_property
     def twin_tasks(self) -> dict[str, Task]:
-        return _tasks(self.twin)
+        return tasks_of(self.twin)
 
     @property
     def rival(self) -> tuple[str, Tensor]:
         return self.against or ("untrained", self.twin.features)
+
+    def embed(self) -> list[Tensor]:
+        """Make now the clean features that the probes will need."""
+        return [self.embedder.features, *([self.twin.features] if self.tasks else [])]
 
     def run(self, protocols: Sequence[str]) -> Evaluation:
         def target() -> Task:
@@ -119,10 +123,14 @@ class Suite:
         return {str(shots): few_shot(task, untrained, shots) for shots in self.shots}
 
 
-def _tasks(embedder: Embedder) -> dict[str, Task]:
+def tasks_of(embedder: Embedder) -> dict[str, Task]:
     """Every label column that can be scored, or none if the target cannot."""
     images = embedder.images
     splits = {name: probe_split(images, labels) for name, labels in images.columns.items()}
     if next(iter(splits.values()), None) is None:
         return {}
-    return {name: Task(embedder.features, images.columns[name], split) for name, split in splits.items() if split}
+    return {
+        name: Task(embedder.features, images.columns[name], split, images.units)
+        for name, split in splits.items()
+        if split
+    }

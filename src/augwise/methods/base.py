@@ -9,6 +9,7 @@ from typing import ClassVar
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from augwise.methods.micro_batches import encode
 from augwise.models.encoder import Encoder
 from augwise.models.heads import mlp
 from augwise.views.draw import Draw
@@ -18,9 +19,11 @@ from augwise.views.policy import Policy
 
 @dataclass(frozen=True)
 class Batch:
+    """`views` and `plan` are this process's share. A loss is of the whole batch: it gathers what it needs."""
+
     views: Tensor  # [image, view, channel, row, column]
     plan: Plan
-    ids: Tensor  # [image] positions in the data set
+    ids: Tensor  # positions in the data set, of every process's images
 
 
 class MethodSettings(BaseModel):
@@ -64,13 +67,14 @@ class Method(nn.Module, ABC):
         self.settings = settings
         self.encoder = encoder
         self.projector = self.build_projector()
+        self.micro_batch: int | None = None
 
     def build_projector(self) -> nn.Module:
         return mlp(self.encoder.dim, self.settings.head_width, self.settings.head_dim)
 
     def project(self, views: Tensor) -> Tensor:
         """[image, view, channel, row, column] to [image, view, feature]."""
-        return self.projector(self.encoder(views.flatten(0, 1))).unflatten(0, views.shape[:2])
+        return self.projector(encode(self.encoder, views, self.micro_batch)).unflatten(0, views.shape[:2])
 
     def plan(self, policy: Policy, draw: Draw) -> Plan:
         plan = policy.sample(draw, self.settings.view_count())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -12,6 +14,7 @@ from torch.nn.functional import normalize
 
 from augwise.distributed import all_gather
 from augwise.methods.base import Method, MethodSettings
+from augwise.methods.micro_batches import encode
 from augwise.models.encoder import Encoder
 
 _MOST_SPLITS, _IMAGES_PER_SPLIT = 8, 64
@@ -37,15 +40,20 @@ class MomentumMethod(Method):
         return KeyQueue(self.settings.queue_size, self.settings.head_dim)
 
     @property
-    def query_network(self) -> nn.Module:
+    def query_network(self) -> nn.Sequential:
         return nn.Sequential(self.encoder, self.projector)
 
     def queries(self, views: Tensor) -> Tensor:
-        return in_splits(self.query_network, views, shuffle=False)
+        """Of every process's images, as are the keys."""
+        return all_gather(in_splits(partial(self._through, self.query_network), views, shuffle=False))
 
     @torch.no_grad()
     def keys(self, views: Tensor) -> Tensor:
-        return in_splits(self.key_network, views, shuffle=True)
+        return all_gather(in_splits(partial(self._through, self.key_network), views, shuffle=True))
+
+    def _through(self, network: nn.Sequential, views: Tensor) -> Tensor:
+        encoder, projector = network
+        return projector(encode(encoder, views[:, None], self.micro_batch))
 
     def enqueue_after_step(self, keys: Tensor, ids: Tensor) -> None:
         self._waiting = keys, ids
@@ -54,7 +62,7 @@ class MomentumMethod(Method):
     def after_step(self) -> None:
         for slow, fast in zip(self.key_network.parameters(), self.query_network.parameters(), strict=True):
             slow.lerp_(fast, 1 - self.settings.momentum)
-        self.queue.push(*map(all_gather, self._waiting))
+        self.queue.push(*self._waiting)
 
     def after_init(self) -> None:
         self.key_network.load_state_dict(self.query_network.state_dict())
@@ -63,7 +71,7 @@ class MomentumMethod(Method):
         return math.log(1 + self.settings.queue_size)
 
 
-def in_splits(network: nn.Module, views: Tensor, shuffle: bool) -> Tensor:
+def in_splits(network: Callable[[Tensor], Tensor], views: Tensor, shuffle: bool) -> Tensor:
     """[image, view, ...] to [image, view, feature], as if the images were spread over several devices.
 
     A query and its key that share BatchNorm statistics can find each other by those alone. Shuffling

@@ -5,6 +5,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from augwise import losses
+from augwise.distributed import all_gather
 from augwise.methods.base import Batch, Method, MethodSettings
 from augwise.models.encoder import Encoder
 from augwise.models.heads import mlp
@@ -28,7 +29,7 @@ class SimSiam(Method):
         return mlp(self.encoder.dim, self.settings.head_width, self.settings.head_dim, normalise_output=True)
 
     def loss(self, batch: Batch) -> Tensor:
-        z = self.project(batch.views)  # [image, view, feature]
+        z = all_gather(self.project(batch.views))  # [image, view, feature]
         predictions = self.predictor(z.flatten(0, 1)).view_as(z)
         return losses.negative_cosine(predictions, z.flip(1))
 

@@ -97,15 +97,19 @@ def require_last_stage(name: str) -> None:
         )
 
 
-def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: object, remedy: str) -> None:
-    """All of them or none."""
+def misfits(module: nn.Module, weights: Mapping[str, Tensor]) -> str:
+    """The keys that keep the weights from fitting; empty if they fit."""
     own = module.state_dict()
     problems = {
         "missing": [key for key in own if key not in weights],
         "unexpected": [key for key in weights if key not in own],
         "of another shape": [key for key in own if key in weights and weights[key].shape != own[key].shape],
     }
-    if any(problems.values()):
-        found = "; ".join(f"{kind}: {listing(keys)}" for kind, keys in problems.items() if keys)
+    return "; ".join(f"{kind}: {listing(keys)}" for kind, keys in problems.items() if keys)
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: object, remedy: str) -> None:
+    """All of them or none."""
+    if found := misfits(module, weights):
         raise InputError(f"The weights in {source} do not fit the backbone ({found}). {remedy}")
     module.load_state_dict(weights)

@@ -22,6 +22,7 @@ from augwise.storage.tensors import read_tensors, write_tensors
 from augwise.views.ops import OpNames
 
 PRETRAINED_PREFIX = "timm:"
+EXPORTED_WEIGHTS = "model.safetensors"
 
 
 class EncoderSpec(BaseModel):
@@ -115,7 +116,7 @@ def save_encoder(encoder: Encoder, path: Path) -> None:
 
 
 def load(model: str | os.PathLike[str], heads: str | Sequence[str] | None = None) -> Encoder:
-    """The encoder of a run folder, of its `encoder.safetensors`, or of `timm:NAME`, in evaluation mode.
+    """The encoder of a run folder, its `encoder.safetensors`, an exported folder or `timm:NAME`, in evaluation mode.
 
     For looc++, `heads` names the spaces to concatenate after space 0: by default all, "none" for space 0 alone.
     """
@@ -125,9 +126,10 @@ def load(model: str | os.PathLike[str], heads: str | Sequence[str] | None = None
         name = os.fspath(model).removeprefix(PRETRAINED_PREFIX)
         return Encoder(pretrained_spec(name), pretrained=True)
     path = encoder_file(model)
-    weights, info = read_tensors(path, "encoder")
+    exported = path.name == EXPORTED_WEIGHTS and (path.parent / "config.json").is_file()
+    weights, info = read_tensors(path, "export" if exported else "encoder")
     encoder = Encoder(EncoderSpec.model_validate(info))
-    load_weights(encoder, weights, path, "Restore the file from a copy.")
+    load_weights(encoder.backbone if exported else encoder, weights, path, "Restore the file from a copy.")
     return encoder
 
 
@@ -135,12 +137,13 @@ def encoder_file(model: str | os.PathLike[str]) -> Path:
     run = RunFolder(model)
     if run.path.is_file() and run.path.suffix == ".safetensors":
         return run.path
-    if run.encoder.is_file():
-        return run.encoder
+    for file in (run.encoder, run.path / EXPORTED_WEIGHTS):
+        if file.is_file():
+            return file
     if is_run(run.path):
         raise InputError(f"The run in {model} has no encoder yet. Finish it with augwise train --resume.")
     raise InputError(
-        f"{model} is no model. Give a run folder made by augwise train, or timm:NAME for pretrained weights."
+        f"{model} is no model. Give a folder made by augwise train or export, or timm:NAME for pretrained weights."
     )
 
 

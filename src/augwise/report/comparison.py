@@ -36,7 +36,7 @@ def ranking_sentences(entries: Sequence[Entry]) -> list[str]:
     for column in entries[0].columns:
         ranked = sorted(entries, key=lambda entry: -(entry.columns[column].knn or 0))
         best, second = (entry.columns[column].knn or 0 for entry in ranked[:2])
-        margin = "more than" if change(best, second, ranked[0].columns[column].test_images) else "within"
+        margin = "more than" if change(best, second, ranked[0].columns[column].evidence) else "within"
         sentences.append(
             f"{'' if column == 'label' else f'For {column}, '}{ranked[0].name} leads with {best:.1%} by nearest "
             f"neighbours, {100 * (best - second):.1f} points ahead of {ranked[1].name}: {margin} sampling noise."
@@ -48,7 +48,7 @@ def score_table(entries: Sequence[Entry]) -> Table:
     def cells(entry: Entry) -> dict[str, Cell]:
         return {
             f"{name}, " * (name != "label") + PROTOCOL_TITLES[protocol]: percent(
-                trained, None if protocol == "mean_per_class" else wilson(trained, scores.test_images)
+                trained, None if protocol == "mean_per_class" else wilson(trained, scores.evidence)
             )
             for name, scores in entry.columns.items()
             for protocol, (trained, _) in accuracies(scores).items()

@@ -90,6 +90,11 @@ def _measure_table(diagnosis: Diagnosis) -> Table:
         )
     rows = {MEASURES[name][0]: [Cell(f"{value:.3g}", details.get(name, ""))] for name, value in values.items()}
     hints = dict(MEASURES.values())
+    if group := diagnosis.group:
+        rows["group recognised"] = [Cell(f"{group.accuracy:.0%}", f"{group.chance:.0%} by class alone")]
+        hints["group recognised"] = (
+            f"How often an image's nearest neighbour is of its own group, among {group.groups:,}."
+        )
     if diagnosis.info_nce is not None:
         rows["InfoNCE"] = [Cell(f"{sum(diagnosis.info_nce):.3g}", "= {:.3g} + {:.3g}".format(*diagnosis.info_nce))]
         hints["InfoNCE"] = "With one negative: a term for alignment plus one that keeps images apart."

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.data.imageset import NO_LABEL, ImageSet, evenly_spaced
+from augwise.evaluation.chunks import rows_of
 from augwise.evaluation.knn import nearest
 from augwise.report import charts
 from augwise.report.pictures import picture_uri, sample_views, view_picture
@@ -88,16 +89,19 @@ def _neighbour_rows(images: ImageSet, features: Tensor) -> Rows:
     if images.target is not None:  # so that the queries cover the classes
         candidates = candidates[images.target.codes[candidates].argsort(kind="stable")]
     queries = evenly_spaced(candidates, _QUERIES)
-    _, found = nearest(features[queries], features[bank], min(_COLUMNS + 1, len(bank)))
+    # No image is its own neighbour, nor is any of its group.
+    units = np.arange(len(images)) if images.units is None else images.units
+    most = _COLUMNS + int(np.bincount(units)[units[queries]].max())
+    _, found = nearest(features[queries], rows_of(features, bank), min(most, len(bank)))
     rows = []
     for query, neighbours in zip(queries, bank[found.numpy()], strict=True):
-        row = np.array([query, *neighbours[neighbours != query][:_COLUMNS]])
+        row = np.array([query, *neighbours[units[neighbours] != units[query]][:_COLUMNS]])
         rows.append(tiles(images, row))
     return rows
 
 
 def tiles(images: ImageSet, indices: np.ndarray) -> list[Tile]:
-    pictures = _thumbnails(images, indices, min(_THUMBNAIL, int(images.batch(indices).shapes.min(axis=1).max())))
+    pictures = _thumbnails(images, indices, min(_THUMBNAIL, int(images.shapes[indices].min(axis=1).max())))
     return [tile(images, index, picture) for index, picture in zip(indices, pictures, strict=True)]
 
 

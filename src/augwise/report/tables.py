@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from augwise.evaluation.corruptions import SEVERITIES
+from augwise.evaluation.cross_validation import CrossValidation
 from augwise.evaluation.intervals import Estimate, wilson
 from augwise.evaluation.retrieval import Precision
 from augwise.evaluation.scores import ColumnScores
 from augwise.evaluation.suite import Evaluation
 from augwise.report.verdict import PROTOCOL_TITLES, accuracies, change
+
+_MOST_CONFUSED, _WIDEST_HEADER = 20, 50
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ def percent(share: float | None, interval: tuple[float, float] | None = None) ->
 def evaluation_tables(evaluation: Evaluation) -> Iterator[Table]:
     if evaluation.columns:
         yield _probe_table(evaluation.columns)
+        if folded := next(iter(evaluation.columns.values())).cross_validation:
+            yield from cross_validation_tables(folded)
     if rotation := evaluation.rotation_probe:
         yield Table(
             ["Rotation", "Encoder", "Untrained"],
@@ -85,9 +90,9 @@ def _probe_table(columns: Mapping[str, ColumnScores]) -> Table:
     rows = {}
     for name, scores in columns.items():
         for protocol, (trained, untrained) in accuracies(scores).items():
-            tone = ("loss", "soft", "gain")[1 + change(trained, untrained, scores.test_images)]
+            tone = ("loss", "soft", "gain")[1 + change(trained, untrained, scores.evidence)]
             rows[f"{name}, " * (len(columns) > 1) + PROTOCOL_TITLES[protocol]] = [
-                percent(trained, None if protocol == "mean_per_class" else wilson(trained, scores.test_images)),
+                percent(trained, None if protocol == "mean_per_class" else wilson(trained, scores.evidence)),
                 percent(untrained),
                 Cell(f"{100 * (trained - untrained):+.1f}", tone=tone),
             ]
@@ -95,10 +100,42 @@ def _probe_table(columns: Mapping[str, ColumnScores]) -> Table:
     return Table(
         ["Probe", "Encoder", "Untrained", "Change"],
         rows,
-        f"Probes learn from {target.train_images:,} labelled images in {target.classes} classes, with the encoder "
+        f"Probes {'are cross-validated on' if target.cross_validated else 'learn from'} "
+        f"{target.test_images if target.cross_validated else target.train_images:,} labelled images in "
+        f"{target.classes} classes, with the encoder "
         f"frozen{'' if target.knn is None else f' and k = {target.k}'}. Always naming the commonest class gets "
-        f"{target.majority:.1%}. Ranges are 95% intervals.",
+        f"{target.majority:.1%}. Ranges are 95% intervals{' over groups' if target.effective_images else ''}.",
     )
+
+
+def cross_validation_tables(folded: CrossValidation) -> Iterator[Table]:
+    if folded.balanced_accuracy is None or folded.auroc is None:
+        return
+    balanced, area = folded.balanced_accuracy, folded.auroc
+    groups = f" from {folded.groups:,} groups, each kept in one fold" if folded.groups else ""
+    yield Table(
+        ["Cross-validation", "Linear probe"],
+        {
+            "accuracy": [_estimate(folded.accuracy["linear"])],
+            "balanced accuracy": [percent(balanced.value, (balanced.low, balanced.high))],
+            "AUROC": [Cell(f"{area.value:.3f}", f"{area.low:.3f} to {area.high:.3f}")],
+        },
+        f"{folded.repeats} x {folded.folds} stratified folds of {folded.images:,} labelled images{groups}.",
+    )
+    if len(folded.classes) <= _MOST_CONFUSED:
+        short = sum(map(len, folded.classes)) <= _WIDEST_HEADER
+        names = [name if short else f"{number}. {name}" for number, name in enumerate(folded.classes, start=1)]
+        yield Table(
+            ["Is, taken for", *(names if short else (str(number + 1) for number in range(len(names))))],
+            {
+                names[true]: [
+                    Cell(f"{count:.0f}", tone="soft" if count <= 0.5 else "gain" if said == true else "loss")
+                    for said, count in enumerate(row)
+                ]
+                for true, row in enumerate(folded.confusion)
+            },
+            "Images of each class by what they were taken for, as a mean over the repeats.",
+        )
 
 
 def _estimate(estimate: Estimate) -> Cell:

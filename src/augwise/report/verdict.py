@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from augwise.evaluation.intervals import wilson
-from augwise.evaluation.scores import ColumnScores
+from augwise.evaluation.scores import Accuracy, ColumnScores
 
 PROTOCOL_TITLES = {
     "knn": "nearest neighbours",
@@ -25,14 +25,14 @@ def accuracies(scores: ColumnScores) -> dict[str, tuple[float, float]]:
     return {name: pair for name, pair in pairs.items() if pair[0] is not None}
 
 
-def change(trained: float, untrained: float, images: int) -> int:
+def change(trained: float, untrained: float, images: float) -> int:
     """+1 or -1 if the difference is outside Newcombe's 95% interval for two shares; else 0."""
     lower, higher = sorted((trained, untrained))
     noise = math.hypot(higher - wilson(higher, images)[0], wilson(lower, images)[1] - lower)
     return 0 if higher - lower <= noise else 1 if trained > untrained else -1
 
 
-def verdict(columns: Mapping[str, ColumnScores]) -> list[str]:
+def verdict(columns: Mapping[str, ColumnScores], before: Accuracy | None = None) -> list[str]:
     """The headline first. The first column is the target."""
     if not columns:
         return [
@@ -44,18 +44,35 @@ def verdict(columns: Mapping[str, ColumnScores]) -> list[str]:
     points = f"{abs(trained - untrained) * 100:.1f} points"
     sentences = [
         f"The encoder gets the {'class' if target == 'label' else target} right for {trained:.1%} of "
-        f"{scores.test_images:,} test images by {PROTOCOL_TITLES[protocol]}; "
-        f"the same network untrained gets {untrained:.1%}.",
+        f"{scores.test_images:,} {'cross-validated' if scores.cross_validated else 'test'} images "
+        f"by {PROTOCOL_TITLES[protocol]}; the same network untrained gets {untrained:.1%}.",
         {
             1: f"That is a gain of {points}, more than sampling noise.",
             0: f"The difference of {points} is within sampling noise. More training or another --policy may help.",
             -1: f"Training lost {points}. The views may erase what tells the classes apart: try a milder --policy.",
-        }[change(trained, untrained, scores.test_images)],
+        }[change(trained, untrained, scores.evidence)],
     ]
+    if before is not None:  # a gain over random weights would be the earlier training's
+        sentences[1] = against_start(scores, before)[0]
     for name, other in others:
         trained, untrained = accuracies(other)[protocol]
         effect = ("weakened", "made no clear difference to", "strengthened")[
-            1 + change(trained, untrained, other.test_images)
+            1 + change(trained, untrained, other.evidence)
         ]
         sentences.append(f"Training {effect} {name}: {trained:.1%}, against {untrained:.1%} untrained.")
     return sentences
+
+
+def against_start(scores: ColumnScores, before: Accuracy) -> tuple[str, bool]:
+    """A sentence that compares a run with the weights it started from, and whether training made them worse."""
+    pairs = {name: (getattr(before, name), getattr(scores, name)) for name in ("knn", "linear")}
+    moves = ", and ".join(
+        f"from {old:.1%} to {new:.1%} by {PROTOCOL_TITLES[name]}" for name, (old, new) in pairs.items()
+    )
+    if sum(new - old for old, new in pairs.values()) >= 0:
+        return f"From its starting weights the accuracy went {moves}.", False
+    clear = any(change(new, old, scores.evidence) < 0 for old, new in pairs.values())
+    return (
+        f"Training made the starting weights worse{'' if clear else ', though within sampling noise'}: {moves}. "
+        "Use them as they are, or try a lower --lr or a milder --policy."
+    ), True

@@ -25,6 +25,9 @@ FORMAT_VERSIONS = {
     "checkpoint": 1,
     "encoder": 1,
     "embeddings": 1,
+    "cache": 1,
+    "export": 1,
+    "classifier": 1,
 }
 
 PARTIAL_SUFFIX = ".partial"

@@ -39,6 +39,7 @@ class RunFolder:
         self.results = self.path / "results.json"
         self.figures = self.path / "figures.json"
         self.report = self.path / "report.html"
+        self.tensorboard = self.path / "tensorboard"
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         """Refuse a folder in which training would destroy something that the user did not give up."""
@@ -85,7 +86,8 @@ class RunFolder:
         """Delete what training wrote. The settings stay, to be replaced, and so does any file of the user's."""
         for file in (self.report, self.results, self.figures, self.encoder, self.checkpoint, self.metrics):
             file.unlink(missing_ok=True)
-        self.holdout.unlink(missing_ok=True)
+        for file in (self.holdout, *self.tensorboard.glob("events.out.tfevents.*")):
+            file.unlink(missing_ok=True)
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:

@@ -21,7 +21,8 @@ def steps_within(
     seconds: float, encoder: Encoder, images: ImageSet, recipe: Recipe, machine: Machine, progress: Progress
 ) -> int:
     # In a run this short, one step has each view size.
-    rehearsal = recipe.model_copy(update={"steps": len(recipe.view_sizes)})
+    own_share = max(2, recipe.batch_size // machine.processes)
+    rehearsal = recipe.model_copy(update={"steps": len(recipe.view_sizes), "batch_size": own_share, "frozen_share": 0})
     trainer = Trainer(copy.deepcopy(encoder), images, rehearsal, machine)
 
     def rehearse() -> float:

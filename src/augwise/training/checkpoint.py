@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,19 +17,32 @@ from augwise.training.trainer import Trainer
 class Position:
     steps: int = 0
     seconds: float = 0.0
+    seconds_waited: float = 0.0  # for data
+
+
+State = tuple[dict[str, torch.Tensor], dict[str, Any]]
 
 
 def save_checkpoint(path: Path, trainer: Trainer, position: Position) -> None:
+    write_tensors(path, "checkpoint", *state_of(trainer, position))
+
+
+def load_checkpoint(path: Path, trainer: Trainer) -> Position:
+    return restore(trainer, read_tensors(path, "checkpoint"), path)
+
+
+def state_of(trainer: Trainer, position: Position) -> State:
     tensors = {f"method/{name}": tensor for name, tensor in trainer.method.state_dict().items()}
     for name, parameter in trainer.method.named_parameters():
         for optimizer in trainer.optimizers:
             for slot, value in optimizer.state.get(parameter, {}).items():
                 tensors[f"optimizer/{name}/{slot}"] = value
-    write_tensors(path, "checkpoint", tensors, {"position": asdict(position), "scaler": trainer.scaler.state_dict()})
+    info = {"position": asdict(position), "scaler": trainer.scaler.state_dict()}
+    return {name: tensor.cpu() for name, tensor in tensors.items()}, info
 
 
-def load_checkpoint(path: Path, trainer: Trainer) -> Position:
-    tensors, info = read_tensors(path, "checkpoint")
+def restore(trainer: Trainer, state: State, path: Path) -> Position:
+    tensors, info = state
     weights = {key.removeprefix("method/"): tensor for key, tensor in tensors.items() if key.startswith("method/")}
     load_weights(trainer.method, weights, path, "Start again with --overwrite.")
 

@@ -5,67 +5,90 @@ from __future__ import annotations
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from augwise import distributed
 from augwise.errors import TrainingError
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training import monitor
-from augwise.training.checkpoint import Position, load_checkpoint, save_checkpoint
+from augwise.training.checkpoint import Position, State, load_checkpoint, restore, save_checkpoint, state_of
 from augwise.training.optimizers import rate_factor
 from augwise.training.trainer import Trainer
 
 _READINGS_PER_RUN, _MOST_STEPS_BETWEEN_READINGS = 100, 50
 # However large the model, saving takes about this share of the time at most.
 _SAVING_SHARE = 0.02
+_STATUS = "loss {loss:.3g} (chance {chance:.3g})  spread {spread:.2f}  rank {rank:.0f}  data wait {data_wait:.0%}"
 
 
-def fit(trainer: Trainer, run: RunFolder, checkpoint_seconds: float, progress: Progress) -> Position:
-    """Train to the recipe's last step, from the run's checkpoint if it has one."""
+Listener = Callable[[dict[str, float]], object]
+
+
+def fit(
+    trainer: Trainer, run: RunFolder, checkpoint_seconds: float, listeners: Sequence[Listener], progress: Progress
+) -> Position:
+    """Train to the recipe's last step, from the run's checkpoint if it has one. Only the leader touches the run."""
     recipe = trainer.recipe
-    start = saved = load_checkpoint(run.checkpoint, trainer) if run.checkpoint.exists() else Position()
+    start = saved = now = _starting_position(trainer, run)
     if start.steps:
         progress.say(f"Resuming after step {start.steps:,} of {recipe.steps:,}.")
-    run.rewind_metrics(start.steps)
-    history, losses, status = run.read_metrics(), [], ""
+    history, losses, status = run.read_metrics() if distributed.leads() else [], [], ""
     interval = min(max(1, recipe.steps // _READINGS_PER_RUN), _MOST_STEPS_BETWEEN_READINGS)
     origin = time.perf_counter() - start.seconds
     saving_seconds = 0.0
-
-    with _deferred_signals() as signals, progress.task("Training", recipe.steps, start.steps) as advance:
+    with deferred_signals() as signals, progress.task("Training", recipe.steps, start.steps) as advance:
         for step in range(start.steps, recipe.steps):
             last = step + 1 == recipe.steps
-            measuring = last or (step + 1) % interval == 0
+            measuring = distributed.leads() and (last or (step + 1) % interval == 0)
             with monitor.recording(trainer.method) if measuring else nullcontext() as outputs:
                 losses.append(trainer.step(step))
-            now = Position(step + 1, time.perf_counter() - origin)
-
+            now = Position(step + 1, time.perf_counter() - origin, start.seconds_waited + trainer.feed.seconds_waited)
             if outputs is not None:
                 _require_finite([*losses, *outputs["encoder"], *trainer.method.buffers()], now, saved)
                 row = _metrics(trainer, now, torch.stack(losses).mean().item()) | monitor.readings(outputs)
-                losses.clear()
                 history.append(row)
-                run.append_metrics(row)
-                status = "loss {loss:.3g} (chance {chance:.3g})  spread {spread:.2f}  rank {rank:.0f}".format(**row)
+                for listener in (run.append_metrics, *listeners):
+                    listener(dict(row))
+                status = _STATUS.format(**row)
                 if warning := monitor.collapse_warning(history, recipe.batch_size):
                     progress.notice(warning)
+            if measuring or not distributed.leads():
+                losses.clear()
             advance(1, status)
-
-            stopping = bool(signals)
+            stopping = distributed.anyone(bool(signals))
             wait = checkpoint_seconds and max(checkpoint_seconds, saving_seconds / _SAVING_SHARE)
-            if last or stopping or now.seconds - saved.seconds >= wait:
+            if distributed.leads() and (last or stopping or now.seconds - saved.seconds >= wait):
                 _require_finite([*losses, *trainer.method.state_dict().values()], now, saved)
                 save_checkpoint(run.checkpoint, trainer, now)
                 saved, saving_seconds = now, time.perf_counter() - origin - now.seconds
             if stopping:
+                distributed.decided(lambda: None)  # a launcher ends the job once one process is gone
                 progress.say(f"Stopped and saved after step {now.steps:,}. Continue with --resume.")
+                if not signals:
+                    raise KeyboardInterrupt
                 break
-    return saved
+    return now
+
+
+def _starting_position(trainer: Trainer, run: RunFolder) -> Position:
+    """Every process's trainer becomes the leader's."""
+    position = Position()
+
+    def load() -> State | None:
+        nonlocal position
+        if run.checkpoint.exists():
+            position = load_checkpoint(run.checkpoint, trainer)
+        run.rewind_metrics(position.steps)
+        return state_of(trainer, position) if trainer.machine.processes > 1 else None
+
+    state = distributed.decided(load)
+    return position if state is None or distributed.leads() else restore(trainer, state, run.checkpoint)
 
 
 def _metrics(trainer: Trainer, now: Position, loss: float) -> dict[str, float]:
@@ -76,6 +99,7 @@ def _metrics(trainer: Trainer, now: Position, loss: float) -> dict[str, float]:
         "seconds": now.seconds,
         "view_size": recipe.view_size(now.steps - 1),
         "lr": recipe.lr * rate_factor(now.steps - 1, recipe.steps),
+        "data_wait": now.seconds_waited / now.seconds,
         "loss": loss,
         "chance": trainer.method.chance(recipe.batch_size),
     }
@@ -91,7 +115,7 @@ def _require_finite(tensors: list[Tensor], now: Position, saved: Position) -> No
 
 
 @contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
+def deferred_signals() -> Iterator[list[int]]:
     """Hold back the first Ctrl-C or SIGTERM until the block has ended. A second one acts at once."""
     received: list[int] = []
     previous: dict[int, Any] = {}

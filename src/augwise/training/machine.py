@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from augwise import distributed
 from augwise.errors import InputError, unknown
+from augwise.training.options import Options
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps")
 # What a step's activations may take on a CPU. Larger batches are no faster there.
@@ -23,6 +26,8 @@ class Machine:
     device: torch.device
     precision: str
     channels_last: bool
+    processes: int = 1
+    micro_batch: int | None = None
 
     @classmethod
     def choose(cls, device: str | None = None, precision: str | None = None) -> Machine:
@@ -37,7 +42,23 @@ class Machine:
             place += f", {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
         elif self.device.type == "cuda":
             place += f" ({torch.cuda.get_device_name(self.device)})"
-        return f"{place}, {self.precision}, channels {'last' if self.channels_last else 'first'}"
+        place = f"{self.processes} processes, each {place}" if self.processes > 1 else place
+        parts = f", {self.micro_batch} images at a time" if self.micro_batch else ""
+        return f"{place}, {self.precision}, channels {'last' if self.channels_last else 'first'}{parts}"
+
+    @classmethod
+    def for_training(cls, options: Options) -> Machine:
+        """Under torchrun, each process takes the GPU of its local rank."""
+        machine, processes = cls.choose(options.device, options.precision), 1
+        if distributed.launched():
+            processes = int(os.environ["WORLD_SIZE"])
+            if machine.device.type == "cuda":
+                machine = cls.choose(f"cuda:{os.environ.get('LOCAL_RANK', '0')}", options.precision)
+        if max(processes, options.devices) > 1 and (machine.device.type == "mps" or ":" in (options.device or "")):
+            raise InputError(f"Several processes cannot share {machine.device}. Give --device cuda or cpu.")
+        if machine.device.type == "cuda" and options.devices > torch.cuda.device_count():
+            raise InputError(f"This machine has {torch.cuda.device_count()} GPUs. Give no more --devices than that.")
+        return replace(machine, processes=processes, micro_batch=options.micro_batch)
 
     def place(self, module: torch.nn.Module) -> None:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from augwise.errors import unknown, validated
-from augwise.storage.files import read_toml
+from augwise.storage.files import STORED, read_toml
 from augwise.views.ops import OpNames
-from augwise.views.policy import Policy
+from augwise.views.policy import AUTO, Policy
 
 OPTIMIZERS = ("muon", "sgd", "lars", "adamw")
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -26,8 +26,10 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     method: str = "simclr"
-    policy: str = "standard"
+    policy: str = AUTO
+    native_crops: Size | None = None
     backbone: str | None = None
+    stem: Literal["small", "standard"] | None = None
     init: str | None = None
     size: Size | None = None
     view_sizes: Annotated[tuple[Size, ...], Field(min_length=1)] | None = None
@@ -53,16 +55,22 @@ class Options(BaseModel):
 
     labels: str | None = None
     target: str | None = None
+    group: str | None = None
     strict: bool = False
     k: Annotated[int, Field(ge=1)] = 20
     device: str | None = None
+    devices: Annotated[int, Field(ge=1, le=256)] = 1
+    micro_batch: Annotated[int, Field(ge=2)] | None = None
     precision: str | None = None
+    tensorboard: bool = False
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0
 
     @field_validator("policy", mode="before")
     @classmethod
-    def _spelt_out(cls, policy: object) -> object:
-        return str(Policy.parse(policy)) if isinstance(policy, str | os.PathLike | Policy) else policy
+    def _spelt_out(cls, policy: object, info: ValidationInfo) -> object:
+        if info.context == STORED or not isinstance(policy, str | os.PathLike | Policy):
+            return policy
+        return AUTO if str(policy).strip().lower() == AUTO else str(Policy.parse(policy))
 
     @field_validator("init", "labels", "device", mode="before")
     @classmethod
@@ -86,6 +94,8 @@ class Options(BaseModel):
     def _consistent(self) -> Self:
         if self.epochs is not None and self.minutes is not None:
             raise ValueError("--epochs and --minutes both set the length of the run. Give one of them.")
+        if self.native_crops and self.view_sizes:
+            raise ValueError("--native-crops and --view-sizes both set the side of a view. Give one of them.")
         for kind, choices in (("optimizer", OPTIMIZERS), ("precision", PRECISIONS)):
             if (name := getattr(self, kind)) not in (None, *choices):
                 raise unknown(kind, name, choices)
@@ -97,7 +107,16 @@ METHOD_OPTIONS = (
     *("head_width", "head_dim"),
 )
 # These say where and how a run is carried out or scored, so they may change when it resumes.
-INCIDENTAL_OPTIONS = ("strict", "k", "device", "precision", "checkpoint_seconds")
+INCIDENTAL_OPTIONS = (
+    "strict",
+    "k",
+    "device",
+    "devices",
+    "micro_batch",
+    "precision",
+    "tensorboard",
+    "checkpoint_seconds",
+)
 
 
 def read_options(config: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:

@@ -14,17 +14,19 @@ from augwise.errors import InputError, unknown, validated
 from augwise.methods import METHODS
 from augwise.methods.base import Method, MethodSettings
 from augwise.models.backbones import TINY
-from augwise.models.encoder import Encoder
+from augwise.models.encoder import PRETRAINED_PREFIX, Encoder
 from augwise.progress import Progress
 from augwise.training.machine import Machine
 from augwise.training.options import METHOD_OPTIONS, Options, flag
-from augwise.views.policy import Policy, including
+from augwise.views.ops import Crop
+from augwise.views.policy import Policy, including, without
 
 # `tiny` learns most per second from small views, so its views grow: these shares of the size, for equal steps.
 _TINY_VIEW_SHARES = (0.5, 0.5, 0.75)
 _TINY_CPU_IMAGES_SEEN = 400_000
 _WEIGHT_DECAYS = {"muon": 0.05, "sgd": 5e-4, "lars": 1e-6, "adamw": 0.05}
-_RATE_FROM_WEIGHTS = 0.1
+# From weights the rate is lower. A new head's first gradients would damage pretrained ones, so those wait for it.
+_RATE_FROM_WEIGHTS, _FROZEN_SHARE = 0.1, 0.1
 
 
 class Recipe(BaseModel):
@@ -42,6 +44,8 @@ class Recipe(BaseModel):
     lr: float
     weight_decay: float
     seed: int
+    # Of the steps, at the start, in which only the heads learn.
+    frozen_share: float = 0.0
 
     def view_size(self, step: int) -> int:
         return self.view_sizes[step * len(self.view_sizes) // self.steps]
@@ -65,8 +69,10 @@ def method_settings(options: Options, tiny: bool = False) -> MethodSettings:
     return validated(method.Settings, (method.tiny_defaults if tiny else {}) | given, "option")
 
 
-def training_policy(options: Options, progress: Progress) -> Policy:
-    asked = Policy.parse(options.policy)
+def training_policy(options: Options, progress: Progress, advised: str | None = None) -> Policy:
+    asked = Policy.parse(advised or options.policy)
+    if options.native_crops:
+        asked = Policy((Crop(side=options.native_crops), *without(asked, "crop").ops))
     policy = including(asked, method_settings(options).required_ops())
     if added := [op.name for op in policy.ops if op not in asked.ops]:
         progress.say(f"The policy gains {' and '.join(added)}, which the method's settings name.")
@@ -80,7 +86,8 @@ def choose_recipe(
     method, tiny, size = METHODS[options.method], encoder.spec.backbone == TINY, encoder.spec.size
     settings = method_settings(options, tiny)
     growing = tuple(max(min(size, 16), round(size * share)) for share in _TINY_VIEW_SHARES)
-    view_sizes = options.view_sizes or (growing if tiny else (size,))
+    native = tuple(op.side for op in policy.ops if isinstance(op, Crop) and op.side)
+    view_sizes = options.view_sizes or native or (growing if tiny else (size,))
     for view_size in set(view_sizes) - {size}:
         encoder.check_size(view_size, "--view-sizes")
 
@@ -106,6 +113,7 @@ def choose_recipe(
         lr=options.lr or float(f"{rate * (_RATE_FROM_WEIGHTS if options.init else 1):.3g}"),
         weight_decay=_WEIGHT_DECAYS[optimizer] if options.weight_decay is None else options.weight_decay,
         seed=options.seed,
+        frozen_share=_FROZEN_SHARE if (options.init or "").startswith(PRETRAINED_PREFIX) else 0.0,
     )
 
 
@@ -127,7 +135,8 @@ def _batch_size(encoder: Encoder, size: int, views: int, images: int, machine: M
     """The papers' batch, halved until it fits the memory and an epoch has a few steps."""
     bytes_per_image = views * _activation_bytes(encoder, size) // (1 if machine.precision == "float32" else 2)
     batch_size = 512 if machine.device.type != "cpu" and size <= 64 else 256
-    while batch_size > 8 and batch_size * bytes_per_image > machine.activation_budget():
+    budget = math.inf if machine.micro_batch else machine.processes * machine.activation_budget()
+    while batch_size > 8 * machine.processes and batch_size * bytes_per_image > budget:
         batch_size //= 2
     while batch_size > 32 and batch_size * 4 > images:
         batch_size //= 2

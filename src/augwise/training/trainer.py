@@ -8,16 +8,18 @@ from functools import lru_cache
 import numpy as np
 from torch import Tensor
 
+from augwise import distributed
 from augwise.data.imageset import ImageSet
 from augwise.errors import TrainingError
 from augwise.methods.base import Batch
 from augwise.models.encoder import Encoder
+from augwise.training.feed import Feed
 from augwise.training.machine import Machine, keep_freed_memory
 from augwise.training.optimizers import build_optimizers, rate_factor
 from augwise.training.recipe import Recipe
 from augwise.views.batched.transfer import send
 from augwise.views.draw import Draw, hashed_uniform, shuffled
-from augwise.views.policy import Policy
+from augwise.views.policy import Policy, crops_natively
 from augwise.views.render import render
 
 
@@ -31,9 +33,13 @@ class Trainer:
         self.indices = images.training_indices
         self.steps_per_epoch = len(self.indices) // recipe.batch_size
         self.method = recipe.build_method(encoder).train()
+        self.method.micro_batch = machine.micro_batch
         machine.place(self.method)
         self.optimizers = build_optimizers(recipe.optimizer, self.method, recipe.lr, recipe.weight_decay)
         self.scaler = machine.scaler()
+        # A CPU that only renders has no core to spare, and MPS takes no work from a second thread.
+        ahead = machine.device.type == "cuda" or (machine.device.type == "cpu" and not images.resident)
+        self.feed = Feed(self.batch, recipe.steps if ahead else 0, machine.device)
         self._peak_rates = [optimizer.defaults["lr"] for optimizer in self.optimizers]
 
     def batch(self, step: int) -> Batch:
@@ -41,17 +47,26 @@ class Trainer:
         epoch, position = divmod(step, self.steps_per_epoch)
         order = _epoch_order(recipe.seed, epoch, len(self.indices))
         indices = self.indices[order[position * recipe.batch_size : (position + 1) * recipe.batch_size]]
-        pixels = self.images.batch(indices)
-        plan = self.method.plan(self.policy, Draw(recipe.seed, step, pixels.shapes))
-        plan = plan.shrunk(self.method.encoder.spec.size, recipe.view_size(step))
+        own = distributed.share(len(indices))
+        pixels = self.images.batch(indices[own])
+        plan = self.method.plan(self.policy, Draw(recipe.seed, step, pixels.shapes, own.start))
+        if not crops_natively(self.policy):
+            plan = plan.shrunk(self.method.encoder.spec.size, recipe.view_size(step))
         return Batch(render(pixels, plan, recipe.view_size(step), device), plan, send(indices, device))
 
-    def learn(self, batch: Batch, step: int) -> Tensor:
-        """Returns the loss, still on the device."""
-        step_seed = int(hashed_uniform(f"{self.recipe.seed}/torch", np.array([step]))[0] * 2**53)
-        with self.machine.seeded(step_seed), self.machine.autocast():
+    def differentiate(self, batch: Batch, step: int) -> Tensor:
+        """Leaves the whole batch's gradients in the parameters. Returns the loss, still on the device."""
+        if self.recipe.frozen_share:
+            self.method.encoder.requires_grad_(step >= int(self.recipe.frozen_share * self.recipe.steps))
+        seeds = hashed_uniform(f"{self.recipe.seed}/torch", np.array([step + (distributed.rank() << 40)]))
+        with self.machine.seeded(int(seeds[0] * 2**53)), self.machine.autocast():
             loss = self.method.loss(batch)
         self.scaler.scale(loss).backward()
+        distributed.average_gradients(self.method.parameters())
+        return loss.detach()
+
+    def learn(self, batch: Batch, step: int) -> Tensor:
+        loss = self.differentiate(batch, step)
         for optimizer, peak in zip(self.optimizers, self._peak_rates, strict=True):
             for group in optimizer.param_groups:
                 group["lr"] = peak * rate_factor(step, self.recipe.steps)
@@ -59,17 +74,19 @@ class Trainer:
             optimizer.zero_grad()
         self.scaler.update()
         self.method.after_step()
-        return loss.detach()
+        return loss
 
     def step(self, step: int) -> Tensor:
         try:
-            return self.learn(self.batch(step), step)
+            return self.learn(self.feed.take(step), step)
         except (MemoryError, RuntimeError) as error:
             # Only CUDA raises a type of its own for this.
             if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+                at_once = self.machine.micro_batch or self.recipe.batch_size // distributed.size()
                 raise TrainingError(
-                    f"A step of {self.recipe.batch_size} images does not fit in the memory of {self.machine.device}. "
-                    "Start again with a lower --batch-size or --size."
+                    f"{at_once} images at a time do not fit in the memory of {self.machine.device}. Add --resume "
+                    f"--micro-batch {max(2, at_once // 2)}, which keeps the batch of {self.recipe.batch_size}, "
+                    "or start again with a lower --batch-size or --size."
                 ) from None
             raise
 

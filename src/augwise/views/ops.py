@@ -65,7 +65,10 @@ def _shortest(value: float | str) -> str:
 
 
 class Crop(Op):
-    """A box of `scale` to `max_scale` of the area, its sides at most `ratio` to one, resized to a square."""
+    """A box of `scale` to `max_scale` of the area, its sides at most `ratio` to one, resized to a square.
+
+    With `side`, the box is instead a square of that many of the file's own pixels.
+    """
 
     name = "crop"
     row = _row(("top", np.int32), ("left", np.int32), ("height", np.int32), ("width", np.int32))
@@ -75,6 +78,7 @@ class Crop(Op):
     scale: Annotated[float, Field(gt=0, le=1)] = 0.08
     max_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
     ratio: Annotated[float, Field(ge=1, le=10)] = 4 / 3
+    side: Annotated[int, Field(ge=2, le=4096)] | None = None
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -106,6 +110,8 @@ class Crop(Op):
         ):
             fallback = np.minimum(full, np.rint(across * self.ratio))
             rows[side] = np.where(found, np.take_along_axis(tried, first, axis=0)[0], fallback)
+            if self.side is not None:
+                rows[side], found = np.minimum(self.side, shapes.min(axis=1, keepdims=True)), np.True_
             slack = full - rows[side]
             rows[start] = np.where(found, place * (slack + 1), slack // 2)
         if self.p < 1:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 AUTO = "auto"
-_MOST_CHARACTERS = 10_000
+_MOST_CHARACTERS, _NEVER_SHRUNK = 10_000, 16_384
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,8 +83,14 @@ class Policy:
 
 def stored_side(policy: Policy, size: int) -> int:
     """The short side at which the policy's smallest crop still has about size x size pixels."""
+    if crops_natively(policy):
+        return _NEVER_SHRUNK
     scale = min((op.scale for op in policy.ops if isinstance(op, Crop)), default=1.0)
     return math.ceil(size / math.sqrt(scale))
+
+
+def crops_natively(policy: Policy) -> bool:
+    return any(isinstance(op, Crop) and op.side for op in policy.ops)
 
 
 def stylised_source(policy: Policy) -> str | None:
@@ -122,3 +128,9 @@ def suited(policy: Policy, channels: int) -> Policy:
 def without(policy: Policy, name: str) -> Policy:
     """The policy less an op, or a group of ops."""
     return Policy(tuple(op for op in policy.ops if op.name not in ops_named(name)))
+
+
+def single_ops(channels: int) -> dict[str, Policy]:
+    """Each op alone and always on, to measure what it does. `gray` is there even where it can do nothing."""
+    names = [name for name, op in OPS.items() if channels in op.channels or name == "gray"]
+    return {name: Policy.parse("crop(scale=0.2)" if name == "crop" else f"{name}(p=1)") for name in names}

@@ -2,28 +2,57 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
+from augwise import distributed
 from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
-from augwise.diagnosis.sampling import choose_sample, default_sample
 from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.sampling import choose_sample, default_sample
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
+from augwise.models.encoder import save_encoder
+from augwise.models.statistics import measure_statistics
 from augwise.progress import Progress
 from augwise.report.diagnosis import diagnosis_figures
 from augwise.report.figures import embedding_figures, view_rows
+from augwise.report.verdict import against_start
 from augwise.storage.run import RunFolder
 from augwise.training.checkpoint import Position
 from augwise.training.trainer import Trainer
+from augwise.workflows.run_record import RunRecord
 from augwise.workflows.run_report import RunResults, StoredResults, publish
 
 _QUICK_SHARE, _QUICK_VIEWS = 0.5, 4
 
 
-def conclude(trainer: Trainer, position: Position, k: int, run: RunFolder, progress: Progress) -> RunResults:
-    images, recipe, encoder = trainer.images, trainer.recipe, trainer.method.encoder
-    embedder = Embedder.of(encoder, images, trainer.machine, progress)
-    columns = Suite(encoder, embedder, k).run(DEFAULT_PROTOCOLS).columns
+def conclude(
+    trainer: Trainer, record: RunRecord, position: Position, k: int, run: RunFolder, progress: Progress
+) -> RunResults:
+    """Every process embeds its share of the images, and the leader does the rest."""
+    images, encoder = trainer.images, trainer.method.encoder
+
+    def finish() -> dict[str, Tensor]:
+        measure_statistics(encoder, images, trainer.machine.device)
+        save_encoder(encoder, run.encoder)
+        return {name: tensor.cpu() for name, tensor in encoder.state_dict().items()}
+
+    encoder.load_state_dict(distributed.decided(finish))
+    suite = Suite(encoder, Embedder.of(encoder, images, trainer.machine, progress), k)
+    suite.embed()
+    return distributed.decided(lambda: _report(suite, trainer, record, position, run, progress))
+
+
+def _report(
+    suite: Suite, trainer: Trainer, record: RunRecord, position: Position, run: RunFolder, progress: Progress
+) -> RunResults:
+    images, recipe, encoder, embedder = trainer.images, trainer.recipe, suite.encoder, suite.embedder
+    columns = suite.run(DEFAULT_PROTOCOLS).columns
+    if record.before and columns:
+        sentence, worse = against_start(next(iter(columns.values())), record.before)
+        if worse:
+            progress.notice(sentence)
     sample = choose_sample(
-        trainer.indices, images.target, int(_QUICK_SHARE * default_sample(embedder.size)), recipe.seed
+        trainer.indices, images.target, int(_QUICK_SHARE * default_sample(embedder.size)), recipe.seed, images.units
     )
     diagnosis = examine(embedder, sample, len(trainer.indices), trainer.policy, _QUICK_VIEWS, recipe.seed)
     diagnosis = with_findings(diagnosis, recipe.method_settings.get("heads", ()))
@@ -42,6 +71,8 @@ def conclude(trainer: Trainer, position: Position, k: int, run: RunFolder, progr
         epochs=position.steps / trainer.steps_per_epoch,
         train_seconds=position.seconds,
         images_per_second=position.steps * recipe.batch_size / position.seconds,
+        data_wait=position.seconds_waited / position.seconds,
+        before=record.before,
         loss=last["loss"],
         chance_loss=last["chance"],
         findings=diagnosis.findings,

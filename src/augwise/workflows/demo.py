@@ -5,17 +5,32 @@ import os
 from pathlib import Path
 
 from augwise.data import shapes
-from augwise.workflows.train import TrainResult, train
+from augwise.data.sources import open_catalog
+from augwise.progress import Progress
+from augwise.report.advice import advice_sentences
+from augwise.storage.run import RunFolder
+from augwise.training.options import read_options
+from augwise.workflows.advise import advice_for
+from augwise.workflows.train import TrainResult, train_as_given
 
 
 def demo(
     out: str | os.PathLike[str] | None = None, *, minutes: float = 1.0, overwrite: bool = False, quiet: bool = False
 ) -> TrainResult:
-    """Train on the built-in generated shapes, and show which of their known factors the encoder kept.
+    """Advise, train and diagnose on the built-in generated shapes, and show which of their known factors were kept.
 
     Without `out`, the run goes to the first unused of runs/demo, runs/demo-2 and so on.
     """
     if out is None:
         names = ("demo" if number == 1 else f"demo-{number}" for number in itertools.count(1))
         out = next(path for name in names if not (path := Path("runs", name)).exists() or overwrite)
-    return train(shapes.NAME, out, backbone="tiny", minutes=minutes, overwrite=overwrite, quiet=quiet)
+    run, progress = RunFolder(out), Progress(quiet)
+    options = read_options(None, {"backbone": "tiny", "minutes": minutes})
+    run.check_usable(False, overwrite)
+    progress.say("First, the advisor looks for augmentations that suit the shapes.")
+    advice, _ = advice_for(open_catalog(shapes.NAME), {}, progress, options.seed)
+    progress.say(" ".join(advice_sentences(advice)))
+    progress.say("Then training follows that advice, and a diagnosis shows what the encoder kept.")
+    if heads := advice.recommended.heads:
+        options = options.model_copy(update={"method": advice.recommended.method, "heads": tuple(heads)})
+    return train_as_given(shapes.NAME, run, options, False, overwrite, quiet, advice=advice)

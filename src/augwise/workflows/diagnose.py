@@ -7,21 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from augwise.data.catalog import Catalog
-from augwise.data.imageset import Labels
-from augwise.data.loading import load_images
-from augwise.data.sources import Data, open_catalog, source_fingerprint
-from augwise.data.splits import hold_out_if_needed
+from augwise.data.loading import check_every_file
+from augwise.data.sources import Data, LabelsOption, open_catalog, source_fingerprint
 from augwise.data.stylised import with_stylised_copies
 from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
 from augwise.diagnosis.results import Diagnosis
-from augwise.diagnosis.sampling import choose_sample, default_sample
 from augwise.errors import InputError, require_within
+from augwise.evaluation.sampling import default_sample, sample_of
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.report.diagnosis import diagnosis_figures
 from augwise.report.figures import Figures
-from augwise.report.page import Page, write_page
+from augwise.report.page import Page
 from augwise.storage.files import output_path
 from augwise.storage.run import RunFolder, is_run
 from augwise.training.machine import keep_freed_memory
@@ -29,10 +27,9 @@ from augwise.views.policy import Policy, for_channels, including, stylised_sourc
 from augwise.workflows.probing import Heads, Model
 from augwise.workflows.result import Result
 from augwise.workflows.run_record import RunRecord
-from augwise.workflows.run_report import RunReport, amend, is_runs_page
+from augwise.workflows.run_report import RunReport, record_results
 from augwise.workflows.subjects import Function, Subject
 
-_CHECKED_SIDE = 8
 # A sample's distances are held as one matrix, and its views all at once.
 _LARGEST_SAMPLE = 20_000
 
@@ -54,8 +51,9 @@ def diagnose(
     heads: Heads = None,
     size: int | None = None,
     report: str | os.PathLike[str] | None = None,
-    labels: str | None = None,
+    labels: LabelsOption = None,
     target: str | None = None,
+    group: str | None = None,
     strict: bool = False,
     device: str | None = None,
     quiet: bool = False,
@@ -69,12 +67,11 @@ def diagnose(
     require_within("views", views, 2, 64)
     require_within("sample", 2 if sample is None else sample, 2, _LARGEST_SAMPLE)
     page_path = None if report is None else output_path(report, "--report", ".html")
-    catalog = open_catalog(data, labels, target)
+    catalog = open_catalog(data, labels, target, group, strict)
     subject, policy = Subject.of(model, catalog, heads, size, device), given or _own_policy(record, catalog, progress)
-    if strict:  # the sample alone would miss most unreadable files
-        load_images(catalog, _CHECKED_SIDE, progress, strict)
-
-    part, available = _sampled(catalog, sample or default_sample(subject.size), seed)
+    if strict:
+        check_every_file(catalog, progress)
+    part, available = sample_of(catalog, sample or default_sample(subject.size), seed)
     images = with_stylised_copies(subject.read(part, policy, progress), stylised_source(policy), progress)
     if len(images) < 2:
         raise InputError(f"{catalog.name} has fewer than two images, and a diagnosis compares images. Add more.")
@@ -89,9 +86,8 @@ def diagnose(
         if isinstance(subject.network, Encoder):
             stored.add_diagnosis(stored.name_for(catalog, subject.network.spec), diagnosis, figures)
 
-    runs_page = amend(model, add, progress)
-    if page_path is not None and not is_runs_page(page_path, runs_page):
-        page = Page(
+    def page() -> Page:
+        return Page(
             title=f"{subject.name} on {Path(images.name).name}",
             subtitle="A diagnosis of the encoder.",
             headline=[],
@@ -100,8 +96,8 @@ def diagnose(
             notices=progress.notices,
             settings={"data": images.name, "encoder": str(subject), "policy": diagnosis.policy, "seed": str(seed)},
         )
-        write_page(page, page_path)
-    written = runs_page if page_path is None else str(page_path)
+
+    written = record_results(model, add, page_path, page, progress)
     return DiagnoseResult(
         model=subject.name, data=images.name, report=written, notices=progress.notices, **dict(diagnosis)
     )
@@ -119,16 +115,6 @@ def _own_policy(record: RunRecord | None, catalog: Catalog, progress: Progress) 
         progress.notice("The run's stylised copies are of other images, so plain texture takes their place.")
         return including(without(policy, "texture"), ["texture"])
     return policy
-
-
-def _sampled(catalog: Catalog, most: int, seed: int) -> tuple[Catalog, int]:
-    """Chosen before any image is decoded, so that a larger set costs little more. With how many there were."""
-    target = next((Labels.from_names(names) for names in catalog.columns.values()), None)
-    splits = np.array(catalog.splits, dtype="U9")
-    hold_out_if_needed(catalog.ids, splits, target)
-    candidates = np.flatnonzero(np.isin(splits, ("train", "unlabeled")))
-    candidates = candidates if len(candidates) > 1 else np.arange(len(splits))
-    return catalog.subset(choose_sample(candidates, target, most, seed).tolist(), labelled=True), len(candidates)
 
 
 def _unsampled_classes(catalog: Catalog, part: Catalog) -> Iterator[str]:

@@ -9,7 +9,8 @@ from typing import IO
 import numpy as np
 
 from augwise.data.imageset import ImageSet
-from augwise.data.sources import Data, open_catalog
+from augwise.data.sheets import path_cell
+from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.errors import InputError
 from augwise.evaluation.embedder import Embedder
 from augwise.progress import Progress
@@ -17,8 +18,6 @@ from augwise.storage.files import FORMAT_VERSIONS, atomic_writer, output_path
 from augwise.training.machine import Machine
 from augwise.workflows.probing import Heads, Model, as_encoder, images_for
 from augwise.workflows.result import Result
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class EmbedResult(Result):
@@ -34,15 +33,16 @@ def embed(
     *,
     heads: Heads = None,
     size: int | None = None,
-    labels: str | None = None,
+    labels: LabelsOption = None,
     target: str | None = None,
+    group: str | None = None,
     strict: bool = False,
     device: str | None = None,
     quiet: bool = False,
 ) -> EmbedResult:
     """Write one embedding per image of `data` to a .npz or .csv file."""
     path, machine, progress = (output_path(out, "--out", ".npz", ".csv"), Machine.choose(device), Progress(quiet))
-    catalog = open_catalog(data, labels, target)
+    catalog = open_catalog(data, labels, target, group, strict)
     if isinstance(data, str | os.PathLike) and path.resolve() == Path(data).expanduser().resolve():
         raise InputError(f"--out {out} is the data itself, which would be lost. Choose another file.")
     encoder = as_encoder(model, heads, size)
@@ -73,6 +73,5 @@ def _write_csv(file: IO[bytes], images: ImageSet, features: np.ndarray) -> None:
     writer = csv.writer(text)
     writer.writerow(["path", *(f"e{index}" for index in range(features.shape[1]))])
     for path, row in zip(images.ids, features, strict=True):
-        # "./" keeps a spreadsheet from running the name as a formula, and the path still finds the file.
-        writer.writerow(["./" + path if path.lstrip(" ").startswith(_FORMULA_STARTS) else path, *row])
+        writer.writerow([path_cell(path), *row])
     text.detach()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from augwise.data.catalog import Catalog
 from augwise.data.checks import concerns
-from augwise.data.sources import Data, open_catalog
+from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.data.splits import probe_split
 from augwise.errors import InputError, require_within, unknown
 from augwise.evaluation.embedder import Embedder
@@ -18,13 +18,13 @@ from augwise.evaluation.suite import DEFAULT_PROTOCOLS, PROTOCOLS, Evaluation, S
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.report.figures import embedding_figures, rival_neighbours
-from augwise.report.page import Page, write_page
+from augwise.report.page import Page
 from augwise.report.verdict import verdict
 from augwise.storage.files import output_path
 from augwise.training.machine import Machine, keep_freed_memory
 from augwise.views.policy import Policy, stylised_source
 from augwise.workflows.probing import Heads, Model, ScoredResult, as_encoder, images_for, model_name
-from augwise.workflows.run_report import RunReport, amend, is_runs_page
+from augwise.workflows.run_report import RunReport, record_results
 from augwise.workflows.summaries import describe_data, describe_encoder
 
 # These come with the linear probe.
@@ -52,8 +52,9 @@ def evaluate(
     heads: Heads = None,
     size: int | None = None,
     report: str | os.PathLike[str] | None = None,
-    labels: str | None = None,
+    labels: LabelsOption = None,
     target: str | None = None,
+    group: str | None = None,
     strict: bool = False,
     device: str | None = None,
     quiet: bool = False,
@@ -77,7 +78,7 @@ def evaluate(
     if sample is not None:
         require_within("sample", sample, 2)
     page_path = None if report is None else output_path(report, "--report", ".html")
-    catalog, needs_labels = open_catalog(data, labels, target), set(protocols) != {"rotation"}
+    catalog, needs_labels = open_catalog(data, labels, target, group, strict), set(protocols) != {"rotation"}
     if needs_labels and not catalog.columns:
         raise _unscorable(catalog)
     encoder, rival = as_encoder(model, heads, size), None if against is None else as_encoder(against)
@@ -98,11 +99,10 @@ def evaluate(
     def add(stored: RunReport) -> None:
         stored.add_evaluation(stored.name_for(catalog, encoder.spec), evaluation, neighbours)
 
-    runs_page = amend(model, add, progress)
-    if page_path is not None and not is_runs_page(page_path, runs_page):
+    def page() -> Page:
         figures = embedding_figures(images, embedder.features)
         figures.rivals = {"": neighbours}
-        page = Page(
+        return Page(
             title=f"{model_name(model)} on {Path(images.name).name}",
             subtitle="An evaluation of the encoder.",
             headline=verdict(evaluation.columns) if evaluation.columns else [],
@@ -111,12 +111,13 @@ def evaluate(
             notices=progress.notices,
             settings={"data": describe_data(images), "backbone": describe_encoder(encoder)},
         )
-        write_page(page, page_path)
+
+    written = record_results(model, add, page_path, page, progress)
     return EvaluateResult(
         rotation=evaluation.rotation_probe.accuracy if evaluation.rotation_probe else None,
         model=model_name(model),
         data=images.name,
-        report=runs_page if page_path is None else str(page_path),
+        report=written,
         notices=progress.notices,
         **dict(evaluation) | ScoredResult.score_fields(evaluation.columns),
     )
@@ -140,8 +141,8 @@ def _shots(given: str | int | Sequence[int]) -> list[int]:
 
 def _unscorable(catalog: Catalog) -> InputError:
     return InputError(
-        f"{catalog.name} has no labels to score with. Put the images in one folder per class, with two classes or "
-        "more and several images in each. Without labels, try --protocol rotation or augwise diagnose."
+        f"{catalog.name} has no labels to score with. Give --labels FILE.csv or one folder per class, with two classes "
+        "or more and several images in each. Without labels, try --protocol rotation or augwise diagnose."
     )
 
 

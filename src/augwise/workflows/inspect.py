@@ -6,7 +6,7 @@ from augwise.data.checks import concerns
 from augwise.data.imageset import Skipped
 from augwise.data.loading import load_images
 from augwise.data.pixels import PixelRange
-from augwise.data.sources import Data, open_catalog
+from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.progress import Progress
 from augwise.workflows.result import Result
 
@@ -27,11 +27,17 @@ class InspectResult(Result):
 
 
 def inspect(
-    data: Data, *, labels: str | None = None, target: str | None = None, strict: bool = False, quiet: bool = False
+    data: Data,
+    *,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    quiet: bool = False,
 ) -> InspectResult:
     """Read every image of `data` as training would, and say what was found."""
     progress = Progress(quiet)
-    images = load_images(open_catalog(data, labels, target), _SIDE, progress, strict)
+    images = load_images(open_catalog(data, labels, target, group, strict), _SIDE, progress, strict)
     for concern in concerns(images):
         progress.notice(concern)
     counts = {}

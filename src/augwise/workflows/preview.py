@@ -3,7 +3,7 @@ from __future__ import annotations
 import os
 
 from augwise.data.loading import load_images
-from augwise.data.sources import Data, open_catalog, sample_catalog, typical_side
+from augwise.data.sources import Data, LabelsOption, open_catalog, sample_catalog, typical_side
 from augwise.data.stylised import with_stylised_copies
 from augwise.errors import require_within
 from augwise.progress import Progress
@@ -31,15 +31,16 @@ def preview(
     size: int | None = None,
     views: int = 8,
     seed: int = 0,
-    labels: str | None = None,
+    labels: LabelsOption = None,
     target: str | None = None,
+    group: str | None = None,
     strict: bool = False,
     quiet: bool = False,
 ) -> PreviewResult:
     """Draw a few images of `data`, each beside its views under `policy`."""
     path, policy, progress = output_path(out, "--out", ".png"), Policy.parse(policy), Progress(quiet)
     require_within("views", views, 1, 64)
-    catalog = open_catalog(data, labels, target)
+    catalog = open_catalog(data, labels, target, group, strict)
     size = min(max(typical_side(catalog), 8), _LARGEST_SIZE) if size is None else size
     require_within("size", size, 8, 4096)
     catalog = catalog if strict else sample_catalog(catalog, _IMAGES_READ)

@@ -40,6 +40,8 @@ def model_name(model: Model) -> str:
     return model.spec.backbone if isinstance(model, Encoder) else os.fspath(model)
 
 
-def images_for(spec: EncoderSpec, catalog: Catalog, strict: bool, progress: Progress) -> ImageSet:
+def images_for(
+    spec: EncoderSpec, catalog: Catalog, strict: bool, progress: Progress, embedding: bool = True
+) -> ImageSet:
     """Decoded as the encoder's training images were."""
-    return load_images(catalog, spec.stored_side, progress, strict, spec.channels, spec.value_range)
+    return load_images(catalog, spec.stored_side, progress, strict, spec.channels, spec.value_range, embedding)

@@ -7,8 +7,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from augwise._version import __version__
+from augwise.advice.results import Advice
 from augwise.data.imageset import ImageSet
 from augwise.errors import InputError
+from augwise.evaluation.scores import Accuracy
 from augwise.models.encoder import EncoderSpec
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder
@@ -39,6 +41,8 @@ class RunRecord(BaseModel):
     encoder: EncoderSpec
     data: DataRecord
     summary: dict[str, str]
+    advice: Advice | None = None  # under the policy auto
+    before: Accuracy | None = None  # of the weights of --init
 
     @classmethod
     def read(cls, run: RunFolder) -> RunRecord:
@@ -63,7 +67,8 @@ class RunRecord(BaseModel):
                 f"Cannot resume with other settings: {'; '.join(differences)}. "
                 "Leave those options out, or start a new run from this one's weights with --init."
             )
-        return self.options.model_copy(update={name: values[name] for name in INCIDENTAL_OPTIONS if name in values})
+        changed = {name: values[name] for name in INCIDENTAL_OPTIONS if name in values}
+        return self.options.model_copy(update={"devices": 1} | changed)
 
     def require_same_data(self, images: ImageSet) -> None:
         if (found := DataRecord.of(images, self.data.source_fingerprint)).fingerprint != self.data.fingerprint:

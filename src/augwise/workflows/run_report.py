@@ -11,6 +11,7 @@ from augwise.data.catalog import Catalog
 from augwise.data.sources import ARRAY_NAME, source_fingerprint
 from augwise.diagnosis.results import Diagnosis, Finding
 from augwise.errors import AugwiseError
+from augwise.evaluation.scores import Accuracy
 from augwise.evaluation.suite import Evaluation
 from augwise.models.encoder import EncoderSpec
 from augwise.progress import Progress, duration
@@ -33,6 +34,8 @@ class RunResults(ScoredResult):
     epochs: float
     train_seconds: float
     images_per_second: float
+    data_wait: float  # the share of the training time in which the network had no batch
+    before: Accuracy | None = None  # of the weights of --init
     loss: float
     chance_loss: float
     findings: list[Finding]
@@ -108,7 +111,8 @@ class RunReport:
                 f"{results.method} trained {results.backbone} without labels for {round(results.epochs, 1):g} epochs, "
                 f"in {duration(results.train_seconds)} at {results.images_per_second:,.0f} images a second."
             ),
-            headline=verdict(results.columns),
+            headline=verdict(results.columns, results.before),
+            advice=self.record.advice,
             evaluations={"": Evaluation(columns=results.columns)} | later,
             diagnoses=results.diagnoses,
             figures=self.figures,
@@ -128,20 +132,20 @@ def publish(run: RunFolder, results: StoredResults, figures: Figures) -> None:
     RunReport(run, RunRecord.read(run), results, figures).write()
 
 
-def amend(model: object, change: Callable[[RunReport], None], progress: Progress) -> str | None:
-    """If `model` is a finished run, change its report and return the page's path."""
-    if not isinstance(model, str | os.PathLike) or not (run := RunFolder(model)).results.is_file():
-        return None
-    try:
-        with run.locked():
-            change(report := RunReport.read(run))
-            report.write()
-    except AugwiseError as error:  # a run that is read-only or busy must not cost the results
-        progress.notice(f"The run's own report was not updated. {error}")
-        return None
-    return str(run.report)
-
-
-def is_runs_page(path: Path, runs_page: str | None) -> bool:
-    """A page of its own must not replace the report that has just gained the same results."""
-    return runs_page is not None and path.resolve() == Path(runs_page).resolve()
+def record_results(
+    model: object, change: Callable[[RunReport], None], path: Path | None, page: Callable[[], Page], progress: Progress
+) -> str | None:
+    """Change `model`'s report if it is a finished run, and write `page` to `path`. Returns the page to look at."""
+    runs_page = None
+    if isinstance(model, str | os.PathLike) and (run := RunFolder(model)).results.is_file():
+        try:
+            with run.locked():
+                change(report := RunReport.read(run))
+                report.write()
+            runs_page = run.report
+        except AugwiseError as error:  # a run that is read-only or busy must not cost the results
+            progress.notice(f"The run's own report was not updated. {error}")
+    # A page of its own must not replace the report that has just gained the same results.
+    if path is not None and not (runs_page and path.resolve() == runs_page.resolve()):
+        write_page(page(), path)
+    return str(path or runs_page) if path or runs_page else None

@@ -18,10 +18,10 @@ from augwise.training.checkpoint import read_projector
 from augwise.training.machine import Machine
 from augwise.training.options import Options
 from augwise.training.recipe import method_settings
-from augwise.views.policy import Policy, stored_side, stylised_source
+from augwise.views.policy import Policy, crops_natively, stored_side, stylised_source
 from augwise.views.render import render_clean
 
-_TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE = 32, 64, 8
+_TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE, _LARGEST_NATIVE_SIZE = 32, 64, 8, 4096
 
 
 def starting_point(
@@ -30,10 +30,14 @@ def starting_point(
     pretrained = _pretrained_name(options)
     earlier = load(options.init) if options.init and not pretrained else None
     backbone = _backbone(options, earlier, machine, progress)
+    if options.stem and (options.init or not backbones.is_resnet(backbone)):
+        raise InputError("Only a ResNet that starts from random weights has a choice of stem. Leave out --stem.")
     if heads := method_settings(options).encoder_heads():
         backbones.require_last_stage(backbone)
     if options.size or earlier:
         size = options.size or earlier.spec.size  # type: ignore[union-attr]
+    elif crops_natively(policy):
+        size = max(_SMALLEST_SIZE, min(typical_side(catalog), _LARGEST_NATIVE_SIZE))
     else:
         size = _size(backbone, typical_side(catalog), machine.device.type == "cpu" and not pretrained)
     side = stored_side(policy, max(size, *(options.view_sizes or (size,))))
@@ -54,20 +58,21 @@ def starting_point(
             "small_stem": earlier.spec.small_stem and backbones.is_resnet(backbone)
         }
     else:
-        small_stem = size <= backbones.SMALL_STEM_UP_TO and backbones.is_resnet(backbone)
+        small = options.stem == "small" if options.stem else size <= backbones.SMALL_STEM_UP_TO
+        small_stem = small and backbones.is_resnet(backbone)
         inherited = {"channels": images.channels, "small_stem": small_stem, **channel_statistics(images, size)}
     spec = EncoderSpec.model_validate(inherited | fields | {"heads": heads, "value_range": images.value_range})
     images = with_stylised_copies(images, stylised_source(policy), progress)
-    return images, initial_encoder(spec, options, images)
+    return images, initial_encoder(spec, options, images, earlier)
 
 
-def initial_encoder(spec: EncoderSpec, options: Options, images: ImageSet) -> Encoder:
+def initial_encoder(spec: EncoderSpec, options: Options, images: ImageSet, earlier: Encoder | None = None) -> Encoder:
     """With the weights of `--init`, or random ones."""
     if options.init is None:
         return untrained_encoder(spec, images)
     if _pretrained_name(options):
         return Encoder(spec, pretrained=True)
-    encoder, earlier = Encoder(spec), load(options.init)
+    encoder, earlier = Encoder(spec), earlier or load(options.init)
     backbones.load_weights(encoder.backbone, earlier.backbone.state_dict(), options.init, "Leave out --backbone.")
     for name, stage in encoder.heads.items():
         source = earlier.heads[name] if name in earlier.heads else backbones.split_last_stage(earlier.backbone)[1]
@@ -79,8 +84,8 @@ def inherit_projector(method: Method, init: str | None, progress: Progress) -> N
     """Continuing a run means continuing its projection head too, where that fits."""
     if init is None or not (checkpoint := RunFolder(init).checkpoint).is_file():
         return
-    weights, own = read_projector(checkpoint), method.projector.state_dict()
-    if weights.keys() == own.keys() and all(weights[key].shape == own[key].shape for key in own):
+    weights = read_projector(checkpoint)
+    if not backbones.misfits(method.projector, weights):
         method.projector.load_state_dict(weights)
         method.after_init()
         progress.say(f"The projection head starts from that of {init} too.")

@@ -15,6 +15,7 @@ def describe_data(images: ImageSet) -> str:
     parts = [
         counts + (" (held out by augwise)" if images.held_out else ""),
         f"{len(images.target.classes)} classes" if images.target else "no labels",
+        *([f"{len(images.groups.classes):,} groups"] if images.groups else []),
         {1: "gray", 3: "RGB"}.get(images.channels, f"{images.channels} bands"),
     ]
     return f"{images.name}: {'; '.join(parts)}"

@@ -1,0 +1,137 @@
+"""How well the advice ranks policies: python benchmarks/advice.py DATA [SET...], before and after advice_truth.py
+
+The scores are kept in results/advice/SET-scores.json; delete one to make it again. With --cost it times the command.
+"""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from advice_truth import CHECKED, CHECKS, POLICIES, RESULTS, SETS, STANDARD, hits_of, read_results
+from common import hardware, measured_command, remembered
+from scipy.stats import spearmanr
+
+import augwise
+from augwise.advice.geometry import Geometry
+from augwise.advice.scoring import Column, discount
+from augwise.data.sources import open_catalog
+from augwise.progress import Progress
+from augwise.views.draw import shuffled
+from augwise.views.render import render
+from augwise.workflows.advise import stand_in_for
+
+FEW, DRAWS = 20, 5
+
+
+def scores(data):
+    """With all the sample's labels, and with draws of a few of them. It reads no test image."""
+    stand_in, images, _ = stand_in_for(open_catalog(data), [], Progress(quiet=True), 0, None, 32)
+    codes, columns = images.target.codes, [Column(images.target.codes, None)]
+    for draw in range(DRAWS):
+        order = shuffled(np.arange(len(codes)), f"few/{draw}")
+        kept = np.concatenate([order[codes[order] == code][:FEW] for code in np.unique(codes)])
+        columns.append(Column(np.where(np.isin(np.arange(len(codes)), kept), codes, -1), None))
+    geometry, some, found = Geometry(stand_in, columns[0]), stand_in.pixels.select(np.arange(0, len(codes), 6)), {}
+    for text in POLICIES:
+        learnt = stand_in.learn(policy := augwise.Policy.parse(text))
+        whole, *few = (round(discount(policy, learnt) * column.kept(learnt).mean(), 5) for column in columns)
+        pairs = render(some, stand_in.plan(some, policy, 2), stand_in.size)
+        strength = round(float(pairs.diff(dim=1).square().mean()), 5)
+        found[text] = {"score": whole, "few": few, "strength": strength, "sigma": geometry.measure(policy)["sigma"]}
+    return {"auto": augwise.advise(data, quiet=True).recommended.policy, "policies": found}
+
+
+def trained(study):
+    """For each policy, [seed, test image]."""
+    rows = read_results(study)
+    return {row["policy"]: np.array([hits_of(r) for r in rows if r["policy"] == row["policy"]], float) for row in rows}
+
+
+def gap(first, second):
+    """In points, with a paired 95% interval over the test images."""
+    differences = 100 * (first.mean(axis=0) - second.mean(axis=0))
+    return f"{differences.mean():+.1f} ± {1.96 * differences.std(ddof=1) / len(differences) ** 0.5:.1f}"
+
+
+def judged(study, scored):
+    hits, found = trained(study), [scored["policies"][policy] for policy in POLICIES]
+    truth = np.array([hits[policy].mean() for policy in POLICIES])
+    best, seeds = hits[POLICIES[truth.argmax()]], min(len(hits[policy]) for policy in POLICIES)
+    by = {name: np.array([each[name] for each in found]) for name in ("score", "strength", "sigma", "few")}
+    few = 100 * (truth[by["few"].argmax(axis=0)] - truth.max())
+    again = [[hits[policy][seed].mean() for policy in POLICIES] for seed in range(seeds)]
+    names = {"score": "advice", "strength": "plain strength", "sigma": "sigma alone"}
+    return {
+        "seeds": str(seeds),
+        "best kNN": f"{100 * truth.max():.1f}",
+        **{f"Spearman: {title}": f"{spearmanr(by[name], truth)[0]:.2f}" for name, title in names.items()},
+        "Spearman: one training seed with the other": f"{spearmanr(*again)[0]:.2f}" if seeds == 2 else "",
+        **{f"first choice: {title}": gap(hits[POLICIES[by[name].argmax()]], best) for name, title in names.items()},
+        "first choice: the standard policy": gap(hits[STANDARD], best),
+        f"first choice: advice from {FEW} labels a class, mean (worst)": f"{few.mean():+.1f} ({few.min():+.1f})",
+        "`auto` against the standard policy": gap(hits[scored["auto"]], hits[STANDARD])
+        if scored["auto"] in hits
+        else "",
+    }
+
+
+def show(columns):
+    print(f"\n| | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
+    for row in next(iter(columns.values())):
+        print(f"| {row} | {' | '.join(column[row] for column in columns.values())} |")
+
+
+def show_worst_cases(studies):
+    """The policy for data without labels is the first of these. It is chosen on training images."""
+    accuracies = [
+        [np.mean([r["validation"] for r in rows if r["policy"] == p]) for p in POLICIES]
+        for rows in map(read_results, studies)
+    ]
+    worst = (np.max(accuracies, axis=1, keepdims=True) - accuracies).max(axis=0)
+    print(f"\nWorst case on {', '.join(studies)}")
+    for index in worst.argsort()[:3]:
+        print(f"  {100 * worst[index]:.1f}  {POLICIES[index]}")
+
+
+def show_checks(scored):
+    columns = {"score": {f"`{policy}`": f"{100 * scored['policies'][policy]['score']:.1f}" for policy in CHECKED}}
+    for study in ("flowers", *CHECKS):
+        hits = trained(study)
+        columns[study] = {
+            f"`{policy}`": f"{100 * hits[policy].mean():.1f}" if policy in hits else "" for policy in CHECKED
+        }
+    show(columns)
+
+
+def show_cost(data):
+    print(hardware())
+    for name, flags in {
+        "a search": [],
+        "21 policies": [w for policy in POLICIES for w in ("--policy", policy)],
+    }.items():
+        result, seconds, peak = measured_command("advise", data, *flags)
+        print(f"{name}: {result['searched'] or len(POLICIES)} policies, {seconds:.0f} s, {peak / 1e9:.2f} GB")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("sets", nargs="*", default=list(SETS))
+    parser.add_argument("--cost", action="store_true")
+    arguments = parser.parse_args()
+    paths = {name: arguments.data / SETS[name] for name in arguments.sets}
+    if arguments.cost:
+        return [show_cost(path) for path in paths.values()]
+    scored = {name: remembered(RESULTS / f"{name}-scores.json", partial(scores, path)) for name, path in paths.items()}
+    print(json.dumps({name: each["auto"] for name, each in scored.items()}, indent=2))
+    if complete := [name for name in scored if trained(name).keys() >= set(POLICIES)]:
+        show({name: judged(name, scored[name]) for name in complete})
+        show_worst_cases([name for name in complete if name in list(SETS)[:4]] or complete)
+    if "flowers" in scored:
+        show_checks(scored["flowers"])
+
+
+if __name__ == "__main__":
+    main()

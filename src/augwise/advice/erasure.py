@@ -1,0 +1,53 @@
+"""What can be said without labels: which ops do nothing to these images, and what each of the others would erase."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.advice.results import Erasure
+from augwise.advice.stand_in import StandIn
+from augwise.data.imageset import evenly_spaced
+from augwise.views.policy import single_ops
+from augwise.views.render import render, render_clean
+
+NO_EFFECT_BELOW = 0.02
+_IMAGES = 500
+
+
+def _properties(views: Tensor) -> dict[str, Tensor]:
+    """Each [view, number]."""
+    gray = views.mean(dim=1)
+    down, across = gray.diff(dim=1)[:, :, 1:], gray.diff(dim=2)[:, 1:]
+    energy = (down.square() + across.square()).mean(dim=(1, 2))[:, None] + 1e-8
+    directions = torch.stack([down.square() - across.square(), 2 * down * across], dim=1).mean(dim=(2, 3))
+    contrast = gray.std(dim=(1, 2))[:, None] + 1e-4
+    coarse = torch.nn.functional.adaptive_avg_pool2d(gray, 3).flatten(1)
+    return {
+        "colour": (views - gray[:, None]).mean(dim=(2, 3)),
+        "brightness": gray.mean(dim=(1, 2))[:, None],
+        "contrast": contrast,
+        "fine detail": (energy.sqrt() / contrast).log(),
+        "orientation": directions / energy,
+        "layout": (coarse - coarse.mean(dim=1, keepdim=True)) / contrast,
+    }
+
+
+def _moved(before: Tensor, after: Tensor) -> float:
+    """The squared change, as a share of that between two images."""
+    between = 2 * float(before.var(dim=0).sum())
+    return float((after - before).square().sum(dim=1).mean()) / between if between > 1e-9 else 0.0
+
+
+def erasures(stand_in: StandIn) -> dict[str, Erasure]:
+    pixels = stand_in.pixels.select(evenly_spaced(np.arange(len(stand_in.pixels)), _IMAGES))
+    clean, found = render_clean(pixels, stand_in.size), {}
+    before = _properties(clean)
+    for op, policy in single_ops(pixels.channels).items():
+        views = render(pixels, stand_in.plan(pixels, policy, 1), stand_in.size)[:, 0]
+        found[op] = Erasure(
+            movement=_moved(clean.flatten(1), views.flatten(1)) ** 0.5,
+            erases={name: min(1.0, _moved(before[name], after)) for name, after in _properties(views).items()},
+        )
+    return found

@@ -1,0 +1,103 @@
+"""Score a policy by how much of the labels the stand-in's first directions explain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot, pad
+
+from augwise.advice.results import Difference
+from augwise.advice.space import COMMON_OPS
+from augwise.advice.stand_in import MOST_DIRECTIONS, Learnt, StandIn
+from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.data.splits import folds
+from augwise.evaluation.intervals import Z
+from augwise.views.policy import Policy
+
+# One set of constants for all data. They were chosen on the training images of four sets: see docs/advice.md.
+_RANKS = (6, 8, 12, 16, 24, MOST_DIRECTIONS)
+_AUGMENTED_SHARE, _EASE_COST, _RARE_OP_COST = 0.25, 0.12, 0.05
+_FOLDS, _RIDGE, _FEWEST_LABELS = 10, 0.05, 6
+
+
+class Column:
+    """The images that one label column can judge by, in folds that keep their groups whole."""
+
+    def __init__(self, codes: np.ndarray, units: np.ndarray | None) -> None:
+        counts = np.bincount(codes[codes != NO_LABEL], minlength=1)
+        self.rows = np.flatnonzero((codes != NO_LABEL) & (counts[codes] > 1))
+        classes, self.codes = np.unique(codes[self.rows], return_inverse=True)
+        self.units = np.unique(self.rows if units is None else units[self.rows], return_inverse=True)[1]
+        self.usable = len(classes) > 1 and len(self.rows) >= _FEWEST_LABELS and self.units.max() > 0
+        if self.usable:
+            self._folds = folds(self.codes, None if units is None else self.units, _FOLDS)
+            self._targets = one_hot(torch.from_numpy(self.codes)).float()
+
+    def explained(self, embeddings: Tensor) -> np.ndarray:
+        """[image]: what a cross-validated ridge regression gives its class: on average 0 by chance, and 1 at best."""
+        inputs = pad(normalize(embeddings[self.rows]) * embeddings.shape[1] ** 0.5, (0, 1), value=1)
+        gram, moments, given = inputs.T @ inputs, inputs.T @ self._targets, torch.zeros(len(inputs))
+        ridge = torch.diag(pad(torch.full((embeddings.shape[1],), _RIDGE), (0, 1)))
+        for fold in np.unique(self._folds):
+            held = torch.from_numpy(np.flatnonzero(self._folds == fold))
+            rows, targets = inputs[held], self._targets[held]
+            weights = torch.linalg.solve(
+                gram - rows.T @ rows + (len(inputs) - len(held)) * ridge, moments - rows.T @ targets
+            )
+            given[held] = (rows @ weights * targets).sum(dim=1)
+        chances = self._targets @ self._targets.mean(dim=0)
+        return ((given - chances) / (1 - chances.mean())).double().numpy()
+
+    def kept(self, learnt: Learnt) -> np.ndarray:
+        """[image]: the mean over several ranks, of the clean images and a little of their views."""
+        parts = ((1 - _AUGMENTED_SHARE, learnt.clean), (_AUGMENTED_SHARE, learnt.augmented))
+        return np.sum([share * self.explained(z[:, :rank]) for share, z in parts for rank in _RANKS], axis=0) / len(
+            _RANKS
+        )
+
+    def mean(self, values: np.ndarray) -> Difference:
+        groups = self.units.max() + 1
+        variance = np.square(np.bincount(self.units, values - values.mean())).sum() * groups / (groups - 1)
+        return Difference(value=values.mean(), margin=Z * math.sqrt(variance) / len(values))
+
+
+def discount(policy: Policy, learnt: Learnt) -> float:
+    """A network learns less from views that are easy to match, and pays more for an odd op than the stand-in does."""
+    return math.exp(-_EASE_COST * learnt.ease - _RARE_OP_COST * sum(op.name not in COMMON_OPS for op in policy.ops))
+
+
+class Judge:
+    """It remembers every policy that it has scored. The first column is the target."""
+
+    def __init__(self, stand_in: StandIn, images: ImageSet, on_score: Callable[[], object]) -> None:
+        columns = {name: Column(labels.codes, images.units) for name, labels in images.columns.items()}
+        usable = bool(columns) and next(iter(columns.values())).usable
+        self.columns = {name: column for name, column in columns.items() if usable and column.usable}
+        self.stand_in, self.on_score = stand_in, on_score
+        self.scored: dict[Policy, dict[str, np.ndarray]] = {}
+
+    def _values(self, policy: Policy, column: str) -> np.ndarray:
+        if policy not in self.scored:
+            learnt = self.stand_in.learn(policy)
+            self.scored[policy] = {
+                name: discount(policy, learnt) * each.kept(learnt) for name, each in self.columns.items()
+            }
+            self.on_score()
+        return self.scored[policy][column]
+
+    @property
+    def target(self) -> str:
+        return next(iter(self.columns))
+
+    def score(self, policy: Policy, column: str | None = None) -> Difference:
+        column = column or self.target
+        return self.columns[column].mean(self._values(policy, column))
+
+    def gain(self, policy: Policy, over: Policy, column: str | None = None) -> Difference:
+        """Paired: both are judged on the same images."""
+        column = column or self.target
+        return self.columns[column].mean(self._values(policy, column) - self._values(over, column))

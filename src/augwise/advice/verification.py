@@ -1,0 +1,61 @@
+"""Settle a few policies by short real training of `tiny`, dropping the worse half at each of three stages."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from augwise.advice.results import Trial
+from augwise.advice.scoring import Column
+from augwise.data.imageset import ImageSet
+from augwise.evaluation.cross_validation import Folded
+from augwise.evaluation.embedder import Embedder
+from augwise.models.backbones import TINY
+from augwise.models.encoder import EncoderSpec
+from augwise.models.statistics import channel_statistics, measure_statistics, untrained_encoder
+from augwise.progress import Progress
+from augwise.training.machine import Machine
+from augwise.training.options import Options
+from augwise.training.recipe import choose_recipe
+from augwise.training.trainer import Trainer
+from augwise.views.policy import Policy
+
+STAGES, _BATCH_SIZE = (160, 320, 500), 64
+
+
+def verify(
+    policies: Mapping[str, Policy], images: ImageSet, column: Column, size: int, seed: int, progress: Progress
+) -> list[Trial]:
+    """The winner first. All start from the same weights, and see the same images in the same order."""
+    statistics, machine = channel_statistics(images, size), Machine.choose()
+    spec = EncoderSpec(backbone=TINY, channels=images.channels, size=size, stored_side=size, seed=seed, **statistics)
+    start, count = untrained_encoder(spec, images), len(images.training_indices)
+    options, trainers = Options(batch_size=min(_BATCH_SIZE, count), seed=seed), {}
+    for name, policy in policies.items():
+        recipe = choose_recipe(options, policy, start, count, machine, progress).model_copy(
+            update={"steps": STAGES[-1]}
+        )
+        trainers[name] = Trainer(copy.deepcopy(start), images, recipe, machine)
+    fields = [max(min(2, len(policies)), math.ceil(len(policies) / 2**stage)) for stage in range(len(STAGES))]
+    trials: dict[str, Trial] = {}
+    with progress.task("Verifying", int(np.diff((0, *STAGES)) @ fields)) as advance:
+        running = list(policies)
+        for first, last, field in zip((0, *STAGES), STAGES, fields, strict=False):
+            for name in (running := running[:field]):
+                for step in range(first, last):
+                    trainers[name].step(step)
+                    advance()
+                trials[name] = Trial(policy=name, steps=last, knn=_accuracy(trainers[name], column))
+            running.sort(key=lambda name: -trials[name].knn)
+    return sorted(trials.values(), key=lambda trial: (-trial.steps, -trial.knn))
+
+
+def _accuracy(trainer: Trainer, column: Column) -> float:
+    encoder, codes = copy.deepcopy(trainer.method.encoder), torch.from_numpy(column.codes)
+    measure_statistics(encoder, trainer.images, trainer.machine.device)
+    features = Embedder.of(encoder, trainer.images, trainer.machine, Progress(quiet=True)).features[column.rows]
+    return float((Folded(features, codes, column.units, ()).predictions("knn") == codes[:, None]).double().mean())

@@ -1,0 +1,37 @@
+"""The arguments and flags that several commands share."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def option(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, show_default=False)
+
+
+Data = Annotated[
+    str, Argument(metavar="DATA", help="A folder of images, a .npz or .npy file, or a name such as cifar10.")
+]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A run or exported folder, or timm:NAME with pretrained weights.")
+]
+Labels = Annotated[str | None, option("FILE.csv|none", "A table of paths and labels, or none to ignore labels.")]
+Group = Annotated[str | None, option("COLUMN", "The patient, slide or scene, to keep on one side of every split.")]
+Target = Annotated[str | None, option("COLUMN", "The main label column, if there are several.")]
+Strict = Annotated[bool, Option("--strict", help="Refuse unreadable files instead of skipping them.")]
+Policy = Annotated[
+    str | None,
+    option(
+        "POLICY",
+        "A preset (standard, satellite, microscopy, xray, ...), a TOML file, "
+        "or ops such as 'crop(scale=0.2)+flip+jitter'. Default: auto in train, which asks the advisor; else standard.",
+    ),
+]
+Heads = Annotated[str | None, option("OP,...", "looc++: the spaces to use beside space 0, or none. Default: all.")]
+Size = Annotated[int | None, option("PX", "Give the encoder images of this side. Default: its own.")]
+Seed = Annotated[int | None, option("N", "Default: 0.")]
+Neighbours = Annotated[int | None, Option("--k", metavar="N", help="Neighbours that vote in kNN. Default: 20.")]
+Device = Annotated[str | None, option("NAME", "cpu, cuda, cuda:N or mps. Default: the fastest there is.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what augwise finds at --out.")]
+Quiet = Annotated[bool, Option("--quiet", help="Show no progress and no notices.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]

@@ -1,0 +1,91 @@
+"""Catalogue map-style data sets, whose items are an image, an (image, label) pair, or a dict of both."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from augwise.data.arrays import channels_last
+from augwise.data.catalog import SPLIT_NAMES, Catalog, Decoded, UnreadableError
+from augwise.data.decode import picture_pixels, stored
+from augwise.errors import InputError, unknown
+
+_IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
+
+
+def catalog_datasets(name: str, sets: Mapping[str, Any], labels: Mapping[str, Sequence[Any]] | None = None) -> Catalog:
+    """`sets` is by split. Without `labels`, every item is fetched once for its label."""
+    items: list[tuple[Any, int]] = []
+    ids: list[str] = []
+    splits: list[str] = []
+    names: list[str | None] = []
+    for split, dataset in sets.items():
+        if split not in SPLIT_NAMES:
+            raise unknown("split", str(split), SPLIT_NAMES)
+        positions = range(len(dataset))
+        items += [(dataset, position) for position in positions]
+        ids += [f"{split}/{position}" for position in positions]
+        splits += [SPLIT_NAMES[split]] * len(positions)
+        classes = getattr(dataset, "classes", None) or ()
+        names += [_class_name(label, classes) for label in (labels[split] if labels else _labels_of(dataset))]
+    if not items:
+        raise InputError(f"{name} holds no images. Give a data set with items.")
+    lock = threading.Lock()  # a data set may hold an open file
+
+    def decode(index: int, side: int) -> Decoded:
+        dataset, position = items[index]
+        try:
+            with lock:
+                pixels = _pixels(_unpacked(dataset[position])[0], f"Item {position} of {name}")
+        except OSError as error:
+            raise UnreadableError(str(error)) from None
+        return stored(pixels, side)
+
+    return Catalog(name, ids, splits, {"label": names}, decode)
+
+
+def _labels_of(dataset: Any) -> list[Any]:
+    labels = []
+    for position in range(len(dataset)):
+        try:
+            item = dataset[position]
+        except OSError:
+            item = (None, None)  # it is named when the images are read
+        if not isinstance(item, tuple | list | Mapping):
+            return [None] * len(dataset)
+        labels.append(_unpacked(item)[1])
+    return labels
+
+
+def _unpacked(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        image, label = (next((item[key] for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS))
+        return image, label
+    image, label, *_ = (*item, None, None) if isinstance(item, tuple | list) else (item, None)
+    return image, label
+
+
+def _pixels(image: Any, what: str) -> np.ndarray:
+    if isinstance(image, Image.Image):
+        return picture_pixels(ImageOps.exif_transpose(image))
+    if not hasattr(image, "__array__"):
+        raise InputError(f"{what} holds a {type(image).__name__}. Give a Pillow image, an array or a tensor.")
+    return channels_last(as_array(image)[None], what)[0]
+
+
+def as_array(values: Any) -> np.ndarray:
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+
+
+def _class_name(label: Any, classes: Sequence[Any]) -> str | None:
+    if label is None or isinstance(label, str):
+        return label or None
+    number = as_array(label)
+    if number.size != 1 or number.dtype.kind not in "biuf" or not number.item() >= 0:
+        return None
+    code = int(number.item())
+    return str(classes[code]) if code < len(classes) else str(code)

@@ -1,0 +1,107 @@
+"""Advice in plain words and as tables, for the terminal, its own page and a run's report."""
+
+from __future__ import annotations
+
+from augwise.advice.erasure import NO_EFFECT_BELOW
+from augwise.advice.results import Advice, Difference, Erasure, Ranked
+from augwise.errors import listing
+from augwise.report.tables import Cell, Table, percent
+from augwise.views.policy import Policy, without
+
+_ERASED_FROM = 0.1
+
+
+def describe_basis(advice: Advice) -> str:
+    images = f"{advice.images:,} of" if advice.images < advice.available else "all"
+    labels = f"{advice.labelled:,} of them labelled" if advice.labelled else "without labels"
+    searched = f" The search tried {advice.searched} policies." if advice.searched else ""
+    return f"Judged at {advice.size} px on {images} {advice.available:,} training images, {labels}.{searched}"
+
+
+def advice_sentences(advice: Advice) -> list[str]:
+    """The headline first."""
+    chosen = advice.recommended
+    heads = f" with heads for {' and '.join(chosen.heads)}" if chosen.heads else ""
+    sentences = [f"Train {chosen.method}{heads} under {chosen.policy}."]
+    if not advice.labelled:
+        sentences.append("Without labels no policy can be scored, so none is ranked and no accuracy is claimed.")
+        if idle := [op for op, erasure in advice.ops.items() if erasure.movement < NO_EFFECT_BELOW]:
+            sentences.append(f"These ops do nothing to your images: {listing(idle, 20)}.")
+        return [*sentences, *chosen.reasons, "Twenty labels a class would let augwise choose for your data."]
+    if advice.verified:
+        sentences.append(f"It won a short real training of the best {len(advice.verified)}.")
+    elif ties := sum(bool(each.tied) for each in advice.ranking[1:]):
+        sentences.append(
+            f"{ties} more of those shown {'are' if ties > 1 else 'is'} tied with the best; --verify can settle that."
+        )
+    standard = next((each for each in advice.ranking[1:] if _is_standard(each)), None)
+    if standard and standard.behind and not standard.tied:
+        sentences.append(f"The standard policy scores {_points(standard.behind).text.lstrip('+')} points lower.")
+    return sentences + chosen.reasons
+
+
+def _is_standard(ranked: Ranked) -> bool:
+    standard = Policy.parse("standard")
+    return ranked.policy in ("standard", str(standard), str(without(standard, "gray")))
+
+
+def advice_tables(advice: Advice) -> list[Table]:
+    tables = [_ranking_table(advice), _verified_table(advice), _effect_table(advice), _erasure_table(advice)]
+    return [table for table in tables if table.rows]
+
+
+def _points(difference: Difference, sign: int = 1) -> Cell:
+    value = round(sign * difference.value, 3) + 0.0  # never a negative zero
+    tone = "soft" if abs(value) <= difference.margin else "gain" if value > 0 else "loss"
+    return Cell(f"{100 * value:+.1f} ± {100 * difference.margin:.1f}", tone=tone)
+
+
+def _ranking_table(advice: Advice) -> Table:
+    rows = {}
+    for place, each in enumerate(advice.ranking):
+        if each.score is not None and each.behind is not None:
+            gap = _points(each.behind, -1)
+            rows[each.policy] = [
+                Cell(f"{100 * each.score:.1f}"),
+                Cell("best") if not place else Cell(gap.text, "tie", "soft") if each.tied else gap,
+                Cell(f"{each.sigma:.2f}", tone="soft"),
+                Cell(f"{each.class_distance:.2f}", tone="soft"),
+            ]
+    return Table(
+        ["Policy", "Score", "Against the best", "Sigma", "Class distance"],
+        rows,
+        "The score is how much of the labels a stand-in for training keeps. It ranks policies, and is no accuracy. "
+        "Ranges are paired 95% intervals. Sigma is the concentration within classes, and the class distance is the "
+        "augmented distance between classes over that within them; neither enters the score.",
+    )
+
+
+def _verified_table(advice: Advice) -> Table:
+    return Table(
+        ["Trained", "Steps", "Nearest neighbours"],
+        {trial.policy: [Cell(str(trial.steps)), percent(trial.knn)] for trial in advice.verified},
+        "Cross-validated on the sample, after as many steps as each lasted. One seed: a point or two is noise.",
+    )
+
+
+def _effect_table(advice: Advice) -> Table:
+    columns = list(advice.effects[0].columns) if advice.effects else []
+    return Table(
+        ["Op", "Used", *(columns if len(columns) > 1 else ["Effect"])],
+        {each.op: [Cell("yes" * each.used), *map(_points, each.columns.values())] for each in advice.effects},
+        "Points of score that the best policy has with the op, over the same policy without it. An op that is not "
+        "among crop, flip, rotate, jitter, gray and blur starts 5% behind, as the stand-in flatters those.",
+    )
+
+
+def _erasure_table(advice: Advice) -> Table:
+    def erased(erasure: Erasure) -> str:
+        shares = sorted(erasure.erases.items(), key=lambda item: -item[1])
+        named = ", ".join(f"{name} {share:.0%}" for name, share in shares[:3] if share >= _ERASED_FROM)
+        return "does nothing" if erasure.movement < NO_EFFECT_BELOW else named or "little"
+
+    return Table(
+        ["Op", "Moves pixels", "Would erase"],
+        {op: [Cell(f"{each.movement:.2f}"), Cell(erased(each))] for op, each in advice.ops.items()},
+        "When it is applied. At 1, or 100%, a view is as far off as a different image.",
+    )

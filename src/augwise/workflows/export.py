@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from augwise.data.pixels import PixelRange
+from augwise.errors import InputError, unknown
+from augwise.models.encoder import EXPORTED_WEIGHTS
+from augwise.models.exports import TIMM_CONFIG, write_onnx, write_timm
+from augwise.progress import Progress
+from augwise.storage.files import output_path, require_writable
+from augwise.storage.tensors import read_tensors
+from augwise.workflows.probing import Heads, Model, as_encoder
+from augwise.workflows.result import Result
+
+
+class ExportResult(Result):
+    out: str
+    format: str
+    input_shape: tuple[int, int, int]
+    dim: int
+    value_range: PixelRange | None
+
+
+def export(
+    model: Model,
+    out: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    heads: Heads = None,
+    size: int | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> ExportResult:
+    """Write the encoder as a folder that timm loads, or as an ONNX file. By default the name of `out` decides."""
+    path, progress = Path(out).expanduser(), Progress(quiet)
+    format = format or ("onnx" if path.suffix.lower() == ".onnx" else "timm")
+    if format not in ("timm", "onnx"):
+        raise unknown("format", format, ("timm", "onnx"))
+    if format == "onnx":
+        taken = output_path(path, "--out", ".onnx").exists()
+    else:
+        require_writable(path, "--out")
+        names = {entry.name for entry in path.glob("[!.]*")}
+        if names and not (EXPORTED_WEIGHTS in names and _is_ours(path / EXPORTED_WEIGHTS)):
+            raise InputError(f"{path} holds files but no export, so it is left alone. Choose a new or empty --out.")
+        taken = TIMM_CONFIG in names
+    if taken and not overwrite:
+        raise InputError(f"{path} exists. Replace it with --overwrite, or choose another --out.")
+    encoder = as_encoder(model, heads, size).variant().cpu()
+    spec = encoder.spec
+    with progress.if_slow(f"Exporting {spec.backbone}."):
+        (write_onnx if format == "onnx" else write_timm)(encoder, path)
+    if spec.value_range is not None:
+        progress.notice(
+            "The model takes values from 0 to 1. Map each channel's raw values through the value_range that is "
+            "stored with it, under 'augwise', and clip them."
+        )
+    return ExportResult(
+        out=str(path),
+        format=format,
+        input_shape=(spec.channels, spec.size, spec.size),
+        dim=encoder.dim,
+        value_range=spec.value_range,
+        notices=progress.notices,
+    )
+
+
+def _is_ours(weights: Path) -> bool:
+    try:
+        read_tensors(weights, "export")
+    except InputError:
+        return False
+    return True

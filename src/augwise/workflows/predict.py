@@ -1,0 +1,122 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.errors import InputError, require_within
+from augwise.evaluation.embedder import Embedder
+from augwise.prediction.classifier import Classifier
+from augwise.prediction.fitting import Fitted, fit_classifier
+from augwise.prediction.results import Prediction
+from augwise.prediction.review import flagged, worth_labelling
+from augwise.prediction.sheet import write_sheet
+from augwise.progress import Progress
+from augwise.report.figures import tiles
+from augwise.report.prediction import write_prediction
+from augwise.storage.files import output_path
+from augwise.storage.run import is_run
+from augwise.training.machine import Machine
+from augwise.workflows.probing import Heads, Model, as_encoder, images_for, model_name
+from augwise.workflows.result import Result
+
+_MOST_PICTURES = 48
+
+
+class PredictResult(Result, Prediction):
+    out: str
+    report: str
+    classifier: str
+
+
+def predict(
+    model: Model,
+    data: Data,
+    out: str | os.PathLike[str],
+    *,
+    fit: Data | None = None,
+    suggest: int = 24,
+    report: str | os.PathLike[str] | None = None,
+    heads: Heads = None,
+    size: int | None = None,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    overwrite: bool = False,
+    device: str | None = None,
+    quiet: bool = False,
+) -> PredictResult:
+    """Write each image's label, calibrated confidence and class probabilities to the CSV file `out`.
+
+    `fit` is what to learn from: labelled data, a CSV of labels for `data`, or a classifier that an earlier call
+    saved. By default it is the labels of `data` itself. `labels`, `target` and `group` describe what is learnt from.
+    """
+    path, machine, progress = output_path(out, "--out", ".csv"), Machine.choose(device), Progress(quiet)
+    page = output_path(report or path.with_suffix(".html"), "--report", ".html")
+    require_within("suggest", suggest, 0, 10_000)
+    source = Path(fit).expanduser() if isinstance(fit, str | os.PathLike) else None
+    saved = source if source and source.suffix == ".safetensors" else None
+    if source and source.suffix.lower() in (".csv", ".tsv", ".txt"):
+        if labels is not None:
+            raise InputError("--fit and --labels both name a table of labels. Give one of them.")
+        fit, labels = None, source
+    elif saved or (source and isinstance(data, str | os.PathLike) and source.resolve() == Path(data).resolve()):
+        fit = None
+    _protect(path, page, labels, overwrite)
+    labelled = open_catalog(data if fit is None else fit, labels, target, group, strict)
+    if not saved and not labelled.columns:
+        raise InputError(f"{labelled.name} has no labels to learn from. Give --fit class folders or a CSV of labels.")
+    catalog, encoder = labelled if fit is None else open_catalog(data), as_encoder(model, heads, size)
+    if saved:
+        fitted = Fitted(Classifier.load(saved, encoder))
+    else:
+        teacher = Embedder.of(encoder, images_for(encoder.spec, labelled, strict, progress), machine, progress)
+        fitted = fit_classifier(encoder, teacher, progress)
+    card = fitted.classifier.card
+    if saved or fit is not None:
+        spec = encoder.spec.model_copy(update={"value_range": card.value_range or encoder.spec.value_range})
+        embedder = Embedder.of(encoder, images_for(spec, catalog, strict, progress), machine, progress)
+    else:
+        embedder = teacher
+    images, probabilities = embedder.images, fitted.classifier.probabilities(embedder.features)
+    if not saved and embedder is teacher:  # a fitted image would only be told its own label
+        probabilities[fitted.rows] = fitted.held_out
+    picks = worth_labelling(probabilities, embedder.features, _open_to_labelling(images), images.units, suggest)
+    top = probabilities.argmax(dim=1).bincount(minlength=len(card.classes))
+    prediction = Prediction(
+        images=len(images),
+        counts=dict(zip(card.classes, top.tolist(), strict=True)),
+        cross_validation=card.cross_validation,
+        calibration=card.calibration,
+        test=fitted.test,
+        label_next=[flagged(images.ids[index], probabilities[index], card.classes) for index in picks],
+        likely_wrong=list(fitted.doubted.values()),
+    )
+    if not saved:
+        fitted.classifier.save(saved := path.with_suffix(".classifier.safetensors"))
+    write_sheet(path, images, probabilities, card.classes, picks, set(fitted.doubted) if fit is None else set())
+    pictures = [
+        tiles(owner, np.array(indices[:_MOST_PICTURES])) if indices else []
+        for owner, indices in ((images, picks), (teacher.images if fitted.doubted else images, list(fitted.doubted)))
+    ]
+    write_prediction(prediction, model_name(model), images.name, pictures, progress.notices, page)
+    files = {"out": str(path), "report": str(page), "classifier": str(saved)}
+    return PredictResult(**dict(prediction) | files, notices=progress.notices)
+
+
+def _protect(path: Path, page: Path, labels: LabelsOption, overwrite: bool) -> None:
+    if labels is not None and path.resolve() == Path(labels).expanduser().resolve():
+        raise InputError(f"--out {path} holds your labels, which would be lost. Choose another file.")
+    if page.name == "report.html" and is_run(page.parent):
+        raise InputError(f"{page} is a run's own report, which would be lost. Choose another --report.")
+    if path.exists() and not overwrite:  # people write their corrections into it
+        raise InputError(f"{path} exists. Replace it with --overwrite, or choose another --out.")
+
+
+def _open_to_labelling(images: ImageSet) -> np.ndarray:
+    unknown = np.ones(len(images), bool) if images.target is None else images.target.codes == NO_LABEL
+    return np.flatnonzero(unknown & (images.held_out | (images.splits != "test")))
