@@ -29,7 +29,8 @@ def hardware():
 
 def build_trainer(catalog, **options):
     """As `augwise.train` sets one up, without the run folder."""
-    options, machine, progress = Options(**{"policy": "standard"} | options), Machine.choose(), Progress(quiet=True)
+    options, progress = Options(**{"policy": "standard"} | options), Progress(quiet=True)
+    machine = Machine.for_training(options)
     policy = training_policy(options, progress)
     images, encoder = starting_point(catalog, options, policy, machine, progress)
     recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)

@@ -73,7 +73,7 @@ class Pictures(Dataset):
         return self.transform(self.pictures[index])
 
 
-def lightly_rate(pictures, machine, workers, threads):
+def lightly_rate(pictures, machine, workers, threads, seconds=SECONDS):
     """With the precision, layout and optimiser that augwise uses."""
     torch.set_num_threads(threads)
     model, criterion = nn.Sequential(network(), mlp(FEATURES, 256, 128)), NTXentLoss(0.2)
@@ -93,7 +93,7 @@ def lightly_rate(pictures, machine, workers, threads):
 
     for _ in range(2 + 2 * workers):  # starts the workers and drains what they fetched ahead
         work()
-    return rate(work, SECONDS)
+    return rate(work, seconds)
 
 
 def main():

@@ -77,6 +77,15 @@ def new_trainer(images, **options):
     return Trainer(encoder, images, recipe, machine)
 
 
+def without_batch_norm(trainer):
+    """Then an image's features do not depend on which others share its pass."""
+    for parent in list(trainer.method.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+                setattr(parent, name, torch.nn.Identity())
+    return trainer
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 

@@ -25,7 +25,7 @@ COMMANDS = {command.callback.__name__: command.callback for command in app.regis
 def test_a_command_and_its_function_take_the_same_options(name):
     flags = set(inspect.signature(COMMANDS[name]).parameters) - {"context", "as_json"}
     keywords = set(inspect.signature(getattr(augwise, name)).parameters)
-    assert flags == (keywords - {"options"} | set(Options.model_fields) if name == "train" else keywords)
+    assert flags == (keywords - {"options", "callback"} | set(Options.model_fields) if name == "train" else keywords)
 
 
 def test_help_loads_nothing_heavy_and_names_every_method():
@@ -107,9 +107,11 @@ def test_the_demo_scores_each_known_factor_and_spares_an_earlier_demo(tmp_path, 
     monkeypatch.chdir(tmp_path)
     Path("runs/demo").mkdir(parents=True)
     monkeypatch.setattr("augwise.data.shapes._REPEATS", {"train": 4, "test": 1})
+    monkeypatch.setattr("augwise.advice.space.MOST_POLICIES", 6)
     result = cli_json("demo", "--minutes", 0.01)
     assert Path(result["out"]) == Path("runs/demo-2")
     assert list(result["columns"]) == ["shape", "colour", "orientation"]
+    assert result["method"] == result["advice"]["recommended"]["method"] and result["findings"]
     assert "generated" in Path(result["report"]).read_text()
 
 

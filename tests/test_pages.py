@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on the PAT
 
 
 @pytest.fixture(scope="module")
-def pages(tmp_path_factory, trained):
+def pages(tmp_path_factory, trained, folder):
     root = tmp_path_factory.mktemp("pages")
     data, run = write_classes(root / "<i>data", HOSTILE, 14), root / "<u>run"
     augwise.train(data, run, **QUICK)
@@ -23,6 +23,8 @@ def pages(tmp_path_factory, trained):
     augwise.evaluate(run, data, protocol="all", report=root / "evaluation.html", **options)
     augwise.diagnose(run, data, policy="flip", report=root / "diagnosis.html", quiet=True)
     augwise.compare([run, trained.out], root / "comparison.html", quiet=True)
+    augwise.advise(data, policy=["crop", "standard"], report=root / "advice.html", quiet=True)
+    augwise.predict(run, folder / "reds", root / "prediction.csv", fit=data, quiet=True)
     return {path.stem: path for path in root.rglob("*.html")}
 
 
@@ -32,7 +34,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
-@pytest.mark.parametrize("name", ["report", "evaluation", "diagnosis", "comparison"])
+@pytest.mark.parametrize("name", ["report", "evaluation", "diagnosis", "comparison", "advice", "prediction"])
 @pytest.mark.parametrize("width", [1200, 375])
 def test_a_page_is_quiet_offline_whole_and_shows_names_as_text(browser, pages, name, width):
     page, events = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
@@ -40,7 +42,7 @@ def test_a_page_is_quiet_offline_whole_and_shows_names_as_text(browser, pages, n
         page.on(kind, lambda event: events.append(getattr(event, "url", str(event))))
     page.goto(pages[name].as_uri())
     assert [event for event in events if not event.startswith("data:")] == [pages[name].as_uri()]
-    assert all(hostile in page.inner_text("main") for hostile in HOSTILE)
+    assert all(text in page.inner_text("main") for text in (["<i>data"] if name == "advice" else HOSTILE))
     assert page.locator("script, u, img[onerror]").count() == 0
     assert page.evaluate("document.images.length > 0 && [...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")

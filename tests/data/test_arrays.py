@@ -55,3 +55,9 @@ def test_the_built_in_set_says_it_is_generated_and_its_factors_are_independent()
     means = render_clean(images.batch(np.arange(960)), 32).mean(dim=(2, 3))
     for channel, name in enumerate(("red", "green", "blue")):
         assert means[colour.codes[:960] == colour.classes.index(name)].mean(dim=0).argmax() == channel
+
+
+def test_an_npz_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "a.npz", images=IMAGES)
+    monkeypatch.setattr("augwise.data.arrays._MOST_UNPACKED_BYTES", 1000)
+    assert "Save the images as .npy" in refusal("inspect", tmp_path / "a.npz")

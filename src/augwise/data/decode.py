@@ -39,6 +39,8 @@ def decode_file(path: Path, side: int) -> Decoded:
         return _decode_tiff(path, side) if head.startswith(_TIFF_MAGIC) else _decode_picture(path, head, side)
     except (UnreadableError, InputError):
         raise
+    except Image.DecompressionBombError:
+        raise UnreadableError(f"it is over {MAX_PIXELS:,} pixels; cut it into tiles") from None
     except UnidentifiedImageError:
         raise UnreadableError("not an image") from None
     except Exception as error:  # decoders raise all kinds of error on damaged files

@@ -1,0 +1,148 @@
+"""Predictions from 300 labels: python benchmarks/few_labels.py DATA/eurosat OUT
+
+Each encoder's images are embedded once. The classifier and the suggestions are then those of `augwise predict`.
+"""
+
+import argparse
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import hardware, remembered
+from torch import nn
+
+import augwise
+from augwise.data.imageset import Labels
+from augwise.data.sources import open_catalog
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.suite import Suite
+from augwise.models.statistics import measure_batch_norm, untrained_encoder
+from augwise.prediction.fitting import fit_classifier
+from augwise.prediction.review import worth_labelling
+from augwise.progress import Progress
+from augwise.training.machine import Machine
+from augwise.training.optimizers import build_optimizers, rate_factor
+from augwise.views.draw import Draw, shuffled
+from augwise.views.render import render
+from augwise.workflows.probing import images_for
+
+LABELS, DRAWS, QUIET = 300, 5, Progress(quiet=True)
+PRETRAINED, PRETRAINED_SIZE, SUPERVISED_STEPS = "timm:resnet18.a1_in1k", 96, 400
+
+
+def embedder_of(encoder, data):
+    return Embedder.of(encoder, images_for(encoder.spec, open_catalog(data), False, QUIET), Machine.choose(), QUIET)
+
+
+def drawn(images, draw, count=LABELS):
+    return shuffled(images.indices("train"), f"labels/{draw}")[:count]
+
+
+def fitted_on(embedder, known, codes=None):
+    """As if only these training images had labels."""
+    images, shown = embedder.images, np.full(len(embedder.images), -1)
+    kept = np.concatenate([known, images.indices("test")])
+    shown[kept] = (images.target.codes if codes is None else codes)[kept]
+    teacher = copy.copy(embedder)
+    vars(teacher).update(
+        images=replace(images, columns={"label": Labels(images.target.classes, shown)}), features=embedder.features
+    )
+    return fit_classifier(embedder.network, teacher, QUIET)
+
+
+def probed(embedder):
+    rows, test = [], embedder.images.indices("test")
+    for draw in range(DRAWS):
+        fitted = fitted_on(embedder, drawn(embedder.images, draw))
+        confidence = fitted.classifier.probabilities(embedder.features[test]).amax(dim=1).mean().item()
+        rows.append(
+            [fitted.test.accuracy, fitted.classifier.card.cross_validation.accuracy["linear"].accuracy, confidence]
+        )
+    return dict(zip(("test", "cross-validated", "mean confidence"), np.transpose(rows).tolist(), strict=True))
+
+
+def supervised(embedder, draw):
+    """`tiny` from random weights on the labelled images alone, under the satellite preset."""
+    images, policy, known = embedder.images, augwise.Policy.parse("satellite"), drawn(embedder.images, draw)
+    encoder, codes = untrained_encoder(embedder.network.spec, images), torch.from_numpy(images.target.codes)
+    embedder.machine.place(
+        network := nn.Sequential(encoder, nn.Linear(encoder.dim, len(images.target.classes))).train()
+    )
+    optimizers = build_optimizers("muon", network, 0.05, 0.05)
+    for step in range(SUPERVISED_STEPS):
+        pixels = images.batch(batch := shuffled(known, f"step/{step}")[:64])
+        views = render(pixels, policy.sample(Draw(draw, step, pixels.shapes), 1), embedder.size)[:, 0]
+        nn.functional.cross_entropy(network(views), codes[batch], label_smoothing=0.1).backward()
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = optimizer.defaults["lr"] * rate_factor(step, SUPERVISED_STEPS)
+            optimizer.step()
+            optimizer.zero_grad()
+    measure_batch_norm(encoder, images)
+    said = replace(embedder, network=network.eval()).clean(images.indices("test"), lambda *_: None).argmax(dim=1)
+    return (said == codes[images.indices("test")]).double().mean().item()
+
+
+def with_suggestions(embedder, draw):
+    """The test accuracy after two rounds of 50 more labels: suggested, then random."""
+    known, train = drawn(embedder.images, draw), embedder.images.indices("train")
+    for _ in range(2):
+        probabilities = fitted_on(embedder, known).classifier.probabilities(embedder.features)
+        known = np.append(
+            known, worth_labelling(probabilities, embedder.features, np.setdiff1d(train, known), None, 50)
+        )
+    return [fitted_on(embedder, each).test.accuracy for each in (known, drawn(embedder.images, draw, len(known)))]
+
+
+def with_wrong_labels(embedder, draw):
+    """With a tenth of the labels changed: the share of the doubted that are wrong, and of the wrong that are doubted."""
+    known, codes, classes = (
+        drawn(embedder.images, draw),
+        embedder.images.target.codes.copy(),
+        len(embedder.images.target.classes),
+    )
+    wrong = known[: LABELS // 10]
+    codes[wrong] = (codes[wrong] + np.random.RandomState(draw).randint(1, classes, len(wrong))) % classes
+    caught = np.isin(list(fitted_on(embedder, known, codes).doubted), wrong)
+    return [caught.mean(), caught.sum() / len(wrong)]
+
+
+def over_draws(measure, embedder, *names):
+    found = np.array([measure(embedder, draw) for draw in range(DRAWS)]).reshape(DRAWS, -1)
+    return dict(zip(names, found.T.tolist(), strict=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("out", type=Path)
+    arguments = parser.parse_args()
+    data, run = arguments.data, arguments.out / "run"
+    print(hardware())
+    # A preset, since the advisor would read more labels than the 300.
+    remembered(
+        arguments.out / "trained.json", lambda: augwise.train(data, run, policy="satellite", resume=True).to_dict()
+    )
+    ours = embedder_of(augwise.load(run), data)
+    studies = {
+        "our encoder": partial(probed, ours),
+        "untrained": lambda: probed(Suite(ours.network, ours).twin),
+        "pretrained": lambda: probed(embedder_of(augwise.load(PRETRAINED).variant(size=PRETRAINED_SIZE), data)),
+        "supervised": partial(over_draws, supervised, ours, "test"),
+        "100 more labels": partial(over_draws, with_suggestions, ours, "suggested", "random"),
+        "wrong labels": partial(over_draws, with_wrong_labels, ours, "precision", "recall"),
+    }
+    for name, study in studies.items():
+        found = remembered(arguments.out / f"{name}.json", study)
+        print(
+            f"{name}:",
+            "; ".join(f"{key} {100 * np.mean(v):.1f} ± {100 * np.std(v, ddof=1):.1f}" for key, v in found.items()),
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

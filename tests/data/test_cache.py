@@ -1,0 +1,104 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import QUICK, cli, cli_json, noise_images, read, save_image, write_classes
+
+import augwise
+from augwise.data import folders, shelves
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUGWISE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_classes(tmp_path / "data", count=40)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The files that were decoded."""
+    paths, decode = set(), folders.decode_file
+    monkeypatch.setattr(folders, "decode_file", lambda path, side: paths.add(path) or decode(path, side))
+    return paths
+
+
+def pixels(images):
+    return np.stack([images.batch(np.array([index])).image(0) for index in range(len(images))])
+
+
+def test_a_second_start_decodes_only_what_changed(data, decoded):
+    first = read(data)[0]
+    before = pixels(first)
+    decoded.clear()
+    np.testing.assert_array_equal(pixels(read(data)[0]), before)
+    assert not decoded
+    changed, status = data / "blues/0.png", (data / "blues/0.png").stat()
+    save_image(changed, new := noise_images(1, 20, 24, seed=9)[0])
+    os.utime(changed, ns=(status.st_atime_ns, status.st_mtime_ns))
+    (data / "reds/9.png").unlink()
+    np.testing.assert_array_equal(pixels(read(data)[0]), [new, *before[1:-1]])
+    assert decoded == {changed}
+    np.testing.assert_array_equal(pixels(first), before)
+
+
+def test_an_interrupted_build_goes_on_past_a_torn_record(data, decoded, home, monkeypatch):
+    put = shelves.DiskShelf.put
+
+    def put_once(shelf, *arguments):
+        put(shelf, *arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shelves.DiskShelf, "put", put_once)
+        read(data)
+    for name in ("records", "pixels"):
+        with next(home.rglob(name)).open("ab") as file:
+            file.write(b"tor")
+    decoded.clear()
+    resumed = pixels(read(data)[0])
+    assert len(decoded) == 120 - 32
+    monkeypatch.setenv("AUGWISE_CACHE_GB", "0")
+    np.testing.assert_array_equal(resumed, pixels(read(data)[0]))
+
+
+def test_readers_share_one_copy_and_a_damaged_one_is_made_again(data, home):
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda _: pixels(read(data)[0]), range(3)))
+    file = next(home.rglob("pixels"))
+    assert file.stat().st_size == found[0].nbytes
+    file.write_bytes(b"short")
+    for each in found:
+        np.testing.assert_array_equal(pixels(read(data)[0]), each)
+
+
+def test_without_room_images_are_decoded_for_each_batch_to_the_same_weights(data, tmp_path, monkeypatch, home):
+    cached = augwise.train(data, tmp_path / "cached", **QUICK)
+    shutil.rmtree(home)
+    monkeypatch.setenv("AUGWISE_CACHE_GB", "1e-6")
+    monkeypatch.setattr(shelves, "_MEMORY_BYTES", 1000)
+    streamed = augwise.train(data, tmp_path / "streamed", **QUICK)
+    assert "decoded again for each batch" in " ".join(streamed.notices) and streamed.knn == cached.knn
+    assert len({(tmp_path / run / "encoder.safetensors").read_bytes() for run in ("cached", "streamed")}) == 1
+    assert next(home.rglob("pixels")).stat().st_size == 0
+
+
+def test_a_cache_that_cannot_be_written_costs_a_notice(data, home):
+    home.write_text("a file")
+    images, notices = read(data)
+    assert len(images) == 120 and "AUGWISE_CACHE" in notices
+
+
+def test_the_command_says_where_and_how_large_and_clears(data, home):
+    images = read(data)[0]
+    (home / "mine.txt").write_text("mine")
+    (entry,) = cli_json("cache")["entries"]
+    assert entry["source"] == str(data) and entry["bytes"] > 120 * 20 * 24 * 3 and str(home) in cli("cache").stdout
+    assert cli_json("cache", "--clear")["freed"] == entry["bytes"] and not list(home.rglob("pixels"))
+    assert pixels(images).any() and (home / "mine.txt").exists()

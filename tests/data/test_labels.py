@@ -1,0 +1,105 @@
+"""A table of labels gives the same result however it was saved."""
+
+import unicodedata
+
+import pytest
+from support import cli_json, read, refusal, save_image
+
+import augwise
+
+ROWS = [
+    ["path", "label", "site", "split"],
+    ["x/café.png", "bénin", "north", "train"],
+    ["x/2.png", "malign, severe", "", "train"],
+    ["y/3.png", "", "south", "train"],
+    ["y/04.png", "bénin", "south", "test"],
+]
+EXPECTED = {
+    "x/2.png": ("malign, severe", None, "train"),
+    "x/café.png": ("bénin", "north", "train"),
+    "y/04.png": ("bénin", "south", "test"),
+    "y/3.png": (None, "south", "train"),
+    "y/5.png": (None, None, "train"),
+}
+
+
+def table(rows=ROWS, delimiter=",", end="\n", cell=str, path=str, header=str):
+    rows = [list(map(header, rows[0])), *([path(row[0]), *row[1:]] for row in rows[1:])]
+    return "".join(delimiter.join(f'"{c}"' if delimiter in c else cell(c) for c in row) + end for row in rows)
+
+
+SAVINGS = {
+    "clean": table().encode(),
+    "semicolons": table(delimiter=";").encode(),
+    "tabs in UTF-16": table(delimiter="\t", end="\r\n").encode("utf-16"),
+    "UTF-16 without a mark": table().encode("utf-16-be"),
+    "BOM and CRLF": table(end="\r\n").encode("utf-8-sig"),
+    "CR": table(end="\r").encode(),
+    "Windows-1252": table().encode("cp1252"),
+    "decomposed": unicodedata.normalize("NFD", table()).encode(),
+    "a title and empty rows": ("sep=,\nSlides, second batch,,\n,,,\n" + table(end="\n\n") + ",,,\n").encode(),
+    "capitals": table(header=str.upper).encode(),
+    "padding": table(cell=lambda text: f" {text}\u00a0").encode(),
+    "backslashes": table(path=lambda path: ".\\" + path.replace("/", "\\")).encode(),
+    "absolute paths": table(path=lambda path: "C:\\Users\\lab\\" + path).encode(),
+    "bare names": table(path=lambda path: path[2:]).encode(),
+    "stems": table(path=lambda path: path[2:-4].lstrip("0")).encode(),
+    "NA": table(cell=lambda text: text or "NA").encode(),
+    "row numbers and another order": table([[str(n or ""), *row[::-1]] for n, row in enumerate(ROWS)]).encode(),
+}
+
+
+@pytest.fixture
+def data(tmp_path):
+    for path in EXPECTED:
+        save_image(tmp_path / "data" / path)
+    return tmp_path / "data"
+
+
+def labels(data, content):
+    (path := data.parent / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_every_saving_reads_as_the_clean_file(data, saving):
+    images, notices = read(data, labels=labels(data, SAVINGS[saving]))
+    assert (list(images.columns), notices) == (["label", "site"], "")
+    found = {
+        path: (*(column.name(index) for column in images.columns.values()), images.splits[index])
+        for index, path in enumerate(images.ids)
+    }
+    assert found == EXPECTED
+
+
+def test_the_target_comes_first_and_a_file_needs_no_header(data):
+    assert cli_json("inspect", data, "--labels", labels(data, table()), "--target", "Site")["columns"] == [
+        "site",
+        "label",
+    ]
+    assert augwise.inspect(data, labels=labels(data, "2.png,1.0\n3.png,1\n5.png,2\n")).class_counts == {"1": 2, "2": 1}
+
+
+def test_a_row_without_an_image_is_named_or_refused(data):
+    path = labels(data, "file,label\ngone.png,a\n2.png,b\n")
+    assert (
+        "1 of the rows" in (notices := " ".join(augwise.inspect(data, labels=path).notices)) and "gone.png" in notices
+    )
+    assert "gone.png" in refusal("inspect", data, "--labels", path, "--strict")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("path,label\n2.png,a\n", "could be any of x/2.png, y/2.png"),
+        ("path,label\n3.png,a\ny/3.png,b\n", "line 3 gives y/3.png the label 'b'"),
+        ("path,label,Label\n3.png,a,b\n", "2 columns named 'label'"),
+        ("path,label,split\n3.png,a,holdout\n", "Use train, val, test"),
+        ("path,label\nother.png,a\n", "paths such as 'x/2.png'"),
+        ("", "labels no image"),
+        ("PK\x03\x04", "Save its sheet as CSV"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(data, content, message):
+    save_image(data / "y/2.png")
+    assert message in refusal("inspect", data, "--labels", labels(data, content))

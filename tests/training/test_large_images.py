@@ -1,0 +1,65 @@
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import QUICK, new_trainer, noise_images, read, without_batch_norm
+
+import augwise
+from augwise.methods import METHODS
+from augwise.training.feed import Feed
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_micro_batches_give_the_whole_batchs_gradients(folder, method):
+    def gradients(micro_batch):
+        trainer, sizes = without_batch_norm(new_trainer(read(folder)[0], method=method)), []
+        trainer.method.micro_batch = micro_batch
+        trainer.method.encoder.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
+        trainer.differentiate(batch := trainer.batch(0), 0)
+        flat = torch.cat([p.grad.flatten() for p in trainer.method.parameters() if p.requires_grad])
+        return flat, max(sizes) / batch.views.shape[1]
+
+    (whole, _), (parted, most) = gradients(None), gradients(3)
+    assert (parted - whole).norm() < 2e-3 * whole.norm() and most <= 3
+
+
+def test_the_option_reaches_the_method_and_may_change_on_resuming(folder, tmp_path):
+    trainer = new_trainer(read(folder)[0])
+    assert (
+        type(trainer)(
+            trainer.method.encoder, trainer.images, trainer.recipe, replace(trainer.machine, micro_batch=4)
+        ).method.micro_batch
+        == 4
+    )
+
+    def stop(row):
+        if row["step"] == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        augwise.train(folder, tmp_path, callback=stop, checkpoint_seconds=0, **QUICK)
+    result = augwise.train(folder, tmp_path, resume=True, micro_batch=4, quiet=True)
+    assert "4 images at a time" in " ".join(result.notices) and 0 < result.data_wait < 1
+
+
+def test_native_crops_are_the_files_own_pixels(tmp_path):
+    images = noise_images(12, 40, 56)
+    for image, views in zip(images, augwise.Policy.parse("crop(side=8)").views(images, 3, 8), strict=True):
+        windows = np.lib.stride_tricks.sliding_window_view(image, (8, 8), axis=(0, 1)).reshape(-1, 192)
+        assert all((windows == (view * 255).round().flatten().numpy()).all(axis=1).any() for view in views)
+    result = augwise.train(images, tmp_path, native_crops=16, **QUICK | {"size": None})
+    assert result.policy.startswith("crop(side=16)+flip") and result.size == 40
+    assert augwise.load(tmp_path).spec.stored_side > 10_000
+
+
+def test_the_feed_makes_each_later_batch_once_in_the_background():
+    made = []
+    feed = Feed(
+        lambda step: made.append((step, threading.current_thread().name == "MainThread")) or step,
+        4,
+        torch.device("cpu"),
+    )
+    assert [feed.take(step) for step in (1, 2, 3)] == [1, 2, 3]
+    assert made == [(1, True), (2, False), (3, False)]
