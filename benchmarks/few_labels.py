@@ -98,7 +98,7 @@ def with_suggestions(embedder, draw):
 
 
 def with_wrong_labels(embedder, draw):
-    """With a tenth of the labels changed: the share of the doubted that are wrong, and of the wrong that are doubted."""
+    """With a tenth of the labels changed: the precision and the recall of the doubted ones."""
     known, codes, classes = (
         drawn(embedder.images, draw),
         embedder.images.target.codes.copy(),

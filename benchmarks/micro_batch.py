@@ -15,9 +15,8 @@ def step(data, micro_batch):
     trainer = build_trainer(sample_catalog(open_catalog(data), 256), **options)
     before = peak(trainer.machine.device)
     trainer.step(0)
-    print(
-        f"--micro-batch {micro_batch}: {before / 1e9:.2f} GB before the step, {peak(trainer.machine.device) / 1e9:.2f} GB in it"
-    )
+    after = peak(trainer.machine.device)
+    print(f"--micro-batch {micro_batch}: {before / 1e9:.2f} GB before the step, {after / 1e9:.2f} GB in it")
 
 
 def peak(device):

@@ -43,10 +43,17 @@ def test_the_score_falls_to_chance_and_the_shortcut_is_named(clinic, tmp_path):
     assert "shortcut" in [finding["topic"] for finding in found["findings"]]
 
 
-def test_the_advisor_finds_nothing_once_groups_are_kept_apart(clinic):
-    options = {"policy": "crop(scale=0.8)", "labels": table(clinic), "quiet": True}
-    inflated, grouped = (augwise.advise(clinic / "scans.npy", group=group, **options) for group in (None, "patient"))
-    assert inflated.ranking[0].score > grouped.ranking[0].score + 0.1 and "noise" in grouped.recommended.reasons[0]
+def test_the_advisor_finds_nothing_once_groups_are_kept_apart(clinic, tmp_path):
+    def advised(toss, group):
+        coins = np.random.default_rng(toss).permutation(PATIENTS) % 2
+        rows = (f"images/{i},{coins[i // EACH]},p{i // EACH}\n" for i in range(PATIENTS * EACH))
+        (labels := tmp_path / "labels.csv").write_text("path,label,patient\n" + "".join(rows))
+        return augwise.advise(clinic / "scans.npy", policy="crop(scale=0.8)", labels=labels, group=group, quiet=True)
+
+    inflated, grouped = ([advised(toss, group) for toss in range(5)] for group in (None, "patient"))
+    scores = [np.mean([each.ranking[0].score for each in tosses]) for tosses in (inflated, grouped)]
+    assert scores[0] > 0.08 and abs(scores[1]) < 0.04
+    assert sum("noise" in " ".join(each.recommended.reasons) for each in grouped) >= 4
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def embedder_of(network, data):
 
 
 def test_centres_top5_and_mean_per_class_match_scikit_learn(task):
-    found, unit = task.accuracies(["linear", "centers"], 1), normalize(task.features)
+    found, unit = task.scored(["linear", "centers"], 1)[0].model_dump(), normalize(task.features)
     logits = task.probe.logits(task.features[600:])
     assert found["centers"] == NearestCentroid().fit(unit[:600], task.codes[:600]).score(unit[600:], task.truth)
     assert found["top5"] == metrics.top_k_accuracy_score(task.truth, logits, k=5)

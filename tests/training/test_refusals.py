@@ -104,5 +104,5 @@ def test_few_images_and_a_class_of_one_get_notices(tmp_path):
 
 def test_collapse_is_warned_of_and_healthy_training_is_not(trained, tmp_path):
     same = np.repeat(noise_images(1), 32, axis=0)
-    assert "collapsing" in " ".join(augwise.train(same, tmp_path, policy="none", **QUICK).notices)
+    assert "collapsing" in " ".join(augwise.train(same, tmp_path, **QUICK | {"policy": "none"}).notices)
     assert "collapsing" not in " ".join(trained.notices)

@@ -64,7 +64,7 @@ def test_a_source_shows_the_same_box_of_the_users_copy(renderer, folder, negativ
 def test_a_run_needs_every_copy_and_the_same_ones_to_resume(folder, negatives, tmp_path):
     policy, run = f"crop+texture(source={negatives})", tmp_path / "run"
     save_image(negatives / "reds" / "0.bmp", noise_images(1, 50, 70)[0])
-    assert augwise.train(folder, run, method="looc", heads="texture", policy=policy, **QUICK).policy == policy
+    assert augwise.train(folder, run, method="looc", heads="texture", **QUICK | {"policy": policy}).policy == policy
     assert augwise.train(folder, run, resume=True, quiet=True).steps == 6
     save_image(negatives / "reds" / "0.bmp")
     assert "other images" in refusal("train", folder, "--out", run, "--resume")

@@ -10,7 +10,7 @@ from augwise.advice.effects import looc_heads, op_effects
 from augwise.advice.erasure import NO_EFFECT_BELOW, erasures
 from augwise.advice.geometry import Geometry
 from augwise.advice.results import Advice, Ranked, Recommendation
-from augwise.advice.scoring import Judge
+from augwise.advice.scoring import TOO_CLOSE_TO_CALL, Judge
 from augwise.advice.stand_in import StandIn
 from augwise.advice.verification import verify
 from augwise.data.imageset import ImageSet
@@ -19,8 +19,6 @@ from augwise.views.policy import Policy, suited
 
 _SHOWN, _VERIFIED_SIZE = 8, 32
 _SAFEST = "The recommended policy is the one with the smallest worst case on the sets that augwise was measured on."
-# A share of the best score. Within it, the stand-in's own error is larger than the difference.
-_TOO_CLOSE_TO_CALL = 0.04
 
 
 def advise_on(
@@ -78,7 +76,7 @@ def _ranking(judge: Judge, policies: Mapping[str, Policy]) -> list[Ranked]:
     geometry, best, ranking = Geometry(judge.stand_in, judge.columns[judge.target]), next(iter(policies.values())), []
     for name, policy in policies.items():
         behind = judge.gain(best, policy)
-        tied = behind.value <= max(behind.margin, _TOO_CLOSE_TO_CALL * judge.score(best).value)
+        tied = behind.value <= max(behind.margin, TOO_CLOSE_TO_CALL * judge.score(best).value)
         score = judge.score(policy).value
         ranking.append(Ranked(policy=name, score=score, behind=behind, tied=tied, **geometry.measure(policy)))
     return ranking

@@ -22,6 +22,8 @@ from augwise.views.policy import Policy
 _RANKS = (6, 8, 12, 16, 24, MOST_DIRECTIONS)
 _AUGMENTED_SHARE, _EASE_COST, _RARE_OP_COST = 0.25, 0.12, 0.05
 _FOLDS, _RIDGE, _FEWEST_LABELS = 10, 0.05, 6
+# A share of the best score. Within it, the stand-in's own error is larger than the difference.
+TOO_CLOSE_TO_CALL = 0.04
 
 
 class Column:

@@ -25,14 +25,14 @@ def effective_count(scores: Tensor, units: np.ndarray | None) -> float:
     """
     if units is None:
         return len(scores)
-    values, units = (
-        scores.double().reshape(len(scores), -1).mean(dim=1).numpy(),
-        np.unique(units, return_inverse=True)[1],
-    )
+    values = scores.double().reshape(len(scores), -1).numpy()
+    units = np.unique(units, return_inverse=True)[1]
     groups, mean = int(units.max()) + 1, values.mean()
     if groups < 2 or mean in (0, 1):
         return groups
-    variance = groups / (groups - 1) * np.square(np.bincount(units, values - mean)).sum() / len(values) ** 2
+    # That of one repeat or view: more of them, on the same images, are no more evidence.
+    squares = np.mean([np.square(np.bincount(units, column - mean)).sum() for column in values.T])
+    variance = groups / (groups - 1) * squares / len(values) ** 2
     count = min(len(values), mean * (1 - mean) / max(variance, 1e-12))
     return float(count * (Z / _student(groups - 1)) ** 2)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from augwise.advice.erasure import NO_EFFECT_BELOW
 from augwise.advice.results import Advice, Difference, Erasure, Ranked
+from augwise.advice.scoring import TOO_CLOSE_TO_CALL
 from augwise.errors import listing
 from augwise.report.tables import Cell, Table, percent
 from augwise.views.policy import Policy, without
@@ -36,7 +37,7 @@ def advice_sentences(advice: Advice) -> list[str]:
         )
     standard = next((each for each in advice.ranking[1:] if _is_standard(each)), None)
     if standard and standard.behind and not standard.tied:
-        sentences.append(f"The standard policy scores {_points(standard.behind).text.lstrip('+')} points lower.")
+        sentences.append(f"The standard policy's score is {_points(standard.behind).text.lstrip('+')} lower.")
     return sentences + chosen.reasons
 
 
@@ -50,9 +51,9 @@ def advice_tables(advice: Advice) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _points(difference: Difference, sign: int = 1) -> Cell:
+def _points(difference: Difference, sign: int = 1, negligible: float = 0.0) -> Cell:
     value = round(sign * difference.value, 3) + 0.0  # never a negative zero
-    tone = "soft" if abs(value) <= difference.margin else "gain" if value > 0 else "loss"
+    tone = "soft" if abs(value) <= max(difference.margin, negligible) else "gain" if value > 0 else "loss"
     return Cell(f"{100 * value:+.1f} ± {100 * difference.margin:.1f}", tone=tone)
 
 
@@ -71,8 +72,9 @@ def _ranking_table(advice: Advice) -> Table:
         ["Policy", "Score", "Against the best", "Sigma", "Class distance"],
         rows,
         "The score is how much of the labels a stand-in for training keeps. It ranks policies, and is no accuracy. "
-        "Ranges are paired 95% intervals. Sigma is the concentration within classes, and the class distance is the "
-        "augmented distance between classes over that within them; neither enters the score.",
+        f"Ranges are paired 95% intervals. A tie is inside its range, or within {TOO_CLOSE_TO_CALL:.0%} "
+        "of the best score, which is closer than the stand-in can call. Sigma is the concentration within classes, and "
+        "the class distance is the augmented distance between classes over that within them; neither enters the score.",
     )
 
 
@@ -86,9 +88,13 @@ def _verified_table(advice: Advice) -> Table:
 
 def _effect_table(advice: Advice) -> Table:
     columns = list(advice.effects[0].columns) if advice.effects else []
+    negligible = TOO_CLOSE_TO_CALL * (advice.ranking[0].score or 0)
     return Table(
         ["Op", "Used", *(columns if len(columns) > 1 else ["Effect"])],
-        {each.op: [Cell("yes" * each.used), *map(_points, each.columns.values())] for each in advice.effects},
+        {
+            each.op: [Cell("yes" * each.used), *(_points(gain, 1, negligible) for gain in each.columns.values())]
+            for each in advice.effects
+        },
         "Points of score that the best policy has with the op, over the same policy without it. An op that is not "
         "among crop, flip, rotate, jitter, gray and blur starts 5% behind, as the stand-in flatters those.",
     )
