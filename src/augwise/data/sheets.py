@@ -30,7 +30,7 @@ def readings(path: Path) -> Iterator[list[Row]]:
     for delimiter in [mark for mark in _DELIMITERS if mark in text] or ",":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
         try:
-            rows = [(reader.line_num, [cell.strip().strip("\u200b\ufeff") for cell in row]) for row in reader]
+            rows = [(reader.line_num, [cell.strip().strip("\0\u200b\ufeff") for cell in row]) for row in reader]
         except csv.Error as error:
             raise InputError(f"Cannot read {path} near line {reader.line_num}: {error}. Check its quotes.") from None
         yield [row for row in rows if any(row[1])]

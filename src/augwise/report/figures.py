@@ -18,7 +18,7 @@ from augwise.views.render import render_clean
 
 _ROWS, _COLUMNS = 6, 7
 _QUERIES, _RIVAL_COLUMNS = 10, 4
-_MAP_POINTS, _MOSAIC_CELLS, _MOSAIC_CELL = 1000, 18, 56
+_MAP_POINTS, _FEWEST_UNSEEN, _MOSAIC_CELLS, _MOSAIC_CELL = 1000, 200, 18, 56
 _THUMBNAIL, _LARGEST_VIEW = 96, 224
 
 
@@ -46,7 +46,7 @@ class Figures(BaseModel):
     mosaic: str | None = None
     scatter: str | None = None
     legend: dict[str, str] = {}  # class name to colour
-    more_classes: bool = False  # than the legend has colours for
+    more_classes: bool = False  # than the legend has colours for, or images without one
 
 
 def view_rows(images: ImageSet, policy: Policy, size: int, seed: int) -> Rows:
@@ -58,9 +58,7 @@ def view_rows(images: ImageSet, policy: Policy, size: int, seed: int) -> Rows:
 
 
 def embedding_figures(images: ImageSet, features: Tensor) -> Figures:
-    """Of images that training never saw, where there are enough."""
-    unseen, everything = images.indices("val", "test"), np.arange(len(images))
-    mapped = evenly_spaced(unseen if len(unseen) >= 200 else everything, _MAP_POINTS)
+    mapped = _images_to_map(images)
     points = tsne(features[mapped])
     figures = Figures(
         neighbours=_neighbour_rows(images, features),
@@ -73,9 +71,19 @@ def embedding_figures(images: ImageSet, features: Tensor) -> Figures:
         largest = sorted(np.argsort(-counts, kind="stable")[: len(charts.PALETTE)].tolist())
         colours = dict(zip(largest, charts.PALETTE, strict=False))
         figures.legend = {labels.classes[code]: colour for code, colour in colours.items()}
-        figures.more_classes = len(labels.classes) > len(colours)
+        figures.more_classes = not colours.keys() >= set(codes.tolist())
         figures.scatter = charts.scatter_chart(points, [colours.get(code, charts.NEUTRAL) for code in codes])
     return figures
+
+
+def _images_to_map(images: ImageSet) -> np.ndarray:
+    """Those that training never saw, where there are enough. Else the labelled ones, drawn over the others."""
+    if len(unseen := images.indices("val", "test")) >= _FEWEST_UNSEEN:
+        return evenly_spaced(unseen, _MAP_POINTS)
+    everything = np.arange(len(images))
+    known = images.target.among(everything) if images.target else everything[:0]
+    shown = evenly_spaced(known, _MAP_POINTS)
+    return np.concatenate([evenly_spaced(np.setdiff1d(everything, known), _MAP_POINTS - len(shown)), shown])
 
 
 def rival_neighbours(images: ImageSet, features: Tensor, other_features: Tensor) -> Rows:

@@ -40,8 +40,8 @@ def percent(share: float | None, interval: tuple[float, float] | None = None) ->
 def evaluation_tables(evaluation: Evaluation) -> Iterator[Table]:
     if evaluation.columns:
         yield _probe_table(evaluation.columns)
-        if folded := next(iter(evaluation.columns.values())).cross_validation:
-            yield from cross_validation_tables(folded)
+        if folded := (target := next(iter(evaluation.columns.values()))).cross_validation:
+            yield from cross_validation_tables(folded, with_accuracy=not target.cross_validated)
     if rotation := evaluation.rotation_probe:
         yield Table(
             ["Rotation", "Encoder", "Untrained"],
@@ -108,7 +108,7 @@ def _probe_table(columns: Mapping[str, ColumnScores]) -> Table:
     )
 
 
-def cross_validation_tables(folded: CrossValidation) -> Iterator[Table]:
+def cross_validation_tables(folded: CrossValidation, with_accuracy: bool = True) -> Iterator[Table]:
     if folded.balanced_accuracy is None or folded.auroc is None:
         return
     balanced, area = folded.balanced_accuracy, folded.auroc
@@ -116,7 +116,7 @@ def cross_validation_tables(folded: CrossValidation) -> Iterator[Table]:
     yield Table(
         ["Cross-validation", "Linear probe"],
         {
-            "accuracy": [_estimate(folded.accuracy["linear"])],
+            **({"accuracy": [_estimate(folded.accuracy["linear"])]} if with_accuracy else {}),
             "balanced accuracy": [percent(balanced.value, (balanced.low, balanced.high))],
             "AUROC": [Cell(f"{area.value:.3f}", f"{area.low:.3f} to {area.high:.3f}")],
         },

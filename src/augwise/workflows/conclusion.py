@@ -47,6 +47,11 @@ def _report(
 ) -> RunResults:
     images, recipe, encoder, embedder = trainer.images, trainer.recipe, suite.encoder, suite.embedder
     columns = suite.run(DEFAULT_PROTOCOLS).columns
+    if record.advice and record.advice.labelled and any(scores.cross_validated for scores in columns.values()):
+        progress.notice(
+            "The policy was chosen with most of the labels that are cross-validated here, so the scores may read a "
+            "little high. A test split of your own, or a --policy, avoids that."
+        )
     if record.before and columns:
         sentence, worse = against_start(next(iter(columns.values())), record.before)
         if worse:
