@@ -7,6 +7,7 @@ from functools import partial
 
 from augwise.diagnosis.results import Cue, Diagnosis, Finding
 from augwise.errors import listing
+from augwise.views.ops import ops_named
 from augwise.views.policy import Policy
 
 # For each kind of information: the op that erases it, and the LooC head that keeps it.
@@ -28,7 +29,8 @@ BLAMES = {
 
 def with_findings(diagnosis: Diagnosis, heads: Collection[str] = ()) -> Diagnosis:
     """`heads` are the LooC heads that the encoder was trained with, which need no recommending."""
-    checks = (_collapse, _shortcut, partial(_blind_spots, heads=heads), _confusion, _sensitivity, _bound)
+    blind_spots, sensitivity = (partial(check, heads=heads) for check in (_blind_spots, _sensitivity))
+    checks = (_collapse, _shortcut, blind_spots, _confusion, sensitivity, _bound)
     return diagnosis.model_copy(update={"findings": [finding for check in checks for finding in check(diagnosis)]})
 
 
@@ -109,8 +111,9 @@ def _confusion(diagnosis: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def _sensitivity(diagnosis: Diagnosis) -> Iterator[Finding]:
-    strong = [op for op, profile in diagnosis.invariance.items() if profile.movement > _SENSITIVE_ABOVE]
+def _sensitivity(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Finding]:
+    wanted = {op for head in heads for op in ops_named(head)}
+    strong = [op for op, each in diagnosis.invariance.items() if each.movement > _SENSITIVE_ABOVE and op not in wanted]
     if strong:
         yield Finding(
             topic="sensitive",

@@ -43,6 +43,8 @@ class EncoderSpec(BaseModel):
     value_range: PixelRange | None = None
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    # Training leaves the BatchNorm statistics alone. Pretrained weights lose several points to new ones.
+    fixed_statistics: bool = False
     # Of the random weights that training started from, or would have.
     seed: int = 0
 
@@ -161,4 +163,5 @@ def pretrained_spec(name: str, channels: int = 3) -> EncoderSpec:
         crop_fraction=min(1.0, source.crop_fraction),
         mean=per_channel(source.mean),
         std=per_channel(source.std),
+        fixed_statistics=True,
     )

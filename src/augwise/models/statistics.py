@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
 from augwise.data.imageset import ImageSet
@@ -28,7 +28,7 @@ def channel_statistics(images: ImageSet, size: int) -> dict[str, tuple[float, ..
 
 def untrained_encoder(spec: EncoderSpec, images: ImageSet) -> Encoder:
     """Random weights, with whatever the backbone takes from the data before training."""
-    encoder = Encoder(spec)
+    encoder = Encoder(spec.model_copy(update={"fixed_statistics": False}))
     if isinstance(encoder.backbone, Tiny):
         encoder.backbone.stem.fit(encoder.normalise(_clean_sample(images, spec.size)))
     return encoder
@@ -45,12 +45,22 @@ def measure_batch_norm(encoder: Encoder, images: ImageSet, device: torch.device 
 @torch.no_grad()
 def measure_statistics(encoder: Encoder, images: ImageSet, device: torch.device = CPU) -> None:
     """All that an encoder takes from the images once its weights are final. It is left in evaluation mode."""
-    measure_batch_norm(encoder.eval(), images, device)
+    if not encoder.eval().spec.fixed_statistics:
+        measure_batch_norm(encoder, images, device)
     if layers := reset_decorrelation(encoder):
         batches = _clean_batches(images, encoder.spec.size, _MOST_DECORRELATED, encoder.spec.crop_fraction)
         features = torch.cat([encoder(batch.to(device)) for batch in batches])
         for layer, part in zip(layers, features.chunk(len(layers), dim=1), strict=True):
             layer.fit(part)
+
+
+def hold_fixed_statistics(network: nn.Module) -> None:
+    """In a network that trains: the encoders whose statistics are fixed normalise by them, as in evaluation."""
+    for encoder in network.modules():
+        if isinstance(encoder, Encoder) and encoder.spec.fixed_statistics:
+            for layer in encoder.modules():
+                if getattr(layer, "track_running_stats", False):
+                    layer.training = False
 
 
 def reset_decorrelation(encoder: Encoder) -> list[Decorrelation]:

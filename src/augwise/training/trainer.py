@@ -13,6 +13,7 @@ from augwise.data.imageset import ImageSet
 from augwise.errors import TrainingError
 from augwise.methods.base import Batch
 from augwise.models.encoder import Encoder
+from augwise.models.statistics import hold_fixed_statistics
 from augwise.training.feed import Feed
 from augwise.training.machine import Machine, keep_freed_memory
 from augwise.training.optimizers import build_optimizers, rate_factor
@@ -33,6 +34,7 @@ class Trainer:
         self.indices = images.training_indices
         self.steps_per_epoch = len(self.indices) // recipe.batch_size
         self.method = recipe.build_method(encoder).train()
+        hold_fixed_statistics(self.method)
         self.method.micro_batch = machine.micro_batch
         machine.place(self.method)
         self.optimizers = build_optimizers(recipe.optimizer, self.method, recipe.lr, recipe.weight_decay)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from augwise.data import shapes
@@ -28,8 +29,8 @@ def demo(
     options = read_options(None, {"backbone": "tiny", "minutes": minutes})
     run.check_usable(False, overwrite)
     progress.say("First, the advisor looks for augmentations that suit the shapes.")
-    advice, _ = advice_for(open_catalog(shapes.NAME), {}, progress, options.seed)
-    progress.say(" ".join(advice_sentences(advice)))
+    advice, _ = advice_for(replace(open_catalog(shapes.NAME), notices=[]), {}, progress, options.seed)
+    progress.say("\n".join(f"  {sentence}" for sentence in advice_sentences(advice)))
     progress.say("Then training follows that advice, and a diagnosis shows what the encoder kept.")
     if heads := advice.recommended.heads:
         options = options.model_copy(update={"method": advice.recommended.method, "heads": tuple(heads)})

@@ -1,0 +1,65 @@
+"""What an earlier release stored must open whole. Each archive here was packed by make.py."""
+
+import csv
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import augwise
+from augwise.storage.files import FORMAT_VERSIONS
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name, autouse=True)
+def _unpacked(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def holds(whole, part):
+    """Every value of `part` is in `whole`, which may have gained keys."""
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items() if key != "version")
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_there_is_an_archive_of_the_current_run_format():
+    assert f"v{FORMAT_VERSIONS['run']}.tar.xz" in [path.name for path in ARCHIVES]
+
+
+@pytest.mark.parametrize("model", ["finished", "exported"])
+def test_a_model_gives_the_embeddings_that_it_gave(model):
+    found, expected = (np.load(path) for path in (augwise.embed(model, "images", "now.npz").out, f"{model}.npz"))
+    assert found["paths"].tolist() == expected["paths"].tolist()
+    errors = np.linalg.norm(found["embeddings"] - expected["embeddings"], axis=1)
+    assert errors.max() < 0.01 * np.linalg.norm(expected["embeddings"].std(axis=0))
+
+
+def test_a_report_gains_a_result_and_loses_none():
+    files = [Path("finished", name) for name in ("results.json", "figures.json")]
+    before = [json.loads(file.read_text()) for file in files]
+    result = augwise.evaluate("finished", "images", protocol="rotation")
+    assert "not updated" not in " ".join(result.notices)
+    assert holds([json.loads(file.read_text()) for file in files], before)
+    page = Path(result.report).read_text()
+    assert "How the policy was chosen" in page and "Fine-tuning" in page and "without labels</h2>" in page
+
+
+def test_a_stopped_run_finishes_under_its_config_and_compares():
+    result = augwise.train("images", "stopped", config="config.toml", resume=True)
+    assert (result.steps, result.method, result.policy) == (6, "moco", "crop(scale=0.5)+jitter(strength=0.25)")
+    assert augwise.compare(["finished", "stopped"]).runs["finished"].method == "looc++"
+
+
+def test_a_classifier_still_fits_its_encoder():
+    result = augwise.predict("finished", "images", "now.csv", fit="predictions.classifier.safetensors")
+    rows = list(csv.DictReader(Path(result.out).read_text().splitlines()))
+    expected = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
+    assert [float(row["p_a"]) for row in rows] == pytest.approx([float(row["p_a"]) for row in expected], abs=0.01)

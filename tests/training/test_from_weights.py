@@ -1,0 +1,43 @@
+from pathlib import Path
+
+import timm
+import torch
+from support import QUICK, new_trainer, read
+
+import augwise
+from augwise.evaluation.scores import Accuracy
+from augwise.models.statistics import untrained_encoder
+from augwise.report.verdict import against_start
+
+
+def test_a_run_from_weights_is_measured_before_and_after(folder, trained, tmp_path):
+    result = augwise.train(folder, tmp_path, init=trained.out, **QUICK)
+    assert (result.before.knn, result.before.linear) == (trained.knn, trained.linear)
+    assert "starting weights" in Path(result.report).read_text()
+    scores = result.columns["label"].model_copy(update={"knn": 0.5, "linear": 0.6})
+    sentence, worse = against_start(scores, Accuracy(knn=0.9, linear=0.6))
+    assert (
+        worse
+        and "worse: from 90.0% to 50.0%" in sentence
+        and not against_start(scores, Accuracy(knn=0.4, linear=0.6))[1]
+    )
+
+
+def test_pretrained_weights_wait_for_the_new_head(folder):
+    trainer = new_trainer(read(folder)[0], init="timm:any", epochs=7)
+    weight, moved = next(trainer.method.encoder.parameters()), []
+    for step in range(3):
+        before = weight.clone()
+        trainer.step(step)
+        moved.append(not torch.equal(before, weight))
+    assert moved == [False, False, True] and trainer.recipe.lr == 0.01
+
+
+def test_pretrained_weights_keep_their_batch_norm_statistics(folder, tmp_path, monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, False, **options))
+    augwise.train(folder, tmp_path, init="timm:test_resnet.r160_in1k", method="moco", **QUICK)
+    start, end = (augwise.load(model) for model in ("timm:test_resnet.r160_in1k", tmp_path))
+    torch.testing.assert_close(dict(end.named_buffers()), dict(start.named_buffers()), atol=0, rtol=0)
+    assert not torch.equal(next(end.parameters()), next(start.parameters()))
+    assert not untrained_encoder(end.spec, read(folder)[0]).spec.fixed_statistics
