@@ -83,6 +83,10 @@ def without_batch_norm(trainer):
         for name, layer in parent.named_children():
             if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
                 setattr(parent, name, torch.nn.Identity())
+    # A key network equal to the query's would tie each pair of views with its mirror, for rounding to decide.
+    random = torch.Generator().manual_seed(0)
+    for weight in trainer.method.key_network.parameters() if hasattr(trainer.method, "key_network") else ():
+        weight.mul_(1 + 0.2 * torch.randn(weight.shape, generator=random))
     return trainer
 
 

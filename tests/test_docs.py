@@ -25,7 +25,8 @@ def test_commands_parse_and_links_lead_somewhere(page, monkeypatch):
         assert cli(*words).exit_code == 0, words
     assert calls == [words[0] for words in commands]
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / path if path else page).exists(), path
+        target = page.parent / path if path else page
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor

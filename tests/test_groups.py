@@ -35,6 +35,8 @@ def test_the_score_falls_to_chance_and_the_shortcut_is_named(clinic, tmp_path):
     run = augwise.train(data, tmp_path, labels=labels, group="patient", **QUICK)
     inflated = cli_json("evaluate", tmp_path, data, "--labels", labels)
     assert min(inflated["knn"], inflated["linear"]) > 0.95 and "--group 'patient'" in " ".join(inflated["notices"])
+    assert "trained with --group patient" in " ".join(inflated["notices"])
+    assert "would be lost" in refusal("embed", tmp_path, data, "--out", labels)
     grouped = cli_json("evaluate", tmp_path, data, "--labels", labels, "--group", "Patient")
     assert grouped["knn"] == run.knn < 0.65 and grouped["linear"] < 0.65 and list(grouped["columns"]) == ["label"]
     assert grouped["columns"]["label"]["effective_images"] < 2 * PATIENTS
@@ -112,3 +114,13 @@ def test_copies_of_an_image_count_as_one(groups):
     units = np.arange(groups * 7) // 7
     expected = (groups - 1) * (1.96 / scipy.stats.t.ppf(0.975, groups - 1)) ** 2
     assert effective_count(torch.from_numpy(units % 2), units) == pytest.approx(expected, rel=0.01)
+
+
+def test_unlabelled_images_follow_their_group_and_leave_the_users_splits_alone(clinic, tmp_path):
+    def row(i):
+        label, split = ("ab"[i // EACH % 2], "test" if i < 50 else "train") if i % EACH == 0 else ("", "")
+        return f"images/{i},{label},p{i // EACH},{split}\n"
+
+    (tmp_path / "t.csv").write_text("path,label,patient,split\n" + "".join(map(row, range(PATIENTS * EACH))))
+    images, notices = read(clinic / "scans.npy", labels=tmp_path / "t.csv", group="patient")
+    assert images.indices("test").tolist() == list(range(50)) and not notices

@@ -24,8 +24,7 @@ def test_few_labels_label_the_rest_and_a_wrong_one_is_found(trained, folder, tmp
     (labels := tmp_path / "labels.csv").write_text("path,label\n" + "".join(f"{p},{n}\n" for p, n in given.items()))
     result = cli_json("predict", trained.out, folder, "--fit", labels, "--out", tmp_path / "p.csv", "--suggest", 5)
     rows = rows_of(result["out"])
-    said = np.array([row["label"] for row in rows.values()])
-    assert (said == np.repeat(["blue", "green", "'=red"], 20)).mean() > 0.9
+    assert [row["label"] for row in rows.values()] == ["blue"] * 20 + ["green"] * 20 + ["'=red"] * 20
     for row in rows.values():
         shares = [float(row[f"p_{name}"]) for name in names.values()]
         assert sum(shares) == pytest.approx(1, abs=1e-4) and float(row["confidence"]) == max(shares)
@@ -73,3 +72,11 @@ def test_suggestions_are_unsure_and_not_copies_of_each_other():
     first = torch.tensor([0.5, 0.501, 0.502, 0.6, 0.99, 0.5])
     features = torch.eye(6)[[0, 0, 0, 1, 2, 3]]
     assert worth_labelling(torch.stack([first, 1 - first], dim=1), features, np.arange(5), None, 2) == [0, 3]
+
+
+def test_folders_that_are_no_classes_are_no_labels_and_no_file_is_replaced(trained, folder, tmp_path):
+    data = write_classes(tmp_path / "new", ("batch 1", "batch 2"), 3)
+    result = augwise.predict(trained.out, data, tmp_path / "a.csv", fit=folder, quiet=True)
+    assert len(result.label_next) == 6 and not any(row["given_label"] for row in rows_of(result.out).values())
+    (tmp_path / "b.html").write_text("notes")
+    assert "b.html exists" in refusal("predict", trained.out, folder, "--out", tmp_path / "b.csv")

@@ -6,6 +6,8 @@ import pytest
 from support import cli_json, read, refusal, save_image
 
 import augwise
+from augwise import InputError
+from augwise.data.sources import open_catalog
 
 ROWS = [
     ["path", "label", "site", "split"],
@@ -103,3 +105,57 @@ def test_a_row_without_an_image_is_named_or_refused(data):
 def test_what_is_ambiguous_is_refused(data, content, message):
     save_image(data / "y/2.png")
     assert message in refusal("inspect", data, "--labels", labels(data, content))
+
+
+@pytest.fixture
+def numbered(tmp_path):
+    for name in (*range(1, 7), "image"):
+        save_image(tmp_path / "w" / f"{name}.png")
+
+    def labels(content, **options):
+        (tmp_path / "t.csv").write_text(content)
+        catalog = open_catalog(tmp_path / "w", tmp_path / "t.csv", **options)
+        found = zip(catalog.ids, next(iter(catalog.columns.values())), strict=True)
+        return {path: label for path, label in found if label}, " ".join(catalog.notices)
+
+    return labels
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "image,label\n1.png,a\n2.png,b\n",
+        "id,image,label\n1,2,b\n2,1,a\n",
+        "path,label\nw/1.png,a\nw/2.png,b\nother/3.png,b\n",
+        "path,label,confidence,given_label\n1.png,b,0.6,a\n2.png,b,0.9,b\n3.png,a,0.9,\n",
+    ],
+)
+def test_no_label_lands_on_the_wrong_image(numbered, content):
+    assert numbered(content)[0] == {"1.png": "a", "2.png": "b"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("path,label,patient\n1.png,a, grade 2,P1\n2.png,b,P2\n", "line 2 has more cells"),
+        ('path,label\n1.png,"a\n2.png,b\n3.png,a\n', "a quote before line 4"),
+        ("path,label\nx/1.png,a\ny/2.png,b\n", "several folders"),
+        ("first,second,label\n1,2,a\n2,1,b\n", "Columns 1 and 2"),
+    ],
+)
+def test_rows_that_would_be_misread_are_refused(numbered, content, message):
+    with pytest.raises(InputError, match=message):
+        numbered(content)
+
+
+def test_what_may_not_be_meant_gets_a_notice(numbered):
+    content = "path,diagnosis,sex,site,patient\n1.jpg,,f,x,7\n2.png,,m,y,07\n3.png,,m,y,\n"
+    notices = numbered(content, group="patient")[1]
+    for part in ("1.jpg as 1.png", "07, 7", "empty: diagnosis", "The target is 'sex'", "1 of the labelled images"):
+        assert part in notices
+
+
+def test_a_table_of_groups_leaves_the_folders_labels(folder, tmp_path):
+    (tmp_path / "t.csv").write_text("path,patient\nreds/0.png,p\nblues/0.png,q\n")
+    catalog = open_catalog(folder, tmp_path / "t.csv", group="patient")
+    assert catalog.columns == open_catalog(folder).columns and set(catalog.groups) == {"p", "q", None}

@@ -40,6 +40,8 @@ def make_compressible(path):
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
     tensors = {name: t.flatten()[torch.arange(t.numel()) % PERIOD].view(t.shape) for name, t in load_file(path).items()}
+    # A decorrelation must stay invertible.
+    tensors |= {name: t / 100 + torch.eye(len(t)) for name, t in tensors.items() if name.endswith(".matrix")}
     save_file(tensors, path, metadata)
 
 

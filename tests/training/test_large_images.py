@@ -44,14 +44,15 @@ def test_the_option_reaches_the_method_and_may_change_on_resuming(folder, tmp_pa
     assert "4 images at a time" in " ".join(result.notices) and 0 < result.data_wait < 1
 
 
-def test_native_crops_are_the_files_own_pixels(tmp_path):
+def test_native_crops_are_the_files_own_pixels(tmp_path, trained):
     images = noise_images(12, 40, 56)
     for image, views in zip(images, augwise.Policy.parse("crop(side=8)").views(images, 3, 8), strict=True):
         windows = np.lib.stride_tricks.sliding_window_view(image, (8, 8), axis=(0, 1)).reshape(-1, 192)
         assert all((windows == (view * 255).round().flatten().numpy()).all(axis=1).any() for view in views)
-    result = augwise.train(images, tmp_path, native_crops=16, **QUICK | {"size": None})
+    result = augwise.train(images, tmp_path, native_crops=16, init=trained.out, **QUICK | {"size": None})
     assert result.policy.startswith("crop(side=16)+flip") and result.size == 40
     assert augwise.load(tmp_path).spec.stored_side > 10_000
+    assert augwise.diagnose(tmp_path, images, quiet=True).sample.pixel_size == 16
 
 
 def test_the_feed_makes_each_later_batch_once_in_the_background():
@@ -63,3 +64,12 @@ def test_the_feed_makes_each_later_batch_once_in_the_background():
     )
     assert [feed.take(step) for step in (1, 2, 3)] == [1, 2, 3]
     assert made == [(1, True), (2, False), (3, False)]
+
+
+def test_running_out_of_memory_after_training_names_a_remedy(folder, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("augwise.workflows.conclusion.measure_statistics", exhausted)
+    with pytest.raises(augwise.AugwiseError, match=r"16 px do not fit.*--device cpu"):
+        augwise.train(folder, tmp_path, **QUICK)

@@ -57,3 +57,13 @@ def test_an_op_that_changes_the_shape_is_named():
     augwise.register_op("dim", lambda views, random: views[:, :1], p=1)
     with pytest.raises(InputError, match="'dim' must return"):
         Policy.parse("dim").views(noise_images(1))
+
+
+def test_an_op_gets_whole_numbers_and_its_failure_costs_no_diagnosis():
+    augwise.register_op("roll", lambda views, random, by: views.roll(by, 3)[:, [0, 1, 2]], p=1, by=1)
+    images = noise_images(8)
+    assert torch.equal(Policy.parse("roll(by=2)").views(images), Policy.parse("none").views(images).roll(2, 4))
+    found = augwise.diagnose(lambda views: views.flatten(1), images[..., :2], quiet=True)
+    assert "roll" not in found.invariance and "'roll' failed" in " ".join(found.notices)
+    augwise.register_op("roll", lambda views, random: views[:, [0, 1, 2]], channels=3)
+    assert "'roll'" not in " ".join(augwise.diagnose(lambda v: v.flatten(1), images[..., :2], quiet=True).notices)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from augwise.data.imageset import ImageSet
-from augwise.data.splits import probe_split
+from augwise.data.splits import FEW_LABELS, probe_split
 from augwise.errors import listing
 
 
@@ -29,6 +29,8 @@ def concerns(images: ImageSet) -> Iterator[str]:
         return
     counts = np.bincount(labels.codes[split.fit], minlength=len(labels.classes))
     tested = np.bincount(labels.codes[split.test], minlength=len(labels.classes)) > 0
+    if split.held_out and len(split.fit) + len(split.test) < FEW_LABELS:  # cross-validation uses every label
+        counts, tested = counts + np.bincount(labels.codes[split.test], minlength=len(counts)), np.ones_like(tested)
     for chosen, sentence in (
         (counts == 0, "Classes without a training image, which no probe can get right"),
         (counts == 1, "Classes with a single training image"),

@@ -78,7 +78,9 @@ def _pixels(image: Any, what: str) -> np.ndarray:
 
 
 def as_array(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    if hasattr(values, "detach"):  # a tensor, perhaps of a type that NumPy lacks
+        values = (values.float() if values.is_floating_point() else values).detach().cpu()
+    return np.asarray(values)
 
 
 def _class_name(label: Any, classes: Sequence[Any]) -> str | None:
@@ -87,5 +89,6 @@ def _class_name(label: Any, classes: Sequence[Any]) -> str | None:
     number = as_array(label)
     if number.size != 1 or number.dtype.kind not in "biuf" or not number.item() >= 0:
         return None
-    code = int(number.item())
+    if (code := int(number.item())) != number.item():
+        raise InputError(f"The data set has the label {number.item():g}. Give class numbers or names.")
     return str(classes[code]) if code < len(classes) else str(code)

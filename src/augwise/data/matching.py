@@ -32,7 +32,7 @@ def _key(path: str) -> str:
 class Matcher:
     def __init__(self, ids: Sequence[str], cells: Iterable[str]) -> None:
         """Only the images that one of `cells` could name are indexed."""
-        wanted = set(map(_key, cells))
+        self._ids, wanted = ids, set(map(_key, cells))
         self._whole: dict[str, int] = {}
         self._endings: dict[str, list[int]] = defaultdict(list)
         self._loose: dict[str, list[int]] = defaultdict(list)
@@ -57,3 +57,9 @@ class Matcher:
             return self._loose["/".join(loose)]
         longer = ("/".join(parts[first:]) for first in range(1, len(parts)))
         return next(([self._whole[ending]] for ending in longer if ending in self._whole), [])
+
+    def folder_above(self, cell: str) -> str | None:
+        """If the cell's path is longer than its image's: the folder at which the image's starts."""
+        parts, found = _parts(cell), self.find(cell)
+        extra = len(parts) - len(_parts(self._ids[found[0]])) if found else 0
+        return parts[extra - 1].casefold() if extra > 0 else None

@@ -5,9 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,13 +17,14 @@ import numpy as np
 from augwise.data import shapes
 from augwise.data.arrays import catalog_array_file, catalog_arrays
 from augwise.data.catalog import Catalog, Decoded, UnreadableError
+from augwise.data.columns import with_chosen_columns
 from augwise.data.datasets import as_array, catalog_datasets
 from augwise.data.folders import catalog_folder
 from augwise.data.imageset import evenly_spaced
-from augwise.data.labels import column_name, with_labels_from
+from augwise.data.labels import with_labels_from
 from augwise.data.named import NAMED, catalog_named
 from augwise.data.splits import with_final_splits
-from augwise.errors import InputError, listing, unknown
+from augwise.errors import InputError, listing
 
 
 class MapStyle(Protocol):
@@ -37,48 +37,19 @@ Data = str | os.PathLike[str] | np.ndarray | MapStyle
 LabelsOption = str | os.PathLike[str] | None
 ARRAY_NAME = "an array"
 _THUMBNAILS, _UNKNOWN_SIDE = 32, 32
-_GROUP_LIKE = re.compile("patient|subject|slide|scene|specimen|group")
 
 
 def open_catalog(
     data: Data, labels: LabelsOption = None, target: str | None = None, group: str | None = None, strict: bool = False
 ) -> Catalog:
     """Every command reads its DATA through this. The columns all hold labels, and `target` comes first."""
-    catalog, ignored = _catalog(data), str(labels).lower() == "none" and labels is not None
-    if labels is not None and not ignored:
-        catalog = with_labels_from(catalog, Path(labels).expanduser(), strict)
-    columns = {} if ignored else {name: column for name, column in catalog.columns.items() if any(column)}
-    groups = None if group is None else columns.pop(_column(group, "--group", columns, catalog))
-    notices = list(catalog.notices)
-    if target is not None:
-        if group is not None and column_name(group) == column_name(target):
-            raise InputError(f"'{target}' cannot be both the --target and the --group. Choose another column for one.")
-        target = _column(target, "--target", columns, catalog)
-        columns = {target: columns[target]} | columns
-    if labels is not None and not ignored:
-        if odd := [name for name, values in columns.items() if name != target and _holds_no_classes(name, values)]:
-            notices.append(f"Not probed, since few images share a value: {listing(odd)}.")
-        suspects = [name for name in columns if _GROUP_LIKE.search(name) and name != target]
-        if group is None and suspects:
-            notices.append(f"Give --group '{suspects[0]}' if images that share one are alike, or scores inflate.")
-        columns = {name: columns[name] for name in sorted(columns, key=suspects.__contains__) if name not in odd}
-    return with_final_splits(replace(catalog, columns=columns, groups=groups, notices=notices))
-
-
-def _column(given: str, option: str, columns: Collection[str], catalog: Catalog) -> str:
-    if not columns:
-        raise InputError(
-            f"{option} {given} needs labels, and {catalog.name} has none. Give them with --labels FILE.csv."
-        )
-    if column_name(given) not in columns:
-        raise unknown(f"column for {option}:", given, columns)
-    return column_name(given)
-
-
-def _holds_no_classes(name: str, values: list[str | None]) -> bool:
-    """Notes, dates and measurements, in which a probe could find nothing twice."""
-    given = list(filter(None, values))
-    return name not in ("label", "class") and len(set(given)) > max(10, len(given) / 2)
+    catalog = _catalog(data)
+    if labels is None or str(labels).lower() == "none":
+        catalog = with_chosen_columns(catalog if labels is None else replace(catalog, columns={}), target, group)
+    else:
+        table = with_labels_from(catalog, Path(labels).expanduser(), strict)
+        catalog = with_chosen_columns(table, target, group, own=catalog.columns)
+    return with_final_splits(catalog)
 
 
 def sample_catalog(catalog: Catalog, most: int) -> Catalog:

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from augwise.data.catalog import Catalog
-from augwise.data.imageset import ImageSet, Labels
+from augwise.data.imageset import NO_LABEL, ImageSet, Labels
 
 # More held-out images than this would narrow an interval little, and make kNN quadratic in the data.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 10_000
+# Below this many, scores are cross-validated.
+FEW_LABELS = 3000
 _SIDES = ("train", "val", "test")
 
 
@@ -55,9 +57,11 @@ def with_final_splits(catalog: Catalog) -> Catalog:
     """With whole groups in each split, and a test split if there are classes and nothing to score them on."""
     splits, notices, held = np.array(catalog.splits, dtype=object), list(catalog.notices), np.zeros(0, np.int64)
     units = None if catalog.groups is None else Labels.from_names(catalog.groups).units()
-    if units is not None:
-        notices += _reunite_groups(splits, units)
     target = next((Labels.from_names(names) for names in catalog.columns.values()), None)
+    labelled = splits != "unlabeled" if target is None else target.codes != NO_LABEL
+    splits[labelled & (splits == "unlabeled")] = "train"  # it has since been given a label
+    if units is not None:
+        notices += _reunite_groups(splits, units, labelled)
     scored = np.flatnonzero((splits == "val") | (splits == "test"))
     if target is not None and len(target.classes) > 1 and not len(target.among(scored)):
         held = hold_out(catalog.ids, target, units, np.flatnonzero(splits == "train"), "test")
@@ -65,21 +69,19 @@ def with_final_splits(catalog: Catalog) -> Catalog:
     return replace(catalog, splits=splits.tolist(), notices=notices, held_out=len(held) > 0)
 
 
-def _reunite_groups(splits: np.ndarray, units: np.ndarray) -> list[str]:
-    """Move each divided group, in place, to the side that has most of it."""
+def _reunite_groups(splits: np.ndarray, units: np.ndarray, labelled: np.ndarray) -> list[str]:
+    """Move each divided group, in place, to the side that has most of its labelled images."""
     sides = 1 * (splits == "val") + 2 * (splits == "test")
     counts = np.zeros((units.max() + 1, len(_SIDES)))
-    np.add.at(counts, (units, sides), np.where(splits == "unlabeled", 1e-9, 1))
-    divided = (counts > 0).sum(axis=1) > 1
-    if not divided.any():
-        return []
+    np.add.at(counts, (units, sides), np.where(labelled, 1, 1e-9))
+    divided = (counts >= 1).sum(axis=1) > 1
     start = f"{int(divided.sum()):,} of the groups have images in more than one split, which would inflate the scores"
-    if divided[units[sides > 0]].mean() > 0.5 and (counts[divided, 0] >= 1).any():
+    if (counts[divided, 0] >= 1).any() and divided[units[labelled & (sides > 0)]].mean() > 0.5:
         splits[sides > 0] = "train"
         return [f"{start}. So your splits are set aside, and whole groups are held out."]
     homes = counts.argmax(axis=1)[units]
     splits[homes != sides] = np.array(_SIDES, dtype=object)[homes[homes != sides]]
-    return [f"{start}. Each is moved to the split that has most of it."]
+    return [f"{start}. Each is moved to the split that has most of it."] * bool(divided.any())
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def examine(
         if measurable and len(indices) >= _FEWEST_TO_PROFILE:
             fields["invariance"] = invariance_profile(embedder, indices, z[:, 0], seed, advance)
             if lost := single_ops(images.channels).keys() - fields["invariance"].keys():
-                gaps.append(f"Under {listing(sorted(lost))} the embeddings are not finite, so the profile omits that.")
+                gaps.append(f"Under {listing(sorted(lost))} there are no finite embeddings, so the profile omits that.")
         elif measurable:
             gaps.append(f"The invariance profile needs {_FEWEST_TO_PROFILE} images or more.")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from augwise.diagnosis.results import Invariance
+from augwise.errors import InputError
 from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.linear import principal_axes
 from augwise.progress import Advance
@@ -30,7 +31,11 @@ def invariance_profile(
     unchanged = embedder.plan(indices, Policy.parse("none"))
     for op, policy in single_ops(pixels.channels).items():
         plan = embedder.plan(indices, policy, seed=seed)
-        changed = normalize(embedder.planned(indices, plan, advance)[:, 0])
+        try:
+            changed = normalize(embedder.planned(indices, plan, advance)[:, 0])
+        except InputError as error:  # a user's op that the policy may not even use
+            embedder.progress.notice(str(error))
+            continue
         if changed.isfinite().all():
             parameters = [_parameter(op, each, pixels.shapes, pixels.channels) for each in (unchanged, plan)]
             profile[op] = Invariance(

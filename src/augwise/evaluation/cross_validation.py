@@ -11,13 +11,12 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from augwise.data.splits import folds
+from augwise.data.splits import FEW_LABELS, folds
 from augwise.evaluation import metrics
 from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.knn import knn_predict, nearest_centre
-from augwise.evaluation.linear import LinearProbe, LogisticProblem
+from augwise.evaluation.linear import LinearProbe, few_label_probe
 
-FEW_LABELS = 3000
 _FOLDS, _REPEATS = 5, 3
 # The inverse of scikit-learn's C. It is fixed, since few labels cannot both choose it and be scored.
 _REGULARISATION = 10.0
@@ -49,8 +48,9 @@ class CrossValidation(BaseModel):
     confusion: list[list[float]] = []  # [true class, predicted class]
 
 
-def untuned_probe(features: Tensor, codes: Tensor, classes: int) -> LinearProbe:
-    return LogisticProblem(features, codes, classes).solve(_REGULARISATION / len(codes))
+def untuned_probe(features: Tensor, codes: Tensor, classes: int, recorrelation: Tensor | None = None) -> LinearProbe:
+    recorrelation = recorrelation if len(codes) < FEW_LABELS else None
+    return few_label_probe(features, codes, _REGULARISATION / len(codes), classes, recorrelation)
 
 
 @dataclass
@@ -61,6 +61,7 @@ class Folded:
     codes: Tensor
     units: np.ndarray | None
     classes: Sequence[str]
+    recorrelation: Tensor | None = None
 
     @cached_property
     def fold_count(self) -> int:
@@ -84,7 +85,8 @@ class Folded:
         """[image, repeat, class]"""
         logits = torch.zeros(len(self.codes), len(self.assignments), len(self.classes))
         for repeat, held, bank, codes in self._rounds():
-            logits[held, repeat] = untuned_probe(bank, codes, len(self.classes)).logits(self.features[held])
+            probe = untuned_probe(bank, codes, len(self.classes), self.recorrelation)
+            logits[held, repeat] = probe.logits(self.features[held])
         return logits
 
     def predictions(self, protocol: str, k: int = 20) -> Tensor:

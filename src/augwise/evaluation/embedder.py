@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,14 +16,16 @@ from augwise.data.imageset import ImageSet
 from augwise.errors import AugwiseError
 from augwise.evaluation import chunks
 from augwise.models.encoder import Encoder
+from augwise.models.tiny import Decorrelation
 from augwise.progress import Advance, Progress
 from augwise.training.machine import Machine
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
-from augwise.views.policy import Policy
+from augwise.views.policy import Policy, native_side
 from augwise.views.render import render, render_clean
 
-_PIXELS_PER_BATCH = 256 * 32 * 32
+_PIXELS_PER_BATCH, _MOST_PIXELS_PER_BATCH = 256 * 32 * 32, 128 * 224 * 224
+WHOLE_IMAGE_REMEDY = "Give a lower --size, or --device cpu (a run continues with --resume)."
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,19 @@ class Embedder:
         encoder = copy.deepcopy(encoder).eval()
         machine.place(encoder)
         return cls(encoder, images, encoder.spec.size, encoder.spec.crop_fraction, machine, progress)
+
+    def at_scale_of(self, policy: Policy) -> Embedder:
+        """Under native crops the encoder knows the files' own scale, so a clean image is its central crop."""
+        if (side := native_side(policy)) is None:
+            return self
+        return replace(self, size=side, crop_fraction=min(1.0, side / float(np.median(self.images.shapes.min(axis=1)))))
+
+    @cached_property
+    def recorrelation(self) -> Tensor | None:
+        """[feature, feature]: it undoes the fixed last layer of `tiny`."""
+        layers = self.network.modules() if isinstance(self.network, Encoder) else ()
+        inverses = [layer.matrix.cpu().inverse() for layer in layers if isinstance(layer, Decorrelation)]
+        return torch.block_diag(*inverses) if inverses else None
 
     @cached_property
     def features(self) -> Tensor:
@@ -86,10 +101,11 @@ class Embedder:
     def _embed(self, count: int, per_image: int, views: Callable[[slice], Tensor], advance: Advance) -> Tensor:
         """float32 on the CPU."""
         at_once = max(8, _PIXELS_PER_BATCH // self.size**2) * (1 if self.machine.device.type == "cpu" else 8)
-        step, features = max(1, at_once // per_image), torch.empty(0)
+        step, features = max(1, min(at_once, _MOST_PIXELS_PER_BATCH // self.size**2) // per_image), torch.empty(0)
         for first in range(0, count, step):
-            batch = views(slice(first, first + step))
-            output = self.network(batch.flatten(0, 1)).unflatten(0, batch.shape[:2])
+            with self.machine.explaining_memory(f"Images of {self.size} px", WHOLE_IMAGE_REMEDY):
+                batch = views(slice(first, first + step))
+                output = self.network(batch.flatten(0, 1)).unflatten(0, batch.shape[:2])
             if not first:
                 features = chunks.empty(count, *output.shape[1:])
             features[first : first + step] = output

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from augwise.evaluation.intervals import Estimate, mean_interval
-from augwise.evaluation.linear import LogisticProblem
+from augwise.evaluation.linear import few_label_probe
 from augwise.evaluation.scores import Task
 from augwise.views.draw import shuffled
 
@@ -44,5 +44,7 @@ def support(task: Task, shots: int, trial: int) -> np.ndarray:
 
 def _accuracies(task: Task, shots: int) -> Tensor:
     draws, queries = (support(task, shots, trial) for trial in range(TRIALS)), task.features[task.split.test]
-    probes = (LogisticProblem(task.features[chosen], task.codes[chosen]).solve(_PENALTY) for chosen in draws)
+    probes = (
+        few_label_probe(task.features[rows], task.codes[rows], _PENALTY, None, task.recorrelation) for rows in draws
+    )
     return torch.tensor([task.share_right(probe.predict(queries)) for probe in probes], dtype=torch.float64)

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from augwise.data.imageset import Labels, evenly_spaced
-from augwise.data.splits import ProbeSplit
+from augwise.data.splits import FEW_LABELS, ProbeSplit
 from augwise.evaluation.chunks import ROWS, rows_of
-from augwise.evaluation.cross_validation import FEW_LABELS, CrossValidation, Folded
+from augwise.evaluation.cross_validation import CrossValidation, Folded
 from augwise.evaluation.intervals import effective_count
 from augwise.evaluation.knn import knn_predict, nearest_centre
 from augwise.evaluation.linear import LinearProbe, LogisticProblem, choose_penalty
@@ -56,7 +56,15 @@ class ColumnScores(Accuracy):
 class Task:
     """One encoder's features and one label column. The linear probe is fitted once, whoever asks for it."""
 
-    def __init__(self, features: Tensor, labels: Labels, split: ProbeSplit, units: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        features: Tensor,
+        labels: Labels,
+        split: ProbeSplit,
+        units: np.ndarray | None = None,
+        recorrelation: Tensor | None = None,
+    ) -> None:
+        self.recorrelation = recorrelation
         self.features, self.codes, self.split, self.units = features, torch.from_numpy(labels.codes), split, units
         self.truth, self.names, self.classes = self.codes[split.test], labels.classes, len(labels.classes)
 
@@ -79,7 +87,7 @@ class Task:
         everything = np.unique(np.concatenate([split.fit, split.tune, split.test]))
         pool = everything if split.held_out else np.setdiff1d(everything, split.test)
         folded = len(everything) < FEW_LABELS and Folded(
-            self.features[pool], self.codes[pool], self.units_of(pool), self.names
+            self.features[pool], self.codes[pool], self.units_of(pool), self.names, self.recorrelation
         )
         return folded if folded and folded.fold_count > 1 else None
 

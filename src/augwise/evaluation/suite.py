@@ -130,7 +130,7 @@ def tasks_of(embedder: Embedder) -> dict[str, Task]:
     if next(iter(splits.values()), None) is None:
         return {}
     return {
-        name: Task(embedder.features, images.columns[name], split, images.units)
+        name: Task(embedder.features, images.columns[name], split, images.units, embedder.recorrelation)
         for name, split in splits.items()
         if split
     }

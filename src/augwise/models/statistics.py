@@ -18,6 +18,7 @@ from augwise.views.render import CPU, render_clean
 _MOST_IMAGES, _MOST_DECORRELATED, _IMAGES_PER_BATCH = 1024, 4096, 64
 # Pixel statistics need few images, and these are held at once.
 _MOST_PIXELS = 1024 * 32 * 32
+_PIXELS_PER_BATCH = _IMAGES_PER_BATCH * 224 * 224
 
 
 def channel_statistics(images: ImageSet, size: int) -> dict[str, tuple[float, ...]]:
@@ -71,13 +72,18 @@ def reset_decorrelation(encoder: Encoder) -> list[Decorrelation]:
     return layers
 
 
+def _at_once(size: int) -> int:
+    """A run on crops or in micro-batches may have no room for many whole images."""
+    return max(2, min(_IMAGES_PER_BATCH, _PIXELS_PER_BATCH // size**2))
+
+
 def _clean_sample(images: ImageSet, size: int) -> Tensor:
-    return torch.cat(list(_clean_batches(images, size, max(_IMAGES_PER_BATCH, _MOST_PIXELS // size**2))))
+    return torch.cat(list(_clean_batches(images, size, max(_at_once(size), _MOST_PIXELS // size**2))))
 
 
 def _clean_batches(images: ImageSet, size: int, most: int, fraction: float = 1.0) -> Iterator[Tensor]:
     """Training images, shuffled so that a batch mixes the classes."""
     indices = images.training_indices if len(images.training_indices) > 1 else np.arange(len(images))
     sample = shuffled(indices, "statistics")[:most]
-    for part in np.array_split(sample, max(1, len(sample) // _IMAGES_PER_BATCH)):
+    for part in np.array_split(sample, max(1, len(sample) // _at_once(size))):
         yield render_clean(images.batch(part), size, fraction)

@@ -45,7 +45,7 @@ def fit_classifier(encoder: Encoder, embedder: Embedder, progress: Progress) -> 
     classes, features = [target.classes[code] for code in present], embedder.features
     codes = torch.from_numpy(np.where(np.isin(target.codes, present), present.searchsorted(target.codes), NO_LABEL))
     rows = evenly_spaced(known, _MOST_CROSS_VALIDATED)
-    folded = Folded(features[rows], codes[rows], images.units_of(rows), classes)
+    folded = Folded(features[rows], codes[rows], images.units_of(rows), classes, embedder.recorrelation)
     if not (judged := classifiers.judged(folded)).all():
         lonely = listing(classes[code] for code in folded.codes[~judged].unique())
         progress.notice(f"These classes have one labelled image or group, so they cannot be validated: {lonely}.")
@@ -58,7 +58,8 @@ def fit_classifier(encoder: Encoder, embedder: Embedder, progress: Progress) -> 
         cross_validation=folded.summary(["linear"]),
         calibration=classifiers.bands(folded, temperature),
     )
-    classifier = Classifier(untuned_probe(rows_of(features, known), codes[known], len(classes)), card)
+    probe = untuned_probe(rows_of(features, known), codes[known], len(classes), embedder.recorrelation)
+    classifier = Classifier(probe, card)
     fitted = Fitted(classifier, rows, (folded.logits / temperature).softmax(dim=2).mean(dim=1))
     for row in likely_wrong(fitted.held_out, folded.codes):
         if judged[row]:

@@ -33,7 +33,7 @@ def advice_sentences(advice: Advice) -> list[str]:
         sentences.append(f"It won a short real training of the best {len(advice.verified)}.")
     elif ties := sum(bool(each.tied) for each in advice.ranking[1:]):
         sentences.append(
-            f"{ties} more of those shown {'are' if ties > 1 else 'is'} tied with the best; advise --verify settles that."
+            f"{ties} more of those shown {'are' if ties > 1 else 'is'} tied with the best: try advise --verify."
         )
     standard = next((each for each in advice.ranking[1:] if _is_standard(each)), None)
     if standard and standard.behind and not standard.tied:

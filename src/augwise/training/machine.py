@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from augwise import distributed
-from augwise.errors import InputError, unknown
+from augwise.errors import InputError, TrainingError, unknown
 from augwise.training.options import Options
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps")
@@ -76,6 +77,16 @@ class Machine:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory // 2
         return torch.mps.recommended_max_memory() // 3 if self.device.type == "mps" else _CPU_ACTIVATION_BYTES
+
+    @contextmanager
+    def explaining_memory(self, what: str, remedy: str) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            # Only CUDA raises a type of its own for this.
+            if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+                raise TrainingError(f"{what} do not fit in the memory of {self.device}. {remedy}") from None
+            raise
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":

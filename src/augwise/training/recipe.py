@@ -19,7 +19,7 @@ from augwise.progress import Progress
 from augwise.training.machine import Machine
 from augwise.training.options import METHOD_OPTIONS, Options, flag
 from augwise.views.ops import Crop
-from augwise.views.policy import Policy, including, without
+from augwise.views.policy import Policy, including, native_side, without
 
 # `tiny` learns most per second from small views, so its views grow: these shares of the size, for equal steps.
 _TINY_VIEW_SHARES = (0.5, 0.5, 0.75)
@@ -86,7 +86,7 @@ def choose_recipe(
     method, tiny, size = METHODS[options.method], encoder.spec.backbone == TINY, encoder.spec.size
     settings = method_settings(options, tiny)
     growing = tuple(max(min(size, 16), round(size * share)) for share in _TINY_VIEW_SHARES)
-    native = tuple(op.side for op in policy.ops if isinstance(op, Crop) and op.side)
+    native = (side,) if (side := native_side(policy)) else None
     view_sizes = options.view_sizes or native or (growing if tiny else (size,))
     for view_size in set(view_sizes) - {size}:
         encoder.check_size(view_size, "--view-sizes")

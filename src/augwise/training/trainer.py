@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from augwise import distributed
 from augwise.data.imageset import ImageSet
-from augwise.errors import TrainingError
 from augwise.methods.base import Batch
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import hold_fixed_statistics
@@ -20,7 +18,7 @@ from augwise.training.optimizers import build_optimizers, rate_factor
 from augwise.training.recipe import Recipe
 from augwise.views.batched.transfer import send
 from augwise.views.draw import Draw, hashed_uniform, shuffled
-from augwise.views.policy import Policy, crops_natively
+from augwise.views.policy import Policy, native_side
 from augwise.views.render import render
 
 
@@ -52,7 +50,7 @@ class Trainer:
         own = distributed.share(len(indices))
         pixels = self.images.batch(indices[own])
         plan = self.method.plan(self.policy, Draw(recipe.seed, step, pixels.shapes, own.start))
-        if not crops_natively(self.policy):
+        if not native_side(self.policy):
             plan = plan.shrunk(self.method.encoder.spec.size, recipe.view_size(step))
         return Batch(render(pixels, plan, recipe.view_size(step), device), plan, send(indices, device))
 
@@ -79,18 +77,13 @@ class Trainer:
         return loss
 
     def step(self, step: int) -> Tensor:
-        try:
+        at_once = self.machine.micro_batch or self.recipe.batch_size // distributed.size()
+        remedy = (
+            f"Add --resume --micro-batch {max(2, at_once // 2)}, which keeps the batch of {self.recipe.batch_size}, "
+            "or start again with a lower --batch-size or --size."
+        )
+        with self.machine.explaining_memory(f"{at_once} images at a time", remedy):
             return self.learn(self.feed.take(step), step)
-        except (MemoryError, RuntimeError) as error:
-            # Only CUDA raises a type of its own for this.
-            if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
-                at_once = self.machine.micro_batch or self.recipe.batch_size // distributed.size()
-                raise TrainingError(
-                    f"{at_once} images at a time do not fit in the memory of {self.machine.device}. Add --resume "
-                    f"--micro-batch {max(2, at_once // 2)}, which keeps the batch of {self.recipe.batch_size}, "
-                    "or start again with a lower --batch-size or --size."
-                ) from None
-            raise
 
 
 @lru_cache(maxsize=1)

@@ -29,25 +29,40 @@ class CustomOp(Op):
 
 
 def register_op(
-    name: str, function: Callable[..., Tensor], *, after: str = "noise", p: float = 0.5, **parameters: float
+    name: str,
+    function: Callable[..., Tensor],
+    *,
+    after: str = "noise",
+    p: float = 0.5,
+    channels: int | None = None,
+    **parameters: float,
 ) -> None:
     """Make `name` an op that policies, LooC's heads, the advisor and the diagnosis know, until Python exits.
 
     It is called as `function(views, random, **parameters)`, with floats 0..1 [N,C,S,S] and uniform numbers [N,8], and
     returns changed views of the same shape. It must take all its randomness from `random`: that is how a resumed run
     repeats it and LooC shares it. It applies with probability `p`, straight after the op named `after`.
+    With `channels`, it is left out for images that have another number. A parameter keeps the type of its default.
     """
     _check(name, after, p, parameters)
-    fields: dict = {key: (float, float(value)) for key, value in parameters.items()} | {"p": (Fraction, p)}
+    fields: dict = {key: (type(value), value) for key, value in parameters.items()} | {"p": (Fraction, p)}
     op = create_model(name, __base__=CustomOp, **fields)
     op.name, op.parameters = name, tuple(parameters)
+    op.channels = Op.channels if channels is None else range(channels, channels + 1)
     op.row = np.dtype(
         [("on", np.bool_), ("random", np.float32, (_NUMBERS,)), ("parameters", float, (len(parameters),))]
     )
 
     def apply(views: Tensor, rows: np.ndarray) -> Tensor:
-        given = dict(zip(parameters, rows["parameters"][0].tolist(), strict=True))
-        changed = function(views, send(rows["random"], views.device), **given)
+        values = zip(parameters.items(), rows["parameters"][0].tolist(), strict=True)
+        given = {key: type(default)(value) for (key, default), value in values}
+        try:
+            changed = function(views, send(rows["random"], views.device), **given)
+        except Exception as error:
+            raise InputError(
+                f"The op '{name}' failed on views of shape {list(views.shape)}: {error}. Mend it, or register it "
+                "with the channels that it takes."
+            ) from error
         if not isinstance(changed, Tensor) or changed.shape != views.shape:
             raise InputError(f"The op '{name}' must return a tensor of the shape it was given, {list(views.shape)}.")
         return changed.to(views.dtype).clamp(0, 1)

@@ -83,14 +83,15 @@ class Policy:
 
 def stored_side(policy: Policy, size: int) -> int:
     """The short side at which the policy's smallest crop still has about size x size pixels."""
-    if crops_natively(policy):
+    if native_side(policy):
         return _NEVER_SHRUNK
     scale = min((op.scale for op in policy.ops if isinstance(op, Crop)), default=1.0)
     return math.ceil(size / math.sqrt(scale))
 
 
-def crops_natively(policy: Policy) -> bool:
-    return any(isinstance(op, Crop) and op.side for op in policy.ops)
+def native_side(policy: Policy) -> int | None:
+    """Of its crops, if they are cut without resizing."""
+    return next((op.side for op in policy.ops if isinstance(op, Crop)), None)
 
 
 def stylised_source(policy: Policy) -> str | None:

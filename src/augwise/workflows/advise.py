@@ -23,7 +23,7 @@ from augwise.storage.files import output_path
 from augwise.storage.run import is_run
 from augwise.training.machine import keep_freed_memory
 from augwise.training.options import Options, flag
-from augwise.views.policy import Policy, crops_natively, for_channels, stored_side, stylised_source
+from augwise.views.policy import Policy, for_channels, native_side, stored_side, stylised_source
 from augwise.views.render import render_clean
 from augwise.workflows.result import Result
 
@@ -123,7 +123,7 @@ def advice_for(
     verify: int = 0,
     training_size: int = _TRAINING_SIZE,
 ) -> tuple[Advice, ImageSet]:
-    if any(map(crops_natively, given.values())):
+    if any(map(native_side, given.values())):
         raise InputError("The advisor judges shrunk images, so it cannot judge crop(side=...). Give a scale instead.")
     stand_in, images, available = stand_in_for(catalog, list(given.values()), progress, seed, size, training_size)
     given = {name: for_channels(policy, images.channels, progress) for name, policy in given.items()}

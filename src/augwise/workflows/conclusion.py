@@ -7,7 +7,7 @@ from torch import Tensor
 from augwise import distributed
 from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
-from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.embedder import WHOLE_IMAGE_REMEDY, Embedder
 from augwise.evaluation.sampling import choose_sample, default_sample
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
 from augwise.models.encoder import save_encoder
@@ -32,7 +32,8 @@ def conclude(
     images, encoder = trainer.images, trainer.method.encoder
 
     def finish() -> dict[str, Tensor]:
-        measure_statistics(encoder, images, trainer.machine.device)
+        with trainer.machine.explaining_memory(f"Images of {encoder.spec.size} px", WHOLE_IMAGE_REMEDY):
+            measure_statistics(encoder, images, trainer.machine.device)
         save_encoder(encoder, run.encoder)
         return {name: tensor.cpu() for name, tensor in encoder.state_dict().items()}
 
@@ -50,21 +51,22 @@ def _report(
     if record.advice and record.advice.labelled and any(scores.cross_validated for scores in columns.values()):
         progress.notice(
             "The policy was chosen with most of the labels that are cross-validated here, so the scores may read a "
-            "little high. A test split of your own, or a --policy, avoids that."
+            "little high. A test split of your own avoids that."
         )
     if record.before and columns:
         sentence, worse = against_start(next(iter(columns.values())), record.before)
         if worse:
             progress.notice(sentence)
+    examiner = embedder.at_scale_of(trainer.policy)
     sample = choose_sample(
-        trainer.indices, images.target, int(_QUICK_SHARE * default_sample(embedder.size)), recipe.seed, images.units
+        trainer.indices, images.target, int(_QUICK_SHARE * default_sample(examiner.size)), recipe.seed, images.units
     )
-    diagnosis = examine(embedder, sample, len(trainer.indices), trainer.policy, _QUICK_VIEWS, recipe.seed)
+    diagnosis = examine(examiner, sample, len(trainer.indices), trainer.policy, _QUICK_VIEWS, recipe.seed)
     diagnosis = with_findings(diagnosis, recipe.method_settings.get("heads", ()))
 
     figures = embedding_figures(images, embedder.features)
-    figures.views = view_rows(images, trainer.policy, embedder.size, recipe.seed)
-    figures.diagnoses[""] = diagnosis_figures(diagnosis, embedder, sample, recipe.seed)
+    figures.views = view_rows(images, trainer.policy, examiner.size, recipe.seed)
+    figures.diagnoses[""] = diagnosis_figures(diagnosis, examiner, sample, recipe.seed)
     last = run.read_metrics()[-1]
     results = RunResults(
         method=recipe.method,

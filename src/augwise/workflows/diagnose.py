@@ -21,12 +21,11 @@ from augwise.report.diagnosis import diagnosis_figures
 from augwise.report.figures import Figures
 from augwise.report.page import Page
 from augwise.storage.files import output_path
-from augwise.storage.run import RunFolder, is_run
 from augwise.training.machine import keep_freed_memory
 from augwise.views.policy import Policy, for_channels, including, stylised_source, without
 from augwise.workflows.probing import Heads, Model
 from augwise.workflows.result import Result
-from augwise.workflows.run_record import RunRecord
+from augwise.workflows.run_record import RunRecord, record_of, warn_of_omissions
 from augwise.workflows.run_report import RunReport, record_results
 from augwise.workflows.subjects import Function, Subject
 
@@ -63,11 +62,12 @@ def diagnose(
     `model` may also be any callable from floats 0..1 [N,C,size,size] to features [N,...]. `policy` defaults to the
     one that a run was trained with, or else the standard one. A run folder's own report gains the diagnosis.
     """
-    given, record, progress = None if policy is None else Policy.parse(policy), _record_of(model), Progress(quiet)
+    given, record, progress = None if policy is None else Policy.parse(policy), record_of(model), Progress(quiet)
     require_within("views", views, 2, 64)
     require_within("sample", 2 if sample is None else sample, 2, _LARGEST_SAMPLE)
     page_path = None if report is None else output_path(report, "--report", ".html")
     catalog = open_catalog(data, labels, target, group, strict)
+    warn_of_omissions(model, catalog, labels, progress)
     subject, policy = Subject.of(model, catalog, heads, size, device), given or _own_policy(record, catalog, progress)
     if strict:
         check_every_file(catalog, progress)
@@ -77,6 +77,8 @@ def diagnose(
         raise InputError(f"{catalog.name} has fewer than two images, and a diagnosis compares images. Add more.")
     keep_freed_memory()
     embedder, indices = subject.embedder(images, progress), np.arange(len(images))
+    if given is None:
+        embedder = embedder.at_scale_of(policy)
     diagnosis = examine(embedder, indices, available, for_channels(policy, images.channels, progress), views, seed)
     diagnosis = with_findings(diagnosis, record.recipe.method_settings.get("heads", ()) if record else ())
     diagnosis.gaps.extend(_unsampled_classes(catalog, part))
@@ -101,12 +103,6 @@ def diagnose(
     return DiagnoseResult(
         model=subject.name, data=images.name, report=written, notices=progress.notices, **dict(diagnosis)
     )
-
-
-def _record_of(model: object) -> RunRecord | None:
-    if isinstance(model, str | os.PathLike) and is_run((run := RunFolder(model)).path):
-        return RunRecord.read(run)
-    return None
 
 
 def _own_policy(record: RunRecord | None, catalog: Catalog, progress: Progress) -> Policy:

@@ -3,6 +3,8 @@ from __future__ import annotations
 import csv
 import io
 import os
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -43,14 +45,22 @@ def embed(
     """Write one embedding per image of `data` to a .npz or .csv file."""
     path, machine, progress = (output_path(out, "--out", ".npz", ".csv"), Machine.choose(device), Progress(quiet))
     catalog = open_catalog(data, labels, target, group, strict)
-    if isinstance(data, str | os.PathLike) and path.resolve() == Path(data).expanduser().resolve():
-        raise InputError(f"--out {out} is the data itself, which would be lost. Choose another file.")
+    if path.exists() and not _holds_embeddings(path):
+        raise InputError(f"--out {out} holds something other than embeddings, which would be lost. Choose another.")
     encoder = as_encoder(model, heads, size)
     images = images_for(encoder.spec, catalog, strict, progress)
     features = Embedder.of(encoder, images, machine, progress).features.numpy()
     with atomic_writer(path) as file:
         (_write_npz if path.suffix.lower() == ".npz" else _write_csv)(file, images, features)
     return EmbedResult(out=str(path), images=len(images), dim=encoder.dim, notices=progress.notices)
+
+
+def _holds_embeddings(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
+        if (start := file.read(7)) in (b"", b"path,e0"):
+            return True
+        return start.startswith(b"PK") and {"embeddings.npy", "paths.npy"} <= set(zipfile.ZipFile(file).namelist())
+    return False
 
 
 def _label_names(images: ImageSet) -> list[str]:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from augwise.storage.run import is_run
 from augwise.training.machine import Machine
 from augwise.workflows.probing import Heads, Model, as_encoder, images_for, model_name
 from augwise.workflows.result import Result
+from augwise.workflows.run_record import warn_of_omissions
 
 _MOST_PICTURES = 48
 
@@ -66,7 +68,8 @@ def predict(
         fit, labels = None, source
     elif saved or (source and isinstance(data, str | os.PathLike) and source.resolve() == Path(data).resolve()):
         fit = None
-    _protect(path, page, labels, overwrite)
+    classifier_path = saved or path.with_suffix(".classifier.safetensors")
+    _protect([path, page, *[classifier_path] * (not saved)], labels, overwrite)
     labelled = open_catalog(data if fit is None else fit, labels, target, group, strict)
     if not saved and not labelled.columns:
         raise InputError(f"{labelled.name} has no labels to learn from. Give --fit class folders or a CSV of labels.")
@@ -74,10 +77,13 @@ def predict(
     if saved:
         fitted = Fitted(Classifier.load(saved, encoder))
     else:
+        warn_of_omissions(model, labelled, labels, progress)
         teacher = Embedder.of(encoder, images_for(encoder.spec, labelled, strict, progress), machine, progress)
         fitted = fit_classifier(encoder, teacher, progress)
     card = fitted.classifier.card
     if saved or fit is not None:
+        if set(card.classes).isdisjoint(next(iter(catalog.columns.values()), ())):  # its folders are no classes
+            catalog = replace(catalog, columns={})
         spec = encoder.spec.model_copy(update={"value_range": card.value_range or encoder.spec.value_range})
         embedder = Embedder.of(encoder, images_for(spec, catalog, strict, progress), machine, progress)
     else:
@@ -97,24 +103,25 @@ def predict(
         likely_wrong=list(fitted.doubted.values()),
     )
     if not saved:
-        fitted.classifier.save(saved := path.with_suffix(".classifier.safetensors"))
+        fitted.classifier.save(classifier_path)
     write_sheet(path, images, probabilities, card.classes, picks, set(fitted.doubted) if fit is None else set())
     pictures = [
         tiles(owner, np.array(indices[:_MOST_PICTURES])) if indices else []
         for owner, indices in ((images, picks), (teacher.images if fitted.doubted else images, list(fitted.doubted)))
     ]
     write_prediction(prediction, model_name(model), images.name, pictures, progress.notices, page)
-    files = {"out": str(path), "report": str(page), "classifier": str(saved)}
+    files = {"out": str(path), "report": str(page), "classifier": str(classifier_path)}
     return PredictResult(**dict(prediction) | files, notices=progress.notices)
 
 
-def _protect(path: Path, page: Path, labels: LabelsOption, overwrite: bool) -> None:
-    if labels is not None and path.resolve() == Path(labels).expanduser().resolve():
-        raise InputError(f"--out {path} holds your labels, which would be lost. Choose another file.")
-    if page.name == "report.html" and is_run(page.parent):
-        raise InputError(f"{page} is a run's own report, which would be lost. Choose another --report.")
-    if path.exists() and not overwrite:  # people write their corrections into it
-        raise InputError(f"{path} exists. Replace it with --overwrite, or choose another --out.")
+def _protect(outputs: list[Path], labels: LabelsOption, overwrite: bool) -> None:
+    for path in outputs:
+        if labels is not None and path.resolve() == Path(labels).expanduser().resolve():
+            raise InputError(f"--out {path} holds your labels, which would be lost. Choose another file.")
+        if path.name == "report.html" and is_run(path.parent):
+            raise InputError(f"{path} is a run's own report, which would be lost. Choose another --report.")
+        if path.exists() and not overwrite:  # people write their corrections into the table
+            raise InputError(f"{path} exists. Replace it with --overwrite, or choose another --out.")
 
 
 def _open_to_labelling(images: ImageSet) -> np.ndarray:

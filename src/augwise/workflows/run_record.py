@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from pydantic import BaseModel
 
 from augwise._version import __version__
 from augwise.advice.results import Advice
+from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.errors import InputError
 from augwise.evaluation.scores import Accuracy
 from augwise.models.encoder import EncoderSpec
+from augwise.progress import Progress
 from augwise.storage.files import read_model, write_json
-from augwise.storage.run import RunFolder
+from augwise.storage.run import RunFolder, is_run
 from augwise.training.options import INCIDENTAL_OPTIONS, Options, flag
 from augwise.training.recipe import Recipe
 
@@ -76,3 +79,18 @@ class RunRecord(BaseModel):
                 f"Cannot resume with other images or labels: the run has {self.data}, not {found}. "
                 "Restore the data, or start a new run with another --out."
             )
+
+
+def record_of(model: object) -> RunRecord | None:
+    if isinstance(model, str | os.PathLike) and is_run((run := RunFolder(model)).path):
+        return RunRecord.read(run)
+    return None
+
+
+def warn_of_omissions(model: object, catalog: Catalog, labels: object, progress: Progress) -> None:
+    """A run's own data, read without the labels or the groups that it had, would give other scores in silence."""
+    if (record := record_of(model)) is None or record.data.name != catalog.name:
+        return
+    left_out = {"labels": labels is None, "group": catalog.groups is None}
+    if flags := [f"{flag(name)} {had}" for name in left_out if left_out[name] and (had := vars(record.options)[name])]:
+        progress.notice(f"The run was trained with {' '.join(flags)}. Give that here too, or the scores will differ.")

@@ -18,10 +18,11 @@ from augwise.training.checkpoint import read_projector
 from augwise.training.machine import Machine
 from augwise.training.options import Options
 from augwise.training.recipe import method_settings
-from augwise.views.policy import Policy, crops_natively, stored_side, stylised_source
+from augwise.views.policy import Policy, native_side, stored_side, stylised_source
 from augwise.views.render import render_clean
 
 _TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE, _LARGEST_NATIVE_SIZE = 32, 64, 8, 4096
+_SAME_SCALE = 0.2
 
 
 def starting_point(
@@ -34,10 +35,12 @@ def starting_point(
         raise InputError("Only a ResNet that starts from random weights has a choice of stem. Leave out --stem.")
     if heads := method_settings(options).encoder_heads():
         backbones.require_last_stage(backbone)
-    if options.size or earlier:
-        size = options.size or earlier.spec.size  # type: ignore[union-attr]
-    elif crops_natively(policy):
+    if options.size:
+        size = options.size
+    elif native_side(policy):
         size = max(_SMALLEST_SIZE, min(typical_side(catalog), _LARGEST_NATIVE_SIZE))
+    elif earlier:
+        size = earlier.spec.size
     else:
         size = _size(backbone, typical_side(catalog), machine.device.type == "cpu" and not pretrained)
     side = stored_side(policy, max(size, *(options.view_sizes or (size,))))
@@ -47,6 +50,11 @@ def starting_point(
             f"{images.name} has fewer than two images to train on, and training compares images. Add more of them."
         )
 
+    if native_side(policy) and (rescaled := int((abs(images.shapes.min(axis=1) / size - 1) > _SAME_SCALE).sum())):
+        progress.notice(
+            f"Whole images are embedded at {size} px, so {rescaled:,} of them are shown at another scale than their "
+            "crops. Tiles of one size, and no --size, avoid that."
+        )
     with progress.if_slow("Compiling the code that makes views. This is needed only once."):
         render_clean(images.batch(images.training_indices[:1]), _SMALLEST_SIZE)
 
