@@ -16,6 +16,7 @@ from scipy.stats import spearmanr
 import augwise
 from augwise.advice.geometry import Geometry
 from augwise.advice.scoring import Column, discount
+from augwise.advice.space import SAFEST
 from augwise.data.sources import open_catalog
 from augwise.progress import Progress
 from augwise.views.draw import shuffled
@@ -70,6 +71,7 @@ def judged(study, scored):
         "Spearman: one training seed with the other": f"{spearmanr(*again)[0]:.2f}" if seeds == 2 else "",
         **{f"first choice: {title}": gap(hits[POLICIES[by[name].argmax()]], best) for name, title in names.items()},
         "first choice: the standard policy": gap(hits[STANDARD], best),
+        "first choice: the policy for data without labels": gap(hits[str(SAFEST)], best),
         f"first choice: advice from {FEW} labels a class, mean (worst)": f"{few.mean():+.1f} ({few.min():+.1f})",
         "`auto` against the standard policy": gap(hits[scored["auto"]], hits[STANDARD])
         if scored["auto"] in hits

@@ -67,7 +67,6 @@ def write_onnx(encoder: Encoder, path: Path) -> None:
                 output_names=["embeddings"],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
-                opset_version=18,  # torch's own, so that nothing is converted
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
