@@ -9,7 +9,6 @@ import base64
 import hashlib
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +73,7 @@ def hits_of(row):
 
 
 def train(catalog, steps, **options):
-    trainer, started = build_trainer(catalog, **options), time.perf_counter()
+    trainer = build_trainer(catalog, **options)
     trainer.recipe = trainer.recipe.model_copy(update={"steps": steps})
     for step in range(steps):
         trainer.step(step)
@@ -90,7 +89,6 @@ def train(catalog, steps, **options):
     return {
         "validation": round(right / len(bank), 4),
         "knn": round(float(hits.mean()), 4),
-        "seconds": round(time.perf_counter() - started),
         "test_images": len(test),
         "hits": base64.b64encode(np.packbits(hits)).decode(),
     }
@@ -104,7 +102,7 @@ def run_once(study, data, policy, seed, settings):
                 row = {"policy": policy, "seed": seed} | train(open_catalog(data), policy=policy, seed=seed, **settings)
                 with (RESULTS / f"{study}.jsonl").open("a") as file:
                     file.write(json.dumps(row) + "\n")
-                print(study, seed, policy, row["validation"], f"{row['seconds']} s", flush=True)
+                print(study, seed, policy, row["validation"], flush=True)
     except Timeout:
         pass
 

@@ -50,7 +50,7 @@ class LogisticProblem:
             energies, basis = principal_axes(self._standard(features))  # the optimum lies in their span
         else:
             energies, basis = torch.linalg.eigh(sum((rows.T @ rows).double() for rows in map(self._standard, parts)))
-        self._variances, self._basis = (energies.clamp(min=0) / count).float()[:, None], basis.float()
+        self._variances, self._basis = (energies.clamp(min=0) / count).float(), basis.float()
         self._features = chunks.empty(count, basis.shape[1]).split(chunks.ROWS)
         for rotated, part in zip(self._features, parts, strict=True):
             rotated.copy_(self._standard(part) @ self._basis)
@@ -62,7 +62,8 @@ class LogisticProblem:
     def solve(self, penalty: float) -> LinearProbe:
         classes, count = self._classes, len(self._labels)
         scale = (0.1 * self._variances + penalty).rsqrt()  # about the inverse root of the curvature
-        scaled, bias = torch.zeros(len(scale), classes), torch.zeros(classes)
+        # [class, feature]: with few classes, the products are several times as fast this way round.
+        scaled, bias = torch.zeros(classes, len(scale)), torch.zeros(classes)
         solver = torch.optim.LBFGS(
             [scaled, bias],
             max_iter=_ITERATIONS,
@@ -77,16 +78,16 @@ class LogisticProblem:
             weight = scaled * scale
             loss, slope, bias.grad = penalty / 2 * weight.square().sum(), penalty * weight, torch.zeros(classes)
             for features, labels in zip(self._features, self._labels.split(chunks.ROWS), strict=True):
-                log_probabilities = torch.addmm(bias, features, weight).log_softmax(dim=1)
+                log_probabilities = torch.addmm(bias, features, weight.T).log_softmax(dim=1)
                 loss -= log_probabilities.gather(1, labels[:, None]).sum() / count
                 errors = log_probabilities.exp_().scatter_add_(1, labels[:, None], -torch.ones(len(labels), 1)) / count
-                slope.addmm_(features.T, errors)
+                slope.addmm_(errors.T, features)
                 bias.grad += errors.sum(dim=0)
             scaled.grad = slope * scale
             return loss
 
         solver.step(objective)
-        weight = self._basis @ (scaled * scale) / self._std[:, None]
+        weight = self._basis @ (scaled * scale).T / self._std[:, None]
         return LinearProbe(weight, bias - self._mean @ weight)
 
 
