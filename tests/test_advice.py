@@ -127,10 +127,10 @@ def test_verifying_drops_the_losers_early(striped, monkeypatch):
 
 def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(space, "MOST_POLICIES", 4)
-    result = augwise.train(folder, tmp_path, **QUICK | {"policy": None})
+    result = augwise.train(folder, tmp_path, **QUICK | {"policy": None, "size": 44})
     assert result.policy == result.advice.recommended.policy == result.advice.ranking[0].policy
     assert "How the policy was chosen" in Path(result.report).read_text()
-    assert "may read a little high" in " ".join(result.notices)
+    assert "may read a little high" in " ".join(result.notices) and "chosen at 20 px" in " ".join(result.notices)
     monkeypatch.delattr(space, "search")
     assert cli("train", folder, "--out", tmp_path, "--resume", "--policy", "auto").exit_code == 0
     assert "augwise advise" in refusal("preview", folder, "--policy", "auto", "--out", tmp_path / "a.png")

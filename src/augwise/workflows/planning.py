@@ -45,6 +45,11 @@ def new_start(data: Data, options: Options, progress: Progress, advice: Advice |
     policy = training_policy(options, progress, advice.recommended.policy if advice else None)
     images, encoder = starting_point(catalog, options, policy, machine, progress)
     policy = for_channels(policy, images.channels, progress)
+    if advice and advice.labelled and encoder.spec.size > 2 * advice.size:
+        progress.notice(
+            f"The policy was chosen at {advice.size} px, and at {encoder.spec.size} px another may do better. "
+            "Compare this run with one under --policy standard."
+        )
     for head in options.heads or ():
         if head in OPS and images.channels not in OPS[head].channels:
             raise InputError(f"On these channels a head for {head} has nothing to learn. Choose other --heads.")
