@@ -8,6 +8,10 @@ from support import QUICK, write_classes
 
 import augwise
 
+# Two workers share the cores, and runs that are compared bit for bit must have the same threads in every process.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
