@@ -14,7 +14,7 @@ from augwise.data.pixels import Pixels
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy
-from augwise.views.render import render
+from augwise.views.render import render, render_clean
 
 VIEWS, MOST_DIRECTIONS = 4, 32
 _RIDGE, _DIRECTIONS_FOR_EASE = 0.003, 16
@@ -37,7 +37,7 @@ class StandIn:
         self.size, self.seed, self._training_size = size, seed, training_size
         self.pixels = images.batch(np.arange(len(images)))
         some = self.pixels.select(evenly_spaced(np.arange(len(images)), max(16, _PIXELS_FOR_FILTERS // size**2)))
-        self._features = PatchFeatures(render(some, Plan.clean(some.shapes), size)[:, 0], seed)
+        self._features = PatchFeatures(render_clean(some, size), seed)
         clean = self._embed(Plan.clean(self.pixels.shapes))[:, 0]
         self._mean, self._std = clean.mean(dim=0), clean.std(dim=0) + 1e-3
         self._clean = (clean - self._mean) / self._std

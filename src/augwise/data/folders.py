@@ -8,7 +8,8 @@ from collections import deque
 from pathlib import Path
 
 from augwise.data.catalog import SPLIT_NAMES, Catalog, Origin
-from augwise.data.decode import IMAGE_SUFFIXES, decode_file
+from augwise.data.decode import decode_file
+from augwise.data.matching import looks_like_a_file
 from augwise.errors import InputError, listing
 from augwise.storage.run import is_run
 
@@ -73,7 +74,7 @@ def _printable(name: str) -> str:
 def _find_images(root: Path) -> tuple[dict[tuple[str, ...], list[str]], list[str]]:
     """The images in each folder below `root`, sorted. A folder is entered once, by its real name if it has one."""
     found, notices, seen = {}, [], set(root.resolve().parents)
-    waiting, suffixes = deque([root]), tuple(IMAGE_SUFFIXES)
+    waiting = deque([root])
     while waiting:
         folder, names = waiting.popleft(), []
         if (real := folder.resolve()) in seen:
@@ -88,7 +89,7 @@ def _find_images(root: Path) -> tuple[dict[tuple[str, ...], list[str]], list[str
             if entry.name.startswith(".") or entry.name in _IGNORED_FOLDERS:
                 continue
             if not (Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()):
-                if entry.name.lower().endswith(suffixes):
+                if looks_like_a_file(entry.name):
                     names.append(entry.name)
             elif not is_run(Path(entry)):
                 (waiting.append if entry.is_symlink() else waiting.appendleft)(Path(entry))

@@ -22,7 +22,7 @@ from augwise.storage.tensors import read_tensors, write_tensors
 from augwise.views.ops import OpNames
 
 PRETRAINED_PREFIX = "timm:"
-EXPORTED_WEIGHTS = "model.safetensors"
+EXPORTED_WEIGHTS, TIMM_CONFIG = "model.safetensors", "config.json"
 
 
 class EncoderSpec(BaseModel):
@@ -128,7 +128,7 @@ def load(model: str | os.PathLike[str], heads: str | Sequence[str] | None = None
         name = os.fspath(model).removeprefix(PRETRAINED_PREFIX)
         return Encoder(pretrained_spec(name), pretrained=True)
     path = encoder_file(model)
-    exported = path.name == EXPORTED_WEIGHTS and (path.parent / "config.json").is_file()
+    exported = path.name == EXPORTED_WEIGHTS and (path.parent / TIMM_CONFIG).is_file()
     weights, info = read_tensors(path, "export" if exported else "encoder")
     encoder = Encoder(EncoderSpec.model_validate(info))
     load_weights(encoder.backbone if exported else encoder, weights, path, "Restore the file from a copy.")

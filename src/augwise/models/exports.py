@@ -11,11 +11,10 @@ import torch
 
 from augwise.errors import AugwiseError, InputError, import_extra
 from augwise.models.backbones import TINY, published
-from augwise.models.encoder import EXPORTED_WEIGHTS, Encoder
+from augwise.models.encoder import EXPORTED_WEIGHTS, TIMM_CONFIG, Encoder
 from augwise.storage.files import stamp, write_bytes
 from augwise.storage.tensors import write_tensors
 
-TIMM_CONFIG = "config.json"
 _INSTEAD = "Use --format onnx, or augwise.load in Python"
 
 

@@ -26,6 +26,11 @@ def is_run(folder: Path) -> bool:
         return False
 
 
+def require_no_runs_report(path: Path) -> None:
+    if path.name == "report.html" and is_run(path.parent):
+        raise InputError(f"{path} is a run's own report, which would be lost. Choose another --report.")
+
+
 class RunFolder:
     """Nothing in the folder depends on where it is, so it can be moved."""
 
@@ -84,9 +89,8 @@ class RunFolder:
 
     def clear(self) -> None:
         """Delete what training wrote. The settings stay, to be replaced, and so does any file of the user's."""
-        for file in (self.report, self.results, self.figures, self.encoder, self.checkpoint, self.metrics):
-            file.unlink(missing_ok=True)
-        for file in (self.holdout, *self.tensorboard.glob("events.out.tfevents.*")):
+        written = (self.report, self.results, self.figures, self.encoder, self.checkpoint, self.metrics, self.holdout)
+        for file in (*written, *self.tensorboard.glob("events.out.tfevents.*")):
             file.unlink(missing_ok=True)
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ from augwise.evaluation.sampling import sample_of
 from augwise.progress import Progress
 from augwise.report.page import write_advice
 from augwise.storage.files import output_path
-from augwise.storage.run import is_run
+from augwise.storage.run import require_no_runs_report
 from augwise.training.machine import keep_freed_memory
 from augwise.training.options import Options, flag
 from augwise.views.policy import Policy, for_channels, native_side, stored_side, stylised_source
@@ -61,8 +61,8 @@ def advise(
     require_within("size", _SIZE if size is None else size, 8, _LARGEST_SIZE)
     require_within("verify", verify or 2, 2, 32)
     page = None if report is None else output_path(report, "--report", ".html")
-    if page and page.name == "report.html" and is_run(page.parent):
-        raise InputError(f"{page} is a run's own report, which would be lost. Choose another --report.")
+    if page is not None:
+        require_no_runs_report(page)
     catalog = open_catalog(data, labels, target, group, strict)
     if verify and not catalog.columns:
         raise InputError(f"--verify compares accuracies, and {catalog.name} has no labels. Add some, or leave it out.")

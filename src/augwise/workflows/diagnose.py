@@ -67,7 +67,7 @@ def diagnose(
     require_within("sample", 2 if sample is None else sample, 2, _LARGEST_SAMPLE)
     page_path = None if report is None else output_path(report, "--report", ".html")
     catalog = open_catalog(data, labels, target, group, strict)
-    warn_of_omissions(model, catalog, labels, progress)
+    warn_of_omissions(record, catalog, labels, progress)
     subject, policy = Subject.of(model, catalog, heads, size, device), given or _own_policy(record, catalog, progress)
     if strict:
         check_every_file(catalog, progress)

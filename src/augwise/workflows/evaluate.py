@@ -24,7 +24,7 @@ from augwise.storage.files import output_path
 from augwise.training.machine import Machine, keep_freed_memory
 from augwise.views.policy import Policy, stylised_source
 from augwise.workflows.probing import Heads, Model, ScoredResult, as_encoder, images_for, model_name
-from augwise.workflows.run_record import warn_of_omissions
+from augwise.workflows.run_record import record_of, warn_of_omissions
 from augwise.workflows.run_report import RunReport, record_results
 from augwise.workflows.summaries import describe_data, describe_encoder
 
@@ -80,7 +80,7 @@ def evaluate(
         require_within("sample", sample, 2)
     page_path = None if report is None else output_path(report, "--report", ".html")
     catalog, needs_labels = open_catalog(data, labels, target, group, strict), set(protocols) != {"rotation"}
-    warn_of_omissions(model, catalog, labels, progress)
+    warn_of_omissions(record_of(model), catalog, labels, progress)
     if needs_labels and not catalog.columns:
         raise _unscorable(catalog)
     encoder, rival = as_encoder(model, heads, size), None if against is None else as_encoder(against)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from augwise.data.pixels import PixelRange
 from augwise.errors import InputError, unknown
-from augwise.models.encoder import EXPORTED_WEIGHTS
-from augwise.models.exports import TIMM_CONFIG, write_onnx, write_timm
+from augwise.models.encoder import EXPORTED_WEIGHTS, TIMM_CONFIG
+from augwise.models.exports import write_onnx, write_timm
 from augwise.progress import Progress
 from augwise.storage.files import output_path, require_writable
 from augwise.storage.tensors import read_tensors

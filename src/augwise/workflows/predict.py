@@ -19,11 +19,11 @@ from augwise.progress import Progress
 from augwise.report.figures import tiles
 from augwise.report.prediction import write_prediction
 from augwise.storage.files import output_path
-from augwise.storage.run import is_run
+from augwise.storage.run import require_no_runs_report
 from augwise.training.machine import Machine
 from augwise.workflows.probing import Heads, Model, as_encoder, images_for, model_name
 from augwise.workflows.result import Result
-from augwise.workflows.run_record import warn_of_omissions
+from augwise.workflows.run_record import record_of, warn_of_omissions
 
 _MOST_PICTURES = 48
 
@@ -77,7 +77,7 @@ def predict(
     if saved:
         fitted = Fitted(Classifier.load(saved, encoder))
     else:
-        warn_of_omissions(model, labelled, labels, progress)
+        warn_of_omissions(record_of(model), labelled, labels, progress)
         teacher = Embedder.of(encoder, images_for(encoder.spec, labelled, strict, progress), machine, progress)
         fitted = fit_classifier(encoder, teacher, progress)
     card = fitted.classifier.card
@@ -118,8 +118,7 @@ def _protect(outputs: list[Path], labels: LabelsOption, overwrite: bool) -> None
     for path in outputs:
         if labels is not None and path.resolve() == Path(labels).expanduser().resolve():
             raise InputError(f"--out {path} holds your labels, which would be lost. Choose another file.")
-        if path.name == "report.html" and is_run(path.parent):
-            raise InputError(f"{path} is a run's own report, which would be lost. Choose another --report.")
+        require_no_runs_report(path)
         if path.exists() and not overwrite:  # people write their corrections into the table
             raise InputError(f"{path} exists. Replace it with --overwrite, or choose another --out.")
 

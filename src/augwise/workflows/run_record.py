@@ -87,9 +87,9 @@ def record_of(model: object) -> RunRecord | None:
     return None
 
 
-def warn_of_omissions(model: object, catalog: Catalog, labels: object, progress: Progress) -> None:
+def warn_of_omissions(record: RunRecord | None, catalog: Catalog, labels: object, progress: Progress) -> None:
     """A run's own data, read without the labels or the groups that it had, would give other scores in silence."""
-    if (record := record_of(model)) is None or record.data.name != catalog.name:
+    if record is None or record.data.name != catalog.name:
         return
     left_out = {"labels": labels is None, "group": catalog.groups is None}
     if flags := [f"{flag(name)} {had}" for name in left_out if left_out[name] and (had := vars(record.options)[name])]:
