@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+# Before torch loads. A thread that spins while it waits would starve the other worker.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 import pytest
 import torch
 from hypothesis import settings

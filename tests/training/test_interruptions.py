@@ -1,6 +1,7 @@
 """However a run is stopped, resuming it gives the weights of a run that was never stopped."""
 
 import errno
+import filecmp
 import json
 import os
 import signal
@@ -20,13 +21,24 @@ OPTIONS = QUICK | {"method": "moco", "epochs": 15, "checkpoint_seconds": 0}
 FLAGS = [part for name, value in OPTIONS.items() if name != "quiet" for part in ("--" + name.replace("_", "-"), value)]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _two_threads():
+    """As users train, here and in the processes that are started."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "2")
+        torch.set_num_threads(2)
+        yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="module")
 def uninterrupted(folder, tmp_path_factory):
     return RunFolder(augwise.train(folder, tmp_path_factory.mktemp("whole"), **OPTIONS).out)
 
 
 def assert_same_run(run, other):
-    assert run.encoder.read_bytes() == other.encoder.read_bytes()
+    # On a failure in CI, pytest would spend hours on a diff of the bytes.
+    assert filecmp.cmp(run.encoder, other.encoder, shallow=False)
     assert [row["step"] for row in run.read_metrics()] == [row["step"] for row in other.read_metrics()]
 
 

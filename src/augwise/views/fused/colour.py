@@ -6,6 +6,7 @@ import numpy as np
 
 from augwise.views.formulas import BRIGHTNESS, CONTRAST, DARKEST, SATURATION
 from augwise.views.fused.jit import ONE, ZERO, kernel, unsigned
+from augwise.views.fused.lanes import LANES, add, load_some, multiply, splat, store
 
 TWO, FOUR, SIX, SIXTH = np.float32(2), np.float32(4), np.float32(6), np.float32(1 / 6)
 TINY = np.float32(1e-12)
@@ -18,7 +19,7 @@ def jitter(view: np.ndarray, factors: np.ndarray, order: np.ndarray, luminance: 
         if kind == BRIGHTNESS:
             _scale_and_shift(view, factor, ZERO)
         elif kind == CONTRAST:
-            _scale_and_shift(view, factor, (ONE - factor) * _mean_luminance(view, luminance))
+            _scale_and_shift(view, factor, (ONE - factor) * _mean_luminance(view, luminance, plane))
         elif kind == SATURATION:
             saturate(view, factor, luminance, plane)
         elif len(luminance) == 3 and factor != 0:
@@ -90,14 +91,16 @@ def _scale_and_shift(view: np.ndarray, scale: np.float32, shift: np.float32) -> 
 
 
 @kernel
-def _mean_luminance(view: np.ndarray, luminance: np.ndarray) -> np.float32:
-    pixels = unsigned(len(view) // len(luminance))
-    mean = ZERO
+def _mean_luminance(view: np.ndarray, luminance: np.ndarray, plane: np.ndarray) -> np.float32:
+    """Summed in lanes, since the compiler may not reorder a plain sum."""
+    pixels, totals, mean = len(plane), splat(ZERO), ZERO
     for channel in range(len(luminance)):
-        start, total = unsigned(channel) * pixels, ZERO
-        for i in range(pixels):
-            total += view[start + i]
-        mean += luminance[channel] * total
+        weight = splat(luminance[channel])
+        for i in range(0, pixels, LANES):
+            totals = add(totals, multiply(weight, load_some(view, channel * pixels + i, pixels - i)))
+    store(plane, 0, totals, pixels)
+    for lane in range(min(LANES, pixels)):
+        mean += plane[lane]
     return mean / np.float32(pixels)
 
 

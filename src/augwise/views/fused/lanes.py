@@ -14,12 +14,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from augwise.views.fused.jit import FAST_MATH
+
 LANES = 16
 TILE = LANES * LANES
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _PICKS = ir.VectorType(ir.IntType(32), LANES)
-_FAST = ("fast",)
 # Three rounds of shuffles, each with its pairs of rows and the two picks from a pair: singles, twos, then fours.
 _TRANSPOSITION = (
     (((0, 1), (2, 3), (4, 5), (6, 7)), ((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15))),
@@ -149,7 +150,7 @@ def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
     return lanewise
 
 
-add = _lanewise(lambda builder, a, b: builder.fadd(a, b, flags=_FAST))
-multiply = _lanewise(lambda builder, a, b: builder.fmul(a, b, flags=_FAST))
+add = _lanewise(lambda builder, a, b: builder.fadd(a, b, flags=FAST_MATH))
+multiply = _lanewise(lambda builder, a, b: builder.fmul(a, b, flags=FAST_MATH))
 smaller = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 larger = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
