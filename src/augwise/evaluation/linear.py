@@ -61,7 +61,8 @@ class LogisticProblem:
 
     def solve(self, penalty: float) -> LinearProbe:
         classes, count = self._classes, len(self._labels)
-        scale = (0.1 * self._variances + penalty).rsqrt()  # about the inverse root of the curvature
+        # About the inverse roots of the curvature, for the weights and for the bias.
+        scale, bias_scale = (self._variances / classes + penalty).rsqrt(), classes**0.5
         # [class, feature]: with few classes, the products are several times as fast this way round.
         scaled, bias = torch.zeros(classes, len(scale)), torch.zeros(classes)
         solver = torch.optim.LBFGS(
@@ -78,17 +79,17 @@ class LogisticProblem:
             weight = scaled * scale
             loss, slope, bias.grad = penalty / 2 * weight.square().sum(), penalty * weight, torch.zeros(classes)
             for features, labels in zip(self._features, self._labels.split(chunks.ROWS), strict=True):
-                log_probabilities = torch.addmm(bias, features, weight.T).log_softmax(dim=1)
+                log_probabilities = torch.addmm(bias, features, weight.T, beta=bias_scale).log_softmax(dim=1)
                 loss -= log_probabilities.gather(1, labels[:, None]).sum() / count
                 errors = log_probabilities.exp_().scatter_add_(1, labels[:, None], -torch.ones(len(labels), 1)) / count
                 slope.addmm_(errors.T, features)
-                bias.grad += errors.sum(dim=0)
+                bias.grad += bias_scale * errors.sum(dim=0)
             scaled.grad = slope * scale
             return loss
 
         solver.step(objective)
         weight = self._basis @ (scaled * scale).T / self._std[:, None]
-        return LinearProbe(weight, bias - self._mean @ weight)
+        return LinearProbe(weight, bias_scale * bias - self._mean @ weight)
 
 
 def few_label_probe(
