@@ -14,6 +14,7 @@ from augwise._version import __version__
 if TYPE_CHECKING:
     from augwise import losses, theory
     from augwise.errors import AugwiseError, InputError
+    from augwise.experiments.reproduce import reproduce
     from augwise.models.encoder import Encoder, load
     from augwise.views.custom import register_op
     from augwise.views.policy import Policy
@@ -50,6 +51,7 @@ __all__ = [
     "predict",
     "preview",
     "register_op",
+    "reproduce",
     "theory",
     "train",
 ]
@@ -65,6 +67,7 @@ _HOMES = {
     "load": "models.encoder",
     "Policy": "views.policy",
     "register_op": "views.custom",
+    "reproduce": "experiments.reproduce",
     **{verb: f"workflows.{verb}" for verb in _VERBS},
 }
 

@@ -22,6 +22,10 @@ class InputError(AugwiseError, ValueError):
     """The user's mistake: an option, a file or a folder. The shell exits with status 2."""
 
 
+class MissingDataError(InputError):
+    """A public data set is not at hand, and cannot be downloaded."""
+
+
 class TrainingError(AugwiseError, RuntimeError):
     """Training cannot go on. The last checkpoint is intact."""
 

@@ -21,6 +21,10 @@ class Advance(Protocol):
     def __call__(self, amount: int = 1, status: str = "") -> None: ...
 
 
+def unseen(amount: int = 1, status: str = "") -> None:
+    """The Advance of work that no bar shows."""
+
+
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
@@ -36,6 +40,7 @@ class Progress:
     """Bars on a terminal, plain lines elsewhere. Notices are kept for the result even when quiet."""
 
     def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
         self.notices: list[str] = []
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
 
@@ -64,7 +69,7 @@ class Progress:
 
     @contextmanager
     def task(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
-        if not (self._console.is_terminal and sys.stderr.isatty()) or self._console.quiet:
+        if not (self._console.is_terminal and sys.stderr.isatty()) or self.quiet:
             yield self._lines(label, total, done)
             return
         columns = (

@@ -62,7 +62,7 @@ def test_few_shot_draws_its_shots_from_train_and_gives_students_interval(task):
     draws = [few_shot.support(task, 5, trial) for trial in range(10)]
     assert len(set(map(frozenset, draws))) == 10
     assert all(draw.max() < 600 and task.codes[draw].bincount().tolist() == [5] * 8 for draw in draws)
-    scores, trials = few_shot.few_shot(task, task, 5), few_shot._accuracies(task, 5).numpy()
+    scores, trials = few_shot.few_shot(task, task, 5), few_shot.trial_accuracies(task, 5).numpy()
     expected = stats.t.interval(0.95, 9, trials.mean(), stats.sem(trials))
     assert (scores.low, scores.high) == pytest.approx(expected, abs=1e-4)
 

@@ -10,6 +10,7 @@ from augwise.advice.scoring import Column
 from augwise.advice.stand_in import VIEWS, StandIn
 from augwise.data.imageset import Labels
 from augwise.evaluation.sampling import choose_sample
+from augwise.theory.parts import typical_distance
 from augwise.views.policy import Policy
 from augwise.views.render import render, render_clean
 
@@ -23,7 +24,7 @@ class Geometry:
         self._codes, self._size = torch.from_numpy(column.codes[rows]), min(stand_in.size, _LARGEST_SIZE)
         self._clean = render_clean(self._pixels, self._size)[:, None]
         self._within = (self._codes[:, None] == self._codes).triu_(1)
-        self._delta = float(theory.augmented_distance(self._clean)[self._within].median())
+        self._delta = typical_distance(theory.augmented_distance(self._clean), self._codes)
 
     def measure(self, policy: Policy) -> dict[str, float]:
         plan = self._stand_in.plan(self._pixels, policy, VIEWS).shrunk(self._stand_in.size, self._size)

@@ -11,6 +11,7 @@ from augwise.cli.flags import (
     AsJson,
     Data,
     Device,
+    Devices,
     Group,
     Heads,
     Labels,
@@ -253,6 +254,25 @@ def export(
 ) -> None:
     """Write an encoder in a form that needs no augwise."""
     run("export", context.params, summaries.exported)
+
+
+@app.command()
+def reproduce(
+    context: typer.Context,
+    experiment: Annotated[str | None, Argument(metavar="EXPERIMENT", help="One of those of --list.")] = None,
+    scale: Annotated[str | None, option("cpu|paper", "Minutes on a CPU (default), or the published recipe.")] = None,
+    list: Annotated[bool, Option("--list", help="Name the experiments.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the runs and the data needed, and do nothing.")] = False,
+    data: Annotated[str | None, option("FOLDER", "Local copies, as NAME/ or NAME.npz. Default: download.")] = None,
+    out: Annotated[str | None, option("FOLDER", "For the runs and the results. Default: reproduced.")] = None,
+    seeds: Annotated[int | None, option("N", "Seeds where a difference is near the noise. Default: 3.")] = None,
+    device: Device = None,
+    devices: Devices = None,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run an experiment of the three papers, and judge its claims. Run it again to go on."""
+    run("reproduce", context.params, summaries.reproduced)
 
 
 @app.command()

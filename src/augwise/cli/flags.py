@@ -32,6 +32,7 @@ Size = Annotated[int | None, option("PX", "Give the encoder images of this side.
 Seed = Annotated[int | None, option("N", "Default: 0.")]
 Neighbours = Annotated[int | None, Option("--k", metavar="N", help="Neighbours that vote in kNN. Default: 20.")]
 Device = Annotated[str | None, option("NAME", "cpu, cuda, cuda:N or mps. Default: the fastest there is.")]
+Devices = Annotated[int | None, option("N", "Processes to start on this machine, one for each GPU.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what augwise finds at --out.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress and no notices.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]

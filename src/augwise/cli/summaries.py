@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from augwise.diagnosis.results import Finding
+    from augwise.experiments.reproduce import ReproduceResult
     from augwise.report.tables import Table
     from augwise.workflows.advise import AdviseResult
     from augwise.workflows.cache import CacheResult
@@ -108,6 +109,26 @@ def exported(result: ExportResult) -> list[str]:
     if result.format == "onnx":
         return [f"Wrote {result.out}: 'images', floats 0..1 [N,{shape}], to 'embeddings' [N,{result.dim}]"]
     return [f"Wrote {result.out}. Load it with: timm.create_model({f'local-dir:{result.out}'!r}, pretrained=True)"]
+
+
+def reproduced(result: ReproduceResult) -> list[str]:
+    from augwise.experiments.tables import LEGEND, evidence, score_tables, tally
+
+    if found := result.results:
+        tables = score_tables(found)
+        notes = dict.fromkeys(filter(None, [LEGEND, *(table.note for table in tables)]))
+        claims = [f"{claim.verdict:<13}  {claim.claim} ({evidence(claim)})" for claim in found.claims]
+        lines = [f"{found.source}. {found.recipe}", *_table_lines(tables), *notes, "", *claims, "", tally(found)]
+        return [*lines, f"Report: {result.report}"]
+    if result.data and result.runs:
+        lines = ["Data:"]
+        for name, need in result.data.items():
+            where = "to be downloaded" if need.source == name else need.source or "missing: give it in --data"
+            lines.append(f"  {name:<12} {where}" + ("" if need.required else " (may be left out)"))
+        lines.append(f"{len(result.runs)} runs, and more seeds of those near the noise:")
+        commands = [run.command or f"# supervised training, into {run.folder}" for run in result.runs]
+        return lines + [f"  {text}" + "  # done" * run.done for text, run in zip(commands, result.runs, strict=True)]
+    return [f"{name:<14} {about}" for name, about in (result.experiments or {}).items()]
 
 
 def cached(result: CacheResult) -> list[str]:

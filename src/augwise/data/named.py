@@ -8,7 +8,7 @@ from typing import Any
 
 from augwise.data.catalog import Catalog, Origin
 from augwise.data.datasets import catalog_datasets
-from augwise.errors import InputError
+from augwise.errors import MissingDataError
 from augwise.storage.scratch import cache_home
 
 _FLAGGED: dict[str, dict[str, Any]] = {"train": {"train": True}, "test": {"train": False}}
@@ -23,6 +23,7 @@ NAMED: dict[str, tuple[str, dict[str, dict[str, Any]], str]] = {
     "aircraft": ("FGVCAircraft", _THREE, "fgvc-aircraft-2013b/"),
     "caltech101": ("Caltech101", {"train": {}}, "caltech101/101_ObjectCategories/"),
     "dtd": ("DTD", _THREE, "dtd/dtd/"),
+    "eurosat": ("EuroSAT", {"train": {}}, "eurosat/2750/"),
     "flowers102": ("Flowers102", _THREE, "flowers-102/ with jpg/, imagelabels.mat and setid.mat"),
     "food101": ("Food101", _TWO, "food-101/"),
     "pets": ("OxfordIIITPet", {"train": {"split": "trainval"}, "test": {"split": "test"}}, "oxford-iiit-pet/"),
@@ -37,7 +38,7 @@ def catalog_named(name: str) -> Catalog:
         sets = {split: getattr(datasets, kind)(folder, download=True, **given) for split, given in splits.items()}
     except (OSError, RuntimeError, ImportError, http.client.HTTPException) as error:
         cause = " ".join(str(error).split())[:200]
-        raise InputError(
+        raise MissingDataError(
             f"Cannot get {name}: {cause}. Download it on another machine, and put {expected} in {folder}."
         ) from None
     # Where torchvision keeps the labels apart, no image need be opened for them.

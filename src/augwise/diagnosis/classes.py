@@ -14,6 +14,7 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from augwise import theory
 from augwise.diagnosis.results import ClassPair, ClassPart, CurvePoint
+from augwise.theory.parts import typical_distance
 
 _CURVE_QUANTILES = (0.01, 0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95, 1.0)
 _PAIRS, _BORDERLINE = 3, 4
@@ -30,7 +31,7 @@ def class_measures(
     """Fields of a Diagnosis. Every class has two images or more; `z` is None if the embeddings are unusable."""
     plain, augmented = (_within_classes(part, codes) for part in (views[:, :1], views))
     pairs = (codes[:, None] == codes).triu_(1)
-    delta = float(plain[pairs].median())
+    delta = typical_distance(plain, codes)
     deltas = {delta, *np.quantile(augmented[pairs].numpy(), _CURVE_QUANTILES).tolist()}
     curve = theory.concentration_curve(augmented, codes, deltas)
     quoted = next(point for point in curve if point.delta == delta)

@@ -17,7 +17,7 @@ from augwise.errors import AugwiseError
 from augwise.evaluation import chunks
 from augwise.models.encoder import Encoder
 from augwise.models.tiny import Decorrelation
-from augwise.progress import Advance, Progress
+from augwise.progress import Advance, Progress, unseen
 from augwise.training.machine import Machine
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
@@ -75,7 +75,9 @@ class Embedder:
                 features[part[0] : part[-1] + 1] = gathered
         return features
 
-    def clean(self, indices: np.ndarray, advance: Advance, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    def clean(
+        self, indices: np.ndarray, advance: Advance = unseen, change: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
         """[image, feature], after `change` to the batch of unaugmented views if there is one."""
 
         def views(part: slice) -> Tensor:
@@ -89,7 +91,7 @@ class Embedder:
         shapes = self.images.shapes[indices]
         return policy.sample(Draw(seed, 0, shapes), views).framed(shapes, self.crop_fraction)
 
-    def planned(self, indices: np.ndarray, plan: Plan, advance: Advance) -> Tensor:
+    def planned(self, indices: np.ndarray, plan: Plan, advance: Advance = unseen) -> Tensor:
         """[image, view, feature]"""
 
         def views(part: slice) -> Tensor:

@@ -25,14 +25,14 @@ class FewShotScores(Estimate):
 
 def few_shot(task: Task, untrained: Task, shots: int) -> FewShotScores:
     """A class with fewer images than `shots` gives all it has."""
-    accuracies = _accuracies(task, shots)
+    accuracies = trial_accuracies(task, shots)
     low, high = mean_interval(accuracies, _STUDENT_T)
     return FewShotScores(
         accuracy=float(accuracies.mean()),
         low=low,
         high=high,
         test_images=len(task.truth),
-        untrained=float(_accuracies(untrained, shots).mean()),
+        untrained=float(trial_accuracies(untrained, shots).mean()),
     )
 
 
@@ -42,7 +42,7 @@ def support(task: Task, shots: int, trial: int) -> np.ndarray:
     return np.concatenate([order[codes == code][:shots] for code in np.unique(codes)])
 
 
-def _accuracies(task: Task, shots: int) -> Tensor:
+def trial_accuracies(task: Task, shots: int) -> Tensor:
     draws, queries = (support(task, shots, trial) for trial in range(TRIALS)), task.features[task.split.test]
     probes = (
         few_label_probe(task.features[rows], task.codes[rows], _PENALTY, None, task.recorrelation) for rows in draws

@@ -35,18 +35,18 @@ class FinetuneScores(Estimate):
     validation: dict[str, float]  # each rate's accuracy
 
 
-def finetune(encoder: Encoder, embedder: Embedder, task: Task, steps: int) -> FinetuneScores:
+def finetune(encoder: Encoder, embedder: Embedder, task: Task, steps: int, lr: float | None = None) -> FinetuneScores:
     split, validation = task.split, {}
-    rates = RATES if len(split.tune) else ()
+    rates = RATES if len(split.tune) and lr is None else ()
     with embedder.progress.task("Fine-tuning", steps * (len(rates) + 1)) as advance:
 
         def predict(fit: np.ndarray, queries: np.ndarray, rate: float) -> Tensor:
             network = _trained(encoder, embedder, task, fit, rate, steps, advance)
-            return replace(embedder, network=network).clean(queries, lambda amount=1, status="": None).argmax(dim=1)
+            return replace(embedder, network=network).clean(queries).argmax(dim=1)
 
         for rate in rates:
             validation[rate] = Estimate.of(predict(split.tune_fit, split.tune, rate) == task.codes[split.tune]).accuracy
-        best = max(validation, key=validation.__getitem__, default=_UNTUNED_RATE)
+        best = max(validation, key=validation.__getitem__, default=lr or _UNTUNED_RATE)
         predictions = predict(split.fit, split.test, best)
     return FinetuneScores.of(
         predictions == task.truth,

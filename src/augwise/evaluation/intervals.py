@@ -34,10 +34,10 @@ def effective_count(scores: Tensor, units: np.ndarray | None) -> float:
     squares = np.mean([np.square(np.bincount(units, column - mean)).sum() for column in values.T])
     variance = groups / (groups - 1) * squares / len(values) ** 2
     count = min(len(values), mean * (1 - mean) / max(variance, 1e-12))
-    return float(count * (Z / _student(groups - 1)) ** 2)
+    return float(count * (Z / student(groups - 1)) ** 2)
 
 
-def _student(freedom: int) -> float:
+def student(freedom: int) -> float:
     """The 97.5% point of Student's t: its closed forms, then Cornish and Fisher's series."""
     series = Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2) + 3.3 / freedom**3
     return {1: 12.706, 2: 4.303}.get(freedom, series)

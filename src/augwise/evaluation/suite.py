@@ -20,7 +20,7 @@ from augwise.evaluation.rotation import RotationScores, rotation
 from augwise.evaluation.scores import COLUMN_PROTOCOLS, ColumnScores, Task, score_column
 from augwise.evaluation.shift import DOMAINS, DomainScores, shift
 from augwise.models.encoder import Encoder
-from augwise.models.statistics import measure_statistics, untrained_encoder
+from augwise.models.statistics import untrained_twin
 from augwise.views.policy import Policy
 
 PROTOCOLS = (*COLUMN_PROTOCOLS, "rotation", "few_shot", "shift", "corruption", "finetune", "retrieval")
@@ -65,10 +65,8 @@ class Suite:
 
     @cached_property
     def twin(self) -> Embedder:
-        """With its statistics measured, the untrained network is a fair baseline, not a broken one."""
         images, machine = self.embedder.images, self.embedder.machine
-        twin = untrained_encoder(self.encoder.spec, images)
-        measure_statistics(twin, images, machine.device)
+        twin = untrained_twin(self.encoder.spec, images, machine.device)
         return Embedder.of(twin, images, machine, self.embedder.progress)
 
     @cached_property

@@ -55,6 +55,12 @@ def measure_statistics(encoder: Encoder, images: ImageSet, device: torch.device 
             layer.fit(part)
 
 
+def untrained_twin(spec: EncoderSpec, images: ImageSet, device: torch.device = CPU) -> Encoder:
+    """With its statistics measured, the untrained network is a fair baseline, not a broken one."""
+    measure_statistics(twin := untrained_encoder(spec, images), images, device)
+    return twin
+
+
 def hold_fixed_statistics(network: nn.Module) -> None:
     """In a network that trains: the encoders whose statistics are fixed normalise by them, as in evaluation."""
     for encoder in network.modules():

@@ -28,6 +28,9 @@ FORMAT_VERSIONS = {
     "cache": 1,
     "export": 1,
     "classifier": 1,
+    "scores": 1,
+    "fingerprints": 1,
+    "reproduction": 1,
 }
 
 PARTIAL_SUFFIX = ".partial"

@@ -59,5 +59,10 @@ def concentration_curve(distances: Tensor, labels: Tensor, deltas: Iterable[floa
     return curve
 
 
+def typical_distance(distances: Tensor, codes: Tensor) -> float:
+    """The median within classes. Of unaugmented images, it is the delta at which one sigma is quoted."""
+    return float(distances[(codes[:, None] == codes).triu_(1)].median())
+
+
 def _as_array(values: Any) -> np.ndarray:
     return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)

@@ -18,7 +18,6 @@ from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training import monitor
 from augwise.training.checkpoint import Position, State, load_checkpoint, restore, save_checkpoint, state_of
-from augwise.training.optimizers import rate_factor
 from augwise.training.trainer import Trainer
 
 _READINGS_PER_RUN, _MOST_STEPS_BETWEEN_READINGS = 100, 50
@@ -98,7 +97,7 @@ def _metrics(trainer: Trainer, now: Position, loss: float) -> dict[str, float]:
         "epoch": now.steps / trainer.steps_per_epoch,
         "seconds": now.seconds,
         "view_size": recipe.view_size(now.steps - 1),
-        "lr": recipe.lr * rate_factor(now.steps - 1, recipe.steps),
+        "lr": recipe.lr * recipe.rate_factor(now.steps - 1),
         "data_wait": now.seconds_waited / now.seconds,
         "loss": loss,
         "chance": trainer.method.chance(recipe.batch_size),

@@ -8,7 +8,7 @@ from torch import nn, optim
 
 from augwise.training.muon import Muon
 
-_WARM_UP = 0.05
+_WARM_UP, _DROPS = 0.05, (0.6, 0.8)
 # Muon's rate is for whole matrices. Biases and norms follow AdamW, at this share of it.
 _VECTOR_RATE = 0.08
 
@@ -32,9 +32,11 @@ def build_optimizers(name: str, module: nn.Module, lr: float, weight_decay: floa
     return [Lars(groups, lr, momentum=0.9)]
 
 
-def rate_factor(step: int, steps: int) -> float:
-    """A linear warm-up, then a half cosine down to zero."""
+def rate_factor(step: int, steps: int, schedule: str = "cosine") -> float:
+    """A linear warm-up, then a half cosine down to zero, or two drops to a tenth."""
     warm_up = math.ceil(_WARM_UP * steps)
     if step < warm_up:
         return (step + 1) / warm_up
+    if schedule == "drops":
+        return 0.1 ** sum(step >= share * steps for share in _DROPS)
     return 0.5 * (1 + math.cos(math.pi * (step + 1 - warm_up) / (steps + 1 - warm_up)))

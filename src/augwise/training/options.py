@@ -39,6 +39,7 @@ class Options(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     optimizer: str | None = None
     lr: Positive | None = None
+    schedule: Literal["cosine", "drops"] = "cosine"
     weight_decay: Annotated[float, Field(ge=0)] | None = None
 
     # Each method takes some of these.

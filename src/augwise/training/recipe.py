@@ -16,6 +16,7 @@ from augwise.methods.base import Method, MethodSettings
 from augwise.models.backbones import TINY
 from augwise.models.encoder import PRETRAINED_PREFIX, Encoder
 from augwise.progress import Progress
+from augwise.training import optimizers
 from augwise.training.machine import Machine
 from augwise.training.options import METHOD_OPTIONS, Options, flag
 from augwise.views.ops import Crop
@@ -42,6 +43,7 @@ class Recipe(BaseModel):
     steps: int
     optimizer: str
     lr: float
+    schedule: str = "cosine"
     weight_decay: float
     seed: int
     # Of the steps, at the start, in which only the heads learn.
@@ -49,6 +51,9 @@ class Recipe(BaseModel):
 
     def view_size(self, step: int) -> int:
         return self.view_sizes[step * len(self.view_sizes) // self.steps]
+
+    def rate_factor(self, step: int) -> float:
+        return optimizers.rate_factor(step, self.steps, self.schedule)
 
     def build_method(self, encoder: Encoder) -> Method:
         method = METHODS[self.method]
@@ -111,6 +116,7 @@ def choose_recipe(
         steps=(options.epochs or _epochs(tiny, images, machine, options.init is not None)) * (images // batch_size),
         optimizer=optimizer,
         lr=options.lr or float(f"{rate * (_RATE_FROM_WEIGHTS if options.init else 1):.3g}"),
+        schedule=options.schedule,
         weight_decay=_WEIGHT_DECAYS[optimizer] if options.weight_decay is None else options.weight_decay,
         seed=options.seed,
         frozen_share=_FROZEN_SHARE if (options.init or "").startswith(PRETRAINED_PREFIX) else 0.0,

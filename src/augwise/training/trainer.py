@@ -14,7 +14,7 @@ from augwise.models.encoder import Encoder
 from augwise.models.statistics import hold_fixed_statistics
 from augwise.training.feed import Feed
 from augwise.training.machine import Machine, keep_freed_memory
-from augwise.training.optimizers import build_optimizers, rate_factor
+from augwise.training.optimizers import build_optimizers
 from augwise.training.recipe import Recipe
 from augwise.views.batched.transfer import send
 from augwise.views.draw import Draw, hashed_uniform, shuffled
@@ -69,7 +69,7 @@ class Trainer:
         loss = self.differentiate(batch, step)
         for optimizer, peak in zip(self.optimizers, self._peak_rates, strict=True):
             for group in optimizer.param_groups:
-                group["lr"] = peak * rate_factor(step, self.recipe.steps)
+                group["lr"] = peak * self.recipe.rate_factor(step)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()

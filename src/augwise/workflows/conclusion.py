@@ -10,7 +10,7 @@ from augwise.diagnosis.findings import with_findings
 from augwise.evaluation.embedder import WHOLE_IMAGE_REMEDY, Embedder
 from augwise.evaluation.sampling import choose_sample, default_sample
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
-from augwise.models.encoder import save_encoder
+from augwise.models.encoder import Encoder, save_encoder
 from augwise.models.statistics import measure_statistics
 from augwise.progress import Progress
 from augwise.report.diagnosis import diagnosis_figures
@@ -25,20 +25,26 @@ from augwise.workflows.run_report import RunResults, StoredResults, publish
 _QUICK_SHARE, _QUICK_VIEWS = 0.5, 4
 
 
-def conclude(
-    trainer: Trainer, record: RunRecord, position: Position, k: int, run: RunFolder, progress: Progress
-) -> RunResults:
-    """Every process embeds its share of the images, and the leader does the rest."""
-    images, encoder = trainer.images, trainer.method.encoder
+def finish_encoder(trainer: Trainer, run: RunFolder) -> Encoder:
+    """The leader measures its statistics and saves it, and every process gets that one."""
+    encoder = trainer.method.encoder
 
     def finish() -> dict[str, Tensor]:
         with trainer.machine.explaining_memory(f"Images of {encoder.spec.size} px", WHOLE_IMAGE_REMEDY):
-            measure_statistics(encoder, images, trainer.machine.device)
+            measure_statistics(encoder, trainer.images, trainer.machine.device)
         save_encoder(encoder, run.encoder)
         return {name: tensor.cpu() for name, tensor in encoder.state_dict().items()}
 
     encoder.load_state_dict(distributed.decided(finish))
-    suite = Suite(encoder, Embedder.of(encoder, images, trainer.machine, progress), k)
+    return encoder
+
+
+def conclude(
+    trainer: Trainer, record: RunRecord, position: Position, k: int, run: RunFolder, progress: Progress
+) -> RunResults:
+    """Every process embeds its share of the images, and the leader does the rest."""
+    encoder = finish_encoder(trainer, run)
+    suite = Suite(encoder, Embedder.of(encoder, trainer.images, trainer.machine, progress), k)
     suite.embed()
     return distributed.decided(lambda: _report(suite, trainer, record, position, run, progress))
 

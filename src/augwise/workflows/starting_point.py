@@ -93,6 +93,8 @@ def inherit_projector(method: Method, init: str | None, progress: Progress) -> N
     if init is None or not (checkpoint := RunFolder(init).checkpoint).is_file():
         return
     weights = read_projector(checkpoint)
+    if backbones.misfits(method.projector, weights):  # LooC's space 0 is a MoCo's head
+        weights = {key.removeprefix("0."): tensor for key, tensor in weights.items() if key.startswith("0.")}
     if not backbones.misfits(method.projector, weights):
         method.projector.load_state_dict(weights)
         method.after_init()

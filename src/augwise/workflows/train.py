@@ -1,7 +1,8 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from augwise import distributed
@@ -12,6 +13,7 @@ from augwise.errors import InputError
 from augwise.progress import Progress
 from augwise.storage.files import write_json
 from augwise.storage.run import RunFolder, is_run
+from augwise.training.checkpoint import Position
 from augwise.training.loop import Listener, fit
 from augwise.training.machine import Machine
 from augwise.training.options import Options, read_options
@@ -68,6 +70,23 @@ def train_as_given(
     advice: Advice | None = None,
 ) -> TrainResult:
     """As one process of the job, which may be the only one."""
+    with fitted(data, run, given, resume, overwrite, quiet, callback, advice) as (trainer, start, position, progress):
+        results = conclude(trainer, start.record, position, start.options.k, run, progress)
+    return TrainResult(**dict(results), out=str(run.path), report=str(run.report), advice=start.record.advice)
+
+
+@contextmanager
+def fitted(
+    data: Data,
+    run: RunFolder,
+    given: Options,
+    resume: bool,
+    overwrite: bool,
+    quiet: bool,
+    callback: Listener | None = None,
+    advice: Advice | None = None,
+) -> Iterator[tuple[Trainer, Start, Position, Progress]]:
+    """The run after its last step, with its folder still locked and its job still joined."""
     with distributed.joined(Machine.for_training(given).device), ExitStack() as held:
         progress, listeners = Progress(quiet or not distributed.leads()), [callback] if callback else []
         starts: list[Start] = []
@@ -83,9 +102,7 @@ def train_as_given(
         trainer = Trainer(start.encoder, start.images, record.recipe, start.machine)
         if distributed.leads():
             _introduce(trainer, start, run, progress)
-        position = fit(trainer, run, options.checkpoint_seconds, listeners, progress)
-        results = conclude(trainer, record, position, options.k, run, progress)
-        return TrainResult(**dict(results), out=str(run.path), report=str(run.report), advice=record.advice)
+        yield trainer, start, fit(trainer, run, options.checkpoint_seconds, listeners, progress), progress
 
 
 def _claim(

@@ -1,0 +1,1 @@
+"""The three papers' tables as lists of runs, and `reproduce`, which carries them out."""

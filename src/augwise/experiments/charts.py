@@ -1,0 +1,53 @@
+"""An experiment's tables as one chart, ours beside the paper's."""
+
+from __future__ import annotations
+
+import io
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from augwise.experiments.results import Reproduction, ResultTable
+from augwise.report.charts import PALETTE
+
+_PANEL_WIDTH, _LABEL_WIDTH, _ROW_HEIGHT, _MARGIN = 1.9, 2.0, 0.26, 1.0
+_PAPER_COLOUR = "#6b7280"
+
+
+def chart(result: Reproduction) -> bytes:
+    """Levels differ far more between the scales than the claims do, so each column is shown about its first row."""
+    heights = [_MARGIN + _ROW_HEIGHT * len(table.rows) for table in result.tables]
+    width = _LABEL_WIDTH + _PANEL_WIDTH * max(2.5, *(min(len(table.columns), 5.5) for table in result.tables))
+    figure = Figure(figsize=(width, sum(heights) + 0.3), layout="constrained")
+    parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    for part, table in zip(parts, result.tables, strict=True):
+        panels = part.subplots(1, len(table.columns), sharex=True, sharey=True, squeeze=False)[0]
+        for axes, column in zip(panels, table.columns, strict=True):
+            _draw(axes, table, column)
+        panels[0].set_yticks(range(len(table.rows)), list(table.rows), fontsize=9)
+        panels[0].set_ylim(len(table.rows) - 0.5, -0.5)
+        part.suptitle(f"{table.title}: points more than {next(iter(table.rows))}", x=0.01, ha="left", fontsize=11)
+    marks = {line.get_label(): line for axes in figure.axes for line in axes.lines if line.get_marker() != "None"}
+    figure.legend(marks.values(), list(map(str, marks)), loc="outside lower right", ncols=3, frameon=False, fontsize=9)
+    return png(figure)
+
+
+def png(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def _draw(axes: Axes, table: ResultTable, column: str) -> None:
+    entries, places = [row[column] for row in table.rows.values()], np.arange(len(table.rows))
+    axes.set_title(column, fontsize=9)
+    axes.axvline(0, color="#dfe3e8", linewidth=1, zorder=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(left=False, labelsize=8)
+    if (first := entries[0].published) is not None:
+        published = [np.nan if entry.published is None else 100 * (entry.published - first) for entry in entries]
+        axes.plot(published, places, "D", color=_PAPER_COLOUR, fillstyle="none", markersize=6, label="the paper")
+    seeds = [(100 * (value - entries[0].ours), place) for place, entry in enumerate(entries) for value in entry.seeds]
+    axes.plot(*zip(*seeds, strict=True), "|", color=PALETTE[0], alpha=0.6, markersize=9, label="each seed")
+    means = [100 * (entry.ours - entries[0].ours) for entry in entries]
+    axes.plot(means, places, "o", color=PALETTE[0], markersize=5, label="ours")

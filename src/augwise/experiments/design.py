@@ -1,0 +1,147 @@
+"""What an experiment is: tables whose cells name a run and a measurement, and claims about those cells."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+SUPERVISED = "supervised"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run of `augwise train`, less its seed."""
+
+    data: str
+    options: Mapping[str, Any]
+    init: Run | None = None
+
+    def name(self, seed: int) -> str:
+        """The same settings give the same name, so experiments share their runs."""
+        settings = json.dumps([self.data, self.options, self.init and self.init.name(seed)], sort_keys=True)
+        return f"{self.data}-{self.options['method']}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}-seed{seed}"
+
+    def but(self, **options: Any) -> Run:
+        return replace(self, options={**self.options, **options})
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One number about an encoder: a function of `measures`, and what to call it with."""
+
+    data: str
+    measure: str
+    arguments: tuple[Any, ...] = ()
+    heads: str | None = None
+
+    def __str__(self) -> str:
+        return " ".join(map(str, [self.data, self.measure, *self.arguments, *filter(None, [self.heads])]))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The mean of its probes."""
+
+    run: Run
+    probes: tuple[Probe, ...]
+    published: float | None = None  # in %
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    rows: Mapping[str, Mapping[str, Cell]]
+    # Where the paper has other data in a column: its name for that column.
+    published_columns: Mapping[str, str] = field(default_factory=dict)
+
+    def column(self, name: str, *rows: str) -> dict[str, Cell]:
+        return {row: self.rows[row][name] for row in rows or self.rows}
+
+    def order(self, text: str, column: str, *tiers: str | Sequence[str], falling: bool = False) -> Order:
+        return Order(text, [self.column(column, *([t] if isinstance(t, str) else t)) for t in tiers], falling)
+
+
+@dataclass(frozen=True)
+class Order:
+    """The claim that each tier's cells beat the next tier's."""
+
+    text: str
+    tiers: Sequence[Mapping[str, Cell]]
+    falling: bool = False  # lower is better
+
+    def cells(self) -> list[Cell]:
+        return [cell for tier in self.tiers for cell in tier.values()]
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """The claim that two columns rise together."""
+
+    text: str
+    first: Sequence[Cell]
+    second: Sequence[Cell]
+
+    def cells(self) -> list[Cell]:
+        return [*self.first, *self.second]
+
+
+@dataclass(frozen=True)
+class Maps:
+    """The test images' embeddings under each run, beside the first one's untrained network."""
+
+    data: str
+    runs: Mapping[str, Run]
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """Test images, each with its nearest training images under each run."""
+
+    data: str
+    runs: Mapping[str, Run]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    source: str  # the paper and its table
+    recipe: str  # in a few sentences, with where it departs from the paper's
+    grids: Sequence[Grid]
+    claims: Sequence[Order | Correlation]
+    picture: Maps | Retrieval | None = None
+
+    def cells(self) -> Iterator[Cell]:
+        return (cell for grid in self.grids for row in grid.rows.values() for cell in row.values())
+
+    def runs(self) -> list[Run]:
+        """Each once, and after the run that it starts from."""
+        runs = [cell.run for cell in self.cells()] + list(self.picture.runs.values() if self.picture else ())
+        return list({run.name(0): run for each in runs for run in (each.init, each) if run}.values())
+
+    def data(self) -> dict[str, bool]:
+        """Each set, and whether it is needed. One that is only probed may be left out, unless it is all there is."""
+        probed = [probe.data for cell in self.cells() for probe in cell.probes]
+        trained = dict.fromkeys((run.data for run in self.runs()), True)
+        return dict.fromkeys(probed, len(set(probed)) == 1) | trained
+
+    def without(self, missing: Collection[str]) -> Experiment:
+        """Less the cells, and the claims, that need only these sets. A mean goes on with the others."""
+
+        def kept(cells: Mapping[str, Cell]) -> dict[str, Cell]:
+            left = {name: tuple(p for p in cell.probes if p.data not in missing) for name, cell in cells.items()}
+            return {
+                name: cell if left[name] == cell.probes else Cell(cell.run, left[name])
+                for name, cell in cells.items()
+                if left[name]
+            }
+
+        grids = [replace(grid, rows={name: kept(row) for name, row in grid.rows.items()}) for grid in self.grids]
+        claims = [replace(c, tiers=list(map(kept, c.tiers))) if isinstance(c, Order) else c for c in self.claims]
+        return replace(
+            self,
+            grids=[grid for grid in grids if any(grid.rows.values())],
+            claims=[claim for claim in claims if claim.cells()],
+            picture=None if self.picture and self.picture.data in missing else self.picture,
+        )

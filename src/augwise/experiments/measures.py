@@ -1,0 +1,95 @@
+"""The numbers in the papers' tables, from the protocols of `evaluate`. A probe names one of these methods."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from pydantic import BaseModel
+from torch.nn.functional import normalize
+
+from augwise import theory
+from augwise.errors import InputError
+from augwise.evaluation.embedder import Embedder
+from augwise.evaluation.few_shot import trial_accuracies
+from augwise.evaluation.finetune import finetune
+from augwise.evaluation.robustness import corruption
+from augwise.evaluation.rotation import turns_told_right
+from augwise.evaluation.sampling import choose_sample
+from augwise.evaluation.scores import Task
+from augwise.evaluation.shift import DOMAINS, shift
+from augwise.evaluation.suite import tasks_of
+from augwise.models.encoder import Encoder
+from augwise.theory.parts import typical_distance
+from augwise.views.policy import Policy
+from augwise.views.render import render, render_clean
+
+_IMAGES_FOR_SIGMA, _VIEWS_FOR_SIGMA = 1000, 8
+
+
+class Score(BaseModel):
+    value: float
+    images: int | None = None  # if it is a share of so many test images
+
+
+@dataclass
+class Measures:
+    """Of one encoder on one data set. They share its features and its linear probe."""
+
+    encoder: Encoder
+    embedder: Embedder
+
+    @cached_property
+    def task(self) -> Task:
+        if (task := next(iter(tasks_of(self.embedder).values()), None)) is None:
+            raise InputError(f"{self.embedder.images.name} has no labels to score with. Give a copy that has them.")
+        return task
+
+    def knn(self, k: int) -> Score:
+        return self._share(self.task.scored(["knn"], k)[0].knn)
+
+    def linear(self, kind: str = "linear") -> Score:
+        return self._share(getattr(self.task.scored(["linear"], 0)[0], kind))
+
+    def shifted(self, domain: str, sample: int | None) -> Score:
+        return self._share(shift(self.embedder, self.task, {domain: DOMAINS[domain]}, sample)[domain].accuracy)
+
+    def fine_tuned(self, steps: int, lr: float | None, kind: str = "accuracy") -> Score:
+        return self._share(getattr(finetune(self.encoder, self.embedder, self.task, steps, lr), kind))
+
+    def few_shot(self, shots: int) -> Score:
+        return self._share(float(trial_accuracies(self.task, shots).mean()))
+
+    def rotation(self, sample: int) -> Score:
+        right = turns_told_right(self.embedder, sample)
+        return Score(value=float(right.double().mean()), images=len(right))
+
+    def corrupted(self, sample: int) -> Score:
+        found = corruption(self.embedder, self.task, sample)
+        return Score(value=found.accuracy, images=found.test_images)
+
+    def centre_error(self, policy: str) -> Score:
+        """As the theory defines it: a centre is the mean over a class's views, here one of each image."""
+        embedder, task, fit = self.embedder, self.task, self.task.split.fit
+        z = embedder.planned(fit, embedder.plan(fit, Policy.parse(policy)))
+        distances = torch.cdist(normalize(task.features[task.split.test]), theory.class_centres(z, task.codes[fit]))
+        return self._share(1 - task.share_right(task.codes[fit].unique()[distances.argmin(dim=1)]))
+
+    def dispersion(self, policy: str) -> Score:
+        """1 - sigma. It is the policy's and the data's: of the encoder it takes only the seed."""
+        embedder, images, seed = self.embedder, self.embedder.images, self.encoder.spec.seed
+        assert images.target is not None
+        sample = choose_sample(images.training_indices, images.target, _IMAGES_FOR_SIGMA, seed)
+        pixels, codes = images.batch(sample), torch.from_numpy(images.target.codes[sample])
+        clean = render_clean(pixels, embedder.size)[:, None]
+        views = render(pixels, embedder.plan(sample, Policy.parse(policy), _VIEWS_FOR_SIGMA - 1, seed), embedder.size)
+        delta = typical_distance(theory.augmented_distance(clean), codes)
+        return Score(
+            value=1 - theory.concentration(theory.augmented_distance(torch.cat([clean, views], 1)), codes, delta)
+        )
+
+    def _share(self, value: float | None) -> Score:
+        if value is None:
+            raise InputError(f"{self.embedder.images.name} has too few classes for this table. Give the whole set.")
+        return Score(value=value, images=len(self.task.truth))

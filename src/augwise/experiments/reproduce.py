@@ -1,0 +1,141 @@
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from augwise._version import __version__
+from augwise.errors import InputError, MissingDataError, require_within, unknown
+from augwise.experiments.conduct import conduct, probes_by_run
+from augwise.experiments.datasets import DataSets, sources_of
+from augwise.experiments.design import SUPERVISED, Experiment
+from augwise.experiments.index import EXPERIMENTS
+from augwise.experiments.page import publish
+from augwise.experiments.results import Reproduction
+from augwise.experiments.scales import SCALES
+from augwise.experiments.workspace import Workspace
+from augwise.progress import Progress
+from augwise.storage.files import require_writable
+from augwise.training.machine import Machine
+from augwise.training.options import flag, read_options
+from augwise.workflows.result import Result
+
+
+class NeededData(BaseModel):
+    required: bool  # else its columns are left out if it cannot be had
+    source: str | None  # a local copy, or the name by which it is downloaded
+
+
+class PlannedRun(BaseModel):
+    folder: str
+    command: str | None  # None for the supervised run, which `train` does not offer
+    done: bool
+
+
+class ReproduceResult(Result):
+    experiments: dict[str, str] | None = None  # with `list`
+    data: dict[str, NeededData] | None = None  # with `dry_run`
+    runs: list[PlannedRun] | None = None  # with `dry_run`: the first seed's
+    results: Reproduction | None = None
+    report: str | None = None
+    files: list[str] | None = None
+
+
+def reproduce(
+    experiment: str | None = None,
+    *,
+    scale: str = "cpu",
+    out: str | os.PathLike[str] = "reproduced",
+    data: str | os.PathLike[str] | None = None,
+    seeds: int = 3,
+    list: bool = False,
+    dry_run: bool = False,
+    device: str | None = None,
+    devices: int = 1,
+    quiet: bool = False,
+) -> ReproduceResult:
+    """Run one of the papers' experiments below `out`, and judge its claims. Called again, it goes on where it was.
+
+    `data` is a folder of local copies, each as NAME/ or NAME.npz. A run gets `seeds` seeds where a difference is
+    near the noise, and else one.
+    """
+    if list:
+        return ReproduceResult(experiments={name: about for name, (_, about) in EXPERIMENTS.items()}, notices=[])
+    if experiment is None:
+        raise InputError(f"Name an experiment: {', '.join(EXPERIMENTS)}. --list describes them.")
+    for kind, name, known in (("experiment", experiment, EXPERIMENTS), ("scale", scale, SCALES)):
+        if name not in known:
+            raise unknown(kind, name, known)
+    require_within("seeds", seeds, 1, 100)
+    copies, folder = None if data is None else Path(data).expanduser(), Path(out).expanduser() / scale
+    if copies and not copies.is_dir():
+        raise InputError(f"--data {copies} is no folder. Give one that holds each set as NAME/ or NAME.npz.")
+    require_writable(folder, "--out")
+    machine = Machine.for_training(read_options(None, {"device": device, "devices": devices}))
+    design, progress = EXPERIMENTS[experiment][0](SCALES[scale]), Progress(quiet)
+    sets = DataSets(folder / "data", copies, SCALES[scale], progress)
+    workspace = Workspace(folder / "runs", sets, device, devices, progress)
+    if dry_run:
+        return ReproduceResult(data=_needed(design, sets), runs=_planned(design, workspace), notices=[])
+
+    if scale == "paper" and machine.device.type == "cpu":
+        progress.notice("The paper scale takes a GPU days, and a CPU far longer. On a CPU, give --scale cpu.")
+    design = design.without(_missing(design, sets))
+    try:
+        tables, claims = conduct(design, workspace, seeds)
+    except KeyboardInterrupt:
+        progress.say("Stopped. The same command goes on from here.")
+        raise
+    results = Reproduction(
+        experiment=experiment,
+        scale=scale,
+        source=design.source,
+        recipe=design.recipe,
+        machine=f"{machine}, torch {torch.__version__.split('+')[0]}",
+        augwise=__version__,
+        tables=tables,
+        claims=claims,
+    )
+    files = publish(results, design.picture, workspace, progress.notices, page := folder / f"{experiment}.html")
+    return ReproduceResult(results=results, report=str(page), files=[*map(str, files)], notices=progress.notices)
+
+
+def _needed(design: Experiment, sets: DataSets) -> dict[str, NeededData]:
+    return {
+        source: NeededData(required=required, source=sets.source(source))
+        for name, required in design.data().items()
+        for source in sources_of(name)
+    }
+
+
+def _planned(design: Experiment, workspace: Workspace) -> list[PlannedRun]:
+    planned, probes, sets = [], probes_by_run(design), workspace.sets
+    for run in design.runs():
+        folder, data = workspace.run_folder(run, 0).path, sets.made(run.data) or sets.source(run.data) or run.data
+        flags = [str(word) for name, value in workspace.options(run, 0).items() for word in (flag(name), value)]
+        command = shlex.join(["augwise", "train", str(data), "--out", str(folder), *flags, "--resume"])
+        planned.append(
+            PlannedRun(
+                folder=str(folder),
+                command=None if run.options["method"] == SUPERVISED else command,
+                done=workspace.is_complete(run, 0, probes[run.name(0)]),
+            )
+        )
+    return planned
+
+
+def _missing(design: Experiment, sets: DataSets) -> set[str]:
+    """Every set is fetched before any run starts, so that none fails hours later."""
+    missing = set()
+    for name, required in sorted(design.data().items(), key=lambda item: not item[1]):
+        try:
+            sets.ready(name)
+        except MissingDataError as error:
+            if required:
+                raise
+            sets.progress.notice(f"The columns of {name} are left out. {error}")
+            missing.add(name)
+    return missing

@@ -1,0 +1,41 @@
+"""The two sizes at which an experiment runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str
+    # Options of `train` in place of the papers' two recipes.
+    cifar: Mapping[str, Any]
+    imagenet: Mapping[str, Any]
+    # Every set is cut to so many images of each split, at 32 px. None keeps the sets as they are.
+    images: Mapping[str, int] | None = None
+
+    def pick(self, paper: Value, cpu: Value) -> Value:
+        return paper if self.name == "paper" else cpu
+
+    def describe(self, options: Mapping[str, Any], epochs: int) -> str:
+        training = f"{options['backbone']} trains for {epochs} epochs at a batch of {options['batch_size']}"
+        if self.images is None:
+            return f"{training}."
+        return "{}. Each set is cut to at most {train:,} training and {test:,} test images of 32 px.".format(
+            training, **self.images
+        )
+
+
+_TINY = {"backbone": "tiny", "batch_size": 128}
+_MOCO_V2 = {"backbone": "resnet50", "size": 224, "batch_size": 256, "optimizer": "sgd", "lr": 0.03}
+_MOCO_V2 |= {"weight_decay": 1e-4, "temperature": 0.2, "momentum": 0.999, "head_width": 2048}
+
+SCALES = {
+    "cpu": Scale("cpu", _TINY, _TINY, {"train": 10_000, "test": 5_000}),
+    # A method's own defaults complete the CIFAR recipe.
+    "paper": Scale("paper", {"backbone": "resnet18", "batch_size": 512, "optimizer": "sgd"}, _MOCO_V2),
+}
