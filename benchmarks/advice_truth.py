@@ -16,7 +16,6 @@ import torch
 from common import build_trainer
 from filelock import FileLock, Timeout
 
-from augwise.advice.space import random_policy
 from augwise.data.sources import open_catalog
 from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.knn import knn_predict
@@ -41,7 +40,17 @@ CHOSEN = [
     f"{CROP}+flip+rotate+jitter(strength=0.25)",
     "flip+blur",
 ]
-DRAWN = [str(random_policy(seed)) for seed in range(8)]
+# At random from the advisor's search space.
+DRAWN = [
+    "crop(scale=0.4)+jitter(strength=0.125)+gray+solarize+blur",
+    "crop(scale=0.2)+flip+jitter(strength=1)",
+    "crop(scale=0.2)+texture+jitter(strength=0.125)+gray+blur+noise",
+    "crop+flip+rotate+texture+stain+blur+noise",
+    "crop(scale=0.2)+flip+rotate+jitter(strength=1)+gamma+gray+noise",
+    "crop(scale=0.6)+flip+vflip+rotate+tilt+gamma+blur",
+    "crop(scale=0.2)+flip+rotate+texture+stain+gain+gray+blur",
+    "crop(scale=0.6)+gain+dropout+solarize+noise",
+]
 POLICIES = CHOSEN + DRAWN
 SETS = {
     "cifar10": "cifar10.npz",

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from augwise.cli.commands import app
 from augwise.data.loading import load_images
 from augwise.data.sources import open_catalog
+from augwise.experiments.scales import SCALES, Scale
 from augwise.models.encoder import Encoder, EncoderSpec
 from augwise.models.statistics import untrained_encoder
 from augwise.progress import Progress
@@ -117,3 +118,25 @@ def start(*arguments, **options):
     # A background job inherits an ignored SIGINT, and would pass that on.
     options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def write_copies(root):
+    """Stand-ins, of noise that leans towards its class's colour, for the sets of `reproduce` at the cpu scale."""
+    root.mkdir(parents=True, exist_ok=True)
+    for seed, name in enumerate(("cifar10", "cifar100", "eurosat", "flowers", "mnist")):
+        classes = ["0", "1"] if name == "mnist" else ["automobile", "truck", "cat", "dog", "frog", "ship"]
+        arrays = {"classes": classes}
+        for split, count in (("train", 48), ("test", 24)):
+            labels = np.arange(count) % len(classes)
+            colours = 100 * ((labels[:, None] + 1) >> np.arange(3) & 1).astype(np.uint8)
+            images = noise_images(count, 32, 32, seed=[seed, count]) // 2 + colours[:, None, None]
+            arrays |= {f"{split}_images": images[..., :1] if name == "mnist" else images, f"{split}_labels": labels}
+        np.savez(root / f"{name}.npz", **arrays)
+    return root
+
+
+def shrink_experiments(monkeypatch):
+    """A run is then a few steps, and no set is downloaded."""
+    small = {"backbone": "tiny", "batch_size": 24, "size": 8}
+    monkeypatch.setitem(SCALES, "cpu", Scale("cpu", small, small, {"train": 24, "test": 12}))
+    monkeypatch.setattr("augwise.experiments.datasets.NAMED", {})

@@ -10,8 +10,9 @@ from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 import augwise
 from augwise.data.imageset import Labels
-from augwise.diagnosis.invariance import movement, recovery
+from augwise.diagnosis.invariance import recovery
 from augwise.evaluation.sampling import choose_sample
+from augwise.theory.measures import movement
 
 
 def mean_colour(views):

@@ -1,29 +1,91 @@
-"""The manual's commands, links and presets are those of the code."""
+"""The manual's commands and snippets run, and its links, ops and tables are those of the code."""
 
 import re
+import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
-from support import cli
+import timm
+from support import QUICK, cli, shrink_experiments, write_classes, write_copies
 
+import augwise
 from augwise.views.ops import OPS
 from augwise.views.presets import PRESETS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(?s)```(sh|python)\n(.*?)```")
+# All that is changed in a block, so that it takes seconds.
+SMALLER = {
+    r"(minutes[ =])\d+": r"\g<1>0.002",
+    r"timm:resnet18\.a1_in1k": "timm:test_resnet --size 32",
+    r"--protocol all": "--protocol all --finetune-steps 1 --sample 4",
+    r"--devices 4": "--devices 2 --device cpu --policy flip --epochs 1",
+    r"reproduce richness": "reproduce looc-rotation",
+}
+# .ci/run and the tests of several processes run such lines.
+NOT_RUN = ("git ", "cd ", "make ", "pip ", "source ")
+
+
+@pytest.fixture(scope="module")
+def material(tmp_path_factory):
+    """What the pages take for granted: images, a table of their labels, and runs."""
+    root = tmp_path_factory.mktemp("material")
+    write_classes(root / "images", count=10)
+    write_copies(root / "copies")
+    for name in ("DATA", "more-images"):
+        (root / name).symlink_to("images")
+    files = sorted(path.relative_to(root / "images") for path in (root / "images").glob("*/*.png"))
+    rows = [f"{path},{path.parent},P{path.stem}" for path in files]
+    (root / "labels.csv").write_text("\n".join(["path,label,patient", *rows]))
+    augwise.train(root / "images", root / "runs/first", **QUICK)
+    augwise.train(root / "images", root / "runs/resnet", **QUICK, backbone="test_resnet", stem="standard")
+    shutil.copytree(root / "runs/first", root / "runs/second")
+    return root
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    create = timm.create_model
+
+    def without_downloads(name, pretrained=False, **options):
+        return create(name, pretrained and name.startswith("local-dir:"), **options)
+
+    monkeypatch.setattr(timm, "create_model", without_downloads)
+    monkeypatch.setattr("augwise.training.recipe._epochs", lambda *_: 1)
+    monkeypatch.setattr("augwise.advice.space.MOST_POLICIES", 4)
+    monkeypatch.setattr("augwise.advice.verification.STAGES", (1, 2, 3))
+    shrink_experiments(monkeypatch)
+    known = set(OPS)
+    yield
+    for name in set(OPS) - known:
+        del OPS[name]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_a_pages_commands_and_snippets_run_in_order(page, material, quickly, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(material, tmp_path / "home", symlinks=True))
+    blocks, names = BLOCK.findall(page.read_text()), {"augwise": augwise}
+    if re.search(r"train[ (].*runs/first", "".join(text for _, text in blocks)):
+        shutil.rmtree("runs/first")
+    for language, text in blocks:
+        for pattern, replacement in SMALLER.items():
+            text = re.sub(pattern, replacement, text)
+        if language == "python":
+            exec(text, names)
+            continue
+        for line in (line for line in text.splitlines() if not line.startswith(NOT_RUN)):
+            # What torchrun starts is run here as one process.
+            program, *words = shlex.split(re.sub(r"^torchrun .* -m (.*)", r"\1 --overwrite", line), comments=True)
+            assert program == "augwise", line
+            result = cli(*words)
+            assert result.exit_code == 0 and result.stdout, (line, result.stderr)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_lead_somewhere(page, monkeypatch):
-    calls = []
-    for module in ("commands", "train"):
-        monkeypatch.setattr(f"augwise.cli.{module}.run", lambda verb, *_: calls.append(verb))
-    shell = "".join(re.findall(r"(?s)```sh\n(.*?)```", page.read_text()))
-    commands = [shlex.split(line, comments=True) for line in re.findall(r"(?m)^(?:torchrun .*)?augwise (.*)", shell)]
-    for words in commands:
-        assert cli(*words).exit_code == 0, words
-    assert calls == [words[0] for words in commands]
+def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -32,6 +94,18 @@ def test_commands_parse_and_links_lead_somewhere(page, monkeypatch):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
 
 
-def test_every_op_and_preset_is_described():
-    page = (ROOT / "docs/policies.md").read_text()
-    assert not [name for name in (*OPS, *PRESETS) if f"`{name}`" not in page]
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("policies.md", [*OPS, *PRESETS]),
+        ("python.md", [*augwise.__all__, *augwise.losses.__all__]),
+    ],
+)
+def test_every_public_name_is_described(page, names):
+    text = (ROOT / "docs" / page).read_text()
+    assert not [name for name in names if not re.search(rf"`(augwise\.)?{name}[`(]", text)]
+
+
+def test_the_page_of_results_is_that_of_the_result_files():
+    script = runpy.run_path(str(ROOT / "benchmarks/results_page.py"))
+    assert script["page"]().splitlines() == (ROOT / "docs/results.md").read_text().splitlines()

@@ -49,3 +49,14 @@ def test_the_rate_warms_up_then_falls_and_no_step_is_wasted():
     assert (np.diff(rates[:10]) > 0).all() and rates[9] == 1 and (np.diff(rates[9:]) < 0).all()
     assert 0 < rates[-1] < 1e-3
     assert rate_factor(0, 1) == 1
+
+
+def test_the_rate_drops_as_torchs_milestones_do(folder):
+    trainer = new_trainer(read(folder)[0], optimizer="sgd", lr=1, schedule="drops", epochs=5)
+    reference = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    milestones = torch.optim.lr_scheduler.MultiStepLR(reference, [9, 12])
+    for step in range(15):
+        trainer.step(step)
+        assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(reference.param_groups[0]["lr"])
+        reference.step()
+        milestones.step()

@@ -7,7 +7,7 @@ from typing import Any
 
 from augwise.advice import space
 from augwise.advice.effects import looc_heads, op_effects
-from augwise.advice.erasure import NO_EFFECT_BELOW, erasures
+from augwise.advice.erasure import erasures
 from augwise.advice.geometry import Geometry
 from augwise.advice.results import Advice, Ranked, Recommendation
 from augwise.advice.scoring import TOO_CLOSE_TO_CALL, Judge
@@ -15,6 +15,7 @@ from augwise.advice.stand_in import StandIn
 from augwise.advice.verification import verify
 from augwise.data.imageset import ImageSet
 from augwise.progress import Progress
+from augwise.theory.measures import NO_MOVEMENT
 from augwise.views.policy import Policy, suited
 
 _SHOWN, _VERIFIED_SIZE = 8, 32
@@ -84,7 +85,7 @@ def _ranking(judge: Judge, policies: Mapping[str, Policy]) -> list[Ranked]:
 
 def _without_labels(stand_in: StandIn, channels: int, given: Mapping[str, Policy], basis: dict[str, Any]) -> Advice:
     ops = erasures(stand_in)
-    idle = [name for name, erasure in ops.items() if erasure.movement < NO_EFFECT_BELOW]
+    idle = [name for name, erasure in ops.items() if erasure.movement < NO_MOVEMENT]
     safest = str(Policy(tuple(op for op in suited(space.SAFEST, channels).ops if op.name not in idle)))
     return Advice(
         **basis,

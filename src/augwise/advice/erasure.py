@@ -9,10 +9,10 @@ from torch import Tensor
 from augwise.advice.results import Erasure
 from augwise.advice.stand_in import StandIn
 from augwise.data.imageset import evenly_spaced
+from augwise.theory.measures import movement
 from augwise.views.policy import single_ops
 from augwise.views.render import render, render_clean
 
-NO_EFFECT_BELOW = 0.02
 _IMAGES = 500
 
 
@@ -34,12 +34,6 @@ def _properties(views: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _moved(before: Tensor, after: Tensor) -> float:
-    """The squared change, as a share of that between two images."""
-    between = 2 * float(before.var(dim=0).sum())
-    return float((after - before).square().sum(dim=1).mean()) / between if between > 1e-9 else 0.0
-
-
 def erasures(stand_in: StandIn) -> dict[str, Erasure]:
     pixels = stand_in.pixels.select(evenly_spaced(np.arange(len(stand_in.pixels)), _IMAGES))
     clean, found = render_clean(pixels, stand_in.size), {}
@@ -47,7 +41,7 @@ def erasures(stand_in: StandIn) -> dict[str, Erasure]:
     for op, policy in single_ops(pixels.channels).items():
         views = render(pixels, stand_in.plan(pixels, policy, 1), stand_in.size)[:, 0]
         found[op] = Erasure(
-            movement=_moved(clean.flatten(1), views.flatten(1)) ** 0.5,
-            erases={name: min(1.0, _moved(before[name], after)) for name, after in _properties(views).items()},
+            movement=movement(clean.flatten(1), views.flatten(1)),
+            erases={name: min(1.0, movement(before[name], after) ** 2) for name, after in _properties(views).items()},
         )
     return found

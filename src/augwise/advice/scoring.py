@@ -15,7 +15,7 @@ from augwise.advice.space import COMMON_OPS
 from augwise.advice.stand_in import MOST_DIRECTIONS, Learnt, StandIn
 from augwise.data.imageset import NO_LABEL, ImageSet
 from augwise.data.splits import folds
-from augwise.evaluation.intervals import Z
+from augwise.evaluation.intervals import Z, variance_of_mean
 from augwise.views.policy import Policy
 
 # One set of constants for all data. They were chosen on the training images of four sets: see docs/advice.md.
@@ -57,14 +57,12 @@ class Column:
     def kept(self, learnt: Learnt) -> np.ndarray:
         """[image]: the mean over several ranks, of the clean images and a little of their views."""
         parts = ((1 - _AUGMENTED_SHARE, learnt.clean), (_AUGMENTED_SHARE, learnt.augmented))
-        return np.sum([share * self.explained(z[:, :rank]) for share, z in parts for rank in _RANKS], axis=0) / len(
-            _RANKS
-        )
+        explained = [share * self.explained(z[:, :rank]) for share, z in parts for rank in _RANKS]
+        return np.sum(explained, axis=0) / len(_RANKS)
 
     def mean(self, values: np.ndarray) -> Difference:
-        groups = self.units.max() + 1
-        variance = np.square(np.bincount(self.units, values - values.mean())).sum() * groups / (groups - 1)
-        return Difference(value=values.mean(), margin=Z * math.sqrt(variance) / len(values))
+        variance = variance_of_mean(values - values.mean(), self.units)
+        return Difference(value=values.mean(), margin=Z * math.sqrt(variance))
 
 
 def discount(policy: Policy, learnt: Learnt) -> float:

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
-from augwise.views.draw import hashed_uniform
 from augwise.views.ops import OPS
 from augwise.views.policy import Policy, suited, without
 
@@ -23,21 +20,10 @@ SAFEST = Policy.parse("crop(scale=0.4)+jitter(strength=0.125)+gray+solarize+blur
 # Colour is kept by dropping gray and easing jitter together, which no single move may find.
 _COLOUR_KEEPING = Policy.parse("crop(scale=0.2)+flip+jitter(strength=0.125)")
 MOST_POLICIES = 70
-# How often a random policy has the op.
-_PREVALENCE, _RARE = {"crop": 1.0, "flip": 0.5, "jitter": 0.7, "gray": 0.4, "blur": 0.4}, 0.2
 
 
 def levels(op: str) -> list[str]:
     return [f"{op}({setting})" for setting in _LEVELS.get(op, ("",))]
-
-
-def random_policy(seed: int) -> Policy:
-    terms = []
-    for op in OPS:
-        presence, level = hashed_uniform(f"policy/{seed}/{op}", np.arange(2))
-        if presence < _PREVALENCE.get(op, _RARE):
-            terms.append(levels(op)[int(level * len(levels(op)))])
-    return Policy.parse("+".join(terms))
 
 
 def with_term(policy: Policy, term: str) -> Policy:

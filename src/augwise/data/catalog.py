@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from augwise.data.imageset import Labels
+
 Value = TypeVar("Value")
 
 SPLIT_NAMES = {
@@ -54,6 +56,12 @@ class Catalog:
     origin: Origin | None = None  # None if the images are not worth caching
     groups: list[str | None] | None = None
     held_out: bool = False  # the test split is augwise's, not the user's
+
+    def target(self) -> Labels | None:
+        return next((Labels.from_names(names) for names in self.columns.values()), None)
+
+    def units(self) -> np.ndarray | None:
+        return None if self.groups is None else Labels.from_names(self.groups).units()
 
     def subset(self, kept: list[int], labelled: bool = False) -> Catalog:
         def some(values: list[Value]) -> list[Value]:

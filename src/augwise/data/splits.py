@@ -56,8 +56,7 @@ def hold_out(
 def with_final_splits(catalog: Catalog) -> Catalog:
     """With whole groups in each split, and a test split if there are classes and nothing to score them on."""
     splits, notices, held = np.array(catalog.splits, dtype=object), list(catalog.notices), np.zeros(0, np.int64)
-    units = None if catalog.groups is None else Labels.from_names(catalog.groups).units()
-    target = next((Labels.from_names(names) for names in catalog.columns.values()), None)
+    target, units = catalog.target(), catalog.units()
     labelled = splits != "unlabeled" if target is None else target.codes != NO_LABEL
     splits[labelled & (splits == "unlabeled")] = "train"  # it has since been given a label
     if units is not None:

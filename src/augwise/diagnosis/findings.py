@@ -7,6 +7,7 @@ from functools import partial
 
 from augwise.diagnosis.results import Cue, Diagnosis, Finding
 from augwise.errors import listing
+from augwise.theory.measures import NO_MOVEMENT
 from augwise.views.ops import ops_named
 from augwise.views.policy import Policy
 
@@ -14,7 +15,7 @@ from augwise.views.policy import Policy
 _KINDS = {"colour": ("gray", "color"), "orientation": ("rotate", "rotate")}
 # Movements, as shares of the distance between images. An op counts as ignored if it moves the embedding little, and
 # not far more than it moves the pixels.
-_IGNORED_BELOW, _NO_EFFECT_BELOW, _SENSITIVE_ABOVE = 0.5, 0.02, 0.8
+_IGNORED_BELOW, _SENSITIVE_ABOVE = 0.5, 0.8
 _SMALLEST_GAIN, _NOTABLE_CONFUSION, _NOTABLE_SHORTCUT, _FEW_DIRECTIONS = 0.02, 0.15, 0.2, 8
 
 BLAMES = {
@@ -61,7 +62,7 @@ def _shortcut(diagnosis: Diagnosis) -> Iterator[Finding]:
 def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Finding]:
     for kind, (op, head) in _KINDS.items():
         profile = diagnosis.invariance.get(op)
-        if profile is None or profile.pixel_movement < _NO_EFFECT_BELOW or profile.movement > _SENSITIVE_ABOVE:
+        if profile is None or profile.pixel_movement < NO_MOVEMENT or profile.movement > _SENSITIVE_ABOVE:
             continue
         ignored = profile.movement < min(_IGNORED_BELOW, 2 * profile.pixel_movement)
         verb = (

@@ -12,6 +12,7 @@ from augwise.errors import InputError
 from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.linear import principal_axes
 from augwise.progress import Advance
+from augwise.theory.measures import movement
 from augwise.views.formulas import kept_channels
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy, single_ops
@@ -46,11 +47,6 @@ def invariance_profile(
                 recovery=recovery(torch.stack([unit, changed], dim=1), torch.from_numpy(np.stack(parameters, axis=1))),
             )
     return profile
-
-
-def movement(before: Tensor, after: Tensor) -> float:
-    between_images = 2 * float(before.var(dim=0).sum())
-    return (float((after - before).square().sum(dim=1).mean()) / between_images) ** 0.5 if between_images else 0.0
 
 
 def recovery(features: Tensor, targets: Tensor) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -62,6 +62,7 @@ class Folded:
     units: np.ndarray | None
     classes: Sequence[str]
     recorrelation: Tensor | None = None
+    _predictions: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
     def fold_count(self) -> int:
@@ -91,6 +92,11 @@ class Folded:
 
     def predictions(self, protocol: str, k: int = 20) -> Tensor:
         """[image, repeat]"""
+        if (protocol, k) not in self._predictions:
+            self._predictions[protocol, k] = self._predict(protocol, k)
+        return self._predictions[protocol, k]
+
+    def _predict(self, protocol: str, k: int) -> Tensor:
         if protocol == "linear":
             return self.logits.argmax(dim=2)
         found = torch.zeros(len(self.codes), len(self.assignments), dtype=torch.int64)

@@ -18,6 +18,12 @@ def wilson(share: float, images: float) -> tuple[float, float]:
     return max(0.0, (centre - half) / (1 + Z**2 / images)), min(1.0, (centre + half) / (1 + Z**2 / images))
 
 
+def variance_of_mean(deviations: np.ndarray, units: np.ndarray) -> float:
+    """Taken between the groups, which `units` numbers from 0 without gaps."""
+    totals = np.bincount(units, deviations)
+    return float(len(totals) / (len(totals) - 1) * np.square(totals).sum() / len(deviations) ** 2)
+
+
 def effective_count(scores: Tensor, units: np.ndarray | None) -> float:
     """How many independent images would pin the mean of `scores` [image, ...] as well as these groups do.
 
@@ -31,8 +37,7 @@ def effective_count(scores: Tensor, units: np.ndarray | None) -> float:
     if groups < 2 or mean in (0, 1):
         return groups
     # That of one repeat or view: more of them, on the same images, are no more evidence.
-    squares = np.mean([np.square(np.bincount(units, column - mean)).sum() for column in values.T])
-    variance = groups / (groups - 1) * squares / len(values) ** 2
+    variance = float(np.mean([variance_of_mean(column - mean, units) for column in values.T]))
     count = min(len(values), mean * (1 - mean) / max(variance, 1e-12))
     return float(count * (Z / student(groups - 1)) ** 2)
 

@@ -45,8 +45,7 @@ def _in_company(order: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 def sample_of(catalog: Catalog, most: int, seed: int) -> tuple[Catalog, int]:
     """Chosen before any image is decoded, so that a larger set costs little more. With how many there were."""
-    target = next((Labels.from_names(names) for names in catalog.columns.values()), None)
     candidates = np.flatnonzero(np.isin(catalog.splits, ("train", "unlabeled")))
     candidates = candidates if len(candidates) > 1 else np.arange(len(catalog.ids))
-    units = None if catalog.groups is None else Labels.from_names(catalog.groups).units()
-    return catalog.subset(choose_sample(candidates, target, most, seed, units).tolist(), labelled=True), len(candidates)
+    chosen = choose_sample(candidates, catalog.target(), most, seed, catalog.units())
+    return catalog.subset(chosen.tolist(), labelled=True), len(candidates)

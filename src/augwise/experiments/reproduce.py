@@ -66,9 +66,10 @@ def reproduce(
         return ReproduceResult(experiments={name: about for name, (_, about) in EXPERIMENTS.items()}, notices=[])
     if experiment is None:
         raise InputError(f"Name an experiment: {', '.join(EXPERIMENTS)}. --list describes them.")
-    for kind, name, known in (("experiment", experiment, EXPERIMENTS), ("scale", scale, SCALES)):
-        if name not in known:
-            raise unknown(kind, name, known)
+    if experiment not in EXPERIMENTS:
+        raise unknown("experiment", experiment, EXPERIMENTS)
+    if scale not in SCALES:
+        raise InputError(f"Unknown scale '{scale}'. Give cpu for short runs, or paper for the published recipe.")
     require_within("seeds", seeds, 1, 100)
     copies, folder = None if data is None else Path(data).expanduser(), Path(out).expanduser() / scale
     if copies and not copies.is_dir():

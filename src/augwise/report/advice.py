@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from augwise.advice.erasure import NO_EFFECT_BELOW
 from augwise.advice.results import Advice, Difference, Erasure, Ranked
 from augwise.advice.scoring import TOO_CLOSE_TO_CALL
 from augwise.errors import listing
 from augwise.report.tables import Cell, Table, percent
+from augwise.theory.measures import NO_MOVEMENT
 from augwise.views.policy import Policy, without
 
 _ERASED_FROM = 0.1
@@ -26,7 +26,7 @@ def advice_sentences(advice: Advice) -> list[str]:
     sentences = [f"Train {chosen.method}{heads} under {chosen.policy}."]
     if not advice.labelled:
         sentences.append("Without labels no policy can be scored, so none is ranked and no accuracy is claimed.")
-        if idle := [op for op, erasure in advice.ops.items() if erasure.movement < NO_EFFECT_BELOW]:
+        if idle := [op for op, erasure in advice.ops.items() if erasure.movement < NO_MOVEMENT]:
             sentences.append(f"These ops do nothing to your images: {listing(idle, 20)}.")
         return [*sentences, *chosen.reasons, "Twenty labels a class would let augwise choose for your data."]
     if advice.verified:
@@ -104,7 +104,7 @@ def _erasure_table(advice: Advice) -> Table:
     def erased(erasure: Erasure) -> str:
         shares = sorted(erasure.erases.items(), key=lambda item: -item[1])
         named = ", ".join(f"{name} {share:.0%}" for name, share in shares[:3] if share >= _ERASED_FROM)
-        return "does nothing" if erasure.movement < NO_EFFECT_BELOW else named or "little"
+        return "does nothing" if erasure.movement < NO_MOVEMENT else named or "little"
 
     return Table(
         ["Op", "Moves pixels", "Would erase"],

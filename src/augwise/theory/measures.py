@@ -10,6 +10,10 @@ from torch.nn.functional import normalize
 from augwise import losses
 from augwise.errors import InputError
 
+# An op that moves the pixels less than this does nothing to the images.
+NO_MOVEMENT = 0.02
+_ROUNDING = 1e-12
+
 
 def alignment(z: Tensor) -> float:
     """The mean squared distance between two views of one image."""
@@ -24,6 +28,12 @@ def worst_alignment(z: Tensor) -> float:
 def misaligned_share(z: Tensor, epsilon: float) -> float:
     """R_epsilon: the share of images with two views more than `epsilon` apart."""
     return float((diameters(z) > epsilon).double().mean())
+
+
+def movement(before: Tensor, after: Tensor) -> float:
+    """How far each row [N,D] has moved, as a share of the distance between two rows; 0 if all rows were equal."""
+    between = 2 * float(before.var(dim=0).sum())
+    return (float((after - before).square().sum(dim=1).mean()) / between) ** 0.5 if between > _ROUNDING else 0.0
 
 
 def view_distances(z: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import threading
 import time
@@ -38,7 +39,7 @@ def fit(
     if start.steps:
         progress.say(f"Resuming after step {start.steps:,} of {recipe.steps:,}.")
     history, losses, status = run.read_metrics() if distributed.leads() else [], [], ""
-    interval = min(max(1, recipe.steps // _READINGS_PER_RUN), _MOST_STEPS_BETWEEN_READINGS)
+    interval = min(math.ceil(recipe.steps / _READINGS_PER_RUN), _MOST_STEPS_BETWEEN_READINGS)
     origin = time.perf_counter() - start.seconds
     saving_seconds = 0.0
     with deferred_signals() as signals, progress.task("Training", recipe.steps, start.steps) as advance:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -79,6 +79,15 @@ class Policy:
             raise InputError(f"Got n_views={n_views} and size={size}. Ask for 1 or more views of 2 px or more.")
         pixels = Pixels.from_array(images)
         return render(pixels, self.sample(Draw(seed, 0, pixels.shapes), n_views), size, device)
+
+
+Policies = str | os.PathLike[str] | Policy | Sequence[str | os.PathLike[str] | Policy] | None
+
+
+def parse_several(given: Policies) -> dict[str, Policy]:
+    """By the text that each was given as."""
+    sources = [given] if isinstance(given, str | os.PathLike | Policy) else given or ()
+    return {str(source): Policy.parse(source) for source in sources}
 
 
 def stored_side(policy: Policy, size: int) -> int:

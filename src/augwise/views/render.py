@@ -7,6 +7,7 @@ from itertools import dropwhile
 import torch
 
 from augwise.data.pixels import Pixels
+from augwise.progress import Progress
 from augwise.views.batched import finish, render_batched
 from augwise.views.custom import CustomOp
 from augwise.views.fused import render_fused
@@ -26,6 +27,12 @@ def render(pixels: Pixels, plan: Plan, size: int, device: torch.device = CPU) ->
     fused = Plan({name: column for name, column in plan.columns.items() if name not in rest})
     views = torch.from_numpy(render_fused(pixels, fused, size, threads=torch.get_num_threads()))
     return finish(views.flatten(0, 1), plan, rest) if rest else views
+
+
+def compile_kernels(pixels: Pixels, progress: Progress) -> None:
+    """Before any bar or timing starts, and with a word on the wait."""
+    with progress.if_slow("Compiling the code that makes views. This is needed only once."):
+        render_clean(pixels, 8)
 
 
 def render_clean(pixels: Pixels, size: int, fraction: float = 1.0, device: torch.device = CPU) -> torch.Tensor:

@@ -23,14 +23,20 @@ from augwise.storage.files import output_path
 from augwise.storage.run import require_no_runs_report
 from augwise.training.machine import keep_freed_memory
 from augwise.training.options import Options, flag
-from augwise.views.policy import Policy, for_channels, native_side, stored_side, stylised_source
-from augwise.views.render import render_clean
+from augwise.views.policy import (
+    Policies,
+    Policy,
+    for_channels,
+    native_side,
+    parse_several,
+    stored_side,
+    stylised_source,
+)
+from augwise.views.render import compile_kernels
 from augwise.workflows.result import Result
 
 _SIZE, _LARGEST_SIZE, _TRAINING_SIZE = 24, 128, 32
 _IMAGES, _FEWEST_LARGE_IMAGES = 3000, 1000
-
-Policies = str | os.PathLike[str] | Policy | Sequence[str | os.PathLike[str] | Policy] | None
 
 
 class AdviseResult(Result, Advice):
@@ -56,8 +62,7 @@ def advise(
 
     `verify` settles that many of the best by short real training.
     """
-    texts = [policy] if isinstance(policy, str | os.PathLike | Policy) else policy or ()
-    given, progress = {str(text): Policy.parse(text) for text in texts}, Progress(quiet)
+    given, progress = parse_several(policy), Progress(quiet)
     require_within("size", _SIZE if size is None else size, 8, _LARGEST_SIZE)
     require_within("verify", verify or 2, 2, 32)
     page = None if report is None else output_path(report, "--report", ".html")
@@ -109,8 +114,7 @@ def stand_in_for(
         raise InputError("The policies name several folders of stylised copies. Compare those one at a time.")
     images = with_stylised_copies(images, next(iter(sources), None), progress)
     keep_freed_memory()
-    with progress.if_slow("Compiling the code that makes views. This is needed only once."):
-        render_clean(images.batch(np.arange(1)), size)
+    compile_kernels(images.batch(np.arange(1)), progress)
     return StandIn(images, size, max(size, training_size), seed), images, available
 
 

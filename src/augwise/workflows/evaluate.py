@@ -22,7 +22,7 @@ from augwise.report.page import Page
 from augwise.report.verdict import verdict
 from augwise.storage.files import output_path
 from augwise.training.machine import Machine, keep_freed_memory
-from augwise.views.policy import Policy, stylised_source
+from augwise.views.policy import Policies, parse_several, stylised_source
 from augwise.workflows.probing import Heads, Model, ScoredResult, as_encoder, images_for, model_name
 from augwise.workflows.run_record import record_of, warn_of_omissions
 from augwise.workflows.run_report import RunReport, record_results
@@ -46,7 +46,7 @@ def evaluate(
     protocol: str | Sequence[str] | None = None,
     k: int = 20,
     shots: str | int | Sequence[int] = (5, 10),
-    policy: str | Policy | Sequence[str | Policy] | None = None,
+    policy: Policies = None,
     against: Model | None = None,
     finetune_steps: int = 500,
     sample: int | None = None,
@@ -66,8 +66,7 @@ def evaluate(
     and retrieval, or all. `policy` gives shift's domains and `against` retrieval's second model; each implies its
     protocol. A run folder's own report gains the scores.
     """
-    policies = [policy] if isinstance(policy, str | os.PathLike | Policy) else policy or ()
-    domains = {str(text): Policy.parse(text) for text in policies}
+    domains = parse_several(policy)
     if any(map(stylised_source, domains.values())):
         raise InputError(
             "A domain cannot use texture's source. To score the stylised copies, evaluate on their folder."

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.data.pixels import PixelRange
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.errors import InputError, require_within
 from augwise.evaluation.embedder import Embedder
@@ -60,36 +62,27 @@ def predict(
     path, machine, progress = output_path(out, "--out", ".csv"), Machine.choose(device), Progress(quiet)
     page = output_path(report or path.with_suffix(".html"), "--report", ".html")
     require_within("suggest", suggest, 0, 10_000)
-    source = Path(fit).expanduser() if isinstance(fit, str | os.PathLike) else None
-    saved = source if source and source.suffix == ".safetensors" else None
-    if source and source.suffix.lower() in (".csv", ".tsv", ".txt"):
-        if labels is not None:
-            raise InputError("--fit and --labels both name a table of labels. Give one of them.")
-        fit, labels = None, source
-    elif saved or (source and isinstance(data, str | os.PathLike) and source.resolve() == Path(data).resolve()):
-        fit = None
+    fit, labels, saved = _meaning_of_fit(fit, data, labels)
     classifier_path = saved or path.with_suffix(".classifier.safetensors")
     _protect([path, page, *[classifier_path] * (not saved)], labels, overwrite)
     labelled = open_catalog(data if fit is None else fit, labels, target, group, strict)
     if not saved and not labelled.columns:
         raise InputError(f"{labelled.name} has no labels to learn from. Give --fit class folders or a CSV of labels.")
     catalog, encoder = labelled if fit is None else open_catalog(data), as_encoder(model, heads, size)
+
+    def embedded(catalog: Catalog, value_range: PixelRange | None = None) -> Embedder:
+        spec = encoder.spec.model_copy(update={"value_range": value_range or encoder.spec.value_range})
+        return Embedder.of(encoder, images_for(spec, catalog, strict, progress), machine, progress)
+
     if saved:
-        fitted = Fitted(Classifier.load(saved, encoder))
+        fitted, teacher = Fitted(Classifier.load(saved, encoder)), None
     else:
         warn_of_omissions(record_of(model), labelled, labels, progress)
-        teacher = Embedder.of(encoder, images_for(encoder.spec, labelled, strict, progress), machine, progress)
-        fitted = fit_classifier(encoder, teacher, progress)
-    card = fitted.classifier.card
-    if saved or fit is not None:
-        if set(card.classes).isdisjoint(next(iter(catalog.columns.values()), ())):  # its folders are no classes
-            catalog = replace(catalog, columns={})
-        spec = encoder.spec.model_copy(update={"value_range": card.value_range or encoder.spec.value_range})
-        embedder = Embedder.of(encoder, images_for(spec, catalog, strict, progress), machine, progress)
-    else:
-        embedder = teacher
+        fitted = fit_classifier(encoder, teacher := embedded(labelled), progress)
+    card, own = fitted.classifier.card, teacher if fit is None else None
+    embedder = own or embedded(_without_foreign_classes(catalog, card.classes), card.value_range)
     images, probabilities = embedder.images, fitted.classifier.probabilities(embedder.features)
-    if not saved and embedder is teacher:  # a fitted image would only be told its own label
+    if own:  # a fitted image would only be told its own label
         probabilities[fitted.rows] = fitted.held_out
     picks = worth_labelling(probabilities, embedder.features, _open_to_labelling(images), images.units, suggest)
     top = probabilities.argmax(dim=1).bincount(minlength=len(card.classes))
@@ -104,14 +97,37 @@ def predict(
     )
     if not saved:
         fitted.classifier.save(classifier_path)
-    write_sheet(path, images, probabilities, card.classes, picks, set(fitted.doubted) if fit is None else set())
+    write_sheet(path, images, probabilities, card.classes, picks, set(fitted.doubted if own else ()))
     pictures = [
         tiles(owner, np.array(indices[:_MOST_PICTURES])) if indices else []
-        for owner, indices in ((images, picks), (teacher.images if fitted.doubted else images, list(fitted.doubted)))
+        for owner, indices in ((images, picks), ((teacher or embedder).images, list(fitted.doubted)))
     ]
     write_prediction(prediction, model_name(model), images.name, pictures, progress.notices, page)
     files = {"out": str(path), "report": str(page), "classifier": str(classifier_path)}
     return PredictResult(**dict(prediction) | files, notices=progress.notices)
+
+
+def _meaning_of_fit(
+    fit: Data | None, data: Data, labels: LabelsOption
+) -> tuple[Data | None, LabelsOption, Path | None]:
+    """Other data to learn from, the table of labels, and a saved classifier."""
+    if not isinstance(fit, str | os.PathLike):
+        return fit, labels, None
+    source = Path(fit).expanduser()
+    if source.suffix == ".safetensors":
+        return None, labels, source
+    if source.suffix.lower() in (".csv", ".tsv", ".txt"):
+        if labels is not None:
+            raise InputError("--fit and --labels both name a table of labels. Give one of them.")
+        return None, source, None
+    same = isinstance(data, str | os.PathLike) and source.resolve() == Path(data).resolve()
+    return None if same else fit, labels, None
+
+
+def _without_foreign_classes(catalog: Catalog, classes: list[str]) -> Catalog:
+    """Folders that name none of the classifier's classes are no labels."""
+    foreign = set(classes).isdisjoint(next(iter(catalog.columns.values()), ()))
+    return replace(catalog, columns={}) if foreign else catalog
 
 
 def _protect(outputs: list[Path], labels: LabelsOption, overwrite: bool) -> None:

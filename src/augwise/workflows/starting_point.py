@@ -19,7 +19,7 @@ from augwise.training.machine import Machine
 from augwise.training.options import Options
 from augwise.training.recipe import method_settings
 from augwise.views.policy import Policy, native_side, stored_side, stylised_source
-from augwise.views.render import render_clean
+from augwise.views.render import compile_kernels
 
 _TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE, _LARGEST_NATIVE_SIZE = 32, 64, 8, 4096
 _SAME_SCALE = 0.2
@@ -55,8 +55,7 @@ def starting_point(
             f"Whole images are embedded at {size} px, so {rescaled:,} of them are shown at another scale than their "
             "crops. Tiles of one size, and no --size, avoid that."
         )
-    with progress.if_slow("Compiling the code that makes views. This is needed only once."):
-        render_clean(images.batch(images.training_indices[:1]), _SMALLEST_SIZE)
+    compile_kernels(images.batch(images.training_indices[:1]), progress)
 
     fields = {"backbone": backbone, "size": size, "stored_side": side, "crop_fraction": 1.0, "seed": options.seed}
     if pretrained:

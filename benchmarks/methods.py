@@ -1,4 +1,4 @@
-"""LooC and ArCL against their baselines: python benchmarks/papers.py DATA_FOLDER OUT_FOLDER [STUDY...]
+"""LooC and ArCL beyond the papers' tables: python benchmarks/methods.py DATA_FOLDER OUT_FOLDER [STUDY...]
 
 DATA_FOLDER holds cifar10.npz, eurosat/ and flowers/. Results are kept, so the benchmark can be stopped and started
 again, and several copies can share the work. Nothing here is timed: steps.py measures what a step costs.
@@ -16,8 +16,6 @@ from filelock import FileLock, Timeout
 
 from augwise.data.sources import open_catalog
 from augwise.evaluation.embedder import Embedder
-from augwise.evaluation.rotation import turns_told_right
-from augwise.evaluation.shift import DOMAINS, shift
 from augwise.evaluation.suite import Suite
 from augwise.models.encoder import save_encoder
 from augwise.models.statistics import measure_statistics
@@ -40,7 +38,7 @@ CIFAR, ROTATING = "cifar10.npz", "standard+rotate"
 # Every hue and every angle is equally likely, so a view says nothing of the original's.
 ERASING = "crop(scale=0.5)+rotate(p=0.75)+jitter(hue=0.5,p=1)"
 MOCO, LOOC = {"method": "looc", "heads": "none"}, {"method": "looc"}  # MoCo with one query, as in the LooC paper
-ARCL, AAL = {"method": "arcl"}, {"method": "aal"}
+ARCL = {"method": "arcl"}
 COLOUR = {"MoCo": MOCO, "LooC color": LOOC | {"heads": "color"}}
 
 
@@ -56,13 +54,6 @@ STUDIES = {
         "shapes", {"epochs": 10, "batch_size": 64, "size": 16, "policy": ERASING}, {"MoCo": MOCO, "LooC": LOOC}
     ),
     "flowers": Study("flowers", {"epochs": 20}, COLOUR),
-    "arcl": Study(CIFAR, {"epochs": 2}, {"SimCLR": {}, "AAL": AAL, **at_equal_time(2)}, "shift"),
-    "rotation": Study(
-        CIFAR,
-        {"epochs": 3},
-        {"MoCo": MOCO, "MoCo + rotate": MOCO | {"policy": ROTATING}, "LooC rotate": LOOC | {"heads": "rotate"}},
-        "rotation",
-    ),
     "longer": Study(CIFAR, {}, at_equal_time(6), protocol="knn", seeds=1),
     "preselect": Study(
         CIFAR,
@@ -91,12 +82,8 @@ def measure(data, run, options, protocol):
     tasks, scores = Suite(encoder, embedder).tasks, {}
     probes = ["knn"] if protocol == "knn" else ["knn", "linear"]
     for column, task in tasks.items():
-        found = task.accuracies(probes, k=20)
+        found = dict(task.scored(probes, k=20)[0])
         scores |= {f"{column} " * (len(tasks) > 1) + name: found[name] for name in probes}
-    if protocol == "rotation":
-        scores["rotation"] = turns_told_right(embedder).double().mean().item()
-    if protocol == "shift":
-        scores |= {name: found.accuracy for name, found in shift(embedder, tasks["label"], DOMAINS, 5000).items()}
     return scores
 
 

@@ -1,0 +1,63 @@
+"""Every run of the published recipes builds and takes a step, at a batch that a CPU can hold."""
+
+import pytest
+import torch
+from support import noise_images
+
+from augwise.experiments.design import SUPERVISED
+from augwise.experiments.index import EXPERIMENTS
+from augwise.experiments.scales import SCALES
+from augwise.experiments.supervised import supervised_trainer
+from augwise.experiments.verdicts import Measured, judge
+from augwise.models.encoder import save_encoder
+from augwise.progress import Progress
+from augwise.training.options import read_options
+from augwise.training.trainer import Trainer
+from augwise.workflows.planning import new_start
+
+DESIGNS = {name: build(SCALES["paper"]) for name, (build, _) in EXPERIMENTS.items()}
+# Runs that differ only in their data, their length or their batch take the same first step here.
+RUNS = {
+    " ".join(f"{k}={v}" for k, v in sorted(run.but(epochs=1, batch_size=2).options.items()))
+    + " init" * bool(run.init): run
+    for design in DESIGNS.values()
+    for run in design.runs()
+}
+
+
+@pytest.fixture(scope="module")
+def data():
+    images = noise_images(8, 32, 32)
+    return {"train_images": images[:2], "train_labels": [0, 1], "test_images": images[2:4], "test_labels": [0, 1]}
+
+
+def start(run, data, **more):
+    options = run.but(epochs=1, batch_size=2, device="cpu", **more).options
+    method = None if options["method"] == SUPERVISED else options["method"]
+    return new_start(data, read_options(None, options | {"method": method}), Progress(quiet=True))
+
+
+@pytest.mark.parametrize("run", RUNS.values(), ids=[run.name(0) for run in RUNS.values()])
+def test_a_run_takes_a_step(run, data, tmp_path):
+    init = None
+    if run.init:
+        save_encoder(start(run.init, data).encoder, init := tmp_path / "start.safetensors")
+    begun = start(run, data, init=init)
+    if run.options["method"] == SUPERVISED:
+        trainer = supervised_trainer(begun)
+    else:
+        trainer = Trainer(begun.encoder, begun.images, begun.record.recipe, begun.machine)
+    before = [parameter.clone() for parameter in trainer.method.projector.parameters()]
+    assert trainer.step(0).isfinite()
+    assert not all(map(torch.equal, before, trainer.method.projector.parameters()))
+    assert (begun.encoder.spec.size, begun.encoder.spec.small_stem) in ((32, True), (224, False))
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_the_published_figures_bear_out_each_claim_that_they_cover(name):
+    """A check on the copied figures, and on which way round the claims are."""
+    for claim in DESIGNS[name].claims:
+        if all(cell.published for cell in claim.cells()):
+            assert judge(claim, lambda cell: Measured([cell.published], 0)).verdict == "holds", claim.text
+        else:
+            assert name == "concentration" or claim.text.startswith("Added")

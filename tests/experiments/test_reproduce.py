@@ -1,0 +1,114 @@
+import filecmp
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import cli, cli_json, refusal, shrink_experiments, write_copies
+
+import augwise
+from augwise.experiments.datasets import DataSets
+from augwise.experiments.index import EXPERIMENTS
+from augwise.experiments.scales import SCALES
+from augwise.progress import Progress
+from augwise.storage.tensors import read_tensors
+from augwise.training.trainer import Trainer
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch, tmp_path):
+    shrink_experiments(monkeypatch)
+    monkeypatch.setattr("augwise.experiments.arcl._CPU_FINE_TUNING", (1, 0.05))
+    monkeypatch.chdir(tmp_path)
+    write_copies(Path("copies"))
+
+
+def reproduce(name, **options):
+    return augwise.reproduce(name, **{"data": "copies", "seeds": 1, "device": "cpu", "quiet": True} | options)
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_experiment_fills_its_tables_judges_its_claims_and_draws_its_figures(name, monkeypatch):
+    monkeypatch.setattr("augwise.experiments.concentration._METHODS", {"SimCLR": "simclr"})
+    result = cli_json("reproduce", name, "--data", "copies", "--seeds", 1, "--device", "cpu")
+    entries = [
+        entry for table in result["results"]["tables"] for row in table["rows"].values() for entry in row.values()
+    ]
+    assert entries and all(0 <= entry["ours"] <= 1 and entry["seeds"] == [entry["ours"]] for entry in entries)
+    assert any("published" in entry for entry in entries) == (name != "concentration")
+    stored, *figures = result["files"]
+    assert json.loads(Path(stored).read_text())["version"] == 1
+    assert len(figures) == 1 + (name in ("richness", "looc-transfer")) and all(
+        Image.open(f).width > 300 for f in figures
+    )
+    page = Path(result["report"]).read_text()
+    assert result["results"]["claims"] and all(claim["claim"] in page for claim in result["results"]["claims"])
+
+
+def test_a_stopped_experiment_goes_on_to_the_same_result_and_its_runs_are_ordinary(monkeypatch):
+    whole, step, steps = reproduce("looc-rotation", out="whole"), Trainer.step, []
+
+    def counted(trainer, number):
+        steps.append(number)
+        if len(steps) == 8:
+            raise KeyboardInterrupt
+        return step(trainer, number)
+
+    monkeypatch.setattr(Trainer, "step", counted)
+    with pytest.raises(KeyboardInterrupt):
+        reproduce("looc-rotation")
+    planned = reproduce("looc-rotation", dry_run=True).runs
+    assert [run.done for run in planned] == [True, True, False, False, False]
+    shutil.rmtree("copies")
+    assert reproduce("looc-rotation", data=None).results == whole.results and len(steps) == 8 + 9
+    assert reproduce("looc-rotation", data=None).results == whole.results and len(steps) == 8 + 9
+
+    words, folder = shlex.split(planned[1].command)[1:], planned[1].folder
+    cli_json(*words, "--out", "by-hand", "--device", "cpu")
+    assert filecmp.cmp(Path(folder, "encoder.safetensors"), "by-hand/encoder.safetensors", shallow=False)
+    assert cli_json(*words)["linear"] == pytest.approx(whole.results.tables[0].rows["MoCo"]["top-1"].ours, abs=1e-4)
+
+
+def test_runs_near_the_noise_get_more_seeds_and_are_shared():
+    rows = reproduce("looc-rotation", seeds=2).results.tables[0].rows
+    assert {len(entry.seeds) for row in rows.values() for entry in row.values()} == {2}
+    shared = [Path(run.folder, "encoder.safetensors").exists() for run in reproduce("looc-transfer", dry_run=True).runs]
+    assert shared == [True, False, True, False, False]
+
+
+def test_arcl_continues_the_head_of_the_moco_run_that_it_starts_from():
+    first = augwise.train("copies/cifar10.npz", "moco", method="looc", heads="none", policy="flip", epochs=1, size=8)
+    augwise.train("copies/cifar10.npz", "arcl", method="moco-arcl", init=first.out, policy="flip", epochs=1, lr=1e-9)
+    before, after = (read_tensors(Path(run, "checkpoint.safetensors"), "checkpoint")[0] for run in ("moco", "arcl"))
+    np.testing.assert_allclose(after["method/projector.0.weight"], before["method/projector.0.0.weight"], atol=1e-6)
+
+
+def test_a_missing_transfer_set_loses_its_columns_and_a_missing_source_is_refused_before_any_run():
+    for name in ("flowers", "eurosat"):
+        Path(f"copies/{name}.npz").unlink()
+    result = reproduce("looc-transfer")
+    assert result.results.tables[0].columns == ["CIFAR-10"] and len(result.results.claims) == 1
+    assert "The columns of flowers are left out" in " ".join(result.notices)
+    Path("copies/cifar100.npz").unlink()
+    assert "cifar100.npz" in refusal("reproduce", "strength", "--data", "copies", "--out", "other")
+    assert not Path("other/cpu/runs").exists()
+
+
+def test_stored_scores_are_never_mixed_with_other_data():
+    sets = DataSets(Path("reproduced/cpu/data"), Path("copies"), SCALES["cpu"], Progress(quiet=True))
+    shutil.copy(sets.ready("eurosat"), sets.ready("cifar10"))
+    assert "choose another --out" in refusal("reproduce", "richness")
+
+
+def test_listing_a_dry_run_and_refusals_write_nothing():
+    assert list(cli_json("reproduce", "--list")["experiments"]) == list(EXPERIMENTS)
+    shown = cli("reproduce", "arcl-transfer", "--scale", "paper", "--dry-run", "--data", "copies").stdout
+    assert "imagenet" in shown and "missing" in shown and shown.count("augwise train") == 13
+    assert "Did you mean 'richness'" in refusal("reproduce", "richnes")
+    assert "or paper" in refusal("reproduce", "richness", "--scale", "gpu")
+    assert "--list" in refusal("reproduce")
+    assert "no folder" in refusal("reproduce", "richness", "--data", "nowhere")
+    assert not Path("reproduced").exists()
