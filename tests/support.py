@@ -138,5 +138,5 @@ def write_copies(root):
 def shrink_experiments(monkeypatch):
     """A run is then a few steps, and no set is downloaded."""
     small = {"backbone": "tiny", "batch_size": 24, "size": 8}
-    monkeypatch.setitem(SCALES, "cpu", Scale("cpu", small, small, {"train": 24, "test": 12}))
+    monkeypatch.setitem(SCALES, "cpu", Scale("cpu", small, small, 0.007, {"train": 24, "test": 12}))
     monkeypatch.setattr("augwise.experiments.datasets.NAMED", {})

@@ -142,3 +142,10 @@ def test_a_runs_report_knows_its_data_by_content_and_is_never_replaced(tmp_path)
     stored = json.loads((tmp_path / "results.json").read_text())["diagnoses"]
     assert [(name[:8], found["sample"]["views"]) for name, found in stored.items()] == [("", 3), ("an array", 2)]
     assert "Training curves" in (tmp_path / "report.html").read_text()
+
+
+def test_no_page_replaces_another_runs_report(trained, folder, tmp_path):
+    first, second, other = (shutil.copytree(trained.out, tmp_path / name) for name in "abc")
+    for words in (("evaluate", first, folder, "--report"), ("diagnose", first, folder, "--report")):
+        assert "would be lost" in refusal(*words, other / "report.html")
+    assert "would be lost" in refusal("compare", first, second, "--out", other / "report.html")

@@ -24,6 +24,7 @@ def test_the_noise_is_students_interval_and_no_less_than_the_test_sets():
     assert noise(Measured(first, 1e-6), Measured(second, 1e-6)) == pytest.approx((high - low) / 2, rel=2e-3)
     binomial = stats.norm.ppf(0.975) * np.sqrt(2 * 0.25 / 100)
     assert noise(Measured([0.5], 0.25 / 100), Measured([0.5], 0.25 / 100)) == pytest.approx(binomial, rel=1e-3)
+    assert noise(Measured([0.5], 0, 0.02), Measured([0.5], 0, 0.02)) == pytest.approx(1.96 * 0.02 * 2**0.5)
     assert noise(Measured([0.9], None), Measured([0.1], None)) == np.inf
 
 

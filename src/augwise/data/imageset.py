@@ -97,6 +97,11 @@ class ImageSet:
     def training_indices(self) -> np.ndarray:
         return self.indices("train", "unlabeled")
 
+    @property
+    def scored_indices(self) -> np.ndarray:
+        """Without a test split, `val` takes its place."""
+        return self.indices("test" if "test" in self.splits else "val")
+
     def split_counts(self) -> dict[str, int]:
         counts = {split: len(self.indices(split)) for split in ("train", "val", "test", "unlabeled")}
         return {split: count for split, count in counts.items() if count}

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.evaluation.intervals import Estimate, mean_interval
+from augwise.evaluation.intervals import Estimate, mean_interval, student
 from augwise.evaluation.linear import few_label_probe
 from augwise.evaluation.scores import Task
 from augwise.views.draw import shuffled
 
-TRIALS, _STUDENT_T = 10, 2.262
+TRIALS = 10
 # Fixed, because tuning it would use more labels than the shots.
 _PENALTY = 0.1
 
@@ -26,7 +26,7 @@ class FewShotScores(Estimate):
 def few_shot(task: Task, untrained: Task, shots: int) -> FewShotScores:
     """A class with fewer images than `shots` gives all it has."""
     accuracies = trial_accuracies(task, shots)
-    low, high = mean_interval(accuracies, _STUDENT_T)
+    low, high = mean_interval(accuracies, student(TRIALS - 1))
     return FewShotScores(
         accuracy=float(accuracies.mean()),
         low=low,

@@ -33,7 +33,7 @@ def rotation(embedder: Embedder, twin: Embedder, sample: int | None) -> Rotation
 
 def _split(images: ImageSet, sample: int | None) -> tuple[np.ndarray, np.ndarray]:
     fit = shuffled(images.training_indices, "rotation")
-    test = shuffled(images.indices("test") if len(images.indices("test")) else images.indices("val"), "rotation")
+    test = shuffled(images.scored_indices, "rotation")
     if not len(test):
         held = _fifth(images, fit)
         test, fit = fit[held], fit[~held]

@@ -132,3 +132,7 @@ def tasks_of(embedder: Embedder) -> dict[str, Task]:
         for name, split in splits.items()
         if split
     }
+
+
+def target_task(embedder: Embedder) -> Task | None:
+    return next(iter(tasks_of(embedder).values()), None)

@@ -43,6 +43,7 @@ _PER_CLASS = ("aircraft", "caltech101", "flowers102", "pets")
 # By epochs from scratch, further epochs and ArCL's views, 0 being MoCo: ImageNet, then the nine targets.
 _LINEAR = {
     (200, 0, 0): (67.72, 40.02, 86.59, 37.41, 90.90, 72.43, 73.88, 87.97, 66.97, 80.00),
+    # As printed. The printed mean suggests that 71.71 should be 74.71.
     (200, 0, 2): (68.04, 42.34, 87.92, 36.45, 92.29, 71.71, 74.68, 89.00, 67.87, 81.42),
     (200, 0, 3): (68.74, 43.21, 88.26, 38.27, 92.49, 75.02, 74.68, 89.61, 68.31, 81.64),
     (200, 0, 4): (68.92, 41.65, 88.42, 38.77, 92.70, 75.73, 75.43, 88.95, 68.63, 81.60),
@@ -85,7 +86,7 @@ def shift(scale: Scale) -> Experiment:
     simclr = Run("cifar10", {**scale.cifar, "method": "simclr", "policy": "concentration", "epochs": epochs})
     grids, claims = [], list[Order]()
     for data, batch in ((data, batch) for data in _SHIFTED for batch in batches):
-        base = simclr.but(batch_size=scale.pick(paper=batch, cpu=scale.cifar["batch_size"]))
+        base = scale.pick(paper=simclr.but(batch_size=batch, lr=0.06), cpu=simclr)
         published = {views: figures for (size, views), figures in _SHIFTED[data].items() if size == batch}
         arcl = {f"ArCL, {views} views": views for views in published if views > 2}
         rows = {
@@ -163,7 +164,7 @@ def transfer(scale: Scale) -> Experiment:
             claims.append(grid.order(text, "mean", arcl, row(first, further, 0)))
     tuned = scale.pick(paper="at the best of four rates on validation images", cpu=f"at a rate of {tuning[1]}")
     text = (
-        f"On {own}, {scale.describe(recipe, epochs[200])} The mean leaves out {own}. "
+        f"On {own}, {scale.describe(recipe, epochs[200])} The mean leaves out {own}, and is of the figures as printed. "
         f"Fine-tuning takes {tuning[0]:,} steps of 64 images, {tuned}."
         + scale.pick(paper="", cpu=" The published rows are those of 200 epochs, and of 800+50.")
     )
@@ -181,7 +182,7 @@ def mnist_cifar(scale: Scale) -> Experiment:
     grid, arcl = Grid("MNIST-CIFAR", rows), [row for row in rows if row.startswith("ArCL")]
     claims = [
         grid.order("ArCL beats SimCLR", "linear", arcl, "SimCLR"),
-        grid.order("ArCL gains from more views", "linear", *reversed(arcl)),
+        grid.order("ArCL gains from more views, ties aside", "linear", *reversed(arcl)),
         *(grid.order(f"With {row[6:]}, ArCL beats AAL", "linear", row, row.replace("ArCL", "AAL")) for row in arcl),
     ]
     recipe = (

@@ -33,7 +33,7 @@ def richness(scale: Scale) -> Experiment:
     grids = _by_method(scale, {row: (_policy(row), published) for row, published in _TABLE_1.items()})
     *rich, blurred, plain = _TABLE_1  # the paper's last two rows are a tie
     claims = [
-        grid.order(f"{method} on {name} gains from each further op", method, *rich, [blurred, plain])
+        grid.order(f"{method} on {name}: more ops are better, ties aside", method, *rich, [blurred, plain])
         for name, grid in grids.items()
         for method in _METHODS
     ]
@@ -45,7 +45,7 @@ def strength(scale: Scale) -> Experiment:
     rows = {f"strength {level}": (f"crop+jitter(strength={level},p=1)", row) for level, row in _TABLE_2.items()}
     grids = _by_method(scale, rows)
     claims = [
-        grid.order(f"{method} on {name} gains from stronger jitter", method, *rows)
+        grid.order(f"{method} on {name}: stronger is better, ties aside", method, *rows)
         for name, grid in grids.items()
         for method in _METHODS
     ]
@@ -64,7 +64,9 @@ def concentration(scale: Scale) -> Experiment:
     }
     grid, tiers = Grid("CIFAR-10", rows), ("crop+jitter", "crop+gray", ["crop+flip", "crop+blur"])
     claims = [
-        grid.order(f"With crop, {column} ranks jitter, gray, then flip and blur", column, *tiers, falling=True)
+        grid.order(
+            f"With crop, {column} ranks jitter, gray, then flip and blur, ties aside", column, *tiers, falling=True
+        )
         for column in measures
     ]
     together = Correlation(

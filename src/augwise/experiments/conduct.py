@@ -6,26 +6,26 @@ from collections.abc import Mapping
 
 from augwise.experiments.design import Cell, Experiment, Probe
 from augwise.experiments.results import Entry, ResultTable, Verdict
+from augwise.experiments.runner import Runner
 from augwise.experiments.verdicts import Measured, judge, near_the_noise
-from augwise.experiments.workspace import Workspace
 
 
-def conduct(experiment: Experiment, workspace: Workspace, most_seeds: int) -> tuple[list[ResultTable], list[Verdict]]:
+def conduct(experiment: Experiment, runner: Runner, most_seeds: int) -> tuple[list[ResultTable], list[Verdict]]:
     seeds = {run.name(0): 1 for run in experiment.runs()}
 
     def measured(cell: Cell) -> Measured:
-        return workspace.measured(cell, seeds[cell.run.name(0)])
+        return runner.workspace.measured(cell, seeds[cell.run.name(0)])
 
     def entry(cell: Cell) -> Entry:
         found, published = measured(cell), cell.published and round(cell.published / 100, 4)
         return Entry(ours=round(found.mean, 5), seeds=[round(value, 5) for value in found.values], published=published)
 
     while True:
-        _complete(experiment, workspace, seeds)
+        _complete(experiment, runner, seeds)
         near = [cell for claim in experiment.claims for cell in near_the_noise(claim, measured)]
         if not (more := {cell.run.name(0): most_seeds for cell in near if seeds[cell.run.name(0)] < most_seeds}):
             break
-        workspace.progress.say(f"{len(more)} of the runs lie near the noise, and get {most_seeds} seeds.")
+        runner.progress.say(f"{len(more)} of the runs lie near the noise, and get {most_seeds} seeds.")
         seeds |= more
     tables = [
         ResultTable(
@@ -45,11 +45,11 @@ def probes_by_run(experiment: Experiment) -> dict[str, list[Probe]]:
     return {name: list(found) for name, found in probes.items()}
 
 
-def _complete(experiment: Experiment, workspace: Workspace, seeds: Mapping[str, int]) -> None:
+def _complete(experiment: Experiment, runner: Runner, seeds: Mapping[str, int]) -> None:
     """A run that another process is at is passed over, and waited for at the end."""
     probes = probes_by_run(experiment)
     jobs = [(run, seed, probes[run.name(0)]) for run in experiment.runs() for seed in range(seeds[run.name(0)])]
-    jobs = [job for job in sorted(jobs, key=lambda job: job[1]) if not workspace.is_complete(*job)]
+    jobs = [job for job in sorted(jobs, key=lambda job: job[1]) if not runner.workspace.is_complete(*job)]
     labelled = [(*job, f"Run {number} of {len(jobs)}") for number, job in enumerate(jobs, start=1)]
-    for job in [job for job in labelled if not workspace.complete(*job, wait=False)]:
-        workspace.complete(*job, wait=True)
+    for job in [job for job in labelled if not runner.complete(*job, wait=False)]:
+        runner.complete(*job, wait=True)

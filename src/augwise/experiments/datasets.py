@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,9 +20,10 @@ from augwise.experiments import mnist_cifar
 from augwise.experiments.scales import Scale
 from augwise.progress import Progress
 from augwise.storage.files import atomic_writer, read_model, write_json, writing
-from augwise.views.render import render_clean
+from augwise.views.render import as_bytes, render_clean
 
 _SIDE = 32
+_TO_BRING = {"flowers": "TensorFlow's flower photos", "cars": "Stanford Cars"}
 _STACKED = (mnist_cifar.AGREEING, mnist_cifar.INDEPENDENT)
 
 
@@ -39,6 +41,7 @@ class DataSets:
     copies: Path | None
     scale: Scale
     progress: Progress
+    sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # of the sets that are ready, by split
     _ready: dict[str, str] = field(default_factory=dict)
 
     def source(self, name: str) -> str | None:
@@ -60,31 +63,33 @@ class DataSets:
                     arrays = self._arrays(name)
                     with atomic_writer(file) as handle:
                         np.savez(handle, allow_pickle=False, **arrays)
-                self._require_unchanged(name, data := str(file or self._required_source(name)))
+                catalog = self._open(data := str(file or self._required_source(name)))
+                self._require_unchanged(name, catalog)
+            self.sizes[name] = dict(Counter(catalog.splits))
             self._ready[name] = data
         return self._ready[name]
 
     def _required_source(self, name: str) -> str:
         if (source := self.source(name)) is None:
             raise MissingDataError(
-                f"augwise cannot download {name}. Give --data a folder that holds {name}.npz, or {name}/ with "
-                "train/CLASS/ and test/CLASS/ in it."
+                f"augwise cannot download {_TO_BRING.get(name, name)}. Give --data a folder that holds {name}.npz, "
+                f"or {name}/ with train/CLASS/ and test/CLASS/ in it."
             )
         return source
 
     def _open(self, data: str) -> Catalog:
         try:
-            return open_catalog(data)
+            catalog = open_catalog(data)
         except MissingDataError as error:
             raise MissingDataError(f"{error} Or give --data a folder that holds {data}/ or {data}.npz.") from None
+        if not catalog.columns:
+            raise InputError(f"{catalog.name} has no labels. Give a copy with one folder for each class.")
+        return catalog
 
     def _read(self, name: str) -> ImageSet:
         catalog = self._open(self._required_source(name))
         self.progress.say(f"Reading {name}.")
-        images = load_images(catalog, _SIDE, self.progress)
-        if images.target is None:
-            raise InputError(f"{images.name} has no labels. Give a copy with one folder for each class.")
-        return images
+        return load_images(catalog, _SIDE, self.progress)
 
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
         if name not in _STACKED:
@@ -93,27 +98,27 @@ class DataSets:
         side = self.scale.pick(paper=2 * _SIDE, cpu=_SIDE)
         return mnist_cifar.stack(digits, vehicles, name == mnist_cifar.AGREEING, side)
 
-    def _require_unchanged(self, name: str, data: str) -> None:
-        path, found = self.folder / "fingerprints.json", source_fingerprint(self._open(data))
+    def _require_unchanged(self, name: str, catalog: Catalog) -> None:
+        path, found = self.folder / "fingerprints.json", source_fingerprint(catalog)
         known = read_model(path, "fingerprints", _Fingerprints).sets if path.exists() else {}
         if name not in known:
             write_json(path, "fingerprints", {"sets": known | {name: found}})
         elif known[name] != found:
             raise InputError(
-                f"{data} is not the {name} of the results in {self.folder.parent}. Restore it, or choose another --out."
+                f"{catalog.name} is not the {name} that {self.folder.parent} was begun with. "
+                "Give that copy, or choose another --out."
             )
 
 
 def cut(images: ImageSet, most: dict[str, int]) -> dict[str, np.ndarray]:
-    """The classes take turns, in an order that the pixels alone decide, so any copy of a set gives the same images."""
+    """The classes take turns, in an order that the pixels alone decide, whatever the files are called."""
     assert images.target is not None
     arrays, codes = {}, images.target.codes
-    for split, candidates in (("train", images.indices("train")), ("test", images.indices("test"))):
-        candidates = images.target.among(candidates if len(candidates) else images.indices("val"))
+    for split, candidates in (("train", images.indices("train")), ("test", images.scored_indices)):
+        candidates = images.target.among(candidates)
         by_class = candidates[np.lexsort((images.digests[candidates], codes[candidates]))]
         turns = np.arange(len(by_class)) - np.searchsorted(codes[by_class], codes[by_class])
         chosen = by_class[turns.argsort(kind="stable")[: most[split]]]
-        pixels = render_clean(images.batch(chosen), _SIDE)
-        arrays[f"{split}_images"] = pixels.movedim(1, -1).mul(255).round().byte().numpy()
+        arrays[f"{split}_images"] = as_bytes(render_clean(images.batch(chosen), _SIDE))
         arrays[f"{split}_labels"] = np.array(images.target.classes)[codes[chosen]]
     return arrays

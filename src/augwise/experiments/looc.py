@@ -30,7 +30,8 @@ def rotation(scale: Scale) -> Experiment:
         "top-5": Probe(moco.data, "linear", ("top5",)),
     }
     rows = {row: _cells(run, probes, published) for row, (run, *published) in runs.items()}
-    grid, (supervised, plain, rotated, shared, looc) = Grid(f"{_source(scale)}, linear", rows), runs
+    grid = Grid(f"{_source(scale)}, linear", rows, scale.pick(paper={}, cpu=dict.fromkeys(probes, _OWN)))
+    supervised, plain, rotated, shared, looc = runs
     claims = [
         grid.order("Rotated views make MoCo worse at telling rotations", "rotation", plain, rotated),
         grid.order("So does one rotation for query and key", "rotation", plain, shared),
@@ -128,7 +129,7 @@ def _columns(scale: Scale, *wanted: str) -> tuple[dict[str, Probe], dict[str, st
         _BIRDS: ("flowers", Probe(scale.pick(paper="cub200", cpu="flowers"), "linear")),
         _FIVE: ("flowers, 5-shot", Probe(flowers, "few_shot", (5,))),
         _TEN: ("flowers, 10-shot", Probe(flowers, "few_shot", (10,))),
-        _CORRUPTED: ("CIFAR-10, corrupted", Probe(own, "corrupted", (scale.pick(paper=5000, cpu=300),))),
+        _CORRUPTED: ("CIFAR-10, corrupted", Probe(own, "corrupted", (scale.pick(paper=5000, cpu=1000),))),
     }
     titles = {scale.pick(paper=name, cpu=columns[name][0]): name for name in wanted}
     return {title: columns[name][1] for title, name in titles.items()}, scale.pick(paper={}, cpu=titles)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 from torch.nn.functional import normalize
@@ -19,7 +20,7 @@ from augwise.evaluation.rotation import turns_told_right
 from augwise.evaluation.sampling import choose_sample
 from augwise.evaluation.scores import Task
 from augwise.evaluation.shift import DOMAINS, shift
-from augwise.evaluation.suite import tasks_of
+from augwise.evaluation.suite import target_task
 from augwise.models.encoder import Encoder
 from augwise.theory.parts import typical_distance
 from augwise.views.policy import Policy
@@ -42,8 +43,10 @@ class Measures:
 
     @cached_property
     def task(self) -> Task:
-        if (task := next(iter(tasks_of(self.embedder).values()), None)) is None:
+        """As in the papers, a probe that was tuned on `val` then learns from it too."""
+        if (task := target_task(self.embedder)) is None:
             raise InputError(f"{self.embedder.images.name} has no labels to score with. Give a copy that has them.")
+        task.split = replace(task.split, fit=np.union1d(task.split.fit, task.split.tune))
         return task
 
     def knn(self, k: int) -> Score:

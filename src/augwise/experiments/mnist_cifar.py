@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 from augwise.data.imageset import ImageSet
 from augwise.errors import InputError
 from augwise.views.draw import hashed_uniform
-from augwise.views.render import render_clean
+from augwise.views.render import as_bytes, render_clean
 
 AGREEING, INDEPENDENT = "mnist-cifar-agreeing", "mnist-cifar"
 SOURCES = ("mnist", "cifar10")
@@ -28,7 +28,7 @@ def stack(digits: ImageSet, vehicles: ImageSet, agreeing: bool, side: int) -> di
         above = render_clean(digits.batch(np.where(labels if agreeing else coins < 0.5, ones, zeros)), 32)
         below = render_clean(vehicles.batch(np.concatenate(chosen)), 32)
         square = interpolate(torch.cat([above.expand_as(below), below], dim=2), side, mode="bilinear", antialias=True)
-        arrays[f"{split}_images"] = square.movedim(1, -1).mul(255).round().byte().numpy()
+        arrays[f"{split}_images"] = as_bytes(square)
         arrays[f"{split}_labels"] = np.array(_VEHICLES)[labels]
     return arrays
 

@@ -9,8 +9,8 @@ from augwise.experiments.charts import chart
 from augwise.experiments.design import Maps, Retrieval
 from augwise.experiments.pictures import draw
 from augwise.experiments.results import Reproduction
+from augwise.experiments.runner import Runner
 from augwise.experiments.tables import LEGEND, claim_table, score_tables, tally
-from augwise.experiments.workspace import Workspace
 from augwise.report.figures import Figures
 from augwise.report.page import Page, write_html
 from augwise.report.pictures import data_uri
@@ -20,14 +20,14 @@ _PICTURES = {Maps: ("maps", "Embeddings of test images, by t-SNE"), Retrieval: (
 
 
 def publish(
-    result: Reproduction, picture: Maps | Retrieval | None, workspace: Workspace, notices: Sequence[str], page: Path
+    result: Reproduction, picture: Maps | Retrieval | None, runner: Runner, notices: Sequence[str], page: Path
 ) -> list[Path]:
     """Returns the files beside the page."""
     write_json(results := page.with_suffix(".json"), "reproduction", result.model_dump(exclude_defaults=True))
     figures = {page.with_suffix(".png"): ("Differences", chart(result))}
     if picture:
         suffix, title = _PICTURES[type(picture)]
-        figures[page.with_name(f"{page.stem}-{suffix}.png")] = title, draw(picture, workspace)
+        figures[page.with_name(f"{page.stem}-{suffix}.png")] = title, draw(picture, runner)
     for path, (_, content) in figures.items():
         write_bytes(path, content)
     write_html(

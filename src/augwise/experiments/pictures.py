@@ -11,7 +11,7 @@ from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.knn import nearest
 from augwise.experiments.charts import png
 from augwise.experiments.design import Maps, Retrieval
-from augwise.experiments.workspace import Workspace
+from augwise.experiments.runner import Runner
 from augwise.models.encoder import load
 from augwise.models.statistics import untrained_twin
 from augwise.report.charts import PALETTE
@@ -23,21 +23,21 @@ _MAP_POINTS, _QUERIES, _NEIGHBOURS, _LARGEST_THUMBNAIL = 1500, 8, 5, 96
 _WRONG = "#c22a2a"
 
 
-def draw(picture: Maps | Retrieval, workspace: Workspace) -> bytes:
-    encoders = {name: load(workspace.run_folder(run, 0).path) for name, run in picture.runs.items()}
-    embedders = {name: workspace.embedder(encoder, picture.data) for name, encoder in encoders.items()}
+def draw(picture: Maps | Retrieval, runner: Runner) -> bytes:
+    encoders = {name: load(runner.workspace.run_folder(run, 0).path) for name, run in picture.runs.items()}
+    embedders = {name: runner.embedder(encoder, picture.data) for name, encoder in encoders.items()}
     if isinstance(picture, Retrieval):
         return png(_retrieval(embedders))
     encoder, embedder = next(zip(encoders.values(), embedders.values(), strict=True))
     twin = untrained_twin(encoder.spec, embedder.images, embedder.machine.device)
-    return png(_maps({"untrained": workspace.embedder(twin, picture.data), **embedders}))
+    return png(_maps({"untrained": runner.embedder(twin, picture.data), **embedders}))
 
 
 def _test_images(embedder: Embedder, most: int) -> np.ndarray:
     """Spread over the classes."""
     images, target = embedder.images, embedder.images.target
     assert target is not None
-    test = target.among(images.indices("test") if len(images.indices("test")) else images.indices("val"))
+    test = target.among(images.scored_indices)
     return evenly_spaced(test[target.codes[test].argsort(kind="stable")], most)
 
 

@@ -4,10 +4,8 @@ import os
 import shlex
 from pathlib import Path
 
-import torch
 from pydantic import BaseModel
 
-from augwise._version import __version__
 from augwise.errors import InputError, MissingDataError, require_within, unknown
 from augwise.experiments.conduct import conduct, probes_by_run
 from augwise.experiments.datasets import DataSets, sources_of
@@ -15,6 +13,7 @@ from augwise.experiments.design import SUPERVISED, Experiment
 from augwise.experiments.index import EXPERIMENTS
 from augwise.experiments.page import publish
 from augwise.experiments.results import Reproduction
+from augwise.experiments.runner import Runner
 from augwise.experiments.scales import SCALES
 from augwise.experiments.workspace import Workspace
 from augwise.progress import Progress
@@ -22,11 +21,12 @@ from augwise.storage.files import require_writable
 from augwise.training.machine import Machine
 from augwise.training.options import flag, read_options
 from augwise.workflows.result import Result
+from augwise.workflows.run_record import record_of
 
 
 class NeededData(BaseModel):
     required: bool  # else its columns are left out if it cannot be had
-    source: str | None  # a local copy, or the name by which it is downloaded
+    source: str | None  # a local file or folder, or the name by which it is downloaded
 
 
 class PlannedRun(BaseModel):
@@ -78,15 +78,19 @@ def reproduce(
     machine = Machine.for_training(read_options(None, {"device": device, "devices": devices}))
     design, progress = EXPERIMENTS[experiment][0](SCALES[scale]), Progress(quiet)
     sets = DataSets(folder / "data", copies, SCALES[scale], progress)
-    workspace = Workspace(folder / "runs", sets, device, devices, progress)
+    workspace = Workspace(folder / "runs", SCALES[scale].seed_spread)
+    runner = Runner(workspace, sets, device, devices, progress)
     if dry_run:
-        return ReproduceResult(data=_needed(design, sets), runs=_planned(design, workspace), notices=[])
+        if any((file := sets.made(run.data)) and not file.exists() for run in design.runs()):
+            progress.notice(f"The runs read files in {sets.folder}, which are made when the experiment starts.")
+        planned = _planned(design, workspace, sets)
+        return ReproduceResult(data=_needed(design, sets), runs=planned, notices=progress.notices)
 
     if scale == "paper" and machine.device.type == "cpu":
         progress.notice("The paper scale takes a GPU days, and a CPU far longer. On a CPU, give --scale cpu.")
     design = design.without(_missing(design, sets))
     try:
-        tables, claims = conduct(design, workspace, seeds)
+        tables, claims = conduct(design, runner, seeds)
     except KeyboardInterrupt:
         progress.say("Stopped. The same command goes on from here.")
         raise
@@ -94,26 +98,34 @@ def reproduce(
         experiment=experiment,
         scale=scale,
         source=design.source,
-        recipe=design.recipe,
-        machine=f"{machine}, torch {torch.__version__.split('+')[0]}",
-        augwise=__version__,
+        recipe=design.recipe + SCALES[scale].caveat(),
+        data=sets.sizes,
+        trained_by=_trained_by(design, workspace),
         tables=tables,
         claims=claims,
     )
-    files = publish(results, design.picture, workspace, progress.notices, page := folder / f"{experiment}.html")
+    files = publish(results, design.picture, runner, progress.notices, page := folder / f"{experiment}.html")
     return ReproduceResult(results=results, report=str(page), files=[*map(str, files)], notices=progress.notices)
 
 
+def _trained_by(design: Experiment, workspace: Workspace) -> list[str]:
+    """The runs may be older than this call."""
+    records = filter(None, (record_of(workspace.run_folder(run, 0).path) for run in design.runs()))
+    return sorted({f"augwise {record.augwise} on {record.summary['machine']}" for record in records})
+
+
 def _needed(design: Experiment, sets: DataSets) -> dict[str, NeededData]:
-    return {
-        source: NeededData(required=required, source=sets.source(source))
-        for name, required in design.data().items()
-        for source in sources_of(name)
-    }
+    needed = {}
+    for name, required in design.data().items():
+        if (file := sets.made(name)) and file.exists():
+            needed[name] = NeededData(required=required, source=str(file))
+        else:
+            needed |= {each: NeededData(required=required, source=sets.source(each)) for each in sources_of(name)}
+    return needed
 
 
-def _planned(design: Experiment, workspace: Workspace) -> list[PlannedRun]:
-    planned, probes, sets = [], probes_by_run(design), workspace.sets
+def _planned(design: Experiment, workspace: Workspace, sets: DataSets) -> list[PlannedRun]:
+    planned, probes = [], probes_by_run(design)
     for run in design.runs():
         folder, data = workspace.run_folder(run, 0).path, sets.made(run.data) or sets.source(run.data) or run.data
         flags = [str(word) for name, value in workspace.options(run, 0).items() for word in (flag(name), value)]

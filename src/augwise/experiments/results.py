@@ -37,7 +37,7 @@ class Reproduction(BaseModel):
     scale: str
     source: str
     recipe: str
-    machine: str
-    augwise: str
+    data: dict[str, dict[str, int]]  # each set's images, by split
+    trained_by: list[str]  # releases and machines
     tables: list[ResultTable]
     claims: list[Verdict]

@@ -15,11 +15,20 @@ class Scale:
     # Options of `train` in place of the papers' two recipes.
     cifar: Mapping[str, Any]
     imagenet: Mapping[str, Any]
+    # The standard deviation between seeds that is assumed of a run with one seed.
+    seed_spread: float
     # Every set is cut to so many images of each split, at 32 px. None keeps the sets as they are.
     images: Mapping[str, int] | None = None
 
     def pick(self, paper: Value, cpu: Value) -> Value:
         return paper if self.name == "paper" else cpu
+
+    def caveat(self) -> str:
+        departures = (
+            " Unlike the paper's, a run warms up, spares norms and biases the weight decay, and measures BatchNorm"
+            " again at its end. The recipes of ArCL and LooC could not be confirmed in every detail."
+        )
+        return self.pick(paper=departures, cpu="")
 
     def describe(self, options: Mapping[str, Any], epochs: int) -> str:
         training = f"{options['backbone']} trains for {epochs} epochs at a batch of {options['batch_size']}"
@@ -35,7 +44,7 @@ _MOCO_V2 = {"backbone": "resnet50", "size": 224, "batch_size": 256, "optimizer":
 _MOCO_V2 |= {"weight_decay": 1e-4, "temperature": 0.2, "momentum": 0.999, "head_width": 2048}
 
 SCALES = {
-    "cpu": Scale("cpu", _TINY, _TINY, {"train": 10_000, "test": 5_000}),
-    # A method's own defaults complete the CIFAR recipe.
-    "paper": Scale("paper", {"backbone": "resnet18", "batch_size": 512, "optimizer": "sgd"}, _MOCO_V2),
+    "cpu": Scale("cpu", _TINY, _TINY, 0.007, {"train": 10_000, "test": 5_000}),
+    # A method's own defaults complete the CIFAR recipe. The spread is the largest that Huang et al. report.
+    "paper": Scale("paper", {"backbone": "resnet18", "batch_size": 512, "optimizer": "sgd"}, _MOCO_V2, 0.02),
 }

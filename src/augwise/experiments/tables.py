@@ -46,9 +46,9 @@ def _cell(entry: Entry) -> Cell:
 
 def _stand_ins(table: ResultTable) -> str:
     first = next(iter(table.rows.values()))
-    pairs = [
-        f"{theirs} beside {ours}"
-        for ours, theirs in table.published_columns.items()
-        if ours in first and first[ours].published is not None
-    ]
-    return f"The paper has other data. Its figures are for {'; '.join(pairs)}." if pairs else ""
+    names = {ours: table.published_columns[ours] for ours in first if ours in table.published_columns}
+    names = {ours: theirs for ours, theirs in names.items() if first[ours].published is not None}
+    if len(names) == len(first) and len(set(names.values())) == 1:
+        return f"The paper's figures are for {next(iter(names.values()))}."
+    pairs = "; ".join(f"{theirs} beside {ours}" for ours, theirs in names.items())
+    return pairs and f"The paper has other data: {pairs}."

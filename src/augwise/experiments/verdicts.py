@@ -23,6 +23,7 @@ _PERMUTATIONS = 20_000
 class Measured:
     values: Sequence[float]  # by seed
     sampling_variance: float | None  # of one value, from the size of the test set
+    assumed_spread: float = 0.0  # between seeds, for as long as there is only one
 
     @property
     def mean(self) -> float:
@@ -33,14 +34,19 @@ Lookup = Callable[[Cell], Measured]
 
 
 def noise(first: Measured, second: Measured) -> float:
-    """Half the 95% interval of their difference: Student's over the seeds, and no less than the test set's own."""
-    margins, counts = [], [len(each.values) for each in (first, second)]
+    """Half the 95% interval of their difference: Student's over the seeds.
+
+    A few seeds can agree by luck, so each run counts as no steadier than a binomial share of its test images.
+    """
+    counts = [len(each.values) for each in (first, second)]
     if freedom := sum(counts) - 2:
         pooled = sum((value - each.mean) ** 2 for each in (first, second) for value in each.values) / freedom
-        margins.append(student(freedom) * math.sqrt(pooled * (1 / counts[0] + 1 / counts[1])))
-    if first.sampling_variance is not None and second.sampling_variance is not None:
-        margins.append(Z * math.sqrt(first.sampling_variance / counts[0] + second.sampling_variance / counts[1]))
-    return max(margins, default=math.inf)
+        margin = student(freedom) * math.sqrt(pooled * (1 / counts[0] + 1 / counts[1]))
+    else:
+        margin = Z * math.hypot(first.assumed_spread, second.assumed_spread)
+    if first.sampling_variance is None or second.sampling_variance is None:
+        return margin if freedom else math.inf
+    return max(margin, Z * math.sqrt(first.sampling_variance / counts[0] + second.sampling_variance / counts[1]))
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from augwise.errors import InputError, require_within, validated
 from augwise.models.backbones import build_backbone, load_weights, published, split_last_stage
 from augwise.storage.run import RunFolder, is_run
 from augwise.storage.tensors import read_tensors, write_tensors
-from augwise.views.ops import OpNames
+from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
 PRETRAINED_PREFIX = "timm:"
 EXPORTED_WEIGHTS, TIMM_CONFIG = "model.safetensors", "config.json"
@@ -103,7 +103,7 @@ class Encoder(nn.Module):
             encoder.heads = nn.ModuleDict({name: stage for name, stage in encoder.heads.items() if name in wanted})
             spec = spec.model_copy(update={"heads": tuple(encoder.heads)})
         if size is not None:
-            require_within("size", size, 8, 4096)
+            require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
             spec = spec.model_copy(update={"size": size, "stored_side": math.ceil(spec.stored_side * size / spec.size)})
         encoder.spec, encoder.dim = spec, encoder.check_size(spec.size, "--size")
         return encoder

@@ -28,7 +28,7 @@ def is_run(folder: Path) -> bool:
 
 def require_no_runs_report(path: Path) -> None:
     if path.name == "report.html" and is_run(path.parent):
-        raise InputError(f"{path} is a run's own report, which would be lost. Choose another --report.")
+        raise InputError(f"{path} is a run's own report, which would be lost. Choose another file.")
 
 
 class RunFolder:
@@ -43,6 +43,7 @@ class RunFolder:
         self.encoder = self.path / "encoder.safetensors"
         self.results = self.path / "results.json"
         self.figures = self.path / "figures.json"
+        self.scores = self.path / "scores.json"  # in a run of `reproduce`
         self.report = self.path / "report.html"
         self.tensorboard = self.path / "tensorboard"
 
@@ -90,7 +91,7 @@ class RunFolder:
     def clear(self) -> None:
         """Delete what training wrote. The settings stay, to be replaced, and so does any file of the user's."""
         written = (self.report, self.results, self.figures, self.encoder, self.checkpoint, self.metrics, self.holdout)
-        for file in (*written, *self.tensorboard.glob("events.out.tfevents.*")):
+        for file in (self.scores, *written, *self.tensorboard.glob("events.out.tfevents.*")):
             file.unlink(missing_ok=True)
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:

@@ -11,13 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from augwise.errors import unknown, validated
 from augwise.storage.files import STORED, read_toml
-from augwise.views.ops import OpNames
+from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 from augwise.views.policy import AUTO, Policy
 
 OPTIMIZERS = ("muon", "sgd", "lars", "adamw")
 PRECISIONS = ("float32", "bfloat16", "float16")
 
-Size = Annotated[int, Field(ge=8, le=4096)]
+Size = Annotated[int, Field(ge=SMALLEST_SIZE, le=LARGEST_SIZE)]
 Positive = Annotated[float, Field(gt=0)]
 Width = Annotated[int, Field(ge=4, le=65536)]
 

@@ -19,6 +19,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0, le=100)]
 Spread = Annotated[float, Field(ge=0, le=2)]
 
+SMALLEST_SIZE, LARGEST_SIZE = 8, 4096  # of a view
 _CROP_ATTEMPTS = 10
 
 
@@ -78,7 +79,7 @@ class Crop(Op):
     scale: Annotated[float, Field(gt=0, le=1)] = 0.08
     max_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
     ratio: Annotated[float, Field(ge=1, le=10)] = 4 / 3
-    side: Annotated[int, Field(ge=2, le=4096)] | None = None
+    side: Annotated[int, Field(ge=2, le=LARGEST_SIZE)] | None = None
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

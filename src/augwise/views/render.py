@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import dropwhile
 
+import numpy as np
 import torch
 
 from augwise.data.pixels import Pixels
@@ -11,7 +12,7 @@ from augwise.progress import Progress
 from augwise.views.batched import finish, render_batched
 from augwise.views.custom import CustomOp
 from augwise.views.fused import render_fused
-from augwise.views.ops import OPS
+from augwise.views.ops import OPS, SMALLEST_SIZE
 from augwise.views.plan import Plan
 
 CPU = torch.device("cpu")
@@ -29,10 +30,15 @@ def render(pixels: Pixels, plan: Plan, size: int, device: torch.device = CPU) ->
     return finish(views.flatten(0, 1), plan, rest) if rest else views
 
 
+def as_bytes(views: torch.Tensor) -> np.ndarray:
+    """Floats 0..1 [N,C,H,W] to uint8 [N,H,W,C]."""
+    return views.movedim(1, -1).mul(255).round().byte().numpy()
+
+
 def compile_kernels(pixels: Pixels, progress: Progress) -> None:
     """Before any bar or timing starts, and with a word on the wait."""
     with progress.if_slow("Compiling the code that makes views. This is needed only once."):
-        render_clean(pixels, 8)
+        render_clean(pixels, SMALLEST_SIZE)
 
 
 def render_clean(pixels: Pixels, size: int, fraction: float = 1.0, device: torch.device = CPU) -> torch.Tensor:

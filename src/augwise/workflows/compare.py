@@ -7,7 +7,7 @@ from augwise.errors import InputError
 from augwise.progress import Progress
 from augwise.report.comparison import Entry, ranking_sentences, write_comparison
 from augwise.storage.files import output_path
-from augwise.storage.run import RunFolder, is_run
+from augwise.storage.run import RunFolder, is_run, require_no_runs_report
 from augwise.workflows.result import Result
 from augwise.workflows.run_report import RunReport, RunResults
 
@@ -28,8 +28,7 @@ def compare(
     if len(given) < 2:
         raise InputError("There is nothing to compare. Give two or more different run folders.")
     reports = {name: _finished(RunFolder(name)) for name in given}
-    if path.resolve() in [report.run.report.resolve() for report in reports.values()]:
-        raise InputError(f"--out {out} is a run's own report, which would be lost. Choose another file.")
+    require_no_runs_report(path)
     same_data = len({report.record.data.source_fingerprint for report in reports.values()}) == 1
     if not same_data:
         progress.notice("These runs differ in their images, splits or labels, so their accuracies do not compare.")

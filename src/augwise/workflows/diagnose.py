@@ -20,13 +20,12 @@ from augwise.progress import Progress
 from augwise.report.diagnosis import diagnosis_figures
 from augwise.report.figures import Figures
 from augwise.report.page import Page
-from augwise.storage.files import output_path
 from augwise.training.machine import keep_freed_memory
 from augwise.views.policy import Policy, for_channels, including, stylised_source, without
 from augwise.workflows.probing import Heads, Model
 from augwise.workflows.result import Result
 from augwise.workflows.run_record import RunRecord, record_of, warn_of_omissions
-from augwise.workflows.run_report import RunReport, record_results
+from augwise.workflows.run_report import RunReport, own_page, record_results
 from augwise.workflows.subjects import Function, Subject
 
 # A sample's distances are held as one matrix, and its views all at once.
@@ -65,7 +64,7 @@ def diagnose(
     given, record, progress = None if policy is None else Policy.parse(policy), record_of(model), Progress(quiet)
     require_within("views", views, 2, 64)
     require_within("sample", 2 if sample is None else sample, 2, _LARGEST_SAMPLE)
-    page_path = None if report is None else output_path(report, "--report", ".html")
+    page_path = own_page(model, report)
     catalog = open_catalog(data, labels, target, group, strict)
     warn_of_omissions(record, catalog, labels, progress)
     subject, policy = Subject.of(model, catalog, heads, size, device), given or _own_policy(record, catalog, progress)

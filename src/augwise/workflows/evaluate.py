@@ -20,12 +20,11 @@ from augwise.progress import Progress
 from augwise.report.figures import embedding_figures, rival_neighbours
 from augwise.report.page import Page
 from augwise.report.verdict import verdict
-from augwise.storage.files import output_path
 from augwise.training.machine import Machine, keep_freed_memory
 from augwise.views.policy import Policies, parse_several, stylised_source
 from augwise.workflows.probing import Heads, Model, ScoredResult, as_encoder, images_for, model_name
 from augwise.workflows.run_record import record_of, warn_of_omissions
-from augwise.workflows.run_report import RunReport, record_results
+from augwise.workflows.run_report import RunReport, own_page, record_results
 from augwise.workflows.summaries import describe_data, describe_encoder
 
 # These come with the linear probe.
@@ -77,7 +76,7 @@ def evaluate(
     require_within("finetune_steps", finetune_steps, 1)
     if sample is not None:
         require_within("sample", sample, 2)
-    page_path = None if report is None else output_path(report, "--report", ".html")
+    page_path = own_page(model, report)
     catalog, needs_labels = open_catalog(data, labels, target, group, strict), set(protocols) != {"rotation"}
     warn_of_omissions(record_of(model), catalog, labels, progress)
     if needs_labels and not catalog.columns:

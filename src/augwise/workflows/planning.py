@@ -12,7 +12,7 @@ from augwise.data.stylised import with_stylised_copies
 from augwise.errors import InputError
 from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.scores import Accuracy
-from augwise.evaluation.suite import DEFAULT_PROTOCOLS, tasks_of
+from augwise.evaluation.suite import DEFAULT_PROTOCOLS, target_task
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
@@ -109,7 +109,7 @@ def _require_enough_for_each(batch_size: int, machine: Machine) -> None:
 def _starting_accuracy(
     encoder: Encoder, images: ImageSet, options: Options, machine: Machine, progress: Progress
 ) -> Accuracy | None:
-    if task := next(iter(tasks_of(Embedder.of(encoder, images, machine, progress)).values()), None):
+    if task := target_task(Embedder.of(encoder, images, machine, progress)):
         before = task.scored(DEFAULT_PROTOCOLS, options.k)[0]
         progress.say(f"Before training: {before.knn:.1%} by nearest neighbours, {before.linear:.1%} by a linear probe.")
         return before

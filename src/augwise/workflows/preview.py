@@ -9,12 +9,13 @@ from augwise.errors import require_within
 from augwise.progress import Progress
 from augwise.report.pictures import contact_sheet, sample_views
 from augwise.storage.files import atomic_writer, output_path
+from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 from augwise.views.policy import Policy, for_channels, stored_side, stylised_source
 from augwise.workflows.result import Result
 
 # More images are read than shown, to measure the range of 16-bit pixels and to outlast broken files.
 _IMAGES_READ = 256
-_ROWS, _LARGEST_SIZE = 8, 128
+_ROWS, _LARGEST_DEFAULT_SIZE = 8, 128
 
 
 class PreviewResult(Result):
@@ -41,8 +42,8 @@ def preview(
     path, policy, progress = output_path(out, "--out", ".png"), Policy.parse(policy), Progress(quiet)
     require_within("views", views, 1, 64)
     catalog = open_catalog(data, labels, target, group, strict)
-    size = min(max(typical_side(catalog), 8), _LARGEST_SIZE) if size is None else size
-    require_within("size", size, 8, 4096)
+    size = min(max(typical_side(catalog), SMALLEST_SIZE), _LARGEST_DEFAULT_SIZE) if size is None else size
+    require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
     catalog = catalog if strict else sample_catalog(catalog, _IMAGES_READ)
     images = load_images(catalog, stored_side(policy, size), progress, strict)
     policy = for_channels(policy, images.channels, progress)

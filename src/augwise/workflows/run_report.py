@@ -18,8 +18,8 @@ from augwise.progress import Progress, duration
 from augwise.report.figures import DiagnosisFigures, Figures, Rows
 from augwise.report.page import Page, write_page
 from augwise.report.verdict import verdict
-from augwise.storage.files import read_model, write_json
-from augwise.storage.run import RunFolder
+from augwise.storage.files import output_path, read_model, write_json
+from augwise.storage.run import RunFolder, require_no_runs_report
 from augwise.workflows.probing import ScoredResult
 from augwise.workflows.run_record import RunRecord
 
@@ -130,6 +130,16 @@ def publish(run: RunFolder, results: StoredResults, figures: Figures) -> None:
         results.diagnoses.update(earlier.results.diagnoses)
         figures.rivals, figures.diagnoses = earlier.figures.rivals, figures.diagnoses | earlier.figures.diagnoses
     RunReport(run, RunRecord.read(run), results, figures).write()
+
+
+def own_page(model: object, report: str | os.PathLike[str] | None) -> Path | None:
+    """Check `--report`. It may name `model`'s own report, which gains the results, but no other run's."""
+    if report is None:
+        return None
+    path = output_path(report, "--report", ".html")
+    if not (isinstance(model, str | os.PathLike) and RunFolder(model).report.resolve() == path.resolve()):
+        require_no_runs_report(path)
+    return path
 
 
 def record_results(

@@ -18,10 +18,11 @@ from augwise.training.checkpoint import read_projector
 from augwise.training.machine import Machine
 from augwise.training.options import Options
 from augwise.training.recipe import method_settings
+from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 from augwise.views.policy import Policy, native_side, stored_side, stylised_source
 from augwise.views.render import compile_kernels
 
-_TINY_SIZE, _CPU_SIZE, _SMALLEST_SIZE, _LARGEST_NATIVE_SIZE = 32, 64, 8, 4096
+_TINY_SIZE, _CPU_SIZE = 32, 64
 _SAME_SCALE = 0.2
 
 
@@ -38,7 +39,7 @@ def starting_point(
     if options.size:
         size = options.size
     elif native_side(policy):
-        size = max(_SMALLEST_SIZE, min(typical_side(catalog), _LARGEST_NATIVE_SIZE))
+        size = max(SMALLEST_SIZE, min(typical_side(catalog), LARGEST_SIZE))
     elif earlier:
         size = earlier.spec.size
     else:
@@ -125,7 +126,7 @@ def _backbone(options: Options, earlier: Encoder | None, machine: Machine, progr
 def _size(backbone: str, side: int, scarce_compute: bool) -> int:
     """As large as the images and the backbone allow, and no larger than the machine can afford."""
     if backbone == backbones.TINY:
-        return min(max(side, _SMALLEST_SIZE), _TINY_SIZE)
+        return min(max(side, SMALLEST_SIZE), _TINY_SIZE)
     published = backbones.published(backbone)
     if published.fixed_size:
         return published.size

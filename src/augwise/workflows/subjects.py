@@ -22,6 +22,7 @@ from augwise.evaluation.embedder import Embedder
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.training.machine import Machine
+from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 from augwise.views.policy import Policy, stored_side
 from augwise.workflows.probing import Heads, Model, as_encoder, images_for, model_name
 from augwise.workflows.summaries import describe_encoder
@@ -47,8 +48,8 @@ class Subject:
             return cls(model_name(model), encoder, encoder.spec.size, Machine.choose(device))
         if not callable(model) or heads is not None:
             raise InputError("Give a run folder, timm:NAME, or a function of images. Only a looc++ run takes `heads`.")
-        size = min(max(typical_side(catalog), 8), _LARGEST_DEFAULT_SIZE) if size is None else size
-        require_within("size", size, 8, 4096)
+        size = min(max(typical_side(catalog), SMALLEST_SIZE), _LARGEST_DEFAULT_SIZE) if size is None else size
+        require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
         # A function's weights cannot be moved, so it gets images on the CPU unless it asks for another device.
         machine = Machine.choose(device or (None if isinstance(model, nn.Module) else "cpu"))
         network = copy.deepcopy(model).eval().to(machine.device) if isinstance(model, nn.Module) else model

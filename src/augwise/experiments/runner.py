@@ -1,0 +1,121 @@
+"""Train and probe a run of an experiment. Several processes may share the runs out among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from filelock import FileLock, Timeout
+
+from augwise.data.checks import concerns
+from augwise.data.imageset import ImageSet
+from augwise.data.sources import open_catalog
+from augwise.errors import AugwiseError
+from augwise.evaluation.embedder import Embedder
+from augwise.experiments.datasets import DataSets
+from augwise.experiments.design import SUPERVISED, Probe, Run
+from augwise.experiments.measures import Measures
+from augwise.experiments.supervised import supervised_trainer
+from augwise.experiments.workspace import Workspace
+from augwise.models.encoder import Encoder, load
+from augwise.progress import Progress
+from augwise.storage.files import writing
+from augwise.storage.run import RunFolder, is_run
+from augwise.training.loop import Listener, fit
+from augwise.training.machine import Machine, keep_freed_memory
+from augwise.training.options import read_options
+from augwise.workflows.conclusion import finish_encoder
+from augwise.workflows.planning import new_start
+from augwise.workflows.probing import images_for
+from augwise.workflows.train import fitted, train
+
+
+@dataclass
+class Runner:
+    workspace: Workspace
+    sets: DataSets
+    device: str | None
+    devices: int
+    progress: Progress
+    _images: dict[tuple[str, int], ImageSet] = field(default_factory=dict)
+
+    def complete(self, run: Run, seed: int, probes: Sequence[Probe], label: str, wait: bool) -> bool:
+        """Train and probe, as far as that is not done yet. False if another process is at it, and not waited for."""
+        if run.init and not self.complete(run.init, seed, (), f"{label}, its starting weights", wait):
+            return False
+        folder = self.workspace.run_folder(run, seed)
+        if self.workspace.is_complete(run, seed, probes):
+            return True
+        with self._claimed(folder, wait) as ours:
+            if ours:
+                if not folder.encoder.exists():
+                    self.progress.say(f"{label}: {folder.path.name}")
+                    self._train(run, seed)
+                self._probe(run, seed, probes)
+        return ours
+
+    def embedder(self, encoder: Encoder, data: str) -> Embedder:
+        if (key := (data, encoder.spec.stored_side)) not in self._images:
+            self._images[key] = images_for(encoder.spec, open_catalog(self.sets.ready(data)), False, self.progress)
+        return Embedder.of(encoder, self._images[key], Machine.choose(self.device), self.progress)
+
+    @contextmanager
+    def _claimed(self, folder: RunFolder, wait: bool) -> Iterator[bool]:
+        lock = FileLock(folder.path / ".claim", timeout=-1 if wait else 0)
+        with writing(folder.path), self.progress.if_slow(f"Waiting for the process that is at {folder.path}."):
+            folder.path.mkdir(parents=True, exist_ok=True)
+            with suppress(Timeout):
+                lock.acquire()
+        try:
+            yield lock.is_locked
+        except AugwiseError as error:
+            hint = " Those flags are for the run's own train command, which --dry-run shows." * ("--" in str(error))
+            raise type(error)(f"In {folder.path}: {error}{hint}") from None
+        finally:
+            lock.release()
+
+    def _train(self, run: Run, seed: int) -> None:
+        """Without the report, which would cost as much as a short run. `train --resume` adds it."""
+        folder, data = self.workspace.run_folder(run, seed), self.sets.ready(run.data)
+        options = {} if is_run(folder.path) else self.workspace.options(run, seed)
+        options["device"] = self.device
+        if self.devices > 1 and run.options["method"] != SUPERVISED:
+            train(data, folder.path, resume=True, devices=self.devices, quiet=self.progress.quiet, **options)
+            return
+        with self._training_bar(run.options["epochs"]) as listener:
+            if run.options["method"] == SUPERVISED:
+                given, quiet = read_options(None, options | {"method": None}), Progress(quiet=True)
+                trainer = supervised_trainer(new_start(data, given, quiet))
+                fit(trainer, folder, given.checkpoint_seconds, [listener], quiet)
+                finish_encoder(trainer, folder)
+                return
+            with fitted(data, folder, read_options(None, options), True, False, True, listener) as (trainer, *_, said):
+                finish_encoder(trainer, folder)
+        about_data = list(concerns(trainer.images))  # every run would repeat these
+        for notice in said.notices:
+            self.progress.notice(f"{run.data if notice in about_data else folder.path.name}: {notice}")
+
+    @contextmanager
+    def _training_bar(self, epochs: int) -> Iterator[Listener]:
+        shown = 0
+
+        def listener(row: dict[str, float]) -> None:
+            nonlocal shown
+            if (done := round(1000 * row["epoch"] / epochs)) > shown:
+                advance(done - shown, f"loss {row['loss']:.3g}")
+                shown = done
+
+        with self.progress.task("Training", 1000) as advance:
+            yield listener
+
+    def _probe(self, run: Run, seed: int, probes: Sequence[Probe]) -> None:
+        keep_freed_memory()
+        folder, scores = self.workspace.run_folder(run, seed), self.workspace.scores(run, seed)
+        left = sorted((probe for probe in probes if str(probe) not in scores), key=lambda p: (p.data, p.heads or ""))
+        for (data, heads), group in groupby(left, key=lambda probe: (probe.data, probe.heads)):
+            encoder = load(folder.path, heads)
+            measures = Measures(encoder, self.embedder(encoder, data))
+            for probe in group:
+                self.workspace.add_score(run, seed, probe, getattr(measures, probe.measure)(*probe.arguments))
