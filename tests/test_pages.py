@@ -1,10 +1,11 @@
 """Every kind of page, in a real browser."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
-from support import QUICK, write_classes
+from support import QUICK, shrink_experiments, write_classes, write_copies
 
 import augwise
 
@@ -47,3 +48,11 @@ def test_a_page_is_quiet_offline_whole_and_shows_names_as_text(browser, pages, n
     assert page.evaluate("document.images.length > 0 && [...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_an_experiments_page_fits_a_phone_and_shows_its_chart(browser, tmp_path, monkeypatch):
+    shrink_experiments(monkeypatch)
+    result = augwise.reproduce("looc-rotation", out=tmp_path, data=write_copies(tmp_path / "copies"), seeds=1)
+    page = browser.new_page(viewport={"width": 375, "height": 800}, offline=True)
+    page.goto(Path(result.report).as_uri())
+    assert page.evaluate("document.images[0].naturalWidth > 0 && document.documentElement.scrollWidth <= 375")

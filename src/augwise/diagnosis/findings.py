@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from functools import partial
 
 from augwise.diagnosis.results import Cue, Diagnosis, Finding
-from augwise.errors import listing
 from augwise.theory.measures import NO_MOVEMENT
 from augwise.views.ops import ops_named
 from augwise.views.policy import Policy
@@ -118,7 +117,7 @@ def _sensitivity(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Findi
     if strong:
         yield Finding(
             topic="sensitive",
-            text=f"Under {listing(strong, 10)} an image looks to the encoder much like a different image.",
+            text=f"Under {' or '.join(strong)}, an image looks to the encoder much like a different image.",
             remedy="Where such a change should not matter in your data, train with that op in the `--policy`.",
             figure="invariance",
         )

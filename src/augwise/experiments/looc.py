@@ -11,7 +11,7 @@ from augwise.experiments.scales import Scale
 _PAPER = "Xiao et al. 2021"
 _ROTATING = "moco-v2+rotate"
 _OWN, _NATURE, _BIRDS = "ImageNet-100", "iNat-1k", "CUB-200"
-_FIVE, _TEN, _CORRUPTED = "Flowers, 5-shot", "Flowers, 10-shot", "ImageNet-100, corrupted"
+_FIVE, _TEN, _CORRUPTED = "Flowers-102, 5-shot", "Flowers-102, 10-shot", "ImageNet-100, corrupted"
 
 
 def rotation(scale: Scale) -> Experiment:
@@ -62,7 +62,7 @@ def transfer(scale: Scale) -> Experiment:
         grid.order(f"On {nature}, the rotation head beats MoCo", nature, turning, plain),
         grid.order(f"On {nature}, both heads beat MoCo", nature, [both, plus], plain),
         grid.order(f"On {birds}, the colour head beats MoCo", birds, colour, plain),
-        grid.order(f"On {ten}, both heads beat MoCo", ten, both, plain),
+        grid.order(f"Both heads beat MoCo on {ten}", ten, both, plain),
         grid.order(f"On {own}, LooC++ beats LooC", own, plus, both),
     ]
     picture = Retrieval(probes[nature].data, {row: runs[row][0] for row in (plain, both)})

@@ -50,5 +50,5 @@ def _stand_ins(table: ResultTable) -> str:
     names = {ours: theirs for ours, theirs in names.items() if first[ours].published is not None}
     if len(names) == len(first) and len(set(names.values())) == 1:
         return f"The paper's figures are for {next(iter(names.values()))}."
-    pairs = "; ".join(f"{theirs} beside {ours}" for ours, theirs in names.items())
+    pairs = "; ".join(f"{theirs.split(', ')[0]} beside {ours}" for ours, theirs in names.items())
     return pairs and f"The paper has other data: {pairs}."

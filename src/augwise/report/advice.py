@@ -14,7 +14,7 @@ _ERASED_FROM = 0.1
 
 def describe_basis(advice: Advice) -> str:
     images = f"{advice.images:,} of" if advice.images < advice.available else "all"
-    labels = f"{advice.labelled:,} of them labelled" if advice.labelled else "without labels"
+    labels = {0: "without labels", advice.images: "with labels"}.get(advice.labelled, f"{advice.labelled:,} labelled")
     searched = f" The search tried {advice.searched} policies." if advice.searched else ""
     return f"Judged at {advice.size} px on {images} {advice.available:,} training images, {labels}.{searched}"
 

@@ -23,10 +23,11 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
         sentences.append(
             f"On the {test.test_images:,} test images, which were not learnt from, {test.accuracy:.1%} are."
         )
-    if prediction.label_next or prediction.likely_wrong:
+    if prediction.label_next:
+        sentences.append(f"Images worth labelling next: {len(prediction.label_next):,}.")
+    if prediction.likely_wrong:
         sentences.append(
-            f"Images worth labelling next: {len(prediction.label_next):,}. "
-            f"Given labels worth checking: {len(prediction.likely_wrong):,}."
+            f"Given labels that it doubts: {len(prediction.likely_wrong):,}. Often it is the classifier that errs."
         )
     return sentences
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import statistics
 import time
 
 from augwise.data.imageset import ImageSet
@@ -39,4 +40,5 @@ def steps_within(
         while sum(timings) < allowed:
             advance(round(100 * timings[-1] / allowed))
             timings.append(rehearse())
-    return max(1, round(seconds / (_OVERHEAD * sum(timings) / len(timings) / rehearsal.steps)))
+    # The median, since the first rounds still grow the heap, and a stall would cut the whole run short.
+    return max(1, round(seconds / (_OVERHEAD * statistics.median(timings) / rehearsal.steps)))
