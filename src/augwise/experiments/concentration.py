@@ -62,6 +62,8 @@ def concentration(scale: Scale) -> Experiment:
         }
         for pair in map("+".join, combinations(_OPS, 2))
     }
+    for pair, cells in rows.items():
+        cells["with clean centres"] = Cell(_run(scale, _policy(pair)), (Probe("cifar10", "clean_centre_error"),))
     grid, tiers = Grid("CIFAR-10", rows), ("crop+jitter", "crop+gray", ["crop+flip", "crop+blur"])
     claims = [
         grid.order(
@@ -74,7 +76,8 @@ def concentration(scale: Scale) -> Experiment:
     )
     recipe = (
         f"SimCLR: {scale.describe(scale.cifar, _epochs(scale))} Sigma is that of 1,000 training images with 8 views "
-        "each, at the median unaugmented distance within classes. The paper gives a plot, and no figures."
+        "each, at the median unaugmented distance within classes. A centre is the mean over a class's views; the last "
+        "column, which is ours, takes the unaugmented images instead. The paper gives a plot, and no figures."
     )
     return Experiment(f"{_PAPER}, the pairs of ops", recipe, [grid], [*claims, together])
 

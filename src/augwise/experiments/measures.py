@@ -79,6 +79,9 @@ class Measures:
         distances = torch.cdist(normalize(task.features[task.split.test]), theory.class_centres(z, task.codes[fit]))
         return self._share(1 - task.share_right(task.codes[fit].unique()[distances.argmin(dim=1)]))
 
+    def clean_centre_error(self) -> Score:
+        return self._share(1 - self._share(self.task.scored(["centers"], 0)[0].centers).value)
+
     def dispersion(self, policy: str) -> Score:
         """1 - sigma. It is the policy's and the data's: of the encoder it takes only the seed."""
         embedder, images, seed = self.embedder, self.embedder.images, self.encoder.spec.seed
