@@ -2,10 +2,13 @@ import filecmp
 import json
 import shlex
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from PIL import Image
 from support import cli, cli_json, refusal, shrink_experiments, write_copies
 
@@ -70,6 +73,17 @@ def test_a_stopped_experiment_goes_on_to_the_same_result_and_its_runs_are_ordina
     cli_json(*words, "--out", "by-hand", "--device", "cpu")
     assert filecmp.cmp(Path(folder, "encoder.safetensors"), "by-hand/encoder.safetensors", shallow=False)
     assert cli_json(*words)["linear"] == pytest.approx(whole.results.tables[0].rows["MoCo"]["top-1"].ours, abs=1e-4)
+
+
+def test_a_run_that_another_process_holds_is_passed_over_and_then_waited_for():
+    first, *others = (Path(run.folder) for run in reproduce("looc-rotation", dry_run=True).runs)
+    with ThreadPoolExecutor(1) as pool, FileLock(first / ".claim") as claim:
+        result = pool.submit(reproduce, "looc-rotation")
+        while not (result.done() or all((folder / "scores.json").exists() for folder in others)):
+            time.sleep(0.05)
+        assert not result.done() and not (first / "encoder.safetensors").exists()
+        claim.release()
+        assert "supervised" in result.result().results.tables[0].rows
 
 
 def test_runs_near_the_noise_get_more_seeds_and_are_shared():

@@ -87,7 +87,7 @@ def reproduce(
         return ReproduceResult(data=_needed(design, sets), runs=planned, notices=progress.notices)
 
     if scale == "paper" and machine.device.type == "cpu":
-        progress.notice("The paper scale takes a GPU days, and a CPU far longer. On a CPU, give --scale cpu.")
+        progress.notice("The paper scale is hundreds of epochs a run, and meant for GPUs. On a CPU, give --scale cpu.")
     design = design.without(_missing(design, sets))
     try:
         tables, claims = conduct(design, runner, seeds)
