@@ -22,7 +22,8 @@ def chart(result: Reproduction) -> bytes:
     figure = Figure(figsize=(width, sum(heights) + 0.3), layout="constrained")
     parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for part, table in zip(parts, result.tables, strict=True):
-        panels = part.subplots(1, len(table.columns), sharex=True, sharey=True, squeeze=False)[0]
+        accuracies = any(entry.published for row in table.rows.values() for entry in row.values())
+        panels = part.subplots(1, len(table.columns), sharex=accuracies, sharey=True, squeeze=False)[0]
         for axes, column in zip(panels, table.columns, strict=True):
             _draw(axes, table, column)
         panels[0].set_yticks(range(len(table.rows)), list(table.rows), fontsize=9)

@@ -46,7 +46,9 @@ def _maps(embedders: dict[str, Embedder]) -> Figure:
     for axes, (name, embedder) in zip(figure.subplots(1, len(embedders)), embedders.items(), strict=True):
         shown, target = _test_images(embedder, _MAP_POINTS), embedder.images.target
         assert target is not None
-        points = tsne(embedder.clean(shown))
+        # Before the last layer of `tiny`, which evens out the very directions that a map shows.
+        features, recorrelation = embedder.clean(shown), embedder.recorrelation
+        points = tsne(features if recorrelation is None else features @ recorrelation)
         for code, (label, colour) in enumerate(zip(target.classes, PALETTE, strict=False)):
             axes.scatter(*points[target.codes[shown] == code].T, s=7, color=colour, linewidths=0, label=label)
         axes.set_title(name, fontsize=11)
