@@ -16,7 +16,7 @@ RESULTS = Path(__file__).parent / "results" / "papers"
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 MARK = "<!-- benchmarks/results_page.py writes all that follows. -->"
 PICTURES = {
-    "richness": ("richness-maps.png", "SimCLR's embeddings of CIFAR-10 test images, by t-SNE."),
+    "richness": ("richness-maps.png", "SimCLR's features of CIFAR-10 test images, before tiny's last layer, by t-SNE."),
     "looc-transfer": (
         "looc-transfer-retrieval.png",
         "Retrieval on EuroSAT (Helber et al. 2019, MIT licence; contains Copernicus Sentinel data).",

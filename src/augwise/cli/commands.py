@@ -260,7 +260,9 @@ def export(
 def reproduce(
     context: typer.Context,
     experiment: Annotated[str | None, Argument(metavar="EXPERIMENT", help="One of those of --list.")] = None,
-    scale: Annotated[str | None, option("cpu|paper", "Minutes on a CPU (default), or the published recipe.")] = None,
+    scale: Annotated[
+        str | None, option("cpu|paper", "Short runs for a CPU (default), or the published recipe.")
+    ] = None,
     list: Annotated[bool, Option("--list", help="Name the experiments.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the runs and the data needed, and do nothing.")] = False,
     data: Annotated[str | None, option("FOLDER", "Local copies, as NAME/ or NAME.npz. Default: download.")] = None,
