@@ -149,3 +149,5 @@ def test_no_page_replaces_another_runs_report(trained, folder, tmp_path):
     for words in (("evaluate", first, folder, "--report"), ("diagnose", first, folder, "--report")):
         assert "would be lost" in refusal(*words, other / "report.html")
     assert "would be lost" in refusal("compare", first, second, "--out", other / "report.html")
+    (tmp_path / "link.html").symlink_to(first / "report.html")
+    assert "would be lost" in refusal("compare", first, second, "--out", tmp_path / "link.html")

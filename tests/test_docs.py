@@ -94,16 +94,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
 
 
-@pytest.mark.parametrize(
-    ("page", "names"),
-    [
-        ("policies.md", [*OPS, *PRESETS]),
-        ("python.md", [*augwise.__all__, *augwise.losses.__all__]),
-    ],
-)
-def test_every_public_name_is_described(page, names):
-    text = (ROOT / "docs" / page).read_text()
-    assert not [name for name in names if not re.search(rf"`(augwise\.)?{name}[`(]", text)]
+def test_every_op_and_preset_is_described():
+    page = (ROOT / "docs/policies.md").read_text()
+    assert not [name for name in (*OPS, *PRESETS) if f"`{name}`" not in page]
+
+
+def test_every_public_name_is_described():
+    page, names = (ROOT / "docs/python.md").read_text(), (*augwise.__all__, *augwise.losses.__all__)
+    assert not [name for name in names if not re.search(rf"`(augwise\.)?{name}[`(]", page)]
 
 
 def test_the_page_of_results_is_that_of_the_result_files():

@@ -13,7 +13,7 @@ from augwise.theory.measures import movement
 from augwise.views.policy import single_ops
 from augwise.views.render import render, render_clean
 
-_IMAGES = 500
+_IMAGES, _ROUNDING = 500, 1e-9
 
 
 def _properties(views: Tensor) -> dict[str, Tensor]:
@@ -41,7 +41,10 @@ def erasures(stand_in: StandIn) -> dict[str, Erasure]:
     for op, policy in single_ops(pixels.channels).items():
         views = render(pixels, stand_in.plan(pixels, policy, 1), stand_in.size)[:, 0]
         found[op] = Erasure(
-            movement=movement(clean.flatten(1), views.flatten(1)),
-            erases={name: min(1.0, movement(before[name], after) ** 2) for name, after in _properties(views).items()},
+            movement=movement(clean.flatten(1), views.flatten(1), _ROUNDING),
+            erases={
+                name: min(1.0, movement(before[name], after, _ROUNDING) ** 2)
+                for name, after in _properties(views).items()
+            },
         )
     return found

@@ -27,7 +27,7 @@ def is_run(folder: Path) -> bool:
 
 
 def require_no_runs_report(path: Path) -> None:
-    if path.name == "report.html" and is_run(path.parent):
+    if any(each.name == "report.html" and is_run(each.parent) for each in (path, path.resolve())):
         raise InputError(f"{path} is a run's own report, which would be lost. Choose another file.")
 
 

@@ -12,7 +12,6 @@ from augwise.errors import InputError
 
 # An op that moves the pixels less than this does nothing to the images.
 NO_MOVEMENT = 0.02
-_ROUNDING = 1e-12
 
 
 def alignment(z: Tensor) -> float:
@@ -30,10 +29,10 @@ def misaligned_share(z: Tensor, epsilon: float) -> float:
     return float((diameters(z) > epsilon).double().mean())
 
 
-def movement(before: Tensor, after: Tensor) -> float:
-    """How far each row [N,D] has moved, as a share of the distance between two rows; 0 if all rows were equal."""
+def movement(before: Tensor, after: Tensor, rounding: float = 0.0) -> float:
+    """How far each row [N,D] has moved, as a share of the distance between two rows; 0 if that is mere `rounding`."""
     between = 2 * float(before.var(dim=0).sum())
-    return (float((after - before).square().sum(dim=1).mean()) / between) ** 0.5 if between > _ROUNDING else 0.0
+    return (float((after - before).square().sum(dim=1).mean()) / between) ** 0.5 if between > rounding else 0.0
 
 
 def view_distances(z: Tensor) -> Tensor:
