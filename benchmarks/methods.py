@@ -17,11 +17,10 @@ from filelock import FileLock, Timeout
 from augwise.data.sources import open_catalog
 from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.suite import Suite
-from augwise.models.encoder import save_encoder
-from augwise.models.statistics import measure_statistics
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training.checkpoint import Position, save_checkpoint
+from augwise.workflows.conclusion import finish_encoder
 from augwise.workflows.starting_point import inherit_projector
 
 
@@ -75,8 +74,7 @@ def measure(data, run, options, protocol):
     for step in range(trainer.recipe.steps):
         trainer.step(step)
     save_checkpoint(run.checkpoint, trainer, Position(trainer.recipe.steps))
-    measure_statistics(encoder := trainer.method.encoder, trainer.images, trainer.machine.device)
-    save_encoder(encoder, run.encoder)
+    encoder = finish_encoder(trainer, run)
 
     embedder = Embedder.of(encoder, trainer.images, trainer.machine, progress)
     tasks, scores = Suite(encoder, embedder).tasks, {}

@@ -91,7 +91,9 @@ class Runner:
                 fit(trainer, folder, given.checkpoint_seconds, [listener], quiet)
                 finish_encoder(trainer, folder)
                 return
-            with fitted(data, folder, read_options(None, options), True, False, True, listener) as (trainer, *_, said):
+            given = read_options(None, options)
+            fitting = fitted(data, folder, given, resume=True, overwrite=False, quiet=True, callback=listener)
+            with fitting as (trainer, _, _, said):
                 finish_encoder(trainer, folder)
         about_data = list(concerns(trainer.images))  # every run would repeat these
         for notice in said.notices:

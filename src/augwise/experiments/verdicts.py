@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import combinations, pairwise, product
 
 import numpy as np
 
@@ -86,9 +86,7 @@ def _judge_order(claim: Order, measured: Lookup) -> Verdict:
     """It holds if the first tier beats the last, and no tier loses to a later one, both beyond the noise."""
     tiers = claim.tiers
     ends = min(_steps(claim, tiers[0], tiers[-1], measured), key=lambda step: step.lead - step.noise)
-    every = [
-        s for i, tier in enumerate(tiers) for later in tiers[i + 1 :] for s in _steps(claim, tier, later, measured)
-    ]
+    every = [step for upper, lower in combinations(tiers, 2) for step in _steps(claim, upper, lower, measured)]
     if (worst := min(every, key=lambda step: step.lead + step.noise)).lead < -worst.noise:
         return Verdict(claim=claim.text, verdict="does not hold", evidence=str(worst))
     if ends.lead <= ends.noise:

@@ -41,7 +41,8 @@ class Workspace:
         write_json(self.run_folder(run, seed).scores, "scores", scores.model_dump())
 
     def measured(self, cell: Cell, seeds: int) -> Measured:
-        by_seed = [[self.scores(cell.run, seed)[str(probe)] for probe in cell.probes] for seed in range(seeds)]
+        stored = (self.scores(cell.run, seed) for seed in range(seeds))
+        by_seed = [[scores[str(probe)] for probe in cell.probes] for scores in stored]
         variances = [score.value * (1 - score.value) / score.images for score in by_seed[0] if score.images]
         # Probes of one set share their test images, so only other sets narrow a mean.
         sets = len({probe.data for probe in cell.probes})

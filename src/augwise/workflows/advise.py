@@ -19,8 +19,6 @@ from augwise.errors import InputError, require_within
 from augwise.evaluation.sampling import sample_of
 from augwise.progress import Progress
 from augwise.report.page import write_advice
-from augwise.storage.files import output_path
-from augwise.storage.run import require_no_runs_report
 from augwise.training.machine import keep_freed_memory
 from augwise.training.options import Options, flag
 from augwise.views.policy import (
@@ -34,6 +32,7 @@ from augwise.views.policy import (
 )
 from augwise.views.render import compile_kernels
 from augwise.workflows.result import Result
+from augwise.workflows.run_report import own_page
 
 _SIZE, _LARGEST_SIZE, _TRAINING_SIZE = 24, 128, 32
 _IMAGES, _FEWEST_LARGE_IMAGES = 3000, 1000
@@ -65,9 +64,7 @@ def advise(
     given, progress = parse_several(policy), Progress(quiet)
     require_within("size", _SIZE if size is None else size, 8, _LARGEST_SIZE)
     require_within("verify", verify or 2, 2, 32)
-    page = None if report is None else output_path(report, "--report", ".html")
-    if page is not None:
-        require_no_runs_report(page)
+    page = own_page(None, report)
     catalog = open_catalog(data, labels, target, group, strict)
     if verify and not catalog.columns:
         raise InputError(f"--verify compares accuracies, and {catalog.name} has no labels. Add some, or leave it out.")
