@@ -17,28 +17,28 @@ import augwise
 from augwise.advice.geometry import Geometry
 from augwise.advice.scoring import Column, discount
 from augwise.advice.space import SAFEST
+from augwise.api.advise import proxy_for
 from augwise.data.sources import open_catalog
 from augwise.progress import Progress
 from augwise.views.draw import shuffled
 from augwise.views.render import render
-from augwise.workflows.advise import stand_in_for
 
 FEW, DRAWS = 20, 5
 
 
 def scores(data):
     """With all the sample's labels, and with draws of a few of them. It reads no test image."""
-    stand_in, images, _ = stand_in_for(open_catalog(data), [], Progress(quiet=True), 0, None, 32)
+    proxy, images, _ = proxy_for(open_catalog(data), [], Progress(quiet=True), 0, None, 32)
     codes, columns = images.target.codes, [Column(images.target.codes, None)]
     for draw in range(DRAWS):
         order = shuffled(np.arange(len(codes)), f"few/{draw}")
         kept = np.concatenate([order[codes[order] == code][:FEW] for code in np.unique(codes)])
         columns.append(Column(np.where(np.isin(np.arange(len(codes)), kept), codes, -1), None))
-    geometry, some, found = Geometry(stand_in, columns[0]), stand_in.pixels.select(np.arange(0, len(codes), 6)), {}
+    geometry, some, found = Geometry(proxy, columns[0]), proxy.pixels.select(np.arange(0, len(codes), 6)), {}
     for text in POLICIES:
-        learnt = stand_in.learn(policy := augwise.Policy.parse(text))
+        learnt = proxy.learn(policy := augwise.Policy.parse(text))
         whole, *few = (round(discount(policy, learnt) * column.kept(learnt).mean(), 5) for column in columns)
-        pairs = render(some, stand_in.plan(some, policy, 2), stand_in.size)
+        pairs = render(some, proxy.plan(some, policy, 2), proxy.size)
         strength = round(float(pairs.diff(dim=1).square().mean()), 5)
         found[text] = {"score": whole, "few": few, "strength": strength, "sigma": geometry.measure(policy)["sigma"]}
     return {"auto": augwise.advise(data, quiet=True).recommended.policy, "policies": found}

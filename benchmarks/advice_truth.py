@@ -17,7 +17,7 @@ from common import build_trainer
 from filelock import FileLock, Timeout
 
 from augwise.data.sources import open_catalog
-from augwise.evaluation.embedder import Embedder
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.knn import knn_predict
 from augwise.models.statistics import measure_statistics
 from augwise.progress import Progress

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import torch
 
+from augwise.device import Machine
 from augwise.progress import Progress
-from augwise.training.machine import Machine
+from augwise.runs.init_weights import starting_point
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe, training_policy
 from augwise.training.trainer import Trainer
-from augwise.workflows.starting_point import starting_point
 
 
 def hardware():

@@ -17,24 +17,24 @@ from torch import nn
 import augwise
 from augwise.data.imageset import Labels
 from augwise.data.sources import open_catalog
-from augwise.evaluation.embedder import Embedder
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.suite import Suite
 from augwise.models.statistics import measure_batch_norm, untrained_encoder
 from augwise.prediction.fitting import fit_classifier
 from augwise.prediction.review import worth_labelling
 from augwise.progress import Progress
-from augwise.training.machine import Machine
-from augwise.training.optimizers import build_optimizers, rate_factor
+from augwise.runs.probing import images_for
+from augwise.training.optimizers import build_optimizers, lr_factor
 from augwise.views.draw import Draw, shuffled
 from augwise.views.render import render
-from augwise.workflows.probing import images_for
 
 LABELS, DRAWS, QUIET = 300, 5, Progress(quiet=True)
 PRETRAINED, PRETRAINED_SIZE, SUPERVISED_STEPS = "timm:resnet18.a1_in1k", 96, 400
 
 
 def embedder_of(encoder, data):
-    return Embedder.of(encoder, images_for(encoder.spec, open_catalog(data), False, QUIET), Machine.choose(), QUIET)
+    return Embedder.of(encoder, images_for(encoder.spec, open_catalog(data), QUIET), Machine.choose(), QUIET)
 
 
 def drawn(images, draw, count=LABELS):
@@ -78,7 +78,7 @@ def supervised(embedder, draw):
         nn.functional.cross_entropy(network(views), codes[batch], label_smoothing=0.1).backward()
         for optimizer in optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = optimizer.defaults["lr"] * rate_factor(step, SUPERVISED_STEPS)
+                group["lr"] = optimizer.defaults["lr"] * lr_factor(step, SUPERVISED_STEPS)
             optimizer.step()
             optimizer.zero_grad()
     measure_batch_norm(encoder, images)
@@ -129,7 +129,7 @@ def main():
     ours = embedder_of(augwise.load(run), data)
     studies = {
         "our encoder": partial(probed, ours),
-        "untrained": lambda: probed(Suite(ours.network, ours).twin),
+        "untrained": lambda: probed(Suite(ours.network, ours).untrained),
         "pretrained": lambda: probed(embedder_of(augwise.load(PRETRAINED).variant(size=PRETRAINED_SIZE), data)),
         "supervised": partial(over_draws, supervised, ours, "test"),
         "100 more labels": partial(over_draws, with_suggestions, ours, "suggested", "random"),

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 from training import SIZE, augwise_contenders, lightly_rate
 
-from augwise.training.machine import Machine, keep_freed_memory
+from augwise.device import Machine, keep_freed_memory
 
 COUNT, SHAPE = 512, (1280, 960)
 

@@ -15,13 +15,13 @@ from common import build_trainer, remembered
 from filelock import FileLock, Timeout
 
 from augwise.data.sources import open_catalog
-from augwise.evaluation.embedder import Embedder
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.suite import Suite
 from augwise.progress import Progress
+from augwise.runs.finalize import finish_encoder
+from augwise.runs.init_weights import inherit_projector
 from augwise.storage.run import RunFolder
-from augwise.training.checkpoint import Position, save_checkpoint
-from augwise.workflows.conclusion import finish_encoder
-from augwise.workflows.starting_point import inherit_projector
+from augwise.training.checkpoint import LoaderState, save_checkpoint
 
 
 @dataclass
@@ -73,7 +73,7 @@ def measure(data, run, options, protocol):
     inherit_projector(trainer.method, options.get("init"), progress)
     for step in range(trainer.recipe.steps):
         trainer.step(step)
-    save_checkpoint(run.checkpoint, trainer, Position(trainer.recipe.steps))
+    save_checkpoint(run.checkpoint, trainer, LoaderState(trainer.recipe.steps))
     encoder = finish_encoder(trainer, run)
 
     embedder = Embedder.of(encoder, trainer.images, trainer.machine, progress)

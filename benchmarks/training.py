@@ -15,14 +15,14 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from augwise.data.sources import open_catalog
+from augwise.device import Machine, keep_freed_memory
 from augwise.models.heads import mlp
 from augwise.progress import Progress
-from augwise.training.machine import Machine, keep_freed_memory
+from augwise.runs.init_weights import starting_point
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe
 from augwise.training.trainer import Trainer
 from augwise.views.policy import Policy
-from augwise.workflows.starting_point import starting_point
 
 SIZE, BATCH, FEATURES, SECONDS = 32, 256, 256, 4.0
 THREADS = torch.get_num_threads()

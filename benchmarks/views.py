@@ -12,7 +12,7 @@ from peers import PEERS
 from PIL import Image, ImageOps
 
 from augwise import Policy
-from augwise.training.machine import keep_freed_memory
+from augwise.device import keep_freed_memory
 
 # (images in a batch, their side, the views' side)
 CASES = ((256, 32, 32), (32, 256, 224))

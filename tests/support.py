@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 from typer.testing import CliRunner
 
-from augwise.cli.commands import app
+from augwise.cli import app
 from augwise.data.loading import load_images
 from augwise.data.sources import open_catalog
+from augwise.device import Machine
 from augwise.experiments.scales import SCALES, Scale
 from augwise.models.encoder import Encoder, EncoderSpec
 from augwise.models.statistics import untrained_encoder
 from augwise.progress import Progress
-from augwise.training.machine import Machine
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe, method_settings, training_policy
 from augwise.training.trainer import Trainer

@@ -13,23 +13,27 @@ from augwise._version import __version__
 
 if TYPE_CHECKING:
     from augwise import losses, theory
+    from augwise.api.adapt import adapt
+    from augwise.api.advise import advise
+    from augwise.api.cache import cache
+    from augwise.api.compare import compare
+    from augwise.api.demo import demo
+    from augwise.api.diagnose import diagnose
+    from augwise.api.embed import embed
+    from augwise.api.evaluate import evaluate
+    from augwise.api.explore import explore
+    from augwise.api.export import export
+    from augwise.api.inspect import inspect
+    from augwise.api.label import label
+    from augwise.api.predict import predict
+    from augwise.api.preview import preview
+    from augwise.api.suggest import suggest
+    from augwise.api.train import train
     from augwise.errors import AugwiseError, InputError
     from augwise.experiments.reproduce import reproduce
     from augwise.models.encoder import Encoder, load
     from augwise.views.custom import register_op
     from augwise.views.policy import Policy
-    from augwise.workflows.advise import advise
-    from augwise.workflows.cache import cache
-    from augwise.workflows.compare import compare
-    from augwise.workflows.demo import demo
-    from augwise.workflows.diagnose import diagnose
-    from augwise.workflows.embed import embed
-    from augwise.workflows.evaluate import evaluate
-    from augwise.workflows.export import export
-    from augwise.workflows.inspect import inspect
-    from augwise.workflows.predict import predict
-    from augwise.workflows.preview import preview
-    from augwise.workflows.train import train
 
 __all__ = [
     "AugwiseError",
@@ -37,6 +41,7 @@ __all__ = [
     "InputError",
     "Policy",
     "__version__",
+    "adapt",
     "advise",
     "cache",
     "compare",
@@ -44,22 +49,22 @@ __all__ = [
     "diagnose",
     "embed",
     "evaluate",
+    "explore",
     "export",
     "inspect",
+    "label",
     "load",
     "losses",
     "predict",
     "preview",
     "register_op",
     "reproduce",
+    "suggest",
     "theory",
     "train",
 ]
 
-_VERBS = (
-    *("advise", "cache", "compare", "demo", "diagnose", "embed", "evaluate", "export", "inspect", "predict"),
-    *("preview", "train"),
-)
+# The other names are verbs, each in its own file of `api`.
 _HOMES = {
     "AugwiseError": "errors",
     "InputError": "errors",
@@ -68,16 +73,16 @@ _HOMES = {
     "Policy": "views.policy",
     "register_op": "views.custom",
     "reproduce": "experiments.reproduce",
-    **{verb: f"workflows.{verb}" for verb in _VERBS},
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'augwise' has no attribute '{name}'")
-    if name in _HOMES:
-        return getattr(import_module(f"augwise.{_HOMES[name]}"), name)
-    return import_module(f"augwise.{name}")
+    if name in ("losses", "theory"):
+        return import_module(f"augwise.{name}")
+    home = _HOMES.get(name, f"api.{name}")
+    return getattr(import_module(f"augwise.{home}"), name)
 
 
 def __dir__() -> list[str]:

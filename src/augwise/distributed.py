@@ -42,7 +42,7 @@ def size() -> int:
     return _world.size
 
 
-def leads() -> bool:
+def is_main_process() -> bool:
     """The leader alone decides, reports and writes, so the machines need share no file system."""
     return _world.rank == 0
 
@@ -94,12 +94,12 @@ def _contact() -> Iterator[None]:
         raise LostProcessError(f"Another process of this job is gone ({cause}). Continue with --resume.") from None
 
 
-def decided(work: Callable[[], Value]) -> Value:
+def run_on_rank0(work: Callable[[], Value]) -> Value:
     """The leader does the work as if it were alone. Every process gets its result, or its error."""
     if size() == 1:
         return work()
     outcome: list[Any] = [None, None]
-    if leads():
+    if is_main_process():
         try:
             with _as(_World()):
                 outcome[0] = work()

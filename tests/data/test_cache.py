@@ -7,7 +7,8 @@ import pytest
 from support import QUICK, cli, cli_json, noise_images, read, save_image, write_classes
 
 import augwise
-from augwise.data import folders, shelves
+from augwise.data import folders
+from augwise.data.cache import pixel_cache
 
 
 @pytest.fixture(autouse=True)
@@ -49,14 +50,14 @@ def test_a_second_start_decodes_only_what_changed(data, decoded):
 
 
 def test_an_interrupted_build_goes_on_past_a_torn_record(data, decoded, home, monkeypatch):
-    put = shelves.DiskShelf.put
+    put = pixel_cache.DiskShelf.put
 
     def put_once(shelf, *arguments):
         put(shelf, *arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shelves.DiskShelf, "put", put_once)
+        patch.setattr(pixel_cache.DiskShelf, "put", put_once)
         read(data)
     for name in ("records", "pixels"):
         with next(home.rglob(name)).open("ab") as file:
@@ -82,7 +83,7 @@ def test_without_room_images_are_decoded_for_each_batch_to_the_same_weights(data
     cached = augwise.train(data, tmp_path / "cached", **QUICK)
     shutil.rmtree(home)
     monkeypatch.setenv("AUGWISE_CACHE_GB", "1e-6")
-    monkeypatch.setattr(shelves, "_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(pixel_cache, "_MEMORY_BYTES", 1000)
     streamed = augwise.train(data, tmp_path / "streamed", **QUICK)
     assert "decoded again for each batch" in " ".join(streamed.notices) and streamed.knn == cached.knn
     assert len({(tmp_path / run / "encoder.safetensors").read_bytes() for run in ("cached", "streamed")}) == 1

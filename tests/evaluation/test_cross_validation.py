@@ -8,7 +8,7 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from augwise.evaluation import chunks, knn, metrics
+from augwise.embeddings import chunks, knn, metrics
 from augwise.evaluation.cross_validation import Folded
 from augwise.evaluation.linear import LogisticProblem
 

@@ -17,15 +17,15 @@ from support import cli, cli_json, new_encoder, noise_images, read, refusal, sna
 import augwise
 from augwise.data.imageset import Labels
 from augwise.data.splits import ProbeSplit, probe_split
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation import corruptions, few_shot
-from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.retrieval import retrieval
 from augwise.evaluation.rotation import rotation
 from augwise.evaluation.scores import Task
 from augwise.evaluation.shift import shift
 from augwise.evaluation.suite import PROTOCOLS
 from augwise.progress import Progress
-from augwise.training.machine import Machine
 
 
 @pytest.fixture(scope="module")

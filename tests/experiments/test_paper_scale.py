@@ -11,9 +11,9 @@ from augwise.experiments.supervised import supervised_trainer
 from augwise.experiments.verdicts import Measured, judge
 from augwise.models.encoder import save_encoder
 from augwise.progress import Progress
+from augwise.runs.setup import new_start
 from augwise.training.options import read_options
 from augwise.training.trainer import Trainer
-from augwise.workflows.planning import new_start
 
 DESIGNS = {name: build(SCALES["paper"]) for name, (build, _) in EXPERIMENTS.items()}
 # Runs that differ only in their data, their length or their batch take the same first step here.

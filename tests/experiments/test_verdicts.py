@@ -48,14 +48,14 @@ def test_an_order_holds_if_its_ends_differ_and_nothing_is_reversed(claim, verdic
 
 
 def test_equal_methods_are_seldom_told_apart_although_seeds_are_added_where_they_are_close():
-    random, decided = np.random.default_rng(0), 0
+    random, run_on_rank0 = np.random.default_rng(0), 0
     for _ in range(2000):
         seeds = random.normal(0.5, 0.005, (2, 3)).tolist()
         first = order(*(values[:1] for values in seeds))
-        decided += (
+        run_on_rank0 += (
             judge(order(*seeds) if near_the_noise(first, measured) else first, measured).verdict != "within noise"
         )
-    assert decided / 2000 < 0.055
+    assert run_on_rank0 / 2000 < 0.055
 
 
 def test_only_close_neighbours_get_more_seeds():

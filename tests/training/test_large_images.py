@@ -8,7 +8,7 @@ from support import QUICK, new_trainer, noise_images, read, without_batch_norm
 
 import augwise
 from augwise.methods import METHODS
-from augwise.training.feed import Feed
+from augwise.training.loader import BatchLoader
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -57,12 +57,12 @@ def test_native_crops_are_the_files_own_pixels(tmp_path, trained):
 
 def test_the_feed_makes_each_later_batch_once_in_the_background():
     made = []
-    feed = Feed(
+    loader = BatchLoader(
         lambda step: made.append((step, threading.current_thread().name == "MainThread")) or step,
         4,
         torch.device("cpu"),
     )
-    assert [feed.take(step) for step in (1, 2, 3)] == [1, 2, 3]
+    assert [loader.take(step) for step in (1, 2, 3)] == [1, 2, 3]
     assert made == [(1, True), (2, False), (3, False)]
 
 
@@ -70,6 +70,6 @@ def test_running_out_of_memory_after_training_names_a_remedy(folder, tmp_path, m
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("augwise.workflows.conclusion.measure_statistics", exhausted)
+    monkeypatch.setattr("augwise.runs.finalize.measure_statistics", exhausted)
     with pytest.raises(augwise.AugwiseError, match=r"16 px do not fit.*--device cpu"):
         augwise.train(folder, tmp_path, **QUICK)

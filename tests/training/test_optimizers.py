@@ -4,9 +4,9 @@ import torch
 from support import new_trainer, read
 from torch import nn
 
-from augwise.training.checkpoint import Position, load_checkpoint, save_checkpoint
+from augwise.training.checkpoint import LoaderState, load_checkpoint, save_checkpoint
 from augwise.training.muon import orthogonalise
-from augwise.training.optimizers import build_optimizers, rate_factor
+from augwise.training.optimizers import build_optimizers, lr_factor
 from augwise.training.options import OPTIMIZERS
 
 
@@ -36,7 +36,7 @@ def test_each_optimiser_learns_and_resumes_exactly(folder, name, tmp_path):
     batch, losses = whole.batch(0), []
     for step in range(15):
         if step == 12:
-            save_checkpoint(tmp_path / "saved", whole, Position(step))
+            save_checkpoint(tmp_path / "saved", whole, LoaderState(step))
         losses.append(whole.learn(batch, step))
     for step in range(load_checkpoint(tmp_path / "saved", resumed).steps, 15):
         resumed.learn(batch, step)
@@ -45,10 +45,10 @@ def test_each_optimiser_learns_and_resumes_exactly(folder, name, tmp_path):
 
 
 def test_the_rate_warms_up_then_falls_and_no_step_is_wasted():
-    rates = np.array([rate_factor(step, 200) for step in range(200)])
+    rates = np.array([lr_factor(step, 200) for step in range(200)])
     assert (np.diff(rates[:10]) > 0).all() and rates[9] == 1 and (np.diff(rates[9:]) < 0).all()
     assert 0 < rates[-1] < 1e-3
-    assert rate_factor(0, 1) == 1
+    assert lr_factor(0, 1) == 1
 
 
 def test_the_rate_drops_as_torchs_milestones_do(folder):

@@ -16,7 +16,7 @@ from torch import multiprocessing
 
 import augwise
 from augwise import distributed
-from augwise.evaluation.embedder import Embedder
+from augwise.embeddings.embedder import Embedder
 from augwise.methods import METHODS
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 from augwise.data.pixels import Pixels
 from augwise.views.draw import Draw
-from augwise.views.fused import render_fused
+from augwise.views.renderers.numba import render_fused
 from augwise.views.ops import OPS
 from augwise.views.policy import Policy
 

@@ -5,9 +5,9 @@ from support import QUICK, noise_images
 import augwise
 from augwise import InputError, Policy
 from augwise.data.pixels import Pixels
-from augwise.views.batched import render_batched
 from augwise.views.draw import Draw
 from augwise.views.ops import OPS
+from augwise.views.renderers.torch import render_torch
 
 
 def dim(views, random, depth):
@@ -29,7 +29,7 @@ def test_an_op_takes_its_place_in_both_renderers():
     factors = torch.tensor(1 - 0.9 * plan.columns["dim"]["random"][..., 0, None, None, None])
     expected = 1 - factors * Policy.parse("crop").views(images)
     torch.testing.assert_close(policy.views(images), expected)
-    torch.testing.assert_close(render_batched(pixels, plan, 32, torch.device("cpu")), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(render_torch(pixels, plan, 32, torch.device("cpu")), expected, atol=1e-4, rtol=0)
 
 
 def test_looc_and_the_diagnosis_know_it_and_the_run_opens_without_it(folder, tmp_path):

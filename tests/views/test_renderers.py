@@ -11,18 +11,18 @@ from torchvision.transforms.v2 import functional as tv
 
 from augwise import Policy
 from augwise.data.pixels import PixelRange, Pixels
-from augwise.views.batched import render_batched
 from augwise.views.draw import Draw
-from augwise.views.fused import render_fused
 from augwise.views.plan import Plan
+from augwise.views.renderers.numba import render_numba
+from augwise.views.renderers.torch import render_torch
 
 # On values from 0 to 1: a fortieth of one 8-bit level.
 TOLERANCE = 1e-4
 
 EVERYTHING = "crop+flip+vflip+rotate+tilt+texture+stain+jitter(strength=1)+gain+gray+dropout+blur+noise"
 RENDERERS = {
-    "fused": lambda pixels, plan, size: torch.from_numpy(render_fused(pixels, plan, size)),
-    "batched": lambda pixels, plan, size: render_batched(pixels, plan, size, torch.device("cpu")),
+    "fused": lambda pixels, plan, size: torch.from_numpy(render_numba(pixels, plan, size)),
+    "batched": lambda pixels, plan, size: render_torch(pixels, plan, size, torch.device("cpu")),
 }
 renderers = pytest.mark.parametrize("render", RENDERERS.values(), ids=RENDERERS)
 
@@ -181,7 +181,7 @@ def test_the_renderers_agree_on_any_images(shapes, channels, dtype, size, seed):
 def test_each_device_agrees_with_the_fused_renderer(device):
     pixels = mixed_pixels(dtype=np.uint16).select(np.array([2, 0, 2]))
     plan = sample(EVERYTHING, pixels)
-    found = render_batched(pixels, plan, 32, torch.device(device)).cpu()
+    found = render_torch(pixels, plan, 32, torch.device(device)).cpu()
     # A GPU may multiply in TF32.
     torch.testing.assert_close(found, RENDERERS["fused"](pixels, plan, 32), atol=4e-3, rtol=0)
 
@@ -189,7 +189,7 @@ def test_each_device_agrees_with_the_fused_renderer(device):
 def test_threads_do_not_change_the_views():
     pixels = mixed_pixels()
     plan = sample(EVERYTHING, pixels)
-    np.testing.assert_array_equal(render_fused(pixels, plan, 21, threads=5), render_fused(pixels, plan, 21))
+    np.testing.assert_array_equal(render_numba(pixels, plan, 21, threads=5), render_numba(pixels, plan, 21))
 
 
 def test_the_batched_renderer_neither_waits_on_the_device_nor_loops_over_images():
@@ -205,7 +205,7 @@ def test_the_batched_renderer_neither_waits_on_the_device_nor_loops_over_images(
         plan = sample(EVERYTHING + "+solarize", pixels, views=2)
         # A meta tensor has no values, so reading one back raises.
         with Counter() as counter:
-            assert render_batched(pixels, plan, 16, torch.device("meta")).shape == (images, 2, 3, 16, 16)
+            assert render_torch(pixels, plan, 16, torch.device("meta")).shape == (images, 2, 3, 16, 16)
         return counter.calls
 
     calls(64)  # fills caches

@@ -12,12 +12,12 @@ from augwise import Policy
 from augwise.data.pixels import Pixels
 from augwise.data.stylised import with_stylised_copies
 from augwise.progress import Progress
-from augwise.views.batched import render_batched
 from augwise.views.draw import Draw
 from augwise.views.formulas import texture_kernels
 from augwise.views.render import CPU, render
+from augwise.views.renderers.torch import render_torch
 
-renderers = pytest.mark.parametrize("renderer", [render, render_batched])
+renderers = pytest.mark.parametrize("renderer", [render, render_torch])
 
 
 @renderers

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from augwise.advice.results import Difference, Effect
-from augwise.advice.scoring import Judge
+from augwise.advice.scoring import PolicyScorer
 from augwise.advice.space import with_term
 from augwise.views.ops import GROUPS, Op
 from augwise.views.policy import Policy, without
@@ -14,21 +14,21 @@ from augwise.views.policy import Policy, without
 _NOTABLE_SHARE, _MOST_HEADS = 0.15, 3
 
 
-def op_effects(judge: Judge, best: Policy, others: Iterable[Op]) -> list[Effect]:
+def op_effects(scorer: PolicyScorer, best: Policy, others: Iterable[Op]) -> list[Effect]:
     """Of the best policy's ops, and of `others` where it lacks them. The most helpful comes first."""
     effects = []
     for op in ({op.name: op for op in others} | {op.name: op for op in best.ops}).values():
         pair = with_term(best, str(op)), without(best, op.name)
-        columns = {name: judge.gain(*pair, name) for name in judge.columns}
+        columns = {name: scorer.gain(*pair, name) for name in scorer.columns}
         effects.append(Effect(op=str(op), used=op in best.ops, columns=columns))
-    return sorted(effects, key=lambda effect: -effect.columns[judge.target].value)
+    return sorted(effects, key=lambda effect: -effect.columns[scorer.target].value)
 
 
-def looc_heads(judge: Judge, best: Policy, effects: list[Effect]) -> dict[str, str]:
+def looc_heads(scorer: PolicyScorer, best: Policy, effects: list[Effect]) -> dict[str, str]:
     """Each head with its reason. A head lets the encoder learn from an op without forgetting what it changes."""
 
     def notable(effect: Difference, column: str, sign: int) -> bool:
-        score = judge.score(best, column).value
+        score = scorer.score(best, column).value
         return sign * effect.value > max(effect.margin, _NOTABLE_SHARE * max(score, score - effect.value))
 
     heads: dict[str, str] = {}

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from augwise.advice.proxy import ProxyModel
 from augwise.advice.results import Erasure
-from augwise.advice.stand_in import StandIn
 from augwise.data.imageset import evenly_spaced
 from augwise.theory.measures import movement
 from augwise.views.policy import single_ops
@@ -34,12 +34,12 @@ def _properties(views: Tensor) -> dict[str, Tensor]:
     }
 
 
-def erasures(stand_in: StandIn) -> dict[str, Erasure]:
-    pixels = stand_in.pixels.select(evenly_spaced(np.arange(len(stand_in.pixels)), _IMAGES))
-    clean, found = render_clean(pixels, stand_in.size), {}
+def erasures(proxy: ProxyModel) -> dict[str, Erasure]:
+    pixels = proxy.pixels.select(evenly_spaced(np.arange(len(proxy.pixels)), _IMAGES))
+    clean, found = render_clean(pixels, proxy.size), {}
     before = _properties(clean)
     for op, policy in single_ops(pixels.channels).items():
-        views = render(pixels, stand_in.plan(pixels, policy, 1), stand_in.size)[:, 0]
+        views = render(pixels, proxy.plan(pixels, policy, 1), proxy.size)[:, 0]
         found[op] = Erasure(
             movement=movement(clean.flatten(1), views.flatten(1), _ROUNDING),
             erases={

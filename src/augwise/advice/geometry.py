@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from augwise import theory
+from augwise.advice.proxy import VIEWS, ProxyModel
 from augwise.advice.scoring import Column
-from augwise.advice.stand_in import VIEWS, StandIn
 from augwise.data.imageset import Labels
 from augwise.evaluation.sampling import choose_sample
 from augwise.theory.parts import typical_distance
@@ -18,16 +18,16 @@ _IMAGES, _LARGEST_SIZE = 300, 32
 
 
 class Geometry:
-    def __init__(self, stand_in: StandIn, column: Column) -> None:
+    def __init__(self, proxy: ProxyModel, column: Column) -> None:
         rows = choose_sample(np.arange(len(column.rows)), Labels((), column.codes), _IMAGES)
-        self._stand_in, self._pixels = stand_in, stand_in.pixels.select(column.rows[rows])
-        self._codes, self._size = torch.from_numpy(column.codes[rows]), min(stand_in.size, _LARGEST_SIZE)
+        self._proxy, self._pixels = proxy, proxy.pixels.select(column.rows[rows])
+        self._codes, self._size = torch.from_numpy(column.codes[rows]), min(proxy.size, _LARGEST_SIZE)
         self._clean = render_clean(self._pixels, self._size)[:, None]
         self._within = (self._codes[:, None] == self._codes).triu_(1)
         self._delta = typical_distance(theory.augmented_distance(self._clean), self._codes)
 
     def measure(self, policy: Policy) -> dict[str, float]:
-        plan = self._stand_in.plan(self._pixels, policy, VIEWS).shrunk(self._stand_in.size, self._size)
+        plan = self._proxy.plan(self._pixels, policy, VIEWS).shrunk(self._proxy.size, self._size)
         distances = theory.augmented_distance(torch.cat([self._clean, render(self._pixels, plan, self._size)], dim=1))
         between, within = distances[self._codes[:, None] != self._codes].mean(), distances[self._within].mean()
         return {

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
+from augwise.advice.proxy import MOST_DIRECTIONS, Learnt, ProxyModel
 from augwise.advice.results import Difference
 from augwise.advice.space import COMMON_OPS
-from augwise.advice.stand_in import MOST_DIRECTIONS, Learnt, StandIn
 from augwise.data.imageset import NO_LABEL, ImageSet
 from augwise.data.splits import folds
 from augwise.evaluation.intervals import Z, variance_of_mean
@@ -29,14 +29,14 @@ TOO_CLOSE_TO_CALL = 0.04
 class Column:
     """The images that one label column can judge by, in folds that keep their groups whole."""
 
-    def __init__(self, codes: np.ndarray, units: np.ndarray | None) -> None:
+    def __init__(self, codes: np.ndarray, group_ids: np.ndarray | None) -> None:
         counts = np.bincount(codes[codes != NO_LABEL], minlength=1)
         self.rows = np.flatnonzero((codes != NO_LABEL) & (counts[codes] > 1))
         classes, self.codes = np.unique(codes[self.rows], return_inverse=True)
-        self.units = np.unique(self.rows if units is None else units[self.rows], return_inverse=True)[1]
-        self.usable = len(classes) > 1 and len(self.rows) >= _FEWEST_LABELS and self.units.max() > 0
+        self.group_ids = np.unique(self.rows if group_ids is None else group_ids[self.rows], return_inverse=True)[1]
+        self.usable = len(classes) > 1 and len(self.rows) >= _FEWEST_LABELS and self.group_ids.max() > 0
         if self.usable:
-            self._folds = folds(self.codes, None if units is None else self.units, _FOLDS)
+            self._folds = folds(self.codes, None if group_ids is None else self.group_ids, _FOLDS)
             self._targets = one_hot(torch.from_numpy(self.codes)).float()
 
     def explained(self, embeddings: Tensor) -> np.ndarray:
@@ -61,7 +61,7 @@ class Column:
         return np.sum(explained, axis=0) / len(_RANKS)
 
     def mean(self, values: np.ndarray) -> Difference:
-        variance = variance_of_mean(values - values.mean(), self.units)
+        variance = variance_of_mean(values - values.mean(), self.group_ids)
         return Difference(value=values.mean(), margin=Z * math.sqrt(variance))
 
 
@@ -70,19 +70,19 @@ def discount(policy: Policy, learnt: Learnt) -> float:
     return math.exp(-_EASE_COST * learnt.ease - _RARE_OP_COST * sum(op.name not in COMMON_OPS for op in policy.ops))
 
 
-class Judge:
+class PolicyScorer:
     """It remembers every policy that it has scored. The first column is the target."""
 
-    def __init__(self, stand_in: StandIn, images: ImageSet, on_score: Callable[[], object]) -> None:
-        columns = {name: Column(labels.codes, images.units) for name, labels in images.columns.items()}
+    def __init__(self, proxy: ProxyModel, images: ImageSet, on_score: Callable[[], object]) -> None:
+        columns = {name: Column(labels.codes, images.group_ids) for name, labels in images.columns.items()}
         usable = bool(columns) and next(iter(columns.values())).usable
         self.columns = {name: column for name, column in columns.items() if usable and column.usable}
-        self.stand_in, self.on_score = stand_in, on_score
+        self.proxy, self.on_score = proxy, on_score
         self.scored: dict[Policy, dict[str, np.ndarray]] = {}
 
     def _values(self, policy: Policy, column: str) -> np.ndarray:
         if policy not in self.scored:
-            learnt = self.stand_in.learn(policy)
+            learnt = self.proxy.learn(policy)
             self.scored[policy] = {
                 name: discount(policy, learnt) * each.kept(learnt) for name, each in self.columns.items()
             }

@@ -12,13 +12,13 @@ import torch
 from augwise.advice.results import Trial
 from augwise.advice.scoring import Column
 from augwise.data.imageset import ImageSet
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.cross_validation import Folded
-from augwise.evaluation.embedder import Embedder
 from augwise.models.backbones import TINY
 from augwise.models.encoder import EncoderSpec
 from augwise.models.statistics import channel_statistics, measure_statistics, untrained_encoder
 from augwise.progress import Progress
-from augwise.training.machine import Machine
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe
 from augwise.training.trainer import Trainer
@@ -58,4 +58,4 @@ def _accuracy(trainer: Trainer, column: Column) -> float:
     encoder, codes = copy.deepcopy(trainer.method.encoder), torch.from_numpy(column.codes)
     measure_statistics(encoder, trainer.images, trainer.machine.device)
     features = Embedder.of(encoder, trainer.images, trainer.machine, Progress(quiet=True)).features[column.rows]
-    return float((Folded(features, codes, column.units, ()).predictions("knn") == codes[:, None]).double().mean())
+    return float((Folded(features, codes, column.group_ids, ()).predictions("knn") == codes[:, None]).double().mean())

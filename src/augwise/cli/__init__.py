@@ -1,6 +1,6 @@
 """The command line: parse, call a verb, show its result or its error."""
 
-from augwise.cli.commands import app
+from augwise.cli.app import app
 
 
 def main() -> None:

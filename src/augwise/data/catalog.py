@@ -56,12 +56,17 @@ class Catalog:
     origin: Origin | None = None  # None if the images are not worth caching
     groups: list[str | None] | None = None
     held_out: bool = False  # the test split is augwise's, not the user's
+    strict: bool = False  # an unreadable file is refused, not skipped
+
+    @property
+    def target_name(self) -> str | None:
+        return next(iter(self.columns), None)
 
     def target(self) -> Labels | None:
         return next((Labels.from_names(names) for names in self.columns.values()), None)
 
-    def units(self) -> np.ndarray | None:
-        return None if self.groups is None else Labels.from_names(self.groups).units()
+    def group_ids(self) -> np.ndarray | None:
+        return None if self.groups is None else Labels.from_names(self.groups).group_ids()
 
     def subset(self, kept: list[int], labelled: bool = False) -> Catalog:
         def some(values: list[Value]) -> list[Value]:

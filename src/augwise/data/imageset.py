@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from augwise.data.pixels import PixelRange, Pixels
 
 NO_LABEL = -1
+Column = TypeVar("Column")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Labels:
     def name(self, index: int) -> str | None:
         return None if self.codes[index] == NO_LABEL else self.classes[self.codes[index]]
 
-    def units(self) -> np.ndarray:
+    def group_ids(self) -> np.ndarray:
         """The codes, with a new one for each image that has none."""
         return np.where(self.codes == NO_LABEL, len(self.classes) + np.arange(len(self.codes)), self.codes)
 
@@ -42,6 +43,20 @@ class Labels:
 def _natural_order(name: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The labels of a multi-label task, in which an image has any number of the classes."""
+
+    classes: tuple[str, ...]
+    present: np.ndarray  # [image, class] bool
+    known: np.ndarray  # [image] bool: it is labelled, perhaps with no class at all
+
+
+def target_of(columns: Mapping[str, Column]) -> Column | None:
+    """Whatever is kept by label column has the target first."""
+    return next(iter(columns.values()), None)
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,8 @@ class ImageSet:
     value_range: PixelRange | None  # in the files' own units; None for 8-bit images
     skipped: list[Skipped]
     _store: Store
+    # Of a multi-label task. `target` then has one class for each combination.
+    findings: Findings | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -88,7 +105,11 @@ class ImageSet:
 
     @property
     def target(self) -> Labels | None:
-        return next(iter(self.columns.values()), None)
+        return target_of(self.columns)
+
+    @property
+    def target_name(self) -> str | None:
+        return next(iter(self.columns), None)
 
     def indices(self, *splits: str) -> np.ndarray:
         return np.flatnonzero(np.isin(self.splits, splits))
@@ -117,12 +138,12 @@ class ImageSet:
         return isinstance(self._store, Pixels)
 
     @cached_property
-    def units(self) -> np.ndarray | None:
+    def group_ids(self) -> np.ndarray | None:
         """[image]: a number that the images of a group share, or None without groups."""
-        return None if self.groups is None else self.groups.units()
+        return None if self.groups is None else self.groups.group_ids()
 
-    def units_of(self, indices: np.ndarray) -> np.ndarray | None:
-        return None if self.units is None else self.units[indices]
+    def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
+        return None if self.group_ids is None else self.group_ids[indices]
 
     def fingerprint(self) -> str:
         """Changes with the pixels, their order, the splits or the labels; not with where the folder lies."""

@@ -11,8 +11,8 @@ from pathlib import Path
 from augwise.data.catalog import SPLIT_NAMES, Catalog
 from augwise.data.layout import cell_at, read_layout
 from augwise.data.matching import looks_like_a_file
-from augwise.data.sheets import plain_text
 from augwise.errors import InputError, listing
+from augwise.storage.tables import plain_text
 
 LABEL_HEADERS = ("label", "class", "labels", "category", "target")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>"}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from augwise.data.cache.scan import Scan, scan
+from augwise.data.cache.stores import build_store
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, Labels, Skipped, evenly_spaced
 from augwise.data.pixels import PixelRange
-from augwise.data.stores import build_store
-from augwise.data.survey import Survey, survey
 from augwise.data.values import common_channels, measure_range, with_channels
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
@@ -20,7 +20,6 @@ def load_images(
     catalog: Catalog,
     side: int,
     progress: Progress,
-    strict: bool = False,
     channels: int | None = None,
     value_range: PixelRange | None = None,
     embedding: bool = False,
@@ -32,8 +31,8 @@ def load_images(
     """
     for notice in catalog.notices:
         progress.notice(notice)
-    found = survey(catalog, side, progress)
-    kept, own_channels = _usable(found, strict, progress)
+    found = scan(catalog, side, progress)
+    kept, own_channels = _usable(found, progress)
     records, splits = found.records[kept], np.array(catalog.splits, dtype="U9")[kept]
     if channels and channels != own_channels:
         value_range = None  # an encoder's range says nothing of other bands
@@ -72,10 +71,11 @@ def load_images(
 
 def check_every_file(catalog: Catalog, progress: Progress) -> None:
     """For --strict where only a sample is read, which would miss most unreadable files."""
-    _usable(survey(catalog, _CHECKED_SIDE, progress), True, progress)
+    if catalog.strict:
+        _usable(scan(catalog, _CHECKED_SIDE, progress), progress)
 
 
-def _usable(found: Survey, strict: bool, progress: Progress) -> tuple[np.ndarray, int]:
+def _usable(found: Scan, progress: Progress) -> tuple[np.ndarray, int]:
     """The images that can be given one channel count, and that count. The others gain a reason."""
     counts, name = found.records["channels"], found.catalog.name
     common = common_channels(counts[counts > 0]) if counts.any() else -1
@@ -85,7 +85,7 @@ def _usable(found: Survey, strict: bool, progress: Progress) -> tuple[np.ndarray
     named = listing(f"{file.path} ({file.reason})" for file in _skipped(found))
     if not fits.any():
         raise InputError(f"No image in {name} can be read: {named}. Replace or convert the files.")
-    if found.reasons and strict:
+    if found.reasons and found.catalog.strict:
         raise InputError(
             f"{len(found.reasons):,} of the files in {name} cannot be used: {named}. "
             "Mend or remove them, or leave out --strict to skip them."
@@ -95,7 +95,7 @@ def _usable(found: Survey, strict: bool, progress: Progress) -> tuple[np.ndarray
     return np.flatnonzero(fits), common
 
 
-def _skipped(found: Survey) -> list[Skipped]:
+def _skipped(found: Scan) -> list[Skipped]:
     return [Skipped(found.catalog.ids[index], reason) for index, reason in sorted(found.reasons.items())]
 
 

@@ -19,7 +19,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Row = tuple[int, list[str]]  # its line in the file, and its trimmed cells
 
@@ -54,17 +53,3 @@ def _read_text(path: Path) -> str:
         except UnicodeDecodeError:
             continue
     raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-
-
-def path_cell(path: str) -> str:
-    """A spreadsheet does not run this as a formula, and it still finds the file."""
-    return "./" + path if path.lstrip(" ").startswith(_FORMULA_STARTS) else path
-
-
-def text_cell(text: str) -> str:
-    """A spreadsheet does not run this as a formula. `plain_text` undoes it."""
-    return "'" + text if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
-
-
-def plain_text(cell: str) -> str:
-    return cell[1:] if text_cell(cell[1:]) == cell else cell

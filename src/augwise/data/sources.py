@@ -49,7 +49,7 @@ def open_catalog(
     else:
         table = with_labels_from(catalog, Path(labels).expanduser(), strict)
         catalog = with_chosen_columns(table, target, group, own=catalog.columns)
-    return with_final_splits(catalog)
+    return replace(with_final_splits(catalog), strict=strict)
 
 
 def sample_catalog(catalog: Catalog, most: int) -> Catalog:

@@ -18,32 +18,32 @@ FEW_LABELS = 3000
 _SIDES = ("train", "val", "test")
 
 
-def folds(codes: np.ndarray, units: np.ndarray | None, count: int, seed: int = 0) -> np.ndarray:
+def folds(codes: np.ndarray, group_ids: np.ndarray | None, count: int, seed: int = 0) -> np.ndarray:
     """[image]: one of `count` folds, each with about the same share of every class and with whole groups."""
     random = np.random.RandomState(seed)  # a frozen generator
-    if units is None:
+    if group_ids is None:
         return np.lexsort((random.permutation(len(codes)), codes)).argsort() % count
-    units, codes = (np.unique(values, return_inverse=True)[1] for values in (units, codes))
-    sizes, totals = np.bincount(units), np.bincount(codes)
-    members = np.split(units.argsort(kind="stable"), sizes.cumsum()[:-1])
+    group_ids, codes = (np.unique(values, return_inverse=True)[1] for values in (group_ids, codes))
+    sizes, totals = np.bincount(group_ids), np.bincount(codes)
+    members = np.split(group_ids.argsort(kind="stable"), sizes.cumsum()[:-1])
     held, chosen = np.zeros((count, len(totals))), np.zeros(len(sizes), np.int64)
     # Large groups go first, to where their classes are scarcest. The jostling makes repeats differ.
     for unit in np.argsort(-sizes * random.uniform(0.5, 1, len(sizes))):
         own = codes[members[unit]]
         chosen[unit] = np.lexsort((held.sum(axis=1), held[:, own].sum(axis=1).round(9)))[0]
         np.add.at(held[chosen[unit]], own, 1 / totals[own] ** 2)
-    return chosen[units]
+    return chosen[group_ids]
 
 
 def hold_out(
-    ids: Sequence[str], labels: Labels, units: np.ndarray | None, candidates: np.ndarray, purpose: str
+    ids: Sequence[str], labels: Labels, group_ids: np.ndarray | None, candidates: np.ndarray, purpose: str
 ) -> np.ndarray:
     """A fifth of each class of the labelled `candidates`. It depends on the data alone, so every command agrees."""
     candidates = labels.among(candidates)
     codes, share = labels.codes[candidates], min(_HELD_OUT_SHARE, _MOST_HELD_OUT / max(1, len(candidates)))
-    if units is not None and len(candidates):
-        count = min(round(1 / share), len(np.unique(units[candidates])))
-        return candidates[folds(codes, units[candidates], count) == count - 1] if count > 1 else candidates[:0]
+    if group_ids is not None and len(candidates):
+        count = min(round(1 / share), len(np.unique(group_ids[candidates])))
+        return candidates[folds(codes, group_ids[candidates], count) == count - 1] if count > 1 else candidates[:0]
     held: list[int] = []
     for code in range(len(labels.classes)):
         members = candidates[codes == code].tolist()
@@ -56,29 +56,29 @@ def hold_out(
 def with_final_splits(catalog: Catalog) -> Catalog:
     """With whole groups in each split, and a test split if there are classes and nothing to score them on."""
     splits, notices, held = np.array(catalog.splits, dtype=object), list(catalog.notices), np.zeros(0, np.int64)
-    target, units = catalog.target(), catalog.units()
+    target, group_ids = catalog.target(), catalog.group_ids()
     labelled = splits != "unlabeled" if target is None else target.codes != NO_LABEL
     splits[labelled & (splits == "unlabeled")] = "train"  # it has since been given a label
-    if units is not None:
-        notices += _reunite_groups(splits, units, labelled)
+    if group_ids is not None:
+        notices += _reunite_groups(splits, group_ids, labelled)
     scored = np.flatnonzero((splits == "val") | (splits == "test"))
     if target is not None and len(target.classes) > 1 and not len(target.among(scored)):
-        held = hold_out(catalog.ids, target, units, np.flatnonzero(splits == "train"), "test")
-        splits[held if units is None else np.isin(units, units[held])] = "test"
+        held = hold_out(catalog.ids, target, group_ids, np.flatnonzero(splits == "train"), "test")
+        splits[held if group_ids is None else np.isin(group_ids, group_ids[held])] = "test"
     return replace(catalog, splits=splits.tolist(), notices=notices, held_out=len(held) > 0)
 
 
-def _reunite_groups(splits: np.ndarray, units: np.ndarray, labelled: np.ndarray) -> list[str]:
+def _reunite_groups(splits: np.ndarray, group_ids: np.ndarray, labelled: np.ndarray) -> list[str]:
     """Move each divided group, in place, to the side that has most of its labelled images."""
     sides = 1 * (splits == "val") + 2 * (splits == "test")
-    counts = np.zeros((units.max() + 1, len(_SIDES)))
-    np.add.at(counts, (units, sides), np.where(labelled, 1, 1e-9))
+    counts = np.zeros((group_ids.max() + 1, len(_SIDES)))
+    np.add.at(counts, (group_ids, sides), np.where(labelled, 1, 1e-9))
     divided = (counts >= 1).sum(axis=1) > 1
     start = f"{int(divided.sum()):,} of the groups have images in more than one split, which would inflate the scores"
-    if (counts[divided, 0] >= 1).any() and divided[units[labelled & (sides > 0)]].mean() > 0.5:
+    if (counts[divided, 0] >= 1).any() and divided[group_ids[labelled & (sides > 0)]].mean() > 0.5:
         splits[sides > 0] = "train"
         return [f"{start}. So your splits are set aside, and whole groups are held out."]
-    homes = counts.argmax(axis=1)[units]
+    homes = counts.argmax(axis=1)[group_ids]
     splits[homes != sides] = np.array(_SIDES, dtype=object)[homes[homes != sides]]
     return [f"{start}. Each is moved to the split that has most of it."] * bool(divided.any())
 
@@ -103,5 +103,5 @@ def probe_split(images: ImageSet, labels: Labels) -> ProbeSplit | None:
         return None
     if len(val):
         return ProbeSplit(fit, test, fit, val)
-    tune = hold_out(images.ids, labels, images.units, fit, "tune")
+    tune = hold_out(images.ids, labels, images.group_ids, fit, "tune")
     return ProbeSplit(fit, test, np.setdiff1d(fit, tune), tune, images.held_out)

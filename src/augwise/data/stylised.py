@@ -32,7 +32,7 @@ def with_stylised_copies(images: ImageSet, source: str | None, progress: Progres
         )
     originals = images.batch(np.arange(len(images)))
     side = int(originals.shapes.min(axis=1).max())
-    stylised = load_images(catalog, side, progress, True, images.channels, images.value_range)
+    stylised = load_images(replace(catalog, strict=True), side, progress, images.channels, images.value_range)
     found = stylised.batch(np.arange(len(stylised)))
     low, high = np.array([originals.range.low, originals.range.high])
 

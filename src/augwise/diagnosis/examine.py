@@ -13,12 +13,12 @@ from torch.nn.functional import normalize
 from augwise import theory
 from augwise.data.imageset import NO_LABEL, evenly_spaced
 from augwise.diagnosis.classes import class_measures
-from augwise.diagnosis.cues import measure_cues
 from augwise.diagnosis.invariance import PIXEL_SIZE, invariance_profile
+from augwise.diagnosis.pixel_statistics import measure_cues
 from augwise.diagnosis.results import Diagnosis, Misaligned, Sample
 from augwise.diagnosis.shortcut import measure_shortcut
+from augwise.embeddings.embedder import Embedder
 from augwise.errors import listing
-from augwise.evaluation.embedder import Embedder
 from augwise.theory.measures import view_distances
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy, single_ops
@@ -62,7 +62,7 @@ def examine(
             del fields["lipschitz"]
             gaps.append("Equal views got different embeddings, so there is no Lipschitz estimate and no bound.")
         columns = {name: torch.from_numpy(labels.codes[indices]) for name, labels in images.columns.items()}
-        fields["cues"] = measure_cues(pixels[:, 0], z[:, 0], columns, images.units_of(indices))
+        fields["cues"] = measure_cues(pixels[:, 0], z[:, 0], columns, images.group_ids_of(indices))
         if images.groups is not None:
             known = None if images.target is None else images.target.codes[indices]
             fields["group"] = measure_shortcut(z[:, 0], images.groups.codes[indices], known)

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from augwise.diagnosis.results import Invariance
+from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
-from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.linear import principal_axes
 from augwise.progress import Advance
 from augwise.theory.measures import movement

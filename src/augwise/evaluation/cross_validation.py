@@ -59,20 +59,20 @@ class Folded:
 
     features: Tensor
     codes: Tensor
-    units: np.ndarray | None
+    group_ids: np.ndarray | None
     classes: Sequence[str]
     recorrelation: Tensor | None = None
     _predictions: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
     def fold_count(self) -> int:
-        return min(_FOLDS, len(self.codes) if self.units is None else len(np.unique(self.units)))
+        return min(_FOLDS, len(self.codes) if self.group_ids is None else len(np.unique(self.group_ids)))
 
     @cached_property
     def assignments(self) -> np.ndarray:
         """[repeat, image]"""
         repeats = _REPEATS if len(self.codes) < FEW_LABELS else 1
-        return np.stack([folds(self.codes.numpy(), self.units, self.fold_count, seed) for seed in range(repeats)])
+        return np.stack([folds(self.codes.numpy(), self.group_ids, self.fold_count, seed) for seed in range(repeats)])
 
     def _rounds(self) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
         """The repeat, which images are held out, and the others' features and classes."""
@@ -111,17 +111,18 @@ class Folded:
     def summary(self, protocols: Sequence[str], k: int = 20) -> CrossValidation:
         result = CrossValidation(
             images=len(self.codes),
-            groups=None if self.units is None else len(np.unique(self.units)),
+            groups=None if self.group_ids is None else len(np.unique(self.group_ids)),
             folds=self.fold_count,
             repeats=len(self.assignments),
             accuracy={
-                each: Estimate.of(self.predictions(each, k) == self.codes[:, None], self.units) for each in protocols
+                each: Estimate.of(self.predictions(each, k) == self.codes[:, None], self.group_ids)
+                for each in protocols
             },
             classes=list(self.classes),
         )
         if "linear" in protocols:
             truth, repeats = self.codes.numpy(), self.logits.double().softmax(dim=2).transpose(0, 1).numpy()
-            weights = metrics.bootstrap_weights(np.arange(len(truth)) if self.units is None else self.units)
+            weights = metrics.bootstrap_weights(np.arange(len(truth)) if self.group_ids is None else self.group_ids)
             balanced = [metrics.balanced_accuracy(each.argmax(axis=1), truth, weights) for each in repeats]
             result.balanced_accuracy = Bounded.of(np.mean(balanced, axis=0))
             result.auroc = Bounded.of(np.mean([metrics.auroc(each, truth, weights) for each in repeats], axis=0))

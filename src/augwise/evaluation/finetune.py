@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from augwise.evaluation.embedder import Embedder
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.scores import Task, mean_per_class
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import measure_batch_norm, reset_decorrelation
 from augwise.progress import Advance
-from augwise.training.optimizers import rate_factor
+from augwise.training.optimizers import lr_factor
 from augwise.views.draw import Draw, shuffled
 from augwise.views.policy import Policy
 from augwise.views.render import render
@@ -50,7 +50,7 @@ def finetune(encoder: Encoder, embedder: Embedder, task: Task, steps: int, lr: f
         predictions = predict(split.fit, split.test, best)
     return FinetuneScores.of(
         predictions == task.truth,
-        task.units_of(split.test),
+        task.group_ids_of(split.test),
         mean_per_class=mean_per_class(predictions, task.truth),
         steps=steps,
         lr=best,
@@ -76,7 +76,7 @@ def _trained(
             views = render(pixels, _POLICY.sample(Draw(0, step, pixels.shapes), 1), embedder.size, machine.device)
             with machine.autocast():
                 loss = cross_entropy(network(views[:, 0]), task.codes[indices].to(machine.device))
-            optimizer.param_groups[0]["lr"] = rate * rate_factor(step, steps)
+            optimizer.param_groups[0]["lr"] = rate * lr_factor(step, steps)
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()

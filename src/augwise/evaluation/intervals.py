@@ -18,26 +18,26 @@ def wilson(share: float, images: float) -> tuple[float, float]:
     return max(0.0, (centre - half) / (1 + Z**2 / images)), min(1.0, (centre + half) / (1 + Z**2 / images))
 
 
-def variance_of_mean(deviations: np.ndarray, units: np.ndarray) -> float:
+def variance_of_mean(deviations: np.ndarray, group_ids: np.ndarray) -> float:
     """Taken between the groups, which `units` numbers from 0 without gaps."""
-    totals = np.bincount(units, deviations)
+    totals = np.bincount(group_ids, deviations)
     return float(len(totals) / (len(totals) - 1) * np.square(totals).sum() / len(deviations) ** 2)
 
 
-def effective_count(scores: Tensor, units: np.ndarray | None) -> float:
+def effective_count(scores: Tensor, group_ids: np.ndarray | None) -> float:
     """How many independent images would pin the mean of `scores` [image, ...] as well as these groups do.
 
     The variance is taken between groups, with a correction for having few of them (Korn and Graubard 1998).
     """
-    if units is None:
+    if group_ids is None:
         return len(scores)
     values = scores.double().reshape(len(scores), -1).numpy()
-    units = np.unique(units, return_inverse=True)[1]
-    groups, mean = int(units.max()) + 1, values.mean()
+    group_ids = np.unique(group_ids, return_inverse=True)[1]
+    groups, mean = int(group_ids.max()) + 1, values.mean()
     if groups < 2 or mean in (0, 1):
         return groups
     # That of one repeat or view: more of them, on the same images, are no more evidence.
-    variance = float(np.mean([variance_of_mean(column - mean, units) for column in values.T]))
+    variance = float(np.mean([variance_of_mean(column - mean, group_ids) for column in values.T]))
     count = min(len(values), mean * (1 - mean) / max(variance, 1e-12))
     return float(count * (Z / student(groups - 1)) ** 2)
 
@@ -65,8 +65,8 @@ class Estimate(BaseModel):
     test_images: int
 
     @classmethod
-    def of(cls, correct: Tensor, units: np.ndarray | None = None, **fields: Any) -> Self:
+    def of(cls, correct: Tensor, group_ids: np.ndarray | None = None, **fields: Any) -> Self:
         """From [image, ...]. Several views of one image count as one in the interval."""
         accuracy = int(correct.sum()) / correct.numel()
-        low, high = wilson(accuracy, effective_count(correct, units))
+        low, high = wilson(accuracy, effective_count(correct, group_ids))
         return cls(accuracy=accuracy, low=low, high=high, test_images=len(correct), **fields)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from augwise.evaluation.chunks import ROWS
+from augwise.embeddings.chunks import ROWS
 
 _TEMPERATURE, _QUERIES_AT_ONCE = 0.1, 1024
 

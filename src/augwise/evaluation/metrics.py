@@ -10,11 +10,13 @@ _DRAWS = 200
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
-def bootstrap_weights(units: np.ndarray) -> np.ndarray:
+def bootstrap_weights(group_ids: np.ndarray) -> np.ndarray:
     """The sample itself, then resamples of its groups."""
-    units, random = np.unique(units, return_inverse=True)[1], np.random.RandomState(0)
-    groups = units.max() + 1
-    return np.vstack([np.ones(len(units)), random.multinomial(groups, np.full(groups, 1 / groups), _DRAWS)[:, units]])
+    group_ids, random = np.unique(group_ids, return_inverse=True)[1], np.random.RandomState(0)
+    groups = group_ids.max() + 1
+    return np.vstack(
+        [np.ones(len(group_ids)), random.multinomial(groups, np.full(groups, 1 / groups), _DRAWS)[:, group_ids]]
+    )
 
 
 def balanced_accuracy(predictions: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:

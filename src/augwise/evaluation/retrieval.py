@@ -5,7 +5,7 @@ from __future__ import annotations
 from pydantic import BaseModel
 from torch import Tensor
 
-from augwise.evaluation.chunks import rows_of
+from augwise.embeddings.chunks import rows_of
 from augwise.evaluation.intervals import effective_count, mean_interval, wilson
 from augwise.evaluation.knn import nearest
 from augwise.evaluation.scores import Task
@@ -36,8 +36,8 @@ def retrieval(task: Task, rival_features: Tensor, rival_name: str) -> RetrievalS
     def precision(features: Tensor) -> dict[str, float]:
         _, rows = nearest(rows_of(features, test), rows_of(features, fit), k)
         shares = (task.codes[fit][rows] == task.truth[:, None]).double().mean(dim=1)
-        mean, units = float(shares.mean()), task.units_of(test)
-        low, high = mean_interval(shares) if units is None else wilson(mean, effective_count(shares, units))
+        mean, group_ids = float(shares.mean()), task.group_ids_of(test)
+        low, high = mean_interval(shares) if group_ids is None else wilson(mean, effective_count(shares, group_ids))
         return {"precision": mean, "low": low, "high": high}
 
     against = Rival(model=rival_name, **precision(rival_features))

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.corruptions import GROUPS, SEVERITIES, SUITE, corrupt
-from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.scores import Task
 from augwise.views.draw import shuffled
@@ -48,10 +48,10 @@ def corruption(embedder: Embedder, task: Task, sample: int | None) -> Corruption
             table = correct.double().mean(dim=0).view(len(corruptions), -1)  # [corruption, severity]
             by_name = {kind.__name__: row for kind, row in zip(corruptions, table.tolist(), strict=True)}
             groups[group] = GroupScores.of(
-                correct, task.units_of(test), severities=table.mean(dim=0).tolist(), corruptions=by_name
+                correct, task.group_ids_of(test), severities=table.mean(dim=0).tolist(), corruptions=by_name
             )
             everything.append(correct)
     clean = Estimate.of(right(task.features[test])).accuracy
     return CorruptionScores.of(
-        torch.cat(everything, dim=1), task.units_of(test), suite=SUITE, clean=clean, groups=groups
+        torch.cat(everything, dim=1), task.group_ids_of(test), suite=SUITE, clean=clean, groups=groups
     )

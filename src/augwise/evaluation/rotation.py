@@ -10,8 +10,8 @@ from torch import Tensor
 
 from augwise.data.imageset import ImageSet
 from augwise.data.splits import folds
+from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
-from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.linear import LogisticProblem, choose_penalty
 from augwise.views.draw import shuffled
@@ -24,11 +24,11 @@ class RotationScores(Estimate):
     train_images: int
 
 
-def rotation(embedder: Embedder, twin: Embedder, sample: int | None) -> RotationScores:
-    correct, untrained = (turns_told_right(subject, sample) for subject in (embedder, twin))
+def rotation(embedder: Embedder, untrained: Embedder, sample: int | None) -> RotationScores:
+    correct, baseline = (turns_told_right(subject, sample) for subject in (embedder, untrained))
     fit, test = _split(embedder.images, sample)
-    units = embedder.images.units_of(test)
-    return RotationScores.of(correct, units, untrained=Estimate.of(untrained).accuracy, train_images=len(fit))
+    group_ids = embedder.images.group_ids_of(test)
+    return RotationScores.of(correct, group_ids, untrained=Estimate.of(baseline).accuracy, train_images=len(fit))
 
 
 def _split(images: ImageSet, sample: int | None) -> tuple[np.ndarray, np.ndarray]:
@@ -43,7 +43,7 @@ def _split(images: ImageSet, sample: int | None) -> tuple[np.ndarray, np.ndarray
 
 
 def _fifth(images: ImageSet, indices: np.ndarray) -> np.ndarray:
-    return folds(np.zeros_like(indices), images.units_of(indices), 5) == 0
+    return folds(np.zeros_like(indices), images.group_ids_of(indices), 5) == 0
 
 
 def turns_told_right(embedder: Embedder, sample: int | None = None) -> Tensor:

@@ -17,12 +17,12 @@ def default_sample(size: int) -> int:
 
 
 def choose_sample(
-    candidates: np.ndarray, target: Labels | None, most: int, seed: int = 0, units: np.ndarray | None = None
+    candidates: np.ndarray, target: Labels | None, most: int, seed: int = 0, group_ids: np.ndarray | None = None
 ) -> np.ndarray:
     """A few of each class, then labelled images at random, then unlabelled ones. Too many classes are thinned."""
     order = shuffled(candidates, f"{seed}/diagnosis")
-    if units is not None:
-        order = _in_company(order, units[order])
+    if group_ids is not None:
+        order = _in_company(order, group_ids[order])
     if target is None or len(order) <= most:
         return np.sort(order[:most])
     codes = target.codes[order]
@@ -35,10 +35,10 @@ def choose_sample(
     return np.sort(order[chosen[urgency[chosen] < 3]])
 
 
-def _in_company(order: np.ndarray, units: np.ndarray) -> np.ndarray:
+def _in_company(order: np.ndarray, group_ids: np.ndarray) -> np.ndarray:
     """A few of a group at a time. Among many small groups, a random sample would hold one image of each."""
-    by_group = units.argsort(kind="stable")
-    places = np.arange(len(order)) - np.searchsorted(units[by_group], units[by_group])
+    by_group = group_ids.argsort(kind="stable")
+    places = np.arange(len(order)) - np.searchsorted(group_ids[by_group], group_ids[by_group])
     turns = by_group[np.arange(len(order)) - places % _COMPANY]
     return order[by_group[turns.argsort(kind="stable")]]
 
@@ -47,5 +47,5 @@ def sample_of(catalog: Catalog, most: int, seed: int) -> tuple[Catalog, int]:
     """Chosen before any image is decoded, so that a larger set costs little more. With how many there were."""
     candidates = np.flatnonzero(np.isin(catalog.splits, ("train", "unlabeled")))
     candidates = candidates if len(candidates) > 1 else np.arange(len(catalog.ids))
-    chosen = choose_sample(candidates, catalog.target(), most, seed, catalog.units())
+    chosen = choose_sample(candidates, catalog.target(), most, seed, catalog.group_ids())
     return catalog.subset(chosen.tolist(), labelled=True), len(candidates)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from augwise.data.imageset import Labels, evenly_spaced
 from augwise.data.splits import FEW_LABELS, ProbeSplit
-from augwise.evaluation.chunks import ROWS, rows_of
+from augwise.embeddings.chunks import ROWS, rows_of
 from augwise.evaluation.cross_validation import CrossValidation, Folded
 from augwise.evaluation.intervals import effective_count
 from augwise.evaluation.knn import knn_predict, nearest_centre
@@ -61,15 +61,20 @@ class Task:
         features: Tensor,
         labels: Labels,
         split: ProbeSplit,
-        units: np.ndarray | None = None,
+        group_ids: np.ndarray | None = None,
         recorrelation: Tensor | None = None,
     ) -> None:
         self.recorrelation = recorrelation
-        self.features, self.codes, self.split, self.units = features, torch.from_numpy(labels.codes), split, units
+        self.features, self.codes, self.split, self.group_ids = (
+            features,
+            torch.from_numpy(labels.codes),
+            split,
+            group_ids,
+        )
         self.truth, self.names, self.classes = self.codes[split.test], labels.classes, len(labels.classes)
 
-    def units_of(self, indices: np.ndarray) -> np.ndarray | None:
-        return None if self.units is None else self.units[indices]
+    def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
+        return None if self.group_ids is None else self.group_ids[indices]
 
     @cached_property
     def penalty(self) -> float:
@@ -87,7 +92,7 @@ class Task:
         everything = np.unique(np.concatenate([split.fit, split.tune, split.test]))
         pool = everything if split.held_out else np.setdiff1d(everything, split.test)
         folded = len(everything) < FEW_LABELS and Folded(
-            self.features[pool], self.codes[pool], self.units_of(pool), self.names, self.recorrelation
+            self.features[pool], self.codes[pool], self.group_ids_of(pool), self.names, self.recorrelation
         )
         return folded if folded and folded.fold_count > 1 else None
 
@@ -101,12 +106,12 @@ class Task:
     def scored(self, protocols: Sequence[str], k: int) -> tuple[Accuracy, float]:
         """With as how many independent images the least certain of them counts."""
         if self.cross_validated and self.folded:
-            truth, units = self.folded.codes[:, None], self.folded.units
+            truth, group_ids = self.folded.codes[:, None], self.folded.group_ids
             guesses = {protocol: self.folded.predictions(protocol, k)[..., None] for protocol in protocols}
             if "linear" in protocols:
                 guesses["linear"] = self.folded.logits.topk(min(5, self.classes)).indices
         else:
-            truth, units = self.truth[:, None], self.units_of(self.split.test)
+            truth, group_ids = self.truth[:, None], self.group_ids_of(self.split.test)
             guesses = {protocol: self._guesses(protocol, k)[:, None] for protocol in protocols}
         right = {protocol: ranked[..., 0] == truth for protocol, ranked in guesses.items()}
         found = {protocol: int(hits.sum()) / hits.numel() for protocol, hits in right.items()}
@@ -114,7 +119,7 @@ class Task:
             found["mean_per_class"] = mean_per_class(ranked[..., 0].flatten(), truth.expand(ranked.shape[:2]).flatten())
             if len(self.codes[self.split.fit].unique()) > 5:
                 found["top5"] = int((ranked == truth[..., None]).sum()) / ranked[..., 0].numel()
-        return Accuracy(**found), min(effective_count(hits, units) for hits in right.values())
+        return Accuracy(**found), min(effective_count(hits, group_ids) for hits in right.values())
 
     def _guesses(self, protocol: str, k: int) -> Tensor:
         """[test image, guess], the best first."""
@@ -148,7 +153,7 @@ def score_column(task: Task, untrained: Task, protocols: Sequence[str], k: int) 
         train_images=len(task.split.fit),
         test_images=len(scored),
         k=k if "knn" in protocols else None,
-        effective_images=None if task.units is None else evidence,
+        effective_images=None if task.group_ids is None else evidence,
         cross_validation=task.folded.summary(protocols, k) if task.folded else None,
         cross_validated=task.cross_validated,
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from augwise.evaluation.embedder import Embedder
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.linear import LogisticProblem
 from augwise.evaluation.scores import Task
@@ -40,7 +40,7 @@ def shift(embedder: Embedder, task: Task, domains: Mapping[str, Policy], sample:
             refitted = LogisticProblem(bank, task.codes[fit]).solve(task.penalty)
             scores[name] = DomainScores.of(
                 refitted.predict(queries) == truth,
-                task.units_of(test),
+                task.group_ids_of(test),
                 clean_probe=Estimate.of(task.probe.predict(queries) == truth).accuracy,
                 policy=str(policy),
                 train_images=len(fit),

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from augwise.data.splits import probe_split
-from augwise.evaluation.embedder import Embedder
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.few_shot import FewShotScores, few_shot
 from augwise.evaluation.finetune import FinetuneScores, finetune
 from augwise.evaluation.retrieval import RetrievalScores, retrieval
@@ -20,7 +20,7 @@ from augwise.evaluation.rotation import RotationScores, rotation
 from augwise.evaluation.scores import COLUMN_PROTOCOLS, ColumnScores, Task, score_column
 from augwise.evaluation.shift import DOMAINS, DomainScores, shift
 from augwise.models.encoder import Encoder
-from augwise.models.statistics import untrained_twin
+from augwise.models.statistics import untrained_baseline
 from augwise.views.policy import Policy
 
 PROTOCOLS = (*COLUMN_PROTOCOLS, "rotation", "few_shot", "shift", "corruption", "finetune", "retrieval")
@@ -64,33 +64,33 @@ class Suite:
     against: tuple[str, Tensor] | None = None
 
     @cached_property
-    def twin(self) -> Embedder:
+    def untrained(self) -> Embedder:
         images, machine = self.embedder.images, self.embedder.machine
-        twin = untrained_twin(self.encoder.spec, images, machine.device)
-        return Embedder.of(twin, images, machine, self.embedder.progress)
+        untrained = untrained_baseline(self.encoder.spec, images, machine.device)
+        return Embedder.of(untrained, images, machine, self.embedder.progress)
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
         return tasks_of(self.embedder)
 
     @cached_property
-    def twin_tasks(self) -> dict[str, Task]:
-        return tasks_of(self.twin)
+    def untrained_tasks(self) -> dict[str, Task]:
+        return tasks_of(self.untrained)
 
     @property
     def rival(self) -> tuple[str, Tensor]:
-        return self.against or ("untrained", self.twin.features)
+        return self.against or ("untrained", self.untrained.features)
 
     def embed(self) -> list[Tensor]:
         """Make now the clean features that the probes will need."""
-        return [self.embedder.features, *([self.twin.features] if self.tasks else [])]
+        return [self.embedder.features, *([self.untrained.features] if self.tasks else [])]
 
     def run(self, protocols: Sequence[str]) -> Evaluation:
         def target() -> Task:
             return next(iter(self.tasks.values()))
 
         steps = {
-            "rotation": lambda: rotation(self.embedder, self.twin, self.sample),
+            "rotation": lambda: rotation(self.embedder, self.untrained, self.sample),
             "few_shot": self._few_shot,
             "shift": lambda: shift(self.embedder, target(), self.domains, self.sample),
             "corruption": lambda: corruption(self.embedder, target(), self.sample),
@@ -102,17 +102,22 @@ class Suite:
         return Evaluation(columns=columns, rotation_probe=found.pop("rotation", None), **found)
 
     def _columns(self, protocols: Sequence[str]) -> dict[str, ColumnScores]:
-        columns, progress, tasks, twins = {}, self.embedder.progress, self.tasks, self.tasks and self.twin_tasks
+        columns, progress, tasks, baselines = (
+            {},
+            self.embedder.progress,
+            self.tasks,
+            self.tasks and self.untrained_tasks,
+        )
         with progress.task("Probing", len(tasks)) as advance:
             for name, task in tasks.items():
-                columns[name] = score_column(task, twins[name], protocols, self.k)
+                columns[name] = score_column(task, baselines[name], protocols, self.k)
                 if columns[name].k not in (None, self.k):
                     progress.notice(f"k is {columns[name].k}, not {self.k}: only so many training images have a label.")
                 advance()
         return columns
 
     def _few_shot(self) -> dict[str, FewShotScores]:
-        task, untrained = (next(iter(tasks.values())) for tasks in (self.tasks, self.twin_tasks))
+        task, untrained = (next(iter(tasks.values())) for tasks in (self.tasks, self.untrained_tasks))
         fewest = int(task.codes[task.split.fit].unique(return_counts=True)[1].min())
         if fewest < max(self.shots):
             self.embedder.progress.notice(
@@ -128,7 +133,7 @@ def tasks_of(embedder: Embedder) -> dict[str, Task]:
     if next(iter(splits.values()), None) is None:
         return {}
     return {
-        name: Task(embedder.features, images.columns[name], split, images.units, embedder.recorrelation)
+        name: Task(embedder.features, images.columns[name], split, images.group_ids, embedder.recorrelation)
         for name, split in splits.items()
         if split
     }

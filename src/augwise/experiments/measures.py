@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from torch.nn.functional import normalize
 
 from augwise import theory
+from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
-from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.few_shot import trial_accuracies
 from augwise.evaluation.finetune import finetune
 from augwise.evaluation.robustness import corruption

@@ -6,14 +6,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from augwise.data.imageset import evenly_spaced
-from augwise.evaluation.chunks import rows_of
-from augwise.evaluation.embedder import Embedder
+from augwise.embeddings.chunks import rows_of
+from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.knn import nearest
 from augwise.experiments.charts import png
 from augwise.experiments.design import Maps, Retrieval
 from augwise.experiments.runner import Runner
 from augwise.models.encoder import load
-from augwise.models.statistics import untrained_twin
+from augwise.models.statistics import untrained_baseline
 from augwise.report.charts import PALETTE
 from augwise.report.pictures import view_picture
 from augwise.report.tsne import tsne
@@ -29,8 +29,8 @@ def draw(picture: Maps | Retrieval, runner: Runner) -> bytes:
     if isinstance(picture, Retrieval):
         return png(_retrieval(embedders))
     encoder, embedder = next(zip(encoders.values(), embedders.values(), strict=True))
-    twin = untrained_twin(encoder.spec, embedder.images, embedder.machine.device)
-    return png(_maps({"untrained": runner.embedder(twin, picture.data), **embedders}))
+    untrained = untrained_baseline(encoder.spec, embedder.images, embedder.machine.device)
+    return png(_maps({"untrained": runner.embedder(untrained, picture.data), **embedders}))
 
 
 def _test_images(embedder: Embedder, most: int) -> np.ndarray:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from augwise.device import Machine
 from augwise.errors import InputError, MissingDataError, require_within, unknown
-from augwise.experiments.conduct import conduct, probes_by_run
 from augwise.experiments.datasets import DataSets, sources_of
 from augwise.experiments.design import SUPERVISED, Experiment
 from augwise.experiments.index import EXPERIMENTS
@@ -15,13 +15,13 @@ from augwise.experiments.page import publish
 from augwise.experiments.results import Reproduction
 from augwise.experiments.runner import Runner
 from augwise.experiments.scales import SCALES
+from augwise.experiments.seeds import probes_by_run, run_experiment
 from augwise.experiments.workspace import Workspace
 from augwise.progress import Progress
+from augwise.result import Result
+from augwise.runs.record import record_of
 from augwise.storage.files import require_writable
-from augwise.training.machine import Machine
 from augwise.training.options import flag, read_options
-from augwise.workflows.result import Result
-from augwise.workflows.run_record import record_of
 
 
 class NeededData(BaseModel):
@@ -90,7 +90,7 @@ def reproduce(
         progress.notice("The paper scale is hundreds of epochs a run, and meant for GPUs. On a CPU, give --scale cpu.")
     design = design.without(_missing(design, sets))
     try:
-        tables, claims = conduct(design, runner, seeds)
+        tables, claims = run_experiment(design, runner, seeds)
     except KeyboardInterrupt:
         progress.say("Stopped. The same command goes on from here.")
         raise

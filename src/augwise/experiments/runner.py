@@ -9,11 +9,13 @@ from itertools import groupby
 
 from filelock import FileLock, Timeout
 
+from augwise.api.train import fitted, train
 from augwise.data.checks import concerns
 from augwise.data.imageset import ImageSet
 from augwise.data.sources import open_catalog
+from augwise.device import Machine, keep_freed_memory
+from augwise.embeddings.embedder import Embedder
 from augwise.errors import AugwiseError
-from augwise.evaluation.embedder import Embedder
 from augwise.experiments.datasets import DataSets
 from augwise.experiments.design import SUPERVISED, Probe, Run
 from augwise.experiments.measures import Measures
@@ -21,15 +23,13 @@ from augwise.experiments.supervised import supervised_trainer
 from augwise.experiments.workspace import Workspace
 from augwise.models.encoder import Encoder, load
 from augwise.progress import Progress
+from augwise.runs.finalize import finish_encoder
+from augwise.runs.probing import images_for
+from augwise.runs.setup import new_start
 from augwise.storage.files import writing
 from augwise.storage.run import RunFolder, is_run
 from augwise.training.loop import Listener, fit
-from augwise.training.machine import Machine, keep_freed_memory
 from augwise.training.options import read_options
-from augwise.workflows.conclusion import finish_encoder
-from augwise.workflows.planning import new_start
-from augwise.workflows.probing import images_for
-from augwise.workflows.train import fitted, train
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Runner:
 
     def embedder(self, encoder: Encoder, data: str) -> Embedder:
         if (key := (data, encoder.spec.stored_side)) not in self._images:
-            self._images[key] = images_for(encoder.spec, open_catalog(self.sets.ready(data)), False, self.progress)
+            self._images[key] = images_for(encoder.spec, open_catalog(self.sets.ready(data)), self.progress)
         return Embedder.of(encoder, self._images[key], Machine.choose(self.device), self.progress)
 
     @contextmanager

@@ -11,9 +11,9 @@ from torch.nn.functional import cross_entropy
 from augwise.data.imageset import NO_LABEL
 from augwise.methods.base import Batch, ManyViewSettings, Method
 from augwise.models.encoder import Encoder
+from augwise.runs.setup import Start
 from augwise.training.recipe import Recipe
 from augwise.training.trainer import Trainer
-from augwise.workflows.planning import Start
 
 
 class Supervised(Method):

@@ -18,7 +18,7 @@ class AAL(Method):
         views: int = 4
 
     settings: Settings
-    sgd_rate = 0.06
+    sgd_lr = 0.06
     tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256}
 
     def loss(self, batch: Batch) -> Tensor:

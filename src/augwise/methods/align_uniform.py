@@ -13,7 +13,7 @@ class AlignUniform(Method):
     """Pull an image's views together, and spread the images over the sphere (Wang and Isola 2020)."""
 
     Settings = MethodSettings
-    sgd_rate = 0.06
+    sgd_lr = 0.06
     tiny_defaults: ClassVar = {"head_width": 256}
 
     def loss(self, batch: Batch) -> Tensor:

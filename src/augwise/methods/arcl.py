@@ -21,7 +21,7 @@ class ArCL(Method):
         preselect: bool = False
 
     settings: Settings
-    sgd_rate = 0.06
+    sgd_lr = 0.06
     tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256}
 
     def loss(self, batch: Batch) -> Tensor:

@@ -19,7 +19,7 @@ class BarlowTwins(Method):
         redundancy_weight: float = 0.005
 
     settings: Settings
-    sgd_rate = 0.11
+    sgd_lr = 0.11
     tiny_defaults: ClassVar = {"head_width": 256, "head_dim": 256, "redundancy_weight": 0.02}
 
     def build_projector(self) -> nn.Module:

@@ -58,7 +58,7 @@ class ManyViewSettings(MethodSettings):
 class Method(nn.Module, ABC):
     Settings: ClassVar[type[MethodSettings]]
     # The papers' SGD rate at a batch of 512.
-    sgd_rate: ClassVar[float]
+    sgd_lr: ClassVar[float]
     # The settings that differ for `tiny`, whose runs are short and whose backbone is smaller than a paper's head.
     tiny_defaults: ClassVar[dict[str, float]]
 

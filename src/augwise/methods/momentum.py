@@ -28,7 +28,7 @@ class MomentumSettings(MethodSettings):
 
 class MomentumMethod(Method):
     settings: MomentumSettings
-    sgd_rate = 0.08
+    sgd_lr = 0.08
     tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256, "queue_size": 1024, "momentum": 0.95}
 
     def __init__(self, encoder: Encoder, settings: MomentumSettings) -> None:

@@ -18,7 +18,7 @@ class SimSiam(Method):
         head_width: int = 2048
         head_dim: int = 2048
 
-    sgd_rate = 0.05
+    sgd_lr = 0.05
     tiny_defaults: ClassVar = {"head_width": 256, "head_dim": 256}
 
     def __init__(self, encoder: Encoder, settings: Settings) -> None:

@@ -55,10 +55,10 @@ def measure_statistics(encoder: Encoder, images: ImageSet, device: torch.device 
             layer.fit(part)
 
 
-def untrained_twin(spec: EncoderSpec, images: ImageSet, device: torch.device = CPU) -> Encoder:
+def untrained_baseline(spec: EncoderSpec, images: ImageSet, device: torch.device = CPU) -> Encoder:
     """With its statistics measured, the untrained network is a fair baseline, not a broken one."""
-    measure_statistics(twin := untrained_encoder(spec, images), images, device)
-    return twin
+    measure_statistics(untrained := untrained_encoder(spec, images), images, device)
+    return untrained
 
 
 def hold_fixed_statistics(network: nn.Module) -> None:

@@ -75,8 +75,8 @@ def fingerprint(encoder: Encoder) -> str:
 
 def judged(folded: Folded) -> Tensor:
     """[image]: its class has images outside its group, so a probe that never saw it could still be right."""
-    units = np.arange(len(folded.codes)) if folded.units is None else folded.units
-    classes = np.unique(np.stack([folded.codes.numpy(), units]), axis=1)[0]
+    group_ids = np.arange(len(folded.codes)) if folded.group_ids is None else folded.group_ids
+    classes = np.unique(np.stack([folded.codes.numpy(), group_ids]), axis=1)[0]
     return torch.from_numpy(np.bincount(classes) > 1)[folded.codes]
 
 

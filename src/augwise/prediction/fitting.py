@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from augwise.data.imageset import NO_LABEL, Labels, evenly_spaced
+from augwise.embeddings.chunks import rows_of
+from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError, listing
-from augwise.evaluation.chunks import rows_of
 from augwise.evaluation.cross_validation import Folded, untuned_probe
-from augwise.evaluation.embedder import Embedder
 from augwise.evaluation.intervals import Estimate
 from augwise.models.encoder import Encoder
 from augwise.prediction import classifier as classifiers
@@ -39,13 +39,13 @@ def fit_classifier(encoder: Encoder, embedder: Embedder, progress: Progress) -> 
     target = images.target or Labels((), np.full(len(images), NO_LABEL))
     test = target.among(images.indices("test"))[: 0 if images.held_out else None]
     known = np.setdiff1d(target.among(np.arange(len(images))), test)
-    present, units = np.unique(target.codes[known]), images.units_of(known)
-    if len(present) < 2 or (units is not None and len(np.unique(units)) < 2):
+    present, group_ids = np.unique(target.codes[known]), images.group_ids_of(known)
+    if len(present) < 2 or (group_ids is not None and len(np.unique(group_ids)) < 2):
         raise InputError(f"{images.name} needs labels of two classes and two groups outside its test split. Add some.")
     classes, features = [target.classes[code] for code in present], embedder.features
     codes = torch.from_numpy(np.where(np.isin(target.codes, present), present.searchsorted(target.codes), NO_LABEL))
     rows = evenly_spaced(known, _MOST_CROSS_VALIDATED)
-    folded = Folded(features[rows], codes[rows], images.units_of(rows), classes, embedder.recorrelation)
+    folded = Folded(features[rows], codes[rows], images.group_ids_of(rows), classes, embedder.recorrelation)
     if not (judged := classifiers.judged(folded)).all():
         lonely = listing(classes[code] for code in folded.codes[~judged].unique())
         progress.notice(f"These classes have one labelled image or group, so they cannot be validated: {lonely}.")
@@ -66,5 +66,5 @@ def fit_classifier(encoder: Encoder, embedder: Embedder, progress: Progress) -> 
             index = int(rows[row])
             fitted.doubted[index] = flagged(images.ids[index], fitted.held_out[row], classes, int(codes[index]))
     if len(test):
-        fitted.test = Estimate.of(classifier.probe.predict(features[test]) == codes[test], images.units_of(test))
+        fitted.test = Estimate.of(classifier.probe.predict(features[test]) == codes[test], images.group_ids_of(test))
     return fitted

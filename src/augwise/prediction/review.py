@@ -23,7 +23,7 @@ class Flagged(BaseModel):
 
 
 def worth_labelling(
-    probabilities: Tensor, features: Tensor, candidates: np.ndarray, units: np.ndarray | None, count: int
+    probabilities: Tensor, features: Tensor, candidates: np.ndarray, group_ids: np.ndarray | None, count: int
 ) -> list[int]:
     """Those with the narrowest margin between two classes, spread over pairs of classes, groups and looks."""
     top = probabilities.topk(2)
@@ -38,7 +38,7 @@ def worth_labelling(
     for _ in range(min(count, len(pool))):
         picks.append(int(pool[best := costs.argmin()]))
         costs += _SAME_DOUBT * (pairs == pairs[best]).all(axis=1) + (unit @ unit[best] > _NEAR_DUPLICATE).numpy()
-        costs += 0 if units is None else _SAME_GROUP * (units[pool] == units[pool[best]])
+        costs += 0 if group_ids is None else _SAME_GROUP * (group_ids[pool] == group_ids[pool[best]])
         costs[best] = np.inf
     return picks
 

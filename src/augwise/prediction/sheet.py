@@ -9,8 +9,8 @@ from pathlib import Path
 from torch import Tensor
 
 from augwise.data.imageset import ImageSet
-from augwise.data.sheets import path_cell, text_cell
 from augwise.storage.files import atomic_writer
+from augwise.storage.tables import path_cell, text_cell
 
 
 def write_sheet(

@@ -6,7 +6,7 @@ import numpy as np
 
 from augwise.diagnosis.examine import view_plan
 from augwise.diagnosis.results import Diagnosis
-from augwise.evaluation.embedder import Embedder
+from augwise.embeddings.embedder import Embedder
 from augwise.report.figures import DiagnosisFigures, tile, tiles
 from augwise.report.pictures import view_picture
 from augwise.report.tables import Cell, Table, percent

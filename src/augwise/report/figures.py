@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.data.imageset import NO_LABEL, ImageSet, evenly_spaced
-from augwise.evaluation.chunks import rows_of
+from augwise.embeddings.chunks import rows_of
 from augwise.evaluation.knn import nearest
 from augwise.report import charts
 from augwise.report.pictures import picture_uri, sample_views, view_picture
@@ -98,12 +98,12 @@ def _neighbour_rows(images: ImageSet, features: Tensor) -> Rows:
         candidates = candidates[images.target.codes[candidates].argsort(kind="stable")]
     queries = evenly_spaced(candidates, _QUERIES)
     # No image is its own neighbour, nor is any of its group.
-    units = np.arange(len(images)) if images.units is None else images.units
-    most = _COLUMNS + int(np.bincount(units)[units[queries]].max())
+    group_ids = np.arange(len(images)) if images.group_ids is None else images.group_ids
+    most = _COLUMNS + int(np.bincount(group_ids)[group_ids[queries]].max())
     _, found = nearest(features[queries], rows_of(features, bank), min(most, len(bank)))
     rows = []
     for query, neighbours in zip(queries, bank[found.numpy()], strict=True):
-        row = np.array([query, *neighbours[units[neighbours] != units[query]][:_COLUMNS]])
+        row = np.array([query, *neighbours[group_ids[neighbours] != group_ids[query]][:_COLUMNS]])
         rows.append(tiles(images, row))
     return rows
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
+import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
 from pydantic import ValidationError
 
 from augwise.errors import AugwiseError, InputError, Model
@@ -57,28 +60,39 @@ def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
+            _remove_abandoned(path)
+            with _nameless_file(path.parent) or partial.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+                if isinstance(file.name, int):
+                    # With a descriptor, Python calls linkat, which can follow the link to the file.
+                    os.link(f"/proc/self/fd/{file.name}", partial, src_dir_fd=file.name)
             partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
+def _nameless_file(folder: Path) -> IO[bytes] | None:
+    """Where Linux offers one, a killed process leaves nothing behind."""
+    if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _remove_abandoned(path: Path) -> None:
+    """What a killed writer of this file left."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{PARTIAL_SUFFIX}"):
+        with suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(leftover.suffixes[-2][1:])):
+                leftover.unlink()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic_writer(path) as file:
         file.write(content)
-
-
-def output_path(path: str | os.PathLike[str], option: str, *suffixes: str) -> Path:
-    """Check a file that will be written later, so that no work is done in vain."""
-    path = Path(path).expanduser()
-    if path.is_dir() or path.suffix.lower() not in suffixes:
-        raise InputError(f"{option} {path} must name a file ending in {' or '.join(suffixes)}.")
-    require_writable(path.parent, option)
-    return path
 
 
 def require_writable(folder: Path, option: str) -> None:

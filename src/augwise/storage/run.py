@@ -26,11 +26,6 @@ def is_run(folder: Path) -> bool:
         return False
 
 
-def require_no_runs_report(path: Path) -> None:
-    if any(each.name == "report.html" and is_run(each.parent) for each in (path, path.resolve())):
-        raise InputError(f"{path} is a run's own report, which would be lost. Choose another file.")
-
-
 class RunFolder:
     """Nothing in the folder depends on where it is, so it can be moved."""
 

@@ -7,9 +7,9 @@ import statistics
 import time
 
 from augwise.data.imageset import ImageSet
+from augwise.device import Machine
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
-from augwise.training.machine import Machine
 from augwise.training.recipe import Recipe
 from augwise.training.trainer import Trainer
 

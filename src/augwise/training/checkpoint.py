@@ -14,7 +14,7 @@ from augwise.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
-class Position:
+class LoaderState:
     steps: int = 0
     seconds: float = 0.0
     seconds_waited: float = 0.0  # for data
@@ -23,15 +23,15 @@ class Position:
 State = tuple[dict[str, torch.Tensor], dict[str, Any]]
 
 
-def save_checkpoint(path: Path, trainer: Trainer, position: Position) -> None:
+def save_checkpoint(path: Path, trainer: Trainer, position: LoaderState) -> None:
     write_tensors(path, "checkpoint", *state_of(trainer, position))
 
 
-def load_checkpoint(path: Path, trainer: Trainer) -> Position:
+def load_checkpoint(path: Path, trainer: Trainer) -> LoaderState:
     return restore(trainer, read_tensors(path, "checkpoint"), path)
 
 
-def state_of(trainer: Trainer, position: Position) -> State:
+def state_of(trainer: Trainer, position: LoaderState) -> State:
     tensors = {f"method/{name}": tensor for name, tensor in trainer.method.state_dict().items()}
     for name, parameter in trainer.method.named_parameters():
         for optimizer in trainer.optimizers:
@@ -41,7 +41,7 @@ def state_of(trainer: Trainer, position: Position) -> State:
     return {name: tensor.cpu() for name, tensor in tensors.items()}, info
 
 
-def restore(trainer: Trainer, state: State, path: Path) -> Position:
+def restore(trainer: Trainer, state: State, path: Path) -> LoaderState:
     tensors, info = state
     weights = {key.removeprefix("method/"): tensor for key, tensor in tensors.items() if key.startswith("method/")}
     load_weights(trainer.method, weights, path, "Start again with --overwrite.")
@@ -58,7 +58,7 @@ def restore(trainer: Trainer, state: State, path: Path) -> Position:
             owners[parameter].state[parameter][slot] = restored
     if info["scaler"]:
         trainer.scaler.load_state_dict(info["scaler"])
-    return Position(**info["position"])
+    return LoaderState(**info["position"])
 
 
 def read_projector(path: Path) -> dict[str, torch.Tensor]:

@@ -18,7 +18,7 @@ from augwise.errors import TrainingError
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training import monitor
-from augwise.training.checkpoint import Position, State, load_checkpoint, restore, save_checkpoint, state_of
+from augwise.training.checkpoint import LoaderState, State, load_checkpoint, restore, save_checkpoint, state_of
 from augwise.training.trainer import Trainer
 
 _READINGS_PER_RUN, _MOST_STEPS_BETWEEN_READINGS = 100, 50
@@ -32,23 +32,25 @@ Listener = Callable[[dict[str, float]], object]
 
 def fit(
     trainer: Trainer, run: RunFolder, checkpoint_seconds: float, listeners: Sequence[Listener], progress: Progress
-) -> Position:
+) -> LoaderState:
     """Train to the recipe's last step, from the run's checkpoint if it has one. Only the leader touches the run."""
     recipe = trainer.recipe
     start = saved = now = _starting_position(trainer, run)
     if start.steps:
         progress.say(f"Resuming after step {start.steps:,} of {recipe.steps:,}.")
-    history, losses, status = run.read_metrics() if distributed.leads() else [], [], ""
+    history, losses, status = run.read_metrics() if distributed.is_main_process() else [], [], ""
     interval = min(math.ceil(recipe.steps / _READINGS_PER_RUN), _MOST_STEPS_BETWEEN_READINGS)
     origin = time.perf_counter() - start.seconds
     saving_seconds = 0.0
     with deferred_signals() as signals, progress.task("Training", recipe.steps, start.steps) as advance:
         for step in range(start.steps, recipe.steps):
             last = step + 1 == recipe.steps
-            measuring = distributed.leads() and (last or (step + 1) % interval == 0)
+            measuring = distributed.is_main_process() and (last or (step + 1) % interval == 0)
             with monitor.recording(trainer.method) if measuring else nullcontext() as outputs:
                 losses.append(trainer.step(step))
-            now = Position(step + 1, time.perf_counter() - origin, start.seconds_waited + trainer.feed.seconds_waited)
+            now = LoaderState(
+                step + 1, time.perf_counter() - origin, start.seconds_waited + trainer.loader.seconds_waited
+            )
             if outputs is not None:
                 _require_finite([*losses, *outputs["encoder"], *trainer.method.buffers()], now, saved)
                 row = _metrics(trainer, now, torch.stack(losses).mean().item()) | monitor.readings(outputs)
@@ -58,17 +60,17 @@ def fit(
                 status = _STATUS.format(**row)
                 if warning := monitor.collapse_warning(history, recipe.batch_size):
                     progress.notice(warning)
-            if measuring or not distributed.leads():
+            if measuring or not distributed.is_main_process():
                 losses.clear()
             advance(1, status)
             stopping = distributed.anyone(bool(signals))
             wait = checkpoint_seconds and max(checkpoint_seconds, saving_seconds / _SAVING_SHARE)
-            if distributed.leads() and (last or stopping or now.seconds - saved.seconds >= wait):
+            if distributed.is_main_process() and (last or stopping or now.seconds - saved.seconds >= wait):
                 _require_finite([*losses, *trainer.method.state_dict().values()], now, saved)
                 save_checkpoint(run.checkpoint, trainer, now)
                 saved, saving_seconds = now, time.perf_counter() - origin - now.seconds
             if stopping:
-                distributed.decided(lambda: None)  # a launcher ends the job once one process is gone
+                distributed.run_on_rank0(lambda: None)  # a launcher ends the job once one process is gone
                 progress.say(f"Stopped and saved after step {now.steps:,}. Continue with --resume.")
                 if not signals:
                     raise KeyboardInterrupt
@@ -76,9 +78,9 @@ def fit(
     return now
 
 
-def _starting_position(trainer: Trainer, run: RunFolder) -> Position:
+def _starting_position(trainer: Trainer, run: RunFolder) -> LoaderState:
     """Every process's trainer becomes the leader's."""
-    position = Position()
+    position = LoaderState()
 
     def load() -> State | None:
         nonlocal position
@@ -87,25 +89,25 @@ def _starting_position(trainer: Trainer, run: RunFolder) -> Position:
         run.rewind_metrics(position.steps)
         return state_of(trainer, position) if trainer.machine.processes > 1 else None
 
-    state = distributed.decided(load)
-    return position if state is None or distributed.leads() else restore(trainer, state, run.checkpoint)
+    state = distributed.run_on_rank0(load)
+    return position if state is None or distributed.is_main_process() else restore(trainer, state, run.checkpoint)
 
 
-def _metrics(trainer: Trainer, now: Position, loss: float) -> dict[str, float]:
+def _metrics(trainer: Trainer, now: LoaderState, loss: float) -> dict[str, float]:
     recipe = trainer.recipe
     return {
         "step": now.steps,
         "epoch": now.steps / trainer.steps_per_epoch,
         "seconds": now.seconds,
         "view_size": recipe.view_size(now.steps - 1),
-        "lr": recipe.lr * recipe.rate_factor(now.steps - 1),
+        "lr": recipe.lr * recipe.lr_factor(now.steps - 1),
         "data_wait": now.seconds_waited / now.seconds,
         "loss": loss,
         "chance": trainer.method.chance(recipe.batch_size),
     }
 
 
-def _require_finite(tensors: list[Tensor], now: Position, saved: Position) -> None:
+def _require_finite(tensors: list[Tensor], now: LoaderState, saved: LoaderState) -> None:
     if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
         kept = f"The checkpoint of step {saved.steps:,} is kept" if saved.steps else "Nothing was saved"
         raise TrainingError(

@@ -32,7 +32,7 @@ def build_optimizers(name: str, module: nn.Module, lr: float, weight_decay: floa
     return [Lars(groups, lr, momentum=0.9)]
 
 
-def rate_factor(step: int, steps: int, schedule: str = "cosine") -> float:
+def lr_factor(step: int, steps: int, schedule: str = "cosine") -> float:
     """A linear warm-up, then a half cosine down to zero, or two drops to a tenth."""
     warm_up = math.ceil(_WARM_UP * steps)
     if step < warm_up:

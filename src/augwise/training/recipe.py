@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 
+from augwise.device import Machine
 from augwise.errors import InputError, unknown, validated
 from augwise.methods import METHODS
 from augwise.methods.base import Method, MethodSettings
@@ -17,7 +18,6 @@ from augwise.models.backbones import TINY
 from augwise.models.encoder import PRETRAINED_PREFIX, Encoder
 from augwise.progress import Progress
 from augwise.training import optimizers
-from augwise.training.machine import Machine
 from augwise.training.options import METHOD_OPTIONS, Options, flag
 from augwise.views.ops import Crop
 from augwise.views.policy import Policy, including, native_side, without
@@ -52,8 +52,8 @@ class Recipe(BaseModel):
     def view_size(self, step: int) -> int:
         return self.view_sizes[step * len(self.view_sizes) // self.steps]
 
-    def rate_factor(self, step: int) -> float:
-        return optimizers.rate_factor(step, self.steps, self.schedule)
+    def lr_factor(self, step: int) -> float:
+        return optimizers.lr_factor(step, self.steps, self.schedule)
 
     def build_method(self, encoder: Encoder) -> Method:
         method = METHODS[self.method]
@@ -103,7 +103,7 @@ def choose_recipe(
     optimizer = options.optimizer or _optimizer(encoder, batch_size, options.init is not None)
     rate = {
         "muon": 0.1,
-        "sgd": method.sgd_rate * batch_size / 512,
+        "sgd": method.sgd_lr * batch_size / 512,
         "lars": 0.075 * math.sqrt(batch_size),
         "adamw": (4e-3 if tiny else 1e-3) * math.sqrt(batch_size / 256),
     }[optimizer]

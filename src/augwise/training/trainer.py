@@ -9,17 +9,17 @@ from torch import Tensor
 
 from augwise import distributed
 from augwise.data.imageset import ImageSet
+from augwise.device import Machine, keep_freed_memory
 from augwise.methods.base import Batch
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import hold_fixed_statistics
-from augwise.training.feed import Feed
-from augwise.training.machine import Machine, keep_freed_memory
+from augwise.training.loader import BatchLoader
 from augwise.training.optimizers import build_optimizers
 from augwise.training.recipe import Recipe
-from augwise.views.batched.transfer import send
 from augwise.views.draw import Draw, hashed_uniform, shuffled
 from augwise.views.policy import Policy, native_side
 from augwise.views.render import render
+from augwise.views.renderers.torch.transfer import send
 
 
 class Trainer:
@@ -39,7 +39,7 @@ class Trainer:
         self.scaler = machine.scaler()
         # A CPU that only renders has no core to spare, and MPS takes no work from a second thread.
         ahead = machine.device.type == "cuda" or (machine.device.type == "cpu" and not images.resident)
-        self.feed = Feed(self.batch, recipe.steps if ahead else 0, machine.device)
+        self.loader = BatchLoader(self.batch, recipe.steps if ahead else 0, machine.device)
         self._peak_rates = [optimizer.defaults["lr"] for optimizer in self.optimizers]
 
     def batch(self, step: int) -> Batch:
@@ -69,7 +69,7 @@ class Trainer:
         loss = self.differentiate(batch, step)
         for optimizer, peak in zip(self.optimizers, self._peak_rates, strict=True):
             for group in optimizer.param_groups:
-                group["lr"] = peak * self.recipe.rate_factor(step)
+                group["lr"] = peak * self.recipe.lr_factor(step)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
@@ -83,7 +83,7 @@ class Trainer:
             "or start again with a lower --batch-size or --size."
         )
         with self.machine.explaining_memory(f"{at_once} images at a time", remedy):
-            return self.learn(self.feed.take(step), step)
+            return self.learn(self.loader.take(step), step)
 
 
 @lru_cache(maxsize=1)

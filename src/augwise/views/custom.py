@@ -11,10 +11,10 @@ from pydantic import create_model
 from torch import Tensor
 
 from augwise.errors import InputError, unknown
-from augwise.views.batched.pixel_ops import PIXEL_OPS
-from augwise.views.batched.transfer import send
 from augwise.views.ops import GROUPS, OPS, Fraction, Op
 from augwise.views.presets import PRESETS
+from augwise.views.renderers.torch.pixel_ops import PIXEL_OPS
+from augwise.views.renderers.torch.transfer import send
 
 _NUMBERS = 8
 

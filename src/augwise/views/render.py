@@ -9,11 +9,11 @@ import torch
 
 from augwise.data.pixels import Pixels
 from augwise.progress import Progress
-from augwise.views.batched import finish, render_batched
 from augwise.views.custom import CustomOp
-from augwise.views.fused import render_fused
 from augwise.views.ops import OPS, SMALLEST_SIZE
 from augwise.views.plan import Plan
+from augwise.views.renderers.numba import render_numba
+from augwise.views.renderers.torch import finish, render_torch
 
 CPU = torch.device("cpu")
 
@@ -21,12 +21,12 @@ CPU = torch.device("cpu")
 def render(pixels: Pixels, plan: Plan, size: int, device: torch.device = CPU) -> torch.Tensor:
     """Floats 0..1 [image, view, channel, size, size]."""
     if device.type != "cpu":
-        return render_batched(pixels, plan, size, device)
+        return render_torch(pixels, plan, size, device)
     # A user's op has no kernel, so it and the ops after it take their torch form.
     order = [name for name in OPS if name in plan.columns]
     rest = list(dropwhile(lambda name: not issubclass(OPS[name], CustomOp), order))
     fused = Plan({name: column for name, column in plan.columns.items() if name not in rest})
-    views = torch.from_numpy(render_fused(pixels, fused, size, threads=torch.get_num_threads()))
+    views = torch.from_numpy(render_numba(pixels, fused, size, threads=torch.get_num_threads()))
     return finish(views.flatten(0, 1), plan, rest) if rest else views
 
 

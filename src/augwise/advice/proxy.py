@@ -1,0 +1,76 @@
+"""A stand-in for training: contrastive learning, solved in closed form for a linear encoder on fixed features."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.advice.features import PatchFeatures
+from augwise.data.imageset import ImageSet, evenly_spaced
+from augwise.data.pixels import Pixels
+from augwise.views.draw import Draw
+from augwise.views.plan import Plan
+from augwise.views.policy import Policy
+from augwise.views.render import render, render_clean
+
+VIEWS, MOST_DIRECTIONS = 4, 32
+_RIDGE, _DIRECTIONS_FOR_EASE = 0.003, 16
+_PIXELS_AT_ONCE, _PIXELS_FOR_FILTERS = 128 * 24 * 24, 500 * 24 * 24
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """What the stand-in makes of a policy. The directions that best tell images apart come first."""
+
+    clean: Tensor  # [image, direction]
+    augmented: Tensor  # the same for one view of each
+    ease: float  # how well the first directions already tell images apart: 0 if not at all
+
+
+class ProxyModel:
+    """Every policy gets the same random numbers, so that two differ by their ops alone."""
+
+    def __init__(self, images: ImageSet, size: int, training_size: int, seed: int) -> None:
+        self.size, self.seed, self._training_size = size, seed, training_size
+        self.pixels = images.batch(np.arange(len(images)))
+        some = self.pixels.select(evenly_spaced(np.arange(len(images)), max(16, _PIXELS_FOR_FILTERS // size**2)))
+        self._features = PatchFeatures(render_clean(some, size), seed)
+        clean = self._embed(Plan.clean(self.pixels.shapes))[:, 0]
+        self._mean, self._std = clean.mean(dim=0), clean.std(dim=0) + 1e-3
+        self._clean = (clean - self._mean) / self._std
+
+    def plan(self, pixels: Pixels, policy: Policy, views: int) -> Plan:
+        return policy.sample(Draw(self.seed, 0, pixels.shapes), views).shrunk(self._training_size, self.size)
+
+    def _embed(self, plan: Plan) -> Tensor:
+        """[image, view, feature]"""
+        count, step = len(self.pixels), max(1, _PIXELS_AT_ONCE // (plan.shape[1] * self.size**2))
+        parts = (np.arange(first, min(first + step, count)) for first in range(0, count, step))
+        views = (render(self.pixels.select(part), plan[part], self.size).flatten(0, 1) for part in parts)
+        return torch.cat([self._features(part) for part in views]).unflatten(0, plan.shape)
+
+    def learn(self, policy: Policy) -> Learnt:
+        features = self._embed(self.plan(self.pixels, policy, VIEWS)).sub_(self._mean).div_(self._std)
+        centre = features.mean(dim=(0, 1))
+        ratios, directions = invariant_directions(features - centre)
+        ease = float(ratios[:_DIRECTIONS_FOR_EASE].log1p().mean())
+        return Learnt((self._clean - centre) @ directions, (features[:, 0] - centre) @ directions, ease)
+
+
+def invariant_directions(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Of centred [image, view, feature]: where images differ most, measured against how one image's views differ.
+
+    Returns those ratios of variances, and the directions [feature, direction], scaled to unit variance in all.
+    """
+    means = features.mean(dim=1)
+    deviations = (features - means[:, None]).flatten(0, 1)
+    between, within = means.T @ means / len(means), deviations.T @ deviations / (len(deviations) - len(means))
+    identity = torch.eye(len(within))
+    root = torch.linalg.cholesky(within + (_RIDGE * (within + between).diagonal().mean() + 1e-6) * identity)
+    whitening = torch.linalg.solve_triangular(root, identity, upper=False)
+    ratios, axes = torch.linalg.eigh(whitening @ between @ whitening.T)
+    ratios, axes = ratios.flip(0)[:MOST_DIRECTIONS].clamp(min=0), axes.flip(1)[:, :MOST_DIRECTIONS]
+    return ratios, whitening.T @ axes / (1 + ratios).sqrt()

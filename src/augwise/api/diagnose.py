@@ -1,0 +1,122 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from augwise.data.catalog import Catalog
+from augwise.data.loading import check_every_file
+from augwise.data.sources import Data, LabelsOption, open_catalog, source_fingerprint
+from augwise.data.stylised import with_stylised_copies
+from augwise.device import keep_freed_memory
+from augwise.diagnosis.examine import examine
+from augwise.diagnosis.findings import with_findings
+from augwise.diagnosis.results import Diagnosis
+from augwise.errors import InputError, require_within
+from augwise.evaluation.sampling import default_sample, sample_of
+from augwise.models.encoder import Encoder
+from augwise.progress import Progress
+from augwise.report.diagnosis import diagnosis_figures
+from augwise.report.figures import Figures
+from augwise.report.page import Page
+from augwise.result import Result
+from augwise.runs.probing import Heads, Model
+from augwise.runs.record import RunRecord, record_of, warn_of_omissions
+from augwise.runs.results import RunReport, own_page, record_results
+from augwise.runs.subjects import Function, Subject
+from augwise.storage.outputs import Outputs
+from augwise.views.policy import Policy, for_channels, including, stylised_source, without
+
+# A sample's distances are held as one matrix, and its views all at once.
+_LARGEST_SAMPLE = 20_000
+
+
+class DiagnoseResult(Result, Diagnosis):
+    model: str
+    data: str
+    report: str | None
+
+
+def diagnose(
+    model: Model | Function,
+    data: Data,
+    *,
+    policy: str | os.PathLike[str] | Policy | None = None,
+    sample: int | None = None,
+    views: int = 8,
+    seed: int = 0,
+    heads: Heads = None,
+    size: int | None = None,
+    report: str | os.PathLike[str] | None = None,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    overwrite: bool = False,
+    device: str | None = None,
+    quiet: bool = False,
+) -> DiagnoseResult:
+    """Measure what an encoder kept and lost, on a sample of the training images of `data`.
+
+    `model` may also be any callable from floats 0..1 [N,C,size,size] to features [N,...]. `policy` defaults to the
+    one that a run was trained with, or else the standard one. A run folder's own report gains the diagnosis.
+    """
+    given, record, progress = None if policy is None else Policy.parse(policy), record_of(model), Progress(quiet)
+    require_within("views", views, 2, 64)
+    require_within("sample", 2 if sample is None else sample, 2, _LARGEST_SAMPLE)
+    page_path = own_page(model, report, Outputs(data, labels, overwrite=overwrite))
+    catalog = open_catalog(data, labels, target, group, strict)
+    warn_of_omissions(record, catalog, labels, progress)
+    subject, policy = Subject.of(model, catalog, heads, size, device), given or _own_policy(record, catalog, progress)
+    check_every_file(catalog, progress)
+    part, available = sample_of(catalog, sample or default_sample(subject.size), seed)
+    images = with_stylised_copies(subject.read(part, policy, progress), stylised_source(policy), progress)
+    if len(images) < 2:
+        raise InputError(f"{catalog.name} has fewer than two images, and a diagnosis compares images. Add more.")
+    keep_freed_memory()
+    embedder, indices = subject.embedder(images, progress), np.arange(len(images))
+    if given is None:
+        embedder = embedder.at_scale_of(policy)
+    diagnosis = examine(embedder, indices, available, for_channels(policy, images.channels, progress), views, seed)
+    diagnosis = with_findings(diagnosis, record.recipe.method_settings.get("heads", ()) if record else ())
+    diagnosis.gaps.extend(_unsampled_classes(catalog, part))
+    figures = diagnosis_figures(diagnosis, embedder, indices, seed)
+
+    def add(stored: RunReport) -> None:
+        if isinstance(subject.network, Encoder):
+            stored.add_diagnosis(stored.name_for(catalog, subject.network.spec), diagnosis, figures)
+
+    def page() -> Page:
+        return Page(
+            title=f"{subject.name} on {Path(images.name).name}",
+            subtitle="A diagnosis of the encoder.",
+            headline=[],
+            diagnoses={"": diagnosis},
+            figures=Figures(diagnoses={"": figures}),
+            notices=progress.notices,
+            settings={"data": images.name, "encoder": str(subject), "policy": diagnosis.policy, "seed": str(seed)},
+        )
+
+    written = record_results(model, add, page_path, page, progress)
+    return DiagnoseResult(
+        model=subject.name, data=images.name, report=written, notices=progress.notices, **dict(diagnosis)
+    )
+
+
+def _own_policy(record: RunRecord | None, catalog: Catalog, progress: Progress) -> Policy:
+    policy = Policy.parse(record.recipe.policy if record else "standard")
+    if record and stylised_source(policy) and source_fingerprint(catalog) != record.data.source_fingerprint:
+        progress.notice("The run's stylised copies are of other images, so plain texture takes their place.")
+        return including(without(policy, "texture"), ["texture"])
+    return policy
+
+
+def _unsampled_classes(catalog: Catalog, part: Catalog) -> Iterator[str]:
+    classes, sampled = (len(set(next(iter(each.columns.values()), ())) - {None}) for each in (catalog, part))
+    if sampled < classes:
+        yield (
+            f"The sample holds {sampled:,} of the {classes:,} classes, and fewer classes are easier to tell apart. "
+            "A larger --sample takes in more."
+        )

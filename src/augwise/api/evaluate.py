@@ -1,0 +1,154 @@
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from augwise.data.catalog import Catalog
+from augwise.data.checks import concerns
+from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.data.splits import probe_split
+from augwise.device import Machine, keep_freed_memory
+from augwise.embeddings.embedder import Embedder
+from augwise.errors import InputError, require_within, unknown
+from augwise.evaluation.shift import DOMAINS
+from augwise.evaluation.suite import DEFAULT_PROTOCOLS, PROTOCOLS, Evaluation, Suite
+from augwise.models.encoder import Encoder
+from augwise.progress import Progress
+from augwise.report.figures import embedding_figures, rival_neighbours
+from augwise.report.page import Page
+from augwise.report.verdict import verdict
+from augwise.runs.probing import Heads, Model, ScoredResult, as_encoder, images_for, model_name
+from augwise.runs.record import record_of, warn_of_omissions
+from augwise.runs.results import RunReport, own_page, record_results
+from augwise.runs.summaries import describe_data, describe_encoder
+from augwise.storage.outputs import Outputs
+from augwise.views.policy import Policies, parse_several, stylised_source
+
+# These come with the linear probe.
+_ALIASES = {"top5": "linear", "mean_per_class": "linear", "centres": "centers"}
+
+
+class EvaluateResult(ScoredResult, Evaluation):
+    rotation: float | None  # the accuracy of `rotation_probe`
+    model: str
+    data: str
+    report: str | None
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    *,
+    protocol: str | Sequence[str] | None = None,
+    k: int = 20,
+    shots: str | int | Sequence[int] = (5, 10),
+    policy: Policies = None,
+    against: Model | None = None,
+    finetune_steps: int = 500,
+    sample: int | None = None,
+    heads: Heads = None,
+    size: int | None = None,
+    report: str | os.PathLike[str] | None = None,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    overwrite: bool = False,
+    device: str | None = None,
+    quiet: bool = False,
+) -> EvaluateResult:
+    """Score an encoder on `data`, which need not be what it was trained on. The encoder is left unchanged.
+
+    `protocol` names any of knn and linear (the default), centers, rotation, few_shot, shift, corruption, finetune
+    and retrieval, or all. `policy` gives shift's domains and `against` retrieval's second model; each implies its
+    protocol. A run folder's own report gains the scores.
+    """
+    domains = parse_several(policy)
+    if any(map(stylised_source, domains.values())):
+        raise InputError(
+            "A domain cannot use texture's source. To score the stylised copies, evaluate on their folder."
+        )
+    protocols = _protocols(protocol) + ["shift"] * bool(domains) + ["retrieval"] * (against is not None)
+    shot_counts, machine, progress = _shots(shots), Machine.choose(device), Progress(quiet)
+    require_within("k", k, 1)
+    require_within("finetune_steps", finetune_steps, 1)
+    if sample is not None:
+        require_within("sample", sample, 2)
+    page_path = own_page(model, report, Outputs(data, labels, overwrite=overwrite))
+    catalog, needs_labels = open_catalog(data, labels, target, group, strict), set(protocols) != {"rotation"}
+    warn_of_omissions(record_of(model), catalog, labels, progress)
+    if needs_labels and not catalog.columns:
+        raise _unscorable(catalog)
+    encoder, rival = as_encoder(model, heads, size), None if against is None else as_encoder(against)
+    images = images_for(encoder.spec, catalog, progress)
+    if needs_labels and (images.target is None or probe_split(images, images.target) is None):
+        raise _unscorable(catalog)
+    for concern in concerns(images):
+        progress.notice(concern)
+
+    keep_freed_memory()
+    embedder = Embedder.of(encoder, images, machine, progress)
+    suite = Suite(encoder, embedder, k, shot_counts, domains or DOMAINS, sample, finetune_steps)
+    if rival is not None and against is not None:
+        suite.against = model_name(against), _features_of(rival, catalog, embedder)
+    evaluation = suite.run(protocols)
+    neighbours = rival_neighbours(images, embedder.features, suite.rival[1]) if evaluation.retrieval else []
+
+    def add(stored: RunReport) -> None:
+        stored.add_evaluation(stored.name_for(catalog, encoder.spec), evaluation, neighbours)
+
+    def page() -> Page:
+        figures = embedding_figures(images, embedder.features)
+        figures.rivals = {"": neighbours}
+        return Page(
+            title=f"{model_name(model)} on {Path(images.name).name}",
+            subtitle="An evaluation of the encoder.",
+            headline=verdict(evaluation.columns) if evaluation.columns else [],
+            evaluations={"": evaluation},
+            figures=figures,
+            notices=progress.notices,
+            settings={"data": describe_data(images), "backbone": describe_encoder(encoder)},
+        )
+
+    written = record_results(model, add, page_path, page, progress)
+    return EvaluateResult(
+        rotation=evaluation.rotation_probe.accuracy if evaluation.rotation_probe else None,
+        model=model_name(model),
+        data=images.name,
+        report=written,
+        notices=progress.notices,
+        **dict(evaluation) | ScoredResult.score_fields(evaluation.columns),
+    )
+
+
+def _protocols(given: str | Sequence[str] | None) -> list[str]:
+    text = given if isinstance(given, str) else ",".join(given or ())
+    names = [_ALIASES.get(name, name) for name in re.findall(r"[^\s,]+", text.replace("-", "_"))]
+    for name in names:
+        if name not in (*PROTOCOLS, "all"):
+            raise unknown("protocol", name, [*PROTOCOLS, "all"])
+    return list(PROTOCOLS if "all" in names else names or DEFAULT_PROTOCOLS)
+
+
+def _shots(given: str | int | Sequence[int]) -> list[int]:
+    parts = str(given).split(",") if isinstance(given, str | int) else list(map(str, given))
+    if not parts or not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
+        raise InputError(f"The option 'shots' cannot be {given!r}. Give whole numbers from 1 up, such as 5,10.")
+    return sorted(set(map(int, parts)))
+
+
+def _unscorable(catalog: Catalog) -> InputError:
+    return InputError(
+        f"{catalog.name} has no labels to score with. Give --labels FILE.csv or one folder per class, with two classes "
+        "or more and several images in each. Without labels, try --protocol rotation or augwise diagnose."
+    )
+
+
+def _features_of(rival: Encoder, catalog: Catalog, embedder: Embedder) -> Tensor:
+    """The same files, prepared as the other model wants them."""
+    images = images_for(rival.spec, catalog, embedder.progress)
+    return Embedder.of(rival, images, embedder.machine, embedder.progress).features

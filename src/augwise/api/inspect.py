@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+import numpy as np
+
+from augwise.data.checks import concerns
+from augwise.data.imageset import Skipped
+from augwise.data.loading import load_images
+from augwise.data.pixels import PixelRange
+from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.progress import Progress
+from augwise.result import Result
+
+_SIDE = 32
+
+
+class InspectResult(Result):
+    images: int
+    channels: int
+    classes: list[str]
+    class_counts: dict[str, int]
+    columns: list[str]  # the target first
+    splits: dict[str, int]
+    held_out: bool  # augwise chose the test split
+    short_side: dict[str, int]  # min, median, max
+    value_range: PixelRange | None
+    skipped: list[Skipped]
+
+
+def inspect(
+    data: Data,
+    *,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    quiet: bool = False,
+) -> InspectResult:
+    """Read every image of `data` as training would, and say what was found."""
+    progress = Progress(quiet)
+    images = load_images(open_catalog(data, labels, target, group, strict), _SIDE, progress)
+    for concern in concerns(images):
+        progress.notice(concern)
+    counts = {}
+    if images.target is not None:
+        counts = {name: int((images.target.codes == code).sum()) for code, name in enumerate(images.target.classes)}
+    sides = images.native_shapes.min(axis=1)
+    return InspectResult(
+        images=len(images),
+        channels=images.channels,
+        classes=list(counts),
+        class_counts=counts,
+        columns=list(images.columns),
+        splits=images.split_counts(),
+        held_out=images.held_out,
+        short_side={"min": int(sides.min()), "median": int(np.median(sides)), "max": int(sides.max())},
+        value_range=images.value_range,
+        skipped=images.skipped,
+        notices=progress.notices,
+    )

@@ -1,0 +1,49 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from augwise.cli.flags import (
+    AsJson,
+    Data,
+    Group,
+    Labels,
+    Overwrite,
+    Quiet,
+    Seed,
+    Strict,
+    Target,
+    option,
+)
+from augwise.cli.lines import table_lines
+from augwise.cli.running import run
+
+if TYPE_CHECKING:
+    from augwise.api.advise import AdviseResult
+
+
+def advise(
+    context: typer.Context,
+    data: Data,
+    policy: Annotated[list[str] | None, option("POLICY", "One to score. Repeat for more. Default: search.")] = None,
+    size: Annotated[int | None, option("PX", "The side of the views that are judged, up to 128. Default: 24.")] = None,
+    verify: Annotated[int | None, option("K", "Settle the best K by short real training.")] = None,
+    seed: Seed = None,
+    report: Annotated[str | None, option("FILE.html", "Write a page with the ranking and sample views.")] = None,
+    labels: Labels = None,
+    target: Target = None,
+    group: Group = None,
+    strict: Strict = False,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say which augmentations and method suit your images, before any training."""
+    run("advise", context.params, summary)
+
+
+def summary(result: "AdviseResult") -> list[str]:
+    from augwise.report.advice import advice_sentences, advice_tables, describe_basis
+
+    lines = [describe_basis(result), *table_lines(advice_tables(result)), *advice_sentences(result)]
+    lines += ["", f"  {result.recommended.command}", ""]
+    return [*lines, f"Report: {result.report}" if result.report else "For sample views, add --report FILE.html."]

@@ -1,0 +1,19 @@
+from typing import Annotated
+
+import typer
+
+from augwise.cli.commands.train import summary
+from augwise.cli.flags import AsJson, Overwrite, Quiet, option
+from augwise.cli.running import run
+
+
+def demo(
+    context: typer.Context,
+    out: Annotated[str | None, option("RUN", "The run folder. Default: a new one, runs/demo.")] = None,
+    minutes: Annotated[float | None, option("M", "How long to train. Default: 1.")] = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Advise, train and diagnose on built-in generated shapes. Downloads nothing."""
+    run("demo", context.params, summary)

@@ -1,0 +1,39 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from augwise.cli.flags import (
+    AsJson,
+    Heads,
+    Model,
+    Overwrite,
+    Quiet,
+    Size,
+    option,
+)
+from augwise.cli.running import run
+
+if TYPE_CHECKING:
+    from augwise.api.export import ExportResult
+
+
+def export(
+    context: typer.Context,
+    model: Model,
+    out: Annotated[str, option("PATH", "A folder for timm, or a file ending in .onnx.")],
+    format: Annotated[str | None, option("timm|onnx", "Default: by the name of --out.")] = None,
+    heads: Heads = None,
+    size: Size = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write an encoder in a form that needs no augwise."""
+    run("export", context.params, summary)
+
+
+def summary(result: "ExportResult") -> list[str]:
+    shape = ",".join(map(str, result.input_shape))
+    if result.format == "onnx":
+        return [f"Wrote {result.out}: 'images', floats 0..1 [N,{shape}], to 'embeddings' [N,{result.dim}]"]
+    return [f"Wrote {result.out}. Load it with: timm.create_model({f'local-dir:{result.out}'!r}, pretrained=True)"]

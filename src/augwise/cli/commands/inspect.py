@@ -1,0 +1,48 @@
+from typing import TYPE_CHECKING
+
+import typer
+
+from augwise.cli.flags import AsJson, Data, Group, Labels, Quiet, Strict, Target
+from augwise.cli.running import run
+
+if TYPE_CHECKING:
+    from augwise.api.inspect import InspectResult
+
+_MOST_LISTED = 20
+
+
+def inspect(
+    context: typer.Context,
+    data: Data,
+    labels: Labels = None,
+    target: Target = None,
+    group: Group = None,
+    strict: Strict = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Count the images, classes and splits, and name unreadable files."""
+    run("inspect", context.params, summary)
+
+
+def summary(result: "InspectResult") -> list[str]:
+    from augwise.errors import listing
+
+    sides = result.short_side
+    rows = {
+        "images": f"{result.images:,}",
+        "channels": str(result.channels),
+        "short side": "{min} to {max} px, median {median}".format(**sides)
+        if sides["min"] < sides["max"]
+        else f"{sides['min']} px",
+        "splits": ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
+        + (" (held out by augwise)" if result.held_out else ""),
+        "classes": listing((f"{name} ({count:,})" for name, count in result.class_counts.items()), _MOST_LISTED)
+        or "none: the images are unlabelled",
+    }
+    if len(result.columns) > 1:
+        rows["columns"] = ", ".join(result.columns)
+    if span := result.value_range:
+        rows["range"] = ", ".join(f"{low:.5g} to {high:.5g}" for low, high in zip(span.low, span.high, strict=True))
+    lines = [f"{name:<11} {value}" for name, value in rows.items()]
+    return lines + [f"{'skipped':<11} {file.path}: {file.reason}" for file in result.skipped]

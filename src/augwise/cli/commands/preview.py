@@ -1,0 +1,45 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from augwise.cli.flags import (
+    AsJson,
+    Data,
+    Group,
+    Labels,
+    Overwrite,
+    Policy,
+    Quiet,
+    Seed,
+    Strict,
+    Target,
+    option,
+)
+from augwise.cli.running import run
+
+if TYPE_CHECKING:
+    from augwise.api.preview import PreviewResult
+
+
+def preview(
+    context: typer.Context,
+    data: Data,
+    policy: Policy = None,
+    out: Annotated[str | None, option("FILE.png", "Default: preview.png.")] = None,
+    size: Annotated[int | None, option("PX", "The side of a view. Default: the images', up to 128.")] = None,
+    views: Annotated[int | None, option("N", "Views of each image. Default: 8.")] = None,
+    seed: Seed = None,
+    labels: Labels = None,
+    target: Target = None,
+    group: Group = None,
+    strict: Strict = False,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Draw what a policy does to your images."""
+    run("preview", context.params, summary)
+
+
+def summary(result: "PreviewResult") -> list[str]:
+    return [f"Wrote {result.out}: views at {result.size} px under {result.policy}"]

@@ -1,0 +1,1 @@
+"""Decoded pixels, kept in memory or on disk."""

@@ -1,0 +1,49 @@
+"""What hands out an ImageSet's pixels: a buffer that is ready to render from, or a function that makes each image."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from augwise.data.cache.pixel_cache import DTYPES, Shelf
+from augwise.data.cache.scan import Scan, in_parallel
+from augwise.data.pixels import PixelRange, Pixels
+from augwise.data.values import deepened, with_channels
+
+_IMAGES_PER_JOB = 16
+
+
+@dataclass(frozen=True)
+class LazyPixels:
+    """For images that must be decoded or converted, and are too many to hold."""
+
+    image: Callable[[int], np.ndarray]
+    shapes: np.ndarray
+    channels: int
+    range: PixelRange
+
+    def select(self, indices: np.ndarray) -> Pixels:
+        jobs = [indices[first : first + _IMAGES_PER_JOB] for first in range(0, len(indices), _IMAGES_PER_JOB)]
+        parts = in_parallel(lambda job: [self.image(index) for index in job], jobs)
+        return replace(Pixels.from_images([image for part in parts for image in part]), range=self.range)
+
+
+def build_store(found: Scan, kept: np.ndarray, channels: int, value_range: PixelRange | None) -> Pixels | LazyPixels:
+    """8-bit and 16-bit sets keep their raw values. Any other is mapped to 16 bits through its range."""
+    records, dtype = found.records[kept], DTYPES[value_range is not None]
+    raw, shapes = bool((records["dtype"] == DTYPES.index(dtype)).all()), records["shape"].astype(np.int64)
+    span = value_range if raw and value_range else PixelRange.full(dtype, channels)
+    if raw and (records["channels"] == channels).all() and (records["offset"] >= 0).all():
+        buffer = found.buffer[: len(found.buffer) // 4 * 4].view(dtype)
+        return Pixels(buffer, records["offset"] // dtype.itemsize, shapes, channels, span)
+
+    def image(index: int) -> np.ndarray:
+        pixels = with_channels(found.image(kept[index]), channels)
+        return pixels if raw or value_range is None else deepened(pixels, value_range)
+
+    store = LazyPixels(image, shapes, channels, span)
+    # Packing holds the images twice for a moment.
+    small = Shelf().has_room(2 * shapes.prod(axis=1).sum() * channels * dtype.itemsize)
+    return store.select(np.arange(len(kept))) if small else store

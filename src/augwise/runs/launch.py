@@ -1,0 +1,89 @@
+"""`--devices N`: run a job's processes on this machine, and end all of them when one fails.
+
+torchrun would do that too, but it turns a plain refusal into a page of tracebacks and the wrong exit status.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from augwise import errors
+from augwise.data.sources import Data
+from augwise.distributed import RENDEZVOUS
+from augwise.training.loop import Listener, deferred_signals
+from augwise.training.options import Options
+from augwise.views.custom import CustomOp
+from augwise.views.ops import OPS
+
+_SECONDS_TO_FOLLOW = 5.0
+
+
+def launch(
+    data: Data, out: str | os.PathLike[str], options: Options, flags: dict[str, bool], callback: Listener | None
+) -> dict[str, Any]:
+    """The leader's result."""
+    if callback or not isinstance(data, str | os.PathLike) or any(issubclass(op, CustomOp) for op in OPS.values()):
+        raise errors.InputError(
+            "The processes of `devices` cannot be given a callback, a registered op or data in memory. "
+            "Leave out `devices`, and start your script with torchrun."
+        )
+    given = options.model_dump(mode="json", exclude_unset=True)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "job").write_text(json.dumps({"data": os.fspath(data), "out": os.fspath(out)} | flags | given))
+        processes = [_start(folder, rank, options.devices) for rank in range(options.devices)]
+        try:
+            with deferred_signals() as signals:
+                _watch(processes, signals)
+        finally:
+            for process in processes:
+                process.kill()
+                process.communicate()
+        outcomes = [json.loads(file.read_text()) for file in sorted(folder.glob("outcome-*"))]
+    for outcome in outcomes:
+        if outcome.get("error") not in (None, "LostProcessError"):
+            raise getattr(errors, outcome["error"])(outcome["message"])
+    if outcomes and "result" in outcomes[0]:
+        return outcomes[0]["result"]
+    statuses = ", ".join(str(process.returncode) for process in processes)
+    raise errors.TrainingError(f"A process of this job is gone (exit statuses: {statuses}). Continue with --resume.")
+
+
+def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, RENDEZVOUS: (folder / "meeting").as_uri()}
+    place["OMP_NUM_THREADS"] = max(1, torch.get_num_threads() // count)
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        place["GLOO_SOCKET_IFNAME"] = loopback
+    # In a session of its own, a process gets Ctrl-C once, from here. It ends when the pipe closes.
+    return subprocess.Popen(
+        [sys.executable, "-m", "augwise.runs.worker", str(folder)],
+        env=os.environ | {name: str(value) for name, value in place.items()},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def _watch(processes: list[subprocess.Popen[bytes]], signals: list[int]) -> None:
+    """Until all have ended, or a little while after one has failed."""
+    told = False
+    while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+        if signals and not told:
+            told = True
+            for process in processes:
+                process.send_signal(signal.SIGINT)
+        time.sleep(0.05)
+    with suppress(subprocess.TimeoutExpired):
+        for process in processes:
+            process.wait(_SECONDS_TO_FOLLOW)

@@ -1,0 +1,117 @@
+"""All that is settled before a run's first step, for a new run or a resumed one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from augwise.advice.results import Advice
+from augwise.api.advise import advice_for_training
+from augwise.data.catalog import Catalog
+from augwise.data.imageset import ImageSet
+from augwise.data.sources import Data, open_catalog, source_fingerprint
+from augwise.data.stylised import with_stylised_copies
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder
+from augwise.errors import InputError
+from augwise.evaluation.scores import Accuracy
+from augwise.evaluation.suite import DEFAULT_PROTOCOLS, target_task
+from augwise.models.encoder import Encoder
+from augwise.progress import Progress
+from augwise.runs.init_weights import initial_encoder, starting_point
+from augwise.runs.probing import images_for
+from augwise.runs.record import DataRecord, RunRecord
+from augwise.runs.summaries import describe_run
+from augwise.storage.run import RunFolder
+from augwise.training.budget import steps_within
+from augwise.training.options import Options
+from augwise.training.recipe import choose_recipe, training_policy
+from augwise.views.ops import OPS
+from augwise.views.policy import AUTO, Policy, for_channels, stylised_source
+
+
+@dataclass(frozen=True)
+class Start:
+    record: RunRecord
+    options: Options
+    machine: Machine
+    images: ImageSet
+    encoder: Encoder
+
+
+def new_start(data: Data, options: Options, progress: Progress, advice: Advice | None = None) -> Start:
+    machine, catalog = Machine.for_training(options), _catalog(data, options)
+    if options.policy == AUTO and advice is None:
+        advice = advice_for_training(catalog, options, progress)
+    policy = training_policy(options, progress, advice.recommended.policy if advice else None)
+    images, encoder = starting_point(catalog, options, policy, machine, progress)
+    policy = for_channels(policy, images.channels, progress)
+    if advice and advice.labelled and encoder.spec.size > 2 * advice.size:
+        progress.notice(
+            f"The policy was chosen at {advice.size} px, and at {encoder.spec.size} px another may do better. "
+            "Compare this run with one under --policy standard."
+        )
+    for head in options.heads or ():
+        if head in OPS and images.channels not in OPS[head].channels:
+            raise InputError(f"On these channels a head for {head} has nothing to learn. Choose other --heads.")
+    recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
+    _require_enough_for_each(recipe.batch_size, machine)
+    if options.minutes is not None:
+        steps = steps_within(60 * options.minutes, encoder, images, recipe, machine, progress)
+        recipe = recipe.model_copy(update={"steps": steps})
+    record = RunRecord(
+        options=options,
+        recipe=recipe,
+        encoder=encoder.spec,
+        data=DataRecord.of(images, source_fingerprint(catalog)),
+        summary=describe_run(images, encoder, options.init, recipe, machine),
+        advice=advice,
+        before=_starting_accuracy(encoder, images, options, machine, progress) if options.init else None,
+    )
+    return Start(record, options, machine, images, encoder)
+
+
+def resumed_start(data: Data, given: Options, run: RunFolder, progress: Progress) -> Start:
+    record = RunRecord.read(run)
+    start = recorded_start(data, record, record.options_to_resume(given), progress)
+    _require_enough_for_each(record.recipe.batch_size, start.machine)
+    if str(start.machine) != record.summary["machine"]:
+        progress.notice(
+            f"The run began on {record.summary['machine']} and goes on with {start.machine}, so its weights will "
+            "differ a little from those of a run that never stopped."
+        )
+    if not run.checkpoint.exists():
+        if run.encoder.exists():
+            raise InputError(f"The run in {run.path} is finished, and has no checkpoint. Start from it with --init.")
+        start.encoder.load_state_dict(initial_encoder(record.encoder, start.options, start.images).state_dict())
+    return start
+
+
+def recorded_start(data: Data, record: RunRecord, options: Options, progress: Progress) -> Start:
+    """The record's images, checked to be the same, and its encoder, whose weights are still to be filled in."""
+    images = images_for(record.encoder, _catalog(data, options), progress, embedding=False)
+    images = with_stylised_copies(images, stylised_source(Policy.parse(record.recipe.policy)), progress)
+    record.require_same_data(images)
+    return Start(record, options, Machine.for_training(options), images, Encoder(record.encoder))
+
+
+def _catalog(data: Data, options: Options) -> Catalog:
+    return open_catalog(data, options.labels, options.target, options.group, options.strict)
+
+
+def _require_enough_for_each(batch_size: int, machine: Machine) -> None:
+    if batch_size < 2 * machine.processes:
+        raise InputError(
+            f"A batch of {batch_size} leaves some of the {machine.processes} processes fewer than two images. "
+            "Use fewer processes, or a larger --batch-size."
+        )
+
+
+def _starting_accuracy(
+    encoder: Encoder, images: ImageSet, options: Options, machine: Machine, progress: Progress
+) -> Accuracy | None:
+    if task := target_task(Embedder.of(encoder, images, machine, progress)):
+        before = task.scored(DEFAULT_PROTOCOLS, options.k)[0]
+        progress.say(f"Before training: {before.knn:.1%} by nearest neighbours, {before.linear:.1%} by a linear probe.")
+        return before
+    progress.notice(f"Without labels to score, nothing shows whether training improves on {options.init}.")
+    return None

@@ -1,0 +1,37 @@
+"""One process of a job that `launching` started. It finds the job in a folder, and leaves its outcome there."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from augwise.api.train import train
+from augwise.errors import AugwiseError
+from augwise.storage.files import write_bytes
+
+
+def _end_with_the_launcher() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main(folder: Path) -> int:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+    threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+    outcome: dict[str, object]
+    try:
+        outcome = {"result": train(**json.loads((folder / "job").read_text())).to_dict()}
+    except AugwiseError as error:
+        outcome = {"error": type(error).__name__, "message": str(error)}
+    except KeyboardInterrupt:
+        return 1
+    write_bytes(folder / f"outcome-{os.environ['RANK']}", json.dumps(outcome).encode())
+    return int("error" in outcome)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,85 @@
+"""The one rule for every file that a verb writes where the user says.
+
+An input is never replaced. Another file is, if augwise wrote it or with `overwrite`.
+"""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+from augwise.errors import InputError
+from augwise.storage.files import require_writable
+from augwise.storage.run import is_run
+
+EMBEDDING_ARRAYS = ("embeddings", "paths", "labels", "splits", "format_version")
+# What augwise's files of each kind hold near their start or their end.
+_MARKS = {
+    ".csv": (b"path,e0", b"path,label,confidence,"),
+    ".html": (b"<footer>Made by augwise ",),
+    ".onnx": (b'"format": "augwise.export"',),
+    ".png": (b"Software\0augwise",),
+    ".safetensors": (b"augwise.classifier",),
+}
+_MARK_WITHIN = 1 << 16
+_NEVER_READ = (".html", ".onnx")
+
+
+class Outputs:
+    """Checks a verb's outputs before any work is done. Inputs that are no paths are ignored."""
+
+    def __init__(self, *inputs: object, overwrite: bool = False) -> None:
+        self._inputs = [Path(each).expanduser() for each in inputs if isinstance(each, str | os.PathLike)]
+        self._overwrite = overwrite
+        self._reserved: set[Path] = set()
+
+    def file(self, out: str | os.PathLike[str], option: str, *suffixes: str, precious: bool = False) -> Path:
+        """A `precious` file, such as a table that people fill in, needs `overwrite` even if augwise wrote it."""
+        path = Path(out).expanduser()
+        if path.is_dir() or path.suffix.lower() not in suffixes:
+            raise InputError(f"{option} {path} must name a file ending in {' or '.join(suffixes)}.")
+        require_writable(path.parent, option)
+        if path.resolve() in self._reserved:
+            raise InputError(f"{path} is named for two outputs. Choose another {option}.")
+        self._reserved.add(path.resolve())
+        if not path.exists():
+            return path
+        ours = _written_by_augwise(path)
+        if any(each.name == "report.html" and is_run(each.parent) for each in (path, path.resolve())):
+            raise InputError(f"{path} is a run's own report, which would be lost. Choose another {option}.")
+        if self._is_input(path, ours):
+            raise InputError(f"{path} is among this command's inputs, and would be lost. Choose another {option}.")
+        if not self._overwrite and (precious or not ours):
+            whose = "" if ours or precious else ", and augwise did not write it"
+            raise InputError(f"{path} exists{whose}. Replace it with --overwrite, or choose another {option}.")
+        return path
+
+    def page(self, out: str | os.PathLike[str] | None, option: str = "--report") -> Path | None:
+        return None if out is None else self.file(out, option, ".html")
+
+    def _is_input(self, path: Path, ours: bool) -> bool:
+        if any(each.is_file() and each.samefile(path) for each in self._inputs):
+            return True
+        if ours or path.suffix.lower() in _NEVER_READ:
+            return False
+        folders = [each for each in self._inputs if each.is_dir()]
+        linked = [entry for folder in folders for entry in folder.rglob("*") if entry.is_symlink()]
+        places = (path.resolve(), path.parent.resolve())
+        return any(place.is_relative_to(each.resolve()) for each in folders + linked for place in places)
+
+
+def _written_by_augwise(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
+        if not (start := file.read(_MARK_WITHIN)):
+            return True  # nothing would be lost
+        if path.suffix.lower() == ".npz":
+            return set(zipfile.ZipFile(file).namelist()) == {f"{name}.npy" for name in EMBEDDING_ARRAYS}
+        marks = _MARKS.get(path.suffix.lower(), ())
+        if path.suffix.lower() == ".csv":
+            return start.startswith(marks)
+        file.seek(max(0, path.stat().st_size - _MARK_WITHIN))
+        content = start + file.read()
+        return any(mark in content for mark in marks)
+    return False

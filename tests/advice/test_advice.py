@@ -1,0 +1,142 @@
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from support import QUICK, cli, cli_json, noise_images, refusal, write_classes
+
+import augwise
+from augwise import Policy
+from augwise.advice import space
+from augwise.advice.proxy import invariant_directions
+from augwise.advice.scoring import Column
+from augwise.data import folders
+from augwise.data.splits import folds
+
+COUNT = 240
+TINT, STRIPES = np.arange(COUNT) % 2, np.arange(COUNT) // 2 % 2
+
+
+@pytest.fixture(scope="module")
+def striped(tmp_path_factory):
+    """Stripes that lie or stand, in one of two tints of equal luminance."""
+    root, random = tmp_path_factory.mktemp("striped"), np.random.default_rng(0)
+    waves = np.sin(random.uniform(0.8, 1.6, (COUNT, 1)) * np.arange(16) + random.uniform(0, 6, (COUNT, 1)))
+    gray = np.where(STRIPES[:, None, None], waves[:, None], waves[..., None]) * random.uniform(10, 30, (COUNT, 1, 1))
+    tints = np.array([[12, -6, 0], [-12, 6, 0]])[TINT] + random.uniform(80, 170, (COUNT, 1))
+    np.save(
+        root / "images.npy",
+        (gray[..., None] + tints[:, None, None] + random.normal(0, 4, (COUNT, 16, 16, 3))).astype(np.uint8),
+    )
+    rows = (f"images/{index},{TINT[index]},{STRIPES[index]}\n" for index in range(COUNT))
+    (root / "labels.csv").write_text("path,tint,stripes\n" + "".join(rows))
+    return root / "images.npy", "--labels", root / "labels.csv"
+
+
+def test_the_directions_solve_the_generalised_eigenproblem():
+    features = torch.randn(300, 1, 40) * torch.linspace(0.2, 3, 40) + torch.randn(300, 4, 40) @ torch.randn(40, 40) / 6
+    ratios, directions = invariant_directions(features := features - features.mean(dim=(0, 1)))
+    between = np.cov(features.mean(dim=1).T, bias=True)
+    within = np.mean([np.cov(views.T) for views in features], axis=0)
+    values, vectors = scipy.linalg.eigh(between, within + 0.003 * np.trace(within + between) / 40 * np.eye(40))
+    np.testing.assert_allclose(ratios, values[::-1][:32], rtol=1e-3)
+    np.testing.assert_allclose(directions[:, :4].abs(), abs(vectors / np.sqrt(1 + values))[:, ::-1][:, :4], atol=2e-3)
+
+
+def test_what_is_explained_is_a_cross_validated_ridge_regression():
+    codes = np.arange(90) % 3
+    embeddings = torch.randn(90, 5) + 2 * torch.eye(3, 5)[codes]
+    inputs = torch.nn.functional.normalize(embeddings).numpy() * 5**0.5
+    given = cross_val_predict(Ridge(0.05 * 81), inputs, np.eye(3)[codes], cv=PredefinedSplit(folds(codes, None, 10)))
+    np.testing.assert_allclose(
+        Column(codes, None).explained(embeddings), (given[np.arange(90), codes] - 1 / 3) * 1.5, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("target", "harmful", "harmless"), [("tint", "gray", "rotate"), ("stripes", "rotate", "gray")])
+def test_an_op_that_erases_the_label_ranks_last(striped, target, harmful, harmless):
+    typed = {"gray": "gray(p=0.9) + CROP(scale=0.5)", "rotate": "crop(scale=0.5)+rotate(p=0.75)"}
+    found = cli_json("advise", *striped, "--target", target, "--policy", typed["gray"], "--policy", typed["rotate"])
+    best, worst = found["ranking"]
+    assert (best["policy"], worst["policy"], worst["tied"]) == (typed[harmless], typed[harmful], False)
+    assert worst["behind"]["value"] == pytest.approx(best["score"] - worst["score"]) and 0 < worst["sigma"] <= 1
+    effect = found["effects"][-1]
+    assert (
+        effect["op"].startswith(harmful) and effect["columns"][target]["value"] < -effect["columns"][target]["margin"]
+    )
+    assert found["recommended"]["policy"] == typed[harmless] and found["size"] == 16
+
+
+def test_a_head_is_recommended_where_the_policy_erases_a_column_and_its_command_runs(striped, tmp_path):
+    flags = ("--target", "tint", "--policy", "crop(scale=0.5)+rotate(p=0.75)", "--report", tmp_path / "a.html")
+    chosen = cli_json("advise", *striped, *flags)["recommended"]
+    assert (chosen["method"], chosen["heads"]) == ("looc", ["rotate"]) and "'stripes' needs" in chosen["reasons"][0]
+    result = cli_json(*shlex.split(chosen["command"])[1:], "--out", tmp_path / "run", "--epochs", 1)
+    assert (result["method"], result["policy"], list(result["columns"])) == (
+        "looc",
+        chosen["policy"],
+        ["tint", "stripes"],
+    )
+    assert cli_json("advise", *striped, "--policy", "crop(scale=0.5)")["recommended"]["method"] == "simclr"
+
+
+def test_the_search_reaches_a_known_best_within_its_budget():
+    wanted, calls = Policy.parse("crop(scale=0.6)+rotate+jitter(strength=1)+noise"), []
+
+    def score(policy):
+        calls.append(policy)
+        return -len(set(policy.ops) ^ set(wanted.ops))
+
+    assert space.search(score, 3) == wanted and len(calls) == len(set(calls)) <= space.MOST_POLICIES
+    assert not {"gray", "stain", "dropout"} & {op.name for op in space.search(lambda policy: len(policy.ops), 1).ops}
+
+
+def test_only_a_bounded_sample_of_training_images_is_decoded(tmp_path, monkeypatch):
+    for split in ("train", "test", "unlabeled"):
+        write_classes(tmp_path / split, count=6 if split == "train" else 20)
+    paths, decode = set(), folders.decode_file
+    monkeypatch.setattr(folders, "decode_file", lambda path, side: paths.add(path) or decode(path, side))
+    for name in ("_IMAGES", "_FEWEST_LARGE_IMAGES"):
+        monkeypatch.setattr(f"augwise.api.advise.{name}", 40)
+    found = augwise.advise(tmp_path, policy="crop", quiet=True)
+    assert (found.images, found.labelled, found.available, len(paths)) == (40, 18, 78, 40)
+    assert {path.parts[-3] for path in paths} == {"train", "unlabeled"}
+
+
+def test_without_labels_it_claims_nothing_and_names_what_ops_do():
+    gray = augwise.advise(noise_images(30, channels=1).repeat(3, axis=3), quiet=True)
+    assert [set(each) for each in gray.to_dict()["ranking"]] == [{"policy"}] and "gray" not in gray.recommended.policy
+    assert gray.ops["gray"].movement < 0.01 < gray.ops["flip"].movement
+    tinted = augwise.advise(noise_images(30) // 4 + noise_images(30, 1, 1) // 2, quiet=True)
+    assert tinted.ops["gray"].erases["colour"] > 0.4 > 0.01 > tinted.ops["flip"].erases["colour"]
+    assert tinted.recommended.policy == str(space.SAFEST)
+
+
+def test_verifying_drops_the_losers_early(striped, monkeypatch):
+    monkeypatch.setattr("augwise.advice.verification.STAGES", (2, 4, 6))
+    flags = [word for policy in ("crop", "crop+flip", "crop+blur", "crop+gray(p=1)") for word in ("--policy", policy)]
+    found = cli_json("advise", *striped, *flags, "--verify", 3)
+    assert [trial["steps"] for trial in found["verified"]] == [6, 6, 2]
+    assert found["recommended"]["policy"] == found["verified"][0]["policy"]
+    assert "no labels" in refusal("advise", striped[0], "--verify", 2)
+
+
+def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(space, "MOST_POLICIES", 4)
+    result = augwise.train(folder, tmp_path, **QUICK | {"policy": None, "size": 44})
+    assert result.policy == result.advice.recommended.policy == result.advice.ranking[0].policy
+    assert "How the policy was chosen" in Path(result.report).read_text()
+    assert "may read a little high" in " ".join(result.notices) and "chosen at 20 px" in " ".join(result.notices)
+    monkeypatch.delattr(space, "search")
+    assert cli("train", folder, "--out", tmp_path, "--resume", "--policy", "auto").exit_code == 0
+    assert "augwise advise" in refusal("preview", folder, "--policy", "auto", "--out", tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("images", [np.zeros((12, 8, 8, 1), np.uint8), noise_images(12, 1, 1)], ids=["blank", "dots"])
+def test_degenerate_images_get_finite_advice(images):
+    found = augwise.advise({"images": images, "labels": np.arange(12) % 2}, policy=["none", "standard"], quiet=True)
+    assert np.isfinite([(each.score, each.class_distance) for each in found.ranking]).all()

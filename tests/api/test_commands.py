@@ -1,0 +1,153 @@
+import csv
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image
+from support import DEVICES, QUICK, QUICK_FLAGS, cli, cli_json, new_encoder, noise_images, refusal, save_image
+
+import augwise
+from augwise.cli import app
+from augwise.methods import METHODS
+from augwise.training.options import Options
+
+COMMANDS = {command.callback.__name__: command.callback for command in app.registered_commands}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_and_its_function_take_the_same_options(name):
+    flags = set(inspect.signature(COMMANDS[name]).parameters) - {"context", "as_json"}
+    keywords = set(inspect.signature(getattr(augwise, name)).parameters)
+    assert flags == (keywords - {"options", "callback"} | set(Options.model_fields) if name == "train" else keywords)
+
+
+def test_help_loads_nothing_heavy_and_names_every_method():
+    command = [sys.executable, "-X", "importtime", "-m", "augwise", "train", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"torch", "numpy", "numba", "timm"}
+    assert [name for name in METHODS if name not in "".join(result.stdout.split())] == []
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_train_prints_one_object_and_fills_the_run_folder(folder, tmp_path, device):
+    result = cli_json("train", folder, "--out", tmp_path, *QUICK_FLAGS, "--device", device)
+    assert (result["method"], result["policy"]) == ("simclr", str(augwise.Policy.parse("standard")))
+    assert result["images_per_second"] == pytest.approx(6 * 16 / result["train_seconds"])
+    assert min(result["knn"], result["linear"], result["untrained"]["knn"]) > 0.5
+    for name in ("run.json", "results.json", "holdout.json"):
+        assert json.loads((tmp_path / name).read_text())["version"] == 1
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6] and {"loss", "chance", "spread"} < set(rows[0])
+
+
+def test_without_labels_no_accuracy_is_claimed_and_the_weights_are_the_same(tmp_path):
+    images = noise_images(32)
+    np.savez(
+        tmp_path / "a.npz",
+        train_images=images,
+        train_labels=np.arange(32) % 2,
+        test_images=images[:2, ::-1],
+        test_labels=[0, 1],
+    )
+    with_labels = augwise.train(tmp_path / "a.npz", tmp_path / "with", **QUICK)
+    without = augwise.train(tmp_path / "a.npz", tmp_path / "without", labels="none", **QUICK)
+    assert "knn" in with_labels.to_dict() and not {"knn", "linear", "untrained"} & without.to_dict().keys()
+    assert len({(tmp_path / run / "encoder.safetensors").read_bytes() for run in ("with", "without")}) == 1
+
+
+def test_flags_win_over_a_config_file_and_settings_are_shown_in_plain_lines(folder, tmp_path):
+    (tmp_path / "a.toml").write_text('method = "barlow"\nminutes = 60\nbatch-size = 4\n')
+    result = cli("train", folder, "--out", tmp_path / "run", "--config", tmp_path / "a.toml", *QUICK_FLAGS)
+    assert "barlow" in result.stderr and "2 epochs: 6 steps of 16 images" in result.stderr
+    assert "\x1b" not in result.output and "Untrained" in result.stdout
+
+
+def test_embed_gives_what_the_loaded_encoder_gives(trained, tmp_path):
+    images = noise_images(3, 16, 16)
+    for name, image in zip(("=1+1.png", "b,c.png", "é.png"), images, strict=True):
+        save_image(tmp_path / "data" / name, image)
+    for name in ("e.npz", "e.csv"):
+        assert cli_json("embed", trained.out, tmp_path / "data", "--out", tmp_path / name)["images"] == 3
+    expected = augwise.load(trained.out)(torch.from_numpy(images).permute(0, 3, 1, 2) / 255).detach()
+    with np.load(tmp_path / "e.npz") as file:
+        assert file["paths"].tolist() == ["=1+1.png", "b,c.png", "é.png"]
+        np.testing.assert_allclose(file["embeddings"], expected, atol=1e-3, rtol=1e-3)
+    _, *rows = csv.reader((tmp_path / "e.csv").read_text(encoding="utf-8").splitlines())
+    assert [row[0] for row in rows] == ["./=1+1.png", "b,c.png", "é.png"]
+    np.testing.assert_allclose(np.array([row[1:] for row in rows], float), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_evaluate_runs_the_protocols_asked_for_on_a_moved_run(folder, trained, tmp_path):
+    run = shutil.copytree(trained.out, tmp_path / "moved")
+    only = cli_json("evaluate", run, folder, "--protocol", "knn")
+    assert only["knn"] == trained.knn and "linear" not in only
+    assert cli_json("evaluate", run, folder, "--protocol", "knn", "linear")["linear"] == trained.linear
+    assert "Did you mean 'linear'" in refusal("evaluate", run, folder, "--protocol", "liner")
+    assert "no labels" in refusal("evaluate", run, folder / "reds")
+
+
+def test_preview_draws_the_policy(folder, tmp_path):
+    def colourfulness(policy):
+        cli_json("preview", folder, "--policy", policy, "--out", tmp_path / "a.png")
+        with Image.open(tmp_path / "a.png") as sheet:
+            return np.ptp(np.asarray(sheet)[:, 160:], axis=2).max()
+
+    assert colourfulness("gray(p=1)") == 0 and colourfulness("flip") > 100
+
+
+def test_the_demo_scores_each_known_factor_and_spares_an_earlier_demo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs/demo").mkdir(parents=True)
+    monkeypatch.setattr("augwise.data.shapes._REPEATS", {"train": 4, "test": 1})
+    monkeypatch.setattr("augwise.advice.space.MOST_POLICIES", 6)
+    result = cli_json("demo", "--minutes", 0.01)
+    assert Path(result["out"]) == Path("runs/demo-2")
+    assert list(result["columns"]) == ["shape", "colour", "orientation"]
+    assert result["method"] == result["advice"]["recommended"]["method"] and result["findings"]
+    assert "generated" in Path(result["report"]).read_text()
+
+
+def test_an_encoders_range_is_kept_and_other_units_get_a_notice(tmp_path):
+    def embedded(model, images):
+        result = augwise.embed(model, images, tmp_path / "e.npz", quiet=True)
+        return np.load(tmp_path / "e.npz")["embeddings"], " ".join(result.notices)
+
+    deep = new_encoder(value_range={"low": (0, 0, 0), "high": (4000, 4000, 4000)})
+    images = noise_images(4, 16, 16, 3, np.uint16) // 32
+    (tmp_path / "data").mkdir()
+    for name, image in {"a": images[1, ..., 0], "b": images[0]}.items():
+        tifffile.imwrite(tmp_path / "data" / f"{name}.tif", image)
+    expected = deep(torch.from_numpy(images[:1] / 4000).permute(0, 3, 1, 2)).detach()
+    found, notices = embedded(deep, tmp_path / "data")
+    np.testing.assert_allclose(found[1:], expected, atol=1e-4)
+    assert notices == ""
+    assert "expects 0 to 4000" in embedded(deep, images / 4000)[1]
+    assert "in one call" in embedded(new_encoder(), images)[1]
+
+
+def test_a_runs_report_knows_its_data_by_content_and_is_never_replaced(tmp_path):
+    own, other = noise_images(32), noise_images(32, seed=1)
+    augwise.train(own, tmp_path, **QUICK)
+    np.save(tmp_path / "own.npy", own)
+    augwise.diagnose(tmp_path, tmp_path / "own.npy", views=3, quiet=True)
+    augwise.diagnose(tmp_path, other, views=2, report=tmp_path / "report.html", quiet=True)
+    stored = json.loads((tmp_path / "results.json").read_text())["diagnoses"]
+    assert [(name[:8], found["sample"]["views"]) for name, found in stored.items()] == [("", 3), ("an array", 2)]
+    assert "Training curves" in (tmp_path / "report.html").read_text()
+
+
+def test_no_page_replaces_another_runs_report(trained, folder, tmp_path):
+    first, second, other = (shutil.copytree(trained.out, tmp_path / name) for name in "abc")
+    for words in (("evaluate", first, folder, "--report"), ("diagnose", first, folder, "--report")):
+        assert "would be lost" in refusal(*words, other / "report.html")
+    assert "would be lost" in refusal("compare", first, second, "--out", other / "report.html")
+    (tmp_path / "link.html").symlink_to(first / "report.html")
+    assert "would be lost" in refusal("compare", first, second, "--out", tmp_path / "link.html")

@@ -1,0 +1,126 @@
+"""Each patient's images are nearly the same, and the label is the patient's coin toss: the true accuracy is chance."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import QUICK, cli_json, noise_images, read, refusal
+
+import augwise
+from augwise.data.splits import folds, probe_split
+from augwise.evaluation.intervals import Estimate, effective_count
+from augwise.report.figures import embedding_figures
+
+PATIENTS, EACH = 60, 5
+
+
+@pytest.fixture(scope="module")
+def clinic(tmp_path_factory):
+    root = tmp_path_factory.mktemp("clinic")
+    looks = noise_images(PATIENTS, 4, 4).repeat(4, axis=1).repeat(4, axis=2).repeat(EACH, axis=0)
+    np.save(root / "scans.npy", looks // 2 + noise_images(len(looks), 16, 16, seed=1) // 16)
+    return root
+
+
+def table(clinic, split=lambda index: ""):
+    rows = (f"images/{i},{'ab'[i // EACH % 2]},p{i // EACH},{split(i)}\n" for i in range(PATIENTS * EACH))
+    (clinic / "labels.csv").write_text("path,label,patient,split\n" + "".join(rows))
+    return clinic / "labels.csv"
+
+
+def test_the_score_falls_to_chance_and_the_shortcut_is_named(clinic, tmp_path):
+    data, labels = clinic / "scans.npy", table(clinic)
+    run = augwise.train(data, tmp_path, labels=labels, group="patient", **QUICK)
+    inflated = cli_json("evaluate", tmp_path, data, "--labels", labels)
+    assert min(inflated["knn"], inflated["linear"]) > 0.95 and "--group 'patient'" in " ".join(inflated["notices"])
+    assert "trained with --group patient" in " ".join(inflated["notices"])
+    assert "would be lost" in refusal("embed", tmp_path, data, "--out", labels)
+    grouped = cli_json("evaluate", tmp_path, data, "--labels", labels, "--group", "Patient")
+    assert grouped["knn"] == run.knn < 0.65 and grouped["linear"] < 0.65 and list(grouped["columns"]) == ["label"]
+    assert grouped["columns"]["label"]["effective_images"] < 2 * PATIENTS
+    found = cli_json("diagnose", tmp_path, data, "--labels", labels, "--group", "patient")
+    assert found["group"]["accuracy"] > 0.95 and found["group"]["chance"] == pytest.approx(4 / 119, abs=0.003)
+    assert "shortcut" in [finding["topic"] for finding in found["findings"]]
+
+
+def test_the_advisor_finds_nothing_once_groups_are_kept_apart(clinic, tmp_path):
+    def advised(toss, group):
+        coins = np.random.default_rng(toss).permutation(PATIENTS) % 2
+        rows = (f"images/{i},{coins[i // EACH]},p{i // EACH}\n" for i in range(PATIENTS * EACH))
+        (labels := tmp_path / "labels.csv").write_text("path,label,patient\n" + "".join(rows))
+        return augwise.advise(clinic / "scans.npy", policy="crop(scale=0.8)", labels=labels, group=group, quiet=True)
+
+    inflated, grouped = ([advised(toss, group) for toss in range(5)] for group in (None, "patient"))
+    scores = [np.mean([each.ranking[0].score for each in tosses]) for tosses in (inflated, grouped)]
+    assert scores[0] > 0.08 and abs(scores[1]) < 0.04
+    assert sum("noise" in " ".join(each.recommended.reasons) for each in grouped) >= 4
+
+
+@pytest.mark.parametrize(
+    ("split", "notice"),
+    [
+        (lambda i: "", ""),
+        (lambda i: "test" if i % EACH == 0 else "train", "your splits are set aside"),
+        (lambda i: "test" if i < 52 else "unlabeled" if i == 52 else "train", "1 of the groups"),
+    ],
+)
+def test_no_group_is_on_two_sides_or_among_its_own_neighbours(clinic, split, notice):
+    images, notices = read(clinic / "scans.npy", labels=table(clinic, split), group="patient")
+    parts = probe_split(images, images.target)
+    patients = [set(images.groups.codes[part]) for part in (parts.tune_fit, parts.tune, parts.test)]
+    assert all(patients) and sum(map(len, patients)) == PATIENTS and notice in notices
+    assert not set(images.groups.codes[images.training_indices]) & patients[2]
+
+
+def test_pictured_neighbours_are_of_other_groups(clinic):
+    images, _ = read(clinic / "scans.npy", labels=table(clinic, lambda i: "train"), group="patient", target="label")
+    images.splits[:] = "train"
+    for query, *neighbours in embedding_figures(images, torch.eye(PATIENTS).repeat_interleave(EACH, 0)).neighbours:
+        patients = [int(tile.path.split("/")[1]) // EACH for tile in (query, *neighbours)]
+        assert len(patients) == 8 and patients[0] not in patients[1:]
+
+
+def test_a_wrong_group_is_refused(clinic):
+    flags = ("inspect", clinic / "scans.npy", "--labels", table(clinic))
+    assert "Did you mean 'patient'" in refusal(*flags, "--group", "pateint")
+    assert "cannot be both" in refusal(*flags, "--group", "label", "--target", "label")
+
+
+@given(st.integers(0, 1000))
+def test_folds_keep_groups_whole_and_classes_even(seed):
+    random = np.random.default_rng(seed)
+    group_ids = random.integers(0, 80, 400)
+    codes = random.choice(3, 80, p=[0.5, 0.3, 0.2])[group_ids]
+    grouped, plain = (folds(codes, each, 5, seed) for each in (group_ids, None))
+    assert len(set(zip(group_ids, grouped, strict=True))) == len(set(group_ids))
+    for code in range(3):
+        assert np.ptp(np.bincount(plain[codes == code], minlength=5)) <= 1
+        assert np.ptp(np.bincount(grouped[codes == code], minlength=5)) <= np.bincount(group_ids).max()
+
+
+def test_intervals_over_groups_cover_the_truth_and_plain_ones_do_not():
+    random, group_ids, covered = np.random.default_rng(0), np.arange(300) // 15, []
+    for _ in range(300):
+        right = torch.from_numpy(random.random(300) < random.beta(1.4, 0.6, 20)[group_ids])
+        covered.append([each.low < 0.7 < each.high for each in (Estimate.of(right, group_ids), Estimate.of(right))])
+    grouped, plain = np.mean(covered, axis=0)
+    assert 0.92 < grouped < 0.99 and plain < 0.7
+
+
+@pytest.mark.parametrize("groups", [2, 4, 6, 40])
+def test_copies_of_an_image_count_as_one(groups):
+    group_ids = np.arange(groups * 7) // 7
+    expected = (groups - 1) * (1.96 / scipy.stats.t.ppf(0.975, groups - 1)) ** 2
+    assert effective_count(torch.from_numpy(group_ids % 2), group_ids) == pytest.approx(expected, rel=0.01)
+
+
+def test_unlabelled_images_follow_their_group_and_leave_the_users_splits_alone(clinic, tmp_path):
+    def row(i):
+        label, split = ("ab"[i // EACH % 2], "test" if i < 50 else "train") if i % EACH == 0 else ("", "")
+        return f"images/{i},{label},p{i // EACH},{split}\n"
+
+    (tmp_path / "t.csv").write_text("path,label,patient,split\n" + "".join(map(row, range(PATIENTS * EACH))))
+    images, notices = read(clinic / "scans.npy", labels=tmp_path / "t.csv", group="patient")
+    assert images.indices("test").tolist() == list(range(50)) and not notices
