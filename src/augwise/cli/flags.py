@@ -29,6 +29,10 @@ Policy = Annotated[
 ]
 Heads = Annotated[str | None, option("OP,...", "looc++: the spaces to use beside space 0, or none. Default: all.")]
 Size = Annotated[int | None, option("PX", "Give the encoder images of this side. Default: its own.")]
+Frame = Annotated[
+    str | None,
+    option("whole|center", "Show the model the whole image, or its central square. Default: whole, or a run's own."),
+]
 Seed = Annotated[int | None, option("N", "Default: 0.")]
 Neighbours = Annotated[int | None, Option("--k", metavar="N", help="Neighbours that vote in kNN. Default: 20.")]
 Device = Annotated[str | None, option("NAME", "cpu, cuda, cuda:N or mps. Default: the fastest there is.")]

@@ -30,7 +30,7 @@ FORMAT_VERSIONS = {
     "embeddings": 1,
     "cache": 1,
     "export": 1,
-    "classifier": 1,
+    "classifier": 2,
     "scores": 1,
     "fingerprints": 1,
     "reproduction": 1,
