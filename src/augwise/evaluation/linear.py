@@ -1,4 +1,4 @@
-"""The linear probe: multinomial logistic regression on standardised features, by L-BFGS."""
+"""The linear probe: logistic regression by L-BFGS, with a softmax over classes or a sigmoid for each finding."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from augwise.embeddings import chunks
 
@@ -39,13 +39,16 @@ def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class LogisticProblem:
-    """The features are decorrelated once. Solving in that basis takes far fewer steps to the same optimum."""
+    """The features are decorrelated once. Solving in that basis takes far fewer steps to the same optimum.
 
-    def __init__(self, features: Tensor, labels: Tensor, classes: int | None = None) -> None:
+    `labels` are class numbers [image], or for a multi-label task booleans [image, finding].
+    """
+
+    def __init__(self, features: Tensor, labels: Tensor, classes: int | None = None, standardise: bool = True) -> None:
         count, parts = len(features), features.split(chunks.ROWS)
         self._mean = torch.stack([part.sum(dim=0) for part in parts]).sum(dim=0) / count
         std = (torch.stack([(part - self._mean).square().sum(dim=0) for part in parts]).sum(dim=0) / count).sqrt()
-        self._std = torch.where(std > 1e-6 * self._mean.abs().clamp(min=1), std, 1)
+        self._std = torch.where((std > 1e-6 * self._mean.abs().clamp(min=1)) & standardise, std, 1)
         if count < features.shape[1]:
             energies, basis = principal_axes(self._standard(features))  # the optimum lies in their span
         else:
@@ -54,7 +57,8 @@ class LogisticProblem:
         self._features = chunks.empty(count, basis.shape[1]).split(chunks.ROWS)
         for rotated, part in zip(self._features, parts, strict=True):
             rotated.copy_(self._standard(part) @ self._basis)
-        self._labels, self._classes = labels, classes or int(labels.max()) + 1
+        self._labels = labels
+        self._classes = labels.shape[1] if labels.ndim == 2 else classes or int(labels.max()) + 1
 
     def _standard(self, features: Tensor) -> Tensor:
         return (features - self._mean) / self._std
@@ -79,17 +83,26 @@ class LogisticProblem:
             weight = scaled * scale
             loss, slope, bias.grad = penalty / 2 * weight.square().sum(), penalty * weight, torch.zeros(classes)
             for features, labels in zip(self._features, self._labels.split(chunks.ROWS), strict=True):
-                log_probabilities = torch.addmm(bias, features, weight.T, beta=bias_scale).log_softmax(dim=1)
-                loss -= log_probabilities.gather(1, labels[:, None]).sum() / count
-                errors = log_probabilities.exp_().scatter_add_(1, labels[:, None], -torch.ones(len(labels), 1)) / count
-                slope.addmm_(errors.T, features)
-                bias.grad += bias_scale * errors.sum(dim=0)
+                summed, errors = _cross_entropy(torch.addmm(bias, features, weight.T, beta=bias_scale), labels)
+                loss += summed / count
+                slope.addmm_(errors.T, features, alpha=1 / count)
+                bias.grad += bias_scale / count * errors.sum(dim=0)
             scaled.grad = slope * scale
             return loss
 
         solver.step(objective)
         weight = self._basis @ (scaled * scale).T / self._std[:, None]
         return LinearProbe(weight, bias_scale * bias - self._mean @ weight)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Its sum over the images, and its gradient by the logits."""
+    if labels.ndim == 2:
+        present = labels.float()
+        return binary_cross_entropy_with_logits(logits, present, reduction="sum"), logits.sigmoid_() - present
+    log_probabilities, own = logits.log_softmax(dim=1), labels[:, None]
+    loss = -log_probabilities.gather(1, own).sum()
+    return loss, log_probabilities.exp_().scatter_add_(1, own, -logits.new_ones(len(labels), 1))
 
 
 def few_label_probe(

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from augwise.data.imageset import NO_LABEL, Labels, evenly_spaced
+from augwise.data.imageset import NO_LABEL, Findings, Labels, evenly_spaced
+from augwise.data.splits import folds
 from augwise.embeddings.chunks import rows_of
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError, listing
 from augwise.evaluation.cross_validation import Folded, untuned_probe
 from augwise.evaluation.intervals import Estimate
+from augwise.evaluation.linear import LogisticProblem
 from augwise.models.encoder import Encoder
 from augwise.prediction import classifier as classifiers
 from augwise.prediction.classifier import Card, Classifier
+from augwise.prediction.expectation import RANDOM, Expected
 from augwise.prediction.review import Flagged, flagged, likely_wrong
 from augwise.progress import Progress
 
@@ -68,3 +73,54 @@ def fit_classifier(encoder: Encoder, embedder: Embedder, progress: Progress) -> 
     if len(test):
         fitted.test = Estimate.of(classifier.probe.predict(features[test]) == codes[test], images.group_ids_of(test))
     return fitted
+
+
+@dataclass(frozen=True)
+class Fit:
+    classes: list[str]  # those that have a label
+    probabilities: Tensor  # [image, class]; a labelled image's come from probes that saw nothing of its group
+    doubted: list[int]  # labelled images, the least believable first
+    expected: Expected | None  # on the images that have no label
+
+
+def quick_fit(
+    features: Tensor,
+    labels: Labels | Findings,
+    *,
+    chosen_by: Sequence[str] | None = None,
+    group_ids: np.ndarray | None = None,
+    parts: Sequence[tuple[str, int]] = (),
+) -> Fit | None:
+    """Fit on the labels so far. None until they tell two classes apart.
+
+    `features` [image, feature], `labels`, `chosen_by` ("" where nothing is recorded) and `group_ids` cover every
+    image, labelled or not. `parts` are the encoder's.
+    """
+    if isinstance(labels, Findings):
+        rows, classes = np.flatnonzero(labels.known), list(labels.classes)
+        targets, strata = torch.from_numpy(labels.present[rows]), labels.present[rows].argmax(axis=1)
+    else:
+        rows = np.flatnonzero(labels.codes != NO_LABEL)
+        present, strata = np.unique(labels.codes[rows], return_inverse=True)
+        classes, targets = [labels.classes[code] for code in present], torch.from_numpy(strata)
+    if len(rows) < 2 or len(targets.unique(dim=0)) < 2:
+        return None
+    unit = normalize(features - features.mean(dim=0))
+
+    def probabilities_of(kept: np.ndarray, queries: Tensor) -> Tensor:
+        probe = LogisticProblem(unit[rows[kept]], targets[kept], len(classes), False).solve(1 / (30 * kept.sum()))
+        return probe.logits(queries).sigmoid() if targets.ndim == 2 else probe.logits(queries).softmax(dim=1)
+
+    probabilities = probabilities_of(np.ones(len(rows), bool), unit)
+    assignment = folds(strata, None if group_ids is None else group_ids[rows], 5)
+    for fold in np.unique(assignment)[: 5 * (assignment.max() > 0)]:
+        probabilities[rows[assignment == fold]] = probabilities_of(assignment != fold, unit[rows[assignment == fold]])
+    if targets.ndim == 2:
+        return Fit(classes, probabilities, [], None)
+    drawn = np.array([chosen_by is None or chosen_by[row] in ("", RANDOM) for row in rows])
+    right, expected = (probabilities[rows].argmax(dim=1) == targets)[drawn], None
+    if len(right):
+        found = Estimate.of(right)
+        recall = {classes[code]: float(right[targets[drawn] == code].double().mean()) for code in set(strata[drawn])}
+        expected = Expected(accuracy=found.accuracy, low=found.low, high=found.high, recall=recall)
+    return Fit(classes, probabilities, rows[likely_wrong(probabilities[rows], targets)].tolist(), expected)
