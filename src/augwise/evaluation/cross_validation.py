@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,22 +16,11 @@ from augwise.evaluation import metrics
 from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.knn import knn_predict, nearest_centre
 from augwise.evaluation.linear import LinearProbe, few_label_probe
+from augwise.evaluation.metrics import Bounded
 
 _FOLDS, _REPEATS = 5, 3
 # The inverse of scikit-learn's C. It is fixed, since few labels cannot both choose it and be scored.
 _REGULARISATION = 10.0
-
-
-class Bounded(BaseModel):
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, draws: np.ndarray) -> Bounded:
-        """From the sample's own value, then the bootstrap's."""
-        low, high = np.percentile(draws[1:], (2.5, 97.5))
-        return cls(value=draws[0], low=low, high=high)
 
 
 class CrossValidation(BaseModel):
@@ -62,6 +51,9 @@ class Folded:
     group_ids: np.ndarray | None
     classes: Sequence[str]
     recorrelation: Tensor | None = None
+    # From a mask of the images to learn from, to a probe. By default it is `untuned_probe`.
+    fit: Callable[[Tensor], LinearProbe] | None = None
+    repeats: int = _REPEATS  # where labels are few
     _predictions: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -71,7 +63,7 @@ class Folded:
     @cached_property
     def assignments(self) -> np.ndarray:
         """[repeat, image]"""
-        repeats = _REPEATS if len(self.codes) < FEW_LABELS else 1
+        repeats = self.repeats if len(self.codes) < FEW_LABELS else 1
         return np.stack([folds(self.codes.numpy(), self.group_ids, self.fold_count, seed) for seed in range(repeats)])
 
     def _rounds(self) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
@@ -86,7 +78,7 @@ class Folded:
         """[image, repeat, class]"""
         logits = torch.zeros(len(self.codes), len(self.assignments), len(self.classes))
         for repeat, held, bank, codes in self._rounds():
-            probe = untuned_probe(bank, codes, len(self.classes), self.recorrelation)
+            probe = self.fit(~held) if self.fit else untuned_probe(bank, codes, len(self.classes), self.recorrelation)
             logits[held, repeat] = probe.logits(self.features[held])
         return logits
 
@@ -121,11 +113,20 @@ class Folded:
             classes=list(self.classes),
         )
         if "linear" in protocols:
-            truth, repeats = self.codes.numpy(), self.logits.double().softmax(dim=2).transpose(0, 1).numpy()
-            weights = metrics.bootstrap_weights(np.arange(len(truth)) if self.group_ids is None else self.group_ids)
-            balanced = [metrics.balanced_accuracy(each.argmax(axis=1), truth, weights) for each in repeats]
-            result.balanced_accuracy = Bounded.of(np.mean(balanced, axis=0))
-            result.auroc = Bounded.of(np.mean([metrics.auroc(each, truth, weights) for each in repeats], axis=0))
-            matrices = [metrics.confusion(each.argmax(axis=1), truth, len(self.classes)) for each in repeats]
-            result.confusion = np.mean(matrices, axis=0).round(2).tolist()
+            self._add_scores_by_class(result)
         return result
+
+    def _add_scores_by_class(self, result: CrossValidation) -> None:
+        from sklearn.metrics import confusion_matrix
+
+        truth, said = self.codes.numpy(), self.predictions("linear").T.numpy()
+        weights = metrics.bootstrap_weights(np.arange(len(truth)) if self.group_ids is None else self.group_ids)
+        result.balanced_accuracy = Bounded.of(
+            np.mean([metrics.balanced_accuracy(each, truth, weights) for each in said], axis=0)
+        )
+        matrices = [confusion_matrix(truth, each, labels=range(len(self.classes))) for each in said]
+        result.confusion = np.mean(matrices, axis=0).round(2).tolist()
+        if len(present := np.unique(truth)) > 1:
+            repeats = (logits.log_softmax(dim=1)[:, present].numpy() for logits in self.logits.unbind(dim=1))
+            areas = [metrics.auroc(each, truth[:, None] == present, weights) for each in repeats]
+            result.auroc = Bounded.of(np.mean(areas, axis=0))

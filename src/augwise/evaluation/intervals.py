@@ -19,7 +19,7 @@ def wilson(share: float, images: float) -> tuple[float, float]:
 
 
 def variance_of_mean(deviations: np.ndarray, group_ids: np.ndarray) -> float:
-    """Taken between the groups, which `units` numbers from 0 without gaps."""
+    """Taken between the groups, which `group_ids` numbers from 0 without gaps."""
     totals = np.bincount(group_ids, deviations)
     return float(len(totals) / (len(totals) - 1) * np.square(totals).sum() / len(deviations) ** 2)
 
@@ -43,9 +43,10 @@ def effective_count(scores: Tensor, group_ids: np.ndarray | None) -> float:
 
 
 def student(freedom: int) -> float:
-    """The 97.5% point of Student's t: its closed forms, then Cornish and Fisher's series."""
-    series = Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2) + 3.3 / freedom**3
-    return {1: 12.706, 2: 4.303}.get(freedom, series)
+    """The 97.5% point of Student's t."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def mean_interval(samples: Tensor, quantile: float = Z) -> tuple[float, float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
@@ -13,7 +14,7 @@ from augwise.embeddings import chunks
 # Of the mean cross-entropy plus penalty / 2 * |weight|^2: scikit-learn's C is 1 / (penalty * images).
 PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 UNTUNED_PENALTY = 1e-2
-_ITERATIONS = 200
+_SOLVER = {"maxiter": 200, "gtol": 1e-4, "ftol": 1e-7}
 
 
 @dataclass(frozen=True)
@@ -54,45 +55,45 @@ class LogisticProblem:
         else:
             energies, basis = torch.linalg.eigh(sum((rows.T @ rows).double() for rows in map(self._standard, parts)))
         self._variances, self._basis = (energies.clamp(min=0) / count).float(), basis.float()
-        self._features = chunks.empty(count, basis.shape[1]).split(chunks.ROWS)
-        for rotated, part in zip(self._features, parts, strict=True):
-            rotated.copy_(self._standard(part) @ self._basis)
-        self._labels = labels
+        shape = count, basis.shape[1]
+        rotated = (chunks.empty(*shape) if features.is_cpu else features.new_empty(shape)).split(chunks.ROWS)
+        for chunk, part in zip(rotated, parts, strict=True):
+            chunk.copy_(self._standard(part) @ self._basis)
+        self._chunks = list(zip(rotated, labels.to(features.device).split(chunks.ROWS), strict=True))
+        self._count = count
         self._classes = labels.shape[1] if labels.ndim == 2 else classes or int(labels.max()) + 1
 
     def _standard(self, features: Tensor) -> Tensor:
         return (features - self._mean) / self._std
 
     def solve(self, penalty: float) -> LinearProbe:
-        classes, count = self._classes, len(self._labels)
-        # About the inverse roots of the curvature, for the weights and for the bias.
-        scale, bias_scale = (self._variances / classes + penalty).rsqrt(), classes**0.5
-        # [class, feature]: with few classes, the products are several times as fast this way round.
-        scaled, bias = torch.zeros(classes, len(scale)), torch.zeros(classes)
-        solver = torch.optim.LBFGS(
-            [scaled, bias],
-            max_iter=_ITERATIONS,
-            tolerance_grad=1e-4,
-            tolerance_change=1e-7,
-            history_size=10,
-            line_search_fn="strong_wolfe",
-        )
+        from scipy.optimize import minimize
 
-        @torch.no_grad()
-        def objective() -> Tensor:
-            weight = scaled * scale
-            loss, slope, bias.grad = penalty / 2 * weight.square().sum(), penalty * weight, torch.zeros(classes)
-            for features, labels in zip(self._features, self._labels.split(chunks.ROWS), strict=True):
-                summed, errors = _cross_entropy(torch.addmm(bias, features, weight.T, beta=bias_scale), labels)
+        classes, count = self._classes, self._count
+        # About the inverse roots of the curvature, for each weight and last for the bias.
+        scale = torch.cat([self._variances / classes + penalty, self._variances.new_tensor([1 / classes])]).rsqrt()
+
+        def unpacked(scaled: np.ndarray) -> tuple[Tensor, Tensor]:
+            """The weight is [class, feature]: with few classes, the products are several times as fast that way."""
+            both = torch.from_numpy(scaled).to(scale).view(classes, -1) * scale
+            return both[:, :-1], both[:, -1]
+
+        def loss_and_gradient(scaled: np.ndarray) -> tuple[float, np.ndarray]:
+            weight, bias = unpacked(scaled)
+            loss, slope, bias_slope = penalty / 2 * weight.square().sum(), penalty * weight, torch.zeros_like(bias)
+            for features, labels in self._chunks:
+                summed, errors = _cross_entropy(torch.addmm(bias, features, weight.T), labels)
                 loss += summed / count
                 slope.addmm_(errors.T, features, alpha=1 / count)
-                bias.grad += bias_scale / count * errors.sum(dim=0)
-            scaled.grad = slope * scale
-            return loss
+                bias_slope += errors.sum(dim=0) / count
+            return float(loss), (torch.column_stack([slope, bias_slope]) * scale).flatten().cpu().double().numpy()
 
-        solver.step(objective)
-        weight = self._basis @ (scaled * scale).T / self._std[:, None]
-        return LinearProbe(weight, bias_scale * bias - self._mean @ weight)
+        found = minimize(
+            loss_and_gradient, np.zeros(classes * len(scale)), method="L-BFGS-B", jac=True, options=_SOLVER
+        )
+        weight, bias = unpacked(found.x)
+        weight = self._basis @ weight.T / self._std[:, None]
+        return LinearProbe(weight, bias - self._mean @ weight)
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

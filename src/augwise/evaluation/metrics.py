@@ -5,9 +5,22 @@ from __future__ import annotations
 from typing import Literal
 
 import numpy as np
+from pydantic import BaseModel
 
 _DRAWS = 200
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+
+
+class Bounded(BaseModel):
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, draws: np.ndarray) -> Bounded:
+        """From the sample's own value, then the bootstrap's."""
+        low, high = np.percentile(draws[1:], (2.5, 97.5))
+        return cls(value=draws[0], low=low, high=high)
 
 
 def bootstrap_weights(group_ids: np.ndarray) -> np.ndarray:
@@ -20,29 +33,28 @@ def bootstrap_weights(group_ids: np.ndarray) -> np.ndarray:
 
 
 def balanced_accuracy(predictions: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    members = truth[:, None] == np.unique(truth)
-    return _mean_ratio(weights * (predictions == truth) @ members, weights @ members)
+    """[draw]: the mean recall of the classes that the draw has."""
+    right = np.array([np.bincount(truth, draw * (predictions == truth)) for draw in weights])
+    members = np.array([np.bincount(truth, draw) for draw in weights])
+    return (right / members.clip(min=1)).sum(axis=1) / (members > 0).sum(axis=1)
 
 
-def auroc(probabilities: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The mean over classes of the area under the ROC curve of one against the rest. A tie counts half."""
-    won, pairs = [], []
-    for code in np.unique(truth):
-        own, scores = truth == code, probabilities[:, code]
-        rest = np.flatnonzero(~own)[scores[~own].argsort()]
-        below = np.pad(weights[:, rest].cumsum(axis=1), ((0, 0), (1, 0)))
-        beaten = sum(below[:, np.searchsorted(scores[rest], scores[own], side)] for side in _SIDES) / 2
-        won.append((weights[:, own] * beaten).sum(axis=1))
-        pairs.append(weights[:, own].sum(axis=1) * below[:, -1])
-    return _mean_ratio(np.stack(won, axis=1), np.stack(pairs, axis=1))
+def auroc(scores: np.ndarray, present: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """[draw]: the mean area under the ROC curve of the classes in `scores` and `present`, both [image, class].
+
+    Sorting again for every draw would be slow, so a draw adds up each image's influence (DeLong et al. 1988).
+    """
+    from sklearn.metrics import roc_auc_score
+
+    areas, influence = [], np.zeros(len(scores))
+    for column, own in zip(scores.T.copy(), present.T.copy(), strict=True):
+        areas.append(area := roc_auc_score(own, column))
+        influence[own] += (_share_below(column[own], column[~own]) - area) / own.sum()
+        influence[~own] += (1 - _share_below(column[~own], column[own]) - area) / (~own).sum()
+    return (np.mean(areas) + (weights - 1) @ influence / len(areas)).clip(0, 1)
 
 
-def confusion(predictions: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
-    """[true class, predicted class]"""
-    return np.bincount(truth * classes + predictions, minlength=classes**2).reshape(classes, classes)
-
-
-def _mean_ratio(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
-    """Over the classes that a draw has; a half if it has none."""
-    total, present = (parts / np.maximum(wholes, 1e-12)).sum(axis=1), (wholes > 0).sum(axis=1)
-    return np.where(present > 0, total / np.maximum(present, 1), 0.5)
+def _share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A tie counts half."""
+    others = np.sort(others)
+    return np.mean([others.searchsorted(scores, side) for side in _SIDES], axis=0) / len(others)
