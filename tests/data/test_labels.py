@@ -149,9 +149,9 @@ def test_rows_that_would_be_misread_are_refused(numbered, content, message):
 
 
 def test_what_may_not_be_meant_gets_a_notice(numbered):
-    content = "path,diagnosis,sex,site,patient\n1.jpg,,f,x,7\n2.png,,m,y,07\n3.png,,m,y,\n"
+    content = "path,notes,sex,site,patient\n1.jpg,,f,x,7\n2.png,,m,y,07\n3.png,,m,y,\n"
     notices = numbered(content, group="patient")[1]
-    for part in ("1.jpg as 1.png", "07, 7", "empty: diagnosis", "The target is 'sex'", "1 of the labelled images"):
+    for part in ("1.jpg as 1.png", "07, 7", "empty: notes", "The target is 'sex'", "1 of the labelled images"):
         assert part in notices
 
 

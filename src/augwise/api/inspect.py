@@ -1,8 +1,11 @@
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
 from augwise.data.checks import concerns
+from augwise.data.choices import ReadOption
 from augwise.data.imageset import Skipped
 from augwise.data.loading import load_images
 from augwise.data.pixels import PixelRange
@@ -16,7 +19,8 @@ _SIDE = 32
 class InspectResult(Result):
     images: int
     channels: int
-    classes: list[str]
+    task: Literal["none", "multiclass", "multilabel"]
+    classes: list[str]  # of a multi-label task, the findings
     class_counts: dict[str, int]
     columns: list[str]  # the target first
     splits: dict[str, int]
@@ -33,20 +37,24 @@ def inspect(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     quiet: bool = False,
 ) -> InspectResult:
     """Read every image of `data` as training would, and say what was found."""
     progress = Progress(quiet)
-    images = load_images(open_catalog(data, labels, target, group, strict), _SIDE, progress)
+    images = load_images(open_catalog(data, labels, target, group, strict, read), _SIDE, progress)
     for concern in concerns(images):
         progress.notice(concern)
     counts = {}
-    if images.target is not None:
+    if images.findings is not None:
+        counts = dict(zip(images.findings.classes, images.findings.present.sum(axis=0).tolist(), strict=True))
+    elif images.target is not None:
         counts = {name: int((images.target.codes == code).sum()) for code, name in enumerate(images.target.classes)}
     sides = images.native_shapes.min(axis=1)
     return InspectResult(
         images=len(images),
         channels=images.channels,
+        task="multilabel" if images.findings else "multiclass" if counts else "none",
         classes=list(counts),
         class_counts=counts,
         columns=list(images.columns),

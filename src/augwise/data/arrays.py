@@ -11,14 +11,16 @@ from pathlib import Path
 import numpy as np
 
 from augwise.data.catalog import SPLIT_NAMES, Catalog
+from augwise.data.choices import ReadChoices
 from augwise.data.decode import stored
+from augwise.data.labels.findings import cells_of_matrix
 from augwise.data.pixels import MAX_CHANNELS
 from augwise.errors import InputError, listing
 
 _MOST_UNPACKED_BYTES = 32e9
 
 
-def catalog_array_file(path: Path) -> Catalog:
+def catalog_array_file(path: Path, choices: ReadChoices) -> Catalog:
     try:
         _require_bounded(path)
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
@@ -36,7 +38,7 @@ def catalog_array_file(path: Path) -> Catalog:
         raise InputError(
             f"Cannot read {path}: {cause}. Save plain arrays, as np.savez(file, images=..., labels=...) does."
         ) from None
-    return catalog_arrays(str(path), arrays)
+    return catalog_arrays(str(path), arrays, choices.task)
 
 
 def _require_bounded(path: Path) -> None:
@@ -50,25 +52,29 @@ def _require_bounded(path: Path) -> None:
             )
 
 
-def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray]) -> Catalog:
+def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray], task: str | None = None) -> Catalog:
     """From `images` and `labels`, or `SPLIT_images` and `SPLIT_labels`; `classes` names integer labels."""
     prefixes = {"": "train"} | {f"{spelling}_": split for spelling, split in SPLIT_NAMES.items()}
     ids: list[str] = []
     splits: list[str] = []
-    labels: list[str | None] = []
     images: list[np.ndarray] = []
+    counts: dict[str, int] = {}
     for prefix, split in prefixes.items():
         if (key := f"{prefix}images") in arrays:
             batch = channels_last(arrays[key], f"'{key}' in {name}")
             images.extend(batch)
             ids += [f"{key}/{index}" for index in range(len(batch))]
             splits += [split] * len(batch)
-            labels += _class_names(arrays, f"{prefix}labels", len(batch), name)
+            counts[f"{prefix}labels"] = len(batch)
     if not images:
         raise InputError(
             f"{name} holds no images (its arrays: {listing(arrays) or 'none'}). Name them 'images' and "
             "'labels', or 'train_images', 'train_labels', 'test_images' and 'test_labels'."
         )
+    if any(np.ndim(arrays.get(key, 0)) == 2 and arrays[key].shape[1] > 1 for key in counts):
+        labels = _matrix_cells(arrays, counts, name, task)
+    else:
+        labels = [label for key, count in counts.items() for label in _class_names(arrays, key, count, name)]
     return Catalog(name, ids, splits, {"label": labels}, lambda index, side: stored(images[index], side))
 
 
@@ -86,6 +92,26 @@ def channels_last(images: np.ndarray, what: str) -> np.ndarray:
     if images.dtype.kind in "iu" and images.dtype.itemsize > 2 and images.size:
         return images.astype(np.uint8) if images.min() >= 0 and images.max() <= 255 else images
     return images
+
+
+def _matrix_cells(
+    arrays: Mapping[str, np.ndarray], counts: Mapping[str, int], name: str, task: str | None
+) -> list[str | None]:
+    """Of labels [image, class], by split. A row of negative numbers or NaN means that the image has no label."""
+    width = max(arrays[key].shape[1] for key in counts if np.ndim(arrays.get(key, 0)) == 2)
+    classes = [_text(label) for label in arrays.get("classes", range(width))]
+    parts = {key: arrays.get(key, np.full((count, width), np.nan)) for key, count in counts.items()}
+    for key, part in parts.items():
+        numeric = part.dtype.kind in "buif" and part.shape == (counts[key], len(classes))
+        if not numeric or not np.isin(part[~np.isnan(part)], (-1, 0, 1)).all():
+            raise InputError(
+                f"'{key}' in {name} has shape {list(part.shape)}. Give one label for each of {counts[key]}, "
+                f"or for each a row of {len(classes)} zeros and ones."
+            )
+    marks = np.concatenate(list(parts.values())).astype(float)
+    if (marks == 0).any():  # otherwise -1 stands for absent
+        marks[(marks < 0).all(axis=1)] = np.nan
+    return cells_of_matrix(marks, classes, task, f"the labels of {name}")
 
 
 def _class_names(arrays: Mapping[str, np.ndarray], key: str, count: int, name: str) -> list[str | None]:

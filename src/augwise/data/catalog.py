@@ -11,6 +11,7 @@ import numpy as np
 from augwise.data.imageset import Labels
 
 Value = TypeVar("Value")
+Columns = dict[str, list[str | None]]
 
 SPLIT_NAMES = {
     "train": "train",
@@ -49,7 +50,7 @@ class Catalog:
     ids: list[str]
     splits: list[str]
     # Per column, each image's class name or None. The first column is the default target.
-    columns: dict[str, list[str | None]]
+    columns: Columns
     # (index, the short side to shrink to) -> the image, or UnreadableError.
     decode: Callable[[int, int], Decoded]
     notices: list[str] = field(default_factory=list)
@@ -57,6 +58,12 @@ class Catalog:
     groups: list[str | None] | None = None
     held_out: bool = False  # the test split is augwise's, not the user's
     strict: bool = False  # an unreadable file is refused, not skipped
+    # Of a multi-label task: each image's findings, or None if it has no label.
+    findings: list[tuple[str, ...] | None] | None = None
+    tabular: bool = False  # the columns are a table's, so some may hold no labels
+    # A further column by its name, read only if --target or --group asks for it.
+    lookup: Callable[[str], list[str | None] | None] = field(default=lambda name: None)
+    layout: str = ""  # how the source was understood, in words
 
     @property
     def target_name(self) -> str | None:
@@ -81,4 +88,5 @@ class Catalog:
             decode=lambda index, side: self.decode(kept[index], side),
             origin=origin and Origin(origin.name, lambda index: origin.stamp(kept[index]), whole=False),
             groups=some(self.groups) if self.groups and labelled else None,
+            findings=some(self.findings) if self.findings and labelled else None,
         )

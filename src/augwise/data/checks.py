@@ -27,6 +27,14 @@ def concerns(images: ImageSet) -> Iterator[str]:
     if split is None:
         yield "No accuracy can be measured: that needs two classes in training, and labelled images to score."
         return
+    if images.findings is not None:
+        if rare := [
+            name
+            for name, count in zip(images.findings.classes, images.findings.present.sum(axis=0), strict=True)
+            if count < 2
+        ]:
+            yield f"Findings with a single image: {listing(rare)}."
+        return
     counts = np.bincount(labels.codes[split.fit], minlength=len(labels.classes))
     tested = np.bincount(labels.codes[split.test], minlength=len(labels.classes)) > 0
     if split.held_out and len(split.fit) + len(split.test) < FEW_LABELS:  # cross-validation uses every label

@@ -12,17 +12,20 @@ from PIL import Image, ImageOps
 from augwise.data.arrays import channels_last
 from augwise.data.catalog import SPLIT_NAMES, Catalog, Decoded, UnreadableError
 from augwise.data.decode import picture_pixels, stored
+from augwise.data.labels.findings import cells_of_matrix, findings_cell
 from augwise.errors import InputError, unknown
 
 _IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
 
 
-def catalog_datasets(name: str, sets: Mapping[str, Any], labels: Mapping[str, Sequence[Any]] | None = None) -> Catalog:
+def catalog_datasets(
+    name: str, sets: Mapping[str, Any], labels: Mapping[str, Sequence[Any]] | None = None, task: str | None = None
+) -> Catalog:
     """`sets` is by split. Without `labels`, every item is fetched once for its label."""
     items: list[tuple[Any, int]] = []
     ids: list[str] = []
     splits: list[str] = []
-    names: list[str | None] = []
+    given: list[tuple[Any, Sequence[Any]]] = []
     for split, dataset in sets.items():
         if split not in SPLIT_NAMES:
             raise unknown("split", str(split), SPLIT_NAMES)
@@ -31,7 +34,7 @@ def catalog_datasets(name: str, sets: Mapping[str, Any], labels: Mapping[str, Se
         ids += [f"{split}/{position}" for position in positions]
         splits += [SPLIT_NAMES[split]] * len(positions)
         classes = getattr(dataset, "classes", None) or ()
-        names += [_class_name(label, classes) for label in (labels[split] if labels else _labels_of(dataset))]
+        given += [(label, classes) for label in (labels[split] if labels else _labels_of(dataset))]
     if not items:
         raise InputError(f"{name} holds no images. Give a data set with items.")
     lock = threading.Lock()  # a data set may hold an open file
@@ -45,7 +48,7 @@ def catalog_datasets(name: str, sets: Mapping[str, Any], labels: Mapping[str, Se
             raise UnreadableError(str(error)) from None
         return stored(pixels, side)
 
-    return Catalog(name, ids, splits, {"label": names}, decode)
+    return Catalog(name, ids, splits, {"label": label_cells(given, task, name)}, decode)
 
 
 def _labels_of(dataset: Any) -> list[Any]:
@@ -81,6 +84,31 @@ def as_array(values: Any) -> np.ndarray:
     if hasattr(values, "detach"):  # a tensor, perhaps of a type that NumPy lacks
         values = (values.float() if values.is_floating_point() else values).detach().cpu()
     return np.asarray(values)
+
+
+def label_cells(given: Sequence[tuple[Any, Sequence[Any]]], task: str | None, name: str) -> list[str | None]:
+    """From each image's label and its data set's class names. A label may be a list of classes or a row of 0 and 1."""
+    rows = {index: row for index, (label, _) in enumerate(given) if (row := _as_row(label)) is not None}
+    if all(len(row) == 1 for row in rows.values()):
+        return [_class_name(rows[i][0] if i in rows else label, classes) for i, (label, classes) in enumerate(given)]
+    widths, values = {len(row) for row in rows.values()}, {value for row in rows.values() for value in row}
+    if len(widths) == 1 and values and values <= {0, 1}:
+        marks, classes = np.full((len(given), widths.pop()), np.nan), given[min(rows)][1]
+        marks[list(rows)] = list(rows.values())
+        names = classes if len(classes) == marks.shape[1] else range(marks.shape[1])
+        return cells_of_matrix(marks, list(map(str, names)), task, f"the labels of {name}")
+    if not all(isinstance(value, str | int) for value in values):
+        return [None] * len(given)  # coordinates or measurements
+    return [
+        findings_cell(filter(None, (_class_name(each, classes) for each in rows[index]))) if index in rows else None
+        for index, (_, classes) in enumerate(given)
+    ]
+
+
+def _as_row(label: Any) -> list[Any] | None:
+    if isinstance(label, list | tuple | set):
+        return list(label) if all(np.isscalar(each) for each in label) else None
+    return as_array(label).tolist() if getattr(label, "ndim", 0) == 1 else None
 
 
 def _class_name(label: Any, classes: Sequence[Any]) -> str | None:

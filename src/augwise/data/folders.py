@@ -9,7 +9,7 @@ from pathlib import Path
 
 from augwise.data.catalog import SPLIT_NAMES, Catalog, Origin
 from augwise.data.decode import decode_file
-from augwise.data.matching import looks_like_a_file
+from augwise.data.labels.paths import looks_like_a_file
 from augwise.errors import InputError, listing
 from augwise.storage.run import is_run
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
@@ -52,6 +52,17 @@ class Findings:
     classes: tuple[str, ...]
     present: np.ndarray  # [image, class] bool
     known: np.ndarray  # [image] bool: it is labelled, perhaps with no class at all
+
+    @classmethod
+    def from_sets(cls, sets: Sequence[Collection[str] | None]) -> Findings:
+        classes = tuple(sorted({name for found in sets for name in found or ()}, key=_natural_order))
+        code_of, present = {name: code for code, name in enumerate(classes)}, np.zeros((len(sets), len(classes)), bool)
+        for index, found in enumerate(sets):
+            present[index, [code_of[name] for name in found or ()]] = True
+        return cls(classes, present, np.array([found is not None for found in sets], bool))
+
+    def names(self, index: int) -> tuple[str, ...] | None:
+        return tuple(self.classes[code] for code in np.flatnonzero(self.present[index])) if self.known[index] else None
 
 
 def target_of(columns: Mapping[str, Column]) -> Column | None:

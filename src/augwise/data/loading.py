@@ -7,7 +7,7 @@ import numpy as np
 from augwise.data.cache.scan import Scan, scan
 from augwise.data.cache.stores import build_store
 from augwise.data.catalog import Catalog
-from augwise.data.imageset import ImageSet, Labels, Skipped, evenly_spaced
+from augwise.data.imageset import Findings, ImageSet, Labels, Skipped, evenly_spaced
 from augwise.data.pixels import PixelRange
 from augwise.data.values import common_channels, measure_range, with_channels
 from augwise.errors import InputError, listing
@@ -66,6 +66,7 @@ def load_images(
         value_range=value_range,
         skipped=_skipped(found),
         _store=build_store(found, kept, channels, value_range),
+        findings=Findings.from_sets(usable.findings) if any(usable.findings or ()) else None,
     )
 
 

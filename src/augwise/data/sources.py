@@ -17,11 +17,13 @@ import numpy as np
 from augwise.data import shapes
 from augwise.data.arrays import catalog_array_file, catalog_arrays
 from augwise.data.catalog import Catalog, Decoded, UnreadableError
-from augwise.data.columns import with_chosen_columns
+from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.datasets import as_array, catalog_datasets
 from augwise.data.folders import catalog_folder
 from augwise.data.imageset import evenly_spaced
-from augwise.data.labels import with_labels_from
+from augwise.data.labels.columns import with_chosen_columns, with_indicators_joined
+from augwise.data.labels.findings import with_findings
+from augwise.data.labels.tables import with_labels_from
 from augwise.data.named import NAMED, catalog_named
 from augwise.data.splits import with_final_splits
 from augwise.errors import InputError, listing
@@ -40,16 +42,23 @@ _THUMBNAILS, _UNKNOWN_SIDE = 32, 32
 
 
 def open_catalog(
-    data: Data, labels: LabelsOption = None, target: str | None = None, group: str | None = None, strict: bool = False
+    data: Data,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    read: ReadOption = None,
 ) -> Catalog:
     """Every command reads its DATA through this. The columns all hold labels, and `target` comes first."""
-    catalog = _catalog(data)
+    choices = ReadChoices.parse(read)
+    catalog = _catalog(data, choices)
     if labels is None or str(labels).lower() == "none":
         catalog = with_chosen_columns(catalog if labels is None else replace(catalog, columns={}), target, group)
     else:
-        table = with_labels_from(catalog, Path(labels).expanduser(), strict)
+        table, titles = with_labels_from(catalog, Path(labels).expanduser(), strict)
+        table = with_indicators_joined(table, titles, target, group, choices.task)
         catalog = with_chosen_columns(table, target, group, own=catalog.columns)
-    return replace(with_final_splits(catalog), strict=strict)
+    return replace(with_final_splits(with_findings(catalog, choices.task)), strict=strict)
 
 
 def sample_catalog(catalog: Catalog, most: int) -> Catalog:
@@ -79,9 +88,9 @@ def typical_side(catalog: Catalog) -> int:
     return int(np.median([min(image.native_shape) for image in _thumbnails(catalog)] or [_UNKNOWN_SIDE]))
 
 
-def _catalog(data: Any) -> Catalog:
+def _catalog(data: Any, choices: ReadChoices) -> Catalog:
     if not isinstance(data, str | os.PathLike):
-        return _catalog_in_memory(data)
+        return _catalog_in_memory(data, choices)
     path = Path(data).expanduser()
     if data == shapes.NAME and not path.exists():
         return shapes.catalog_shapes()
@@ -95,17 +104,17 @@ def _catalog(data: Any) -> Catalog:
         )
     if path.suffix.lower() not in (".npz", ".npy"):
         raise InputError(f"{path} is a single file. Give a folder of images, or a .npz or .npy file.")
-    return catalog_array_file(path)
+    return catalog_array_file(path, choices)
 
 
-def _catalog_in_memory(data: Any) -> Catalog:
+def _catalog_in_memory(data: Any, choices: ReadChoices) -> Catalog:
     if hasattr(data, "__array__"):
         return catalog_arrays(ARRAY_NAME, {"images": as_array(data)})
     if isinstance(data, Mapping) and any(str(key).endswith("images") for key in data):
-        return catalog_arrays(ARRAY_NAME, {key: as_array(values) for key, values in data.items()})
+        return catalog_arrays(ARRAY_NAME, {key: as_array(values) for key, values in data.items()}, choices.task)
     sets = data if isinstance(data, Mapping) else {"train": data}
     if not all(hasattr(each, "__len__") and hasattr(each, "__getitem__") for each in sets.values()):
         raise InputError(
             f"Cannot read images from a {type(data).__name__}. Pass a path, an array or a map-style data set."
         )
-    return catalog_datasets(ARRAY_NAME, sets)
+    return catalog_datasets(ARRAY_NAME, sets, task=choices.task)

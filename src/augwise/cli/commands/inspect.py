@@ -1,14 +1,17 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import AsJson, Data, Group, Labels, Quiet, Strict, Target
+from augwise.cli.flags import AsJson, Data, Group, Labels, Quiet, Strict, Target, option
 from augwise.cli.running import run
 
 if TYPE_CHECKING:
     from augwise.api.inspect import InspectResult
 
 _MOST_LISTED = 20
+Read = Annotated[
+    list[str] | None, option("KEY=VALUE", "Settle what the files leave open, as in task=multilabel or pages=max.")
+]
 
 
 def inspect(
@@ -18,6 +21,7 @@ def inspect(
     target: Target = None,
     group: Group = None,
     strict: Strict = False,
+    read: Read = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
@@ -37,7 +41,9 @@ def summary(result: "InspectResult") -> list[str]:
         else f"{sides['min']} px",
         "splits": ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
         + (" (held out by augwise)" if result.held_out else ""),
-        "classes": listing((f"{name} ({count:,})" for name, count in result.class_counts.items()), _MOST_LISTED)
+        "findings" if result.task == "multilabel" else "classes": listing(
+            (f"{name} ({count:,})" for name, count in result.class_counts.items()), _MOST_LISTED
+        )
         or "none: the images are unlabelled",
     }
     if len(result.columns) > 1:

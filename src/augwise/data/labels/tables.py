@@ -9,20 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from augwise.data.catalog import SPLIT_NAMES, Catalog
-from augwise.data.layout import cell_at, read_layout
-from augwise.data.matching import looks_like_a_file
+from augwise.data.labels.columns import LABEL_HEADERS, column_name
+from augwise.data.labels.findings import MISSING
+from augwise.data.labels.header import cell_at, read_layout
+from augwise.data.labels.paths import looks_like_a_file
 from augwise.errors import InputError, listing
 from augwise.storage.tables import plain_text
 
-LABEL_HEADERS = ("label", "class", "labels", "category", "target")
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>"}
 _SPLITS = SPLIT_NAMES | {"training": "train", "testing": "test", "dev": "val"}
 
 
-def with_labels_from(catalog: Catalog, path: Path, strict: bool) -> Catalog:
+def with_labels_from(catalog: Catalog, path: Path, strict: bool) -> tuple[Catalog, dict[str, str]]:
     """The file's columns replace the catalogue's. An image that it does not name has no label."""
     sheet, notices = read_layout(path, catalog), list(catalog.notices)
-    names, matcher = sheet.names, sheet.matcher
+    names, matcher = {column: column_name(title) for column, title in sheet.names.items()}, sheet.matcher
+    if "chosen_by" in names.values():
+        names = {column: name for column, name in names.items() if name not in ("chosen_by", "round")}
     if {"label", "confidence", "given_label"} <= set(names.values()):
         names = {column: "label" for column, name in names.items() if name == "given_label"}
         notices.append(f"{path} holds predictions, so only its given_label is read. Write your corrections there.")
@@ -57,11 +59,13 @@ def with_labels_from(catalog: Catalog, path: Path, strict: bool) -> Catalog:
     splits = _splits(table.pop("split"), catalog.splits, path) if "split" in table else catalog.splits
     columns = {name: table[name] for name in sorted(table, key=lambda name: name not in LABEL_HEADERS)}
     notices += [notice for name, values in columns.items() for notice in _near_twins(name, values, path)]
-    return replace(catalog, columns=columns, splits=splits, notices=notices)
+    return replace(catalog, columns=columns, splits=splits, notices=notices, tabular=True), {
+        column_name(title): title for title in sheet.names.values()
+    }
 
 
 def _value(cell: str) -> str | None:
-    if cell.casefold() in _MISSING:
+    if cell.casefold() in MISSING:
         return None
     # A column of class numbers with gaps comes back from pandas as 1.0, or from a German spreadsheet as 1,0.
     return re.sub(r"^(-?[0-9]+)[.,]0$", r"\1", " ".join(plain_text(cell).split()))

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from augwise.data.catalog import Catalog
-from augwise.data.matching import Matcher, looks_like_a_file
-from augwise.data.sheets import Row, readings
+from augwise.data.labels.columns import column_name
+from augwise.data.labels.csv import Row, readings
+from augwise.data.labels.paths import Matcher, looks_like_a_file
 from augwise.errors import InputError, listing
 
 _PATH_HEADER = re.compile(r"(image|img|file|relative)?[ _-]?(path|name|file|filename|id)?")
@@ -20,7 +21,7 @@ _ROWS_TO_RECOGNISE = 2000
 class Layout:
     rows: list[Row]  # below the header
     paths: int  # the column that names the images
-    names: dict[int, str]  # of the other columns, in small letters
+    names: dict[int, str]  # of the other columns, as written
     matcher: Matcher
     folder: str | None  # where paths start above DATA in several folders: the one that is DATA
 
@@ -45,10 +46,6 @@ def read_layout(path: Path, catalog: Catalog) -> Layout:
 
 def cell_at(cells: list[str], place: int) -> str:
     return cells[place] if place < len(cells) else ""
-
-
-def column_name(text: str) -> str:
-    return " ".join(text.casefold().split())
 
 
 def _recognised(path: Path, catalog: Catalog) -> tuple[list[Row], int]:
@@ -91,8 +88,8 @@ def _header(rows: list[Row], place: int, matcher: Matcher, path: Path) -> tuple[
         return {column: f"column {column + 1}" if n else "label" for n, column in enumerate(used)}, rows
     number = ([n for n in above if _is_path_header(paths[n])] or above)[-1]
     header = rows[number][1]
-    names = {column: column_name(cell) for column, cell in enumerate(header) if cell and column != place}
-    for name, count in Counter(names.values()).items():
+    names = {column: cell for column, cell in enumerate(header) if cell and column != place}
+    for name, count in Counter(map(column_name, names.values())).items():
         if count > 1:
             raise InputError(f"{path} has {count} columns named '{name}'. Rename all but one.")
     for line, cells in rows[number + 1 :]:

@@ -1,0 +1,43 @@
+"""`--read`: the user's word on what the files leave open."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from augwise.errors import InputError, validated
+
+ReadOption = str | Sequence[str] | Mapping[str, object] | None
+
+
+class ReadChoices(BaseModel):
+    """What is None is decided from the data."""
+
+    model_config = ConfigDict(frozen=True)
+
+    task: Literal["multiclass", "multilabel"] | None = None
+    folders: Literal["classes"] | None = None
+    masks: Literal["keep"] | None = None
+    holdout: Literal["fixed", "balanced"] | None = None
+    alpha: Literal["transparency", "band"] | None = None
+    pages: Literal["first", "middle", "max", "channels"] | None = None
+    nodata: float | Literal["none"] | None = None
+    icc: Literal["ignore"] | None = None
+
+    @classmethod
+    def parse(cls, given: ReadOption) -> ReadChoices:
+        """From `"pages=max,alpha=band"`, several such strings, or a dict."""
+        if not isinstance(given, Mapping):
+            text = given if isinstance(given, str) else ",".join(given or ())
+            pairs = [re.split(r"\s*=\s*", pair.strip().lower()) for pair in text.split(",") if pair.strip()]
+            if any(len(pair) != 2 for pair in pairs):
+                raise InputError(f"Cannot understand --read {text}. Write KEY=VALUE, as in --read pages=max.")
+            given = dict(pairs)
+        return validated(cls, given, "--read key")
+
+    def of_pixels(self) -> dict[str, object]:
+        """Those that were made, and change what a file decodes to."""
+        return self.model_dump(include={"alpha", "pages", "nodata", "icc"}, exclude_none=True)
