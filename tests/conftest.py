@@ -3,6 +3,9 @@ from pathlib import Path
 
 # Before torch loads. A thread that spins while it waits would starve the other worker.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# The tests make their own models, whatever this machine has downloaded.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_CACHE"] = os.devnull
 
 import pytest
 import torch

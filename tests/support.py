@@ -17,7 +17,8 @@ from augwise.data.loading import load_images
 from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.experiments.scales import SCALES, Scale
-from augwise.models.encoder import Encoder, EncoderSpec
+from augwise.models.encoder import Encoder
+from augwise.models.spec import EncoderSpec
 from augwise.models.statistics import untrained_encoder
 from augwise.progress import Progress
 from augwise.training.options import Options
@@ -65,6 +66,18 @@ def new_encoder(backbone="tiny", channels=3, size=16, **fields):
     return Encoder(
         EncoderSpec(backbone=backbone, channels=channels, size=size, stored_side=size, **statistics, **fields)
     )
+
+
+def save_dinov2(folder, depth=4):
+    """A small DINOv2 with random weights, as transformers saves it."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": depth, "num_attention_heads": 2, "image_size": 42}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.Dinov2Model(transformers.Dinov2Config(**sizes, initializer_range=0.1)).save_pretrained(folder)
+    transformers.BitImageProcessor(size={"shortest_edge": 32}, crop_size=28).save_pretrained(folder)
+    return folder
 
 
 def new_trainer(images, **options):

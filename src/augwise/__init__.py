@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from augwise.api.train import train
     from augwise.errors import AugwiseError, InputError
     from augwise.experiments.reproduce import reproduce
-    from augwise.models.encoder import Encoder, load
+    from augwise.models.encoder import Encoder
+    from augwise.models.registry import load
     from augwise.views.custom import register_op
     from augwise.views.policy import Policy
 
@@ -69,7 +70,7 @@ _HOMES = {
     "AugwiseError": "errors",
     "InputError": "errors",
     "Encoder": "models.encoder",
-    "load": "models.encoder",
+    "load": "models.registry",
     "Policy": "views.policy",
     "register_op": "views.custom",
     "reproduce": "experiments.reproduce",

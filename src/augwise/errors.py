@@ -26,6 +26,10 @@ class MissingDataError(InputError):
     """A public data set is not at hand, and cannot be downloaded."""
 
 
+class ModelUnavailableError(InputError):
+    """A pretrained model is not at hand, and cannot be downloaded."""
+
+
 class TrainingError(AugwiseError, RuntimeError):
     """Training cannot go on. The last checkpoint is intact."""
 

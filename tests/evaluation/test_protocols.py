@@ -25,6 +25,7 @@ from augwise.evaluation.rotation import rotation
 from augwise.evaluation.scores import Task
 from augwise.evaluation.shift import shift
 from augwise.evaluation.suite import PROTOCOLS
+from augwise.models.framing import Framing
 from augwise.progress import Progress
 
 
@@ -36,7 +37,7 @@ def task():
 
 
 def embedder_of(network, data):
-    return Embedder(network, read(data)[0], 16, 1.0, Machine.choose("cpu"), Progress(quiet=True))
+    return Embedder(network, read(data)[0], 16, Framing(), Machine.choose("cpu"), Progress(quiet=True))
 
 
 def test_centres_top5_and_mean_per_class_match_scikit_learn(task):

@@ -9,7 +9,7 @@ from augwise.experiments.index import EXPERIMENTS
 from augwise.experiments.scales import SCALES
 from augwise.experiments.supervised import supervised_trainer
 from augwise.experiments.verdicts import Measured, judge
-from augwise.models.encoder import save_encoder
+from augwise.models.registry import save_encoder
 from augwise.progress import Progress
 from augwise.runs.setup import new_start
 from augwise.training.options import read_options

@@ -60,7 +60,7 @@ def test_each_space_of_looc_plus_trains_only_its_own_last_stage(images):
     method = (trainer := new_trainer(images, method="looc++")).method
     method.query_network(trainer.batch(0).views[:, 0])[:, 2].square().sum().backward()
     encoder = method.encoder
-    parts = [encoder.backbone.early, encoder.backbone.last, encoder.heads["color"], encoder.heads["rotate"]]
+    parts = [encoder.backbone.base.early, encoder.backbone.base.last, *encoder.backbone.heads.values()]
     assert [bool(next(part.parameters()).grad.any()) for part in parts] == [True, False, False, True]
 
 

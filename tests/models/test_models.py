@@ -5,8 +5,8 @@ import torch
 from support import QUICK, new_encoder, noise_images
 
 import augwise
-from augwise.models.encoder import save_encoder
-from augwise.models.tiny import Decorrelation, Whitening
+from augwise.models.backbones.tiny import Decorrelation, Whitening
+from augwise.models.registry import save_encoder
 
 BACKBONES = ["tiny", "resnet10t", "test_efficientnet", "test_convnext", "test_vit"]
 

@@ -15,9 +15,7 @@ from augwise.data.imageset import ImageSet
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.cross_validation import Folded
-from augwise.models.backbones import TINY
-from augwise.models.encoder import EncoderSpec
-from augwise.models.statistics import channel_statistics, measure_statistics, untrained_encoder
+from augwise.models.statistics import measure_statistics, tiny_spec, untrained_encoder
 from augwise.progress import Progress
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe
@@ -31,9 +29,8 @@ def verify(
     policies: Mapping[str, Policy], images: ImageSet, column: Column, size: int, seed: int, progress: Progress
 ) -> list[Trial]:
     """The winner first. All start from the same weights, and see the same images in the same order."""
-    statistics, machine = channel_statistics(images, size), Machine.choose()
-    spec = EncoderSpec(backbone=TINY, channels=images.channels, size=size, stored_side=size, seed=seed, **statistics)
-    start, count = untrained_encoder(spec, images), len(images.training_indices)
+    start, machine = untrained_encoder(tiny_spec(images, size, seed), images), Machine.choose()
+    count = len(images.training_indices)
     options, trainers = Options(batch_size=min(_BATCH_SIZE, count), seed=seed), {}
     for name, policy in policies.items():
         recipe = choose_recipe(options, policy, start, count, machine, progress).model_copy(
@@ -57,5 +54,5 @@ def verify(
 def _accuracy(trainer: Trainer, column: Column) -> float:
     encoder, codes = copy.deepcopy(trainer.method.encoder), torch.from_numpy(column.codes)
     measure_statistics(encoder, trainer.images, trainer.machine.device)
-    features = Embedder.of(encoder, trainer.images, trainer.machine, Progress(quiet=True)).features[column.rows]
+    features = Embedder.of(encoder, trainer.images, trainer.machine, Progress(quiet=True), False).features[column.rows]
     return float((Folded(features, codes, column.group_ids, ()).predictions("knn") == codes[:, None]).double().mean())

@@ -10,22 +10,23 @@ from augwise.data.catalog import Catalog
 from augwise.data.loading import check_every_file
 from augwise.data.sources import Data, LabelsOption, open_catalog, source_fingerprint
 from augwise.data.stylised import with_stylised_copies
-from augwise.device import keep_freed_memory
+from augwise.device import Machine, keep_freed_memory
 from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
 from augwise.diagnosis.results import Diagnosis
+from augwise.docstrings import documented
+from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within
 from augwise.evaluation.sampling import default_sample, sample_of
-from augwise.models.encoder import Encoder
+from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
 from augwise.progress import Progress
 from augwise.report.diagnosis import diagnosis_figures
 from augwise.report.figures import Figures
 from augwise.report.page import Page
 from augwise.result import Result
-from augwise.runs.probing import Heads, Model
 from augwise.runs.record import RunRecord, record_of, warn_of_omissions
 from augwise.runs.results import RunReport, own_page, record_results
-from augwise.runs.subjects import Function, Subject
+from augwise.runs.summaries import describe_encoder
 from augwise.storage.outputs import Outputs
 from augwise.views.policy import Policy, for_channels, including, stylised_source, without
 
@@ -39,8 +40,9 @@ class DiagnoseResult(Result, Diagnosis):
     report: str | None
 
 
+@documented
 def diagnose(
-    model: Model | Function,
+    model: ModelLike,
     data: Data,
     *,
     policy: str | os.PathLike[str] | Policy | None = None,
@@ -49,6 +51,7 @@ def diagnose(
     seed: int = 0,
     heads: Heads = None,
     size: int | None = None,
+    frame: str | None = None,
     report: str | os.PathLike[str] | None = None,
     labels: LabelsOption = None,
     target: str | None = None,
@@ -69,14 +72,15 @@ def diagnose(
     page_path = own_page(model, report, Outputs(data, labels, overwrite=overwrite))
     catalog = open_catalog(data, labels, target, group, strict)
     warn_of_omissions(record, catalog, labels, progress)
-    subject, policy = Subject.of(model, catalog, heads, size, device), given or _own_policy(record, catalog, progress)
+    encoder, machine = as_encoder(model, heads, size, frame, catalog, progress), Machine.choose(device)
+    policy = given or _own_policy(record, catalog, progress)
     check_every_file(catalog, progress)
-    part, available = sample_of(catalog, sample or default_sample(subject.size), seed)
-    images = with_stylised_copies(subject.read(part, policy, progress), stylised_source(policy), progress)
+    part, available = sample_of(catalog, sample or default_sample(encoder.spec.size), seed)
+    images = with_stylised_copies(images_for(encoder.spec, part, progress), stylised_source(policy), progress)
     if len(images) < 2:
         raise InputError(f"{catalog.name} has fewer than two images, and a diagnosis compares images. Add more.")
     keep_freed_memory()
-    embedder, indices = subject.embedder(images, progress), np.arange(len(images))
+    embedder, indices = Embedder.of(encoder, images, machine, progress), np.arange(len(images))
     if given is None:
         embedder = embedder.at_scale_of(policy)
     diagnosis = examine(embedder, indices, available, for_channels(policy, images.channels, progress), views, seed)
@@ -85,23 +89,27 @@ def diagnose(
     figures = diagnosis_figures(diagnosis, embedder, indices, seed)
 
     def add(stored: RunReport) -> None:
-        if isinstance(subject.network, Encoder):
-            stored.add_diagnosis(stored.name_for(catalog, subject.network.spec), diagnosis, figures)
+        stored.add_diagnosis(stored.name_for(catalog, encoder.spec), diagnosis, figures)
 
     def page() -> Page:
         return Page(
-            title=f"{subject.name} on {Path(images.name).name}",
+            title=f"{model_name(model)} on {Path(images.name).name}",
             subtitle="A diagnosis of the encoder.",
             headline=[],
             diagnoses={"": diagnosis},
             figures=Figures(diagnoses={"": figures}),
             notices=progress.notices,
-            settings={"data": images.name, "encoder": str(subject), "policy": diagnosis.policy, "seed": str(seed)},
+            settings={
+                "data": images.name,
+                "encoder": describe_encoder(encoder),
+                "policy": diagnosis.policy,
+                "seed": str(seed),
+            },
         )
 
     written = record_results(model, add, page_path, page, progress)
     return DiagnoseResult(
-        model=subject.name, data=images.name, report=written, notices=progress.notices, **dict(diagnosis)
+        model=model_name(model), data=images.name, report=written, notices=progress.notices, **dict(diagnosis)
     )
 
 

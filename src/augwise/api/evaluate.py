@@ -12,16 +12,18 @@ from augwise.data.checks import concerns
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.data.splits import probe_split
 from augwise.device import Machine, keep_freed_memory
-from augwise.embeddings.embedder import Embedder
+from augwise.docstrings import documented
+from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within, unknown
+from augwise.evaluation.scores import ScoredResult
 from augwise.evaluation.shift import DOMAINS
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, PROTOCOLS, Evaluation, Suite
 from augwise.models.encoder import Encoder
+from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
 from augwise.progress import Progress
 from augwise.report.figures import embedding_figures, rival_neighbours
 from augwise.report.page import Page
 from augwise.report.verdict import verdict
-from augwise.runs.probing import Heads, Model, ScoredResult, as_encoder, images_for, model_name
 from augwise.runs.record import record_of, warn_of_omissions
 from augwise.runs.results import RunReport, own_page, record_results
 from augwise.runs.summaries import describe_data, describe_encoder
@@ -39,19 +41,21 @@ class EvaluateResult(ScoredResult, Evaluation):
     report: str | None
 
 
+@documented
 def evaluate(
-    model: Model,
+    model: ModelLike,
     data: Data,
     *,
     protocol: str | Sequence[str] | None = None,
     k: int = 20,
     shots: str | int | Sequence[int] = (5, 10),
     policy: Policies = None,
-    against: Model | None = None,
+    against: ModelLike | None = None,
     finetune_steps: int = 500,
     sample: int | None = None,
     heads: Heads = None,
     size: int | None = None,
+    frame: str | None = None,
     report: str | os.PathLike[str] | None = None,
     labels: LabelsOption = None,
     target: str | None = None,
@@ -83,7 +87,8 @@ def evaluate(
     warn_of_omissions(record_of(model), catalog, labels, progress)
     if needs_labels and not catalog.columns:
         raise _unscorable(catalog)
-    encoder, rival = as_encoder(model, heads, size), None if against is None else as_encoder(against)
+    encoder = as_encoder(model, heads, size, frame, catalog, progress)
+    rival = None if against is None else as_encoder(against, catalog=catalog, progress=progress)
     images = images_for(encoder.spec, catalog, progress)
     if needs_labels and (images.target is None or probe_split(images, images.target) is None):
         raise _unscorable(catalog)

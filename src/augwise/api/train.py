@@ -11,6 +11,8 @@ from augwise.data.checks import concerns
 from augwise.data.sources import Data
 from augwise.device import Machine
 from augwise.errors import InputError
+from augwise.models.backbones.module import Function
+from augwise.models.registry import model_name
 from augwise.progress import Progress
 from augwise.runs.finalize import conclude
 from augwise.runs.init_weights import inherit_projector
@@ -51,12 +53,15 @@ def train(
     epochs or minutes, batch_size, seed and the rest. They win over those of the TOML file `config`.
     `callback` is given each row of `metrics.jsonl` as it is written.
     """
-    given = read_options(config, options)
+    module = next((options.pop(name) for name in ("init", "backbone") if callable(options.get(name))), None)
+    given = read_options(config, options | ({"init": model_name(module)} if module else {}))
     if given.devices > 1 and not distributed.launched():
+        if module:
+            raise InputError("The processes of `devices` cannot be given a module. Start your script with torchrun.")
         Machine.for_training(given)  # refuses before any process starts
         flags = {"resume": resume, "overwrite": overwrite, "quiet": quiet}
         return TrainResult.model_validate(launch(data, out, given, flags, callback))
-    return train_as_given(data, RunFolder(out), given, resume, overwrite, quiet, callback)
+    return train_as_given(data, RunFolder(out), given, resume, overwrite, quiet, callback, module=module)
 
 
 def train_as_given(
@@ -68,9 +73,15 @@ def train_as_given(
     quiet: bool,
     callback: Listener | None = None,
     advice: Advice | None = None,
+    module: Function | None = None,
 ) -> TrainResult:
     """As one process of the job, which may be the only one."""
-    with fitted(data, run, given, resume, overwrite, quiet, callback, advice) as (trainer, start, position, progress):
+    with fitted(data, run, given, resume, overwrite, quiet, callback, advice, module) as (
+        trainer,
+        start,
+        position,
+        progress,
+    ):
         results = conclude(trainer, start.record, position, start.options.k, run, progress)
     return TrainResult(**dict(results), out=str(run.path), report=str(run.report), advice=start.record.advice)
 
@@ -85,6 +96,7 @@ def fitted(
     quiet: bool,
     callback: Listener | None = None,
     advice: Advice | None = None,
+    module: Function | None = None,
 ) -> Iterator[tuple[Trainer, Start, LoaderState, Progress]]:
     """The run after its last step, with its folder still locked and its job still joined."""
     with distributed.joined(Machine.for_training(given).device), ExitStack() as held:
@@ -92,13 +104,13 @@ def fitted(
         starts: list[Start] = []
 
         def begin() -> tuple[RunRecord, Options]:
-            starts.append(start := _claim(data, run, given, resume, overwrite, advice, held, progress))
+            starts.append(start := _claim(data, run, given, resume, overwrite, advice, held, progress, module))
             if start.options.tensorboard:
                 listeners.append(held.enter_context(tensorboard_listener(run.tensorboard)))
             return start.record, start.options
 
         record, options = distributed.run_on_rank0(begin)
-        start = starts[0] if starts else recorded_start(data, record, options, progress)
+        start = starts[0] if starts else recorded_start(data, record, options, progress, module)
         trainer = Trainer(start.encoder, start.images, record.recipe, start.machine)
         if distributed.is_main_process():
             _introduce(trainer, start, run, progress)
@@ -114,6 +126,7 @@ def _claim(
     advice: Advice | None,
     held: ExitStack,
     progress: Progress,
+    module: Function | None,
 ) -> Start:
     """Leaves the run's lock in `held`."""
     run.check_usable(resume, overwrite)
@@ -121,13 +134,13 @@ def _claim(
         require_tensorboard()
     if resume and is_run(run.path):
         held.enter_context(run.locked())
-        return resumed_start(data, given, run, progress)
+        return resumed_start(data, given, run, progress, module)
     if resume:
         progress.say(f"There is no run in {run.path} to resume, so a new one starts.")
     if given.init and run.path.resolve() in (init := RunFolder(given.init).path.resolve(), init.parent):
         raise InputError(f"--overwrite would delete the weights of --init {given.init}. Choose another --out.")
     method_settings(given)
-    start = new_start(data, given, progress, advice)
+    start = new_start(data, given, progress, advice, module)
     # Nothing of an earlier run is touched until all that can be refused has passed.
     held.enter_context(run.locked())
     run.check_unclaimed(overwrite)

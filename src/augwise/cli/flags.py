@@ -13,7 +13,7 @@ Data = Annotated[
     str, Argument(metavar="DATA", help="A folder of images, a .npz or .npy file, or a name such as cifar10.")
 ]
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A run or exported folder, or timm:NAME with pretrained weights.")
+    str, Argument(metavar="MODEL", help="A run or an export, hf:OWNER/NAME, timm:NAME, or a transformers folder.")
 ]
 Labels = Annotated[str | None, option("FILE.csv|none", "A table of paths and labels, or none to ignore labels.")]
 Group = Annotated[str | None, option("COLUMN", "The patient, slide or scene, to keep on one side of every split.")]
@@ -32,6 +32,10 @@ Size = Annotated[int | None, option("PX", "Give the encoder images of this side.
 Frame = Annotated[
     str | None,
     option("whole|center", "Show the model the whole image, or its central square. Default: whole, or a run's own."),
+]
+Teacher = Annotated[
+    str | None,
+    option("MODEL|none", "Where labels are few, its clusters stand in for them. Default: hf:facebook/dinov2-small."),
 ]
 Seed = Annotated[int | None, option("N", "Default: 0.")]
 Neighbours = Annotated[int | None, Option("--k", metavar="N", help="Neighbours that vote in kNN. Default: 20.")]

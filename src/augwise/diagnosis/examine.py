@@ -33,7 +33,7 @@ def view_plan(embedder: Embedder, indices: np.ndarray, policy: Policy, views: in
     plan = embedder.plan(indices, policy, views, seed)
     for column in plan.columns.values():
         column[:, 0] = np.zeros((), column.dtype)
-    return plan.framed(embedder.images.shapes[indices], embedder.crop_fraction)
+    return embedder.framing.applied_to(plan, embedder.images.shapes[indices])
 
 
 def examine(

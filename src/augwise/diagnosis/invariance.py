@@ -16,7 +16,7 @@ from augwise.theory.measures import movement
 from augwise.views.formulas import kept_channels
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy, single_ops
-from augwise.views.render import render, render_clean
+from augwise.views.render import render
 
 # Distances in pixel space are taken at no more than this side.
 PIXEL_SIZE = 32
@@ -28,8 +28,8 @@ def invariance_profile(
 ) -> dict[str, Invariance]:
     """`clean` [image, feature] are the images' own embeddings. An op whose embeddings are not finite is left out."""
     pixels, size, profile = embedder.images.batch(indices), min(embedder.size, PIXEL_SIZE), {}
-    unit, clean_pixels = normalize(clean), render_clean(pixels, size, embedder.crop_fraction).flatten(1)
     unchanged = embedder.plan(indices, Policy.parse("none"))
+    unit, clean_pixels = normalize(clean), render(pixels, unchanged, size).flatten(1)
     for op, policy in single_ops(pixels.channels).items():
         plan = embedder.plan(indices, policy, seed=seed)
         try:

@@ -12,20 +12,30 @@ import torch
 from torch import Tensor
 
 from augwise import distributed
+from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
+from augwise.data.loading import load_images
 from augwise.device import Machine
 from augwise.embeddings import chunks
+from augwise.embeddings.cache import EmbeddingCache
 from augwise.errors import AugwiseError
 from augwise.models.encoder import Encoder
-from augwise.models.tiny import Decorrelation
+from augwise.models.framing import Framing
+from augwise.models.spec import EncoderSpec
 from augwise.progress import Advance, Progress, unseen
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy, native_side
-from augwise.views.render import render, render_clean
+from augwise.views.render import render
 
 _PIXELS_PER_BATCH, _MOST_PIXELS_PER_BATCH = 256 * 32 * 32, 128 * 224 * 224
+_PIXELS_PER_SHARD, _FEWEST_PER_SHARD = 256 * 224 * 224, 64
 WHOLE_IMAGE_REMEDY = "Give a lower --size, or --device cpu (a run continues with --resume)."
+
+
+def images_for(spec: EncoderSpec, catalog: Catalog, progress: Progress, embedding: bool = True) -> ImageSet:
+    """Decoded as the encoder's training images were."""
+    return load_images(catalog, spec.stored_side, progress, spec.channels, spec.value_range, embedding)
 
 
 @dataclass(frozen=True)
@@ -33,36 +43,56 @@ class Embedder:
     network: Callable[[Tensor], Tensor]
     images: ImageSet
     size: int
-    crop_fraction: float
+    framing: Framing
     machine: Machine
     progress: Progress
+    cached: bool = False  # `features` are read from the disk, and kept there
 
     @classmethod
-    def of(cls, encoder: Encoder, images: ImageSet, machine: Machine, progress: Progress) -> Embedder:
+    def of(
+        cls, encoder: Encoder, images: ImageSet, machine: Machine, progress: Progress, cached: bool = True
+    ) -> Embedder:
         """It works on a copy, so that no probe can change the encoder."""
         encoder = copy.deepcopy(encoder).eval()
         machine.place(encoder)
-        return cls(encoder, images, encoder.spec.size, encoder.spec.crop_fraction, machine, progress)
+        cached = cached and encoder.family.cacheable and distributed.size() == 1
+        return cls(encoder, images, encoder.spec.size, encoder.spec.framing, machine, progress, cached)
 
     def at_scale_of(self, policy: Policy) -> Embedder:
         """Under native crops the encoder knows the files' own scale, so a clean image is its central crop."""
         if (side := native_side(policy)) is None:
             return self
-        return replace(self, size=side, crop_fraction=min(1.0, side / float(np.median(self.images.shapes.min(axis=1)))))
+        fraction = min(1.0, side / float(np.median(self.images.shapes.min(axis=1))))
+        return replace(self, size=side, framing=Framing(fraction), cached=False)
 
     @cached_property
     def recorrelation(self) -> Tensor | None:
-        """[feature, feature]: it undoes the fixed last layer of `tiny`."""
-        layers = self.network.modules() if isinstance(self.network, Encoder) else ()
-        inverses = [layer.matrix.cpu().inverse() for layer in layers if isinstance(layer, Decorrelation)]
-        return torch.block_diag(*inverses) if inverses else None
+        """[feature, feature]: the backbone's `few_label_basis`."""
+        return self.network.family.few_label_basis(self.network.backbone) if isinstance(self.network, Encoder) else None
 
     @cached_property
     def features(self) -> Tensor:
         """[image, feature] of every image, unchanged. Every process of a job must ask: each embeds a share."""
-        count, features = len(self.images), torch.empty(0)
-        with self.progress.task("Embedding", count) as advance:
-            for part in np.array_split(np.arange(count), max(1, count // chunks.ROWS)):
+        return self.features_of(np.arange(len(self.images)))
+
+    def features_of(self, indices: np.ndarray) -> Tensor:
+        """[image, feature], through the cache. The indices must differ from each other."""
+        rows, features = np.full(len(self.images), -1), torch.empty(0)
+        rows[indices] = np.arange(len(indices))
+
+        def keep(found: np.ndarray, embeddings: Tensor) -> None:
+            nonlocal features
+            if not len(features):
+                features = chunks.empty(len(indices), embeddings.shape[1])
+            features[rows[found]], rows[found] = embeddings, -1
+
+        for found, embeddings in self._cache.read() if self._cache else ():
+            keep(found[rows[found] >= 0], torch.from_numpy(embeddings[rows[found] >= 0]))
+        missing = np.flatnonzero(rows >= 0)
+        # Each part is cached as it comes, so a command that is stopped loses little.
+        at_once = int(np.clip(_PIXELS_PER_SHARD // self.size**2, _FEWEST_PER_SHARD, chunks.ROWS))
+        with self.progress.task("Embedding", len(missing)) as advance:
+            for part in np.array_split(missing, max(1, len(missing) // at_once)) if len(missing) else ():
                 own = self.clean(
                     part[distributed.share(len(part))], lambda n=1, status="": advance(n * distributed.size())
                 )
@@ -70,10 +100,19 @@ class Embedder:
                     raise AugwiseError(
                         "The encoder gives embeddings that are not finite. Train it again with a lower --lr."
                     )
-                if not len(features):
-                    features = chunks.empty(count, gathered.shape[1])
-                features[part[0] : part[-1] + 1] = gathered
+                self.remember(part, gathered)
+                keep(part, gathered)
         return features
+
+    def remember(self, indices: np.ndarray, embeddings: Tensor) -> None:
+        if self._cache:
+            self._cache.write(indices, embeddings.numpy())
+
+    @cached_property
+    def _cache(self) -> EmbeddingCache | None:
+        if self.cached and isinstance(self.network, Encoder):
+            return EmbeddingCache(self.network, self.images, self.progress)
+        return None
 
     def clean(
         self, indices: np.ndarray, advance: Advance = unseen, change: Callable[[Tensor], Tensor] | None = None
@@ -81,7 +120,7 @@ class Embedder:
         """[image, feature], after `change` to the batch of unaugmented views if there is one."""
 
         def views(part: slice) -> Tensor:
-            batch = render_clean(self.images.batch(indices[part]), self.size, self.crop_fraction, self.machine.device)
+            batch = self.framing.render(self.images.batch(indices[part]), self.size, self.machine.device)
             return (change(batch) if change else batch)[:, None]
 
         return self._embed(len(indices), 1, views, advance)[:, 0]
@@ -89,7 +128,7 @@ class Embedder:
     def plan(self, indices: np.ndarray, policy: Policy, views: int = 1, seed: int = 0) -> Plan:
         """A view that the policy does not crop is framed as the clean image is."""
         shapes = self.images.shapes[indices]
-        return policy.sample(Draw(seed, 0, shapes), views).framed(shapes, self.crop_fraction)
+        return self.framing.applied_to(policy.sample(Draw(seed, 0, shapes), views), shapes)
 
     def planned(self, indices: np.ndarray, plan: Plan, advance: Advance = unseen) -> Tensor:
         """[image, view, feature]"""

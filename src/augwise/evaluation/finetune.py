@@ -15,7 +15,7 @@ from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.scores import Task, mean_per_class
 from augwise.models.encoder import Encoder
-from augwise.models.statistics import measure_batch_norm, reset_decorrelation
+from augwise.models.statistics import measure_batch_norm
 from augwise.progress import Advance
 from augwise.training.optimizers import lr_factor
 from augwise.views.draw import Draw, shuffled
@@ -66,7 +66,7 @@ def _trained(
     batches = np.concatenate([shuffled(fit, f"finetune/{epoch}") for epoch in epochs])[: steps * batch_size]
     with machine.seeded(0), torch.enable_grad():
         encoder, head = copy.deepcopy(encoder).requires_grad_(), nn.Linear(encoder.dim, task.classes)
-        reset_decorrelation(encoder)  # training mode skips it, so the head learns without it
+        encoder.family.finish_training(encoder.backbone, None)  # training mode skips what that fitted
         nn.init.zeros_(head.weight)  # a random head's first gradients would only damage the features
         machine.place(network := nn.Sequential(encoder, head).train())
         optimizer = torch.optim.SGD(network.parameters(), rate, 0.9, weight_decay=_WEIGHT_DECAY, nesterov=True)

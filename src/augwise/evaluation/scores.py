@@ -1,22 +1,24 @@
-"""The probes of one label column on clean features, for an encoder and for its untrained twin."""
+"""The probes of one label column on clean features, for an encoder and for an untrained baseline."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from augwise.data.imageset import Labels, evenly_spaced
+from augwise.data.imageset import Labels, evenly_spaced, target_of
 from augwise.data.splits import FEW_LABELS, ProbeSplit
 from augwise.embeddings.chunks import ROWS, rows_of
 from augwise.evaluation.cross_validation import CrossValidation, Folded
 from augwise.evaluation.intervals import effective_count
 from augwise.evaluation.knn import knn_predict, nearest_centre
 from augwise.evaluation.linear import LinearProbe, LogisticProblem, choose_penalty
+from augwise.result import Result
 
 _MOST_FOR_TUNING = 50_000
 COLUMN_PROTOCOLS = ("knn", "linear", "centers")
@@ -51,6 +53,19 @@ class ColumnScores(Accuracy):
     @property
     def evidence(self) -> float:
         return self.effective_images or self.test_images
+
+
+class ScoredResult(Result, Accuracy):
+    """`knn`, `linear` and the like, and `untrained`, repeat the scores of the first column, the target."""
+
+    untrained: Accuracy | None = None
+    columns: dict[str, ColumnScores]
+
+    @staticmethod
+    def score_fields(columns: dict[str, ColumnScores]) -> dict[str, Any]:
+        target = target_of(columns)
+        repeated = target.model_dump(include={"untrained", *Accuracy.model_fields}) if target else {}
+        return {"columns": columns, **repeated}
 
 
 class Task:

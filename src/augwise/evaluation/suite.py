@@ -66,8 +66,8 @@ class Suite:
     @cached_property
     def untrained(self) -> Embedder:
         images, machine = self.embedder.images, self.embedder.machine
-        untrained = untrained_baseline(self.encoder.spec, images, machine.device)
-        return Embedder.of(untrained, images, machine, self.embedder.progress)
+        untrained = untrained_baseline(self.encoder, images, machine.device)
+        return Embedder.of(untrained, images, machine, self.embedder.progress, self.encoder.spec.fixed_statistics)
 
     @cached_property
     def tasks(self) -> dict[str, Task]:

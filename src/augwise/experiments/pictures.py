@@ -12,7 +12,7 @@ from augwise.evaluation.knn import nearest
 from augwise.experiments.charts import png
 from augwise.experiments.design import Maps, Retrieval
 from augwise.experiments.runner import Runner
-from augwise.models.encoder import load
+from augwise.models.registry import load
 from augwise.models.statistics import untrained_baseline
 from augwise.report.charts import PALETTE
 from augwise.report.pictures import view_picture
@@ -29,7 +29,7 @@ def draw(picture: Maps | Retrieval, runner: Runner) -> bytes:
     if isinstance(picture, Retrieval):
         return png(_retrieval(embedders))
     encoder, embedder = next(zip(encoders.values(), embedders.values(), strict=True))
-    untrained = untrained_baseline(encoder.spec, embedder.images, embedder.machine.device)
+    untrained = untrained_baseline(encoder, embedder.images, embedder.machine.device)
     return png(_maps({"untrained": runner.embedder(untrained, picture.data), **embedders}))
 
 

@@ -14,17 +14,17 @@ from augwise.data.checks import concerns
 from augwise.data.imageset import ImageSet
 from augwise.data.sources import open_catalog
 from augwise.device import Machine, keep_freed_memory
-from augwise.embeddings.embedder import Embedder
+from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import AugwiseError
 from augwise.experiments.datasets import DataSets
 from augwise.experiments.design import SUPERVISED, Probe, Run
 from augwise.experiments.measures import Measures
 from augwise.experiments.supervised import supervised_trainer
 from augwise.experiments.workspace import Workspace
-from augwise.models.encoder import Encoder, load
+from augwise.models.encoder import Encoder
+from augwise.models.registry import load
 from augwise.progress import Progress
 from augwise.runs.finalize import finish_encoder
-from augwise.runs.probing import images_for
 from augwise.runs.setup import new_start
 from augwise.storage.files import writing
 from augwise.storage.run import RunFolder, is_run
@@ -59,7 +59,7 @@ class Runner:
     def embedder(self, encoder: Encoder, data: str) -> Embedder:
         if (key := (data, encoder.spec.stored_side)) not in self._images:
             self._images[key] = images_for(encoder.spec, open_catalog(self.sets.ready(data)), self.progress)
-        return Embedder.of(encoder, self._images[key], Machine.choose(self.device), self.progress)
+        return Embedder.of(encoder, self._images[key], Machine.choose(self.device), self.progress, cached=False)
 
     @contextmanager
     def _claimed(self, folder: RunFolder, wait: bool) -> Iterator[bool]:

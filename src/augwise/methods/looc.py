@@ -43,9 +43,9 @@ class LooC(MomentumMethod):
     settings: LooCSettings
 
     def build_projector(self) -> nn.Module:
-        features = self.encoder.dim // (1 + len(self.encoder.heads))
+        features = self.encoder.dim // (1 + len(self.encoder.spec.heads))
         heads = [mlp(features, self.settings.head_width, self.settings.head_dim) for _ in range(self.spaces)]
-        return Spaces(heads, apart=bool(self.encoder.heads))
+        return Spaces(heads, apart=bool(self.encoder.spec.heads))
 
     def build_queue(self) -> KeyQueue:
         return KeyQueue(self.settings.queue_size, self.spaces, self.settings.head_dim)

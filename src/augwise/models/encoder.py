@@ -1,77 +1,78 @@
-"""The Encoder: a backbone together with everything that prepares its images."""
+"""The Encoder: a network together with everything that prepares its images."""
 
 from __future__ import annotations
 
 import copy
+import hashlib
 import math
-import os
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
 
-import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 from torch import Tensor, nn
 
-from augwise.data.pixels import PixelRange
 from augwise.errors import InputError, require_within, validated
-from augwise.models.backbones import build_backbone, load_weights, published, split_last_stage
-from augwise.storage.run import RunFolder, is_run
-from augwise.storage.tensors import read_tensors, write_tensors
+from augwise.models.backbones.base import Backbone, Part
+from augwise.models.backbones.branched import Branched
+from augwise.models.spec import EncoderSpec, Frame
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
-PRETRAINED_PREFIX = "timm:"
 EXPORTED_WEIGHTS, TIMM_CONFIG = "model.safetensors", "config.json"
-
-
-class EncoderSpec(BaseModel):
-    """What rebuilds an encoder, and turns a file into its input."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    backbone: str
-    small_stem: bool = False
-    # For looc++: the heads that have their own copy of the last stage, whose features follow the backbone's.
-    heads: tuple[str, ...] = ()
-    channels: int
-    size: int
-    # A file is shrunk to this short side; then this fraction of its central square is resized to `size`.
-    stored_side: int
-    crop_fraction: float = 1.0
-    # The raw values that become 0 and 1; None for 8-bit images.
-    value_range: PixelRange | None = None
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    # Training leaves the BatchNorm statistics alone. Pretrained weights lose several points to new ones.
-    fixed_statistics: bool = False
-    # Of the random weights that training started from, or would have.
-    seed: int = 0
+Heads = str | Sequence[str] | None
 
 
 class Encoder(nn.Module):
-    """Floats 0..1 [N,C,H,W] to embeddings [N,dim]. It normalises its input itself."""
+    """A module from floats 0..1 [N,C,H,W] to embeddings [N,dim]. It normalises its input itself.
+
+    Get one from `augwise.load`.
+
+    Attributes
+    ----------
+    dim : int
+        The length of an embedding.
+    parts : list of (name, dim)
+        The runs of features that an embedding is made of. Only an adapted encoder has several.
+    spec : EncoderSpec
+        How images are prepared: `size`, `channels`, `frame`, `interpolation`, and for 16-bit or float images the
+        `value_range` that maps them to 0..1.
+    backbone : nn.Module
+        The network, which takes normalised images.
+
+    Examples
+    --------
+    >>> encoder = augwise.load("runs/first")
+    >>> embeddings = encoder(torch.rand(4, 3, encoder.spec.size, encoder.spec.size))
+    """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: EncoderSpec, pretrained: bool = False) -> None:
+    def __init__(self, spec: EncoderSpec, pretrained: bool = False, *, network: nn.Module | None = None) -> None:
+        from augwise.models.registry import backbone_named  # a joined backbone is itself made of encoders
+
         super().__init__()
         self.spec = spec
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(spec.seed)
-            build = partial(build_backbone, spec.backbone, spec.channels, spec.size, spec.small_stem, pretrained)
-            self.backbone = build()
-            self.heads = nn.ModuleDict({name: split_last_stage(build())[1] for name in spec.heads})
+        self.family: Backbone = backbone_named(spec.backbone)
+        if network is None:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(spec.seed)
+                network = Branched(self.family, spec, pretrained) if spec.heads else self.family.build(spec, pretrained)
+        self.backbone = network
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
         self.dim = self.eval().check_size(spec.size, "--size")
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.family.parts(self.backbone, self.dim)
 
     def check_size(self, size: int, option: str) -> int:
         """Refuse a size that the backbone cannot take; else return the length of an embedding."""
         try:
             with torch.no_grad():
-                return self(self.mean.new_zeros(1, self.spec.channels, size, size)).shape[1]
+                return self(self.mean.new_zeros(2, self.spec.channels, size, size)).shape[1]
+        except InputError:
+            raise
         except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(
                 f"{self.spec.backbone} cannot take images of {size} px ({error}). Choose another {option}."
@@ -86,82 +87,46 @@ class Encoder(nn.Module):
                 f"Got {images.dtype} images of shape {list(images.shape)}. "
                 f"Pass floats from 0 to 1, shaped [N,{self.spec.channels},H,W]."
             )
-        if not self.heads:
-            return self.backbone(self.normalise(images))
-        trunk, last = split_last_stage(self.backbone)
-        shared = trunk(self.normalise(images))
-        return torch.cat([stage(shared) for stage in (last, *self.heads.values())], dim=1)
+        return self.backbone(self.normalise(images))
 
-    def variant(self, heads: str | Sequence[str] | None = None, size: int | None = None) -> Encoder:
-        """A copy that keeps only these heads beside space 0, or that has its images prepared at another size."""
+    def variant(self, heads: Heads = None, size: int | None = None, frame: str | None = None) -> Encoder:
+        """A copy that keeps only these heads beside space 0, or that has its images prepared in another way."""
+        asked = validated(_Variant, {"heads": heads, "frame": frame}, "option")
         encoder, spec = copy.deepcopy(self).eval(), self.spec
-        if heads is not None:
-            wanted = validated(_Heads, {"heads": heads}, "option").heads
-            for name in set(wanted) - set(spec.heads):
+        if asked.heads is not None:
+            for name in set(asked.heads) - set(spec.heads):
                 remedy = f"Choose from: {', '.join(spec.heads)}, none" if spec.heads else "Only looc++ keeps heads"
                 raise InputError(f"The encoder has no head '{name}'. {remedy}.")
-            encoder.heads = nn.ModuleDict({name: stage for name, stage in encoder.heads.items() if name in wanted})
-            spec = spec.model_copy(update={"heads": tuple(encoder.heads)})
-        if size is not None:
+            if isinstance(encoder.backbone, Branched):
+                encoder.backbone = encoder.backbone.keeping(asked.heads)
+            spec = spec.model_copy(update={"heads": tuple(name for name in spec.heads if name in asked.heads)})
+        if size is not None and size != spec.size:
             require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
             spec = spec.model_copy(update={"size": size, "stored_side": math.ceil(spec.stored_side * size / spec.size)})
-        encoder.spec, encoder.dim = spec, encoder.check_size(spec.size, "--size")
+            self.family.resize(encoder.backbone, size)
+        encoder.spec = spec.model_copy(update={"frame": asked.frame or spec.frame})
+        encoder.dim = encoder.check_size(spec.size, "--size")
         return encoder
 
+    def as_released(self) -> Encoder:
+        """As files of format version 1 knew it: a pretrained model then saw a central square, resized bilinearly."""
+        if self.spec.frame == "center" and self.spec.interpolation == "bilinear":
+            return self
+        encoder = copy.copy(self)
+        encoder.spec = self.spec.model_copy(
+            update={"frame": "center", "crop_mode": "center", "interpolation": "bilinear"}
+        )
+        return encoder
 
-class _Heads(BaseModel):
-    heads: OpNames
-
-
-def save_encoder(encoder: Encoder, path: Path) -> None:
-    write_tensors(path, "encoder", encoder.state_dict(), encoder.spec.model_dump(mode="json"))
-
-
-def load(model: str | os.PathLike[str], heads: str | Sequence[str] | None = None) -> Encoder:
-    """The encoder of a run folder, its `encoder.safetensors`, an exported folder or `timm:NAME`, in evaluation mode.
-
-    For looc++, `heads` names the spaces to concatenate after space 0: by default all, "none" for space 0 alone.
-    """
-    if heads is not None:
-        return load(model).variant(heads)
-    if os.fspath(model).startswith(PRETRAINED_PREFIX):
-        name = os.fspath(model).removeprefix(PRETRAINED_PREFIX)
-        return Encoder(pretrained_spec(name), pretrained=True)
-    path = encoder_file(model)
-    exported = path.name == EXPORTED_WEIGHTS and (path.parent / TIMM_CONFIG).is_file()
-    weights, info = read_tensors(path, "export" if exported else "encoder")
-    encoder = Encoder(EncoderSpec.model_validate(info))
-    load_weights(encoder.backbone if exported else encoder, weights, path, "Restore the file from a copy.")
-    return encoder
+    def fingerprint(self) -> str:
+        """It changes with the weights and with the preparation of images, but not with where the model lies."""
+        spec = self.spec
+        digest = hashlib.sha256(repr((spec.size, spec.framing, spec.mean, spec.std, spec.value_range)).encode())
+        for _, tensor in sorted(self.state_dict().items()):
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()[:16]
 
 
-def encoder_file(model: str | os.PathLike[str]) -> Path:
-    run = RunFolder(model)
-    if run.path.is_file() and run.path.suffix == ".safetensors":
-        return run.path
-    for file in (run.encoder, run.path / EXPORTED_WEIGHTS):
-        if file.is_file():
-            return file
-    if is_run(run.path):
-        raise InputError(f"The run in {model} has no encoder yet. Finish it with augwise train --resume.")
-    raise InputError(
-        f"{model} is no model. Give a folder made by augwise train or export, or timm:NAME for pretrained weights."
-    )
-
-
-def pretrained_spec(name: str, channels: int = 3) -> EncoderSpec:
-    source = published(name)
-
-    def per_channel(values: tuple[float, ...]) -> tuple[float, ...]:
-        return tuple(values) if len(values) == channels else (float(np.mean(values)),) * channels
-
-    return EncoderSpec(
-        backbone=name,
-        channels=channels,
-        size=source.size,
-        stored_side=round(source.size / source.crop_fraction),
-        crop_fraction=min(1.0, source.crop_fraction),
-        mean=per_channel(source.mean),
-        std=per_channel(source.std),
-        fixed_statistics=True,
-    )
+class _Variant(BaseModel):
+    heads: OpNames | None
+    frame: Frame | None

@@ -10,7 +10,8 @@ from augwise.diagnosis.findings import with_findings
 from augwise.embeddings.embedder import WHOLE_IMAGE_REMEDY, Embedder
 from augwise.evaluation.sampling import choose_sample, default_sample
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
-from augwise.models.encoder import Encoder, save_encoder
+from augwise.models.encoder import Encoder
+from augwise.models.registry import save_encoder
 from augwise.models.statistics import measure_statistics
 from augwise.progress import Progress
 from augwise.report.diagnosis import diagnosis_figures

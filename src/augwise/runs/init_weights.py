@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+from torch import Tensor
+
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
@@ -10,11 +14,17 @@ from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine
 from augwise.errors import InputError
 from augwise.methods.base import Method
-from augwise.models import backbones
-from augwise.models.encoder import PRETRAINED_PREFIX, Encoder, EncoderSpec, load, pretrained_spec
+from augwise.models import registry
+from augwise.models.backbones.branched import Branched, base_of
+from augwise.models.backbones.module import Function, Wrapped
+from augwise.models.backbones.tiny import TINY
+from augwise.models.encoder import Encoder
+from augwise.models.spec import EncoderSpec
 from augwise.models.statistics import channel_statistics, untrained_encoder
+from augwise.models.weights import load_weights, misfits
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
+from augwise.storage.tensors import format_of, read_plain_tensors
 from augwise.training.checkpoint import read_projector
 from augwise.training.options import Options
 from augwise.training.recipe import method_settings
@@ -22,70 +32,162 @@ from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 from augwise.views.policy import Policy, native_side, stored_side, stylised_source
 from augwise.views.render import compile_kernels
 
-_TINY_SIZE, _CPU_SIZE = 32, 64
-_SAME_SCALE = 0.2
+_SAME_SCALE, _SMALL_STEM_UP_TO = 0.2, 64
+# What wraps a backbone's keys in other people's checkpoints, and the classifiers that those end in.
+_WRAPPERS, _CLASSIFIERS = ("module.", "_orig_mod.", "encoder.", "backbone."), ("fc.", "head.", "classifier.")
 
 
 def starting_point(
-    catalog: Catalog, options: Options, policy: Policy, machine: Machine, progress: Progress
+    catalog: Catalog,
+    options: Options,
+    policy: Policy,
+    machine: Machine,
+    progress: Progress,
+    module: Function | None = None,
 ) -> tuple[ImageSet, Encoder]:
-    pretrained = _pretrained_name(options)
-    earlier = load(options.init) if options.init and not pretrained else None
-    backbone = _backbone(options, earlier, machine, progress)
-    if options.stem and (options.init or not backbones.is_resnet(backbone)):
+    """`module` is the user's own network, which `options.init` only names."""
+    published = None if module is not None else _published(options, progress)
+    earlier = None if published else _earlier(options, module, catalog)
+    source = published or (earlier.spec if earlier else None)
+    backbone = registry.backbone_named(
+        _backbone_name(options, source, bool(published) or module is not None, machine, progress)
+    )
+    if options.stem and (source or not backbone.has_small_stem):
         raise InputError("Only a ResNet that starts from random weights has a choice of stem. Leave out --stem.")
-    if heads := method_settings(options).encoder_heads():
-        backbones.require_last_stage(backbone)
     if options.size:
         size = options.size
     elif native_side(policy):
         size = max(SMALLEST_SIZE, min(typical_side(catalog), LARGEST_SIZE))
     elif earlier:
         size = earlier.spec.size
+    elif published and published.architecture:
+        size = published.size
     else:
-        size = _size(backbone, typical_side(catalog), machine.device.type == "cpu" and not pretrained)
+        size = backbone.training_size(typical_side(catalog), machine.device.type == "cpu" and not published)
     side = stored_side(policy, max(size, *(options.view_sizes or (size,))))
-    images = load_images(catalog, side, progress, earlier.spec.channels if earlier else None)
+    channels = source.channels if source and (earlier or source.architecture) else None
+    images = _training_images(load_images(catalog, side, progress, channels), policy, size, progress)
+
+    if published:
+        inherited = (_published(options, progress, images.channels) or published).model_dump()
+    elif earlier:
+        inherited = earlier.spec.model_dump() | {"small_stem": earlier.spec.small_stem and backbone.has_small_stem}
+    else:
+        small = options.stem == "small" if options.stem else size <= _SMALL_STEM_UP_TO and not options.init
+        inherited = {"channels": images.channels, "small_stem": small and backbone.has_small_stem, "frame": "whole"}
+        inherited |= channel_statistics(images, size)
+    chosen = {
+        "backbone": backbone.name,
+        "heads": method_settings(options).encoder_heads(),
+        "size": size,
+        "stored_side": side,
+        "frame": options.frame or inherited["frame"],
+        "crop_fraction": 1.0,
+        "crop_mode": "center",
+        "interpolation": "bilinear",  # as the views are made
+        "value_range": images.value_range,
+        "seed": options.seed,
+    }
+    spec = EncoderSpec.model_validate(inherited | chosen)
+    images = with_stylised_copies(images, stylised_source(policy), progress)
+    return images, initial_encoder(spec, options, images, module, earlier)
+
+
+def initial_encoder(
+    spec: EncoderSpec,
+    options: Options,
+    images: ImageSet,
+    module: Function | None = None,
+    earlier: Encoder | None = None,
+) -> Encoder:
+    """With the weights of `--init`, or random ones."""
+    if module is not None and not isinstance(module, Encoder):
+        return _trainable(empty_encoder(spec, module))
+    if options.init is None:
+        return untrained_encoder(spec, images)
+    if module is None and _published(options, Progress(quiet=True)):
+        return Encoder(spec, pretrained=True)
+    encoder = Encoder(spec)
+    if earlier := earlier or _earlier(options, module, None):
+        earlier = earlier.variant(size=spec.size)
+        weights, remedy = base_of(earlier.backbone).state_dict(), "Leave out --backbone."
+        frozen = {name for name, each in base_of(earlier.backbone).named_parameters() if not each.requires_grad}
+    else:
+        weights, remedy, frozen = _state_dict(options.init, encoder), "Name their --backbone, and its --stem.", set()
+    load_weights(base_of(encoder.backbone), weights, options.init, remedy)
+    for name, parameter in base_of(encoder.backbone).named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and name not in frozen)
+    if isinstance(encoder.backbone, Branched):
+        encoder.backbone.start_from(earlier.backbone if earlier else encoder.backbone.base)
+    return _trainable(encoder)
+
+
+def empty_encoder(spec: EncoderSpec, module: Function | None) -> Encoder:
+    """Of the right shape for a checkpoint's weights."""
+    if module is None or isinstance(module, Encoder):
+        return Encoder(spec)
+    if spec.heads:
+        raise InputError("looc++ cannot split a module of your own. Use --method looc.")
+    encoder = Encoder(spec, network=Wrapped(module))
+    encoder.family.stored(spec, encoder.backbone)  # what could not be saved is refused before it is trained
+    return encoder
+
+
+def _trainable(encoder: Encoder) -> Encoder:
+    if not any(parameter.requires_grad for parameter in encoder.parameters()):
+        raise InputError(
+            f"{encoder.spec.backbone} has no weights that training may change. Unfreeze some, or for an adapted or "
+            "stored module, start from the model that it was made from."
+        )
+    return encoder
+
+
+def _training_images(images: ImageSet, policy: Policy, size: int, progress: Progress) -> ImageSet:
     if len(images.training_indices) < 2:
         raise InputError(
             f"{images.name} has fewer than two images to train on, and training compares images. Add more of them."
         )
-
     if native_side(policy) and (rescaled := int((abs(images.shapes.min(axis=1) / size - 1) > _SAME_SCALE).sum())):
         progress.notice(
             f"Whole images are embedded at {size} px, so {rescaled:,} of them are shown at another scale than their "
             "crops. Tiles of one size, and no --size, avoid that."
         )
     compile_kernels(images.batch(images.training_indices[:1]), progress)
-
-    fields = {"backbone": backbone, "size": size, "stored_side": side, "crop_fraction": 1.0, "seed": options.seed}
-    if pretrained:
-        inherited = pretrained_spec(pretrained, images.channels).model_dump()
-    elif earlier:
-        inherited = earlier.spec.model_dump() | {
-            "small_stem": earlier.spec.small_stem and backbones.is_resnet(backbone)
-        }
-    else:
-        small = options.stem == "small" if options.stem else size <= backbones.SMALL_STEM_UP_TO
-        small_stem = small and backbones.is_resnet(backbone)
-        inherited = {"channels": images.channels, "small_stem": small_stem, **channel_statistics(images, size)}
-    spec = EncoderSpec.model_validate(inherited | fields | {"heads": heads, "value_range": images.value_range})
-    images = with_stylised_copies(images, stylised_source(policy), progress)
-    return images, initial_encoder(spec, options, images, earlier)
+    return images
 
 
-def initial_encoder(spec: EncoderSpec, options: Options, images: ImageSet, earlier: Encoder | None = None) -> Encoder:
-    """With the weights of `--init`, or random ones."""
-    if options.init is None:
-        return untrained_encoder(spec, images)
-    if _pretrained_name(options):
-        return Encoder(spec, pretrained=True)
-    encoder, earlier = Encoder(spec), earlier or load(options.init)
-    backbones.load_weights(encoder.backbone, earlier.backbone.state_dict(), options.init, "Leave out --backbone.")
-    for name, stage in encoder.heads.items():
-        source = earlier.heads[name] if name in earlier.heads else backbones.split_last_stage(earlier.backbone)[1]
-        stage.load_state_dict(source.state_dict())
-    return encoder
+def _published(options: Options, progress: Progress, channels: int = 3) -> EncoderSpec | None:
+    return registry.pretrained_spec(options.init, channels, progress) if options.init else None
+
+
+def _earlier(options: Options, module: Function | None, catalog: Catalog | None) -> Encoder | None:
+    """The encoder to start from, unless `--init` is a plain state dict."""
+    if module is not None:
+        return registry.as_encoder(module, size=options.size, catalog=catalog)
+    if options.init is None or ((file := registry.encoder_file(options.init)) and format_of(file) is None):
+        return None
+    return registry.as_encoder(options.init)
+
+
+def _state_dict(path: str, encoder: Encoder) -> dict[str, Tensor]:
+    weights, own = read_plain_tensors(Path(path).expanduser()), base_of(encoder.backbone).state_dict()
+    for wrapper in _WRAPPERS:
+        if weights.keys().isdisjoint(own) and any(name.startswith(wrapper) for name in weights):
+            weights = {name.removeprefix(wrapper): each for name, each in weights.items() if name.startswith(wrapper)}
+    return {name: tensor for name, tensor in weights.items() if name in own or not name.startswith(_CLASSIFIERS)}
+
+
+def _backbone_name(
+    options: Options, source: EncoderSpec | None, fixed: bool, machine: Machine, progress: Progress
+) -> str:
+    if source and fixed:
+        if options.backbone not in (None, source.backbone, source.backbone.split(".")[0]):
+            raise InputError(f"--init {options.init} brings its own backbone. Leave out --backbone.")
+        return source.backbone
+    name = options.backbone or (source.backbone if source else TINY if machine.device.type == "cpu" else "resnet18")
+    if "." in name and not options.init:
+        progress.notice(f"{name} starts from random weights. For its pretrained ones, give --init timm:{name}.")
+    return name
 
 
 def inherit_projector(method: Method, init: str | None, progress: Progress) -> None:
@@ -93,41 +195,11 @@ def inherit_projector(method: Method, init: str | None, progress: Progress) -> N
     if init is None or not (checkpoint := RunFolder(init).checkpoint).is_file():
         return
     weights = read_projector(checkpoint)
-    if backbones.misfits(method.projector, weights):  # LooC's space 0 is a MoCo's head
+    if misfits(method.projector, weights):  # LooC's space 0 is a MoCo's head
         weights = {key.removeprefix("0."): tensor for key, tensor in weights.items() if key.startswith("0.")}
-    if not backbones.misfits(method.projector, weights):
+    if not misfits(method.projector, weights):
         method.projector.load_state_dict(weights)
         method.after_init()
         progress.say(f"The projection head starts from that of {init} too.")
     else:
         progress.say(f"The projection head of {init} has another shape, so this run starts a new one.")
-
-
-def _pretrained_name(options: Options) -> str | None:
-    init = options.init or ""
-    return init.removeprefix(PRETRAINED_PREFIX) if init.startswith(PRETRAINED_PREFIX) else None
-
-
-def _backbone(options: Options, earlier: Encoder | None, machine: Machine, progress: Progress) -> str:
-    if pretrained := _pretrained_name(options):
-        if options.backbone not in (None, pretrained, pretrained.split(".")[0]):
-            raise InputError(f"--init {options.init} brings its own backbone. Leave out --backbone.")
-        name = pretrained
-    elif options.backbone:
-        name = options.backbone
-    else:
-        name = earlier.spec.backbone if earlier else backbones.TINY if machine.device.type == "cpu" else "resnet18"
-    backbones.check_name(name)
-    if "." in name and not options.init:
-        progress.notice(f"{name} starts from random weights. For its pretrained ones, give --init timm:{name}.")
-    return name
-
-
-def _size(backbone: str, side: int, scarce_compute: bool) -> int:
-    """As large as the images and the backbone allow, and no larger than the machine can afford."""
-    if backbone == backbones.TINY:
-        return min(max(side, SMALLEST_SIZE), _TINY_SIZE)
-    published = backbones.published(backbone)
-    if published.fixed_size:
-        return published.size
-    return max(32, min(side // 32 * 32, _CPU_SIZE if scarce_compute else published.size))

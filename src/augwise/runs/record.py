@@ -13,7 +13,7 @@ from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.errors import InputError
 from augwise.evaluation.scores import Accuracy
-from augwise.models.encoder import EncoderSpec
+from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder, is_run
@@ -58,12 +58,12 @@ class RunRecord(BaseModel):
         """An option that is left out keeps the run's value. One that is given must be the run's."""
         asked = self.options.model_dump(mode="json")
         chosen: dict[str, Any] = asked | self.recipe.model_dump(mode="json") | self.recipe.method_settings
-        chosen |= {"backbone": self.encoder.backbone, "size": self.encoder.size}
+        chosen |= {"backbone": self.encoder.backbone, "size": self.encoder.size, "frame": self.encoder.frame}
         values = given.model_dump(mode="json", include=given.model_fields_set)
         differences = [
             f"{flag(name)} is {'not set' if chosen[name] is None else chosen[name]} in the run, not {value}"
             for name, value in values.items()
-            if name not in INCIDENTAL_OPTIONS and value not in (asked[name], chosen[name])
+            if name not in INCIDENTAL_OPTIONS and value not in (asked[name], chosen[name], None)
         ]
         if differences:
             raise InputError(

@@ -11,14 +11,13 @@ from augwise.data.catalog import Catalog
 from augwise.data.sources import ARRAY_NAME, source_fingerprint
 from augwise.diagnosis.results import Diagnosis, Finding
 from augwise.errors import AugwiseError
-from augwise.evaluation.scores import Accuracy
+from augwise.evaluation.scores import Accuracy, ScoredResult
 from augwise.evaluation.suite import Evaluation
-from augwise.models.encoder import EncoderSpec
+from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress, duration
 from augwise.report.figures import DiagnosisFigures, Figures, Rows
 from augwise.report.page import Page, write_page
 from augwise.report.verdict import verdict
-from augwise.runs.probing import ScoredResult
 from augwise.runs.record import RunRecord
 from augwise.storage.files import read_model, write_json
 from augwise.storage.outputs import Outputs

@@ -11,14 +11,14 @@ from augwise.data.imageset import ImageSet
 from augwise.data.sources import Data, open_catalog, source_fingerprint
 from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine
-from augwise.embeddings.embedder import Embedder
+from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError
 from augwise.evaluation.scores import Accuracy
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, target_task
+from augwise.models.backbones.module import Function
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
-from augwise.runs.init_weights import initial_encoder, starting_point
-from augwise.runs.probing import images_for
+from augwise.runs.init_weights import empty_encoder, initial_encoder, starting_point
 from augwise.runs.record import DataRecord, RunRecord
 from augwise.runs.summaries import describe_run
 from augwise.storage.run import RunFolder
@@ -38,12 +38,14 @@ class Start:
     encoder: Encoder
 
 
-def new_start(data: Data, options: Options, progress: Progress, advice: Advice | None = None) -> Start:
+def new_start(
+    data: Data, options: Options, progress: Progress, advice: Advice | None = None, module: Function | None = None
+) -> Start:
     machine, catalog = Machine.for_training(options), _catalog(data, options)
     if options.policy == AUTO and advice is None:
         advice = advice_for_training(catalog, options, progress)
     policy = training_policy(options, progress, advice.recommended.policy if advice else None)
-    images, encoder = starting_point(catalog, options, policy, machine, progress)
+    images, encoder = starting_point(catalog, options, policy, machine, progress, module)
     policy = for_channels(policy, images.channels, progress)
     if advice and advice.labelled and encoder.spec.size > 2 * advice.size:
         progress.notice(
@@ -70,9 +72,11 @@ def new_start(data: Data, options: Options, progress: Progress, advice: Advice |
     return Start(record, options, machine, images, encoder)
 
 
-def resumed_start(data: Data, given: Options, run: RunFolder, progress: Progress) -> Start:
+def resumed_start(
+    data: Data, given: Options, run: RunFolder, progress: Progress, module: Function | None = None
+) -> Start:
     record = RunRecord.read(run)
-    start = recorded_start(data, record, record.options_to_resume(given), progress)
+    start = recorded_start(data, record, record.options_to_resume(given), progress, module)
     _require_enough_for_each(record.recipe.batch_size, start.machine)
     if str(start.machine) != record.summary["machine"]:
         progress.notice(
@@ -82,16 +86,18 @@ def resumed_start(data: Data, given: Options, run: RunFolder, progress: Progress
     if not run.checkpoint.exists():
         if run.encoder.exists():
             raise InputError(f"The run in {run.path} is finished, and has no checkpoint. Start from it with --init.")
-        start.encoder.load_state_dict(initial_encoder(record.encoder, start.options, start.images).state_dict())
+        start.encoder.load_state_dict(initial_encoder(record.encoder, start.options, start.images, module).state_dict())
     return start
 
 
-def recorded_start(data: Data, record: RunRecord, options: Options, progress: Progress) -> Start:
+def recorded_start(
+    data: Data, record: RunRecord, options: Options, progress: Progress, module: Function | None = None
+) -> Start:
     """The record's images, checked to be the same, and its encoder, whose weights are still to be filled in."""
     images = images_for(record.encoder, _catalog(data, options), progress, embedding=False)
     images = with_stylised_copies(images, stylised_source(Policy.parse(record.recipe.policy)), progress)
     record.require_same_data(images)
-    return Start(record, options, Machine.for_training(options), images, Encoder(record.encoder))
+    return Start(record, options, Machine.for_training(options), images, empty_encoder(record.encoder, module))
 
 
 def _catalog(data: Data, options: Options) -> Catalog:

@@ -17,19 +17,20 @@ from pydantic import ValidationError
 
 from augwise.errors import AugwiseError, InputError, Model
 
-# A change that older readers would misread raises its format's number, and adds a migration to `unstamp`.
+# A change that older readers would misread raises its format's number, and older files are migrated as they are read.
 FORMAT_VERSIONS = {
     "policy": 1,
     "config": 1,
-    "run": 1,
+    "run": 2,
     "results": 1,
     "figures": 1,
     "holdout": 1,
-    "checkpoint": 1,
-    "encoder": 1,
+    "checkpoint": 2,
+    "encoder": 2,
     "embeddings": 1,
     "cache": 1,
-    "export": 1,
+    "adaptation": 1,
+    "export": 2,
     "classifier": 2,
     "scores": 1,
     "fingerprints": 1,

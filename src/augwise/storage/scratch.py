@@ -11,12 +11,23 @@ from pathlib import Path
 
 import numpy as np
 
+from augwise.errors import InputError
+
 _LARGEST_IN_MEMORY = 128 << 20
 
 
 def cache_home() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "augwise")
     return Path(os.environ.get("AUGWISE_CACHE") or default).expanduser()
+
+
+def cache_limit() -> float:
+    """In bytes, for each data set's images and for each model's embeddings."""
+    text = os.environ.get("AUGWISE_CACHE_GB") or "inf"
+    try:
+        return float(text) * 1e9
+    except ValueError:
+        raise InputError(f"AUGWISE_CACHE_GB is '{text}'. Set it to a number, or to 0 for no cache.") from None
 
 
 def large_array(*shape: int) -> np.ndarray:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,20 @@ from augwise.errors import InputError
 from augwise.storage.files import stamp, unstamp, write_bytes
 
 _METADATA_KEY = "augwise"
+_CONTENTS: dict[str | None, str] = {
+    None: "plain weights",
+    "encoder": "an encoder",
+    "export": "an exported encoder",
+    "checkpoint": "a training checkpoint",
+    "classifier": "a classifier",
+}
+_USES: dict[str | None, str] = {
+    None: "To start from them, give augwise train --init with --backbone.",
+    "encoder": "Give it as MODEL.",
+    "export": "Give its folder as MODEL.",
+    "checkpoint": "Give its run folder as MODEL.",
+    "classifier": "Give it to predict --fit or export --classifier, beside the MODEL that it was fitted on.",
+}
 
 
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, torch.Tensor], info: Mapping[str, Any]) -> None:
@@ -23,10 +40,45 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, torch.Tensor], in
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    with _opened(path) as file:
+        header = (file.metadata() or {}).get(_METADATA_KEY, "")
+    if (found := format_of(path)) != kind:
+        raise InputError(
+            f"{path} holds {_CONTENTS.get(found, found)}, not {_CONTENTS[kind]}. {_USES.get(found, '')}".strip()
+        )
+    info, tensors = unstamp(kind, header, path), read_plain_tensors(path)
+    if kind in ("encoder", "checkpoint") and json.loads(header)["version"] == 1:
+        tensors = _with_heads_in_the_backbone(tensors)
+    return tensors, info
+
+
+def read_plain_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """Of any safetensors file."""
+    with _opened(path) as file:
+        names = file.keys()
+        return {name: file.get_tensor(name).clone() for name in names}
+
+
+def format_of(path: Path) -> str | None:
+    """Which of augwise's formats the file is in, if any."""
+    with _opened(path) as file:
+        found = re.search(r'"format": "augwise\.(\w+)"', (file.metadata() or {}).get(_METADATA_KEY, ""))
+    return found and found[1]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as file:
-            info = unstamp(kind, (file.metadata() or {}).get(_METADATA_KEY, ""), path)
-            names = file.keys()
-            return {name: file.get_tensor(name).clone() for name in names}, info
+            yield file
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {path} as safetensors: {error}. Restore it from a copy.") from None
+
+
+def _with_heads_in_the_backbone(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Version 1 kept the last stages of looc++ beside an encoder's backbone."""
+    owners = {name.partition("backbone.")[0] for name in tensors if "backbone." in name}
+    for owner in [owner for owner in owners if any(name.startswith(f"{owner}heads.") for name in tensors)]:
+        for old, new in (("backbone.", "backbone.base."), ("heads.", "backbone.heads.")):
+            tensors = {re.sub(f"^{re.escape(owner + old)}", owner + new, name): each for name, each in tensors.items()}
+    return tensors

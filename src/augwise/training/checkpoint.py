@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from augwise.models.backbones import load_weights
+from augwise.models.weights import load_weights
 from augwise.storage.tensors import read_tensors, write_tensors
 from augwise.training.trainer import Trainer
 

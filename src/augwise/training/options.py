@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from augwise.errors import unknown, validated
+from augwise.models.spec import Frame
 from augwise.storage.files import STORED, read_toml
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 from augwise.views.policy import AUTO, Policy
@@ -27,11 +28,13 @@ class Options(BaseModel):
 
     method: str = "simclr"
     policy: str = AUTO
+    teacher: str | None = None
     native_crops: Size | None = None
     backbone: str | None = None
     stem: Literal["small", "standard"] | None = None
     init: str | None = None
     size: Size | None = None
+    frame: Frame | None = None
     view_sizes: Annotated[tuple[Size, ...], Field(min_length=1)] | None = None
     epochs: Annotated[int, Field(ge=1)] | None = None
     minutes: Positive | None = None
@@ -73,7 +76,7 @@ class Options(BaseModel):
             return policy
         return AUTO if str(policy).strip().lower() == AUTO else str(Policy.parse(policy))
 
-    @field_validator("init", "labels", "device", mode="before")
+    @field_validator("init", "teacher", "labels", "device", mode="before")
     @classmethod
     def _as_text(cls, value: object) -> str | None:
         return None if value is None else str(value)
@@ -86,9 +89,9 @@ class Options(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _pretrained_backbone(cls, values: Any) -> Any:
-        """`--backbone timm:NAME` is another way to write `--init timm:NAME`."""
-        if isinstance(values, dict) and str(values.get("backbone")).startswith("timm:") and not values.get("init"):
-            return values | {"init": values["backbone"], "backbone": values["backbone"].removeprefix("timm:")}
+        """A MODEL given as `--backbone` is another way to write `--init`. No backbone's own name has a : or a /."""
+        if isinstance(values, dict) and {":", "/"} & set(str(values.get("backbone"))) and not values.get("init"):
+            return values | {"init": values["backbone"], "backbone": None}
         return values
 
     @model_validator(mode="after")

@@ -14,9 +14,9 @@ from augwise.device import Machine
 from augwise.errors import InputError, unknown, validated
 from augwise.methods import METHODS
 from augwise.methods.base import Method, MethodSettings
-from augwise.models.backbones import TINY
-from augwise.models.encoder import PRETRAINED_PREFIX, Encoder
+from augwise.models.encoder import Encoder
 from augwise.progress import Progress
+from augwise.storage.run import RunFolder
 from augwise.training import optimizers
 from augwise.training.options import METHOD_OPTIONS, Options, flag
 from augwise.views.ops import Crop
@@ -88,7 +88,7 @@ def choose_recipe(
     options: Options, policy: Policy, encoder: Encoder, images: int, machine: Machine, progress: Progress
 ) -> Recipe:
     """For a run of `--minutes`, the steps are still to be measured."""
-    method, tiny, size = METHODS[options.method], encoder.spec.backbone == TINY, encoder.spec.size
+    method, tiny, size = METHODS[options.method], encoder.family.made_for_cpus, encoder.spec.size
     settings = method_settings(options, tiny)
     growing = tuple(max(min(size, 16), round(size * share)) for share in _TINY_VIEW_SHARES)
     native = (side,) if (side := native_side(policy)) else None
@@ -119,7 +119,7 @@ def choose_recipe(
         schedule=options.schedule,
         weight_decay=_WEIGHT_DECAYS[optimizer] if options.weight_decay is None else options.weight_decay,
         seed=options.seed,
-        frozen_share=_FROZEN_SHARE if (options.init or "").startswith(PRETRAINED_PREFIX) else 0.0,
+        frozen_share=_FROZEN_SHARE if options.init and not RunFolder(options.init).checkpoint.exists() else 0.0,
     )
 
 
@@ -130,7 +130,7 @@ def _epochs(tiny: bool, images: int, machine: Machine, from_weights: bool) -> in
 
 
 def _optimizer(encoder: Encoder, batch_size: int, from_weights: bool) -> str:
-    if encoder.spec.backbone == TINY:
+    if encoder.family.made_for_cpus:
         return "muon"
     if from_weights or not any(isinstance(layer, nn.BatchNorm2d) for layer in encoder.modules()):
         return "adamw"

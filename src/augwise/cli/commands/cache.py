@@ -17,7 +17,7 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Delete them. They are made again when needed.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show where decoded images are cached, and how large they are."""
+    """Show where decoded images and embeddings are cached, and how large they are."""
     run("cache", context.params, summary)
 
 
@@ -25,6 +25,10 @@ def summary(result: "CacheResult") -> list[str]:
     from augwise.progress import amount
 
     lines = [f"{amount(entry.bytes):>9}  {entry.source}, at up to {entry.side} px" for entry in result.entries]
+    lines += [
+        f"{amount(each.bytes):>9}  {each.images:,} embeddings by {each.model} at {each.size} px"
+        for each in result.embeddings
+    ]
     lines += [f"Freed {amount(result.freed)}."] * bool(result.freed)
-    advice = " To delete them: augwise cache --clear" * bool(result.entries)
-    return [*lines, f"{amount(result.bytes)} of decoded images in {result.folder}.{advice}"]
+    advice = " To delete them: augwise cache --clear" * bool(result.bytes)
+    return [*lines, f"{amount(result.bytes)} of decoded images and embeddings in {result.folder}.{advice}"]

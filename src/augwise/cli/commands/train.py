@@ -8,6 +8,7 @@ from augwise.cli.flags import (
     Data,
     Device,
     Devices,
+    Frame,
     Group,
     Labels,
     Neighbours,
@@ -17,6 +18,7 @@ from augwise.cli.flags import (
     Seed,
     Strict,
     Target,
+    Teacher,
     option,
 )
 from augwise.cli.lines import finding_lines, table_lines
@@ -35,10 +37,14 @@ def train(
         option("NAME", "simclr (default), moco, simsiam, barlow, align-uniform, arcl, moco-arcl, aal, looc or looc++."),
     ] = None,
     policy: Policy = None,
+    teacher: Teacher = None,
     backbone: Annotated[str | None, option("NAME", "tiny (default on a CPU), or any timm model.")] = None,
     stem: Annotated[str | None, option("NAME", "A ResNet's: small (default up to 64 px) or standard.")] = None,
-    init: Annotated[str | None, option("MODEL", "Start from a run's weights, or from timm:NAME's.")] = None,
+    init: Annotated[
+        str | None, option("MODEL", "Start from any MODEL, or from a state dict in a .safetensors file.")
+    ] = None,
     size: Annotated[int | None, option("PX", "The side of the encoder's input.")] = None,
+    frame: Frame = None,
     native_crops: Annotated[int | None, option("PX", "Train on squares of this side, cut without resizing.")] = None,
     epochs: Annotated[int | None, option("N", "Passes over the training images.")] = None,
     minutes: Annotated[float | None, option("M", "Train for about this long instead.")] = None,

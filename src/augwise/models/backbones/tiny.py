@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, unfold
 
+from augwise.models.backbones.base import Backbone
+from augwise.models.spec import EncoderSpec
+from augwise.views.ops import SMALLEST_SIZE
+
+TINY = "tiny"
+_TRAINING_SIZE = 32
 _PATCH, _FILTERS, _FEATURES = 4, 16, 512
 # Components with less variance than these are not amplified further. At 0.1 the second gives about one more point
 # of kNN, but brings back much of what training taught the encoder to ignore.
@@ -99,3 +107,40 @@ class Tiny(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.last(self.early(self.stem(images)))
+
+
+class TinyBackbone(Backbone):
+    made_for_cpus = own_baseline = True
+
+    @classmethod
+    def builds(cls, name: str) -> bool:
+        return name == TINY
+
+    def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module:
+        return Tiny(spec.channels)
+
+    def training_size(self, image_size: int, on_cpu: bool) -> int:
+        return min(max(image_size, SMALLEST_SIZE), _TRAINING_SIZE)
+
+    def split_last_stage(self, network: nn.Module) -> tuple[nn.Sequential, nn.Sequential]:
+        assert isinstance(network, Tiny)
+        return nn.Sequential(network.stem, network.early), nn.Sequential(network.last)
+
+    def start_training(self, network: nn.Module, images: Callable[[], Tensor]) -> None:
+        next(layer for layer in network.modules() if isinstance(layer, Whitening)).fit(images())
+
+    def finish_training(self, network: nn.Module, features: Callable[[], Tensor] | None) -> None:
+        layers = _decorrelations(network)
+        for layer in layers:
+            layer.reset()
+        for layer, part in zip(layers, features().chunk(len(layers), dim=1) if features else (), strict=False):
+            layer.fit(part)
+
+    def few_label_basis(self, network: nn.Module) -> Tensor:
+        """It undoes the decorrelation: a few labels do best along the broad directions."""
+        return torch.block_diag(*(layer.matrix.cpu().inverse() for layer in _decorrelations(network)))
+
+
+def _decorrelations(network: nn.Module) -> list[Decorrelation]:
+    """One for each space of looc++."""
+    return [layer for layer in network.modules() if isinstance(layer, Decorrelation)]

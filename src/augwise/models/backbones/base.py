@@ -1,0 +1,103 @@
+"""All that augwise asks of a source of networks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from augwise.errors import InputError
+from augwise.models.spec import EncoderSpec
+from augwise.progress import Progress
+
+
+class Part(NamedTuple):
+    """A run of an embedding's features that one network, or one space, gives."""
+
+    name: str
+    dim: int
+
+
+@dataclass(frozen=True)
+class TimmModel:
+    """What `timm.create_model` needs to give the same features."""
+
+    architecture: str
+    model_args: dict[str, Any]
+    weights: dict[str, Tensor]
+
+
+class Backbone(ABC):
+    """It holds no weights. It builds a network, from normalised images to features [N,D], and knows its ways."""
+
+    # Training chooses small views, Muon and narrow projection heads for it.
+    made_for_cpus: ClassVar[bool] = False
+    # Its weights and its spec decide its features, so those can be cached.
+    cacheable: ClassVar[bool] = True
+    # `evaluate` compares it with itself untrained. For a network that is slow or not ours, `tiny` stands in.
+    own_baseline: ClassVar[bool] = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @classmethod
+    @abstractmethod
+    def builds(cls, name: str) -> bool:
+        """Whether a spec's `backbone` is one of this source's."""
+
+    @classmethod
+    def find(cls, model: str, channels: int, progress: Progress) -> EncoderSpec | None:
+        """The spec of a MODEL, if it names pretrained weights of this source. It fetches what `build` will need."""
+        return None
+
+    @abstractmethod
+    def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module: ...
+
+    def training_size(self, image_size: int, on_cpu: bool) -> int:
+        """The default for images of this short side."""
+        return image_size
+
+    @property
+    def has_small_stem(self) -> bool:
+        """Whether the spec's `small_stem` applies."""
+        return False
+
+    def resize(self, network: nn.Module, size: int) -> None:  # noqa: B027
+        """Make the network take another image size, if it must be told."""
+
+    def stages(self, network: nn.Module) -> list[nn.Module]:
+        """Layers from early to late whose outputs are feature maps or tokens."""
+        return []
+
+    def split_last_stage(self, network: nn.Module) -> tuple[nn.Sequential, nn.Sequential]:
+        """Two halves that share the network's layers. The second ends in pooled features."""
+        raise InputError(
+            f"looc++ gives each head its own last stage, and {self.name} has none that augwise can split off. "
+            "Use --backbone tiny or a ResNet, or --method looc."
+        )
+
+    def parts(self, network: nn.Module, dim: int) -> list[Part]:
+        return [Part(self.name, dim)]
+
+    def start_training(self, network: nn.Module, images: Callable[[], Tensor]) -> None:  # noqa: B027
+        """Fit whatever a network of random weights takes from normalised images."""
+
+    def finish_training(self, network: nn.Module, features: Callable[[], Tensor] | None) -> None:  # noqa: B027
+        """Fit whatever is measured on the final features. With None, undo that."""
+
+    def few_label_basis(self, network: nn.Module) -> Tensor | None:
+        """[feature, feature]: a linear map after which a few labels are learnt better, if there is one."""
+        return None
+
+    def stored(self, spec: EncoderSpec, network: nn.Module) -> tuple[EncoderSpec, dict[str, Tensor]]:
+        """A spec from which `build` makes a network that these weights fit."""
+        return spec, network.state_dict()
+
+    def as_timm(self, spec: EncoderSpec, network: nn.Module) -> TimmModel:
+        raise InputError(
+            f"timm has no network like {self.name}. Use --format onnx, or augwise.load in Python; "
+            "or train with a timm --backbone."
+        )

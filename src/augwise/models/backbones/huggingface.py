@@ -1,0 +1,188 @@
+"""Vision models saved by transformers, on the hub or in a folder. No code that comes with a model is ever run."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from augwise.errors import InputError, import_extra, listing
+from augwise.models import hub
+from augwise.models.backbones import timm
+from augwise.models.backbones.base import Backbone, TimmModel
+from augwise.models.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
+from augwise.models.weights import load_weights
+from augwise.progress import Progress
+from augwise.storage.tensors import read_plain_tensors
+
+PREFIX = "hf:"
+_PREPROCESSOR, _SHARDS = "preprocessor_config.json", "model.safetensors.index.json"
+_USUAL_SIZE, _PIL_BILINEAR = 224, 2
+
+
+class HuggingFaceBackbone(Backbone):
+    @classmethod
+    def builds(cls, name: str) -> bool:
+        return name.startswith(PREFIX)
+
+    @classmethod
+    def find(cls, model: str, channels: int, progress: Progress) -> EncoderSpec | None:
+        place = model.removeprefix(PREFIX)
+        local = (Path(place).expanduser() / hub.CONFIG).is_file()
+        on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place) and not Path(place).parent.exists()
+        if not (local or on_hub or model.startswith(PREFIX)):
+            return None
+        backbone = cls(PREFIX + (str(Path(place).expanduser().absolute()) if local else place))
+        config = backbone._read(hub.CONFIG, progress)
+        if "architecture" in config:
+            name = (timm.FOLDER if local else timm.HUB) + backbone._place
+            return timm.TimmBackbone.find(timm.PREFIX + name, channels, progress)
+        if "model_type" not in config:
+            raise InputError(f"{place} has no {hub.CONFIG} that transformers or timm wrote. Give another model.")
+        config = config.get("vision_config") or config
+        if not _is_dinov2(config):
+            _transformers(place)  # before a download that could not be used
+        if not (preprocessor := backbone._read(_PREPROCESSOR, progress)):
+            progress.notice(f"{place} has no {_PREPROCESSOR}, so its images are normalised as ImageNet's are.")
+        backbone._weight_files(progress)
+        return EncoderSpec.pretrained(
+            **_preprocessing(preprocessor, config),
+            channels=config.get("num_channels", 3),
+            backbone=backbone.name,
+            architecture=config,
+        )
+
+    @property
+    def _place(self) -> str:
+        return self.name.removeprefix(PREFIX)
+
+    def _file(self, name: str, progress: Progress) -> Path | None:
+        if not Path(self._place).is_absolute():
+            return hub.fetch(self._place, name, progress)
+        return file if (file := Path(self._place, name)).is_file() else None
+
+    def _read(self, name: str, progress: Progress) -> dict[str, Any]:
+        file = self._file(name, progress)
+        try:
+            return dict(json.loads(file.read_bytes())) if file else {}
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"Cannot read {file}: {error}. Download or save the model again.") from None
+
+    def _weight_files(self, progress: Progress) -> list[Path]:
+        if whole := self._file(hub.WEIGHTS, progress):
+            return [whole]
+        names = set(self._read(_SHARDS, progress).get("weight_map", {}).values())
+        shards = [file for name in sorted(names) if (file := self._file(name, progress))]
+        if not shards or len(shards) < len(names):
+            raise InputError(
+                f"{self._place} has no whole {hub.WEIGHTS}, and augwise unpickles no other weights. "
+                "Load it with transformers, write it with save_pretrained, and give that folder."
+            )
+        return shards
+
+    def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module:
+        files = self._weight_files(Progress()) if pretrained else []
+        weights = {key: tensor for file in files for key, tensor in read_plain_tensors(file).items()}
+        if not _is_dinov2(spec.architecture):
+            return _Pooled(self._place, spec.architecture, weights)
+        from augwise.models.backbones import dinov2  # timm takes seconds to import
+
+        network = dinov2.Dinov2(spec.architecture)
+        if pretrained:
+            load_weights(network, dinov2.timm_weights(weights), self._place, "Download or save the model again.")
+        return network
+
+    def stages(self, network: nn.Module) -> list[nn.Module]:
+        lists = (layer for layer in network.modules() if isinstance(layer, nn.ModuleList | nn.Sequential))
+        return list(next((layers for layers in lists if len(layers) > 1), []))
+
+    def as_timm(self, spec: EncoderSpec, network: nn.Module) -> TimmModel:
+        from augwise.models.backbones import dinov2
+
+        if not isinstance(network, dinov2.Dinov2):
+            return super().as_timm(spec, network)
+        arguments = dinov2.timm_arguments(spec.architecture) | {"img_size": spec.size}
+        positions = network.positions(*[spec.size // arguments["patch_size"]] * 2)
+        return TimmModel("vit_small_patch14_dinov2", arguments, network.state_dict() | {"pos_embed": positions})
+
+
+def _is_dinov2(config: dict[str, Any]) -> bool:
+    plain = not config.get("use_swiglu_ffn") and config.get("qkv_bias", True)
+    return config.get("model_type") == "dinov2" and plain and config.get("hidden_act", "gelu") == "gelu"
+
+
+def _transformers(place: str) -> Any:
+    return import_extra("transformers", "transformers", f"The model {place}")
+
+
+def _preprocessing(processor: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """An image processor's settings, in timm's terms."""
+
+    def pixels(size: Any) -> int:
+        return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
+
+    asked = processor.get("size") or min(config.get("image_size", _USUAL_SIZE), _USUAL_SIZE)
+    size, fraction, crops = pixels(asked), 1.0, isinstance(asked, dict) and "shortest_edge" in asked
+    if processor.get("do_center_crop") and processor.get("crop_size"):
+        size, fraction, crops = (cropped := pixels(processor["crop_size"])), cropped / size, crops or asked == size
+    elif processor.get("crop_pct") and size < 384:  # ConvNeXt's processor squashes larger images
+        fraction, crops = processor["crop_pct"], True
+    normalised = processor.get("do_normalize", True)
+    return {
+        "size": size,
+        "crop_fraction": fraction,
+        "crop_mode": "center" if crops else "squash",
+        "interpolation": "bilinear" if processor.get("resample", _PIL_BILINEAR) == _PIL_BILINEAR else "bicubic",
+        "mean": processor.get("image_mean", IMAGENET_MEAN) if normalised else (0.0,),
+        "std": processor.get("image_std", IMAGENET_STD) if normalised else (1.0,),
+    }
+
+
+class _Pooled(nn.Module):
+    """A transformers model, as one vector per image: its pooled output if it has one, or else its class token."""
+
+    def __init__(self, place: str, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        transformers = _transformers(place)
+        try:
+            settings = transformers.AutoConfig.for_model(
+                **config | ({"mask_ratio": 0} if "mask_ratio" in config else {})
+            )
+            model_class = transformers.MODEL_MAPPING[type(settings)]
+        except (KeyError, ValueError):
+            raise InputError(
+                f"transformers has no model of type '{config.get('model_type')}', and augwise runs no code that comes "
+                f"with {place}. Upgrade transformers, or load the model yourself and pass it in Python."
+            ) from None
+        accepted = inspect.signature(model_class.forward).parameters
+        if model_class.main_input_name != "pixel_values" or "pixel_values" not in accepted:
+            raise InputError(f"{place} is no model of images. Give one such as hf:facebook/dinov2-small.")
+        missing: list[str] = []
+        if weights:
+            verbosity = transformers.logging.get_verbosity()
+            transformers.logging.set_verbosity_error()  # it would list the classifier's weights as unused
+            transformers.logging.disable_progress_bar()
+            self.model, found = model_class.from_pretrained(
+                None, config=settings, state_dict=weights, output_loading_info=True, dtype="float32"
+            )
+            transformers.logging.set_verbosity(verbosity)
+            missing = [key for key in found["missing_keys"] if not key.startswith("pooler.dense")]
+        else:
+            self.model = model_class(settings)
+        if missing:
+            raise InputError(f"The weights in {place} lack {listing(missing)}. Download or save the model again.")
+        # A dense pooler is left untrained by most checkpoints.
+        if hasattr(getattr(self.model, "pooler", None), "dense"):
+            self.model.pooler = None
+        self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(pixel_values=images, **self._options)
+        if (pooled := output.get("pooler_output")) is not None:
+            return pooled.flatten(1)
+        hidden = output.last_hidden_state
+        return hidden.mean(dim=(2, 3)) if hidden.ndim == 4 else hidden[:, 0]

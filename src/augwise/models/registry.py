@@ -1,0 +1,121 @@
+"""From what the user calls MODEL to an Encoder, and from an Encoder to its file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from torch import nn
+
+from augwise.data.catalog import Catalog
+from augwise.data.loading import load_images
+from augwise.data.sources import sample_catalog, typical_side
+from augwise.errors import InputError, require_within
+from augwise.models import hub
+from augwise.models.backbones.base import Backbone
+from augwise.models.backbones.huggingface import HuggingFaceBackbone
+from augwise.models.backbones.module import Function, ModuleBackbone, Wrapped, module_spec
+from augwise.models.backbones.timm import TimmBackbone
+from augwise.models.backbones.tiny import TinyBackbone
+from augwise.models.encoder import Encoder, Heads
+from augwise.models.spec import EncoderSpec
+from augwise.models.weights import load_weights
+from augwise.progress import Progress
+from augwise.storage.run import RunFolder, is_run
+from augwise.storage.tensors import format_of, read_tensors, write_tensors
+from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
+from augwise.views.policy import Policy, stored_side
+
+__all__ = ["Heads", "ModelLike", "as_encoder", "backbone_named", "load", "model_name", "save_encoder"]
+
+ModelLike = str | os.PathLike[str] | nn.Module | Function
+# A new source of models is a file in `backbones` and a name here. timm's is last, as it builds any other name.
+BACKBONES: tuple[type[Backbone], ...] = (TinyBackbone, HuggingFaceBackbone, ModuleBackbone, TimmBackbone)
+_MODULE_SIZE = 224
+
+
+def backbone_named(name: str) -> Backbone:
+    return next(backbone for backbone in BACKBONES if backbone.builds(name))(name)
+
+
+def as_encoder(
+    model: ModelLike,
+    heads: Heads = None,
+    size: int | None = None,
+    frame: str | None = None,
+    catalog: Catalog | None = None,
+    progress: Progress | None = None,
+) -> Encoder:
+    """Every verb opens its MODEL through this. A bare module takes its channels and its size from `catalog`."""
+    if isinstance(model, Encoder):
+        encoder = model
+    elif isinstance(model, str | os.PathLike):
+        spec = pretrained_spec(model, progress=progress)
+        encoder = Encoder(spec, pretrained=True) if spec else _stored_encoder(model)
+    elif callable(model):
+        encoder = _module_encoder(model, size, catalog)
+    else:
+        raise InputError(f"A {type(model).__name__} is no model. Give a path, a name or an nn.Module.")
+    return encoder if heads is None and size is None and frame is None else encoder.variant(heads, size, frame)
+
+
+def load(model: ModelLike, heads: Heads = None) -> Encoder:
+    return as_encoder(model, heads)
+
+
+def model_name(model: ModelLike) -> str:
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    return model.spec.backbone if isinstance(model, Encoder) else getattr(model, "__name__", type(model).__name__)
+
+
+def pretrained_spec(
+    model: str | os.PathLike[str], channels: int = 3, progress: Progress | None = None
+) -> EncoderSpec | None:
+    """If `model` is someone else's published model, rather than one that augwise stored."""
+    if encoder_file(model) or is_run(RunFolder(model).path):
+        return None
+    found = (backbone.find(os.fspath(model), channels, progress or Progress()) for backbone in reversed(BACKBONES))
+    return next(filter(None, found), None)
+
+
+def encoder_file(model: str | os.PathLike[str]) -> Path | None:
+    run = RunFolder(model)
+    if run.path.is_file() and run.path.suffix == ".safetensors":
+        return run.path
+    exported = run.path / hub.WEIGHTS
+    return run.encoder if run.encoder.is_file() else exported if exported.is_file() and format_of(exported) else None
+
+
+def save_encoder(encoder: Encoder, path: Path) -> None:
+    spec, weights = encoder.family.stored(encoder.spec, encoder.backbone)
+    named = {f"backbone.{name}": tensor for name, tensor in weights.items()}
+    write_tensors(path, "encoder", named, spec.model_dump(mode="json"))
+
+
+def _stored_encoder(model: str | os.PathLike[str]) -> Encoder:
+    if (path := encoder_file(model)) is None:
+        if is_run(RunFolder(model).path):
+            raise InputError(f"The run in {model} has no encoder yet. Finish it: give its command again with --resume.")
+        raise InputError(
+            f"{model} is no model. Give a folder made by augwise adapt, train or export, or by transformers or timm, "
+            "or a name such as hf:facebook/dinov2-small or timm:resnet50."
+        )
+    exported = format_of(path) == "export"
+    weights, info = read_tensors(path, "export" if exported else "encoder")
+    encoder = Encoder(EncoderSpec.model_validate(info))
+    load_weights(encoder.backbone if exported else encoder, weights, path, "Restore the file from a copy.")
+    return encoder
+
+
+def _module_encoder(model: Function, size: int | None, catalog: Catalog | None) -> Encoder:
+    network = Wrapped(model)
+    if catalog:
+        channels = load_images(sample_catalog(catalog, 32), SMALLEST_SIZE, Progress(quiet=True)).channels
+    else:
+        channels = next((layer.in_channels for layer in network.modules() if isinstance(layer, nn.Conv2d)), 3)
+    if size is None:
+        size = min(max(typical_side(catalog), SMALLEST_SIZE), _MODULE_SIZE) if catalog else _MODULE_SIZE
+    require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
+    spec = module_spec(model, channels, size, stored_side(Policy.parse("standard"), size))
+    return Encoder(spec, network=network.cpu())

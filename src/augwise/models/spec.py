@@ -1,0 +1,69 @@
+"""What rebuilds an encoder, and turns a file into its input. It is stored with the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from augwise.data.pixels import PixelRange
+from augwise.models.framing import Framing
+
+Frame = Literal["whole", "center"]
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class EncoderSpec(BaseModel):
+    """The defaults are what a file of format version 1 meant."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backbone: str
+    # Whatever else the backbone needs to rebuild its network offline.
+    architecture: dict[str, Any] = {}
+    small_stem: bool = False
+    # For looc++: the spaces that have their own copy of the last stage, whose features follow the backbone's.
+    heads: tuple[str, ...] = ()
+    channels: int
+    size: int
+    # A file is shrunk to this short side when it is decoded.
+    stored_side: int
+    # The whole image is squashed to `size`, or else it is cropped as the next two say, in timm's sense.
+    frame: Frame = "center"
+    crop_fraction: float = 1.0
+    crop_mode: Literal["center", "squash"] = "center"
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    # The raw values that become 0 and 1; None for 8-bit images.
+    value_range: PixelRange | None = None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    # The weights were pretrained, so training leaves their BatchNorm statistics alone: new ones lose several points.
+    fixed_statistics: bool = False
+    # Of the random weights that training started from, or would have.
+    seed: int = 0
+
+    @property
+    def framing(self) -> Framing:
+        if self.frame == "whole":
+            return Framing(1.0, True, self.interpolation)
+        return Framing(self.crop_fraction, self.crop_mode == "squash", self.interpolation)
+
+    @classmethod
+    def pretrained(
+        cls, size: int, crop_fraction: float, channels: int, mean: Sequence[float], std: Sequence[float], **fields: Any
+    ) -> EncoderSpec:
+        """From published preprocessing, whose statistics may be for another number of channels."""
+        mean, std = (tuple(each) if len(each) == channels else (fmean(each),) * channels for each in (mean, std))
+        return cls(
+            channels=channels,
+            size=size,
+            stored_side=round(size / crop_fraction),
+            frame="whole",
+            crop_fraction=min(1.0, crop_fraction),
+            mean=mean,
+            std=std,
+            fixed_statistics=True,
+            **fields,
+        )
