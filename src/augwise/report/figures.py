@@ -44,6 +44,7 @@ class Figures(BaseModel):
     rivals: dict[str, Rows] = {}  # by evaluation: an image, one model's neighbours, then as many of another's
     map_points: int = 0
     mosaic: str | None = None
+    mosaic_paths: list[list[str]] = []  # [row][column], empty where the mosaic shows no image
     scatter: str | None = None
     legend: dict[str, str] = {}  # class name to colour
     more_classes: bool = False  # than the legend has colours for, or images without one
@@ -60,10 +61,12 @@ def view_rows(images: ImageSet, policy: Policy, size: int, seed: int) -> Rows:
 def embedding_figures(images: ImageSet, features: Tensor) -> Figures:
     mapped = _images_to_map(images)
     points = tsne(features[mapped])
+    shown, cells = _images_by_cell(mapped, points), range(_MOSAIC_CELLS)
     figures = Figures(
         neighbours=_neighbour_rows(images, features),
         map_points=len(mapped),
-        mosaic=picture_uri(_mosaic(images, mapped, points)),
+        mosaic=picture_uri(_mosaic(images, shown)),
+        mosaic_paths=[[images.ids[shown[x, y]] if (x, y) in shown else "" for x in cells] for y in cells],
     )
     if (labels := images.target) is not None:
         codes = labels.codes[mapped]
@@ -113,11 +116,14 @@ def tiles(images: ImageSet, indices: np.ndarray) -> list[Tile]:
     return [tile(images, index, picture) for index, picture in zip(indices, pictures, strict=True)]
 
 
-def _mosaic(images: ImageSet, indices: np.ndarray, points: np.ndarray) -> Image.Image:
+def _images_by_cell(indices: np.ndarray, points: np.ndarray) -> dict[tuple[int, int], int]:
     """The map as a grid, each cell showing the image nearest to its middle."""
     cells = np.minimum(points * _MOSAIC_CELLS, _MOSAIC_CELLS - 1).astype(int)
     off_middle = np.abs(points * _MOSAIC_CELLS - cells - 0.5).sum(axis=1)
-    shown = {tuple(cells[point].tolist()): indices[point] for point in np.argsort(-off_middle)}
+    return {tuple(cells[point].tolist()): indices[point] for point in np.argsort(-off_middle)}
+
+
+def _mosaic(images: ImageSet, shown: dict[tuple[int, int], int]) -> Image.Image:
     mosaic = Image.new("RGB", (_MOSAIC_CELLS * _MOSAIC_CELL,) * 2, "white")
     pictures = _thumbnails(images, np.array(list(shown.values())), _MOSAIC_CELL - 2)
     for (x, y), picture in zip(shown, pictures, strict=True):

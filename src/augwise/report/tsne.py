@@ -1,48 +1,44 @@
-"""Exact t-SNE (van der Maaten and Hinton 2008) for the thousand or so points of a map.
-
-It is these few lines, so that scikit-learn need not be installed for one picture.
-"""
+"""Lay embeddings out on a plane, by scikit-learn's t-SNE (van der Maaten and Hinton 2008)."""
 
 from __future__ import annotations
-
-import math
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
-_PERPLEXITY = 30.0
-_ITERATIONS, _EXAGGERATED_ITERATIONS, _EXAGGERATION = 350, 80, 8.0
+from augwise.evaluation.knn import nearest
+
+# A map has settled by then, and scikit-learn's defaults take four times as long.
+_PERPLEXITY, _ITERATIONS, _ANGLE = 30.0, 400, 0.8
+_MOST_FITTED, _ANCHORS = 4000, 5
+# An anchor further than this share of the map from the nearest one lies on another island.
+_SAME_ISLAND = 0.04
 
 
 def tsne(features: Tensor) -> np.ndarray:
-    """[point, 2] within 0..1, from cosine distances. It starts from the principal axes, so it needs no seed."""
+    """[point, 2] within 0..1, from cosine distances. Of many points a sample is fitted, and the others join it."""
+    if len(features) <= _MOST_FITTED:
+        return _fitted(features)
+    random = np.random.default_rng(0)
+    sample = random.choice(len(features), _MOST_FITTED, replace=False)
+    fitted = _fitted(features[sample])
+    anchors = fitted[nearest(features, features[sample], _ANCHORS)[1].numpy()]  # [point, anchor, 2]
+    near = np.linalg.norm(anchors - anchors[:, :1], axis=2) < _SAME_ISLAND
+    # Random weights keep points with the same anchors apart, so that each can be zoomed in on.
+    weights = near * random.exponential(size=near.shape) / np.arange(1, _ANCHORS + 1)
+    points = np.einsum("pa,pax->px", weights / weights.sum(axis=1, keepdims=True), anchors)
+    points = (points + random.normal(0, 0.002, points.shape)).clip(0, 1)
+    points[sample] = fitted
+    return points
+
+
+def _fitted(features: Tensor) -> np.ndarray:
+    from sklearn.manifold import TSNE
+
     unit = normalize(features)
-    affinities = _affinities(2 - 2 * unit @ unit.T)
-    left, singular, _ = torch.linalg.svd(unit - unit.mean(dim=0), full_matrices=False)
-    points = pad(left * singular, (0, 2))[:, :2]
-    points = 1e-2 * points / points.std().clamp(min=1e-12)
-    velocity = torch.zeros_like(points)
-    for iteration in range(_ITERATIONS):
-        exaggeration = _EXAGGERATION if iteration < _EXAGGERATED_ITERATIONS else 1.0
-        closeness = torch.cdist(points, points).square_().add_(1).reciprocal_().fill_diagonal_(0)
-        pulls = torch.add(closeness / -closeness.sum(), affinities, alpha=exaggeration).mul_(closeness)
-        gradient = pulls.sum(dim=1, keepdim=True) * points - pulls @ points
-        velocity = 0.8 * velocity - len(points) / exaggeration * gradient
-        points = points + velocity
-    points = points - points.amin(dim=0)
-    return (points / points.amax(dim=0).clamp(min=1e-12)).numpy()
-
-
-def _affinities(distances: Tensor) -> Tensor:
-    """Bisect each point's precision until it has the wanted number of effective neighbours."""
-    count = len(distances)
-    entropy = math.log(max(1.0, min(_PERPLEXITY, (count - 1) / 3)))
-    distances = distances.fill_diagonal_(math.inf)
-    log_precision, step = torch.full((count, 1), 4.0), 4.0
-    for _ in range(14):
-        neighbours = (-distances * log_precision.exp()).softmax(dim=1)
-        log_precision += step * (torch.special.entr(neighbours).sum(dim=1, keepdim=True) - entropy).sign()
-        step /= 2
-    return (neighbours + neighbours.T) / (2 * count)
+    if min(unit.shape) < 2 or torch.allclose(unit, unit[0], atol=1e-6):  # t-SNE starts from two principal axes
+        return np.full((len(unit), 2), 0.5)
+    perplexity = min(_PERPLEXITY, max(1, (len(unit) - 1) / 3))
+    points = TSNE(perplexity=perplexity, max_iter=_ITERATIONS, angle=_ANGLE, random_state=0).fit_transform(unit.numpy())
+    return (points - points.min(axis=0)) / np.ptp(points, axis=0).clip(1e-12)
