@@ -70,7 +70,7 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def picture_uri(picture: Image.Image) -> str:
+def picture_uri(picture: Image.Image, quality: int = 92) -> str:
     buffer = io.BytesIO()
-    picture.save(buffer, "WEBP", quality=92, lossless=max(picture.size) <= 40)
+    picture.save(buffer, "WEBP", quality=quality, lossless=max(picture.size) <= 40)
     return data_uri(buffer.getvalue(), "image/webp")

@@ -1,9 +1,28 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import AsJson, Data, Device, Group, Labels, Model, Quiet, Strict, Target, option
+from augwise.cli.flags import (
+    AsJson,
+    Data,
+    Device,
+    Frame,
+    Group,
+    Heads,
+    Labels,
+    Model,
+    Overwrite,
+    Quiet,
+    Seed,
+    Size,
+    Strict,
+    Target,
+    option,
+)
 from augwise.cli.running import run
+
+if TYPE_CHECKING:
+    from augwise.api.explore import ExploreResult
 
 
 def explore(
@@ -11,13 +30,38 @@ def explore(
     model: Model,
     data: Data,
     out: Annotated[str, option("FILE.html", "The page to write.")],
+    heads: Heads = None,
+    size: Size = None,
+    frame: Frame = None,
     labels: Labels = None,
     target: Target = None,
     group: Group = None,
     strict: Strict = False,
+    seed: Seed = None,
+    overwrite: Overwrite = False,
     device: Device = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
     """Map your images, and list their clusters, duplicates and outliers."""
-    run("explore", context.params, lambda result: [f"Wrote {result.out}"])
+    run("explore", context.params, summary)
+
+
+def summary(result: "ExploreResult") -> list[str]:
+    from augwise.errors import listing
+
+    kinds = {
+        "identical": result.exact_duplicates,
+        "across splits": result.duplicates_across_splits,
+        "with different labels": result.duplicates_across_labels,
+    }
+    among = ", ".join(f"{len(groups):,} {kind}" for kind, groups in kinds.items() if groups)
+    rows = {
+        "Images": f"{result.images:,}",
+        "Clusters": str(len(result.clusters)),
+        "Duplicate groups": f"{len(result.duplicates):,}" + f" ({among})" * bool(among),
+        "Most unusual": listing(result.outliers, 3) or "none",
+        "Blank": listing(result.blank, 3) or "none",
+        "Blurred": listing(result.blurred, 3) or "none",
+    }
+    return [*(f"  {name:<17} {text}" for name, text in rows.items()), f"Wrote {result.out}"]

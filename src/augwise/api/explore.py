@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+import os
+
+from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.device import Machine
+from augwise.docstrings import documented
+from augwise.embeddings.embedder import Embedder, images_for
+from augwise.exploration.originals import Originals
+from augwise.exploration.overview import Exploration, overview_of
+from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
+from augwise.progress import Progress
+from augwise.report.exploration import write_exploration
+from augwise.result import Result
+from augwise.storage.outputs import Outputs
+
+
+class ExploreResult(Result, Exploration):
+    out: str
+
+
+@documented
+def explore(
+    model: ModelLike,
+    data: Data,
+    out: str | os.PathLike[str],
+    *,
+    heads: Heads = None,
+    size: int | None = None,
+    frame: str | None = None,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+    device: str | None = None,
+    quiet: bool = False,
+) -> ExploreResult:
+    """Map the images on one offline page, and list their clusters, duplicates and outliers. No labels are needed.
+
+    Parameters
+    ----------
+    out : str or path
+        The HTML page to write.
+
+    Returns
+    -------
+    ExploreResult
+        It names images by their paths. `clusters` each have a `size` and typical `examples`. `duplicates` are groups of
+        copies, of which `exact_duplicates`, `duplicates_across_splits` and `duplicates_across_labels` repeat some.
+        `outliers`, `blank` and `blurred` each start with the clearest case.
+
+    Examples
+    --------
+    >>> found = augwise.explore("runs/first", "images/", "explore.html")
+    >>> spare_copies = [path for group in found.duplicates for path in group[1:]]
+    """
+    machine, progress = Machine.choose(device), Progress(quiet)
+    page = Outputs(model, data, labels, overwrite=overwrite).file(out, "--out", ".html")
+    catalog = open_catalog(data, labels, target, group, strict)
+    encoder = as_encoder(model, heads, size, frame, catalog, progress)
+    images = images_for(encoder.spec, catalog, progress)
+    features = Embedder.of(encoder, images, machine, progress).features
+    originals = Originals(catalog, images)
+    overview = overview_of(images, originals, features, seed, progress)
+    with progress.if_slow("Drawing the map."):
+        write_exploration(overview, images, originals, features, model_name(model), progress.notices, page)
+    return ExploreResult(**dict(overview.named(images.ids)), out=str(page), notices=progress.notices)
