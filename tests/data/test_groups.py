@@ -34,7 +34,7 @@ def test_the_score_falls_to_chance_and_the_shortcut_is_named(clinic, tmp_path):
     data, labels = clinic / "scans.npy", table(clinic)
     run = augwise.train(data, tmp_path, labels=labels, group="patient", **QUICK)
     inflated = cli_json("evaluate", tmp_path, data, "--labels", labels)
-    assert min(inflated["knn"], inflated["linear"]) > 0.95 and "--group 'patient'" in " ".join(inflated["notices"])
+    assert min(inflated["knn"], inflated["linear"]) > 0.95 and "--group patient " in " ".join(inflated["notices"])
     assert "trained with --group patient" in " ".join(inflated["notices"])
     assert "would be lost" in refusal("embed", tmp_path, data, "--out", labels)
     grouped = cli_json("evaluate", tmp_path, data, "--labels", labels, "--group", "Patient")
@@ -124,3 +124,33 @@ def test_unlabelled_images_follow_their_group_and_leave_the_users_splits_alone(c
     (tmp_path / "t.csv").write_text("path,label,patient,split\n" + "".join(map(row, range(PATIENTS * EACH))))
     images, notices = read(clinic / "scans.npy", labels=tmp_path / "t.csv", group="patient")
     assert images.indices("test").tolist() == list(range(50)) and not notices
+
+
+@pytest.mark.parametrize("choice", [None, "holdout=fixed"])
+def test_more_labels_do_not_move_a_grouped_hold_out(clinic, tmp_path, choice):
+    def held(labelled):
+        rows = (f"images/{i},{'ab'[i // 7 % 2] * (i in labelled)},p{i // EACH}\n" for i in range(PATIENTS * EACH))
+        (tmp_path / "t.csv").write_text("path,label,patient\n" + "".join(rows))
+        images, _ = read(clinic / "scans.npy", labels=tmp_path / "t.csv", group="patient", read=choice)
+        return images.indices("test").tolist()
+
+    first = held(range(0, 100, 3))
+    assert 30 <= len(first) <= 90 and first == held(range(200)) == held(range(300 if choice else 299))
+
+
+def test_an_id_that_repeats_is_offered_as_the_group_and_is_not_the_target(clinic, tmp_path):
+    rows = (f"L{i // 4},images/{i},{'ab'[i % 2]}\n" for i in range(12))
+    (tmp_path / "t.csv").write_text("lesion_id,image_id,dx\n" + "".join(rows))
+    images, notices = read(clinic / "scans.npy", labels=tmp_path / "t.csv")
+    assert images.target_name == "dx" and "--group lesion_id" in notices
+
+
+def test_labels_that_miss_the_fixed_hold_out_can_still_be_scored(clinic, tmp_path):
+    def opened(labelled):
+        rows = (f"images/{i},{'ab'[i % 2] * (i in labelled)},p{i // EACH}\n" for i in range(PATIENTS * EACH))
+        (tmp_path / "t.csv").write_text("path,label,patient\n" + "".join(rows))
+        return read(clinic / "scans.npy", labels=tmp_path / "t.csv", group="patient")[0]
+
+    images = opened(opened(range(10)).indices("train")[:20])
+    split = probe_split(images, images.target)
+    assert (len(split.fit), len(split.test)) == (15, 5)

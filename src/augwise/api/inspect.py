@@ -10,6 +10,7 @@ from augwise.data.imageset import Skipped
 from augwise.data.loading import load_images
 from augwise.data.pixels import PixelRange
 from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.docstrings import documented
 from augwise.progress import Progress
 from augwise.result import Result
 
@@ -17,6 +18,7 @@ _SIDE = 32
 
 
 class InspectResult(Result):
+    layout: str  # how the data was understood, in words
     images: int
     channels: int
     task: Literal["none", "multiclass", "multilabel"]
@@ -30,6 +32,7 @@ class InspectResult(Result):
     skipped: list[Skipped]
 
 
+@documented
 def inspect(
     data: Data,
     *,
@@ -40,9 +43,26 @@ def inspect(
     read: ReadOption = None,
     quiet: bool = False,
 ) -> InspectResult:
-    """Read every image of `data` as training would, and say what was found."""
+    """Read every image of `data` as training would, and say what was found.
+
+    Parameters
+    ----------
+    read : str or dict, optional
+        Settles what the files leave open, as in "task=multilabel" or {"pages": "max"}.
+
+    Returns
+    -------
+    InspectResult
+        The layout, the task, the classes and splits with their counts, and the files that were skipped.
+
+    Examples
+    --------
+    >>> found = augwise.inspect("images/", labels="labels.csv")
+    >>> print(found.task, found.class_counts)
+    """
     progress = Progress(quiet)
-    images = load_images(open_catalog(data, labels, target, group, strict, read), _SIDE, progress)
+    catalog = open_catalog(data, labels, target, group, strict, read)
+    images = load_images(catalog, _SIDE, progress)
     for concern in concerns(images):
         progress.notice(concern)
     counts = {}
@@ -52,6 +72,7 @@ def inspect(
         counts = {name: int((images.target.codes == code).sum()) for code, name in enumerate(images.target.classes)}
     sides = images.native_shapes.min(axis=1)
     return InspectResult(
+        layout=catalog.layout,
         images=len(images),
         channels=images.channels,
         task="multilabel" if images.findings else "multiclass" if counts else "none",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from enum import IntFlag
+from typing import IO, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,11 +25,40 @@ SPLIT_NAMES = {
 }
 
 
+class File(Protocol):
+    """A path, or a file in an archive."""
+
+    @property
+    def name(self) -> str: ...
+
+    def open(self, mode: str) -> IO[Any]: ...
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file in DATA that may hold labels."""
+
+    file: File
+    folder: str  # the start of the paths of the images beside and below it
+
+
+class Note(IntFlag):
+    """What decoding chose to do with a file, which the user is told."""
+
+    NONE = 0
+    FIRST_PAGE = 1
+    BEST_PAGE = 2
+    PAGES_AS_BANDS = 4
+    ALPHA_AS_BAND = 8
+    ALPHA_AS_TRANSPARENCY = 16
+    NO_DATA = 32
+
+
 @dataclass(frozen=True)
 class Decoded:
     pixels: np.ndarray  # [height, width, channel]: uint8, uint16 or float32
     native_shape: tuple[int, int]
-    more_pages: bool = False  # than were read
+    notes: Note = Note.NONE
 
 
 class UnreadableError(Exception):
@@ -63,6 +93,9 @@ class Catalog:
     tabular: bool = False  # the columns are a table's, so some may hold no labels
     # A further column by its name, read only if --target or --group asks for it.
     lookup: Callable[[str], list[str | None] | None] = field(default=lambda name: None)
+    likely_group: str | None = None  # such a column, which seems to be of patients
+    titles: dict[str, str] | None = None  # the columns' names as written, if tables have replaced the source's own
+    tables: list[Table] = field(default_factory=list)
     layout: str = ""  # how the source was understood, in words
 
     @property

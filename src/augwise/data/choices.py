@@ -38,6 +38,10 @@ class ReadChoices(BaseModel):
             given = dict(pairs)
         return validated(cls, given, "--read key")
 
+    def suffix(self) -> str:
+        """For the name of a cache, which holds the pixels of one way of reading."""
+        return "".join(f" ({key}={value})" for key, value in self.of_pixels().items())
+
     def of_pixels(self) -> dict[str, object]:
         """Those that were made, and change what a file decodes to."""
         return self.model_dump(include={"alpha", "pages", "nodata", "icc"}, exclude_none=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from augwise.data.cache.scan import Scan, scan
 from augwise.data.cache.stores import build_store
-from augwise.data.catalog import Catalog
+from augwise.data.catalog import Catalog, Note
 from augwise.data.imageset import Findings, ImageSet, Labels, Skipped, evenly_spaced
 from augwise.data.pixels import PixelRange
 from augwise.data.values import common_channels, measure_range, with_channels
@@ -14,6 +14,18 @@ from augwise.errors import InputError, listing
 from augwise.progress import Progress
 
 _IMAGES_FOR_RANGE, _LEAST_RANGE_USED, _CHECKED_SIDE = 1000, 0.02, 8
+_OTHER_PAGES = "To choose, give --read pages=first, middle, max or channels."
+_NOTES = {
+    Note.FIRST_PAGE: f"have several pages, of which the first is read. {_OTHER_PAGES}",
+    Note.BEST_PAGE: f"have several pages and a blank first one, so one with more contrast is read. {_OTHER_PAGES}",
+    Note.PAGES_AS_BANDS: f"have several pages that are not marked, and are read as bands. {_OTHER_PAGES}",
+    Note.ALPHA_AS_BAND: "call their last band alpha, but it looks measured and is kept. "
+    "If it is transparency, give --read alpha=transparency.",
+    Note.ALPHA_AS_TRANSPARENCY: "are partly transparent, and laid over white. "
+    "If their last band is a measurement, give --read alpha=band.",
+    Note.NO_DATA: "have no-data pixels, which stay out of the value range and become 0 (black). "
+    "To name another value, give --read nodata=NUMBER or none.",
+}
 
 
 def load_images(
@@ -41,8 +53,9 @@ def load_images(
             f"The encoder takes {channels} channels and the images in {catalog.name} have {own_channels}, so {remedy}."
         )
     channels = channels or own_channels
-    if paged := int(records["more_pages"].sum()):
-        progress.notice(f"{paged:,} of the files have several pages, of which the first is read.")
+    for note, sentence in _NOTES.items():
+        if count := np.count_nonzero(records["notes"] & int(note)):
+            progress.notice(f"{count:,} of the files {sentence}")
     if (deep := records["dtype"] > 0).any():
         for_training = deep & np.isin(splits, ("train", "unlabeled"))
         sample = evenly_spaced(kept[for_training if for_training.any() else deep], _IMAGES_FOR_RANGE)

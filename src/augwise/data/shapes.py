@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from augwise.data.catalog import Catalog, Decoded
-from augwise.data.decode import stored
+from augwise.data.decode.planes import stored
 
 NAME = "shapes"
 SIZE = 32
@@ -46,6 +46,7 @@ def catalog_shapes() -> Catalog:
             for position, column in enumerate(("shape", "colour", "orientation"))
         },
         decode=decode,
+        layout="generated images",
         notices=["The 'shapes' images are generated, not real: their scores say nothing about your data."],
     )
 

@@ -53,7 +53,7 @@ def hold_out(
     return np.array(sorted(held), np.int64)
 
 
-def with_final_splits(catalog: Catalog) -> Catalog:
+def with_final_splits(catalog: Catalog, holdout: str | None = None) -> Catalog:
     """With whole groups in each split, and a test split if there are classes and nothing to score them on."""
     splits, notices, held = np.array(catalog.splits, dtype=object), list(catalog.notices), np.zeros(0, np.int64)
     target, group_ids = catalog.target(), catalog.group_ids()
@@ -63,9 +63,32 @@ def with_final_splits(catalog: Catalog) -> Catalog:
         notices += _reunite_groups(splits, group_ids, labelled)
     scored = np.flatnonzero((splits == "val") | (splits == "test"))
     if target is not None and len(target.classes) > 1 and not len(target.among(scored)):
-        held = hold_out(catalog.ids, target, group_ids, np.flatnonzero(splits == "train"), "test")
+        # Balancing the classes would choose other groups after each new label, so it waits until all are there.
+        if holdout == "fixed" or (holdout is None and group_ids is not None and not labelled.all()):
+            held = _fixed_hold_out(catalog, labelled)
+        else:
+            held = hold_out(catalog.ids, target, group_ids, np.flatnonzero(splits == "train"), "test")
         splits[held if group_ids is None else np.isin(group_ids, group_ids[held])] = "test"
     return replace(catalog, splits=splits.tolist(), notices=notices, held_out=len(held) > 0)
+
+
+def _fixed_hold_out(catalog: Catalog, labelled: np.ndarray) -> np.ndarray:
+    """The images of about a fifth of the groups. A group's name alone decides, so no label can move it."""
+    groups = catalog.groups or [None] * len(catalog.ids)
+    names = [
+        group or (path if known else None) for group, path, known in zip(groups, catalog.ids, labelled, strict=True)
+    ]
+    draw_of = {
+        name: int.from_bytes(hashlib.sha256(f"test/{name}".encode()).digest()[:6]) / 2**48
+        for name in set(names)
+        if name
+    }
+    draws = np.array([draw_of[name] if name else np.inf for name in names])
+    # Of a handful of groups, one is held out at least, and never all.
+    ranked = np.unique(draws[np.isfinite(draws)])
+    if len(ranked) < 2:
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(draws <= np.clip(_HELD_OUT_SHARE, ranked[0], ranked[-2]))
 
 
 def _reunite_groups(splits: np.ndarray, group_ids: np.ndarray, labelled: np.ndarray) -> list[str]:
@@ -99,6 +122,12 @@ def probe_split(images: ImageSet, labels: Labels) -> ProbeSplit | None:
     fit, val, test = (labels.among(images.indices(split)) for split in ("train", "val", "test"))
     if not len(test):
         test, val = val, val[:0]
+    regrouped = images.held_out and images.groups is not None and labels is images.target
+    if regrouped and not (len(test) and len(np.unique(labels.codes[fit])) > 1):
+        # The first few labels may all lie on one side of a hold-out that does not look at them.
+        everything = np.union1d(fit, test)
+        test = hold_out(images.ids, labels, images.group_ids, everything, "test")
+        fit = np.setdiff1d(everything, test)
     if not len(test) or len(np.unique(labels.codes[fit])) < 2:
         return None
     if len(val):

@@ -7,10 +7,11 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from augwise.data.decode import resized
-from augwise.data.folders import catalog_folder
+from augwise.data.choices import ReadChoices
+from augwise.data.decode.planes import resized
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
+from augwise.data.sources.folders import catalog_folder
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 
@@ -22,7 +23,7 @@ def with_stylised_copies(images: ImageSet, source: str | None, progress: Progres
     if not (folder := Path(source).expanduser()).is_dir():
         raise InputError(f"texture's source {source} is no folder. Give the folder of the stylised copies.")
     wanted = {_stem(path) for path in images.ids}
-    catalog = catalog_folder(folder)
+    catalog = catalog_folder(folder, ReadChoices())
     catalog = catalog.subset([index for index, path in enumerate(catalog.ids) if _stem(path) in wanted])
     position = {_stem(path): index for index, path in enumerate(catalog.ids)}
     if missing := [images.ids[i] for i in images.training_indices if _stem(images.ids[i]) not in position]:
@@ -32,7 +33,9 @@ def with_stylised_copies(images: ImageSet, source: str | None, progress: Progres
         )
     originals = images.batch(np.arange(len(images)))
     side = int(originals.shapes.min(axis=1).max())
-    stylised = load_images(replace(catalog, strict=True), side, progress, images.channels, images.value_range)
+    stylised = load_images(
+        replace(catalog, strict=True, notices=[]), side, progress, images.channels, images.value_range
+    )
     found = stylised.batch(np.arange(len(stylised)))
     low, high = np.array([originals.range.low, originals.range.high])
 

@@ -34,6 +34,7 @@ def summary(result: "InspectResult") -> list[str]:
 
     sides = result.short_side
     rows = {
+        "layout": result.layout,
         "images": f"{result.images:,}",
         "channels": str(result.channels),
         "short side": "{min} to {max} px, median {median}".format(**sides)

@@ -2,6 +2,7 @@
 
 A cache is one folder for each source and resolution. Its two files only grow: the pixels, and records of where each
 image lies in them. A record is written after its pixels are on the disk, so a build can be killed at any moment.
+A third file, the seal, says how augwise left the two. If anything has touched them since, every checksum is compared.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import mmap
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -29,17 +31,19 @@ DTYPES = (np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32))
 # A record with no channels is of an image that has not been read. One with a negative offset has no stored pixels.
 RECORD = np.dtype(
     [
-        *(("key", "<u8"), ("digest", "<u8"), ("offset", "<i8"), ("bytes", "<i8")),
-        *(("shape", "<i4", 2), ("native_shape", "<i4", 2), ("channels", "u1"), ("dtype", "u1"), ("more_pages", "?")),
+        *(("checksum", "<u4"), ("key", "<u8"), ("digest", "<u8"), ("offset", "<i8"), ("bytes", "<i8")),
+        *(("shape", "<i4", 2), ("native_shape", "<i4", 2), ("channels", "u1"), ("dtype", "u1"), ("notes", "u1")),
     ]
 )
+# Raised when RECORD changes, or a file decodes to other pixels than before. Older caches then go unused, and expire.
+_REVISION = 2
 _MEMORY_BYTES = 1 << 30
 _SECONDS_BETWEEN_COMMITS, _DAYS_KEPT_UNUSED = 2.0, 30
+# Compared even under a whole seal, since a failing disk does not break it.
+_SPOT_CHECK_IMAGES, _SPOT_CHECK_BYTES = 2000, 64e6
 
 
-class Shelf:
-    """In memory."""
-
+class MemoryCache:
     def __init__(self) -> None:
         self._pixels = bytearray()
 
@@ -63,67 +67,99 @@ class Shelf:
 
 class CacheEntry(BaseModel):
     source: str
-    side: int
+    side: int  # 0 for an unpacked archive
     bytes: int = 0
 
 
-class DiskShelf(Shelf):
+class DiskCache(MemoryCache):
     """It is made with its folder's lock held."""
 
-    def __init__(self, folder: Path, origin: Origin) -> None:
+    def __init__(self, folder: Path, origin: Origin, progress: Progress) -> None:
         self.folder, self._origin = folder, origin
-        self._pixel_file, self._record_file = folder / "pixels", folder / "records"
+        self._pixel_file, self._record_file, self._seal_file = folder / "pixels", folder / "records", folder / "seal"
         self._waiting: list[bytes] = []
         self._committed, self._full = time.monotonic(), False
+        self._stored = self._stored_records()
+        if self._is_damaged():
+            progress.notice(f"The cache of decoded images in {folder} was damaged, and is made again.")
+            self._start_anew()
 
     def known(self, count: int) -> np.ndarray:
-        records, stored = super().known(count), self._stored_records()
+        records, stored = super().known(count), self._stored
         stamps = (self._origin.stamp(index).encode(errors="surrogatepass") for index in range(count))
         records["key"] = np.fromiter(map(short_hash, stamps), np.uint64, count)
-        size = self._pixel_file.stat().st_size
         keys, latest = np.unique(stored["key"][::-1], return_index=True)
         if len(keys):
             places = np.searchsorted(keys, records["key"]).clip(max=len(keys) - 1)
             found = np.flatnonzero(keys[places] == records["key"])
             current = stored[::-1][latest[places[found]]]
-            damaged = (stored["offset"] + stored["bytes"] > size)[stored["offset"] >= 0].any()
-            if damaged or (self._origin.whole and 2 * current["bytes"].sum() < size):
-                self._start_anew()
+            if self._origin.whole and 2 * current["bytes"].sum() < self._pixel_file.stat().st_size:
+                self._start_anew()  # most of it is of images that are gone
             else:
                 records[found] = current
         return records
 
     def _stored_records(self) -> np.ndarray:
-        self._pixel_file.touch()
-        with self._record_file.open("ab") as file:
-            file.truncate(file.tell() // RECORD.itemsize * RECORD.itemsize)  # a kill can tear the last one
+        with self._pixel_file.open("ab"), self._record_file.open("ab") as file:
+            if torn := file.tell() % RECORD.itemsize:  # by a kill
+                file.truncate(file.tell() - torn)
         return np.fromfile(self._record_file, RECORD)
+
+    def _is_damaged(self) -> bool:
+        records = self._stored
+        if len(records) and self._seal_file.exists() and self._seal_file.read_bytes() == self._seal():
+            records = records[
+                np.random.default_rng().choice(len(records), min(len(records), _SPOT_CHECK_IMAGES), replace=False)
+            ]
+            records = records[records["bytes"].cumsum() - records["bytes"] < _SPOT_CHECK_BYTES]
+        with self._pixel_file.open("rb") as file:
+            end = self._pixel_file.stat().st_size
+            for row, start, length, expected in zip(
+                _checked_bytes(records),
+                *(records[key].tolist() for key in ("offset", "bytes", "checksum")),
+                strict=True,
+            ):
+                if start >= 0 and not start <= start + length <= end:
+                    return True
+                file.seek(max(start, 0))
+                if zlib.crc32(file.read(length * (start >= 0)), zlib.crc32(row)) != expected:
+                    return True
+        return False
+
+    def _seal(self) -> bytes:
+        status, records = self._pixel_file.stat(), zlib.crc32(self._record_file.read_bytes())
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {records}".encode()
 
     def _start_anew(self) -> None:
         """New files, since another process may have the old ones mapped."""
         for file in (self._record_file, self._pixel_file):
             file.unlink()
             file.touch()
+        self._stored = self._stored[:0]
 
     def has_room(self, size: float) -> bool:
-        return size <= min(shutil.disk_usage(self.folder).free / 2, _cache_limit() - self._pixel_file.stat().st_size)
+        return size <= min(shutil.disk_usage(self.folder).free / 2, cache_limit() - self._pixel_file.stat().st_size)
 
     def put(self, records: np.ndarray, pixels: bytes | None) -> None:
-        offsets, records["offset"] = records["offset"].copy(), -1
+        offsets, records["offset"], written = records["offset"].copy(), -1, memoryview(b"")
         if pixels is not None and not self._full:
             try:
                 with self._pixel_file.open("ab") as file:
                     file.write(bytes(-file.tell() % 4))
                     start = file.tell()
                     file.write(pixels)
-                records["offset"] = offsets + start
+                records["offset"], written = offsets + start, memoryview(pixels)
             except OSError:  # the disk filled up after all
                 self._full = True
+        rows = zip(_checked_bytes(records), offsets.tolist(), records["bytes"].tolist(), strict=True)
+        records["checksum"] = [
+            zlib.crc32(written[start : start + length], zlib.crc32(row)) for row, start, length in rows
+        ]
         self._waiting.append(records.tobytes())
         if time.monotonic() - self._committed > _SECONDS_BETWEEN_COMMITS:
-            self.commit()
+            self._commit()
 
-    def commit(self) -> None:
+    def _commit(self) -> None:
         if self._waiting and not self._full:
             try:
                 with self._pixel_file.open("ab") as pixels, self._record_file.open("ab") as records:
@@ -133,6 +169,11 @@ class DiskShelf(Shelf):
                 self._full = True
         self._waiting, self._committed = [], time.monotonic()
 
+    def close(self) -> None:
+        self._commit()
+        with suppress(OSError):
+            self._seal_file.write_bytes(self._seal())
+
     def buffer(self) -> np.ndarray:
         if not self._pixel_file.stat().st_size:
             return np.zeros(0, np.uint8)
@@ -140,30 +181,42 @@ class DiskShelf(Shelf):
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
+def _checked_bytes(records: np.ndarray) -> np.ndarray:
+    """[record, byte]: all of it but its checksum."""
+    return records.view(np.uint8).reshape(-1, RECORD.itemsize)[:, RECORD["checksum"].itemsize :]
+
+
 def short_hash(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
 @contextmanager
-def open_shelf(origin: Origin | None, side: int, progress: Progress) -> Iterator[Shelf]:
+def open_cache(origin: Origin | None, size: int, progress: Progress) -> Iterator[MemoryCache]:
     """The source's cache, to this process alone; or memory, if there can be none."""
     with ExitStack() as stack:
-        shelf = Shelf()
-        if origin is not None and _cache_limit() > 0:
-            name = f"{short_hash(origin.name.encode()):016x}-{side}-v{FORMAT_VERSIONS['cache']}"
-            folder = cache_home() / "images" / name
+        cache = MemoryCache()
+        if origin is not None and cache_limit() > 0:
             try:
-                folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with progress.if_slow("Waiting for another process, which is decoding the same images."):
-                    stack.enter_context(FileLock(folder.with_suffix(".lock")))
-                write_json(folder / "source.json", "cache", {"source": origin.name, "side": side})
-                remove_caches(unused_days=_DAYS_KEPT_UNUSED)
+                    folder = stack.enter_context(cache_folder(origin.name, size))
             except (OSError, AugwiseError):
                 progress.notice(f"Nothing can be cached in {cache_home()}. Set AUGWISE_CACHE to a folder with room.")
             else:
-                shelf = disk = DiskShelf(folder, origin)
-                stack.callback(disk.commit)
-        yield shelf
+                cache = disk = DiskCache(folder, origin, progress)
+                stack.callback(disk.close)
+        yield cache
+
+
+@contextmanager
+def cache_folder(source: str, size: int) -> Iterator[Path]:
+    """A folder that `list_caches` knows, with its lock held."""
+    key = short_hash(f"{_REVISION} {source}".encode(errors="surrogatepass"))
+    folder = cache_home() / "images" / f"{key:016x}-{size}-v{FORMAT_VERSIONS['cache']}"
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        write_json(folder / "source.json", "cache", {"source": source, "side": size})
+        remove_caches(unused_days=_DAYS_KEPT_UNUSED)
+        yield folder
 
 
 def list_caches() -> dict[Path, CacheEntry]:
@@ -184,7 +237,7 @@ def remove_caches(unused_days: float = 0) -> None:
                     shutil.rmtree(folder)
 
 
-def _cache_limit() -> float:
+def cache_limit() -> float:
     text = os.environ.get("AUGWISE_CACHE_GB") or "inf"
     try:
         return float(text) * 1e9

@@ -1,4 +1,4 @@
-"""Decode each image of a catalogue that its shelf lacks, in parallel, to learn what it is and to keep its pixels."""
+"""Decode each image of a catalogue that its cache lacks, in parallel, to learn what it is and to keep its pixels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from augwise.data.cache.pixel_cache import DTYPES, DiskShelf, Shelf, open_shelf, short_hash
+from augwise.data.cache.pixel_cache import DTYPES, DiskCache, MemoryCache, open_cache, short_hash
 from augwise.data.catalog import Catalog, Decoded, UnreadableError
 from augwise.data.imageset import evenly_spaced
 from augwise.errors import AugwiseError
@@ -26,7 +26,7 @@ _WORTH_MENTIONING = 20e6
 @dataclass(frozen=True)
 class Scan:
     catalog: Catalog
-    side: int
+    image_size: int
     records: np.ndarray  # one RECORD for each image of the catalogue
     reasons: dict[int, str]  # why the unreadable ones are
     buffer: np.ndarray
@@ -36,7 +36,7 @@ class Scan:
         shape, start = (*record["shape"].tolist(), int(record["channels"])), int(record["offset"])
         if start >= 0:
             return np.ndarray(shape, DTYPES[record["dtype"]], self.buffer, start)
-        decoded = _decoded(self.catalog, index, self.side)
+        decoded = _decoded(self.catalog, index, self.image_size)
         if isinstance(decoded, str) or decoded.pixels.shape != shape:
             raise AugwiseError(
                 f"{self.catalog.ids[index]} in {self.catalog.name} changed while it was in use. "
@@ -45,56 +45,62 @@ class Scan:
         return decoded.pixels
 
 
-def scan(catalog: Catalog, side: int, progress: Progress) -> Scan:
-    with open_shelf(catalog.origin, side, progress) as shelf, warnings.catch_warnings(action="ignore"):
-        records = shelf.known(len(catalog.ids))
+def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
+    with open_cache(catalog.origin, image_size, progress) as cache, warnings.catch_warnings(action="ignore"):
+        records = cache.known(len(catalog.ids))
         missing = np.flatnonzero(records["offset"] < 0)
-        sample = [_decoded(catalog, index, side) for index in evenly_spaced(missing, _IMAGES_FOR_ESTIMATE)]
+        sample = [_decoded(catalog, index, image_size) for index in evenly_spaced(missing, _IMAGES_FOR_ESTIMATE)]
         size = len(missing) * float(np.mean([d.pixels.nbytes for d in sample if isinstance(d, Decoded)] or [0]))
-        if size and not shelf.has_room(size) and Shelf().has_room(size + records["bytes"].sum()):
-            shelf, missing = Shelf(), np.arange(len(records))
-        if not (keep := not size or shelf.has_room(size)):
+        if size and not cache.has_room(size) and MemoryCache().has_room(size + records["bytes"].sum()):
+            cache, missing = MemoryCache(), np.arange(len(records))
+        if not (keep := not size or cache.has_room(size)):
             missing = np.flatnonzero(records["channels"] == 0)
             progress.notice(
                 f"The decoded images would take {amount(size)}, so they are decoded again for each batch, which is "
                 "slower." + " To cache them, set AUGWISE_CACHE to a folder with twice that free." * bool(catalog.origin)
             )
-        elif isinstance(shelf, DiskShelf) and size > _WORTH_MENTIONING:
-            progress.say(f"Caching about {amount(size)} of decoded images in {shelf.folder}. See: augwise cache")
-        reasons = _fill(shelf, records, missing, keep, catalog, side, progress)
-        return Scan(catalog, side, records, reasons, shelf.buffer())
+        elif isinstance(cache, DiskCache) and size > _WORTH_MENTIONING:
+            progress.say(f"Caching about {amount(size)} of decoded images in {cache.folder}. See: augwise cache")
+        reasons = _fill(cache, records, missing, keep, catalog, image_size, progress)
+        return Scan(catalog, image_size, records, reasons, cache.buffer())
 
 
 def _fill(
-    shelf: Shelf, records: np.ndarray, missing: np.ndarray, keep: bool, catalog: Catalog, side: int, progress: Progress
+    cache: MemoryCache,
+    records: np.ndarray,
+    missing: np.ndarray,
+    keep: bool,
+    catalog: Catalog,
+    image_size: int,
+    progress: Progress,
 ) -> dict[int, str]:
     reasons: dict[int, str] = {}
 
     def decode(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, bytes]:
         read, rows, pixels = [], [], bytearray()
         for index, key in zip(indices.tolist(), records["key"][indices].tolist(), strict=True):
-            if isinstance(image := _decoded(catalog, index, side), str):
+            if isinstance(image := _decoded(catalog, index, image_size), str):
                 reasons[index] = image
                 continue
             content, (*shape, channels) = image.pixels.tobytes(), image.pixels.shape
-            place, kind = (len(pixels), len(content)), (channels, DTYPES.index(image.pixels.dtype), image.more_pages)
+            place, kind = (len(pixels), len(content)), (channels, DTYPES.index(image.pixels.dtype), image.notes)
             read.append(index)
-            rows.append((key, short_hash(content), *place, shape, image.native_shape, *kind))
+            rows.append((0, key, short_hash(content), *place, shape, image.native_shape, *kind))
             pixels += content + bytes(-len(content) % 4)  # so that an image of any type is aligned
         return np.array(read, np.int64), np.array(rows, records.dtype), bytes(pixels)
 
     jobs = [missing[first : first + _IMAGES_PER_JOB] for first in range(0, len(missing), _IMAGES_PER_JOB)]
     with progress.task("Reading", len(missing)) as advance, closing(in_parallel(decode, jobs)) as results:
         for job, (read, rows, pixels) in zip(jobs, results, strict=True):
-            shelf.put(rows, pixels if keep else None)
+            cache.put(rows, pixels if keep else None)
             records[read] = rows
             advance(len(job))
     return reasons
 
 
-def _decoded(catalog: Catalog, index: int, side: int) -> Decoded | str:
+def _decoded(catalog: Catalog, index: int, image_size: int) -> Decoded | str:
     try:
-        return catalog.decode(int(index), side)
+        return catalog.decode(int(index), image_size)
     except UnreadableError as error:
         return str(error)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from augwise.data.cache.pixel_cache import DTYPES, Shelf
+from augwise.data.cache.pixel_cache import DTYPES, MemoryCache
 from augwise.data.cache.scan import Scan, in_parallel
 from augwise.data.pixels import PixelRange, Pixels
 from augwise.data.values import deepened, with_channels
@@ -45,5 +45,5 @@ def build_store(found: Scan, kept: np.ndarray, channels: int, value_range: Pixel
 
     store = LazyPixels(image, shapes, channels, span)
     # Packing holds the images twice for a moment.
-    small = Shelf().has_room(2 * shapes.prod(axis=1).sum() * channels * dtype.itemsize)
+    small = MemoryCache().has_room(2 * shapes.prod(axis=1).sum() * channels * dtype.itemsize)
     return store.select(np.arange(len(kept))) if small else store

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+import shlex
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,14 +15,13 @@ from augwise.errors import InputError, listing, unknown
 
 LABEL_HEADERS = ("label", "class", "labels", "category", "target")
 _LABEL_LIKE = re.compile(
-    r"(?<![a-z])(labels?|class(es)?|category|target|diagnosis|dx|findings?|tags?|choice|species)\b"
+    r"(?<![a-z])(labels?|class(es)?|category|target|diagnosis|dx|findings?|tags?|choice|species)(?![a-z])"
 )
 _GROUP_LIKE = re.compile("patient|subject|slide|scene|specimen|group")
-# These name a group only if their values repeat.
-_ID_LIKE = re.compile(
-    r"(lesion|case|study|series|exam|person|participant|donor|individual|video|sequence|wsi)"
-    r"([ _-]?(id|no|nr|number|code|name|instance ?uid))?|(?!label|class|category|target|species|taxon).+[ _-]u?id"
-)
+# These are groups only if their values repeat. Less certain names need a column of labels beside them, too.
+_SOURCES = "(lesion|case|study|series|exam|person|participant|donor|individual|animal|video|sequence|wsi)"
+_SURE_ID = re.compile(_SOURCES + r"[ _-]?(u?id|no|nr|number|instance ?uid)")
+_LIKELY_ID = re.compile(_SOURCES + r"([ _-]?(name|code))?|.+[ _-]u?id")
 _NO_FINDINGS = re.compile(r"(is[ _-]?)?(sex|gender|(fe)?male|train|test|val|valid|fold)")
 _MARKS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1, "": np.nan}
 
@@ -30,20 +30,20 @@ def column_name(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def with_indicators_joined(
-    catalog: Catalog, titles: Mapping[str, str], target: str | None, group: str | None, task: str | None
-) -> Catalog:
-    """0/1 columns, one for each class or finding, become the column `label`. `titles` has their own spelling."""
+def with_indicators_joined(catalog: Catalog, target: str | None, group: str | None, task: str | None) -> Catalog:
+    """0/1 columns, one for each class or finding, become the column `label`."""
+    if not catalog.tabular:
+        return catalog
     columns = {name: values for name, values in catalog.columns.items() if name != column_name(group or "")}
     marked = [name for name, values in columns.items() if _is_indicator(name, values)]
-    others = [name for name in _filled(columns) if name not in marked and not _is_group(name, columns[name])]
+    others = [name for name in _filled(columns) if name not in marked and not _is_group(name, columns)]
     if len(marked) < 2 or column_name(target or "label") != "label" or any(name in LABEL_HEADERS for name in columns):
         return catalog
     first = next(name for name in columns if name in marked + others)
     if task is None and first in others and (_LABEL_LIKE.search(first) or len(marked) < max(3, len(others))):
         return catalog
     marks = np.array([[_MARKS[(value or "").casefold()] for value in columns[name]] for name in marked], float).T
-    names = [titles.get(name, name) for name in marked]
+    names = [(catalog.titles or {}).get(name, name) for name in marked]
     cells = cells_of_matrix(marks, names, task, f"the columns {listing(names)}")
     notices = [f"The 0/1 columns {listing(names)} are read together as the label. To use one alone, give --target."]
     if (marks == -1).any() and (marks == 0).any():
@@ -57,8 +57,10 @@ def _is_indicator(name: str, values: list[str | None]) -> bool:
     return bool(given) and given <= _MARKS.keys() and not _NO_FINDINGS.fullmatch(name) and not _GROUP_LIKE.match(name)
 
 
-def with_chosen_columns(catalog: Catalog, target: str | None, group: str | None, own: Columns | None = None) -> Catalog:
-    """`own` are the columns that a table has replaced. They return if it holds only groups or splits."""
+def with_chosen_columns(
+    catalog: Catalog, target: str | None, group: str | None, source: Catalog | None = None
+) -> Catalog:
+    """`source` has the columns that a table has replaced. They return if it holds only groups or splits."""
     if target is not None and group is not None and column_name(group) == column_name(target):
         raise InputError(f"'{target}' cannot be both the --target and the --group. Choose another column for one.")
     columns, notices = _filled(catalog.columns), list(catalog.notices)
@@ -72,14 +74,16 @@ def with_chosen_columns(catalog: Catalog, target: str | None, group: str | None,
         return replace(catalog, columns={}, groups=groups, notices=notices)
     if empty:
         notices.append(f"These columns of the table are empty: {listing(sorted(empty))}.")
-    elif own and not columns:
-        columns, catalog = _filled(own), replace(catalog, tabular=False)
+    elif source is not None and not columns:
+        columns, catalog = _filled(source.columns), replace(catalog, tabular=source.tabular)
     if target is not None:
         target = _column(target, "--target", columns, catalog)
         columns = {target: columns[target]} | columns
     if catalog.tabular:
         columns, said = _label_columns(columns, target, group)
         notices += said
+    if group is None and columns and catalog.likely_group:
+        notices.append(_group_hint(catalog.likely_group))
     labels = next(iter(columns.values()), ())
     if groups and (loose := sum(bool(label and not name) for label, name in zip(labels, groups, strict=False))):
         notices.append(f"{loose:,} of the labelled images have no {group}, so each is a group of its own.")
@@ -102,10 +106,9 @@ def _label_columns(columns: Columns, target: str | None, group: str | None) -> t
     notices = []
     if odd := [name for name, values in columns.items() if name != target and _holds_no_classes(name, values)]:
         notices.append(f"Not probed, since few images share a value: {listing(odd)}.")
-    suspects = [name for name, values in columns.items() if name != target and _is_group(name, values)]
+    suspects = [name for name in columns if name != target and _is_group(name, columns)]
     if group is None and suspects:
-        shown = suspects[0] if re.fullmatch(r"\w+_\w+", suspects[0]) else f"'{suspects[0]}'"
-        notices.append(f"Give --group {shown} if images that share one are alike, or scores inflate.")
+        notices.append(_group_hint(suspects[0]))
     # The order of the columns is part of a run's fingerprint, so an id moves only if it would be the target.
     kept = sorted(
         (name for name in columns if name not in odd), key=lambda n: n != target and bool(_GROUP_LIKE.search(n))
@@ -116,9 +119,16 @@ def _label_columns(columns: Columns, target: str | None, group: str | None) -> t
     return {name: columns[name] for name in candidates[:1] + kept}, notices
 
 
-def _is_group(name: str, values: list[str | None]) -> bool:
-    given = list(filter(None, values))
-    return bool(_GROUP_LIKE.search(name) or (_ID_LIKE.fullmatch(name) and 2 < len(set(given)) < len(given)))
+def _group_hint(column: str) -> str:
+    return f"Give --group {shlex.quote(column)} if images that share one are alike, or scores inflate."
+
+
+def _is_group(name: str, columns: Columns) -> bool:
+    likely = _LIKELY_ID.fullmatch(name) and not _LABEL_LIKE.search(name) and any(map(_LABEL_LIKE.search, columns))
+    if not (likely or _SURE_ID.fullmatch(name)):
+        return bool(_GROUP_LIKE.search(name))
+    given = list(filter(None, columns[name]))
+    return 1 < len(set(given)) < len(given) or bool(_GROUP_LIKE.search(name))
 
 
 def _filled(columns: Columns) -> Columns:

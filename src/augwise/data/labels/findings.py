@@ -19,6 +19,8 @@ NO_FINDING = "(no finding)"
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>"}
 _NOTHING = re.compile(r"\(?no[ _-]?findings?\)?", re.IGNORECASE)
 _LIST_HEADER = re.compile(r"(labels|tags|findings|classes|categories|attributes|keywords|targets)$")
+_VECTOR = re.compile(r"\[?[01](\.0*)?([,; ]+[01](\.0*)?)+\]?")
+_DECIMAL_COMMA = re.compile(r"-?\d+(,(5|25|75))?")
 _SEPARATORS = {"|": "'|'", ";": "semicolons", ",": "commas", " ": "spaces"}
 
 
@@ -68,10 +70,12 @@ def cells_of_matrix(marks: np.ndarray, names: Sequence[str], task: str | None, w
 
 def with_findings(catalog: Catalog, task: str | None) -> Catalog:
     """If the target's cells list findings, the catalogue gains them. The target keeps one class per combination."""
-    if (name := catalog.target_name) is None or task == "multiclass":
+    if (name := catalog.target_name) is None:
         return catalog
+    catalog = _with_vectors_read(catalog, name, task)
     column = catalog.columns[name]
-    cells = set(filter(None, column))
+    if task == "multiclass" or not (cells := set(filter(None, column))):
+        return catalog
     if task == "multilabel":
         separator: str | None = next((mark for mark in "|;," if any(mark in cell for cell in cells)), None)
         separator = separator or (" " if _spaces_separate(cells) or _shared_parts(cells, " ") >= 0.5 else "|")
@@ -85,7 +89,7 @@ def with_findings(catalog: Catalog, task: str | None) -> Catalog:
     if task is None and all(_written_list(cell) and len(found) == 1 for cell, found in sets.items()):
         return replace(catalog, columns=catalog.columns | {name: [cell and sets[cell][0] for cell in column]})
     notices = list(catalog.notices)
-    if task is None and separator != "|":
+    if task is None and (separator != "|" or len({len(found) for found in sets.values()}) == 1):
         notices.append(
             f"'{name}' is read as several findings per image, separated by {_SEPARATORS[separator]}. "
             "If each cell is one class, give --read task=multiclass."
@@ -93,10 +97,24 @@ def with_findings(catalog: Catalog, task: str | None) -> Catalog:
     return replace(catalog, findings=[sets[cell] if cell else None for cell in column], notices=notices)
 
 
+def _with_vectors_read(catalog: Catalog, name: str, task: str | None) -> Catalog:
+    """Cells such as `[0, 1, 1]` are the rows of a matrix, not lists of classes."""
+    column = catalog.columns[name]
+    cells = set(filter(None, column))
+    if not all(map(_VECTOR.fullmatch, cells)):
+        return catalog
+    rows = {cell: [float(mark) for mark in re.findall(r"[\d.]+", cell)] for cell in cells}
+    if len(widths := set(map(len, rows.values()))) != 1:
+        return catalog
+    classes = list(map(str, range(widths.pop())))
+    marks = np.array([rows[cell] if cell else [np.nan] * len(classes) for cell in column])
+    return replace(catalog, columns=catalog.columns | {name: cells_of_matrix(marks, classes, task, f"'{name}'")})
+
+
 def _separator(cells: Collection[str], column: str) -> str | None:
     """A class's name may hold a comma or a space too. Findings differ in number, and recur in other company."""
     plural = bool(_LIST_HEADER.search(column))
-    for mark in ";, ":
+    for mark in () if all(map(_DECIMAL_COMMA.fullmatch, cells)) else ";, ":
         parts = [findings_in(cell, mark) for cell in cells if not _NOTHING.fullmatch(cell)]
         if len({len(each) for each in parts}) < 2:
             continue

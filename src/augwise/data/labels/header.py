@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from augwise.data.catalog import Catalog
+from augwise.data.catalog import File
 from augwise.data.labels.columns import column_name
-from augwise.data.labels.csv import Row, readings
+from augwise.data.labels.csv import Row
+from augwise.data.labels.formats import readings
 from augwise.data.labels.paths import Matcher, looks_like_a_file
 from augwise.errors import InputError, listing
 
@@ -18,43 +20,46 @@ _ROWS_TO_RECOGNISE = 2000
 
 
 @dataclass(frozen=True)
-class Layout:
+class Sheet:
     rows: list[Row]  # below the header
     paths: int  # the column that names the images
-    names: dict[int, str]  # of the other columns, as written
+    titles: dict[int, str]  # of the other columns, as written
     matcher: Matcher
     folder: str | None  # where paths start above DATA in several folders: the one that is DATA
 
 
-def read_layout(path: Path, catalog: Catalog) -> Layout:
-    rows, place = _recognised(path, catalog)
-    matcher = Matcher(catalog.ids, (cell_at(cells, place) for _, cells in rows))
+def read_sheet(path: File, ids: Sequence[str], data: str) -> Sheet:
+    """`ids` are the paths of the images that the table may name, and `data` is the name of their source."""
+    rows, place = _recognised(path, ids, data)
+    matcher = Matcher(ids, (cell_at(cells, place) for _, cells in rows))
     names, rows = _header(rows, place, matcher, path)
     for line, cells in rows:
         swallowed = (word for cell in cells for word in re.split(r"[,;|\t\n]", cell.partition("\n")[2]))
         if any(map(looks_like_a_file, swallowed)):
             raise InputError(f"In {path}, a quote before line {line} takes in the rows after it. Close or remove it.")
     above = {matcher.folder_above(cell_at(cells, place)) for _, cells in rows} - {None}
-    own = Path(catalog.name).absolute().name.casefold()
+    own = Path(data).absolute().name.casefold()
     if len(above) > 1 and own not in above:
         raise InputError(
-            f"{path} names files in several folders ({listing(sorted(map(str, above)))}), and {catalog.name} could be "
+            f"{path} names files in several folders ({listing(sorted(map(str, above)))}), and {data} could be "
             "any of them. Give the folder that holds them all."
         )
-    return Layout(rows, place, names, matcher, own if len(above) > 1 else None)
+    return Sheet(rows, place, names, matcher, own if len(above) > 1 else None)
 
 
 def cell_at(cells: list[str], place: int) -> str:
     return cells[place] if place < len(cells) else ""
 
 
-def _recognised(path: Path, catalog: Catalog) -> tuple[list[Row], int]:
+def _recognised(path: File, ids: Sequence[str], data: str) -> tuple[list[Row], int]:
     """The delimiter and the column are those under which most images are named."""
     best: tuple[tuple[int, int, int], list[Row], int] = ((0, 0, 0), [], 0)
     tied = None
     for rows in readings(path):
+        if len(rows) == 1 and [cell.casefold() for cell in rows[0][1][:2]] == ["path", "label"]:
+            return rows, 0  # a table that nobody has begun to fill
         sample = [cells for _, cells in rows[:: 1 + len(rows) // _ROWS_TO_RECOGNISE]]
-        matcher = Matcher(catalog.ids, (cell for cells in sample for cell in cells))
+        matcher = Matcher(ids, (cell for cells in sample for cell in cells))
         for place in range(max(map(len, sample), default=0)):
             named = {cell for cells in sample if matcher.find(cell := cell_at(cells, place))}
             titles = {title for _, cells in rows[:10] if _is_path_header(title := cell_at(cells, place).casefold())}
@@ -67,7 +72,7 @@ def _recognised(path: Path, catalog: Catalog) -> tuple[list[Row], int]:
                 tied = place if any(first != second for first, second in pairs) else tied
     if not best[1]:
         raise InputError(
-            f"{path} labels no image in {catalog.name}. Give it a column of paths such as '{catalog.ids[0]}', "
+            f"{path} labels no image in {data}. Give it a column of paths such as '{next(iter(ids), 'a.png')}', "
             "and a column of labels."
         )
     if tied is not None:
@@ -79,13 +84,14 @@ def _is_path_header(cell: str) -> bool:
     return bool(cell and _PATH_HEADER.fullmatch(cell.casefold()))
 
 
-def _header(rows: list[Row], place: int, matcher: Matcher, path: Path) -> tuple[dict[int, str], list[Row]]:
+def _header(rows: list[Row], place: int, matcher: Matcher, path: File) -> tuple[dict[int, str], list[Row]]:
     paths = [cell_at(cells, place) for _, cells in rows]
     first = next((n for n, cell in enumerate(paths) if matcher.find(cell) and not _is_path_header(cell)), len(rows))
     above = [n for n in range(first) if sum(map(bool, rows[n][1])) > 1 and not looks_like_a_file(paths[n])]
     if not above:
         used = sorted({column for _, cells in rows[first:] for column, cell in enumerate(cells) if cell} - {place})
-        return {column: f"column {column + 1}" if n else "label" for n, column in enumerate(used)}, rows
+        marks = len(used) > 2 and all(cell_at(cells, n) in ("0", "1") for _, cells in rows[first:] for n in used)
+        return {column: f"column {column + 1}" if n or marks else "label" for n, column in enumerate(used)}, rows
     number = ([n for n in above if _is_path_header(paths[n])] or above)[-1]
     header = rows[number][1]
     names = {column: cell for column, cell in enumerate(header) if cell and column != place}

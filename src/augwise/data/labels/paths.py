@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from urllib.parse import unquote
 
 from augwise.data.decode import IMAGE_SUFFIXES
 
-_SUFFIXES = tuple(IMAGE_SUFFIXES)
+# What Label Studio puts before the name of a file that was uploaded, or that it serves from a folder.
+_UPLOADED = re.compile(r".*upload/(?:\d+/)?[0-9a-f]{8}-(.+)")
+_SERVED = re.compile(r".*local-files/\?d=(.+)|\w+://([^?]+)(?:\?.*)?")
 
 
 def looks_like_a_file(cell: str) -> bool:
-    return cell.lower().endswith(_SUFFIXES)
+    return cell.lower().endswith(IMAGE_SUFFIXES)
 
 
 def _parts(path: str) -> list[str]:
@@ -29,10 +33,25 @@ def _key(path: str) -> str:
     return unicodedata.normalize("NFC", stem).casefold().lstrip("0")
 
 
+def _local(cell: str) -> str:
+    """The path within a URL."""
+    return unquote(link[1] or link[2]) if (link := _SERVED.fullmatch(cell)) else cell
+
+
+def _as_uploaded(path: str) -> str:
+    """An upload keeps only the letters, digits, dots and dashes of a name, with underscores for spaces."""
+    return re.sub(r"[^-\w.]", "", _parts(path)[-1].replace(" ", "_"))
+
+
 class Matcher:
     def __init__(self, ids: Sequence[str], cells: Iterable[str]) -> None:
         """Only the images that one of `cells` could name are indexed."""
-        self._ids, wanted = ids, set(map(_key, cells))
+        cells = set(cells)
+        self._ids, wanted = ids, {_key(each) for cell in cells for each in {cell, _local(cell)}}
+        self._uploads: dict[str, list[int]] = defaultdict(list)
+        if any(map(_UPLOADED.fullmatch, cells)):
+            for index, path in enumerate(ids):
+                self._uploads[_as_uploaded(path)].append(index)
         self._whole: dict[str, int] = {}
         self._endings: dict[str, list[int]] = defaultdict(list)
         self._loose: dict[str, list[int]] = defaultdict(list)
@@ -46,6 +65,13 @@ class Matcher:
 
     def find(self, cell: str) -> list[int]:
         """The images that fit best: none, one, or several if the cell is ambiguous."""
+        if upload := _UPLOADED.fullmatch(cell):
+            return self._uploads.get(_as_uploaded(unquote(cell))) or self._uploads.get(
+                _as_uploaded(unquote(upload[1])), []
+            )
+        return self._find_path(cell) or (self._find_path(local) if (local := _local(cell)) != cell else [])
+
+    def _find_path(self, cell: str) -> list[int]:
         if not (parts := _parts(cell)):
             return []
         if (exact := "/".join(parts)) in self._whole:
@@ -60,6 +86,6 @@ class Matcher:
 
     def folder_above(self, cell: str) -> str | None:
         """If the cell's path is longer than its image's: the folder at which the image's starts."""
-        parts, found = _parts(cell), self.find(cell)
+        parts, found = _parts(_local(cell)), [] if _UPLOADED.fullmatch(cell) else self.find(cell)
         extra = len(parts) - len(_parts(self._ids[found[0]])) if found else 0
         return parts[extra - 1].casefold() if extra > 0 else None

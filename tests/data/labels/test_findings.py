@@ -80,6 +80,7 @@ def test_one_hot_columns_are_one_label_and_unmarked_rows_need_the_flag(tmp_path)
     [
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
         ["basal cell carcinoma", "squamous cell carcinoma", "nevus"],
+        ["1", "1,5", "2", "2,5"],
         ["mild", "very mild", "severe", "very severe"],
         ["carcinoma, low", "carcinoma, high", "sarcoma, low", "sarcoma, high"],
     ],
@@ -106,3 +107,13 @@ def test_an_empty_label_column_means_no_labels_yet(tmp_path, options):
     labels = table(tmp_path, ["label", "site", "chosen_by"], [["", "x", "random"], ["", "y", "coverage"]])
     found = augwise.inspect(IMAGES, labels=labels, **options)
     assert (found.task, found.columns, found.splits) == ("none", [], {"train": 6})
+
+
+def test_a_table_without_rows_means_no_labels_yet(tmp_path):
+    assert open_catalog(IMAGES, table(tmp_path, ["label", "chosen_by"], [])).columns == {}
+
+
+@pytest.mark.parametrize("row", ["images/{} {} {} {}", 'images/{},"[{}, {}, {}]"'])
+def test_rows_of_marks_need_no_header(tmp_path, row):
+    (tmp_path / "t.txt").write_text("\n".join(row.format(index, *marks) for index, marks in enumerate(MATRIX)))
+    np.testing.assert_array_equal(read(IMAGES, labels=tmp_path / "t.txt")[0].findings.present[:5], MATRIX)

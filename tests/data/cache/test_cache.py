@@ -7,8 +7,8 @@ import pytest
 from support import QUICK, cli, cli_json, noise_images, read, save_image, write_classes
 
 import augwise
-from augwise.data import folders
 from augwise.data.cache import pixel_cache
+from augwise.data.sources import folders
 
 
 @pytest.fixture(autouse=True)
@@ -50,14 +50,14 @@ def test_a_second_start_decodes_only_what_changed(data, decoded):
 
 
 def test_an_interrupted_build_goes_on_past_a_torn_record(data, decoded, home, monkeypatch):
-    put = pixel_cache.DiskShelf.put
+    put = pixel_cache.DiskCache.put
 
-    def put_once(shelf, *arguments):
-        put(shelf, *arguments)
+    def put_once(cache, *arguments):
+        put(cache, *arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pixel_cache.DiskShelf, "put", put_once)
+        patch.setattr(pixel_cache.DiskCache, "put", put_once)
         read(data)
     for name in ("records", "pixels"):
         with next(home.rglob(name)).open("ab") as file:
@@ -103,3 +103,18 @@ def test_the_command_says_where_and_how_large_and_clears(data, home):
     assert entry["source"] == str(data) and entry["bytes"] > 120 * 20 * 24 * 3 and str(home) in cli("cache").stdout
     assert cli_json("cache", "--clear")["freed"] == entry["bytes"] and not list(home.rglob("pixels"))
     assert pixels(images).any() and (home / "mine.txt").exists()
+
+
+@pytest.mark.parametrize(("name", "sealed"), [("pixels", False), ("records", False), ("pixels", True)])
+def test_damage_within_the_cache_is_noticed_and_mended(data, home, monkeypatch, name, sealed):
+    if sealed:  # as when the disk fails
+        monkeypatch.setattr(pixel_cache.DiskCache, "_seal", lambda cache: b"whole")
+    else:
+        monkeypatch.setattr(pixel_cache, "_SPOT_CHECK_IMAGES", 0)
+    before = pixels(read(data)[0])
+    with next(home.rglob(name)).open("r+b") as file:
+        file.seek(1000)
+        file.write(b"\1\2\3")
+    images, notices = read(data)
+    np.testing.assert_array_equal(pixels(images), before)
+    assert "was damaged" in notices and not read(data)[1]

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+import mmap
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from augwise.data.catalog import SPLIT_NAMES, Catalog
+from augwise.data.catalog import SPLIT_NAMES, Catalog, Decoded
 from augwise.data.choices import ReadChoices
-from augwise.data.decode import stored
+from augwise.data.decode import read_array_header
+from augwise.data.decode.planes import stored
 from augwise.data.labels.findings import cells_of_matrix
 from augwise.data.pixels import MAX_CHANNELS
 from augwise.errors import InputError, listing
+from augwise.storage.scratch import cache_home
 
-_MOST_UNPACKED_BYTES = 32e9
+_MOST_UNPACKED_BYTES, _LARGEST_IN_MEMORY, _IMAGES_BETWEEN_RELEASES = 32e9, 100e6, 1024
 
 
 def catalog_array_file(path: Path, choices: ReadChoices) -> Catalog:
     try:
-        _require_bounded(path)
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            arrays = {"images": loaded}
-        else:
-            with loaded:
-                arrays = dict(loaded)
+        with path.open("rb") as file:
+            zipped = file.read(2) == b"PK"
+        arrays = _arrays_in(path) if zipped else {"images": np.load(path, mmap_mode="r", allow_pickle=False)}
     except InputError:
         raise
     except MemoryError:
@@ -41,15 +43,43 @@ def catalog_array_file(path: Path, choices: ReadChoices) -> Catalog:
     return catalog_arrays(str(path), arrays, choices.task)
 
 
-def _require_bounded(path: Path) -> None:
-    if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        if size > _MOST_UNPACKED_BYTES:
+def _arrays_in(path: Path) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if (size := sum(member.file_size for member in members)) > _MOST_UNPACKED_BYTES:
             raise InputError(
                 f"{path} unpacks to {size / 1e9:,.0f} GB, and a .npz may hold {_MOST_UNPACKED_BYTES / 1e9:.0f}. "
                 "Save the images as .npy, which is read in place, and give their labels with --labels."
             )
+        return {member.filename.removesuffix(".npy"): _unpacked(archive, member) for member in members}
+
+
+def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    """A large array goes to a nameless file, since its images get another copy when they are stored."""
+    with archive.open(member) as stream:
+        if member.file_size > _LARGEST_IN_MEMORY:
+            shape, fortran, dtype = read_array_header(stream)
+            with suppress(OSError):  # then memory is all there is
+                cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+                if not dtype.hasobject and 2 * member.file_size < shutil.disk_usage(cache_home()).free:
+                    with tempfile.TemporaryFile(dir=cache_home()) as file:
+                        shutil.copyfileobj(stream, file, 1 << 20)
+                        file.flush()
+                        return np.memmap(file, dtype, "r", shape=shape, order="F" if fortran else "C")
+            stream.seek(0)
+        return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _release(arrays: Iterable[np.ndarray]) -> None:
+    """The pages of a mapped file count as the process's memory until it gives them back."""
+    for array in arrays:
+        if (
+            isinstance(array, np.memmap)
+            and array.mode == "r"
+            and isinstance(array.base, mmap.mmap)
+            and hasattr(mmap, "MADV_DONTNEED")
+        ):
+            array.base.madvise(mmap.MADV_DONTNEED)
 
 
 def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray], task: str | None = None) -> Catalog:
@@ -61,7 +91,7 @@ def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray], task: str | None
     counts: dict[str, int] = {}
     for prefix, split in prefixes.items():
         if (key := f"{prefix}images") in arrays:
-            batch = channels_last(arrays[key], f"'{key}' in {name}")
+            batch = channels_last(np.asarray(arrays[key]), f"'{key}' in {name}")
             images.extend(batch)
             ids += [f"{key}/{index}" for index in range(len(batch))]
             splits += [split] * len(batch)
@@ -75,7 +105,13 @@ def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray], task: str | None
         labels = _matrix_cells(arrays, counts, name, task)
     else:
         labels = [label for key, count in counts.items() for label in _class_names(arrays, key, count, name)]
-    return Catalog(name, ids, splits, {"label": labels}, lambda index, side: stored(images[index], side))
+
+    def decode(index: int, size: int) -> Decoded:
+        if index % _IMAGES_BETWEEN_RELEASES == 0:
+            _release(arrays.values())
+        return stored(images[index], size)
+
+    return Catalog(name, ids, splits, {"label": labels}, decode, layout="arrays")
 
 
 def channels_last(images: np.ndarray, what: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""From what the user calls DATA to its catalogue."""
+"""From what the user calls DATA to its catalogue. Each kind of source is a file here, and a row of `_FILE_SOURCES`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,16 +15,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from augwise.data import shapes
-from augwise.data.arrays import catalog_array_file, catalog_arrays
 from augwise.data.catalog import Catalog, Decoded, UnreadableError
 from augwise.data.choices import ReadChoices, ReadOption
-from augwise.data.datasets import as_array, catalog_datasets
-from augwise.data.folders import catalog_folder
+from augwise.data.decode import ARRAY_SUFFIXES
 from augwise.data.imageset import evenly_spaced
 from augwise.data.labels.columns import with_chosen_columns, with_indicators_joined
 from augwise.data.labels.findings import with_findings
-from augwise.data.labels.tables import with_labels_from
-from augwise.data.named import NAMED, catalog_named
+from augwise.data.labels.tables import with_labels_from, with_own_tables
+from augwise.data.sources.arrays import catalog_array_file, catalog_arrays
+from augwise.data.sources.datasets import as_array, catalog_datasets
+from augwise.data.sources.files import ARCHIVE_SUFFIXES
+from augwise.data.sources.folders import catalog_archive, catalog_folder
+from augwise.data.sources.named import NAMED, catalog_named
+from augwise.data.sources.parquet import catalog_parquet_file
 from augwise.data.splits import with_final_splits
 from augwise.errors import InputError, listing
 
@@ -36,8 +39,14 @@ class MapStyle(Protocol):
 
 
 Data = str | os.PathLike[str] | np.ndarray | MapStyle
-LabelsOption = str | os.PathLike[str] | None
+LabelsOption = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+Source = Callable[[Path, ReadChoices], Catalog]
 ARRAY_NAME = "an array"
+_FILE_SOURCES: dict[tuple[str, ...], Source] = {
+    ARRAY_SUFFIXES: catalog_array_file,
+    ARCHIVE_SUFFIXES: catalog_archive,
+    (".parquet",): catalog_parquet_file,
+}
 _THUMBNAILS, _UNKNOWN_SIDE = 32, 32
 
 
@@ -50,15 +59,22 @@ def open_catalog(
     read: ReadOption = None,
 ) -> Catalog:
     """Every command reads its DATA through this. The columns all hold labels, and `target` comes first."""
-    choices = ReadChoices.parse(read)
-    catalog = _catalog(data, choices)
-    if labels is None or str(labels).lower() == "none":
-        catalog = with_chosen_columns(catalog if labels is None else replace(catalog, columns={}), target, group)
+    choices, tables = ReadChoices.parse(read), label_files(labels)
+    source = replace(_catalog(data, choices), strict=strict)
+    if not tables:
+        catalog = with_own_tables(source, choices.task)
+    elif [table.lower() for table in tables] == ["none"]:
+        catalog = replace(source, columns={})
     else:
-        table, titles = with_labels_from(catalog, Path(labels).expanduser(), strict)
-        table = with_indicators_joined(table, titles, target, group, choices.task)
-        catalog = with_chosen_columns(table, target, group, own=catalog.columns)
-    return replace(with_final_splits(with_findings(catalog, choices.task)), strict=strict)
+        catalog = with_labels_from(source, [Path(table).expanduser() for table in tables], choices.task)
+    catalog = with_indicators_joined(catalog, target, group, choices.task)
+    catalog = with_chosen_columns(catalog, target, group, source if catalog.titles is not None else None)
+    return with_final_splits(with_findings(catalog, choices.task), choices.holdout)
+
+
+def label_files(labels: LabelsOption) -> list[str]:
+    """`labels` as a list, whether it is one path, several or none."""
+    return [os.fspath(each) for each in ([labels] if isinstance(labels, str | os.PathLike) else labels or ())]
 
 
 def sample_catalog(catalog: Catalog, most: int) -> Catalog:
@@ -97,14 +113,14 @@ def _catalog(data: Any, choices: ReadChoices) -> Catalog:
     if data in NAMED and not path.exists():
         return catalog_named(str(data))
     if path.is_dir():
-        return catalog_folder(path)
+        return catalog_folder(path, choices)
+    kinds = "a folder of images, a zip or tar archive, a .parquet, .npz or .npy file"
     if not path.exists():
-        raise InputError(
-            f"{path} does not exist. Give a folder, a .npz file, or one of: {listing([shapes.NAME, *NAMED], 20)}."
-        )
-    if path.suffix.lower() not in (".npz", ".npy"):
-        raise InputError(f"{path} is a single file. Give a folder of images, or a .npz or .npy file.")
-    return catalog_array_file(path, choices)
+        raise InputError(f"{path} does not exist. Give {kinds}, or one of: {listing([shapes.NAME, *NAMED], 20)}.")
+    for suffixes, source in _FILE_SOURCES.items():
+        if path.name.lower().endswith(suffixes):
+            return source(path, choices)
+    raise InputError(f"{path} is a single file. Give {kinds}.")
 
 
 def _catalog_in_memory(data: Any, choices: ReadChoices) -> Catalog:

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from filelock import FileLock, Timeout
 from PIL import Image
-from support import cli_json, noise_images, read, refusal
+from support import cli_json, noise_images, read, refusal, save_image
 
 from augwise import InputError
 from augwise.views.render import render_clean
@@ -50,3 +51,15 @@ def test_a_named_set_is_refused_offline_and_read_from_where_the_refusal_says(tmp
         (raw / f"{prefix}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, len(part)) + bytes(range(len(part))))
     found = cli_json("inspect", "mnist")
     assert (found["splits"], found["classes"][0], found["channels"]) == ({"train": 4, "test": 2}, "0 - zero", 1)
+
+
+def test_a_named_set_is_fetched_under_a_lock_and_keeps_its_class_names(tmp_path, monkeypatch):
+    def download(dataset):
+        with pytest.raises(Timeout):
+            FileLock(tmp_path / "downloads/.caltech101.lock", timeout=0).acquire()
+        for name in ("BACKGROUND_Google", "ant", "bass"):
+            save_image(tmp_path / "downloads/caltech101/101_ObjectCategories" / name / "image_0001.jpg")
+
+    monkeypatch.setenv("AUGWISE_CACHE", str(tmp_path))
+    monkeypatch.setattr(torchvision.datasets.Caltech101, "download", download)
+    assert read("caltech101")[0].target.classes == ("ant", "bass")

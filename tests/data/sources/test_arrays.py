@@ -59,5 +59,12 @@ def test_the_built_in_set_says_it_is_generated_and_its_factors_are_independent()
 
 def test_an_npz_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
     np.savez_compressed(tmp_path / "a.npz", images=IMAGES)
-    monkeypatch.setattr("augwise.data.arrays._MOST_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("augwise.data.sources.arrays._MOST_UNPACKED_BYTES", 1000)
     assert "Save the images as .npy" in refusal("inspect", tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("images", [IMAGES, np.asfortranarray(IMAGES)])
+def test_a_large_npz_is_mapped_to_the_same_images(tmp_path, monkeypatch, images):
+    np.savez_compressed(tmp_path / "a.npz", images=images)
+    monkeypatch.setattr("augwise.data.sources.arrays._LARGEST_IN_MEMORY", 0)
+    np.testing.assert_array_equal(read(tmp_path / "a.npz")[0].batch(np.arange(6)).buffer, IMAGES.ravel())

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from augwise.data.arrays import channels_last
 from augwise.data.catalog import SPLIT_NAMES, Catalog, Decoded, UnreadableError
-from augwise.data.decode import picture_pixels, stored
+from augwise.data.choices import ReadChoices
+from augwise.data.decode.pictures import picture_pixels
+from augwise.data.decode.planes import stored
 from augwise.data.labels.findings import cells_of_matrix, findings_cell
+from augwise.data.sources.arrays import channels_last
 from augwise.errors import InputError, unknown
 
 _IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
@@ -33,7 +35,7 @@ def catalog_datasets(
         items += [(dataset, position) for position in positions]
         ids += [f"{split}/{position}" for position in positions]
         splits += [SPLIT_NAMES[split]] * len(positions)
-        classes = getattr(dataset, "classes", None) or ()
+        classes = getattr(dataset, "classes", None) or getattr(dataset, "categories", None) or ()
         given += [(label, classes) for label in (labels[split] if labels else _labels_of(dataset))]
     if not items:
         raise InputError(f"{name} holds no images. Give a data set with items.")
@@ -48,7 +50,7 @@ def catalog_datasets(
             raise UnreadableError(str(error)) from None
         return stored(pixels, side)
 
-    return Catalog(name, ids, splits, {"label": label_cells(given, task, name)}, decode)
+    return Catalog(name, ids, splits, {"label": label_cells(given, task, name)}, decode, layout="a data set")
 
 
 def _labels_of(dataset: Any) -> list[Any]:
@@ -74,7 +76,7 @@ def _unpacked(item: Any) -> tuple[Any, Any]:
 
 def _pixels(image: Any, what: str) -> np.ndarray:
     if isinstance(image, Image.Image):
-        return picture_pixels(ImageOps.exif_transpose(image))
+        return picture_pixels(ImageOps.exif_transpose(image), ReadChoices())
     if not hasattr(image, "__array__"):
         raise InputError(f"{what} holds a {type(image).__name__}. Give a Pillow image, an array or a tensor.")
     return channels_last(as_array(image)[None], what)[0]
@@ -92,7 +94,8 @@ def label_cells(given: Sequence[tuple[Any, Sequence[Any]]], task: str | None, na
     if all(len(row) == 1 for row in rows.values()):
         return [_class_name(rows[i][0] if i in rows else label, classes) for i, (label, classes) in enumerate(given)]
     widths, values = {len(row) for row in rows.values()}, {value for row in rows.values() for value in row}
-    if len(widths) == 1 and values and values <= {0, 1}:
+    named = {len(classes) for _, classes in given} - {0}
+    if len(widths) == 1 and values and values <= {0, 1} and named <= widths:
         marks, classes = np.full((len(given), widths.pop()), np.nan), given[min(rows)][1]
         marks[list(rows)] = list(rows.values())
         names = classes if len(classes) == marks.shape[1] else range(marks.shape[1])

@@ -1,0 +1,91 @@
+"""One file to one upright array [height, width, channel], no larger than training needs."""
+
+from __future__ import annotations
+
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from augwise.data.catalog import Decoded, File, UnreadableError
+from augwise.data.choices import ReadChoices
+from augwise.data.decode.dicom import decode_dicom, is_dicom
+from augwise.data.decode.pictures import decode_picture
+from augwise.data.decode.planes import MAX_PIXELS, require_bounded, stored, with_channel_axis, without_fill
+from augwise.data.decode.tiff import TIFF_MAGIC, decode_tiff
+from augwise.errors import InputError
+
+PICTURE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".tif", ".tiff", ".btf", ".webp", ".bmp", ".gif", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".heic", ".heif"),
+)
+DICOM_SUFFIXES, ARRAY_SUFFIXES = (".dcm", ".dicom", ".ima"), (".npy", ".npz")
+IMAGE_SUFFIXES = PICTURE_SUFFIXES + DICOM_SUFFIXES + ARRAY_SUFFIXES
+HEAD_BYTES = 132
+_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
+_ALONE = "if it holds many images, give the file itself as DATA"
+_NO_CHOICES = ReadChoices()
+
+
+def decode_file(file: File, size: int, **chosen: Any) -> Decoded:
+    """Decode by content, whatever the file is named, to a short side of at most `size`. `chosen` are ReadChoices."""
+    choices, name = ReadChoices(**chosen) if chosen else _NO_CHOICES, file.name.lower()
+    try:
+        with file.open("rb") as stream:
+            if not (head := stream.read(HEAD_BYTES)):
+                raise UnreadableError("the file is empty")
+            stream.seek(0)
+            if is_dicom(head, name.endswith(DICOM_SUFFIXES)):  # first, since its preamble may be a TIFF's header
+                return decode_dicom(stream, size, choices)
+            if head.startswith(TIFF_MAGIC):
+                return decode_tiff(stream, size, choices)
+            if head.startswith(_NPY_MAGIC) or (head.startswith(_ZIP_MAGIC) and name.endswith(".npz")):
+                return _decode_array(stream, size, choices)
+            return decode_picture(stream, head, name, size, choices)
+    except (UnreadableError, InputError):
+        raise
+    except Image.DecompressionBombError:
+        raise UnreadableError(f"it is over {MAX_PIXELS:,} pixels; cut it into tiles") from None
+    except UnidentifiedImageError:
+        raise UnreadableError("not an image") from None
+    except Exception as error:  # decoders raise all kinds of error on damaged files
+        cause = getattr(error, "strerror", None) or str(error) or repr(error)
+        raise UnreadableError(" ".join(cause.split())) from None
+
+
+def starts_an_image(head: bytes) -> bool:
+    """For a file whose name does not say."""
+    return is_dicom(head) or head.startswith((b"\xff\xd8\xff", b"\x89PNG", *TIFF_MAGIC))
+
+
+def _decode_array(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
+    """[H,W], [H,W,C] or [C,H,W], alone in a .npy or a .npz."""
+    if stream.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC:
+        stream.seek(0)
+        archive = zipfile.ZipFile(stream)
+        names = archive.namelist()
+        names = [name for name in names if name in ("image.npy", "img.npy")] or names
+        if len(names) != 1:
+            raise UnreadableError(f"it holds {len(names)} arrays, and none is named 'image'; {_ALONE}")
+        stream = archive.open(names[0])
+    stream.seek(0)
+    shape, _, dtype = read_array_header(stream)
+    if len(shape) > 3:
+        shape = tuple(length for length in shape if length != 1)
+    if len(shape) not in (2, 3) or 0 in shape or dtype.kind not in "buif":
+        remedy = f"; {_ALONE}" * (len(shape) > 3)
+        raise UnreadableError(f"{dtype} of shape {list(shape)} is not one image{remedy}")
+    channels_first = len(shape) == 3 and shape[0] < shape[2] and shape[2] not in (1, 3)
+    require_bounded(*((*shape[1:], shape[0]) if channels_first else (*shape, 1)[:3]), dtype.itemsize)
+    stream.seek(0)
+    pixels = np.lib.format.read_array(stream, allow_pickle=False).reshape(shape)
+    pixels = np.moveaxis(pixels, 0, 2) if channels_first else with_channel_axis(pixels)
+    pixels, notes = without_fill(pixels, None, choices)
+    return stored(pixels, size, notes=notes)
+
+
+def read_array_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Of a .npy: its shape, whether it is in Fortran's order, and its type."""
+    first = np.lib.format.read_magic(stream) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(stream)

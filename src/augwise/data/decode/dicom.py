@@ -1,0 +1,78 @@
+"""DICOM, through pydicom: rescaled values, in which brighter is always more."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy as np
+
+from augwise.data.catalog import Decoded, File, Note, UnreadableError
+from augwise.data.choices import ReadChoices
+from augwise.data.decode.planes import from_stack, require_bounded, stored, with_channel_axis, without_fill
+from augwise.errors import import_extra
+
+
+def is_dicom(head: bytes, named_so: bool = False) -> bool:
+    """Old files lack the preamble, and start with their first tag."""
+    return head[128:132] == b"DICM" or (named_so and head[:2] in (b"\x02\0", b"\x08\0"))
+
+
+def _pydicom() -> Any:
+    return import_extra("pydicom", "dicom", "Reading DICOM files")
+
+
+def decode_dicom(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
+    pydicom = _pydicom()
+    dataset = pydicom.dcmread(stream, force=True, defer_size="1 MB")
+    if "Rows" not in dataset:
+        raise UnreadableError("a DICOM file without an image")
+    require_bounded(dataset.Rows, dataset.Columns)
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        implicit = dataset.original_encoding[0]
+        uids = pydicom.uid
+        dataset.file_meta.TransferSyntaxUID = uids.ImplicitVRLittleEndian if implicit else uids.ExplicitVRLittleEndian
+    notes = Note.NONE
+
+    def frame(index: int) -> np.ndarray:
+        nonlocal notes
+        raw = pydicom.pixels.pixel_array(dataset, index=index)  # YBR comes as RGB
+        if dataset.PhotometricInterpretation == "PALETTE COLOR":
+            colours = pydicom.pixels.apply_color_lut(raw, dataset)
+            return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+        if raw.ndim == 3:
+            return raw
+        measured, found = without_fill(with_channel_axis(raw), dataset.get("PixelPaddingValue"), choices)
+        notes |= found
+        pixels = with_channel_axis(_rescaled(raw, dataset))
+        return np.where(np.isnan(measured), np.nan, pixels) if found else pixels
+
+    pixels, stack_notes = from_stack(frame, int(dataset.get("NumberOfFrames") or 1), choices.pages)
+    return stored(pixels, size, notes=notes | stack_notes)
+
+
+def _rescaled(raw: np.ndarray, dataset: Any) -> np.ndarray:
+    if dataset.PhotometricInterpretation == "MONOCHROME1":  # 0 is white
+        raw = (1 << dataset.BitsStored) - 1 - raw if raw.dtype.kind == "u" else -1 - raw
+    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
+        with suppress(AttributeError, IndexError):  # enhanced CT and MR keep the rescaling here
+            return _pydicom().pixels.apply_modality_lut(
+                raw, getattr(dataset, groups)[0].PixelValueTransformationSequence[0]
+            )
+    unchanged = (dataset.get("RescaleSlope"), dataset.get("RescaleIntercept")) == (1, 0)
+    return raw if unchanged else _pydicom().pixels.apply_modality_lut(raw, dataset)
+
+
+def header_values(files: list[File], name: str) -> list[str | None] | None:
+    """Each file's value of an attribute such as PatientID, in any spelling. None if no file has one."""
+    pydicom, wanted = _pydicom(), name.replace("_", "").replace(" ", "").casefold()
+    keyword = next((keyword for keyword in pydicom.datadict.keyword_dict if keyword.casefold() == wanted), None)
+
+    def value(file: File) -> str | None:
+        with suppress(Exception), file.open("rb") as stream:  # a damaged file is named when it is decoded
+            dataset = pydicom.dcmread(stream, force=True, stop_before_pixels=True, specific_tags=[keyword])
+            return None if dataset[keyword].is_empty else str(dataset[keyword].value).strip()
+        return None
+
+    values = list(map(value, files)) if keyword else []
+    return values if any(values) else None

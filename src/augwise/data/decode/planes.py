@@ -1,0 +1,140 @@
+"""What every format's pixels go through: limits, no-data, transparency, stacks, orientation and the stored size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+from PIL import Image
+
+from augwise.data.catalog import Decoded, Note, UnreadableError
+from augwise.data.choices import ReadChoices
+from augwise.data.pixels import MAX_CHANNELS
+
+MAX_PIXELS, _MAX_BYTES = 150_000_000, 4_000_000_000
+# A strip more elongated than this is shrunk below the wanted short side, to bound its memory.
+_MAX_ELONGATION = 8
+# What stands for no data in files that do not say, and is never a measurement.
+_USUAL_FILL, _LEAST_MEASURED = -9999, -1e30
+# A stack's first plane is blank if it has less than this share of the contrast of the best of a few others.
+_BLANK_CONTRAST, _PLANES_COMPARED = 0.2, 7
+
+
+def require_bounded(height: int, width: int, channels: int = 1, value_bytes: int = 1) -> None:
+    if height * width > MAX_PIXELS:
+        raise UnreadableError(f"{width} x {height} is over {MAX_PIXELS:,} pixels; cut it into tiles")
+    if channels > MAX_CHANNELS:
+        raise UnreadableError(f"{channels} channels; at most {MAX_CHANNELS} are read")
+    require_bytes(height * width * channels * value_bytes)
+
+
+def require_bytes(count: int) -> None:
+    if count > _MAX_BYTES:
+        raise UnreadableError(f"{count / 1e9:.1f} GB of pixels, over {_MAX_BYTES / 1e9:g}; cut it up")
+
+
+def stored(
+    pixels: np.ndarray, size: int, native_shape: tuple[int, int] | None = None, notes: Note = Note.NONE
+) -> Decoded:
+    """Bring any numeric [height, width, channel] array to a stored type and resolution."""
+    require_bounded(1, 1, pixels.shape[2])
+    if pixels.dtype == np.bool_:
+        pixels = (pixels != 0) * np.uint8(255)
+    elif pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
+        pixels = pixels.astype(np.uint16, copy=False)  # native byte order
+    elif pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float32, copy=False)
+    shape = (pixels.shape[0], pixels.shape[1])
+    return Decoded(resized(pixels, stored_shape(shape, size)), native_shape or shape, notes)
+
+
+def stored_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
+    factor = min(1.0, size / min(shape), _MAX_ELONGATION * size / max(shape))
+    return max(1, round(shape[0] * factor)), max(1, round(shape[1] * factor))
+
+
+def resized(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if pixels.shape[:2] == shape:
+        return pixels
+
+    def resize(array: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(array).resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
+
+    def resize_plane(plane: np.ndarray) -> np.ndarray:
+        if pixels.dtype != np.float32 or (valid := np.isfinite(plane)).all():
+            return resize(plane)
+        # The mean of what was measured, so that a gap does not spread.
+        weight = resize(valid.astype(np.float32))
+        return resize(np.where(valid, plane, 0)) / np.where(weight < 0.5, np.nan, weight)
+
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        return resize(pixels)
+    planes = np.stack([resize_plane(plane.astype(np.float32)) for plane in np.moveaxis(pixels, 2, 0)], axis=2)
+    return planes if pixels.dtype == np.float32 else np.rint(planes).astype(pixels.dtype)
+
+
+def with_channel_axis(pixels: np.ndarray) -> np.ndarray:
+    return pixels if pixels.ndim == 3 else pixels[..., None]
+
+
+def without_fill(pixels: np.ndarray, declared: float | None, choices: ReadChoices) -> tuple[np.ndarray, Note]:
+    """No-data becomes NaN, which stays out of the range and is shown as black. In 8 bits it is black at once."""
+    fill = declared if choices.nodata is None else choices.nodata
+    if fill == "none" or pixels.dtype == np.bool_ or (fill is None and pixels.dtype.kind == "u"):
+        return pixels, Note.NONE
+    missing = pixels == (_USUAL_FILL if fill is None else fill)
+    if pixels.dtype.kind == "f":  # the lowest float is written with any number of digits
+        missing |= ~(pixels > _LEAST_MEASURED)
+    if pixels.dtype == np.uint8:
+        missing = missing.all(axis=2, keepdims=True)  # in one band alone it is a saturated colour
+    if not missing.any():
+        return pixels, Note.NONE
+    return np.where(missing, np.uint8(0) if pixels.dtype == np.uint8 else np.float32("nan"), pixels), Note.NO_DATA
+
+
+def over_white(pixels: np.ndarray, premultiplied: bool = False) -> np.ndarray:
+    """The last channel is the opacity."""
+    colours, opacity = pixels[..., :-1], pixels[..., -1:]
+    if pixels.dtype.kind != "u":
+        return colours
+    white = np.iinfo(pixels.dtype).max
+    if premultiplied:
+        return np.minimum(colours, opacity) + (white - opacity)
+    darkness = (white - colours).astype(np.uint16 if white == 255 else np.uint64) * opacity
+    return (white - (darkness + white // 2) // white).astype(pixels.dtype)
+
+
+def from_stack(plane: Callable[[int], np.ndarray], count: int, pages: str | None) -> tuple[np.ndarray, Note]:
+    """One image from the `count` planes [height, width, channel] of a z-stack, a film or a file of pages."""
+    if count == 1 or pages == "first":
+        return plane(0), Note.NONE
+    if pages == "middle":
+        return plane(count // 2), Note.NONE
+    if pages == "max":
+        return reduce(np.fmax, map(plane, range(count))), Note.NONE
+    first = plane(0)
+    if pages == "channels":
+        require_bounded(*first.shape[:2], count * first.shape[2], first.itemsize)
+        return np.concatenate([first, *map(plane, range(1, count))], axis=2), Note.NONE
+    others = np.unique(np.linspace(1, count - 1, _PLANES_COMPARED).round().astype(int)).tolist()
+    best = max(map(plane, others), key=_contrast)
+    return (best, Note.BEST_PAGE) if _contrast(first) < _BLANK_CONTRAST * _contrast(best) else (first, Note.FIRST_PAGE)
+
+
+def _contrast(plane: np.ndarray) -> float:
+    step = 1 + min(plane.shape[:2]) // 256
+    return float(np.nanstd(plane[::step, ::step], axis=(0, 1), dtype=np.float64).max())
+
+
+def upright(image: Decoded, orientation: object) -> Decoded:
+    """Undo an EXIF orientation, 1 to 8."""
+    pixels, shape = image.pixels, image.native_shape
+    if orientation in (5, 6, 7, 8):
+        pixels, shape = pixels.swapaxes(0, 1), (shape[1], shape[0])
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return image if pixels is image.pixels else replace(image, pixels=pixels, native_shape=shape)

@@ -1,0 +1,135 @@
+"""TIFF, whose pages may be bands, slices or smaller copies, and whose last band may or may not be transparency."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy as np
+import tifffile
+from PIL import Image
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+from augwise.data.catalog import Decoded, Note
+from augwise.data.choices import ReadChoices
+from augwise.data.decode.pictures import as_picture, in_srgb
+from augwise.data.decode.planes import (
+    MAX_PIXELS,
+    from_stack,
+    over_white,
+    require_bounded,
+    require_bytes,
+    stored,
+    upright,
+    without_fill,
+)
+from augwise.data.pixels import MAX_CHANNELS
+
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# Pixel scale, tie point, transformation, geo keys, and GDAL's metadata and no-data value.
+_GEO_TAGS = (33550, 33922, 34264, 34735, 42112, 42113)
+_JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
+
+
+def decode_tiff(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
+    with tifffile.TiffFile(stream) as tiff:
+        pictures = [each for each in tiff.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)]
+        whole = (pictures or tiff.series)[0]
+        # An overview stands in for a scene that is too large to read.
+        series = next(
+            (level for level in whole.levels if level.keyframe.imagelength * level.keyframe.imagewidth <= MAX_PIXELS),
+            whole,
+        )
+        page, (axes, notes) = series.keyframe, _axes(series, choices)
+        plane, count = _planes(series, axes, stream)
+        pixels, stack_notes = from_stack(lambda index: _colours(plane(index), page, choices), count, choices.pages)
+        if len(pictures) > 1 and not choices.pages:
+            stack_notes = stack_notes or Note.FIRST_PAGE
+        if count == 1 or choices.pages != "channels":
+            pixels, alpha_notes = _without_alpha(pixels, page, series.kind == "shaped", choices)
+            notes |= alpha_notes
+        pixels, fill_notes = without_fill(pixels, _declared_fill(page), choices)
+        if page.photometric == PHOTOMETRIC.RGB and pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+            pixels = in_srgb(pixels, None if choices.icc else page.iccprofile)
+        return upright(
+            stored(pixels, size, notes=notes | stack_notes | fill_notes), page.tags.valueof("Orientation", 1)
+        )
+
+
+def _axes(series: Any, choices: ReadChoices) -> tuple[str, Note]:
+    """tifffile's letters for the axes, mended where an array was saved without saying which of them are bands."""
+    axes, shape = series.axes, series.shape
+    if axes == "QYX" and shape[2] < min(shape[:2]) and (shape[2] <= MAX_CHANNELS or shape[0] == shape[1]):
+        return "YXC", Note.NONE
+    # Bands are nearly always deeper than 8 bits.
+    if axes == "QYX" and shape[0] <= MAX_CHANNELS and series.dtype.itemsize > 1 and not choices.pages:
+        return "CYX", Note.PAGES_AS_BANDS
+    if axes == "SYX" and series.kind == "shaped" and choices.pages:  # tifffile takes 3 or 4 planes for colours
+        return "QYX", Note.NONE
+    return (axes.replace("C", "Q") if "S" in axes else axes), Note.NONE
+
+
+def _planes(series: Any, axes: str, stream: IO[bytes]) -> tuple[Callable[[int], np.ndarray], int]:
+    """A function from an index to a plane [height, width, channel], and the number of planes."""
+    page, order = series.keyframe, sorted(range(len(axes)), key=lambda place: "YXCS".find(axes[place]))
+    lengths = dict(zip(axes, series.shape, strict=True))
+    shape = (lengths["Y"], lengths["X"], lengths.get("C", 1) * lengths.get("S", 1))
+    require_bounded(*shape, series.dtype.itemsize)
+    count = series.size // int(np.prod(shape))
+    if page.photometric == PHOTOMETRIC.YCBCR and page.is_subsampled and page.compression not in _JPEG_COMPRESSIONS:
+        stream.seek(0)  # only libtiff, which Pillow has, reads these
+        return lambda index: np.asarray(Image.open(stream).convert("RGB").convert("YCbCr")), 1
+    if axes.endswith(page.axes) and np.prod(shape) == page.size and len(series.pages) == count:
+        within = sorted(range(page.ndim), key=lambda place: "YXCS".find(page.axes[place]))
+        return lambda index: series.pages[index].asarray().transpose(within).reshape(shape), count
+    require_bytes(series.nbytes)
+    planes = series.asarray().transpose(order).reshape(count, *shape)
+    return planes.__getitem__, count
+
+
+def _colours(pixels: np.ndarray, page: Any, choices: ReadChoices) -> np.ndarray:
+    """As gray, RGB or bands, whatever the file's colour space."""
+    kind, channels = page.photometric, pixels.shape[2]
+    if kind == PHOTOMETRIC.PALETTE and page.colormap is not None and channels == 1:
+        colours = page.colormap.T if page.colormap.max() < 256 else page.colormap.T >> 8
+        return colours.astype(np.uint8)[pixels[..., 0].astype(np.intp)]
+    if kind == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind in "bu":
+        return ~pixels
+    if pixels.dtype.kind not in "iu" or channels < 3:
+        return pixels
+
+    def eight_bits(count: int) -> np.ndarray:
+        return (pixels[..., :count] >> 8 * (pixels.itemsize - 1)).astype(np.uint8)
+
+    if kind == PHOTOMETRIC.SEPARATED and channels >= 4:
+        return in_srgb(eight_bits(4), None if choices.icc else page.iccprofile)
+    if kind == PHOTOMETRIC.YCBCR and (page.compression not in _JPEG_COMPRESSIONS or page.planarconfig == 2):
+        return np.asarray(as_picture(eight_bits(3), "YCbCr").convert("RGB"))
+    if kind in (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB):
+        signed = eight_bits(3) ^ np.array([0, 128, 128] if kind == PHOTOMETRIC.ICCLAB else 0, np.uint8)
+        return np.asarray(as_picture(signed, "LAB").convert("RGB"))
+    return pixels
+
+
+def _without_alpha(pixels: np.ndarray, page: Any, from_array: bool, choices: ReadChoices) -> tuple[np.ndarray, Note]:
+    """Writers call any fourth band alpha, near infrared too, so the tag alone is not believed."""
+    if pixels.shape[2] not in (2, 4) or choices.alpha == "band":
+        return pixels, Note.NONE
+    premultiplied = tuple(page.extrasamples) == (EXTRASAMPLE.ASSOCALPHA,)
+    if choices.alpha == "transparency":
+        return over_white(pixels, premultiplied), Note.NONE
+    if pixels.dtype != np.uint8 or not (premultiplied or tuple(page.extrasamples) == (EXTRASAMPLE.UNASSALPHA,)):
+        return pixels, Note.NONE
+    last = pixels[..., -1]
+    if ((last == 0) | (last == 255)).mean() > 0.9 and last.any():  # an outline, as no measurement is
+        return over_white(pixels, premultiplied), Note.NONE
+    if any(tag in page.tags for tag in _GEO_TAGS) or (from_array and not premultiplied and last.min() < last.max()):
+        return pixels, Note.ALPHA_AS_BAND
+    return over_white(pixels, premultiplied), Note.ALPHA_AS_TRANSPARENCY
+
+
+def _declared_fill(page: Any) -> float | None:
+    with suppress(ValueError):
+        return float(str(page.tags.valueof("GDAL_NODATA")).replace(",", "."))
+    return None

@@ -1,0 +1,250 @@
+"""The files below a folder, or in a zip or tar archive, before anything is made of them."""
+
+from __future__ import annotations
+
+import io
+import lzma
+import os
+import re
+import shutil
+import sys
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from augwise.data.cache.pixel_cache import cache_folder, cache_limit
+from augwise.data.catalog import File
+from augwise.errors import AugwiseError, InputError
+from augwise.progress import amount
+from augwise.storage.files import atomic_writer
+from augwise.storage.run import is_run
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_IGNORED_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir"}
+_MOST_ENTRIES, _MOST_ENTRY_BYTES, _MOST_UNPACKED_BYTES = 5_000_000, 1e9, 500e9
+# Past this many bytes, an archive may unpack to no more than this many times its size.
+_ANY_RATIO_BYTES, _MOST_RATIO = 1e9, 200
+_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, NotImplementedError)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The files that lie directly in one folder."""
+
+    prefix: str  # of their paths below DATA
+    levels: tuple[str, ...]  # the names that may be of a split or a class
+    names: list[str]
+    file: Callable[[str], File]  # by its name
+    stamp: Callable[[str], str]  # by its name; it changes when the file does
+
+
+def printable(name: str) -> str:
+    """A file name need not be valid UTF-8."""
+    if name.isascii():
+        return name
+    return name.encode(errors=sys.getfilesystemencodeerrors()).decode(errors="backslashreplace")
+
+
+def first_bytes(file: File, count: int) -> bytes:
+    """Nothing, if it cannot be read."""
+    with suppress(OSError):
+        if not isinstance(file, Path) or file.is_file():  # a pipe would never answer
+            with file.open("rb") as stream:
+                return stream.read(count)
+    return b""
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in _IGNORED_FOLDERS
+
+
+def list_folder(root: Path) -> tuple[list[Folder], list[str]]:
+    """The folders, sorted, and notices. Each is entered once, by its real name if it has one."""
+    found, notices, seen, real_root = [], [], set(root.resolve().parents), root.resolve()
+    waiting = deque([root])
+    while waiting:
+        folder, names = waiting.popleft(), []
+        if (real := folder.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            notices.append(f"Cannot list {folder}: {error.strerror}. Its images are left out.")
+            continue
+        for entry in entries:
+            if _is_clutter(entry.name):
+                continue
+            if not (Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()):
+                names.append(entry.name)
+            elif not is_run(Path(entry)):
+                (waiting.append if entry.is_symlink() else waiting.appendleft)(Path(entry))
+        if names:
+            levels = folder.relative_to(root).parts
+            place = real_root.joinpath(*levels)
+            prefix = "".join(level + "/" for level in levels)
+            found.append(Folder(prefix, levels, names, place.joinpath, partial(file_stamp, str(place))))
+    return sorted(found, key=lambda folder: folder.levels), notices
+
+
+def file_stamp(folder: str, name: str) -> str:
+    path = f"{folder}/{name}"
+    try:
+        status = os.stat(path)  # noqa: PTH116 (pathlib would triple the time of a second start)
+    except OSError:
+        return path
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A file in an archive. It is read into memory, so no name in an archive ever becomes a path on the disk."""
+
+    archive: Path
+    path: str
+    size: int
+    read: Callable[[], bytes]
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        if self.size > _MOST_ENTRY_BYTES:
+            raise OSError(0, f"{amount(self.size)} is too much for one file of an archive; unpack it")
+        try:
+            return io.BytesIO(self.read())
+        except _DAMAGE as error:
+            raise OSError(0, f"the archive is damaged here: {error}") from None
+
+    def __str__(self) -> str:
+        return f"{self.archive}/{self.path}"
+
+
+def archive_stem(name: str) -> str:
+    """Without the suffix, or the number of a shard: `train` for train-00003-of-00008.tar.gz."""
+    stem = name[: -len(max((suffix for suffix in ARCHIVE_SUFFIXES if name.lower().endswith(suffix)), key=len))]
+    return stem if name.lower().endswith(".zip") else re.sub(r"(^|[._-])\d+(-of-\d+)?$", "", stem) or "shard"
+
+
+def list_archive(path: Path, prefix: str = "", above: tuple[str, ...] = ()) -> list[Folder]:
+    """Its folders, sorted. `prefix` and `above` place an archive that lies below DATA."""
+    try:
+        members = _zip_members(path) if path.suffix.lower() == ".zip" else _tar_members(path)
+    except _DAMAGE as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(":")
+        raise InputError(f"Cannot read the archive {path}: {cause}. Copy or download it again.") from None
+    by_folder: dict[tuple[str, ...], dict[str, Member]] = defaultdict(dict)
+    for member in members:
+        parts = [part for part in member.path.split("/") if part not in ("", ".", "..")]
+        if parts and not any(map(_is_clutter, parts)):
+            by_folder[tuple(parts[:-1])][parts[-1]] = member
+    folders, stamp = [], file_stamp(str(path.resolve().parent), path.resolve().name)
+    for levels, files in sorted(by_folder.items()):
+        inner = "".join(level + "/" for level in levels)
+        folders.append(
+            Folder(prefix + inner, above + levels, sorted(files), files.__getitem__, f"{stamp} {inner}".__add__)
+        )
+    return folders
+
+
+def _require_bounded(path: Path, entries: int, unpacked: int) -> None:
+    if entries > _MOST_ENTRIES:
+        raise InputError(f"{path} has over {_MOST_ENTRIES:,} entries. Unpack it, and give the folder.")
+    if unpacked > _ANY_RATIO_BYTES and unpacked > (
+        most := min(_MOST_UNPACKED_BYTES, _MOST_RATIO * path.stat().st_size)
+    ):
+        limit = amount(max(most, _ANY_RATIO_BYTES))
+        raise InputError(f"{path} unpacks to over {limit}. If that is right, unpack it, and give the folder.")
+
+
+def _zip_members(path: Path) -> list[Member]:
+    archive = zipfile.ZipFile(path)
+    entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+    _require_bounded(path, len(entries), sum(entry.file_size for entry in entries))
+    if any(entry.flag_bits & 1 for entry in entries):
+        raise InputError(f"{path} has a password. Unpack it, and give the folder.")
+    return [Member(path, _zip_name(entry), entry.file_size, partial(_read_entry, archive, entry)) for entry in entries]
+
+
+def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    with archive.open(entry) as stream:
+        return stream.read(entry.file_size)
+
+
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    name = entry.filename.replace("\\", "/")
+    if not entry.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
+        with suppress(UnicodeError):
+            return name.encode("cp437").decode()
+    return name
+
+
+def _tar_members(path: Path) -> list[Member]:
+    with tarfile.open(path) as archive:
+        stream = archive.fileobj
+        plain = _PlainTar(path) if isinstance(stream, io.BufferedReader) else _unpacked(path, stream)  # type: ignore[arg-type]
+    entries: dict[str, tuple[int, int]] = {}
+    with tarfile.open(plain.path, "r:") as archive:
+        for count, entry in enumerate(archive, 1):
+            _require_bounded(path, count, 0)
+            if entry.isfile():
+                entries[entry.name] = (entry.offset_data, entry.size)
+            elif entry.islnk() and entry.linkname in entries:
+                entries[entry.name] = entries[entry.linkname]
+    return [Member(path, name, size, partial(plain.read, start, size)) for name, (start, size) in entries.items()]
+
+
+@dataclass(frozen=True)
+class _PlainTar:
+    path: Path
+    temporary: tempfile.TemporaryDirectory | None = None  # it lasts as long as this does
+
+    def read(self, start: int, size: int) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+
+def _unpacked(path: Path, stream: IO[bytes]) -> _PlainTar:
+    """A compressed tar can be read only from its start, so it is decompressed once, into the cache."""
+    with ExitStack() as stack:
+        folder, temporary = None, None
+        if cache_limit() > path.stat().st_size:
+            with suppress(OSError, AugwiseError):
+                folder = stack.enter_context(cache_folder(printable(str(path.resolve())), 0))
+        if folder is None:
+            folder = Path((temporary := tempfile.TemporaryDirectory()).name)
+        status = path.stat()
+        plain = folder / f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}.tar"
+        if not plain.exists():
+            for outdated in folder.glob("*.tar"):
+                outdated.unlink()
+            _copy_bounded(path, stream, plain)
+        return _PlainTar(plain, temporary)
+
+
+def _copy_bounded(path: Path, stream: IO[bytes], plain: Path) -> None:
+    room = shutil.disk_usage(plain.parent).free / 2
+    stream.seek(0)
+    with atomic_writer(plain) as file:
+        while chunk := _next_chunk(stream):
+            _require_bounded(path, 0, file.tell() + len(chunk))
+            if file.tell() > room:
+                raise InputError(f"There is no room to unpack {path}. Set AUGWISE_CACHE to a folder with more.")
+            file.write(chunk)
+
+
+def _next_chunk(stream: IO[bytes]) -> bytes:
+    try:
+        return stream.read(1 << 22)
+    except OSError as error:  # which would pass for a failure to write
+        raise tarfile.ReadError(error) from None

@@ -1,0 +1,179 @@
+"""Catalogue a folder or an archive of image files: flat, by class, or by split and class."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from augwise.data.catalog import Catalog, Origin, Table
+from augwise.data.choices import ReadChoices
+from augwise.data.decode import (
+    ARRAY_SUFFIXES,
+    DICOM_SUFFIXES,
+    HEAD_BYTES,
+    PICTURE_SUFFIXES,
+    decode_file,
+    starts_an_image,
+)
+from augwise.data.labels.formats import TABLE_SUFFIXES
+from augwise.data.names import mentions_masks
+from augwise.data.sources.files import (
+    ARCHIVE_SUFFIXES,
+    Folder,
+    archive_stem,
+    first_bytes,
+    list_archive,
+    list_folder,
+    printable,
+)
+from augwise.data.sources.layout import Layout, understand
+from augwise.data.sources.masks import without_masks
+from augwise.data.sources.parquet import catalog_parquet, holds_images
+from augwise.data.sources.sidecars import with_dicom_headers, with_sidecars
+from augwise.errors import InputError, listing
+
+# Files of these kinds may well hold images, so the user is told that they are not read.
+_DATA_SUFFIXES = (
+    *(".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mrc", ".h5", ".hdf5", ".hdf", ".nc", ".mat", ".fits", ".fit"),
+    *(".svs", ".ndpi", ".mrxs", ".scn", ".vsi", ".czi", ".nd2", ".lif", ".lsm", ".ims", ".dm3", ".dm4", ".img", ".ecw"),
+    *(".raw", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2", ".psd", ".exr", ".jxl", ".tga", ".svg"),
+    *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".pdf", ".pt", ".pkl", ".tfrecord", ".tfrec", ".arrow", ".mdb"),
+    *(".7z", ".rar", ".gz", ".zst", ".parquet", *ARRAY_SUFFIXES, *ARCHIVE_SUFFIXES),
+)
+_NO_SUFFIX = re.compile(r"[^.]*|.*\.\d+")  # as in IM0001, or a DICOM UID
+
+
+def catalog_folder(root: Path, choices: ReadChoices) -> Catalog:
+    """If it has no images of its own, those of its archives or Parquet files are read."""
+    folders, notices = list_folder(root)
+    if not any(_images_in(folders)):
+        folders = [each for folder in folders for each in _with_archives_opened(root, folder)]
+    return _catalog_files(root, root.resolve().name, folders, notices, choices)
+
+
+def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
+    return _catalog_files(path, archive_stem(path.name), list_archive(path), [], choices)
+
+
+def _catalog_files(
+    root: Path, own_name: str, folders: list[Folder], notices: list[str], choices: ReadChoices
+) -> Catalog:
+    name, images = printable(str(root)), _images_in(folders)
+    parquet = {
+        folder.prefix + each: folder.file(each)
+        for folder in folders
+        for each in folder.names
+        if each.lower().endswith(".parquet")
+    }
+    if not images and (shards := {path: file for path, file in parquet.items() if holds_images(file)}):
+        stamps = " ".join(
+            folder.stamp(each) for folder in folders for each in folder.names if folder.prefix + each in shards
+        )
+        catalog = catalog_parquet(root, shards, stamps, choices)
+        return replace(catalog, notices=notices + _unread(folders, [], shards) + catalog.notices)
+    if not images:
+        raise InputError(
+            " ".join(
+                [
+                    f"{root} holds no images.",
+                    *_unread(folders, [], ()),
+                    "Point to a folder with files such as .jpg, .png or .tif, at any depth.",
+                ]
+            )
+        )
+    notices = notices + _unread(folders, images, ())
+    images, masks = (images, []) if choices.masks else without_masks(images)
+    if masks:
+        notices.append(
+            f"Left out {len(masks):,} masks: {listing(map(printable, masks), 3)}. "
+            "To read them as images, give --read masks=keep."
+        )
+    counts: Counter[tuple[str, ...]] = Counter()
+    for folder in images:
+        counts[folder.levels] += len(folder.names)
+    layout = understand(counts, own_name, literally=choices.folders == "classes")
+    notices += [printable(notice) for notice in layout.notices() + _left_out(layout, images)]
+    images = [folder for folder in images if folder.levels in layout.places]
+    homes, names = (
+        [folder for folder in images for _ in folder.names],
+        [each for folder in images for each in folder.names],
+    )
+    places, chosen = [layout.places[folder.levels] for folder in homes], choices.of_pixels()
+    catalog = Catalog(
+        name=name,
+        ids=[printable(folder.prefix + each) for folder, each in zip(homes, names, strict=True)],
+        splits=[split for split, _ in places],
+        columns={"label": [label and printable(label) for _, label in places]},
+        decode=lambda index, size: decode_file(homes[index].file(names[index]), size, **chosen),
+        notices=notices,
+        origin=Origin(
+            printable(str(root.resolve())) + choices.suffix(), lambda index: homes[index].stamp(names[index])
+        ),
+        layout=printable(layout.in_words()),
+        tables=[
+            Table(folder.file(each), printable(folder.prefix))
+            for folder in folders
+            for each in folder.names
+            if each.lower().endswith(TABLE_SUFFIXES)
+        ],
+    )
+    return with_sidecars(with_dicom_headers(catalog, images), folders, images)
+
+
+def _with_archives_opened(root: Path, folder: Folder) -> Iterator[Folder]:
+    """An archive's name counts as a folder's, unless it is only the name of all the shards here."""
+    stems = {name: archive_stem(name) for name in folder.names if name.lower().endswith(ARCHIVE_SUFFIXES)}
+    yield replace(folder, names=[name for name in folder.names if name not in stems])
+    several = len(set(stems.values())) > 1
+    for name, stem in stems.items():
+        path = folder.prefix + name
+        yield from list_archive(root / path, path + "/", (*folder.levels, stem) if several else folder.levels)
+
+
+def _images_in(folders: Sequence[Folder]) -> list[Folder]:
+    """Arrays are images only where they outnumber the other files. Beside as many pictures they are features."""
+    found = [[name for name in folder.names if _is_picture(folder, name)] for folder in folders]
+    arrays = [[name for name in folder.names if name.lower().endswith(ARRAY_SUFFIXES)] for folder in folders]
+    paths = (folder.prefix + name for folder, names in zip(folders, found, strict=True) for name in names)
+    if (count := sum(map(len, arrays))) > 1 and count > sum(not mentions_masks(path) for path in paths):
+        found = [sorted(pictures + more) for pictures, more in zip(found, arrays, strict=True)]
+    return [replace(folder, names=names) for folder, names in zip(folders, found, strict=True) if names]
+
+
+def _is_picture(folder: Folder, name: str) -> bool:
+    if name.lower().endswith(PICTURE_SUFFIXES) or name.lower().endswith(DICOM_SUFFIXES):
+        return True
+    return (
+        bool(_NO_SUFFIX.fullmatch(name))
+        and name != "DICOMDIR"
+        and starts_an_image(first_bytes(folder.file(name), HEAD_BYTES))
+    )
+
+
+def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collection[str]) -> list[str]:
+    read = {folder.prefix: set(folder.names) for folder in images}
+    paths = [
+        printable(folder.prefix + name)
+        for folder in folders
+        for name in sorted(set(folder.names) - read.get(folder.prefix, set()))
+        if name.lower().endswith(_DATA_SUFFIXES) and name != "metadata.parquet" and folder.prefix + name not in used
+    ]
+    remedy = "Give an archive or an array as DATA by itself, and convert any other kind to PNG or TIFF."
+    return [f"{len(paths):,} of the files may hold data, and are not read: {listing(paths)}. {remedy}"] * bool(paths)
+
+
+def _left_out(layout: Layout, images: Sequence[Folder]) -> list[str]:
+    outside = set(layout.outside)
+    names = {
+        name
+        for folder in images
+        if folder.levels in outside
+        for name in folder.levels[layout.depth :][:1] or folder.names
+    }
+    return [
+        f"Left out, being in no split folder: {listing(sorted(names))}. Move them into train/ or unlabeled/ to use "
+        "them. If the folders are all classes, give --read folders=classes."
+    ] * bool(names)

@@ -1,0 +1,152 @@
+"""GeoTIFF, stacks, colour spaces, DICOM and arrays."""
+
+import sys
+
+import numpy as np
+import pydicom
+import pytest
+import tifffile
+from PIL import Image, ImageCms
+from support import noise_images, read, refusal
+
+from augwise.data.decode import decode_file
+
+GEO = [(33550, "d", 3, (10.0, 10.0, 0.0))]
+COLOUR = (204, 51, 102)
+
+
+def decoded(path, size=99, **choices):
+    return decode_file(path, size, **choices).pixels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill", "tag"),
+    [
+        ("i2", -9999, "-9999"),
+        ("u2", 65535, "65535"),
+        ("u2", 0, "0"),
+        ("f4", -3.4028235e38, "-3.40282e+38"),
+        ("f4", np.nan, "nan"),
+        ("f4", -9999, None),
+    ],
+)
+@pytest.mark.parametrize("size", [24, 12])
+def test_no_data_stays_out_of_the_range_and_is_black(tmp_path, dtype, fill, tag, size):
+    scene = np.random.default_rng(0).integers(1000, 2000, (24, 24)).astype(dtype)
+    scene[:8] = fill
+    tifffile.imwrite(tmp_path / "a.tif", scene, extratags=[(42113, "s", 0, tag)] if tag else [])
+    images, notices = read(tmp_path, size)
+    assert 1000 <= images.value_range.low[0] < images.value_range.high[0] <= 2000 and "no-data" in notices
+    image = images.batch([0]).image(0)
+    assert not image[: size // 3].any() and image[size // 3 :].astype(bool).mean() > 0.98
+
+
+def test_near_infrared_is_a_band_and_an_outline_is_transparency(tmp_path):
+    scene = noise_images(1, 8, 8, 4)[0]
+    tifffile.imwrite(path := tmp_path / "a.tif", scene, extratags=GEO, metadata=None)
+    np.testing.assert_array_equal(decoded(path), scene)
+    assert "alpha=transparency" in read(tmp_path)[1] and read(tmp_path, read="alpha=transparency")[0].channels == 3
+    scene[..., 3] = 255 * (np.arange(8) > 3)
+    tifffile.imwrite(path, scene, extratags=GEO)
+    np.testing.assert_array_equal(decoded(path), np.where(scene[..., 3:], scene[..., :3], 255))
+    np.testing.assert_array_equal(decoded(path, alpha="band"), scene)
+
+
+@pytest.mark.parametrize("bands", [2, 5, 13])
+@pytest.mark.parametrize("axis", [0, 2])
+@pytest.mark.parametrize(("name", "save"), [("a.tif", tifffile.imwrite), ("a.npy", np.save), ("a.npz", np.savez)])
+def test_an_array_of_bands_keeps_them(tmp_path, bands, axis, name, save):
+    scene = noise_images(1, 20, 24, bands, np.uint16)[0]
+    save(tmp_path / name, np.moveaxis(scene, 2, axis))
+    np.testing.assert_array_equal(decoded(tmp_path / name), scene)
+
+
+def test_a_folder_of_arrays_is_a_folder_of_images(tmp_path):
+    for name, array in {"a/0.npy": np.zeros((4, 4)), "b/0.npy": np.ones((4, 4)), "b/1.npy": np.array([{}])}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, array)
+    images, _ = read(tmp_path)
+    assert images.target.classes == ("a", "b") and [file.path for file in images.skipped] == ["b/1.npy"]
+
+
+@pytest.mark.parametrize(
+    ("photometric", "values", "options"),
+    [
+        ("ycbcr", np.uint8([103, 128, 200]), {"subsampling": (1, 1)}),
+        ("ycbcr", np.uint8([103, 128, 200]), {"subsampling": (1, 1), "compression": "lzw"}),
+        ("rgb", np.uint8(COLOUR), {"compression": "jpeg"}),
+        ("cielab", np.uint8([123, 62, 8]), {}),
+        ("cielab", np.uint16([123, 62, 8]) << 8, {}),
+        ("icclab", np.uint8([123, 190, 136]), {}),
+    ],
+)
+def test_each_colour_space_gives_its_colour(tmp_path, photometric, values, options):
+    tifffile.imwrite(tmp_path / "a.tif", np.tile(values, (16, 16, 1)), photometric=photometric, **options)
+    np.testing.assert_allclose(decoded(tmp_path / "a.tif")[8, 8], COLOUR, atol=5)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_an_icc_profile_is_applied_unless_it_is_srgb_or_damaged(tmp_path, suffix):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    for profile, expected in ((srgb, COLOUR), (bytes(9), COLOUR), (swapped, COLOUR[::-1])):
+        Image.new("RGB", (4, 4), COLOUR).save(path := tmp_path / f"a.{suffix}", icc_profile=profile)
+        np.testing.assert_allclose(decoded(path)[0, 0], expected, atol=int(profile == swapped))
+    assert tuple(decoded(path, icc="ignore")[0, 0]) == COLOUR
+
+
+@pytest.mark.parametrize("order", [(1, 2, 4), (4, 1)])
+def test_overviews_are_no_pages(tmp_path, order):
+    scene = noise_images(1, 32, 32)[0]
+    with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
+        for step in order:
+            tiff.write(scene[::step, ::step], subfiletype=int(step > 1), metadata=None)
+    images, notices = read(tmp_path)
+    np.testing.assert_array_equal(images.batch([0]).image(0), scene)
+    assert not notices
+
+
+@pytest.mark.parametrize("axes", ["ZYX", "ZCYX"])
+def test_a_stack_gives_the_plane_that_is_asked_for_and_never_a_blank_one(tmp_path, axes):
+    stack = noise_images(5, 8, 9, len(axes) - 2)
+    stack[0] = 3
+    saved = np.moveaxis(stack, 3, 1).squeeze()
+    tifffile.imwrite(path := tmp_path / "a.tif", saved, imagej=True, metadata={"axes": axes})
+    for pages, expected in {
+        "first": stack[0],
+        "middle": stack[2],
+        "max": stack.max(0),
+        "channels": np.dstack(stack),
+    }.items():
+        np.testing.assert_array_equal(decoded(path, pages=pages), expected)
+    assert any(np.array_equal(decoded(path), plane) for plane in stack[1:]) and "pages=" in read(tmp_path)[1]
+
+
+def write_dicom(path, pixels, photometric="MONOCHROME2", **attributes):
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    dataset.set_pixel_data(pixels, photometric, 8 if pixels.itemsize == 1 else 12)
+    dataset.update(attributes)
+    path.parent.mkdir(exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+def test_dicom_is_rescaled_and_bright_where_it_is_dense(tmp_path):
+    scan, path = noise_images(1, 8, 8, 1, np.uint16)[0] >> 4, tmp_path / "a.dcm"
+    rescaled = {"RescaleSlope": 2, "RescaleIntercept": -1024}
+    np.testing.assert_array_equal(decoded(write_dicom(path, 4095 - scan[..., 0], "MONOCHROME1")), scan)
+    np.testing.assert_array_equal(decoded(write_dicom(path, scan[..., 0], **rescaled)), 2.0 * scan - 1024)
+    padded = decoded(write_dicom(path, scan[..., 0], PixelPaddingValue=int(scan[0, 0, 0])))
+    np.testing.assert_array_equal(np.isnan(padded), scan == scan[0, 0])
+    film = noise_images(3, 8, 8)
+    np.testing.assert_array_equal(decoded(write_dicom(path, film, "RGB"), pages="middle"), film[1])
+
+
+def test_dicom_needs_no_suffix_and_names_its_patient(tmp_path, monkeypatch):
+    for index, scan in enumerate(noise_images(4, 8, 8, 1)):
+        write_dicom(tmp_path / "ab"[index // 2] / f"1.2.{index}", scan[..., 0], PatientID=f"p{index // 2}")
+    assert "--group PatientID" in read(tmp_path)[1]
+    assert read(tmp_path, group="PatientID")[0].groups.codes.tolist() == [0, 0, 1, 1]
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    assert "augwise[dicom]" in refusal("inspect", tmp_path)
