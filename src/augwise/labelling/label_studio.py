@@ -1,0 +1,59 @@
+"""Tasks for a team to label in Label Studio, and the labelling interface that goes with them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+from augwise.data.labels.findings import NO_FINDING
+from augwise.exploration.originals import Originals
+from augwise.labelling.session import Json, Session
+from augwise.report.pictures import picture_uri
+from augwise.storage.files import write_bytes
+
+_BROWSER_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp")
+_PREVIEW_SIZE, _PREVIEW_QUALITY = 512, 80
+
+
+def write_tasks(session: Session, originals: Originals, count: int, tasks_path: Path, interface_path: Path) -> None:
+    """The next `count` images.
+
+    Label Studio reads the images from DATA's folder. If a browser could not show them, each task carries a preview.
+    """
+    session.learn(queued=count)
+    items, folder = session.queue(count), Path(session.table.catalog.name).absolute()
+    files = [folder / item["path"] for item in items]
+    plain = not originals.deep and all(file.suffix.lower() in _BROWSER_SUFFIXES and file.is_file() for file in files)
+    tasks = []
+    for item in items:
+        data = {"image": "/data/local-files/?d=" + quote(f"{folder.name}/{item['path']}")}
+        if not plain:
+            picture = originals.picture(originals.index_of[item["path"]], _PREVIEW_SIZE)
+            data["preview"] = picture_uri(picture, _PREVIEW_QUALITY)
+        tasks.append({"data": data | {key: item[key] for key in ("path", "chosen_by")}, "predictions": _guess(item)})
+    write_bytes(
+        interface_path, _interface(session.classes, session.table.multilabel, "$image" if plain else "$preview")
+    )
+    write_bytes(tasks_path, json.dumps(tasks, indent=1).encode())
+
+
+def _guess(item: Json) -> list[Json]:
+    if not item.get("guess"):
+        return []
+    choice = {"from_name": "choice", "to_name": "image", "type": "choices", "value": {"choices": item["guess"]}}
+    score = min(probability for name, probability in item["likely"] if name in item["guess"])
+    return [{"model_version": "augwise", "score": round(score, 3), "result": [choice]}]
+
+
+def _interface(classes: Sequence[str], multilabel: bool, source: str) -> bytes:
+    view = ElementTree.Element("View")
+    ElementTree.SubElement(view, "Image", name="image", value=source, zoom="true")
+    kind = "multiple" if multilabel else "single"
+    choices = ElementTree.SubElement(view, "Choices", name="choice", toName="image", choice=kind)
+    for name in [*classes, NO_FINDING] if multilabel else classes:
+        ElementTree.SubElement(choices, "Choice", value=name)
+    ElementTree.indent(view)
+    return ElementTree.tostring(view, encoding="unicode").encode() + b"\n"

@@ -1,0 +1,141 @@
+"""The labelling page in a real browser."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+from playwright.sync_api import expect, sync_playwright
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+CLASSES, HOSTILE = ("reds", "greens", "blues"), "<img src=x onerror=alert(1)>"
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on the PATH")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def visit(browser):
+    context, events = browser.new_context(viewport={"width": 900, "height": 600}), []
+
+    def opened(port):
+        page, url = context.new_page(), f"http://127.0.0.1:{port}/"
+        page.on("pageerror", lambda error: events.append(error))
+        page.on("request", lambda request: request.url.startswith(url) or events.append(request.url))
+        page.goto(url)
+        shown(page)
+        return page
+
+    yield opened
+    context.close()
+    assert events == []
+
+
+def shown(page):
+    page.wait_for_selector("#picture[src]:not(.loading)")
+    return page.inner_text("#path")
+
+
+def saved(page, table):
+    """What the file holds at the moment when the page says that all is saved."""
+    page.wait_for_selector("#saved.good")
+    with table.open(newline="") as file:
+        return {row["path"]: (row["label"], row["chosen_by"]) for row in csv.DictReader(file) if row["label"]}
+
+
+def labels(page, table):
+    return {path: label for path, (label, _) in saved(page, table).items()}
+
+
+def test_by_keyboard_from_nothing(serve, visit, table):
+    page = visit(serve()[0])
+    page.keyboard.type(f"{HOSTILE}\nnsecond\n")
+    expect(page.locator(".class span")).to_have_text([HOSTILE, "second"])
+    paths = []
+    for key in "12s":
+        paths.append(shown(page))
+        page.keyboard.press(key)
+    assert labels(page, table) == {paths[0]: HOSTILE, paths[1]: "second"} and shown(page) not in paths
+    page.reload()
+    expect(page.locator("#count")).to_have_text("2")
+    page.keyboard.type("uu")
+    expect(page.locator("#path")).to_have_text(paths[1])
+    assert labels(page, table) == {paths[0]: HOSTILE}
+    shown(page)
+    page.keyboard.press("1")
+    assert shown(page) == paths[2]
+
+
+def test_by_mouse_through_a_batch_a_doubt_and_a_renaming(serve, visit, table):
+    rows = [f"{name}/{number}.png,{name}" for name in CLASSES for number in range(8)]
+    table.write_text("\n".join(["path,label", *rows, "reds/8.png,blues"]))
+    page = visit(serve(classes=CLASSES)[0])
+    page.click("[data-view=doubted]")
+    page.click("text=Change to reds")
+    assert labels(page, table)["reds/8.png"] == "reds"
+
+    page.click("[data-view=batch]")
+    page.click(".class:has-text('greens')")
+    expect(page.locator("#heading")).to_have_text("Are these all greens?")
+    page.locator(".card").first.click()
+    left_out, *others = [card.get_attribute("title") for card in page.locator(".card").all()]
+    page.click("#confirm")
+    grid = {path: label for path, (label, how) in saved(page, table).items() if how == "grid"}
+    assert others and grid == {path: path.split("/")[0] for path in others}
+    page.click("[data-view=one]")
+    assert shown(page) == left_out
+    page.click(".class:has-text('blues')")
+    assert saved(page, table)[left_out] == ("blues", "user")
+
+    page.click("[data-view=labelled]")
+    page.locator(".card").first.click()
+    assert shown(page) == left_out
+    page.click(".class:has-text('greens')")
+    page.click("[aria-label='Rename greens']")
+    page.keyboard.type("leaves\n")
+    assert {label for path, label in labels(page, table).items() if "greens" in path} == {"leaves"}
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_two_tabs_and_a_lost_server_lose_nothing(serve, visit, table):
+    port, stop = serve(classes=CLASSES)
+    first, second = visit(port), visit(port)
+    stale = second.request.get(f"{second.url}state").json()  # so that it stays at an image that the first tab labels
+    second.route("**/state", lambda route: route.fulfill(json=stale))
+    path = shown(second)
+    first.keyboard.press("1")
+    assert labels(first, table) == {path: "reds"}
+    second.keyboard.press("2")
+    expect(second.locator("#alert")).to_contain_text("was labelled reds elsewhere")
+    second.close()
+
+    later = shown(first)
+    stop()
+    first.keyboard.press("3")
+    expect(first.locator("#saved")).to_have_text("Not saved: 1 waiting")
+    serve(port)
+    assert labels(first, table) == {path: "reds", later: "blues"}
+    expect(first.locator(".class span")).to_have_text(list(CLASSES))  # the keys have stayed
+
+
+def test_several_findings_on_deep_images_of_many_bands(serve, visit, table, tmp_path):
+    (data := tmp_path / "scenes").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(900, 1200, (3, 16, 16, 7), np.uint16)):
+        tifffile.imwrite(data / f"{number}.tif", pixels, photometric="minisblack", planarconfig="contig")
+    page = visit(serve(data=data, classes=CLASSES, multilabel=True)[0])
+    with page.expect_response(lambda response: "band=6&band=6&band=6" in response.url and response.ok):
+        page.select_option("[aria-label='Red band']", "6")
+    paths = []
+    for keys in ("1232\n", "\n", "2\n"):
+        paths.append(shown(page))
+        page.keyboard.type(keys)
+    assert labels(page, table) == dict(zip(paths, ["blues|reds", "(no finding)", "greens"], strict=True))
+    expect(page.locator("#done")).to_be_visible()
