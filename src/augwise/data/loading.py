@@ -79,7 +79,7 @@ def load_images(
         value_range=value_range,
         skipped=_skipped(found),
         _store=build_store(found, kept, channels, value_range),
-        findings=Findings.from_sets(usable.findings) if any(usable.findings or ()) else None,
+        findings=Findings.from_sets(usable.findings) if usable.findings and any(usable.findings) else None,
     )
 
 

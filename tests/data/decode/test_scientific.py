@@ -2,6 +2,7 @@
 
 import sys
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
@@ -150,3 +151,34 @@ def test_dicom_needs_no_suffix_and_names_its_patient(tmp_path, monkeypatch):
     assert read(tmp_path, group="PatientID")[0].groups.codes.tolist() == [0, 0, 1, 1]
     monkeypatch.setitem(sys.modules, "pydicom", None)
     assert "augwise[dicom]" in refusal("inspect", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode"),
+    [
+        (pydicom.uid.JPEGLSLossless, imagecodecs.jpegls_encode),
+        (pydicom.uid.JPEGLosslessSV1, lambda scan: imagecodecs.jpeg8_encode(scan, lossless=True, bitspersample=12)),
+    ],
+)
+def test_lossless_jpeg_in_dicom_keeps_its_signed_values(tmp_path, syntax, encode):
+    scan = np.random.default_rng(0).integers(-2048, 2048, (8, 8), np.int16)
+    dataset = pydicom.dcmread(write_dicom(tmp_path / "a.dcm", scan))
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.PixelData = pydicom.encaps.encapsulate([bytes(encode(scan.view(np.uint16) & 4095))])
+    dataset.save_as(tmp_path / "a.dcm")
+    np.testing.assert_array_equal(decoded(tmp_path / "a.dcm")[..., 0], scan)
+
+
+def test_subsampled_ycbcr_gives_its_colour(tmp_path):
+    blocks = np.tile(np.uint8([103, 103, 103, 103, 128, 200]), 128).reshape(16, 16, 3)
+    tifffile.imwrite(tmp_path / "a.tif", blocks, photometric="ycbcr", subsampling=(1, 1))
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+b") as tiff:
+        tiff.pages[0].tags["YCbCrSubSampling"].overwrite((2, 2))
+    np.testing.assert_allclose(decoded(tmp_path / "a.tif"), np.tile(COLOUR, (16, 16, 1)), atol=2)
+
+
+def test_slices_that_were_appended_are_a_stack(tmp_path):
+    stack = noise_images(3, 8, 8, 1)
+    for plane in stack:
+        tifffile.imwrite(tmp_path / "a.tif", plane[..., 0], append=True)
+    np.testing.assert_array_equal(decoded(tmp_path / "a.tif", pages="max"), stack.max(axis=0))

@@ -77,7 +77,8 @@ def _decode_array(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded
         remedy = f"; {_ALONE}" * (len(shape) > 3)
         raise UnreadableError(f"{dtype} of shape {list(shape)} is not one image{remedy}")
     channels_first = len(shape) == 3 and shape[0] < shape[2] and shape[2] not in (1, 3)
-    require_bounded(*((*shape[1:], shape[0]) if channels_first else (*shape, 1)[:3]), dtype.itemsize)
+    height, width, channels = (*shape[1:], shape[0]) if channels_first else (*shape, 1)[:3]
+    require_bounded(height, width, channels, dtype.itemsize)
     stream.seek(0)
     pixels = np.lib.format.read_array(stream, allow_pickle=False).reshape(shape)
     pixels = np.moveaxis(pixels, 0, 2) if channels_first else with_channel_axis(pixels)

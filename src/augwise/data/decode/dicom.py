@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import IO, Any
 
+import imagecodecs
 import numpy as np
 
 from augwise.data.catalog import Decoded, File, Note, UnreadableError
@@ -36,7 +37,7 @@ def decode_dicom(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
 
     def frame(index: int) -> np.ndarray:
         nonlocal notes
-        raw = pydicom.pixels.pixel_array(dataset, index=index)  # YBR comes as RGB
+        raw = _raw_frame(dataset, index)
         if dataset.PhotometricInterpretation == "PALETTE COLOR":
             colours = pydicom.pixels.apply_color_lut(raw, dataset)
             return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
@@ -47,8 +48,26 @@ def decode_dicom(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
         pixels = with_channel_axis(_rescaled(raw, dataset))
         return np.where(np.isnan(measured), np.nan, pixels) if found else pixels
 
-    pixels, stack_notes = from_stack(frame, int(dataset.get("NumberOfFrames") or 1), choices.pages)
+    pixels, stack_notes = from_stack(frame, _frames(dataset), choices.pages)
     return stored(pixels, size, notes=notes | stack_notes)
+
+
+def _raw_frame(dataset: Any, index: int) -> np.ndarray:
+    """YBR comes as RGB. For the lossless and 12-bit JPEGs of hospitals, pydicom would want further packages."""
+    pydicom, syntax = _pydicom(), dataset.file_meta.TransferSyntaxUID
+    is_jpeg_ls = syntax in pydicom.uid.JPEGLSTransferSyntaxes
+    if not (is_jpeg_ls or (syntax in pydicom.uid.JPEGTransferSyntaxes and syntax != pydicom.uid.JPEGBaseline8Bit)):
+        return pydicom.pixels.pixel_array(dataset, index=index)
+    encoded = pydicom.encaps.get_frame(dataset.PixelData, index, number_of_frames=_frames(dataset))
+    raw = (imagecodecs.jpegls_decode if is_jpeg_ls else imagecodecs.jpeg_decode)(encoded)
+    if not dataset.PixelRepresentation:
+        return raw
+    unused = 8 * raw.itemsize - dataset.BitsStored
+    return (raw << unused).view(f"i{raw.itemsize}") >> unused
+
+
+def _frames(dataset: Any) -> int:
+    return int(dataset.get("NumberOfFrames") or 1)
 
 
 def _rescaled(raw: np.ndarray, dataset: Any) -> np.ndarray:

@@ -116,7 +116,7 @@ def from_stack(plane: Callable[[int], np.ndarray], count: int, pages: str | None
         return reduce(np.fmax, map(plane, range(count))), Note.NONE
     first = plane(0)
     if pages == "channels":
-        require_bounded(*first.shape[:2], count * first.shape[2], first.itemsize)
+        require_bounded(first.shape[0], first.shape[1], count * first.shape[2], first.itemsize)
         return np.concatenate([first, *map(plane, range(1, count))], axis=2), Note.NONE
     others = np.unique(np.linspace(1, count - 1, _PLANES_COMPARED).round().astype(int)).tolist()
     best = max(map(plane, others), key=_contrast)

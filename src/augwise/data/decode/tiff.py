@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
+import imagecodecs
 import numpy as np
 import tifffile
-from PIL import Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from augwise.data.catalog import Decoded, Note
@@ -35,14 +35,12 @@ _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 def decode_tiff(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
     with tifffile.TiffFile(stream) as tiff:
         pictures = [each for each in tiff.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)]
-        whole = (pictures or tiff.series)[0]
-        # An overview stands in for a scene that is too large to read.
-        series = next(
-            (level for level in whole.levels if level.keyframe.imagelength * level.keyframe.imagewidth <= MAX_PIXELS),
-            whole,
-        )
+        series = _readable_level((pictures or tiff.series)[0])
         page, (axes, notes) = series.keyframe, _axes(series, choices)
         plane, count = _planes(series, axes, stream)
+        if count == 1 and len(pictures) > 1 and all(each.shape == series.shape for each in pictures):
+            # A stack that was written one slice at a time.
+            plane, count = lambda index: _planes(pictures[index], axes, stream)[0](0), len(pictures)
         pixels, stack_notes = from_stack(lambda index: _colours(plane(index), page, choices), count, choices.pages)
         if len(pictures) > 1 and not choices.pages:
             stack_notes = stack_notes or Note.FIRST_PAGE
@@ -52,19 +50,26 @@ def decode_tiff(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
         pixels, fill_notes = without_fill(pixels, _declared_fill(page), choices)
         if page.photometric == PHOTOMETRIC.RGB and pixels.dtype == np.uint8 and pixels.shape[2] == 3:
             pixels = in_srgb(pixels, None if choices.icc else page.iccprofile)
-        return upright(
-            stored(pixels, size, notes=notes | stack_notes | fill_notes), page.tags.valueof("Orientation", 1)
-        )
+        image = stored(pixels, size, notes=notes | stack_notes | fill_notes)
+        return upright(image, page.tags.valueof("Orientation", 1))
+
+
+def _readable_level(series: Any) -> Any:
+    """An overview stands in for a scene that is too large to read."""
+    small = (level for level in series.levels if level.keyframe.imagelength * level.keyframe.imagewidth <= MAX_PIXELS)
+    return next(small, series)
 
 
 def _axes(series: Any, choices: ReadChoices) -> tuple[str, Note]:
     """tifffile's letters for the axes, mended where an array was saved without saying which of them are bands."""
-    axes, shape = series.axes, series.shape
-    if axes == "QYX" and shape[2] < min(shape[:2]) and (shape[2] <= MAX_CHANNELS or shape[0] == shape[1]):
-        return "YXC", Note.NONE
-    # Bands are nearly always deeper than 8 bits.
-    if axes == "QYX" and shape[0] <= MAX_CHANNELS and series.dtype.itemsize > 1 and not choices.pages:
-        return "CYX", Note.PAGES_AS_BANDS
+    axes, (*above, height, width) = series.axes, series.shape
+    if axes[-3:] in ("QYX", "IYX") and above[-1] > 1 and np.prod(above[:-1]) == 1:
+        pages, rest = above[-1], axes[:-3]
+        if width < min(pages, height, MAX_CHANNELS + 1) or (axes[-3] == "Q" and pages == height != width):
+            return rest + "YXC", Note.NONE
+        # Bands are nearly always deeper than 8 bits.
+        if axes[-3] == "Q" and pages <= MAX_CHANNELS and series.dtype.itemsize > 1 and not choices.pages:
+            return rest + "CYX", Note.PAGES_AS_BANDS
     if axes == "SYX" and series.kind == "shaped" and choices.pages:  # tifffile takes 3 or 4 planes for colours
         return "QYX", Note.NONE
     return (axes.replace("C", "Q") if "S" in axes else axes), Note.NONE
@@ -72,20 +77,30 @@ def _axes(series: Any, choices: ReadChoices) -> tuple[str, Note]:
 
 def _planes(series: Any, axes: str, stream: IO[bytes]) -> tuple[Callable[[int], np.ndarray], int]:
     """A function from an index to a plane [height, width, channel], and the number of planes."""
-    page, order = series.keyframe, sorted(range(len(axes)), key=lambda place: "YXCS".find(axes[place]))
-    lengths = dict(zip(axes, series.shape, strict=True))
+    page, lengths = series.keyframe, dict(zip(axes, series.shape, strict=True))
     shape = (lengths["Y"], lengths["X"], lengths.get("C", 1) * lengths.get("S", 1))
     require_bounded(*shape, series.dtype.itemsize)
     count = series.size // int(np.prod(shape))
-    if page.photometric == PHOTOMETRIC.YCBCR and page.is_subsampled and page.compression not in _JPEG_COMPRESSIONS:
-        stream.seek(0)  # only libtiff, which Pillow has, reads these
-        return lambda index: np.asarray(Image.open(stream).convert("RGB").convert("YCbCr")), 1
+    if _needs_libtiff(page):
+        stream.seek(0)
+        content = stream.read()
+        return lambda index: imagecodecs.tiff_decode(content, series.pages[index].index, asrgb=True)[..., :3], count
     if axes.endswith(page.axes) and np.prod(shape) == page.size and len(series.pages) == count:
-        within = sorted(range(page.ndim), key=lambda place: "YXCS".find(page.axes[place]))
-        return lambda index: series.pages[index].asarray().transpose(within).reshape(shape), count
+        return lambda index: series.pages[index].asarray().transpose(_order(page.axes)).reshape(shape), count
     require_bytes(series.nbytes)
-    planes = series.asarray().transpose(order).reshape(count, *shape)
-    return planes.__getitem__, count
+    return series.asarray().transpose(_order(axes)).reshape(count, *shape).__getitem__, count
+
+
+def _order(axes: str) -> list[int]:
+    """The stack's axes first, then height, width and channels."""
+    return sorted(range(len(axes)), key=lambda place: "YXCS".find(axes[place]))
+
+
+def _needs_libtiff(page: Any) -> bool:
+    """tifffile leaves YCbCr as it is, except in JPEG, and cannot read it subsampled."""
+    return (
+        page.photometric == PHOTOMETRIC.YCBCR and page.compression not in _JPEG_COMPRESSIONS and page.dtype == np.uint8
+    )
 
 
 def _colours(pixels: np.ndarray, page: Any, choices: ReadChoices) -> np.ndarray:
@@ -104,7 +119,7 @@ def _colours(pixels: np.ndarray, page: Any, choices: ReadChoices) -> np.ndarray:
 
     if kind == PHOTOMETRIC.SEPARATED and channels >= 4:
         return in_srgb(eight_bits(4), None if choices.icc else page.iccprofile)
-    if kind == PHOTOMETRIC.YCBCR and (page.compression not in _JPEG_COMPRESSIONS or page.planarconfig == 2):
+    if kind == PHOTOMETRIC.YCBCR and not _needs_libtiff(page) and (pixels.itemsize > 1 or page.planarconfig == 2):
         return np.asarray(as_picture(eight_bits(3), "YCbCr").convert("RGB"))
     if kind in (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB):
         signed = eight_bits(3) ^ np.array([0, 128, 128] if kind == PHOTOMETRIC.ICCLAB else 0, np.uint8)

@@ -62,7 +62,7 @@ def cells_of_matrix(marks: np.ndarray, names: Sequence[str], task: str | None, w
                 f"In {what}, no row marks two classes and {unmarked:,} mark none. If those images have no finding, "
                 "give --read task=multilabel. If they have no label yet, give --read task=multiclass."
             )
-        return [names[row.argmax()] if row.any() else None for row in present]
+        return [names[int(row.argmax())] if row.any() else None for row in present]
     present[:, [bool(_NOTHING.fullmatch(name)) for name in names]] = False
     rows = (findings_cell(names[place] for place in np.flatnonzero(row)) for row in present)
     return [cell if given else None for cell, given in zip(rows, known, strict=True)]
@@ -119,7 +119,7 @@ def _separator(cells: Collection[str], column: str) -> str | None:
         if len({len(each) for each in parts}) < 2:
             continue
         recurring, alone = _shared_parts(cells, mark), {each[0] for each in parts if len(each) == 1}
-        extended = np.mean([not alone.isdisjoint(each) for each in parts if len(each) > 1] or [0])
+        extended = np.mean([not alone.isdisjoint(each) for each in parts if len(each) > 1] or [False])
         if mark == " ":
             if _spaces_separate(cells) or (plural and recurring >= 0.75):
                 return mark
@@ -137,7 +137,7 @@ def _shared_parts(cells: Collection[str], mark: str) -> float:
     """The share of the cells with several parts in which two of the parts occur in other cells too."""
     parts = [findings_in(cell, mark) for cell in cells]
     counts = Counter(part for each in parts for part in each)
-    return float(np.mean([sum(counts[part] > 1 for part in each) > 1 for each in parts if len(each) > 1] or [0]))
+    return float(np.mean([sum(counts[part] > 1 for part in each) > 1 for each in parts if len(each) > 1] or [False]))
 
 
 def _spaces_separate(cells: Collection[str]) -> bool:

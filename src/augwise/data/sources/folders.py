@@ -61,66 +61,55 @@ def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
 def _catalog_files(
     root: Path, own_name: str, folders: list[Folder], notices: list[str], choices: ReadChoices
 ) -> Catalog:
-    name, images = printable(str(root)), _images_in(folders)
-    parquet = {
-        folder.prefix + each: folder.file(each)
-        for folder in folders
-        for each in folder.names
-        if each.lower().endswith(".parquet")
-    }
-    if not images and (shards := {path: file for path, file in parquet.items() if holds_images(file)}):
-        stamps = " ".join(
-            folder.stamp(each) for folder in folders for each in folder.names if folder.prefix + each in shards
-        )
-        catalog = catalog_parquet(root, shards, stamps, choices)
-        return replace(catalog, notices=notices + _unread(folders, [], shards) + catalog.notices)
-    if not images:
-        raise InputError(
-            " ".join(
-                [
-                    f"{root} holds no images.",
-                    *_unread(folders, [], ()),
-                    "Point to a folder with files such as .jpg, .png or .tif, at any depth.",
-                ]
-            )
-        )
+    if not (images := _images_in(folders)):
+        return _catalog_without_image_files(root, folders, notices, choices)
     notices = notices + _unread(folders, images, ())
     images, masks = (images, []) if choices.masks else without_masks(images)
     if masks:
-        notices.append(
-            f"Left out {len(masks):,} masks: {listing(map(printable, masks), 3)}. "
-            "To read them as images, give --read masks=keep."
-        )
+        named = listing(map(printable, masks), 3)
+        notices.append(f"Left out {len(masks):,} masks: {named}. To read them as images, give --read masks=keep.")
     counts: Counter[tuple[str, ...]] = Counter()
     for folder in images:
         counts[folder.levels] += len(folder.names)
     layout = understand(counts, own_name, literally=choices.folders == "classes")
-    notices += [printable(notice) for notice in layout.notices() + _left_out(layout, images)]
+    notices += map(printable, layout.notices() + _left_out(layout, images))
     images = [folder for folder in images if folder.levels in layout.places]
-    homes, names = (
-        [folder for folder in images for _ in folder.names],
-        [each for folder in images for each in folder.names],
-    )
+    tables = [Table(folder.file(name), printable(folder.prefix)) for folder, name in _ending(folders, TABLE_SUFFIXES)]
+    catalog = replace(_catalog_images(root, images, layout, choices), notices=notices, tables=tables)
+    return with_sidecars(with_dicom_headers(catalog, images), folders, images)
+
+
+def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout, choices: ReadChoices) -> Catalog:
+    homes = [folder for folder in images for _ in folder.names]
+    names = [name for folder in images for name in folder.names]
     places, chosen = [layout.places[folder.levels] for folder in homes], choices.of_pixels()
-    catalog = Catalog(
-        name=name,
-        ids=[printable(folder.prefix + each) for folder, each in zip(homes, names, strict=True)],
+    source = printable(str(root.resolve())) + choices.suffix()
+    return Catalog(
+        name=printable(str(root)),
+        ids=[printable(folder.prefix + name) for folder, name in zip(homes, names, strict=True)],
         splits=[split for split, _ in places],
         columns={"label": [label and printable(label) for _, label in places]},
         decode=lambda index, size: decode_file(homes[index].file(names[index]), size, **chosen),
-        notices=notices,
-        origin=Origin(
-            printable(str(root.resolve())) + choices.suffix(), lambda index: homes[index].stamp(names[index])
-        ),
+        origin=Origin(source, lambda index: homes[index].stamp(names[index])),
         layout=printable(layout.in_words()),
-        tables=[
-            Table(folder.file(each), printable(folder.prefix))
-            for folder in folders
-            for each in folder.names
-            if each.lower().endswith(TABLE_SUFFIXES)
-        ],
     )
-    return with_sidecars(with_dicom_headers(catalog, images), folders, images)
+
+
+def _catalog_without_image_files(
+    root: Path, folders: Sequence[Folder], notices: list[str], choices: ReadChoices
+) -> Catalog:
+    found = [(folder, name) for folder, name in _ending(folders, (".parquet",)) if holds_images(folder.file(name))]
+    shards = {folder.prefix + name: folder.file(name) for folder, name in found}
+    unread = _unread(folders, [], shards)
+    if not shards:
+        remedy = "Point to a folder with files such as .jpg, .png or .tif, at any depth."
+        raise InputError(" ".join([f"{root} holds no images.", *unread, remedy]))
+    catalog = catalog_parquet(root, shards, " ".join(folder.stamp(name) for folder, name in found), choices)
+    return replace(catalog, notices=notices + unread + catalog.notices)
+
+
+def _ending(folders: Sequence[Folder], suffixes: tuple[str, ...]) -> list[tuple[Folder, str]]:
+    return [(folder, name) for folder in folders for name in folder.names if name.lower().endswith(suffixes)]
 
 
 def _with_archives_opened(root: Path, folder: Folder) -> Iterator[Folder]:
