@@ -1,4 +1,4 @@
-"""Score a policy by how much of the labels the stand-in's first directions explain."""
+"""Score a policy by how much of the labels the proxy model's first directions explain."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from torch.nn.functional import normalize, one_hot, pad
 from augwise.advice.proxy import MOST_DIRECTIONS, Learnt, ProxyModel
 from augwise.advice.results import Difference
 from augwise.advice.space import COMMON_OPS
-from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.data.imageset import NO_LABEL, Findings, ImageSet, target_of
 from augwise.data.splits import folds
 from augwise.evaluation.intervals import Z, variance_of_mean
+from augwise.evaluation.multilabel import strata
 from augwise.views.policy import Policy
 
 # One set of constants for all data. They were chosen on the training images of four sets: see docs/advice.md.
 _RANKS = (6, 8, 12, 16, 24, MOST_DIRECTIONS)
 _AUGMENTED_SHARE, _EASE_COST, _RARE_OP_COST = 0.25, 0.12, 0.05
 _FOLDS, _RIDGE, _FEWEST_LABELS = 10, 0.05, 6
-# A share of the best score. Within it, the stand-in's own error is larger than the difference.
+# A share of the best score. Within it, the proxy model's own error is larger than the difference.
 TOO_CLOSE_TO_CALL = 0.04
 
 
@@ -38,6 +39,14 @@ class Column:
         if self.usable:
             self._folds = folds(self.codes, None if group_ids is None else self.group_ids, _FOLDS)
             self._targets = one_hot(torch.from_numpy(self.codes)).float()
+
+    @classmethod
+    def of_findings(cls, findings: Findings, group_ids: np.ndarray | None) -> Column:
+        """Each finding counts as a column of two classes. The codes are each image's rarest finding."""
+        present = torch.from_numpy(findings.present)
+        column = cls(np.where(findings.known, strata(present).numpy(), NO_LABEL), group_ids)
+        column._targets = torch.cat([present, ~present], dim=1)[column.rows] / len(findings.classes) ** 0.5
+        return column
 
     def explained(self, embeddings: Tensor) -> np.ndarray:
         """[image]: what a cross-validated ridge regression gives its class: on average 0 by chance, and 1 at best."""
@@ -66,7 +75,7 @@ class Column:
 
 
 def discount(policy: Policy, learnt: Learnt) -> float:
-    """A network learns less from views that are easy to match, and pays more for an odd op than the stand-in does."""
+    """A network learns less from views that are easy to match, and pays more for an odd op than the proxy does."""
     return math.exp(-_EASE_COST * learnt.ease - _RARE_OP_COST * sum(op.name not in COMMON_OPS for op in policy.ops))
 
 
@@ -75,7 +84,9 @@ class PolicyScorer:
 
     def __init__(self, proxy: ProxyModel, images: ImageSet, on_score: Callable[[], object]) -> None:
         columns = {name: Column(labels.codes, images.group_ids) for name, labels in images.columns.items()}
-        usable = bool(columns) and next(iter(columns.values())).usable
+        if images.findings and images.target_name:
+            columns[images.target_name] = Column.of_findings(images.findings, images.group_ids)
+        usable = (target := target_of(columns)) is not None and target.usable
         self.columns = {name: column for name, column in columns.items() if usable and column.usable}
         self.proxy, self.on_score = proxy, on_score
         self.scored: dict[Policy, dict[str, np.ndarray]] = {}

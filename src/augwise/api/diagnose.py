@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from augwise.data.catalog import Catalog
+from augwise.data.imageset import target_of
 from augwise.data.loading import check_every_file
 from augwise.data.sources import Data, LabelsOption, open_catalog, source_fingerprint
 from augwise.data.stylised import with_stylised_copies
@@ -122,7 +123,7 @@ def _own_policy(record: RunRecord | None, catalog: Catalog, progress: Progress) 
 
 
 def _unsampled_classes(catalog: Catalog, part: Catalog) -> Iterator[str]:
-    classes, sampled = (len(set(next(iter(each.columns.values()), ())) - {None}) for each in (catalog, part))
+    classes, sampled = (len(set(target_of(each.columns) or ()) - {None}) for each in (catalog, part))
     if sampled < classes:
         yield (
             f"The sample holds {sampled:,} of the {classes:,} classes, and fewer classes are easier to tell apart. "

@@ -11,13 +11,14 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from augwise.data.imageset import Labels, evenly_spaced, target_of
+from augwise.data.imageset import Findings, Labels, evenly_spaced, target_of
 from augwise.data.splits import FEW_LABELS, ProbeSplit
 from augwise.embeddings.chunks import ROWS, rows_of
 from augwise.evaluation.cross_validation import CrossValidation, Folded
 from augwise.evaluation.intervals import effective_count
 from augwise.evaluation.knn import knn_predict, nearest_centre
 from augwise.evaluation.linear import LinearProbe, LogisticProblem, choose_penalty
+from augwise.evaluation.multilabel import MultilabelScores, cross_validated_scores, multilabel_probe, multilabel_scores
 from augwise.result import Result
 
 _MOST_FOR_TUNING = 50_000
@@ -49,6 +50,9 @@ class ColumnScores(Accuracy):
     # Where labels are few. If the data has no test split of its own, the scores above are these, of all its labels.
     cross_validation: CrossValidation | None = None
     cross_validated: bool = False
+    # Of a multi-label task, whose accuracies above are those of naming an image's exact set of findings.
+    multilabel: MultilabelScores | None = None
+    pretrained: bool = False  # the encoder is, so that `untrained` says little about it
 
     @property
     def evidence(self) -> float:
@@ -114,6 +118,16 @@ class Task:
     @property
     def cross_validated(self) -> bool:
         return self.split.held_out and self.folded is not None
+
+    def scored_by_finding(self, findings: Findings) -> MultilabelScores:
+        present, split = torch.from_numpy(findings.present), self.split
+        if self.cross_validated:
+            pool = np.unique(np.concatenate([split.fit, split.tune, split.test]))
+            return cross_validated_scores(self.features[pool], present[pool], findings.classes, self.group_ids_of(pool))
+        logits = multilabel_probe(rows_of(self.features, split.fit), present[split.fit]).logits(
+            self.features[split.test]
+        )
+        return multilabel_scores(logits, present[split.test], findings.classes, self.group_ids_of(split.test))
 
     def share_right(self, predictions: Tensor) -> float:
         return int((predictions == self.truth).sum()) / len(self.truth)

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from augwise.data.imageset import target_of
 from augwise.data.splits import probe_split
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.few_shot import FewShotScores, few_shot
@@ -60,7 +61,7 @@ class Suite:
     domains: Mapping[str, Policy] = field(default_factory=DOMAINS.copy)
     sample: int | None = None
     finetune_steps: int = 500
-    # The name and features of the model that retrieval compares with, if not the untrained twin.
+    # The name and features of the model that retrieval compares with, if not the untrained baseline.
     against: tuple[str, Tensor] | None = None
 
     @cached_property
@@ -87,7 +88,7 @@ class Suite:
 
     def run(self, protocols: Sequence[str]) -> Evaluation:
         def target() -> Task:
-            return next(iter(self.tasks.values()))
+            return self.tasks[str(self.embedder.images.target_name)]
 
         steps = {
             "rotation": lambda: rotation(self.embedder, self.untrained, self.sample),
@@ -114,10 +115,16 @@ class Suite:
                 if columns[name].k not in (None, self.k):
                     progress.notice(f"k is {columns[name].k}, not {self.k}: only so many training images have a label.")
                 advance()
+        if (name := self.embedder.images.target_name) in columns:
+            findings = self.embedder.images.findings
+            more = {"pretrained": self.encoder.spec.fixed_statistics}
+            columns[name] = columns[name].model_copy(
+                update=more | {"multilabel": findings and tasks[name].scored_by_finding(findings)}
+            )
         return columns
 
     def _few_shot(self) -> dict[str, FewShotScores]:
-        task, untrained = (next(iter(tasks.values())) for tasks in (self.tasks, self.untrained_tasks))
+        task, untrained = (tasks[str(self.embedder.images.target_name)] for tasks in (self.tasks, self.untrained_tasks))
         fewest = int(task.codes[task.split.fit].unique(return_counts=True)[1].min())
         if fewest < max(self.shots):
             self.embedder.progress.notice(
@@ -130,7 +137,7 @@ def tasks_of(embedder: Embedder) -> dict[str, Task]:
     """Every label column that can be scored, or none if the target cannot."""
     images = embedder.images
     splits = {name: probe_split(images, labels) for name, labels in images.columns.items()}
-    if next(iter(splits.values()), None) is None:
+    if target_of(splits) is None:
         return {}
     return {
         name: Task(embedder.features, images.columns[name], split, images.group_ids, embedder.recorrelation)
@@ -140,4 +147,4 @@ def tasks_of(embedder: Embedder) -> dict[str, Task]:
 
 
 def target_task(embedder: Embedder) -> Task | None:
-    return next(iter(tasks_of(embedder).values()), None)
+    return target_of(tasks_of(embedder))

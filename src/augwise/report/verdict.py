@@ -45,13 +45,22 @@ def verdict(columns: Mapping[str, ColumnScores], before: Accuracy | None = None)
     sentences = [
         f"The encoder gets the {'class' if target == 'label' else target} right for {trained:.1%} of "
         f"{scores.test_images:,} {'cross-validated' if scores.cross_validated else 'test'} images "
-        f"by {PROTOCOL_TITLES[protocol]}; the same network untrained gets {untrained:.1%}.",
+        f"by {PROTOCOL_TITLES[protocol]}; an untrained network gets {untrained:.1%}.",
         {
             1: f"That is a gain of {points}, more than sampling noise.",
             0: f"The difference of {points} is within sampling noise. More training or another --policy may help.",
             -1: f"Training lost {points}. The views may erase what tells the classes apart: try a milder --policy.",
         }[change(trained, untrained, scores.evidence)],
     ]
+    if scores.pretrained and change(trained, untrained, scores.evidence) < 1:
+        sentences[1] = "So the pretrained weights add little on these images. augwise adapt learns what they lack."
+    if scores.multilabel and scores.multilabel.auroc is not None:
+        sentences = [
+            f"Over {len(scores.multilabel.findings)} findings, the mean AUROC is {scores.multilabel.auroc:.3f} and the "
+            f"mean average precision {scores.multilabel.average_precision:.3f}.",
+            f"The exact set of findings is right for {trained:.1%} by {PROTOCOL_TITLES[protocol]}; an untrained "
+            f"network gets {untrained:.1%}.",
+        ]
     if before is not None:  # a gain over random weights would be the earlier training's
         sentences[1] = against_start(scores, before)[0]
     for name, other in others:
