@@ -1,6 +1,7 @@
 """How well the advice ranks policies: python benchmarks/advice.py DATA [SET...], before and after advice_truth.py
 
-The scores are kept in results/advice/SET-scores.json; delete one to make it again. With --cost it times the command.
+The scores are kept in results/advice/SET-scores.json and SET-clusters.json; delete one to make it again.
+With --cost it times the command.
 """
 
 import argparse
@@ -15,10 +16,11 @@ from scipy.stats import spearmanr
 
 import augwise
 from augwise.advice.geometry import Geometry
+from augwise.advice.preparation import proxy_for
 from augwise.advice.scoring import Column, discount
 from augwise.advice.space import SAFEST
-from augwise.api.advise import proxy_for
 from augwise.data.sources import open_catalog
+from augwise.evaluation.sampling import sample_of
 from augwise.progress import Progress
 from augwise.views.draw import shuffled
 from augwise.views.render import render
@@ -28,7 +30,7 @@ FEW, DRAWS = 20, 5
 
 def scores(data):
     """With all the sample's labels, and with draws of a few of them. It reads no test image."""
-    proxy, images, _ = proxy_for(open_catalog(data), [], Progress(quiet=True), 0, None, 32)
+    proxy, images = proxy_for(sample_of(open_catalog(data), 3000, 0)[0], [], Progress(quiet=True), 0, 24, 32)
     codes, columns = images.target.codes, [Column(images.target.codes, None)]
     for draw in range(DRAWS):
         order = shuffled(np.arange(len(codes)), f"few/{draw}")
@@ -44,6 +46,12 @@ def scores(data):
     return {"auto": augwise.advise(data, quiet=True).recommended.policy, "policies": found}
 
 
+def unlabelled_scores(data):
+    """By the default teacher's clusters."""
+    advice = augwise.advise(data, policy=POLICIES, labels="none", teacher="hf:facebook/dinov2-small", quiet=True)
+    return {each.policy: round(each.score, 5) for each in advice.ranking}
+
+
 def trained(study):
     """For each policy, [seed, test image]."""
     rows = read_results(study)
@@ -56,14 +64,20 @@ def gap(first, second):
     return f"{differences.mean():+.1f} ± {1.96 * differences.std(ddof=1) / len(differences) ** 0.5:.1f}"
 
 
-def judged(study, scored):
+def judged(study, scored, unlabelled):
     hits, found = trained(study), [scored["policies"][policy] for policy in POLICIES]
     truth = np.array([hits[policy].mean() for policy in POLICIES])
     best, seeds = hits[POLICIES[truth.argmax()]], min(len(hits[policy]) for policy in POLICIES)
     by = {name: np.array([each[name] for each in found]) for name in ("score", "strength", "sigma", "few")}
+    by["clusters"] = np.array([unlabelled[policy] for policy in POLICIES])
     few = 100 * (truth[by["few"].argmax(axis=0)] - truth.max())
     again = [[hits[policy][seed].mean() for policy in POLICIES] for seed in range(seeds)]
-    names = {"score": "advice", "strength": "plain strength", "sigma": "sigma alone"}
+    names = {
+        "score": "advice",
+        "clusters": "advice without labels",
+        "strength": "plain strength",
+        "sigma": "sigma alone",
+    }
     return {
         "seeds": str(seeds),
         "best kNN": f"{100 * truth.max():.1f}",
@@ -71,7 +85,7 @@ def judged(study, scored):
         "Spearman: one training seed with the other": f"{spearmanr(*again)[0]:.2f}" if seeds == 2 else "",
         **{f"first choice: {title}": gap(hits[POLICIES[by[name].argmax()]], best) for name, title in names.items()},
         "first choice: the standard policy": gap(hits[STANDARD], best),
-        "first choice: the policy for data without labels": gap(hits[str(SAFEST)], best),
+        "first choice: the policy without labels or a teacher": gap(hits[str(SAFEST)], best),
         f"first choice: advice from {FEW} labels a class, mean (worst)": f"{few.mean():+.1f} ({few.min():+.1f})",
         "`auto` against the standard policy": gap(hits[scored["auto"]], hits[STANDARD])
         if scored["auto"] in hits
@@ -83,18 +97,6 @@ def show(columns):
     print(f"\n| | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
     for row in next(iter(columns.values())):
         print(f"| {row} | {' | '.join(column[row] for column in columns.values())} |")
-
-
-def show_worst_cases(studies):
-    """The policy for data without labels is the first of these. It is chosen on training images."""
-    accuracies = [
-        [np.mean([r["validation"] for r in rows if r["policy"] == p]) for p in POLICIES]
-        for rows in map(read_results, studies)
-    ]
-    worst = (np.max(accuracies, axis=1, keepdims=True) - accuracies).max(axis=0)
-    print(f"\nWorst case on {', '.join(studies)}")
-    for index in worst.argsort()[:3]:
-        print(f"  {100 * worst[index]:.1f}  {POLICIES[index]}")
 
 
 def show_checks(scored):
@@ -129,8 +131,11 @@ def main():
     scored = {name: remembered(RESULTS / f"{name}-scores.json", partial(scores, path)) for name, path in paths.items()}
     print(json.dumps({name: each["auto"] for name, each in scored.items()}, indent=2))
     if complete := [name for name in scored if trained(name).keys() >= set(POLICIES)]:
-        show({name: judged(name, scored[name]) for name in complete})
-        show_worst_cases([name for name in complete if name in list(SETS)[:4]] or complete)
+        unlabelled = {
+            name: remembered(RESULTS / f"{name}-clusters.json", partial(unlabelled_scores, paths[name]))
+            for name in complete
+        }
+        show({name: judged(name, scored[name], unlabelled[name]) for name in complete})
     if "flowers" in scored:
         show_checks(scored["flowers"])
 

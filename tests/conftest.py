@@ -10,7 +10,7 @@ os.environ["HF_HUB_CACHE"] = os.devnull
 import pytest
 import torch
 from hypothesis import settings
-from support import QUICK, write_classes
+from support import QUICK, save_dinov2, write_classes
 
 import augwise
 
@@ -27,6 +27,17 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUGWISE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    return str(save_dinov2(tmp_path_factory.mktemp("teacher")))
+
+
+@pytest.fixture
+def default_teacher(teacher, monkeypatch):
+    """A small model takes DINOv2's place. Without this fixture the default teacher is out of reach."""
+    monkeypatch.setattr("augwise.adaptation.teacher.DEFAULT_TEACHER", teacher)
 
 
 @pytest.fixture(autouse=True)

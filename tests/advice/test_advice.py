@@ -15,6 +15,7 @@ from augwise.advice import space
 from augwise.advice.proxy import invariant_directions
 from augwise.advice.scoring import Column
 from augwise.data import folders
+from augwise.data.imageset import Findings
 from augwise.data.splits import folds
 
 COUNT = 240
@@ -100,20 +101,37 @@ def test_only_a_bounded_sample_of_training_images_is_decoded(tmp_path, monkeypat
         write_classes(tmp_path / split, count=6 if split == "train" else 20)
     paths, decode = set(), folders.decode_file
     monkeypatch.setattr(folders, "decode_file", lambda path, side: paths.add(path) or decode(path, side))
-    for name in ("_IMAGES", "_FEWEST_LARGE_IMAGES"):
-        monkeypatch.setattr(f"augwise.api.advise.{name}", 40)
-    found = augwise.advise(tmp_path, policy="crop", quiet=True)
+    monkeypatch.setattr("augwise.advice.preparation._FEWEST_LARGE_IMAGES", 40)
+    monkeypatch.setattr("augwise.advice.preparation._IMAGES", 10)
+    found = augwise.advise(tmp_path, policy="crop", teacher="none", quiet=True)
     assert (found.images, found.labelled, found.available, len(paths)) == (40, 18, 78, 40)
     assert {path.parts[-3] for path in paths} == {"train", "unlabeled"}
 
 
-def test_without_labels_it_claims_nothing_and_names_what_ops_do():
+def test_without_labels_or_a_teacher_it_claims_nothing_and_names_what_ops_do():
     gray = augwise.advise(noise_images(30, channels=1).repeat(3, axis=3), quiet=True)
     assert [set(each) for each in gray.to_dict()["ranking"]] == [{"policy"}] and "gray" not in gray.recommended.policy
     assert gray.ops["gray"].movement < 0.01 < gray.ops["flip"].movement
     tinted = augwise.advise(noise_images(30) // 4 + noise_images(30, 1, 1) // 2, quiet=True)
     assert tinted.ops["gray"].erases["colour"] > 0.4 > 0.01 > tinted.ops["flip"].erases["colour"]
-    assert tinted.recommended.policy == str(space.SAFEST)
+    assert tinted.recommended.policy == str(space.SAFEST) and "No teacher is at hand" in " ".join(tinted.notices)
+
+
+@pytest.mark.parametrize("labelled", [0, 9])
+def test_a_teachers_clusters_or_a_few_labels_spread_by_it_protect_colour(folder, tmp_path, default_teacher, labelled):
+    rows = [f"{name}/{index}.png,{name}" for index in range(3) for name in ("reds", "greens", "blues")]
+    (tmp_path / "few.csv").write_text("\n".join(["path,label,split", *(f"{row},train" for row in rows)]))
+    labels = tmp_path / "few.csv" if labelled else "none"
+    found = augwise.advise(folder, policy=["crop+gray(p=1)", "crop"], labels=labels, quiet=True)
+    assert [each.policy for each in found.ranking] == ["crop", "crop+gray(p=1)"] and not found.ranking[1].tied
+    assert (found.labelled, found.teacher.clusters) == ((9, None) if labelled else (0, 6))
+
+
+def test_several_findings_are_judged_one_by_one():
+    present = np.random.default_rng(0).random((200, 3)) < 0.3
+    column = Column.of_findings(Findings(("a", "b", "c"), present, np.ones(200, bool)), None)
+    knows = [column.explained(each).mean() for each in (torch.randn(200, 3), torch.from_numpy(present) - 0.5)]
+    assert abs(knows[0]) < 0.05 and knows[1] > 0.9
 
 
 def test_verifying_drops_the_losers_early(striped, monkeypatch):

@@ -19,7 +19,9 @@ from augwise.theory.measures import NO_MOVEMENT
 from augwise.views.policy import Policy, suited
 
 _SHOWN, _VERIFIED_SIZE = 8, 32
-_SAFEST = "The recommended policy is the one with the smallest worst case on the sets that augwise was measured on."
+_SAFEST = (
+    "The recommended policy is a mild one that keeps colour and detail. For everyday objects, try --policy standard."
+)
 
 
 def advise_on(
@@ -50,7 +52,7 @@ def advise_on(
         policy=winner, method="looc" if heads else "simclr", heads=list(heads), reasons=list(heads.values())
     )
     if (score := scorer.score(policies[ranking[0].policy])).value <= score.margin and not to_verify:
-        recommended.reasons.append("No policy lets the stand-in find these labels, so the ranking is noise.")
+        recommended.reasons.append("No policy lets the proxy model find these labels, so the ranking is noise.")
         if not given:
             recommended = Recommendation(
                 policy=str(suited(space.SAFEST, images.channels)), reasons=[*recommended.reasons[-1:], _SAFEST]

@@ -1,4 +1,4 @@
-"""Fixed features for the stand-in: how strongly each quarter of a view responds to patches of the data itself."""
+"""Fixed features for the proxy model: how strongly each quarter of a view responds to patches of the data itself."""
 
 from __future__ import annotations
 

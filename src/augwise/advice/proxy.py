@@ -1,4 +1,4 @@
-"""A stand-in for training: contrastive learning, solved in closed form for a linear encoder on fixed features."""
+"""A proxy model for training: contrastive learning, solved in closed form for a linear encoder on fixed features."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PIXELS_AT_ONCE, _PIXELS_FOR_FILTERS = 128 * 24 * 24, 500 * 24 * 24
 
 @dataclass(frozen=True)
 class Learnt:
-    """What the stand-in makes of a policy. The directions that best tell images apart come first."""
+    """What the proxy model makes of a policy. The directions that best tell images apart come first."""
 
     clean: Tensor  # [image, direction]
     augmented: Tensor  # the same for one view of each

@@ -11,7 +11,7 @@ class Difference(BaseModel):
 
 
 class Ranked(BaseModel):
-    """Without labels it has its policy alone."""
+    """With neither labels nor a teacher it has its policy alone."""
 
     policy: str
     score: float | None = None
@@ -52,10 +52,18 @@ class Recommendation(BaseModel):
     command: str = ""
 
 
+class Guidance(BaseModel):
+    """The teacher that stood in for missing labels: by its clusters, or else by spreading the few that there were."""
+
+    model: str
+    clusters: int | None = None
+
+
 class Advice(BaseModel):
     images: int
     available: int
     labelled: int  # of the sampled images, those that were judged by
+    teacher: Guidance | None = None
     size: int
     searched: int  # how many policies; 0 if they were given
     ranking: list[Ranked]

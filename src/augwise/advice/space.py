@@ -15,8 +15,9 @@ _LEVELS = {
 }
 COMMON_OPS = ("gray", "jitter", "crop", "flip", "blur", "rotate")
 STANDARD = Policy.parse("standard")
-# Of the policies that were trained with, the one that fell least far behind the best on any set.
-SAFEST = Policy.parse("crop(scale=0.4)+jitter(strength=0.125)+gray+solarize+blur")
+# For images that nothing is known about. It keeps colour and detail, which medical, satellite and industrial images
+# need, and in short runs it was the best policy on satellite images and flowers.
+SAFEST = Policy.parse("crop(scale=0.2)+jitter(strength=0.125)")
 # Colour is kept by dropping gray and easing jitter together, which no single move may find.
 _COLOUR_KEEPING = Policy.parse("crop(scale=0.2)+flip+jitter(strength=0.125)")
 MOST_POLICIES = 70

@@ -55,7 +55,7 @@ class Embedder:
         """It works on a copy, so that no probe can change the encoder."""
         encoder = copy.deepcopy(encoder).eval()
         machine.place(encoder)
-        cached = cached and encoder.family.cacheable and distributed.size() == 1
+        cached = cached and encoder.family.cacheable(encoder.backbone) and distributed.size() == 1
         return cls(encoder, images, encoder.spec.size, encoder.spec.framing, machine, progress, cached)
 
     def at_scale_of(self, policy: Policy) -> Embedder:
@@ -100,13 +100,17 @@ class Embedder:
                     raise AugwiseError(
                         "The encoder gives embeddings that are not finite. Train it again with a lower --lr."
                     )
-                self.remember(part, gathered)
+                if self._cache:
+                    self._cache.write(part, gathered.numpy())
                 keep(part, gathered)
         return features
 
-    def remember(self, indices: np.ndarray, embeddings: Tensor) -> None:
+    def remember(self, features: Tensor) -> None:
+        """Cache every image's features, which were found in another way."""
         if self._cache:
-            self._cache.write(indices, embeddings.numpy())
+            known = np.concatenate([np.zeros(0, np.int64), *(found for found, _ in self._cache.read())])
+            if len(new := np.setdiff1d(np.arange(len(features)), known)):
+                self._cache.write(new, features[new].numpy())
 
     @cached_property
     def _cache(self) -> EmbeddingCache | None:

@@ -27,12 +27,13 @@ def write_timm(encoder: Encoder, folder: Path) -> None:
             "timm cannot build the heads of looc++. Use --format onnx, or augwise.load in Python; "
             "or export space 0 with --heads none."
         )
+    outputs = spec.architecture.get("outputs", 0)
     if spec.architecture:  # so that augwise rebuilds the very network that timm does
-        architecture = {"name": model.architecture, "model_args": model.model_args}
+        architecture = {"name": model.architecture, "model_args": model.model_args, "outputs": outputs}
         spec = spec.model_copy(update={"backbone": model.architecture, "architecture": architecture})
     config = {
         "architecture": model.architecture,
-        "num_classes": 0,
+        "num_classes": outputs,
         "num_features": encoder.dim,
         "model_args": model.model_args,
         # Without a `first_conv`, timm takes the weights as they are and does not adapt them from RGB.
@@ -44,7 +45,7 @@ def write_timm(encoder: Encoder, folder: Path) -> None:
             "crop_mode": "squash" if spec.framing.squash else "center",
             "mean": spec.mean,
             "std": spec.std,
-            "num_classes": 0,
+            "num_classes": outputs,
         },
         "augwise": json.loads(stamp("export", spec.model_dump(mode="json"))),
     }

@@ -14,6 +14,7 @@ from augwise.errors import InputError, require_within
 from augwise.models import hub
 from augwise.models.backbones.base import Backbone
 from augwise.models.backbones.huggingface import HuggingFaceBackbone
+from augwise.models.backbones.joined import JoinedBackbone
 from augwise.models.backbones.module import Function, ModuleBackbone, Wrapped, module_spec
 from augwise.models.backbones.timm import TimmBackbone
 from augwise.models.backbones.tiny import TinyBackbone
@@ -21,7 +22,7 @@ from augwise.models.encoder import Encoder, Heads
 from augwise.models.spec import EncoderSpec
 from augwise.models.weights import load_weights
 from augwise.progress import Progress
-from augwise.storage.run import RunFolder, is_run
+from augwise.storage.run import RunFolder, is_any_run
 from augwise.storage.tensors import format_of, read_tensors, write_tensors
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 from augwise.views.policy import Policy, stored_side
@@ -30,7 +31,13 @@ __all__ = ["Heads", "ModelLike", "as_encoder", "backbone_named", "load", "model_
 
 ModelLike = str | os.PathLike[str] | nn.Module | Function
 # A new source of models is a file in `backbones` and a name here. timm's is last, as it builds any other name.
-BACKBONES: tuple[type[Backbone], ...] = (TinyBackbone, HuggingFaceBackbone, ModuleBackbone, TimmBackbone)
+BACKBONES: tuple[type[Backbone], ...] = (
+    TinyBackbone,
+    HuggingFaceBackbone,
+    ModuleBackbone,
+    JoinedBackbone,
+    TimmBackbone,
+)
 _MODULE_SIZE = 224
 
 
@@ -73,7 +80,7 @@ def pretrained_spec(
     model: str | os.PathLike[str], channels: int = 3, progress: Progress | None = None
 ) -> EncoderSpec | None:
     """If `model` is someone else's published model, rather than one that augwise stored."""
-    if encoder_file(model) or is_run(RunFolder(model).path):
+    if encoder_file(model) or is_any_run(RunFolder(model).path):
         return None
     found = (backbone.find(os.fspath(model), channels, progress or Progress()) for backbone in reversed(BACKBONES))
     return next(filter(None, found), None)
@@ -95,7 +102,7 @@ def save_encoder(encoder: Encoder, path: Path) -> None:
 
 def _stored_encoder(model: str | os.PathLike[str]) -> Encoder:
     if (path := encoder_file(model)) is None:
-        if is_run(RunFolder(model).path):
+        if is_any_run(RunFolder(model).path):
             raise InputError(f"The run in {model} has no encoder yet. Finish it: give its command again with --resume.")
         raise InputError(
             f"{model} is no model. Give a folder made by augwise adapt, train or export, or by transformers or timm, "

@@ -15,6 +15,9 @@ _ERASED_FROM = 0.1
 def describe_basis(advice: Advice) -> str:
     images = f"{advice.images:,} of" if advice.images < advice.available else "all"
     labels = {0: "without labels", advice.images: "with labels"}.get(advice.labelled, f"{advice.labelled:,} labelled")
+    if teacher := advice.teacher:
+        labels += f", by {teacher.clusters} clusters of " if teacher.clusters else ", and the rest model-labelled by "
+        labels += teacher.model
     searched = f" The search tried {advice.searched} policies." if advice.searched else ""
     return f"Judged at {advice.size} px on {images} {advice.available:,} training images, {labels}.{searched}"
 
@@ -24,20 +27,31 @@ def advice_sentences(advice: Advice) -> list[str]:
     chosen = advice.recommended
     heads = f" with heads for {' and '.join(chosen.heads)}" if chosen.heads else ""
     sentences = [f"Train {chosen.method}{heads} under {chosen.policy}."]
-    if not advice.labelled:
-        sentences.append("Without labels no policy can be scored, so none is ranked and no accuracy is claimed.")
+    if not (advice.labelled or advice.teacher):
+        sentences.append(
+            "Without labels or a teacher no policy can be scored, so none is ranked and no accuracy is claimed."
+        )
         if idle := [op for op, erasure in advice.ops.items() if erasure.movement < NO_MOVEMENT]:
             sentences.append(f"These ops do nothing to your images: {listing(idle, 20)}.")
-        return [*sentences, *chosen.reasons, "Twenty labels a class would let augwise choose for your data."]
+        return [
+            *sentences,
+            *chosen.reasons,
+            "A teacher, or twenty labels a class, would let augwise choose for your data.",
+        ]
     if advice.verified:
         sentences.append(f"It won a short real training of the best {len(advice.verified)}.")
     elif ties := sum(bool(each.tied) for each in advice.ranking[1:]):
         sentences.append(
-            f"{ties} more of those shown {'are' if ties > 1 else 'is'} tied with the best: try advise --verify."
+            f"{ties} more of those shown {'are' if ties > 1 else 'is'} tied with the best"
+            + ("." if advice.teacher else ": try advise --verify.")
         )
     standard = next((each for each in advice.ranking[1:] if _is_standard(each)), None)
     if standard and standard.behind and not standard.tied:
         sentences.append(f"The standard policy's score is {_points(standard.behind).text.lstrip('+')} lower.")
+    if advice.teacher and advice.teacher.clusters:
+        sentences.append(
+            "The clusters may not be your classes. A few labels of each class would make the advice yours."
+        )
     return sentences + chosen.reasons
 
 
@@ -71,10 +85,11 @@ def _ranking_table(advice: Advice) -> Table:
     return Table(
         ["Policy", "Score", "Against the best", "Sigma", "Class distance"],
         rows,
-        "The score is how much of the labels a stand-in for training keeps. It ranks policies, and is no accuracy. "
-        f"Ranges are paired 95% intervals. A tie is inside its range, or within {TOO_CLOSE_TO_CALL:.0%} "
-        "of the best score, which is closer than the stand-in can call. Sigma is the concentration within classes, and "
-        "the class distance is the augmented distance between classes over that within them; neither enters the score.",
+        f"The score is how much of the {'labels' if advice.labelled else 'clusters'} a proxy model for training keeps. "
+        "It ranks policies, and is no accuracy. Ranges are paired 95% intervals. A tie is inside its range, or within "
+        f"{TOO_CLOSE_TO_CALL:.0%} of the best score, which is closer than the proxy can call. Sigma is the "
+        "concentration within classes, and the class distance is the augmented distance between classes over that "
+        "within them; neither enters the score.",
     )
 
 
@@ -96,7 +111,7 @@ def _effect_table(advice: Advice) -> Table:
             for each in advice.effects
         },
         "Points of score that the best policy has with the op, over the same policy without it. An op that is not "
-        "among crop, flip, rotate, jitter, gray and blur starts 5% behind, as the stand-in flatters those.",
+        "among crop, flip, rotate, jitter, gray and blur starts 5% behind, as the proxy model flatters those.",
     )
 
 

@@ -53,14 +53,14 @@ def write_page(page: Page, path: Path) -> None:
         "report.html",
         path,
         page=page,
-        advice=page.advice and _advice_parts(page.advice),
+        advice=page.advice and advice_parts(page.advice),
         curves={name: chart(page.history) for name, chart in curves.items() if page.history},
         tables={name: list(evaluation_tables(evaluation)) for name, evaluation in page.evaluations.items()},
         diagnoses=[_Section(name, found, page.figures.diagnoses[name]) for name, found in page.diagnoses.items()],
     )
 
 
-def _advice_parts(advice: Advice) -> dict[str, object]:
+def advice_parts(advice: Advice) -> dict[str, object]:
     return {"basis": describe_basis(advice), "sentences": advice_sentences(advice), "tables": advice_tables(advice)}
 
 

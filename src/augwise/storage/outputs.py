@@ -12,7 +12,7 @@ from pathlib import Path
 
 from augwise.errors import InputError
 from augwise.storage.files import require_writable
-from augwise.storage.run import is_run
+from augwise.storage.run import is_any_run
 
 EMBEDDING_ARRAYS = ("embeddings", "paths", "labels", "splits", "format_version")
 # What augwise's files of each kind hold near their start or their end.
@@ -47,7 +47,7 @@ class Outputs:
         if not path.exists():
             return path
         ours = _written_by_augwise(path)
-        if any(each.name == "report.html" and is_run(each.parent) for each in (path, path.resolve())):
+        if any(each.name == "report.html" and is_any_run(each.parent) for each in (path, path.resolve())):
             raise InputError(f"{path} is a run's own report, which would be lost. Choose another {option}.")
         if self._is_input(path, ours):
             raise InputError(f"{path} is among this command's inputs, and would be lost. Choose another {option}.")

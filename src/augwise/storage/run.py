@@ -14,14 +14,27 @@ from filelock import FileLock, Timeout
 from augwise.errors import InputError
 from augwise.storage.files import PARTIAL_SUFFIX, require_writable, write_bytes, writing
 
-SETTINGS_FILE = "run.json"
+SETTINGS_FILE, _ADAPTATION_FILE = "run.json", "adaptation.json"
 _LOCK_FILE = ".lock"
 
 
 def is_run(folder: Path) -> bool:
+    """Of `train`."""
+    return _starts_as(folder / SETTINGS_FILE, "run")
+
+
+def is_adaptation(folder: Path) -> bool:
+    return _starts_as(folder / _ADAPTATION_FILE, "adaptation")
+
+
+def is_any_run(folder: Path) -> bool:
+    return is_run(folder) or is_adaptation(folder)
+
+
+def _starts_as(path: Path, kind: str) -> bool:
     try:
-        with (folder / SETTINGS_FILE).open("rb") as file:
-            return b'"augwise.run"' in file.read(200)
+        with path.open("rb") as file:
+            return f'"augwise.{kind}"'.encode() in file.read(200)
     except OSError:
         return False
 
@@ -32,10 +45,12 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.settings = self.path / SETTINGS_FILE
+        self.adaptation = self.path / _ADAPTATION_FILE  # in a run of `adapt`, in place of the settings
         self.holdout = self.path / "holdout.json"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.encoder = self.path / "encoder.safetensors"
+        self.joined = self.path / "joined.safetensors"  # what a student was distilled from
         self.results = self.path / "results.json"
         self.figures = self.path / "figures.json"
         self.scores = self.path / "scores.json"  # in a run of `reproduce`
@@ -47,7 +62,7 @@ class RunFolder:
         if resume and overwrite:
             raise InputError("--resume continues a run and --overwrite replaces it. Give one of them.")
         require_writable(self.path, "--out")
-        if is_run(self.path):
+        if is_any_run(self.path):
             with self.locked():
                 self.check_unclaimed(resume or overwrite)
         elif self.path.is_dir() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
@@ -56,7 +71,7 @@ class RunFolder:
             )
 
     def check_unclaimed(self, allowed: bool) -> None:
-        if is_run(self.path) and not allowed:
+        if is_any_run(self.path) and not allowed:
             raise InputError(
                 f"{self.path} already holds a run. Continue it with --resume, "
                 "replace it with --overwrite, or choose another --out."
@@ -83,11 +98,12 @@ class RunFolder:
         for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
 
-    def clear(self) -> None:
-        """Delete what training wrote. The settings stay, to be replaced, and so does any file of the user's."""
+    def clear(self, adapting: bool = False) -> None:
+        """Delete what an earlier run wrote. Its record stays if it is to be replaced, and so does any user's file."""
         written = (self.report, self.results, self.figures, self.encoder, self.checkpoint, self.metrics, self.holdout)
-        for file in (self.scores, *written, *self.tensorboard.glob("events.out.tfevents.*")):
+        for file in (self.scores, self.joined, *written, *self.tensorboard.glob("events.out.tfevents.*")):
             file.unlink(missing_ok=True)
+        (self.settings if adapting else self.adaptation).unlink(missing_ok=True)
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:

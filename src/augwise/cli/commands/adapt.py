@@ -1,15 +1,48 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Option
 
-from augwise.cli.flags import AsJson, Data, Device, Group, Labels, Quiet, Strict, Target, option
+from augwise.cli.flags import (
+    AsJson,
+    Data,
+    Device,
+    Frame,
+    Group,
+    Labels,
+    Overwrite,
+    Quiet,
+    Seed,
+    Size,
+    Strict,
+    Target,
+    option,
+)
+from augwise.cli.lines import table_lines
 from augwise.cli.running import run
+
+if TYPE_CHECKING:
+    from augwise.api.adapt import AdaptResult
 
 
 def adapt(
     context: typer.Context,
     data: Data,
-    out: Annotated[str, option("RUN", "The run folder to write.")],
+    out: Annotated[str, option("RUN", "The run folder to write. It is a MODEL for every other command.")],
+    from_: Annotated[
+        str | None, Option("--from", metavar="MODEL", help="The model to adapt. Default: hf:facebook/dinov2-small.")
+    ] = None,
+    minutes: Annotated[float | None, option("M", "About how long to take. Default: 10, or 20 with --student.")] = None,
+    student: Annotated[
+        str | None, option("BACKBONE", "Distil the result into this timm network, e.g. resnet18.")
+    ] = None,
+    bands: Annotated[str | None, option("R,G,B", "The bands, counted from 1, that the pretrained model sees.")] = None,
+    policy: Annotated[str | None, option("POLICY", "The specialist's augmentations. Default: the advisor's.")] = None,
+    size: Size = None,
+    frame: Frame = None,
+    seed: Seed = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    overwrite: Overwrite = False,
     labels: Labels = None,
     target: Target = None,
     group: Group = None,
@@ -19,4 +52,12 @@ def adapt(
     as_json: AsJson = False,
 ) -> None:
     """Adapt a pretrained model to your images, without labels."""
-    run("adapt", context.params, lambda result: [f"Wrote {result.out}"])
+    run("adapt", context.params, summary)
+
+
+def summary(result: "AdaptResult") -> list[str]:
+    from augwise.progress import duration
+    from augwise.report.adaptation import adaptation_sentences, adaptation_tables
+
+    lines = [*table_lines(adaptation_tables(result)), *adaptation_sentences(result)]
+    return [*lines, f"Wrote {result.out} in {duration(result.seconds)}.", f"Report: {result.report}"]

@@ -5,6 +5,7 @@ import typer
 from augwise.cli.flags import (
     AsJson,
     Data,
+    Device,
     Group,
     Labels,
     Overwrite,
@@ -12,6 +13,7 @@ from augwise.cli.flags import (
     Seed,
     Strict,
     Target,
+    Teacher,
     option,
 )
 from augwise.cli.lines import table_lines
@@ -25,7 +27,8 @@ def advise(
     context: typer.Context,
     data: Data,
     policy: Annotated[list[str] | None, option("POLICY", "One to score. Repeat for more. Default: search.")] = None,
-    size: Annotated[int | None, option("PX", "The side of the views that are judged, up to 128. Default: 24.")] = None,
+    teacher: Teacher = None,
+    size: Annotated[int | None, option("PX", "The size of the views that are judged, up to 128. Default: 24.")] = None,
     verify: Annotated[int | None, option("K", "Settle the best K by short real training.")] = None,
     seed: Seed = None,
     report: Annotated[str | None, option("FILE.html", "Write a page with the ranking and sample views.")] = None,
@@ -34,6 +37,7 @@ def advise(
     group: Group = None,
     strict: Strict = False,
     overwrite: Overwrite = False,
+    device: Device = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:

@@ -35,8 +35,6 @@ class Backbone(ABC):
 
     # Training chooses small views, Muon and narrow projection heads for it.
     made_for_cpus: ClassVar[bool] = False
-    # Its weights and its spec decide its features, so those can be cached.
-    cacheable: ClassVar[bool] = True
     # `evaluate` compares it with itself untrained. For a network that is slow or not ours, `tiny` stands in.
     own_baseline: ClassVar[bool] = False
 
@@ -91,6 +89,10 @@ class Backbone(ABC):
     def few_label_basis(self, network: nn.Module) -> Tensor | None:
         """[feature, feature]: a linear map after which a few labels are learnt better, if there is one."""
         return None
+
+    def cacheable(self, network: nn.Module) -> bool:
+        """Whether the weights and the spec alone decide the features."""
+        return True
 
     def stored(self, spec: EncoderSpec, network: nn.Module) -> tuple[EncoderSpec, dict[str, Tensor]]:
         """A spec from which `build` makes a network that these weights fit."""

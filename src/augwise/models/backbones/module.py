@@ -55,8 +55,6 @@ class Wrapped(nn.Module):
 
 
 class ModuleBackbone(Backbone):
-    cacheable = False
-
     @classmethod
     def builds(cls, name: str) -> bool:
         return name.startswith(PREFIX)
@@ -65,6 +63,9 @@ class ModuleBackbone(Backbone):
         if not spec.architecture:
             raise InputError(f"This run trains a {self.name.removeprefix(PREFIX)}. Pass that module to it again.")
         return _Replay(**spec.architecture)
+
+    def cacheable(self, network: nn.Module) -> bool:
+        return isinstance(network, _Replay)
 
     def stored(self, spec: EncoderSpec, network: nn.Module) -> tuple[EncoderSpec, dict[str, Tensor]]:
         if isinstance(network, _Replay):

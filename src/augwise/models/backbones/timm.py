@@ -74,7 +74,8 @@ class TimmBackbone(Backbone):
         if timm.models.is_model_in_modules(name, _ANY_SIZE):
             arguments = {"dynamic_img_size": True} | arguments
         try:
-            network = timm.create_model(self.name if pretrained else name, pretrained, **arguments, num_classes=0)
+            outputs = spec.architecture.get("outputs", 0)  # a student's embedding comes from timm's linear head
+            network = timm.create_model(self.name if pretrained else name, pretrained, **arguments, num_classes=outputs)
         except Exception as error:  # the hub, the network and each architecture fail in their own ways
             cause = (str(error).strip() or repr(error)).splitlines()[0]
             problem = f"timm cannot provide {self.name} at {spec.size} px: {cause}"

@@ -1,0 +1,110 @@
+"""adapt beside its alternatives: python benchmarks/adaptation.py DATA OUT [--contenders NAME...] [--student BACKBONE]
+
+DATA has train/ and test/, and nothing sees a label before the probe. Embeddings are centred and scaled to unit length,
+and scikit-learn's LogisticRegression(C=30) learns from 50 or 300 labels, drawn ten times from 1,000 training images.
+Each contender's scores are kept in OUT, so a stopped benchmark goes on.
+"""
+
+import argparse
+import copy
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import hardware, remembered
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+
+import augwise
+from augwise.data.sources import open_catalog
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder, images_for
+from augwise.evaluation.sampling import sample_of
+from augwise.progress import Progress
+
+DINOV2, RESNET = "hf:facebook/dinov2-small", "timm:resnet50.a1_in1k"
+POOL, LABELS, DRAWS = 1000, (50, 300), 10
+
+
+def scored_images(data):
+    catalog = open_catalog(data)
+    pool = set(sample_of(open_catalog(data, "none"), POOL, 0)[0].ids)
+    kept = [index for index, name in enumerate(catalog.ids) if name in pool or catalog.splits[index] == "test"]
+    return catalog.subset(kept, labelled=True)
+
+
+def embedded(encoder, catalog):
+    return Embedder.of(encoder, images_for(encoder.spec, catalog, Progress()), Machine.choose(), Progress()).features
+
+
+def probe(features, catalog):
+    codes, test = catalog.target().codes, np.array(catalog.splits) == "test"
+    unit, found = normalize(features - features[~test].mean(axis=0)), {}
+    for count in LABELS:
+        draws = (np.random.default_rng(seed).permutation(np.flatnonzero(~test))[:count] for seed in range(DRAWS))
+        models = (LogisticRegression(C=30, max_iter=1000).fit(unit[rows], codes[rows]) for rows in draws)
+        found[str(count)] = float(np.mean([model.score(unit[test], codes[test]) for model in models]))
+    return found
+
+
+def continued_by_lightly(data, core_minutes):
+    """SimCLR on the whole of DINOv2, with lightly's transform, head and loss, at 112 px so that it gets some steps."""
+    from lightly.data import LightlyDataset
+    from lightly.loss import NTXentLoss
+    from lightly.models.modules import SimCLRProjectionHead
+    from lightly.transforms import SimCLRTransform
+
+    torch.manual_seed(0)
+    encoder, head, loss = copy.deepcopy(augwise.load(DINOV2)), SimCLRProjectionHead(384, 512, 128), NTXentLoss(0.2)
+    images = LightlyDataset(str(data / "train"), SimCLRTransform(input_size=112))
+    loader = torch.utils.data.DataLoader(images, batch_size=32, shuffle=True, drop_last=True)
+    groups = [{"params": encoder.parameters(), "lr": 1e-5}, {"params": head.parameters(), "lr": 1e-3}]
+    optimizer, started = torch.optim.AdamW(groups, weight_decay=0.04), time.process_time()
+    while True:
+        for views, *_ in loader:
+            loss(*head(encoder.backbone(torch.cat(views))).chunk(2)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if time.process_time() - started > 60 * core_minutes:
+                return encoder
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--contenders", nargs="+", default=["adapt", "resnet50", "lightly"])
+    parser.add_argument("--student")
+    parser.add_argument("--minutes", type=float)
+    arguments = parser.parse_args()
+    data, out, catalog = arguments.data, arguments.out / arguments.data.name, scored_images(arguments.data)
+
+    def adapt():
+        options = {"student": arguments.student, "minutes": arguments.minutes, "labels": "none", "resume": True}
+        result = augwise.adapt(data, out / "run", **options)
+        joined = augwise.load(out / "run/joined.safetensors" if result.student else result.out)
+        features = {"adapt": embedded(joined, catalog)}
+        features |= {"student": embedded(augwise.load(result.out), catalog)} if result.student else {}
+        # The first part is the frozen model's embedding, centred and scaled as the probe would anyway.
+        parts = features["adapt"].split([part.dim for part in joined.parts], dim=1)
+        features |= {"DINOv2": parts[0], "adapt without the specialist": torch.cat(parts[:2], dim=1)}
+        features["the specialist alone"] = parts[2]
+        scores = {name: probe(each.numpy(), catalog) for name, each in features.items()}
+        return {"scores": scores, "hardware": hardware(), "result": result.to_dict()}
+
+    def other(name, encoder):
+        return {"scores": {name: probe(embedded(encoder, catalog).numpy(), catalog)}}
+
+    contenders = {
+        "adapt": adapt,
+        "resnet50": lambda: other("ResNet-50", augwise.load(RESNET)),
+        "lightly": lambda: other("DINOv2 continued by lightly", continued_by_lightly(data, 20)),
+    }
+    for contender in arguments.contenders:
+        for name, scores in remembered(out / f"{contender}.json", contenders[contender])["scores"].items():
+            print(f"{data.name}: {name:<32}", " / ".join(f"{100 * each:.1f}" for each in scores.values()))
+
+
+if __name__ == "__main__":
+    main()

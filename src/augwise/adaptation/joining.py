@@ -1,0 +1,43 @@
+"""Fit each part's projection, and weigh the parts, without labels."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from augwise.adaptation.projection import Components, neighbours_of
+from augwise.models.backbones.joined import Projection
+
+_LAYER_COMPONENTS, _SPECIALIST_COMPONENTS = 256, 128
+# Between these spreads, the frozen part's weight goes between these values. The inner layers' weight is 1.
+_SPREADS, _FROZEN_WEIGHTS = (0.55, 0.85), (0.3, 3.0)
+_SPECIALIST_WEIGHT = 0.5
+
+
+def spread(embeddings: Tensor) -> float:
+    """The share of a unit embedding that differs between the images.
+
+    A pretrained model spreads out images like those it learnt from (0.86 for DINOv2 on flowers), and crowds
+    unfamiliar ones together (0.07 on blood cells). So it says how far the model's own embedding can be trusted.
+    """
+    return 1 - float(normalize(embeddings).mean(dim=0).square().sum())
+
+
+def fit_projections(teacher: Tensor, frozen_dim: int, specialist: Tensor) -> dict[str, Projection]:
+    """From the features of the same images: the teacher's, whose first `frozen_dim` are its own embedding."""
+    frozen = teacher[:, :frozen_dim]
+    weight = float(np.exp(np.interp(spread(frozen), _SPREADS, np.log(_FROZEN_WEIGHTS))))
+    parts = {"frozen": Projection(frozen.mean(dim=0), None, weight)}
+    layers, own = Components.of(teacher, _LAYER_COMPONENTS), Components.of(specialist, _SPECIALIST_COMPONENTS)
+    embeddings = layers.evened()
+    for _ in range(2):  # better embeddings find better neighbours
+        neighbours = neighbours_of(embeddings)
+        parts["layers"] = layers.projection(neighbours)
+        parts["specialist"] = own.projection(neighbours, _SPECIALIST_WEIGHT)
+        embeddings = torch.cat(
+            [parts[name](each) for name, each in (("frozen", frozen), ("layers", teacher), ("specialist", specialist))],
+            dim=1,
+        )
+    return parts

@@ -1,0 +1,97 @@
+"""Where labels are few or none, a pretrained teacher supplies the classes that policies are judged by."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from augwise.adaptation import teacher as teachers
+from augwise.adaptation.projection import neighbour_projection
+from augwise.advice.results import Guidance
+from augwise.data.catalog import Catalog
+from augwise.data.imageset import NO_LABEL, ImageSet, Labels
+from augwise.data.loading import load_images
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder
+from augwise.errors import InputError, ModelUnavailableError
+from augwise.models.encoder import Encoder
+from augwise.models.registry import ModelLike, as_encoder, model_name
+from augwise.progress import Progress
+
+# With this many labels, or half of all images labelled, no teacher is asked.
+_ENOUGH_LABELS = 300
+GUIDED_IMAGES, _TEACHER_SIZE, _COMPONENTS = 1500, 112, 128
+_CLUSTERS, _IMAGES_PER_CLUSTER, _FEWEST_PER_CLASS, _FEWEST_MULTILABEL = 20, 10, 3, 50
+# The share of the way from chance to perfect that a classifier must reach for its labels to be trusted.
+_LEAST_SKILL = 0.25
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A teacher's features of some images, with its inner layers, which still see the colour that it ignores."""
+
+    model: str
+    ids: list[str]
+    features: Tensor
+
+    @classmethod
+    def of(cls, teacher: Encoder, name: str, sample: Catalog, device: str | None, progress: Progress) -> Guide:
+        images = load_images(sample, teacher.spec.stored_side, progress)
+        encoder = teachers.with_inner_layers(teacher, images, None, progress)
+        return cls(name, images.ids, Embedder.of(encoder, images, Machine.choose(device), progress).features)
+
+    def labels_for(self, images: ImageSet, seed: int) -> tuple[Labels, Guidance] | None:
+        """The images' own labels spread over the rest, or else clusters. None if their own had better stand alone."""
+        if images.findings and images.findings.known.sum() >= _FEWEST_MULTILABEL:
+            return None
+        from sklearn.cluster import KMeans
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.model_selection import cross_val_score
+
+        row_of = {name: row for row, name in enumerate(self.ids)}
+        embeddings = neighbour_projection(self.features, _COMPONENTS)(self.features).numpy()
+        embeddings, target = embeddings[[row_of[name] for name in images.ids]], images.target
+        codes = np.full(len(images), NO_LABEL) if target is None else target.codes
+        counts = np.bincount(codes[codes != NO_LABEL], minlength=1)
+        known = (codes != NO_LABEL) & (counts[codes] >= _FEWEST_PER_CLASS)
+        if target and not images.findings and (classes := len(np.unique(codes[known]))) > 1:
+            classifier = LogisticRegression(C=30, class_weight="balanced", max_iter=500)
+            folds = cross_val_score(classifier, embeddings[known], codes[known], scoring="balanced_accuracy", cv=3)
+            if (folds.mean() - 1 / classes) / (1 - 1 / classes) < _LEAST_SKILL:
+                return None
+            guessed = classifier.fit(embeddings[known], codes[known]).predict(embeddings)
+            return Labels(target.classes, np.where(codes == NO_LABEL, guessed, codes)), Guidance(model=self.model)
+        count = int(np.clip(len(images) // _IMAGES_PER_CLUSTER, 2, _CLUSTERS))
+        with warnings.catch_warnings(action="ignore"):  # copies of one image make fewer clusters than were asked for
+            clusters = KMeans(count, n_init=4, random_state=seed % 2**32).fit_predict(embeddings)
+        return Labels.from_names(list(map(str, clusters))), Guidance(model=self.model, clusters=count)
+
+
+def has_enough_labels(catalog: Catalog) -> bool:
+    training, target = np.isin(catalog.splits, ("train", "unlabeled")), catalog.target()
+    codes = target.codes[training & (target.codes != NO_LABEL)] if target else np.zeros(0)
+    return len(np.unique(codes)) > 1 and len(codes) >= min(_ENOUGH_LABELS, training.sum() / 2)
+
+
+def open_teacher(teacher: ModelLike | None, catalog: Catalog, progress: Progress) -> tuple[Encoder, str] | None:
+    """At a size that is quick to embed, with its name. The default teacher may be out of reach; a named one may not."""
+    if isinstance(teacher, str) and teacher.lower() == "none":
+        progress.notice("No teacher is used, so the advice rests on your labels alone, and they are few or none.")
+        return None
+    model = teachers.DEFAULT_TEACHER if teacher is None else teacher
+    try:
+        encoder = as_encoder(model, catalog=catalog, progress=progress)
+    except ModelUnavailableError as error:
+        if teacher is not None:
+            raise
+        progress.notice(
+            f"No teacher is at hand, so the advice rests on your labels alone, and they are few or none. {error}"
+        )
+        return None
+    with suppress(InputError):  # a network that takes one size only
+        encoder = encoder.variant(size=min(encoder.spec.size, _TEACHER_SIZE))
+    return encoder, model_name(model)

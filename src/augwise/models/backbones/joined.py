@@ -1,0 +1,171 @@
+"""What `adapt` makes: a frozen teacher and a small specialist side by side, each with its own image size and bands.
+
+The embedding has up to three parts: the teacher's own embedding, a projection of its inner layers, and a projection
+of the specialist's features. Each part is centred, and scaled to a length that is its weight.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, layer_norm, normalize
+
+from augwise.data.pixels import PixelRange
+from augwise.errors import InputError
+from augwise.models.backbones.base import Backbone, Part
+from augwise.models.encoder import Encoder
+from augwise.models.spec import EncoderSpec
+
+JOINED = "joined"
+_MOST_STAGES = 5
+
+
+class Projection(nn.Module):
+    """Features to one part of the embedding. Without a `matrix` they keep their axes."""
+
+    centre: Tensor
+    matrix: Tensor | None
+    weight: Tensor
+
+    def __init__(self, centre: Tensor, matrix: Tensor | None, weight: float = 1.0) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.register_buffer("matrix", matrix)
+        self.register_buffer("weight", torch.tensor(weight))
+
+    @property
+    def shape(self) -> list[int]:
+        return list((self.centre if self.matrix is None else self.matrix).shape)
+
+    def forward(self, features: Tensor) -> Tensor:
+        centred = features - self.centre
+        return self.weight * normalize(centred if self.matrix is None else centred @ self.matrix)
+
+
+class Joined(nn.Module):
+    """Without projections it gives the teacher's features as they come: its embedding, then its pooled layers."""
+
+    resampling: Tensor
+
+    def __init__(
+        self, teacher: Encoder, bands: Sequence[int], specialist: Encoder | None, projections: dict[str, Projection]
+    ) -> None:
+        super().__init__()
+        self.teacher, self.bands, self.specialist = teacher, list(bands), specialist
+        self.projections = nn.ModuleDict(projections)
+        self.prepare_for(teacher.spec.size)
+
+    def prepare_for(self, size: int) -> None:
+        if self.specialist:
+            self.register_buffer("resampling", _resampling(size, self.specialist.spec.size), persistent=False)
+
+    def teacher_features(self, images: Tensor) -> Tensor:
+        stages, pooled = self.teacher.family.stages(self.teacher.backbone), []
+        # The first layers hold little but pixels. Later ones still have the colour and texture that the last drops.
+        stages = stages[len(stages) // 4 :]
+        stages = stages[:: -max(1, math.ceil(len(stages) / _MOST_STAGES))]
+        hooks = [stage.register_forward_hook(lambda *call: pooled.append(_pooled(call[2]))) for stage in stages]
+        try:
+            return torch.cat([self.teacher(images[:, self.bands]), *pooled], dim=1)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def specialist_features(self, images: Tensor) -> Tensor:
+        assert self.specialist is not None
+        rows, columns = (
+            self.resampling
+            if length == self.resampling.shape[1]
+            else _resampling(length, len(self.resampling)).to(images)
+            for length in images.shape[2:]
+        )
+        return self.specialist((rows @ images @ columns.T).clamp(0, 1))
+
+    def join(self, teacher: Tensor, specialist: Tensor | None) -> Tensor:
+        sources = {"frozen": teacher[:, : self.teacher.dim], "layers": teacher, "specialist": specialist}
+        return torch.cat([projection(sources[name]) for name, projection in self.projections.items()], dim=1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        teacher = self.teacher_features(images)
+        if not self.projections:
+            return teacher
+        return self.join(teacher, self.specialist_features(images) if self.specialist else None)
+
+
+def _pooled(output: Any) -> Tensor:
+    """Two statistics of each channel: its class token or else its mean, and its spread over the image."""
+    output = output if isinstance(output, Tensor) else output[0]
+    if output.ndim == 4:
+        channels_last = output.shape[1] == output.shape[2] != output.shape[3]
+        tokens = output.flatten(1, 2) if channels_last else output.flatten(2).transpose(1, 2)
+    else:
+        tokens = layer_norm(output, output.shape[-1:], eps=1e-6)
+    has_class_token = output.ndim == 3 and math.isqrt(tokens.shape[1]) ** 2 != tokens.shape[1]
+    patches = tokens[:, int(has_class_token) :]
+    mean = patches.mean(dim=1)
+    spread = ((patches - mean[:, None]).square().mean(dim=1) + 1e-12).sqrt()
+    return torch.cat([tokens[:, 0] if has_class_token else mean, spread], dim=1)
+
+
+def _resampling(length: int, size: int) -> Tensor:
+    """[size, length]: antialiased bicubic resizing as a matrix, which every ONNX runtime computes alike."""
+    return interpolate(torch.eye(length)[None, None], (size, length), mode="bicubic", antialias=True)[0, 0]
+
+
+def joined_encoder(network: Joined, channels: int, value_range: PixelRange | None) -> Encoder:
+    """Its images are prepared as the teacher's are, but with every band."""
+    own = {"backbone": JOINED, "channels": channels, "mean": (0.0,) * channels, "std": (1.0,) * channels}
+    own |= {"heads": (), "small_stem": False, "fixed_statistics": True, "value_range": value_range}
+    architecture = _architecture(network, network.teacher.spec)
+    return Encoder(network.teacher.spec.model_copy(update=own | {"architecture": architecture}), network=network)
+
+
+def _architecture(network: Joined, teacher: EncoderSpec) -> dict[str, Any]:
+    return {
+        "teacher": teacher.model_dump(mode="json"),
+        "bands": network.bands,
+        "specialist": network.specialist and network.specialist.spec.model_dump(mode="json"),
+        "projections": {name: projection.shape for name, projection in network.projections.items()},
+    }
+
+
+class JoinedBackbone(Backbone):
+    @classmethod
+    def builds(cls, name: str) -> bool:
+        return name == JOINED
+
+    def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module:
+        if not (stored := spec.architecture):
+            raise InputError("A joined encoder is made by augwise adapt. Choose another --backbone.")
+        teacher, specialist = (
+            stored[name] and Encoder(EncoderSpec.model_validate(stored[name])) for name in ("teacher", "specialist")
+        )
+        projections = {
+            name: Projection(torch.zeros(shape[0]), torch.zeros(shape) if len(shape) == 2 else None)
+            for name, shape in stored["projections"].items()
+        }
+        return Joined(teacher, stored["bands"], specialist, projections)
+
+    def resize(self, network: nn.Module, size: int) -> None:
+        assert isinstance(network, Joined)
+        network.teacher = network.teacher.variant(size=size)
+        network.prepare_for(size)
+
+    def parts(self, network: nn.Module, dim: int) -> list[Part]:
+        assert isinstance(network, Joined)
+        return [Part(name, each.shape[-1]) for name, each in network.projections.items()] or [Part(JOINED, dim)]
+
+    def cacheable(self, network: nn.Module) -> bool:
+        assert isinstance(network, Joined)
+        return network.teacher.family.cacheable(network.teacher.backbone)
+
+    def stored(self, spec: EncoderSpec, network: nn.Module) -> tuple[EncoderSpec, dict[str, Tensor]]:
+        assert isinstance(network, Joined)
+        teacher, weights = network.teacher.family.stored(network.teacher.spec, network.teacher.backbone)
+        others = {name: each for name, each in network.state_dict().items() if not name.startswith("teacher.")}
+        weights = others | {f"teacher.backbone.{name}": each for name, each in weights.items()}
+        return spec.model_copy(update={"architecture": _architecture(network, teacher)}), weights
