@@ -1,4 +1,4 @@
-"""What this machine is good at: the device, the precision and the memory layout."""
+"""Every choice that depends on the hardware: the device, the precision, the memory layout and how data gets there."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ import ctypes
 import os
 import platform
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from augwise import distributed
 from augwise.errors import InputError, TrainingError, unknown
 
-_DEVICE_TYPES = ("cpu", "cuda", "mps")
 # What a step's activations may take on a CPU. Larger batches are no faster there.
 _CPU_ACTIVATION_BYTES = 2 << 30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_UNUSABLE_GPU = "This machine has an NVIDIA GPU that torch cannot use. Update its driver, or install a torch for it."
 
 
 class Placement(Protocol):
@@ -45,13 +47,33 @@ class Machine:
     channels_last: bool
     processes: int = 1
     micro_batch: int | None = None
+    notice: str | None = None  # why a faster device was passed over
 
     @classmethod
     def choose(cls, device: str | None = None, precision: str | None = None) -> Machine:
         chosen = _find_device(device)
         precision = precision or _fast_precision(chosen)
         # cuDNN gains from channels-last only with tensor cores, and MPS not at all.
-        return cls(chosen, precision, chosen.type == "cpu" or (chosen.type == "cuda" and precision != "float32"))
+        channels_last = chosen.type == "cpu" or (chosen.type == "cuda" and precision != "float32")
+        notice = (
+            f"{_UNUSABLE_GPU} Until then the CPU does the work." if device is None and _has_unusable_gpu() else None
+        )
+        return cls(chosen, precision, channels_last, notice=notice)
+
+    @classmethod
+    def for_training(cls, options: Placement) -> Machine:
+        """Under torchrun, each process takes the GPU of its local rank."""
+        machine, processes = cls.choose(options.device, options.precision), 1
+        if distributed.launched():
+            processes = int(os.environ["WORLD_SIZE"])
+            if machine.device.type == "cuda":
+                machine = cls.choose(f"cuda:{os.environ.get('LOCAL_RANK', '0')}", options.precision)
+        divisible = machine.device.type in ("cpu", "cuda") and ":" not in (options.device or "")
+        if max(processes, options.devices) > 1 and not divisible:
+            raise InputError(f"Several processes cannot share {machine.device}. Give --device cuda or cpu.")
+        if machine.device.type == "cuda" and options.devices > torch.cuda.device_count():
+            raise InputError(f"This machine has {torch.cuda.device_count()} GPUs. Give no more --devices than that.")
+        return replace(machine, processes=processes, micro_batch=options.micro_batch)
 
     def __str__(self) -> str:
         place = str(self.device)
@@ -63,36 +85,48 @@ class Machine:
         parts = f", {self.micro_batch} images at a time" if self.micro_batch else ""
         return f"{place}, {self.precision}, channels {'last' if self.channels_last else 'first'}{parts}"
 
-    @classmethod
-    def for_training(cls, options: Placement) -> Machine:
-        """Under torchrun, each process takes the GPU of its local rank."""
-        machine, processes = cls.choose(options.device, options.precision), 1
-        if distributed.launched():
-            processes = int(os.environ["WORLD_SIZE"])
-            if machine.device.type == "cuda":
-                machine = cls.choose(f"cuda:{os.environ.get('LOCAL_RANK', '0')}", options.precision)
-        if max(processes, options.devices) > 1 and (machine.device.type == "mps" or ":" in (options.device or "")):
-            raise InputError(f"Several processes cannot share {machine.device}. Give --device cuda or cpu.")
-        if machine.device.type == "cuda" and options.devices > torch.cuda.device_count():
-            raise InputError(f"This machine has {torch.cuda.device_count()} GPUs. Give no more --devices than that.")
-        return replace(machine, processes=processes, micro_batch=options.micro_batch)
+    @property
+    def accelerated(self) -> bool:
+        return is_accelerator(self.device)
 
-    def place(self, module: torch.nn.Module) -> None:
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        module.to(self.device, memory_format=layout)  # type: ignore[call-overload]
+    def prefetches(self, decoded: bool) -> bool:
+        """Whether a thread should make the next batch, of images that are `decoded` already or are not."""
+        # A CPU that only renders has no core to spare, and MPS takes no work from a second thread.
+        return self.device.type == "cuda" or (self.device.type == "cpu" and not decoded)
 
-    def autocast(self) -> torch.autocast:
-        reduced = self.precision != "float32"
-        return torch.autocast(self.device.type, getattr(torch, self.precision) if reduced else None, reduced)
-
-    def scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.device.type, enabled=self.precision == "float16")
+    def keeps_pixels(self, size: int) -> bool:
+        """Whether a data set of `size` bytes should stay on the device."""
+        return self.accelerated and size <= self.activation_budget() // 2
 
     def activation_budget(self) -> int:
         """In bytes."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory // 2
         return torch.mps.recommended_max_memory() // 3 if self.device.type == "mps" else _CPU_ACTIVATION_BYTES
+
+    def make_current(self) -> None:
+        """A new thread or process starts on the first GPU, and would pin its memory through that one."""
+        if self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(self.device)
+
+    def joined(self) -> AbstractContextManager[None]:
+        """Meet the job's other processes, if it has any."""
+        if distributed.launched():
+            self.make_current()
+        return distributed.joined("nccl" if self.device.type == "cuda" else None)
+
+    def place(self, module: torch.nn.Module) -> None:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        module.to(self.device, memory_format=layout)  # type: ignore[call-overload]
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        dtype = None if self.precision == "float32" else getattr(torch, self.precision)
+        with torch.autocast(self.device.type, dtype, enabled=dtype is not None), safe_convolutions():
+            yield
+
+    def scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.device.type, enabled=self.precision == "float16")
 
     @contextmanager
     def explaining_memory(self, what: str, remedy: str) -> Iterator[None]:
@@ -105,28 +139,98 @@ class Machine:
             raise
 
     def synchronize(self) -> None:
-        if self.device.type != "cpu":
+        if self.accelerated:
             torch.accelerator.synchronize(self.device)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Torch's generators start from `seed`, and are the caller's again afterwards."""
-        devices = [] if self.device.type == "cpu" else [self.device]
+        devices = [self.device] if self.accelerated else []
         with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
             torch.default_generator.manual_seed(seed)
-            for device in devices:
-                state = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
+            if self.accelerated:
+                with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # -1 selects nothing
+                    torch.get_device_module(self.device).manual_seed(seed)
             yield
 
 
+def is_accelerator(device: torch.device) -> bool:
+    """Its memory is apart from the host's, and a call to it costs more than a little arithmetic."""
+    return device.type != "cpu"
+
+
+def with_float64(device: torch.device) -> torch.device:
+    """The device itself, or the CPU if it cannot compute in float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host, without waiting for the device where that is safe."""
+    if device.type == "cuda":  # only pinned memory is kept alive during an asynchronous copy
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def safe_convolutions() -> AbstractContextManager[Any]:
+    """Under a CPU's autocast, a convolution whose input is smaller than its kernel is computed in float32.
+
+    With bfloat16 instructions, torch 2.14 gives a 3x3 kernel on a 1x1 input a wrong weight gradient, often NaN, and
+    every ResNet has such a layer at 16 px. The rule asks only about shapes, so it is the same on every processor.
+    """
+    return _SmallInputsInFloat32() if torch.is_autocast_enabled("cpu") else nullcontext()
+
+
+class _SmallInputsInFloat32(TorchFunctionMode):
+    """It watches the function, since many of timm's layers call that without being an `nn.Conv2d`."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.conv2d and torch.is_autocast_enabled("cpu"):
+            return self._convolve(*args, **kwargs or {})
+        return function(*args, **kwargs or {})
+
+    @staticmethod
+    def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+        if input.shape[-2] >= weight.shape[-2] and input.shape[-1] >= weight.shape[-1]:
+            return torch.conv2d(input, weight, bias, *args, **kwargs)
+        with torch.autocast("cpu", enabled=False):
+            output = torch.conv2d(
+                input.float(), weight.float(), bias if bias is None else bias.float(), *args, **kwargs
+            )
+        return output.to(torch.get_autocast_dtype("cpu"))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's large arrays to the system, to fault them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)
+
+
+def _device_counts() -> dict[str, int]:
+    """By type, the fastest first. A type that a plug-in has added to torch is used only when it is asked for."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    counts = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if (other := torch.accelerator.current_accelerator()) and other.type not in counts:
+        counts[other.type] = torch.get_device_module(other).device_count()
+    return counts
+
+
+def _has_unusable_gpu() -> bool:
+    """torch counts the GPUs without starting their driver, so it also counts those whose driver is too old."""
+    return torch.cuda.device_count() > 0 and not torch.cuda.is_available()
+
+
 def _find_device(name: str | None) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    counts = _device_counts()
     if name is None:
         return torch.device(next(kind for kind, count in counts.items() if count))
     kind, _, index = name.partition(":")
-    if kind not in _DEVICE_TYPES:
-        raise unknown("device", name, _DEVICE_TYPES)
+    if kind not in counts:
+        raise unknown("device", name, counts)
+    if kind == "cuda" and _has_unusable_gpu():
+        raise InputError(f"{_UNUSABLE_GPU} Or leave out --device.")
     if not (index or "0").isdecimal() or int(index or 0) >= counts[kind]:
         raise InputError(f"This machine has no device '{name}' that torch can use. Leave out --device.")
     return torch.device(kind, int(index)) if index and kind == "cuda" else torch.device(kind)
@@ -139,10 +243,3 @@ def _fast_precision(device: torch.device) -> str:
     # Without these instructions bfloat16 is emulated, and slower than float32.
     native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
     return "bfloat16" if native else "float32"
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each step's large arrays to the system, to fault them in again at the next."""
-    if platform.libc_ver()[0] == "glibc":
-        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(setting, 1 << 30)

@@ -18,7 +18,7 @@ from augwise.errors import AugwiseError, LostProcessError
 Value = TypeVar("Value")
 
 RENDEZVOUS = "AUGWISE_RENDEZVOUS"
-# The leader may decode for hours while the others wait. In a step, a long silence means that a machine is gone.
+# Rank 0 may decode for hours while the others wait. In a step, a long silence means that a machine is gone.
 _PATIENCE, _STEP_PATIENCE = timedelta(days=2), timedelta(minutes=10)
 
 
@@ -43,7 +43,7 @@ def size() -> int:
 
 
 def is_main_process() -> bool:
-    """The leader alone decides, reports and writes, so the machines need share no file system."""
+    """Rank 0 alone decides, reports and writes, so the machines need share no file system."""
     return _world.rank == 0
 
 
@@ -53,18 +53,17 @@ def launched() -> bool:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[None]:
+def joined(device_backend: str | None = None) -> Iterator[None]:
+    """Tensors on the host travel by gloo, and those on a device by `device_backend`."""
     if not launched():
         yield
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     with _contact():
         if own := not dist.is_initialized():
             place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
             dist.init_process_group("gloo", os.environ.get(RENDEZVOUS), _STEP_PATIENCE, **place)  # type: ignore[arg-type]
         waiting, host = (dist.new_group(backend="gloo", timeout=limit) for limit in (_PATIENCE, _STEP_PATIENCE))
-        devices = dist.new_group(backend="nccl", timeout=_STEP_PATIENCE) if device.type == "cuda" else host
+        devices = dist.new_group(backend=device_backend, timeout=_STEP_PATIENCE) if device_backend else host
     try:
         with _as(_World(dist.get_rank(), dist.get_world_size(), waiting, host, devices)):
             yield
@@ -90,12 +89,14 @@ def _contact() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
+        if "nccl" in str(error).lower():  # its advice is on the later lines, and the fault is often not a lost process
+            raise LostProcessError(f"The GPUs could not exchange data: {' '.join(str(error).split())}") from None
         cause = str(error).splitlines()[0].rpartition("] ")[2][:120]
         raise LostProcessError(f"Another process of this job is gone ({cause}). Continue with --resume.") from None
 
 
 def run_on_rank0(work: Callable[[], Value]) -> Value:
-    """The leader does the work as if it were alone. Every process gets its result, or its error."""
+    """Rank 0 does the work as if it were alone. Every process gets its result, or its error."""
     if size() == 1:
         return work()
     outcome: list[Any] = [None, None]

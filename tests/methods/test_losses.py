@@ -177,3 +177,20 @@ def test_looc_follows_its_formula(spaces):
 def test_looc_names_the_shapes_it_wants():
     with pytest.raises(InputError, match="one key per space"):
         losses.looc(torch.ones(4, 2, 8), torch.ones(4, 2, 3, 8), torch.ones(2, 5, 8), 0.2)
+
+
+@pytest.mark.parametrize("deviation", [0.3, 1.0])
+def test_vicreg_matches_lightly(deviation):
+    z = random(16, 2, 9)
+    expected = lightly.VICRegLoss(lambda_param=20, mu_param=10)(deviation * z[:, 0], deviation * z[:, 1])
+    assert_same_loss(losses.vicreg(deviation * z, invariance_weight=20, variance_weight=10), expected, z)
+
+
+@pytest.mark.parametrize("views", [2, 6])
+def test_dino_matches_lightly_and_spares_the_teacher(views):
+    student, teacher = random(5, views, 12), random(5, 2, 12)
+    expected = lightly.DINOLoss(12, teacher_temp=0.25, student_temp=0.5)(teacher.unbind(1), student.unbind(1))
+    assert_same_loss(found := losses.dino(student, teacher, 0.5, 0.25), expected, student)
+    assert torch.autograd.grad(found, teacher, allow_unused=True) == (None,)
+    with pytest.raises(InputError, match="first of those views"):
+        losses.dino(student[:, :1], teacher)

@@ -40,7 +40,7 @@ def outcomes(folder):
 def one_of_two(rank, folder, out):
     torch.set_num_threads(1)
     os.environ.update({"RANK": str(rank), "WORLD_SIZE": "2", distributed.RENDEZVOUS: (out / "meeting").as_uri()})
-    with distributed.joined(torch.device("cpu")):
+    with distributed.joined():
         torch.save(outcomes(folder), out / f"{rank}.pt")
 
 

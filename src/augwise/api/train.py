@@ -99,7 +99,7 @@ def fitted(
     module: Function | None = None,
 ) -> Iterator[tuple[Trainer, Start, LoaderState, Progress]]:
     """The run after its last step, with its folder still locked and its job still joined."""
-    with distributed.joined(Machine.for_training(given).device), ExitStack() as held:
+    with Machine.for_training(given).joined(), ExitStack() as held:
         progress, listeners = Progress(quiet or not distributed.is_main_process()), [callback] if callback else []
         starts: list[Start] = []
 

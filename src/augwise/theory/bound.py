@@ -44,9 +44,33 @@ class Bound(BaseModel):
 def error_bound(
     z: Tensor, labels: Tensor, curve: Sequence[Concentration], lipschitz: float, explain_at: float | None = None
 ) -> Bound:
-    """The best bound over the curve's deltas and every epsilon, from z [N,m,D] whose view 0 is the image itself.
+    """Bound the error of the nearest-centre classifier, by the best of the curve's deltas and every epsilon.
 
-    Where the condition never holds, the terms are those that come closest: at the delta `explain_at`, if given.
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [N,m,D], whose view 0 is the image itself.
+    labels : Tensor or array
+        [N]: each image's class.
+    curve : list of Concentration
+        From `concentration_curve`.
+    lipschitz : float
+        The encoder's Lipschitz constant.
+    explain_at : float, optional
+        If the theorem's condition never holds, report its terms at this delta. By default they are reported where it
+        comes closest to holding.
+
+    Returns
+    -------
+    Bound
+        Whether the condition holds, the bound if it does, and the terms of the condition.
+
+    Examples
+    --------
+    >>> import torch
+    >>> views, z, labels = torch.rand(8, 4, 12), torch.randn(8, 4, 16), torch.arange(8) % 2
+    >>> curve = augwise.theory.concentration_curve(augwise.theory.augmented_distance(views), labels, [0.5, 1.0])
+    >>> bound = augwise.theory.error_bound(z, labels, curve, augwise.theory.lipschitz(views, z))
     """
     if not 0 <= lipschitz < np.inf:
         raise InputError(

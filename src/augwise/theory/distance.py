@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from augwise.device import with_float64
 from augwise.errors import InputError
 from augwise.views.policy import Policy
 
@@ -24,9 +25,31 @@ _ROUNDING = 1e-2
 def nested_views(
     images: np.ndarray | Tensor, policies: Sequence[str | Policy], n_views: int = 8, size: int = 32, seed: int = 0
 ) -> list[Tensor]:
-    """For each policy, [N,m,C,size,size]: the image itself, then `n_views` views under each policy up to it.
+    """Make sets of views that grow with each policy, so that no augmented distance grows along the list.
 
-    List the policies from poor to rich. Each set holds the one before, so no augmented distance grows along the list.
+    Parameters
+    ----------
+    images : array or Tensor
+        uint8 or uint16 [N,H,W,C].
+    policies : list of str or Policy
+        From the poorest to the richest.
+    n_views : int
+        The number of views that each policy adds.
+    size : int
+        The size of a view in pixels.
+    seed : int
+        Decides every random choice.
+
+    Returns
+    -------
+    list of Tensor
+        For each policy, [N,m,C,size,size]: the image itself, then the views under each policy up to that one.
+
+    Examples
+    --------
+    >>> import torch
+    >>> images = torch.randint(256, (8, 32, 32, 3), dtype=torch.uint8)
+    >>> poor, rich = augwise.theory.nested_views(images, ["crop", "crop+jitter"], n_views=4)
     """
     parts = [Policy.parse("none").views(images, 1, size)]
     parts += [Policy.parse(policy).views(images, n_views, size, seed + i) for i, policy in enumerate(policies)]
@@ -36,9 +59,22 @@ def nested_views(
 
 @torch.no_grad()
 def augmented_distance(views: Tensor) -> Tensor:
-    """[N,m,...] to [N,N], on the views' device: the least Euclidean distance between a view of each image.
+    """The least Euclidean distance between a view of one image and a view of another, for all pairs of images.
 
-    The theory counts an image among its own views. `nested_views` gives such sets.
+    Parameters
+    ----------
+    views : Tensor
+        [N,m,...]. The theory counts an image among its own views, as `nested_views` does.
+
+    Returns
+    -------
+    Tensor
+        [N,N], on the views' device.
+
+    Examples
+    --------
+    >>> import torch
+    >>> distances = augwise.theory.augmented_distance(torch.rand(8, 4, 3, 16, 16))
     """
     views = torch.as_tensor(views)
     if views.ndim < 2 or 0 in views.shape:
@@ -55,15 +91,30 @@ def augmented_distance(views: Tensor) -> Tensor:
 
 @torch.no_grad()
 def lipschitz(views: Tensor, z: Tensor) -> float:
-    """The largest |f(a) - f(b)| / |a - b| over all pairs of views [N,m,...], with embeddings z [N,m,D].
+    """The largest |f(a) - f(b)| / |a - b| over all pairs of views.
 
-    It is exact for these views, and a lower bound on the encoder's constant. If equal views have different
-    embeddings, it is infinite.
+    Parameters
+    ----------
+    views : Tensor
+        [N,m,...].
+    z : Tensor
+        Their embeddings [N,m,D], which are normalised first.
+
+    Returns
+    -------
+    float
+        It is exact for these views, and a lower bound on the encoder's Lipschitz constant. It is infinite if equal
+        views have different embeddings.
+
+    Examples
+    --------
+    >>> import torch
+    >>> constant = augwise.theory.lipschitz(torch.rand(8, 4, 3, 16, 16), torch.randn(8, 4, 16))
     """
     if views.shape[:2] != z.shape[:2]:
         raise InputError(f"Got views {list(views.shape)} and z {list(z.shape)}. Pass one embedding for each view.")
     inputs = augmented_distance(views.flatten(0, 1)[:, None])
-    outputs = augmented_distance(torch.nn.functional.normalize(z, dim=-1).flatten(0, 1)[:, None])
+    outputs = augmented_distance(torch.nn.functional.normalize(z, dim=-1).flatten(0, 1)[:, None]).to(inputs.device)
     same = (inputs == 0) & (outputs < _ROUNDING)
     return float(outputs.div_(inputs).masked_fill_(same, 0).max())
 
@@ -103,7 +154,7 @@ def _refine(squared: Tensor, doubtful: Tensor, row_views: Tensor, column_views: 
     rows, columns = doubtful.any(dim=1).nonzero()[:, 0], doubtful.any(dim=0).nonzero()[:, 0]
     if not len(rows):
         return
-    device, per_image = "cpu" if squared.device.type == "mps" else squared.device, row_views.shape[1]
+    device, per_image = with_float64(squared.device), row_views.shape[1]
     down, across = (
         part.reshape(len(part) * per_image, -1).to(device).double() for part in (row_views[rows], column_views[columns])
     )

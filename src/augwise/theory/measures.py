@@ -15,17 +15,67 @@ NO_MOVEMENT = 0.02
 
 
 def alignment(z: Tensor) -> float:
-    """The mean squared distance between two views of one image."""
+    """The mean squared distance between two views of one image.
+
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [N,m,D] of m views of each image. They are normalised first.
+
+    Returns
+    -------
+    float
+        From 0, if all the views of each image agree, to 4.
+
+    Examples
+    --------
+    >>> import torch
+    >>> distance = augwise.theory.alignment(torch.randn(8, 4, 16))
+    """
     return float(losses.alignment(z.detach()))
 
 
 def worst_alignment(z: Tensor) -> float:
-    """The mean, over images, of the squared distance between the two views that are furthest apart."""
+    """The mean, over images, of the squared distance between the two views that are furthest apart.
+
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [N,m,D] of m views of each image. They are normalised first.
+
+    Returns
+    -------
+    float
+        From 0 to 4. This is what ArCL lowers.
+
+    Examples
+    --------
+    >>> import torch
+    >>> distance = augwise.theory.worst_alignment(torch.randn(8, 4, 16))
+    """
     return float(diameters(z).square().mean())
 
 
 def misaligned_share(z: Tensor, epsilon: float) -> float:
-    """R_epsilon: the share of images with two views more than `epsilon` apart."""
+    """The share of the images that have two views more than `epsilon` apart.
+
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [N,m,D] of m views of each image. They are normalised first.
+    epsilon : float
+        A distance between unit vectors, from 0 to 2.
+
+    Returns
+    -------
+    float
+        The paper's R_epsilon.
+
+    Examples
+    --------
+    >>> import torch
+    >>> share = augwise.theory.misaligned_share(torch.randn(8, 4, 16), epsilon=0.5)
+    """
     return float((diameters(z) > epsilon).double().mean())
 
 
@@ -46,13 +96,49 @@ def diameters(z: Tensor) -> Tensor:
 
 
 def class_centres(z: Tensor, labels: Tensor) -> Tensor:
-    """[class, D], in the order of the sorted labels: the mean over all views, not normalised again."""
+    """The mean embedding of each class, over all the views of its images.
+
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [N,m,D] of m views of each image. They are normalised first.
+    labels : Tensor or array
+        [N]: each image's class.
+
+    Returns
+    -------
+    Tensor
+        [class,D], in the order of the sorted labels. The means are not normalised again.
+
+    Examples
+    --------
+    >>> import torch
+    >>> centres = augwise.theory.class_centres(torch.randn(8, 4, 16), torch.arange(8) % 2)
+    """
     means, codes = _unit(z).mean(dim=1), class_codes(labels, len(z))
     return torch.stack([means[codes == code].mean(dim=0) for code in range(int(codes.max()) + 1)])
 
 
 def divergence(z: Tensor, labels: Tensor) -> float:
-    """The largest inner product of two class centres. Lower means that the classes lie further apart."""
+    """The largest inner product of two class centres.
+
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [N,m,D] of m views of each image. They are normalised first.
+    labels : Tensor or array
+        [N]: each image's class, of two or more.
+
+    Returns
+    -------
+    float
+        Lower means that the classes lie further apart.
+
+    Examples
+    --------
+    >>> import torch
+    >>> overlap = augwise.theory.divergence(torch.randn(8, 4, 16), torch.arange(8) % 2)
+    """
     centres = class_centres(z, labels)
     if len(centres) < 2:
         raise InputError("Divergence compares class centres, and there is one class. Pass labels of two or more.")
@@ -60,12 +146,44 @@ def divergence(z: Tensor, labels: Tensor) -> float:
 
 
 def uniformity(z: Tensor) -> float:
-    """log E exp(-2 |x - y|^2) over distinct images, from z [N,D] or each image's first view."""
+    """How evenly the images spread over the sphere. Lower is more even.
+
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [N,D], or [N,m,D], of which each image's first view is used.
+
+    Returns
+    -------
+    float
+        log E exp(-2 |x - y|^2) over pairs of distinct images.
+
+    Examples
+    --------
+    >>> import torch
+    >>> spread = augwise.theory.uniformity(torch.randn(8, 16))
+    """
     return float(losses.uniformity((z[:, 0] if z.ndim == 3 else z).detach()))
 
 
 def effective_rank(z: Tensor) -> float:
-    """How many directions are in use: exp of the entropy of the singular values after centring; 0 if all are equal."""
+    """How many directions the embeddings use.
+
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [...,D]. They are normalised and centred first.
+
+    Returns
+    -------
+    float
+        The exponential of the entropy of the singular values, or 0 if all the embeddings are equal.
+
+    Examples
+    --------
+    >>> import torch
+    >>> rank = augwise.theory.effective_rank(torch.randn(64, 16))
+    """
     rows = normalize(z.detach().cpu().double().flatten(0, -2))
     centred = rows - rows.mean(dim=0)
     gram = centred @ centred.T if len(rows) < rows.shape[1] else centred.T @ centred
@@ -76,9 +194,23 @@ def effective_rank(z: Tensor) -> float:
 
 
 def info_nce_split(z: Tensor) -> tuple[float, float]:
-    """(L1, L2), whose sum is InfoNCE with one negative at temperature 1. L1 is alignment / 2 - 1.
+    """Split InfoNCE, with one negative at temperature 1, into the paper's two terms.
 
-    L2 is the mean over each ordered pair of an image's views, and the same view of every other image.
+    Parameters
+    ----------
+    z : Tensor
+        Embeddings [N,m,D] of m views of each image. They are normalised first.
+
+    Returns
+    -------
+    (float, float)
+        L1 and L2, whose sum is the loss. L1 is alignment / 2 - 1. L2 is the mean over each ordered pair of an image's
+        views, and the same view of every other image.
+
+    Examples
+    --------
+    >>> import torch
+    >>> first, second = augwise.theory.info_nce_split(torch.randn(8, 4, 16))
     """
     first, unit = alignment(z) / 2 - 1, _unit(z)
     images, views = unit.shape[:2]

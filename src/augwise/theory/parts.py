@@ -16,6 +16,8 @@ from augwise.theory.cliques import largest_clique
 
 @dataclass(frozen=True)
 class MainPart:
+    """The largest set of a class's images that was found to lie within delta of each other."""
+
     members: np.ndarray  # indices of images
     sigma: float  # their share of the class
     exact: bool  # if not, a larger part may exist, and sigma is a lower bound
@@ -23,6 +25,8 @@ class MainPart:
 
 @dataclass(frozen=True)
 class Concentration:
+    """The main part of every class at one delta. `sigma` is the smallest of their shares."""
+
     delta: float
     classes: dict[Any, MainPart]  # by label
 
@@ -37,12 +41,54 @@ class Concentration:
 
 
 def concentration(distances: Tensor, labels: Tensor, delta: float) -> float:
-    """Sigma at `delta`, from distances [N,N] and labels [N]. `concentration_curve` also says whether it is exact."""
+    """The share of a class, in the worst class, in which all pairs of images lie within `delta`.
+
+    Parameters
+    ----------
+    distances : Tensor
+        [N,N], from `augmented_distance`. Only those within a class are read.
+    labels : Tensor or array
+        [N]: each image's class.
+    delta : float
+        A distance in pixel space.
+
+    Returns
+    -------
+    float
+        The paper's sigma. `concentration_curve` also says whether it is exact or a lower bound.
+
+    Examples
+    --------
+    >>> import torch
+    >>> distances = augwise.theory.augmented_distance(torch.rand(8, 4, 12))
+    >>> sigma = augwise.theory.concentration(distances, torch.arange(8) % 2, delta=1.0)
+    """
     return concentration_curve(distances, labels, [delta])[0].sigma
 
 
 def concentration_curve(distances: Tensor, labels: Tensor, deltas: Iterable[float]) -> list[Concentration]:
-    """Each class's main part at each delta, from the smallest delta up. Only distances within a class are read."""
+    """Find each class's main part, the largest in which all pairs lie within delta, at several deltas.
+
+    Parameters
+    ----------
+    distances : Tensor
+        [N,N], from `augmented_distance`. Only those within a class are read.
+    labels : Tensor or array
+        [N]: each image's class.
+    deltas : iterable of float
+        Distances in pixel space.
+
+    Returns
+    -------
+    list of Concentration
+        One for each delta, from the smallest up.
+
+    Examples
+    --------
+    >>> import torch
+    >>> distances = augwise.theory.augmented_distance(torch.rand(8, 4, 12))
+    >>> curve = augwise.theory.concentration_curve(distances, torch.arange(8) % 2, [0.5, 1.0])
+    """
     matrix, names = _as_array(distances), _as_array(labels)
     if names.ndim != 1 or matrix.shape != (len(names),) * 2 or not len(names):
         raise InputError(f"Got distances {list(matrix.shape)} and labels {list(names.shape)}. Pass [N,N] and [N].")

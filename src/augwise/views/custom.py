@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -13,8 +14,7 @@ from torch import Tensor
 from augwise.errors import InputError, unknown
 from augwise.views.ops import GROUPS, OPS, Fraction, Op
 from augwise.views.presets import PRESETS
-from augwise.views.renderers.torch.pixel_ops import PIXEL_OPS
-from augwise.views.renderers.torch.transfer import send
+from augwise.views.renderers.torch.pixel_ops import PIXEL_OPS, Step
 
 _NUMBERS = 8
 
@@ -37,12 +37,33 @@ def register_op(
     channels: int | None = None,
     **parameters: float,
 ) -> None:
-    """Make `name` an op that policies, LooC's heads, the advisor and the diagnosis know, until Python exits.
+    """Add an augmentation op of your own, until Python exits.
 
-    It is called as `function(views, random, **parameters)`, with floats 0..1 [N,C,S,S] and uniform numbers [N,8], and
-    returns changed views of the same shape. It must take all its randomness from `random`: that is how a resumed run
-    repeats it and LooC shares it. It applies with probability `p`, straight after the op named `after`.
-    With `channels`, it is left out for images that have another number. A parameter keeps the type of its default.
+    Policies, LooC's heads, the advisor and the diagnosis then know it by its name.
+
+    Parameters
+    ----------
+    name : str
+        Small letters, digits and underscores.
+    function : callable
+        It is called as `function(views, random, **parameters)`, with floats 0..1 [N,C,S,S] and uniform numbers [N,8],
+        and returns changed views of the same shape. It must take all its randomness from `random`, because that is
+        how a resumed run repeats it and how LooC shares it between views.
+    after : str
+        The op that it follows.
+    p : float
+        The probability that it applies to a view, unless a policy gives another.
+    channels : int, optional
+        Leave the op out for images that have any other number of channels.
+    **parameters : float
+        Its own settings with their defaults, which a policy may change. Each keeps the type of its default.
+
+    Examples
+    --------
+    >>> def glare(views, random, strength):
+    ...     return views + strength * random[:, 0, None, None, None]
+    >>> augwise.register_op("glare", glare, after="jitter", strength=0.3)
+    >>> policy = augwise.Policy.parse("standard+glare(strength=0.2)")
     """
     _check(name, after, p, parameters)
     fields: dict = {key: (type(value), value) for key, value in parameters.items()} | {"p": (Fraction, p)}
@@ -53,11 +74,14 @@ def register_op(
         [("on", np.bool_), ("random", np.float32, (_NUMBERS,)), ("parameters", float, (len(parameters),))]
     )
 
-    def apply(views: Tensor, rows: np.ndarray) -> Tensor:
+    def steps(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
         values = zip(parameters.items(), rows["parameters"][0].tolist(), strict=True)
         given = {key: type(default)(value) for (key, default), value in values}
+        yield Step(partial(change, given), [rows["random"]])
+
+    def change(given: dict[str, float], views: Tensor, random: Tensor) -> Tensor:
         try:
-            changed = function(views, send(rows["random"], views.device), **given)
+            changed = function(views, random, **given)
         except Exception as error:
             raise InputError(
                 f"The op '{name}' failed on views of shape {list(views.shape)}: {error}. Mend it, or register it "
@@ -71,7 +95,7 @@ def register_op(
     order.insert([known for known, _ in order].index(after) + 1, (name, op))
     OPS.clear()
     OPS.update(order)
-    PIXEL_OPS[name] = apply
+    PIXEL_OPS[name] = steps
 
 
 def _check(name: str, after: str, p: float, parameters: dict[str, float]) -> None:

@@ -24,7 +24,7 @@ def luminance_weights(channels: int) -> np.ndarray:
 
 
 def blur_radius(size: int) -> int:
-    """The odd kernel of about a tenth of the side: 3 at 32 px, 23 at 224 px."""
+    """The odd kernel of about a tenth of the view size: 3 at 32 px, 23 at 224 px."""
     return max(1, size // 20)
 
 

@@ -28,13 +28,41 @@ _MOST_CHARACTERS, _NEVER_SHRUNK = 10_000, 16_384
 
 @dataclass(frozen=True, repr=False)
 class Policy:
-    """A set of ops, which apply in one fixed order. `str(policy)` parses back to an equal policy."""
+    """A set of augmentation ops, which apply in one fixed order.
+
+    Make one with `Policy.parse`. `str(policy)` parses back to an equal policy.
+
+    Parameters
+    ----------
+    ops : tuple
+        The ops with their settings, in the order in which they apply.
+
+    Examples
+    --------
+    >>> policy = augwise.Policy.parse("crop(scale=0.2)+flip+jitter")
+    >>> result = augwise.preview("images/", "views.png", policy=policy)
+    """
 
     ops: tuple[Op, ...]
 
     @classmethod
     def parse(cls, source: str | os.PathLike[str] | Policy) -> Policy:
-        """From a preset's name, a TOML file, or text such as `crop(scale=0.2)+flip+jitter`."""
+        """Read a policy from text or from a file.
+
+        Parameters
+        ----------
+        source : str, path or Policy
+            Presets and ops joined by `+`, or the path of a TOML file with one table for each op.
+
+        Returns
+        -------
+        Policy
+            The ops that `source` names. One that is spelt out replaces a preset's.
+
+        Examples
+        --------
+        >>> policy = augwise.Policy.parse("satellite+blur(p=0.3)")
+        """
         if isinstance(source, Policy):
             return source
         text = os.fspath(source).strip()
@@ -60,25 +88,47 @@ class Policy:
         return Plan(columns)
 
     def views(self, images: np.ndarray | Tensor, n_views: int = 2, size: int = 32, seed: int = 0) -> Tensor:
-        """uint8 or uint16 [N,H,W,C] to floats 0..1 [N,n_views,C,size,size], on the images' device."""
+        """Make augmented views of a batch of images, for a training loop of your own.
+
+        Parameters
+        ----------
+        images : array or Tensor
+            uint8 or uint16 [N,H,W,C], with 1 to 16 channels.
+        n_views : int
+            The number of views of each image.
+        size : int
+            The size of a view in pixels.
+        seed : int
+            Decides every random choice. Pass another one at each step.
+
+        Returns
+        -------
+        Tensor
+            Floats 0..1 [N,n_views,C,size,size]. A tensor's views are made on its device.
+
+        Examples
+        --------
+        >>> import torch
+        >>> images = torch.randint(256, (8, 48, 48, 3), dtype=torch.uint8)
+        >>> views = augwise.Policy.parse("standard").views(images, n_views=2, size=32, seed=0)
+        """
         import torch  # here, so that a misspelt policy is refused before torch has loaded
 
-        from augwise.views.render import render
+        from augwise.views.render import render, render_tensor
 
-        device = torch.device("cpu")
-        if isinstance(images, torch.Tensor):
-            device, images = images.device, images.detach().cpu().numpy()
-        images = np.asarray(images)
-        shaped = images.ndim == 4 and images.size > 0 and images.shape[3] <= MAX_CHANNELS
-        if not shaped or images.dtype not in (np.uint8, np.uint16):
+        images = images if isinstance(images, torch.Tensor) else np.asarray(images)
+        dtype, shape = str(images.dtype).removeprefix("torch."), list(images.shape)
+        if len(shape) != 4 or 0 in shape or shape[3] > MAX_CHANNELS or dtype not in ("uint8", "uint16"):
             raise InputError(
-                f"Got {images.dtype} images of shape {list(images.shape)}. "
+                f"Got {dtype} images of shape {shape}. "
                 f"Pass uint8 or uint16 [N,H,W,C] with 1 to {MAX_CHANNELS} channels."
             )
         if n_views < 1 or size < 2:
             raise InputError(f"Got n_views={n_views} and size={size}. Ask for 1 or more views of 2 px or more.")
+        if isinstance(images, torch.Tensor):
+            return render_tensor(images, lambda shapes: self.sample(Draw(seed, 0, shapes), n_views), size)
         pixels = Pixels.from_array(images)
-        return render(pixels, self.sample(Draw(seed, 0, pixels.shapes), n_views), size, device)
+        return render(pixels, self.sample(Draw(seed, 0, pixels.shapes), n_views), size)
 
 
 Policies = str | os.PathLike[str] | Policy | Sequence[str | os.PathLike[str] | Policy] | None
@@ -91,7 +141,7 @@ def parse_several(given: Policies) -> dict[str, Policy]:
 
 
 def stored_side(policy: Policy, size: int) -> int:
-    """The short side at which the policy's smallest crop still has about size x size pixels."""
+    """The length of an image's shorter edge at which the policy's smallest crop still has about size x size pixels."""
     if native_side(policy):
         return _NEVER_SHRUNK
     scale = min((op.scale for op in policy.ops if isinstance(op, Crop)), default=1.0)
@@ -99,7 +149,7 @@ def stored_side(policy: Policy, size: int) -> int:
 
 
 def native_side(policy: Policy) -> int | None:
-    """Of its crops, if they are cut without resizing."""
+    """The size of its crops in pixels, if they are cut without resizing."""
     return next((op.side for op in policy.ops if isinstance(op, Crop)), None)
 
 

@@ -73,7 +73,7 @@ def _render(
     luminance: np.ndarray,
     radius: int,
     noise: np.ndarray,
-    longest_side: int,
+    longest_box: int,
     boxes: np.ndarray,
     orientations: np.ndarray,
     textures: np.ndarray,
@@ -92,7 +92,7 @@ def _render(
     blurs: np.ndarray,
     noises: np.ndarray,
 ) -> None:
-    rows, columns = geometry.empty_filter(longest_side, size), geometry.empty_filter(longest_side, size)
+    rows, columns = geometry.empty_filter(longest_box, size), geometry.empty_filter(longest_box, size)
     band = np.zeros(len(source.gains) * LANES + TILE, np.float32)
     plane = np.empty(size * size, np.float32)
     blur_scratch = blur.empty_scratch(size, radius)

@@ -7,7 +7,17 @@ import math
 import numpy as np
 
 from augwise.views.renderers.numba.jit import ONE, kernel, unsigned
-from augwise.views.renderers.numba.simd import LANES, add, load, load_some, multiply, smaller, splat, store
+from augwise.views.renderers.numba.simd import (
+    LANES,
+    add,
+    load,
+    load_some,
+    multiply,
+    multiply_add,
+    smaller,
+    splat,
+    store,
+)
 
 # A tap this much lighter than the centre is dropped.
 _NEGLIGIBLE = 1e-5
@@ -57,7 +67,7 @@ def _blur_down(view: np.ndarray, plane: int, size: int, weights: np.ndarray, rad
             for k in range(1, radius + 1):
                 above = load_some(view, at + abs(y - k) * size, count)
                 below = load_some(view, at + (last - abs(last - y - k)) * size, count)
-                total = add(total, multiply(add(above, below), splat(weights[unsigned(k)])))
+                total = multiply_add(add(above, below), splat(weights[unsigned(k)]), total)
             store(padded, row + x, total, LANES)
         for k in range(1, radius + 1):
             padded[unsigned(row - k)] = padded[unsigned(row + k)]
@@ -72,5 +82,5 @@ def _blur_across(padded: np.ndarray, size: int, weights: np.ndarray, radius: int
             total = multiply(load(padded, at), splat(weights[0]))
             for k in range(1, radius + 1):
                 pair = add(load(padded, at - k), load(padded, at + k))
-                total = add(total, multiply(pair, splat(weights[unsigned(k)])))
+                total = multiply_add(pair, splat(weights[unsigned(k)]), total)
             store(view, plane + y * size + x, smaller(total, splat(ONE)), size - x)

@@ -6,7 +6,7 @@ import numpy as np
 
 from augwise.views.formulas import BRIGHTNESS, CONTRAST, DARKEST, SATURATION
 from augwise.views.renderers.numba.jit import ONE, ZERO, kernel, unsigned
-from augwise.views.renderers.numba.simd import LANES, add, load_some, multiply, splat, store
+from augwise.views.renderers.numba.simd import LANES, load_some, multiply_add, splat, store
 
 TWO, FOUR, SIX, SIXTH = np.float32(2), np.float32(4), np.float32(6), np.float32(1 / 6)
 TINY = np.float32(1e-12)
@@ -97,7 +97,7 @@ def _mean_luminance(view: np.ndarray, luminance: np.ndarray, plane: np.ndarray) 
     for channel in range(len(luminance)):
         weight = splat(luminance[channel])
         for i in range(0, pixels, LANES):
-            totals = add(totals, multiply(weight, load_some(view, channel * pixels + i, pixels - i)))
+            totals = multiply_add(weight, load_some(view, channel * pixels + i, pixels - i), totals)
     store(plane, 0, totals, pixels)
     for lane in range(min(LANES, pixels)):
         mean += plane[lane]

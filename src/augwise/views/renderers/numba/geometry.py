@@ -14,11 +14,11 @@ from augwise.views.renderers.numba.jit import ONE, ZERO, kernel
 from augwise.views.renderers.numba.simd import (
     LANES,
     TILE,
-    add,
     larger,
     load,
     load_some,
     multiply,
+    multiply_add,
     smaller,
     splat,
     store,
@@ -80,8 +80,8 @@ def blend_rows(
             for tap in range(y * taps, (y + 1) * taps):
                 value = load_some(buffer, at, len(buffer) - at)
                 if clips:
-                    value = smaller(larger(add(multiply(value, gain), shift), splat(ZERO)), splat(ONE))
-                total = add(total, multiply(value, splat(weights[np.uint64(tap)])))
+                    value = smaller(larger(multiply_add(value, gain, shift), splat(ZERO)), splat(ONE))
+                total = multiply_add(value, splat(weights[np.uint64(tap)]), total)
                 at += pitch
             store(band, (x + y - top) * LANES, total if clips else multiply(total, gain), LANES)
         transpose_tile(band, x * LANES)
@@ -100,7 +100,7 @@ def blend_columns(
             for x in range(left, min(left + LANES, size)):
                 at, total = (firsts[np.uint64(x)] * channels + channel) * LANES, splat(ZERO)
                 for tap in range(x * taps, (x + 1) * taps):
-                    total = add(total, multiply(load(band, at), splat(weights[np.uint64(tap)])))
+                    total = multiply_add(load(band, at), splat(weights[np.uint64(tap)]), total)
                     at += channels * LANES
                 total = smaller(total, splat(ONE))  # rounding can lift the sum just above 1
                 store(band, tile + (x - left) * LANES, total, LANES)

@@ -142,6 +142,19 @@ def splat(typing_context: Any, value: Any) -> Any:
     return _lanes(types.float32), build
 
 
+@intrinsic
+def multiply_add(typing_context: Any, left: Any, right: Any, addend: Any) -> Any:
+    """left * right + addend, in one instruction if the processor has it."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), arguments
+        )
+
+    return _lanes(_lanes, _lanes, _lanes), build
+
+
 def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
     @intrinsic
     def lanewise(typing_context: Any, left: Any, right: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from augwise.views.renderers.numba.jit import ONE, ZERO, kernel, unsigned
-from augwise.views.renderers.numba.simd import LANES, add, larger, load, multiply, smaller, splat, store
+from augwise.views.renderers.numba.simd import LANES, larger, load, multiply_add, smaller, splat, store
 
 
 @kernel
@@ -27,7 +27,7 @@ def convolve(view: np.ndarray, size: int, step: int, taps: np.ndarray, padded: n
                         at = (source * side + y + down * step) * side + x
                         for across in range(3):
                             weight = splat(taps[output, source, down, across])
-                            total = add(total, multiply(load(padded, at + across * step), weight))
+                            total = multiply_add(load(padded, at + across * step), weight, total)
                 total = smaller(larger(total, splat(ZERO)), splat(ONE))
                 store(view, (output * size + y) * size + x, total, size - x)
 

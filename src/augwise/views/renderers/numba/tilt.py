@@ -9,7 +9,7 @@ from augwise.views.renderers.numba.jit import ONE, kernel, unsigned
 
 @kernel
 def tilt(view: np.ndarray, size: int, radians: np.float32, before: np.ndarray) -> None:
-    """`before` is scratch space, as large as the view or larger."""
+    """`before` is scratch space, at least as large as the view."""
     for i in range(len(view)):
         before[i] = view[i]
     cos, sin, middle = np.cos(radians), np.sin(radians), np.float32((size - 1) / 2)

@@ -1,0 +1,122 @@
+"""Each choice by hardware, with the hardware's answers replaced where this machine lacks it."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import new_trainer, read
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import augwise
+from augwise import InputError
+from augwise.device import Machine, with_float64
+from augwise.training.options import Options
+
+
+@pytest.fixture
+def hardware(monkeypatch):
+    def pretend(gpus=0, driver=True, generation=8, mps=False, bfloat16=False):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0 and driver)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=16 << 30))
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16, raising=False)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("has", "chosen", "prefetches"),
+    [
+        ({}, ("cpu", "float32", True), [False, True]),
+        ({"bfloat16": True}, ("cpu", "bfloat16", True), [False, True]),
+        ({"mps": True, "bfloat16": True}, ("mps", "float32", False), [False, False]),
+        ({"gpus": 1, "generation": 6}, ("cuda", "float32", False), [True, True]),
+        ({"gpus": 1, "generation": 7}, ("cuda", "float16", True), [True, True]),
+        ({"gpus": 2, "generation": 9}, ("cuda", "bfloat16", True), [True, True]),
+    ],
+)
+def test_the_device_precision_and_layout_follow_the_hardware(hardware, has, chosen, prefetches):
+    hardware(**has)
+    machine = Machine.choose()
+    assert (machine.device.type, machine.precision, machine.channels_last) == chosen and machine.notice is None
+    assert [machine.prefetches(decoded) for decoded in (True, False)] == prefetches
+    assert with_float64(machine.device).type == chosen[0].replace("mps", "cpu")
+
+
+def test_a_gpu_whose_driver_is_too_old_gives_a_notice_and_the_cpu(hardware):
+    hardware(gpus=1, driver=False)
+    assert Machine.choose().device.type == "cpu" and "driver" in Machine.choose().notice
+    assert Machine.choose("cpu").notice is None
+    with pytest.raises(InputError, match="driver"):
+        Machine.choose("cuda")
+
+
+def test_pixels_stay_on_a_gpu_if_they_take_a_quarter_of_it_at_most(hardware):
+    hardware(gpus=1)
+    assert [Machine.choose().keeps_pixels(gigabytes << 30) for gigabytes in (4, 5)] == [True, False]
+    assert not Machine.choose("cpu").keeps_pixels(1)
+
+
+def test_each_process_of_a_job_takes_its_own_gpu(hardware, monkeypatch):
+    hardware(gpus=2, mps=True)
+    with pytest.raises(InputError, match="has 2 GPUs"):
+        Machine.for_training(Options(devices=3))
+    for device in ("mps", "cuda:1"):
+        with pytest.raises(InputError, match="cannot share"):
+            Machine.for_training(Options(devices=2, device=device))
+    for name, value in {"WORLD_SIZE": "4", "RANK": "3", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    machine = Machine.for_training(Options())
+    assert (machine.device, machine.processes) == (torch.device("cuda:1"), 4)
+
+
+class ConvolutionGradients(TorchDispatchMode):
+    """The types in which they are computed, by whether the input is smaller than the kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.types = {"smaller": set(), "other": set()}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.convolution_backward.default:
+            _, inputs, weight = args[:3]
+            self.types["smaller" if inputs.shape[-1] < weight.shape[-1] else "other"].add(inputs.dtype)
+        return function(*args, **(kwargs or {}))
+
+
+SAFE = {"smaller": {torch.float32}, "other": {torch.bfloat16}}
+
+
+def test_a_kernel_wider_than_its_input_gets_the_float32_gradient_under_bfloat16():
+    machine, layer, inputs = (
+        Machine.choose("cpu", "bfloat16"),
+        torch.nn.Conv2d(256, 512, 3, 2, 1),
+        torch.randn(8, 256, 1, 1),
+    )
+    machine.place(layer)
+    with machine.autocast():
+        output = layer(inputs)
+    assert output.dtype == torch.bfloat16
+    output.sum().backward()
+    expected = torch.zeros_like(layer.weight)
+    expected[:, :, 1, 1] = inputs.sum(dim=(0, 2, 3))
+    torch.testing.assert_close(layer.weight.grad, expected)
+
+
+@pytest.mark.parametrize("micro_batch", [None, 2])
+def test_training_follows_that_rule(folder, micro_batch):
+    trainer = new_trainer(read(folder)[0], backbone="test_resnet", precision="bfloat16", batch_size=4)
+    trainer.method.micro_batch = micro_batch
+    with ConvolutionGradients() as seen:
+        trainer.step(0)
+    assert seen.types == SAFE
+
+
+def test_fine_tuning_follows_that_rule(folder, hardware):
+    hardware(bfloat16=True)
+    encoder = new_trainer(read(folder)[0], backbone="test_resnet").method.encoder
+    with ConvolutionGradients() as seen:
+        augwise.evaluate(encoder, folder, protocol="finetune", finetune_steps=1, quiet=True)
+    assert seen.types == SAFE
