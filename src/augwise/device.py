@@ -140,7 +140,8 @@ class Machine:
 
     def synchronize(self) -> None:
         if self.accelerated:
-            torch.accelerator.synchronize(self.device)
+            with self._selected() as backend:
+                backend.synchronize()
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -149,9 +150,15 @@ class Machine:
         with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
             torch.default_generator.manual_seed(seed)
             if self.accelerated:
-                with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # -1 selects nothing
-                    torch.get_device_module(self.device).manual_seed(seed)
+                with self._selected() as backend:
+                    backend.manual_seed(seed)
             yield
+
+    @contextmanager
+    def _selected(self) -> Iterator[Any]:
+        """`torch.cuda` or the like, whose functions then act on this device."""
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            yield torch.get_device_module(self.device)
 
 
 def is_accelerator(device: torch.device) -> bool:

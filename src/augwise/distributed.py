@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import accumulate, chain, groupby
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ Value = TypeVar("Value")
 RENDEZVOUS = "AUGWISE_RENDEZVOUS"
 # Rank 0 may decode for hours while the others wait. In a step, a long silence means that a machine is gone.
 _PATIENCE, _STEP_PATIENCE = timedelta(days=2), timedelta(minutes=10)
+_BUCKET_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -132,12 +134,62 @@ def all_gather(tensor: Tensor) -> Tensor:
     return tensor if size() == 1 else _AllGather.apply(tensor)
 
 
-def average_gradients(parameters: Iterable[Tensor]) -> None:
+def average(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor, in place, by its mean over the processes."""
     if size() > 1:
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        total = _summed(torch.cat([gradient.flatten() for gradient in gradients])).div_(size())
-        for gradient, part in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
-            gradient.copy_(part.view(gradient.shape))
+        _start_averaging(tensors)()
+
+
+@contextmanager
+def averaging_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Average the gradients of the block's backward pass. The last layers' travel while it goes on."""
+    if size() == 1:
+        yield
+        return
+    buckets = _buckets([parameter for parameter in parameters if parameter.requires_grad][::-1])
+    ready: set[int] = set()
+    under_way: list[Callable[[], None]] = []
+
+    def start_next_bucket() -> None:
+        under_way.append(_start_averaging([each.grad for each in buckets[len(under_way)] if each.grad is not None]))
+
+    def arrived(parameter: Tensor) -> None:
+        ready.add(id(parameter))
+        # Strictly in turn, since every process must send the same bucket at the same time.
+        while len(under_way) < len(buckets) and ready.issuperset(map(id, buckets[len(under_way)])):
+            start_next_bucket()
+
+    with ExitStack() as hooks:
+        for parameter in chain(*buckets):
+            hooks.callback(parameter.register_post_accumulate_grad_hook(arrived).remove)
+        yield
+    while len(under_way) < len(buckets):  # held up by a parameter that the loss does not use
+        start_next_bucket()
+    for finish in under_way:
+        finish()
+
+
+def _buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
+    starts = accumulate((tensor.nbytes for tensor in tensors), initial=0)
+    runs = groupby(zip(starts, tensors, strict=False), key=lambda pair: pair[0] // _BUCKET_BYTES)
+    return [[tensor for _, tensor in run] for _, run in runs]
+
+
+def _start_averaging(tensors: Sequence[Tensor]) -> Callable[[], None]:
+    """Returns the function that waits for the means and writes them back."""
+    if not tensors:
+        return lambda: None
+    total = torch.cat([tensor.flatten() for tensor in tensors])
+    with _contact():
+        work = dist.all_reduce(total, group=_group(total), async_op=True)
+
+    def finish() -> None:
+        with _contact():
+            work.wait()
+        for tensor, part in zip(tensors, total.div_(size()).split([each.numel() for each in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+    return finish
 
 
 def _group(tensor: Tensor) -> Any:

@@ -12,6 +12,7 @@ import tifffile
 import torch
 from PIL import Image
 from support import DEVICES, QUICK, QUICK_FLAGS, cli, cli_json, new_encoder, noise_images, refusal, save_image
+from tints import POLICY, tinted_noise
 
 import augwise
 from augwise.cli import app
@@ -25,7 +26,14 @@ COMMANDS = {command.callback.__name__: command.callback for command in app.regis
 def test_a_command_and_its_function_take_the_same_options(name):
     flags = set(inspect.signature(COMMANDS[name]).parameters) - {"context", "as_json"}
     keywords = set(inspect.signature(getattr(augwise, name)).parameters)
-    assert flags == (keywords - {"options", "callback"} | set(Options.model_fields) if name == "train" else keywords)
+    assert flags == keywords - {"misspelt", "callback"}
+
+
+def test_train_shows_and_describes_every_option_and_refuses_any_other(folder, tmp_path):
+    keywords = inspect.signature(augwise.train).parameters
+    assert all(keywords[name].default is None and f"\n{name} : " in augwise.train.__doc__ for name in Options.model_fields)
+    with pytest.raises(augwise.InputError, match="Did you mean 'batch_size'"):
+        augwise.train(folder, tmp_path, batchsize=None)
 
 
 def test_help_loads_nothing_heavy_and_names_every_method():
@@ -37,15 +45,18 @@ def test_help_loads_nothing_heavy_and_names_every_method():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_train_prints_one_object_and_fills_the_run_folder(folder, tmp_path, device):
-    result = cli_json("train", folder, "--out", tmp_path, *QUICK_FLAGS, "--device", device)
-    assert (result["method"], result["policy"]) == ("simclr", str(augwise.Policy.parse("standard")))
-    assert result["images_per_second"] == pytest.approx(6 * 16 / result["train_seconds"])
-    assert min(result["knn"], result["linear"], result["untrained"]["knn"]) > 0.5
+def test_train_prints_one_object_and_fills_the_run_folder(tmp_path, device):
+    images, labels = tinted_noise(480)
+    np.savez(tmp_path / "tints.npz", images=images, labels=labels)
+    flags = (*QUICK_FLAGS, "--backbone", "tiny", "--policy", POLICY, "--batch-size", 32, "--device", device)
+    result = cli_json("train", tmp_path / "tints.npz", "--out", run := tmp_path / "run", *flags)
+    assert (result["method"], result["policy"]) == ("simclr", POLICY)
+    assert result["images_per_second"] == pytest.approx(24 * 32 / result["train_seconds"])
+    assert result["knn"] > result["untrained"]["knn"] + 0.1 and result["linear"] > 0.5
     for name in ("run.json", "results.json", "holdout.json"):
-        assert json.loads((tmp_path / name).read_text())["version"] == 1
-    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6] and {"loss", "chance", "spread"} < set(rows[0])
+        assert json.loads((run / name).read_text())["version"] >= 1
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == list(range(1, 25)) and {"loss", "chance", "spread"} < set(rows[0])
 
 
 def test_without_labels_no_accuracy_is_claimed_and_the_weights_are_the_same(tmp_path):

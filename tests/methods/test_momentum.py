@@ -5,12 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import new_encoder
+from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.nn.functional import normalize
 
 from augwise.methods.base import Batch
 from augwise.methods.moco import MoCo
-from augwise.methods.momentum import KeyQueue, in_splits
+from augwise.methods.momentum import KeyQueue
+from augwise.methods.split_batch_norm import in_splits
 
 
 @given(st.integers(1, 12), st.lists(st.integers(1, 15), min_size=1, max_size=6))
@@ -60,3 +62,19 @@ def test_keys_follow_by_momentum_and_only_after_the_step(moco):
     for old, key, query in zip(before, moco.key_network.parameters(), moco.query_network.parameters(), strict=True):
         torch.testing.assert_close(key, 0.75 * old + 0.25 * query)
     assert set(moco.queue.owners.tolist()) == set(range(8))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_one_pass_gives_the_outputs_gradients_and_statistics_of_a_pass_for_each_split(shuffle):
+    def outcome(one_pass):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 4, 3), BatchNormAct2d(4), nn.Flatten(), nn.Linear(16, 5), nn.BatchNorm1d(5, affine=False)
+        network, passes = nn.Sequential(*layers).double(), []
+        network.register_forward_hook(lambda *_: passes.append(1))
+        outputs = in_splits(network, torch.randn(192, 2, 3, 4, 4).double(), shuffle, one_pass)
+        gradients = torch.autograd.grad(outputs.sin().sum(), list(network.parameters()))
+        return len(passes), outputs, gradients, [each for each in network.buffers() if each.is_floating_point()]
+
+    (many, *expected), (one, *found) = outcome(False), outcome(True)
+    assert (many, one) == (6, 1)
+    torch.testing.assert_close(found, expected)

@@ -7,8 +7,8 @@ import torch
 from support import QUICK, new_trainer, noise_images, read, without_batch_norm
 
 import augwise
+from augwise.device import Machine
 from augwise.methods import METHODS
-from augwise.training.loader import BatchLoader
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -55,15 +55,13 @@ def test_native_crops_are_the_files_own_pixels(tmp_path, trained):
     assert augwise.diagnose(tmp_path, images, quiet=True).sample.pixel_size == 16
 
 
-def test_the_feed_makes_each_later_batch_once_in_the_background():
-    made = []
-    loader = BatchLoader(
-        lambda step: made.append((step, threading.current_thread().name == "MainThread")) or step,
-        4,
-        torch.device("cpu"),
-    )
-    assert [loader.take(step) for step in (1, 2, 3)] == [1, 2, 3]
-    assert made == [(1, True), (2, False), (3, False)]
+@pytest.mark.parametrize("ahead", [False, True])
+def test_the_loader_makes_each_batch_once_and_later_ones_in_the_background_if_that_pays(folder, monkeypatch, ahead):
+    monkeypatch.setattr(Machine, "prefetches", lambda *_: ahead)
+    loader, made = new_trainer(read(folder)[0]).loader, []
+    loader.make = lambda step: made.append((step, threading.current_thread().name != "MainThread")) or step
+    assert [loader.take(step) for step in (3, 4, 5)] == [3, 4, 5]
+    assert made == [(3, False), (4, ahead), (5, ahead)]
 
 
 def test_running_out_of_memory_after_training_names_a_remedy(folder, tmp_path, monkeypatch):

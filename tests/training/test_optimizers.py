@@ -5,8 +5,7 @@ from support import new_trainer, read
 from torch import nn
 
 from augwise.training.checkpoint import LoaderState, load_checkpoint, save_checkpoint
-from augwise.training.muon import orthogonalise
-from augwise.training.optimizers import build_optimizers, lr_factor
+from augwise.training.optimizers import build_optimizers, lr_factor, orthogonalise
 from augwise.training.options import OPTIMIZERS
 
 

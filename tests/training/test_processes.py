@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,11 @@ from torch import multiprocessing
 
 import augwise
 from augwise import distributed
+from augwise.device import Machine
+from augwise.models.encoder import Encoder
+from augwise.runs.record import RunRecord
+from augwise.training.checkpoint import load_checkpoint
+from augwise.training.trainer import Trainer
 from augwise.embeddings.embedder import Embedder
 from augwise.methods import METHODS
 from augwise.progress import Progress
@@ -37,11 +43,29 @@ def outcomes(folder):
     return found | {"features": embedder.features, "seen": sum(seen)}
 
 
+def exchange():
+    """The order of events in a backward pass through two layers, and the gradients. One parameter is not used."""
+    unused, first, last = (torch.ones(1 << 17, requires_grad=True) for _ in range(3))
+    events, start = [], distributed._start_averaging
+    (hidden := first * (1 + distributed.rank())).register_hook(lambda _: events.append("first layer"))
+    noting = mock.patch.object(distributed, "_start_averaging", lambda each: events.append("sent") or start(each))
+    with noting, distributed.averaging_gradients([unused, first, last]):
+        (hidden * last).sum().backward()
+    return events[:3], unused.grad, first.grad.mean().item(), last.grad.mean().item()
+
+
+def teacher(folder):
+    trainer = new_trainer(read(folder)[0], method="byol", optimizer="sgd")
+    trainer.step(0)
+    return trainer.method.teacher.state_dict()
+
+
 def one_of_two(rank, folder, out):
     torch.set_num_threads(1)
     os.environ.update({"RANK": str(rank), "WORLD_SIZE": "2", distributed.RENDEZVOUS: (out / "meeting").as_uri()})
+    distributed._BUCKET_BYTES = 1 << 18  # so that a small network has several
     with distributed.joined():
-        torch.save(outcomes(folder), out / f"{rank}.pt")
+        torch.save(outcomes(folder) | {"exchange": exchange(), "teacher": teacher(folder)}, out / f"{rank}.pt")
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +81,19 @@ def test_two_processes_have_one_processs_loss_gradients_and_queue(one_and_two, m
     torch.testing.assert_close((first["loss"], first["queue"]), (alone["loss"], alone["queue"]), atol=1e-4, rtol=1e-4)
     found, expected = (torch.cat([g.flatten() for g in each["gradients"].values()]) for each in (first, alone))
     assert (found - expected).norm() < 5e-3 * expected.norm()
+
+
+def test_the_last_layers_gradients_are_sent_before_the_first_layers_are_known(one_and_two):
+    assert one_and_two[1]["exchange"] == one_and_two[2]["exchange"] == (["sent", "first layer", "sent"], None, 1.5, 1.5)
+
+
+def test_every_process_has_the_same_teacher(one_and_two):
+    torch.testing.assert_close(one_and_two[1]["teacher"], one_and_two[2]["teacher"], atol=0, rtol=0)
+
+
+def test_an_error_of_nccl_is_shown_whole():
+    with pytest.raises(augwise.AugwiseError, match="Last error: no space in /dev/shm"), distributed._contact():
+        raise RuntimeError("NCCL error in: NCCLUtils.cpp:77, unhandled system error\nLast error:\nno space in /dev/shm")
 
 
 def test_each_image_is_embedded_once(one_and_two):
@@ -107,8 +144,13 @@ def test_a_job_ends_with_a_killed_rank_stops_politely_and_resumes_with_fewer(fol
 
     assert interrupted(4, lambda job, ranks: os.kill(ranks[1], signal.SIGKILL), "--checkpoint-seconds", 0)[0] == 1
     assert "Stopped and saved" in interrupted(25, lambda job, ranks: job.send_signal(signal.SIGINT))[1]
-    result = augwise.train(folder, run.path, resume=True, quiet=True)
-    assert [row["step"] for row in run.read_metrics()] == list(range(1, 91)) and result.knn > 0.9
+    stopped, record = run.read_metrics(), RunRecord.read(run)
+    replay = Trainer(Encoder(record.encoder), read(folder)[0], record.recipe, Machine.choose("cpu"))
+    assert load_checkpoint(run.checkpoint, replay).steps == len(stopped)
+    augwise.train(folder, run.path, resume=True, quiet=True)
+    rows = run.read_metrics()
+    assert [row["step"] for row in rows] == list(range(1, 91)) and rows[: len(stopped)] == stopped
+    assert rows[len(stopped)]["loss"] == pytest.approx(replay.step(len(stopped)).item(), rel=1e-5)
 
 
 def test_a_refusal_in_a_job_is_one_plain_message(folder, tmp_path):

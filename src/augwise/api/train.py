@@ -24,9 +24,9 @@ from augwise.storage.files import write_json
 from augwise.storage.run import RunFolder, is_run
 from augwise.training.checkpoint import LoaderState
 from augwise.training.loop import Listener, fit
+from augwise.training.monitor import require_tensorboard, tensorboard_listener
 from augwise.training.options import Options, read_options
 from augwise.training.recipe import method_settings
-from augwise.training.tensorboard import require_tensorboard, tensorboard_listener
 from augwise.training.trainer import Trainer
 
 

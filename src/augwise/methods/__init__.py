@@ -7,18 +7,24 @@ from augwise.methods.align_uniform import AlignUniform
 from augwise.methods.arcl import ArCL
 from augwise.methods.barlow import BarlowTwins
 from augwise.methods.base import Method
+from augwise.methods.byol import BYOL
+from augwise.methods.dino import DINO
 from augwise.methods.looc import LooC
 from augwise.methods.looc_plus import LooCPlus
 from augwise.methods.moco import MoCo
 from augwise.methods.moco_arcl import MoCoArCL
 from augwise.methods.simclr import SimCLR
 from augwise.methods.simsiam import SimSiam
+from augwise.methods.vicreg import VICReg
 
 METHODS: dict[str, type[Method]] = {
     "simclr": SimCLR,
     "moco": MoCo,
     "simsiam": SimSiam,
     "barlow": BarlowTwins,
+    "byol": BYOL,
+    "vicreg": VICReg,
+    "dino": DINO,
     "align-uniform": AlignUniform,
     "arcl": ArCL,
     "moco-arcl": MoCoArCL,

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from augwise import losses
 from augwise.distributed import all_gather
 from augwise.methods.base import Batch, ManyViewSettings, Method
-from augwise.methods.pairs import least_similar
 
 
 class ArCL(Method):
@@ -42,3 +42,13 @@ class ArCL(Method):
 
     def chance(self, batch_size: int) -> float:
         return math.log(2 * batch_size - 1)
+
+
+@torch.no_grad()
+def least_similar(first: Tensor, second: Tensor) -> Tensor:
+    """For two [image, view, feature]: [image, (j, l)] with j != l and the lowest cosine of first[j] and second[l]."""
+    with torch.autocast(first.device.type, enabled=False):
+        cosines = normalize(first.float(), dim=-1) @ normalize(second.float(), dim=-1).transpose(1, 2)
+    cosines.diagonal(dim1=1, dim2=2).fill_(math.inf)
+    pairs, views = cosines.flatten(1).argmin(dim=1), first.shape[1]
+    return torch.stack([pairs // views, pairs % views], dim=1)

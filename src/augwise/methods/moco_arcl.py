@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from augwise import losses
+from augwise.methods.arcl import least_similar
 from augwise.methods.base import Batch, ManyViewSettings
 from augwise.methods.momentum import MomentumMethod, MomentumSettings
-from augwise.methods.pairs import least_similar
 
 
 class MoCoArCL(MomentumMethod):

@@ -1,23 +1,22 @@
-"""What momentum methods share: a slow copy of the network, a queue of its keys, and BatchNorm in splits."""
+"""What MoCo and the methods built on it share: a slow copy of the network, and a queue of its keys."""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from augwise.device import is_accelerator
 from augwise.distributed import all_gather
-from augwise.methods.base import Method, MethodSettings
-from augwise.methods.micro_batches import encode
+from augwise.methods.base import Method, MethodSettings, encode
+from augwise.methods.split_batch_norm import in_splits
 from augwise.models.encoder import Encoder
-
-_MOST_SPLITS, _IMAGES_PER_SPLIT = 8, 64
 
 
 class MomentumSettings(MethodSettings):
@@ -45,11 +44,15 @@ class MomentumMethod(Method):
 
     def queries(self, views: Tensor) -> Tensor:
         """Of every process's images, as are the keys."""
-        return all_gather(in_splits(partial(self._through, self.query_network), views, shuffle=False))
+        return self._in_splits(self.query_network, views, shuffle=False)
 
     @torch.no_grad()
     def keys(self, views: Tensor) -> Tensor:
-        return all_gather(in_splits(partial(self._through, self.key_network), views, shuffle=True))
+        return self._in_splits(self.key_network, views, shuffle=True)
+
+    def _in_splits(self, network: nn.Sequential, views: Tensor, shuffle: bool) -> Tensor:
+        one_pass = is_accelerator(views.device) and self.micro_batch is None
+        return all_gather(in_splits(partial(self._through, network), views, shuffle, one_pass))
 
     def _through(self, network: nn.Sequential, views: Tensor) -> Tensor:
         encoder, projector = network
@@ -60,8 +63,8 @@ class MomentumMethod(Method):
 
     @torch.no_grad()
     def after_step(self) -> None:
-        for slow, fast in zip(self.key_network.parameters(), self.query_network.parameters(), strict=True):
-            slow.lerp_(fast, 1 - self.settings.momentum)
+        slow, fast = (list(network.parameters()) for network in (self.key_network, self.query_network))
+        get_ema_multi_avg_fn(self.settings.momentum)(slow, fast, None)
         self.queue.push(*self._waiting)
 
     def after_init(self) -> None:
@@ -69,23 +72,6 @@ class MomentumMethod(Method):
 
     def chance(self, batch_size: int) -> float:
         return math.log(1 + self.settings.queue_size)
-
-
-def in_splits(network: Callable[[Tensor], Tensor], views: Tensor, shuffle: bool) -> Tensor:
-    """[image, view, ...] to [image, view, feature], as if the images were spread over several devices.
-
-    A query and its key that share BatchNorm statistics can find each other by those alone. Shuffling
-    helps only if the statistics are also taken over separate parts of the batch.
-    """
-    images = len(views)
-    splits = min(max(2, images // _IMAGES_PER_SPLIT), _MOST_SPLITS, max(1, images // 2))
-    outputs = []
-    for view in views.unbind(dim=1):
-        order = torch.randperm(images, device=view.device) if shuffle else None
-        parts = (view if order is None else view[order]).tensor_split(splits)
-        output = torch.cat([network(part) for part in parts])
-        outputs.append(output if order is None else output[order.argsort()])
-    return torch.stack(outputs, dim=1)
 
 
 class KeyQueue(nn.Module):

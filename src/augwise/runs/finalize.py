@@ -66,9 +66,13 @@ def _report(
             progress.notice(sentence)
     examiner = embedder.at_scale_of(trainer.policy)
     sample = choose_sample(
-        trainer.indices, images.target, int(_QUICK_SHARE * default_sample(examiner.size)), recipe.seed, images.group_ids
+        images.training_indices,
+        images.target,
+        int(_QUICK_SHARE * default_sample(examiner.size)),
+        recipe.seed,
+        images.group_ids,
     )
-    diagnosis = examine(examiner, sample, len(trainer.indices), trainer.policy, _QUICK_VIEWS, recipe.seed)
+    diagnosis = examine(examiner, sample, len(images.training_indices), trainer.policy, _QUICK_VIEWS, recipe.seed)
     diagnosis = with_findings(diagnosis, recipe.method_settings.get("heads", ()))
 
     figures = embedding_figures(images, embedder.features)

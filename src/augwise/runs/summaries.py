@@ -36,6 +36,10 @@ def _describe_setting(name: str, value: float | list[str]) -> str:
     return f"{name.replace('_', ' ')} {value:g}"
 
 
+def _describe_sizes(sizes: tuple[int, ...]) -> str:
+    return ", then ".join(f"{size} px" for size, _ in groupby(sizes))
+
+
 def describe_run(
     images: ImageSet, encoder: Encoder, init: str | None, recipe: Recipe, machine: Machine
 ) -> dict[str, str]:
@@ -46,9 +50,10 @@ def describe_run(
         "method": f"{recipe.method} ({settings})",
         "policy": recipe.policy,
         "backbone": describe_encoder(encoder) + (f", starting from {init}" if init else ""),
-        "views": ", then ".join(f"{size} px" for size, _ in groupby(recipe.view_sizes)),
+        "views": _describe_sizes(recipe.view_sizes)
+        + (f"; local views of {_describe_sizes(recipe.local_sizes)}" if recipe.local_sizes else ""),
         "length": f"{round(epochs, 1):g} epochs: {recipe.steps:,} steps of {recipe.batch_size} images",
-        "optimiser": f"{recipe.optimizer}, rate {recipe.lr:g}, weight decay {recipe.weight_decay:g}",
+        "optimiser": f"{recipe.optimizer}, learning rate {recipe.lr:g}, weight decay {recipe.weight_decay:g}",
         "machine": str(machine),
         "seed": str(recipe.seed),
     }

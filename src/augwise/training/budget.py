@@ -27,6 +27,7 @@ def steps_within(
     trainer = Trainer(copy.deepcopy(encoder), images, rehearsal, machine)
 
     def rehearse() -> float:
+        machine.synchronize()
         started = time.perf_counter()
         for step in range(rehearsal.steps):
             trainer.step(step)
@@ -35,7 +36,9 @@ def steps_within(
 
     allowed = min(_TIMED_SHARE * seconds, _MOST_TIMED_SECONDS)
     with progress.task("Timing steps", 100) as advance:
-        rehearse()  # compiles kernels and allocates
+        # The first round compiles kernels. An accelerator also needs a second, in which its memory pool settles.
+        for _ in range(1 + machine.accelerated):
+            rehearse()
         timings = [rehearse()]
         while sum(timings) < allowed:
             advance(round(100 * timings[-1] / allowed))

@@ -1,32 +1,73 @@
-"""Make the next batch while the network works on this one, and keep count of the time spent waiting."""
+"""Make each step's batch of views, and where that pays make the next one while the network works on this one."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache
 
-import torch
+import numpy as np
+from torch import Tensor
 
-from augwise.methods.base import Batch
+from augwise import distributed
+from augwise.data.imageset import ImageSet
+from augwise.device import Machine
+from augwise.methods.base import Batch, Method
+from augwise.training.recipe import Recipe
+from augwise.views.draw import Draw, shuffled
+from augwise.views.plan import Plan
+from augwise.views.policy import Policy, for_local_views, native_side
+from augwise.views.render import render
+from augwise.views.renderers.torch.transfer import keep_on_device, send
 
 
 class BatchLoader:
-    """Steps below `until` are made ahead, by a thread that decodes, pins and starts the copy to the device."""
+    """A batch depends on its step alone, so it is the same whenever and by whichever thread it is made."""
 
-    def __init__(self, make: Callable[[int], Batch], until: int, device: torch.device) -> None:
+    def __init__(self, images: ImageSet, method: Method, recipe: Recipe, machine: Machine) -> None:
+        self.images, self.method, self.recipe, self.machine = images, method, recipe, machine
+        self.policy = Policy.parse(recipe.policy)
+        self.indices = images.training_indices
+        self.steps_per_epoch = len(self.indices) // recipe.batch_size
         self.seconds_waited = 0.0
-        self._make, self._until = make, until
+        self._resident = self._pixels_on_device()
         self._ahead: dict[int, Future[Batch]] = {}
-        # A new thread starts on the first GPU, and would pin its memory through that one.
-        self._thread = ThreadPoolExecutor(
-            1, initializer=partial(torch.cuda.set_device, device) if device.index else None
-        )
+        self._thread = ThreadPoolExecutor(1, initializer=machine.make_current)
 
     def take(self, step: int) -> Batch:
         started = time.perf_counter()
-        batch = self._ahead[step].result() if step in self._ahead else self._make(step)
+        batch = self._ahead[step].result() if step in self._ahead else self.make(step)
         self.seconds_waited += time.perf_counter() - started
-        self._ahead = {step + 1: self._thread.submit(self._make, step + 1)} if step + 1 < self._until else {}
+        ahead = self.machine.prefetches(self.images.resident) and step + 1 < self.recipe.steps
+        self._ahead = {step + 1: self._thread.submit(self.make, step + 1)} if ahead else {}
         return batch
+
+    def make(self, step: int) -> Batch:
+        recipe, device = self.recipe, self.machine.device
+        epoch, position = divmod(step, self.steps_per_epoch)
+        order = _epoch_order(recipe.seed, epoch, len(self.indices))
+        indices = self.indices[order[position * recipe.batch_size : (position + 1) * recipe.batch_size]]
+        own = distributed.share(len(indices))
+        pixels = self.images.batch(indices[own])
+        draw, size, local_views = Draw(recipe.seed, step, pixels.shapes, own.start), recipe.view_size(step), None
+
+        plan = self._for_size(self.method.plan(self.policy, draw), size)
+        views = render(pixels, plan, size, device, self._resident)
+        if local_size := recipe.local_size(step):
+            local_plan = self.method.local_plan(for_local_views(self.policy, local_size / size), draw)
+            local_views = render(pixels, self._for_size(local_plan, local_size), local_size, device, self._resident)
+        return Batch(views, plan, send(indices, device), local_views)
+
+    def _for_size(self, plan: Plan, size: int) -> Plan:
+        return plan if native_side(self.policy) else plan.shrunk(self.method.encoder.spec.size, size)
+
+    def _pixels_on_device(self) -> Tensor | None:
+        if not (self.machine.accelerated and self.images.resident):
+            return None
+        pixels = self.images.batch(np.arange(len(self.images)))
+        return keep_on_device(pixels, self.machine.device) if self.machine.keeps_pixels(pixels.buffer.nbytes) else None
+
+
+@lru_cache(maxsize=1)
+def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return shuffled(np.arange(count), f"{seed}/order/{epoch}")

@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -19,48 +19,46 @@ from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training import monitor
 from augwise.training.checkpoint import LoaderState, State, load_checkpoint, restore, save_checkpoint, state_of
+from augwise.training.monitor import Listener
 from augwise.training.trainer import Trainer
 
-_READINGS_PER_RUN, _MOST_STEPS_BETWEEN_READINGS = 100, 50
+_LOGS_PER_RUN, _MOST_STEPS_BETWEEN_LOGS = 100, 50
 # However large the model, saving takes about this share of the time at most.
 _SAVING_SHARE = 0.02
 _STATUS = "loss {loss:.3g} (chance {chance:.3g})  spread {spread:.2f}  rank {rank:.0f}  data wait {data_wait:.0%}"
 
 
-Listener = Callable[[dict[str, float]], object]
-
-
 def fit(
     trainer: Trainer, run: RunFolder, checkpoint_seconds: float, listeners: Sequence[Listener], progress: Progress
 ) -> LoaderState:
-    """Train to the recipe's last step, from the run's checkpoint if it has one. Only the leader touches the run."""
+    """Train to the recipe's last step, from the run's checkpoint if it has one. Only rank 0 touches the run."""
     recipe = trainer.recipe
     start = saved = now = _starting_position(trainer, run)
     if start.steps:
         progress.say(f"Resuming after step {start.steps:,} of {recipe.steps:,}.")
     history, losses, status = run.read_metrics() if distributed.is_main_process() else [], [], ""
-    interval = min(math.ceil(recipe.steps / _READINGS_PER_RUN), _MOST_STEPS_BETWEEN_READINGS)
+    interval = min(math.ceil(recipe.steps / _LOGS_PER_RUN), _MOST_STEPS_BETWEEN_LOGS)
     origin = time.perf_counter() - start.seconds
     saving_seconds = 0.0
     with deferred_signals() as signals, progress.task("Training", recipe.steps, start.steps) as advance:
         for step in range(start.steps, recipe.steps):
             last = step + 1 == recipe.steps
-            measuring = distributed.is_main_process() and (last or (step + 1) % interval == 0)
-            with monitor.recording(trainer.method) if measuring else nullcontext() as outputs:
+            logging = distributed.is_main_process() and (last or (step + 1) % interval == 0)
+            with monitor.recording(trainer.method) if logging else nullcontext() as outputs:
                 losses.append(trainer.step(step))
             now = LoaderState(
                 step + 1, time.perf_counter() - origin, start.seconds_waited + trainer.loader.seconds_waited
             )
             if outputs is not None:
                 _require_finite([*losses, *outputs["encoder"], *trainer.method.buffers()], now, saved)
-                row = _metrics(trainer, now, torch.stack(losses).mean().item()) | monitor.readings(outputs)
+                row = _metrics(trainer, now, torch.stack(losses).mean().item()) | monitor.embedding_metrics(outputs)
                 history.append(row)
                 for listener in (run.append_metrics, *listeners):
                     listener(dict(row))
                 status = _STATUS.format(**row)
                 if warning := monitor.collapse_warning(history, recipe.batch_size):
                     progress.notice(warning)
-            if measuring or not distributed.is_main_process():
+            if logging or not distributed.is_main_process():
                 losses.clear()
             advance(1, status)
             stopping = distributed.anyone(bool(signals))
@@ -79,7 +77,7 @@ def fit(
 
 
 def _starting_position(trainer: Trainer, run: RunFolder) -> LoaderState:
-    """Every process's trainer becomes the leader's."""
+    """Every process's trainer becomes rank 0's."""
     position = LoaderState()
 
     def load() -> State | None:

@@ -47,6 +47,7 @@ class Options(BaseModel):
 
     # Each method takes some of these.
     views: Annotated[int, Field(ge=2, le=64)] | None = None
+    local_views: Annotated[int, Field(ge=0, le=64)] | None = None
     preselect: bool | None = None
     heads: OpNames | None = None
     share: OpNames | None = None
@@ -99,7 +100,7 @@ class Options(BaseModel):
         if self.epochs is not None and self.minutes is not None:
             raise ValueError("--epochs and --minutes both set the length of the run. Give one of them.")
         if self.native_crops and self.view_sizes:
-            raise ValueError("--native-crops and --view-sizes both set the side of a view. Give one of them.")
+            raise ValueError("--native-crops and --view-sizes both set the size of a view. Give one of them.")
         for kind, choices in (("optimizer", OPTIMIZERS), ("precision", PRECISIONS)):
             if (name := getattr(self, kind)) not in (None, *choices):
                 raise unknown(kind, name, choices)
@@ -108,7 +109,7 @@ class Options(BaseModel):
 
 METHOD_OPTIONS = (
     *("views", "preselect", "heads", "share", "temperature", "queue_size", "momentum", "redundancy_weight"),
-    *("head_width", "head_dim"),
+    *("local_views", "head_width", "head_dim"),
 )
 # These say where and how a run is carried out or scored, so they may change when it resumes.
 INCIDENTAL_OPTIONS = (

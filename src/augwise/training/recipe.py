@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,15 +20,16 @@ from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training import optimizers
 from augwise.training.options import METHOD_OPTIONS, Options, flag
-from augwise.views.ops import Crop
+from augwise.views.ops import SMALLEST_SIZE, Crop
 from augwise.views.policy import Policy, including, native_side, without
 
 # `tiny` learns most per second from small views, so its views grow: these shares of the size, for equal steps.
 _TINY_VIEW_SHARES = (0.5, 0.5, 0.75)
 _TINY_CPU_IMAGES_SEEN = 400_000
+_LOCAL_SHARE = 96 / 224
 _WEIGHT_DECAYS = {"muon": 0.05, "sgd": 5e-4, "lars": 1e-6, "adamw": 0.05}
-# From weights the rate is lower. A new head's first gradients would damage pretrained ones, so those wait for it.
-_RATE_FROM_WEIGHTS, _FROZEN_SHARE = 0.1, 0.1
+# From weights the learning rate is lower. Pretrained ones also wait for the new head, lest it damage them.
+_LR_SHARE_FROM_WEIGHTS, _FROZEN_SHARE = 0.1, 0.1
 
 
 class Recipe(BaseModel):
@@ -48,9 +50,14 @@ class Recipe(BaseModel):
     seed: int
     # Of the steps, at the start, in which only the heads learn.
     frozen_share: float = 0.0
+    # For multi-crop, the size of the local views beside each of `view_sizes`.
+    local_sizes: tuple[int, ...] = ()
 
     def view_size(self, step: int) -> int:
         return self.view_sizes[step * len(self.view_sizes) // self.steps]
+
+    def local_size(self, step: int) -> int | None:
+        return self.local_sizes[step * len(self.local_sizes) // self.steps] if self.local_sizes else None
 
     def lr_factor(self, step: int) -> float:
         return optimizers.lr_factor(step, self.steps, self.schedule)
@@ -95,13 +102,16 @@ def choose_recipe(
     view_sizes = options.view_sizes or native or (growing if tiny else (size,))
     for view_size in set(view_sizes) - {size}:
         encoder.check_size(view_size, "--view-sizes")
+    local_sizes = tuple(_local_size(encoder, each) for each in view_sizes) if settings.local_view_count() else ()
 
-    batch_size = options.batch_size or _batch_size(encoder, max(view_sizes), settings.view_count(), images, machine)
+    # For memory, a local view counts by its area.
+    views = settings.view_count() + settings.local_view_count() * (max(local_sizes, default=0) / max(view_sizes)) ** 2
+    batch_size = options.batch_size or _batch_size(encoder, max(view_sizes), views, images, machine)
     if batch_size > images:
         progress.notice(f"There are only {images} training images, so a batch holds {images}, not {batch_size}.")
         batch_size = images
     optimizer = options.optimizer or _optimizer(encoder, batch_size, options.init is not None)
-    rate = {
+    lr = {
         "muon": 0.1,
         "sgd": method.sgd_lr * batch_size / 512,
         "lars": 0.075 * math.sqrt(batch_size),
@@ -112,10 +122,11 @@ def choose_recipe(
         method_settings=settings.model_dump(mode="json"),
         policy=str(policy),
         view_sizes=view_sizes,
+        local_sizes=local_sizes,
         batch_size=batch_size,
         steps=(options.epochs or _epochs(tiny, images, machine, options.init is not None)) * (images // batch_size),
         optimizer=optimizer,
-        lr=options.lr or float(f"{rate * (_RATE_FROM_WEIGHTS if options.init else 1):.3g}"),
+        lr=options.lr or float(f"{lr * (_LR_SHARE_FROM_WEIGHTS if options.init else 1):.3g}"),
         schedule=options.schedule,
         weight_decay=_WEIGHT_DECAYS[optimizer] if options.weight_decay is None else options.weight_decay,
         seed=options.seed,
@@ -123,8 +134,17 @@ def choose_recipe(
     )
 
 
+def _local_size(encoder: Encoder, view_size: int) -> int:
+    """DINO's 96 px for 224 px, or the next size that the backbone takes, such as a whole number of patches."""
+    for size in range(max(SMALLEST_SIZE, round(view_size * _LOCAL_SHARE)), view_size):
+        with suppress(InputError):
+            encoder.check_size(size, "--size")
+            return size
+    return view_size
+
+
 def _epochs(tiny: bool, images: int, machine: Machine, from_weights: bool) -> int:
-    if machine.device.type != "cpu":
+    if machine.accelerated:
         return 20 if from_weights else 200
     return min(max(5, round(_TINY_CPU_IMAGES_SEEN / images)), 200) if tiny else 10
 
@@ -137,10 +157,10 @@ def _optimizer(encoder: Encoder, batch_size: int, from_weights: bool) -> str:
     return "lars" if batch_size > 1024 else "sgd"
 
 
-def _batch_size(encoder: Encoder, size: int, views: int, images: int, machine: Machine) -> int:
+def _batch_size(encoder: Encoder, size: int, views: float, images: int, machine: Machine) -> int:
     """The papers' batch, halved until it fits the memory and an epoch has a few steps."""
     bytes_per_image = views * _activation_bytes(encoder, size) // (1 if machine.precision == "float32" else 2)
-    batch_size = 512 if machine.device.type != "cpu" and size <= 64 else 256
+    batch_size = 512 if machine.accelerated and size <= 64 else 256
     budget = math.inf if machine.micro_batch else machine.processes * machine.activation_budget()
     while batch_size > 8 * machine.processes and batch_size * bytes_per_image > budget:
         batch_size //= 2

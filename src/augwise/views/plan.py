@@ -30,8 +30,9 @@ class Plan:
         """(images, views)"""
         return self.columns["crop"].shape
 
-    def __getitem__(self, images: slice | np.ndarray) -> Plan:
-        return Plan({op: column[images] for op, column in self.columns.items()})
+    def __getitem__(self, index: slice | np.ndarray | tuple[slice, slice]) -> Plan:
+        """Some of the images, or some of their views."""
+        return Plan({op: column[index] for op, column in self.columns.items()})
 
     def framed(self, shapes: np.ndarray, fraction: float) -> Plan:
         """The views that are not cropped at random show `fraction` of the central square."""

@@ -153,6 +153,16 @@ def native_side(policy: Policy) -> int | None:
     return next((op.side for op in policy.ops if isinstance(op, Crop)), None)
 
 
+def for_local_views(policy: Policy, size_share: float) -> Policy:
+    """With smaller crops, for views of this share of the size. `standard` gives DINO's 5% to 40% of the area."""
+
+    def smaller(crop: Crop) -> Crop:
+        side = crop.side and round(crop.side * size_share)
+        return crop.model_copy(update={"scale": crop.scale / 4, "max_scale": 0.4 * crop.max_scale, "side": side})
+
+    return Policy(tuple(smaller(op) if isinstance(op, Crop) else op for op in policy.ops))
+
+
 def stylised_source(policy: Policy) -> str | None:
     return next((op.source for op in policy.ops if isinstance(op, Texture)), None)
 
