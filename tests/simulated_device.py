@@ -94,6 +94,17 @@ def run(function, *args, **kwargs):
 
 # Functions that take no tensor of the device, and so never reach the class.
 library = torch.library.Library("aten", "IMPL")
-for factory in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_step, aten.arange.start, aten.arange.default, aten.eye.default, aten.triu_indices.default, aten.randperm.default):
+for factory in (
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.arange.start_step,
+    aten.arange.start,
+    aten.arange.default,
+    aten.eye.default,
+    aten.triu_indices.default,
+    aten.randperm.default,
+):
     library.impl(factory, lambda *args, _factory=factory, **kwargs: run(_factory, *args, **kwargs), "PrivateUse1")
-library.impl("_copy_from", lambda source, target, non_blocking=False: run(aten.copy_.default, target, source), "PrivateUse1")
+library.impl(
+    "_copy_from", lambda source, target, non_blocking=False: run(aten.copy_.default, target, source), "PrivateUse1"
+)

@@ -31,7 +31,9 @@ def test_a_command_and_its_function_take_the_same_options(name):
 
 def test_train_shows_and_describes_every_option_and_refuses_any_other(folder, tmp_path):
     keywords = inspect.signature(augwise.train).parameters
-    assert all(keywords[name].default is None and f"\n{name} : " in augwise.train.__doc__ for name in Options.model_fields)
+    assert all(
+        keywords[name].default is None and f"\n{name} : " in augwise.train.__doc__ for name in Options.model_fields
+    )
     with pytest.raises(augwise.InputError, match="Did you mean 'batch_size'"):
         augwise.train(folder, tmp_path, batchsize=None)
 

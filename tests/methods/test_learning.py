@@ -12,7 +12,7 @@ from augwise.models.statistics import measure_batch_norm
 from augwise.views.render import render_clean
 
 PIXELS, CLASSES = tinted_noise(256)
-SMALL = {"policy": POLICY, "batch_size": 32, "view_sizes": 8, "head_width": 64, "head_dim": 64}
+SMALL = {"policy": POLICY, "epochs": 3, "batch_size": 32, "view_sizes": 8, "head_width": 64, "head_dim": 64}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,11 @@ def untrained(images):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_short_run_beats_the_untrained_network(images, untrained, method):
-    trainer = new_trainer(images, method=method, heads="flip" if "looc" in method else None, **SMALL)
+    # LooC's usual head would learn colour even if space 0 learnt nothing, and the usual queue outlasts this run.
+    own = {"heads": "flip", "queue_size": 64}
+    own = {name: value for name, value in own.items() if name in METHODS[method].Settings.model_fields}
+    trainer = new_trainer(images, method=method, **SMALL, **own)
     for step in range(trainer.recipe.steps):
         trainer.step(step)
-    assert knn_accuracy(trainer.method.encoder, images) > untrained + 0.1
+    accuracy = knn_accuracy(trainer.method.encoder, images)
+    assert accuracy > untrained + 0.1

@@ -54,7 +54,9 @@ def test_local_views_are_smaller_and_show_less_of_the_image():
     ramp = np.broadcast_to(np.linspace(0, 255, 64).astype(np.uint8)[None, :, None, None], (16, 64, 64, 3))
     batch = new_trainer(read(ramp.copy())[0], method="dino", local_views=3, policy="crop(scale=0.2)").batch(0)
     assert batch.views.shape == (16, 2, 3, 16, 16) and batch.local_views.shape == (16, 3, 3, 8, 8)
-    large, small = ((views.amax(dim=(2, 3, 4)) - views.amin(dim=(2, 3, 4))) for views in (batch.views, batch.local_views))
+    large, small = (
+        (views.amax(dim=(2, 3, 4)) - views.amin(dim=(2, 3, 4))) for views in (batch.views, batch.local_views)
+    )
     assert small.max() < (0.4 * 4 / 3) ** 0.5 < large.max() and small.mean() < 0.7 * large.mean()
 
 

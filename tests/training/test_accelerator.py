@@ -36,7 +36,9 @@ def train(method, counts, out):
 
         rows, options = [], SMALL | {"size": 8, "epochs": 1, "precision": "float32", "backbone": "tiny", "quiet": True}
         with suppress(StoppedError):
-            augwise.train(noise_images(16), out / method / device, method=method, device=device, callback=note, **options)
+            augwise.train(
+                noise_images(16), out / method / device, method=method, device=device, callback=note, **options
+            )
         return rows
 
     return {"sim": losses("sim"), "cpu": losses("cpu")} | one_step(method, counts)
@@ -71,7 +73,9 @@ def in_a_process_with_the_device(_, out):
 
     checks = {method: partial(train, method, counts, out) for method in METHODS}
     checks |= {f"{name} streamed": partial(one_step, name, counts, resident=False) for name in ("simclr", "dino")}
-    checks |= {f"{name} large": partial(one_step, name, counts, batch_size=256, view_sizes=8) for name in ("simclr", "moco")}
+    checks |= {
+        f"{name} large": partial(one_step, name, counts, batch_size=256, view_sizes=8) for name in ("simclr", "moco")
+    }
     found = {}
     for name, check in (checks | {"own loop": partial(own_loop, counts)}).items():
         try:
@@ -85,13 +89,14 @@ def in_a_process_with_the_device(_, out):
 def seen(tmp_path_factory):
     multiprocessing.spawn(in_a_process_with_the_device, (out := tmp_path_factory.mktemp("simulated"),))
     found = json.loads((out / "found.json").read_text())
-    print(found)
     return lambda name: pytest.fail(found[name], pytrace=False) if isinstance(found[name], str) else found[name]
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_train_gives_the_cpus_losses(seen, method):
-    assert len(seen(method)["sim"]) == 2 and seen(method)["sim"] == pytest.approx(seen(method)["cpu"], rel=0.01, abs=1e-3)
+    assert len(seen(method)["sim"]) == 2 and seen(method)["sim"] == pytest.approx(
+        seen(method)["cpu"], rel=0.01, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)

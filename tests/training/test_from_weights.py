@@ -6,8 +6,10 @@ from support import QUICK, new_trainer, read
 
 import augwise
 from augwise.evaluation.scores import Accuracy
+from augwise.models.registry import as_encoder
 from augwise.models.statistics import untrained_encoder
 from augwise.report.verdict import against_start
+from augwise.training.trainer import Trainer
 
 
 def test_a_run_from_weights_is_measured_before_and_after(folder, trained, tmp_path):
@@ -41,3 +43,29 @@ def test_pretrained_weights_keep_their_batch_norm_statistics(folder, tmp_path, m
     torch.testing.assert_close(dict(end.named_buffers()), dict(start.named_buffers()), atol=0, rtol=0)
     assert not torch.equal(next(end.parameters()), next(start.parameters()))
     assert not untrained_encoder(end.spec, read(folder)[0]).spec.fixed_statistics
+
+
+def half_frozen():
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(4, 4, 3), torch.nn.AdaptiveAvgPool2d(1))
+    network[0].requires_grad_(False)
+    return network
+
+
+def changed(encoder, network):
+    return [not torch.equal(*pair) for pair in zip(encoder.parameters(), network.parameters(), strict=True)]
+
+
+def test_frozen_parameters_stay_frozen_after_the_wait_for_the_head(folder):
+    images, usual = read(folder)[0], new_trainer(read(folder)[0], optimizer="adamw")
+    encoder = as_encoder(network := half_frozen(), size=16)
+    trainer = Trainer(encoder, images, usual.recipe.model_copy(update={"frozen_share": 0.5}), usual.machine)
+    for step in range(trainer.recipe.steps):
+        trainer.step(step)
+    assert changed(encoder, network) == [False, False, True, True]
+
+
+def test_frozen_parameters_stay_frozen_in_fine_tuning(folder, monkeypatch):
+    tuned, network = [], half_frozen()
+    monkeypatch.setattr("augwise.evaluation.finetune.measure_batch_norm", lambda encoder, *_: tuned.append(encoder))
+    augwise.evaluate(network, folder, protocol="finetune", finetune_steps=3, size=16, quiet=True)
+    assert changed(tuned[-1], network) == [False, False, True, True]

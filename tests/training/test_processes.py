@@ -18,14 +18,14 @@ from torch import multiprocessing
 import augwise
 from augwise import distributed
 from augwise.device import Machine
-from augwise.models.encoder import Encoder
-from augwise.runs.record import RunRecord
-from augwise.training.checkpoint import load_checkpoint
-from augwise.training.trainer import Trainer
 from augwise.embeddings.embedder import Embedder
 from augwise.methods import METHODS
+from augwise.models.encoder import Encoder
 from augwise.progress import Progress
+from augwise.runs.record import RunRecord
 from augwise.storage.run import RunFolder
+from augwise.training.checkpoint import load_checkpoint
+from augwise.training.trainer import Trainer
 
 
 def outcomes(folder):

@@ -7,6 +7,7 @@ from PIL.PngImagePlugin import PngInfo
 from augwise.data.loading import load_images
 from augwise.data.sources import Data, LabelsOption, open_catalog, sample_catalog, typical_side
 from augwise.data.stylised import with_stylised_copies
+from augwise.docstrings import documented
 from augwise.errors import require_within
 from augwise.progress import Progress
 from augwise.report.pictures import contact_sheet, sample_views
@@ -27,6 +28,7 @@ class PreviewResult(Result):
     size: int
 
 
+@documented
 def preview(
     data: Data,
     out: str | os.PathLike[str] = "preview.png",
@@ -42,7 +44,28 @@ def preview(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> PreviewResult:
-    """Draw a few images of `data`, each beside its views under `policy`."""
+    """Draw a few images, each beside its augmented views, to see what a policy does before you train with it.
+
+    Parameters
+    ----------
+    out : str or path
+        The PNG file to write.
+    policy : str, path or Policy
+        A preset, ops joined by `+`, or a TOML file.
+    size : int, optional
+        The size of a view in pixels. By default it is the images' own, up to 128.
+    views : int
+        The number of views of each image.
+
+    Returns
+    -------
+    PreviewResult
+        The path `out`, and the `policy` and the `size` that were drawn.
+
+    Examples
+    --------
+    >>> result = augwise.preview("images/", "satellite.png", policy="satellite")
+    """
     path = Outputs(data, labels, policy, overwrite=overwrite).file(out, "--out", ".png")
     policy, progress = Policy.parse(policy), Progress(quiet)
     require_within("views", views, 1, 64)

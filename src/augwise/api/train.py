@@ -1,161 +1,173 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Sequence
+from typing import Never
 
 from augwise import distributed
-from augwise.advice.results import Advice
-from augwise.data.checks import concerns
-from augwise.data.sources import Data
-from augwise.device import Machine
-from augwise.errors import InputError
-from augwise.models.backbones.module import Function
-from augwise.models.registry import model_name
-from augwise.progress import Progress
-from augwise.runs.finalize import conclude
-from augwise.runs.init_weights import inherit_projector
+from augwise.data.sources import Data, LabelsOption
+from augwise.docstrings import documented
+from augwise.models.registry import ModelLike
+from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report
+from augwise.runs.job import Request, fitted, open_run
 from augwise.runs.launch import launch
-from augwise.runs.record import RunRecord
-from augwise.runs.results import RunResults
-from augwise.runs.setup import Start, new_start, recorded_start, resumed_start
-from augwise.storage.files import write_json
-from augwise.storage.run import RunFolder, is_run
-from augwise.training.checkpoint import LoaderState
-from augwise.training.loop import Listener, fit
-from augwise.training.monitor import require_tensorboard, tensorboard_listener
-from augwise.training.options import Options, read_options
-from augwise.training.recipe import method_settings
-from augwise.training.trainer import Trainer
+from augwise.training.monitor import Listener
+from augwise.views.policy import Policy
+
+__all__ = ["TrainResult", "fitted", "train"]
 
 
-class TrainResult(RunResults):
-    out: str
-    report: str
-    advice: Advice | None = None  # under the policy auto
-
-
+@documented
 def train(
     data: Data,
     out: str | os.PathLike[str],
     *,
+    method: str | None = None,
+    policy: str | os.PathLike[str] | Policy | None = None,
+    teacher: str | os.PathLike[str] | None = None,
+    backbone: ModelLike | None = None,
+    stem: str | None = None,
+    init: ModelLike | None = None,
+    size: int | None = None,
+    frame: str | None = None,
+    native_crops: int | None = None,
+    view_sizes: int | str | Sequence[int] | None = None,
+    epochs: int | None = None,
+    minutes: float | None = None,
+    batch_size: int | None = None,
+    optimizer: str | None = None,
+    lr: float | None = None,
+    schedule: str | None = None,
+    weight_decay: float | None = None,
+    views: int | None = None,
+    local_views: int | None = None,
+    preselect: bool | None = None,
+    heads: str | Sequence[str] | None = None,
+    share: str | Sequence[str] | None = None,
+    temperature: float | None = None,
+    queue_size: int | None = None,
+    momentum: float | None = None,
+    redundancy_weight: float | None = None,
+    head_width: int | None = None,
+    head_dim: int | None = None,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool | None = None,
+    k: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    devices: int | None = None,
+    micro_batch: int | None = None,
+    precision: str | None = None,
+    tensorboard: bool | None = None,
+    checkpoint_seconds: float | None = None,
     config: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
     quiet: bool = False,
     callback: Listener | None = None,
-    **options: Any,
+    **misspelt: Never,
 ) -> TrainResult:
-    """Train an encoder on `data` without its labels, score it, and write the run folder `out`.
+    """Train an encoder on images without using their labels, score it, and write a report.
 
-    `options` are the flags of `augwise train`, with underscores: method, policy, backbone, init, size,
-    epochs or minutes, batch_size, seed and the rest. They win over those of the TOML file `config`.
-    `callback` is given each row of `metrics.jsonl` as it is written.
+    An option that is None takes its value from `config`, or from the run that is resumed, or else is chosen from the
+    machine and the data. An unknown keyword raises an InputError that names the nearest option.
+
+    Parameters
+    ----------
+    out : str or path
+        The run folder to write.
+    method : str, optional
+        simclr (the default), moco, simsiam, barlow, byol, vicreg, dino, align-uniform, arcl, moco-arcl, aal, looc or
+        looc++.
+    policy : str, path or Policy, optional
+        The augmentations: a preset, ops joined by `+`, or a TOML file. The default, "auto", asks the advisor.
+    teacher : str or path, optional
+        The pretrained model that helps the advisor under the policy "auto", or "none".
+    backbone : str, optional
+        "tiny" or a timm name. The default is "tiny" on a CPU and "resnet18" elsewhere. Any other model means `init`.
+    stem : {"small", "standard"}, optional
+        The first layers of a ResNet that starts from random weights. The default is "small" up to 64 px.
+    init : str, path or nn.Module, optional
+        Start from this model, or from the state dict in a .safetensors file. A module is copied, and its frozen
+        parameters stay frozen.
+    size : int, optional
+        The encoder's image size in pixels. By default it is the images' own, as far as the machine can afford that.
+    native_crops : int, optional
+        Train on squares of this many pixels, cut from the files without resizing.
+    view_sizes : int or list of int, optional
+        Train on views of each of these sizes in turn, for equally many steps.
+    epochs : int, optional
+        The number of passes over the training images.
+    minutes : float, optional
+        Train for about this long instead.
+    batch_size : int, optional
+        The number of images in a step, over all processes.
+    optimizer : {"muon", "sgd", "lars", "adamw"}, optional
+        By default it follows the backbone.
+    lr : float, optional
+        The peak learning rate. By default it follows the optimiser and the batch size.
+    schedule : {"cosine", "drops"}, optional
+        After the warm-up the learning rate follows a cosine (the default), or falls to a tenth at 60% and at 80%.
+    weight_decay : float, optional
+        It applies to weight matrices only.
+    views : int, optional
+        For simclr, arcl, moco-arcl and aal, the number of views of each image.
+    local_views : int, optional
+        For dino, the number of small views of each image beside the two large ones.
+    preselect : bool, optional
+        For arcl, find the least similar pair without gradients, which is faster with five views or more.
+    heads : str or list of str, optional
+        For looc and looc++, the ops to stay sensitive to, or "none". The default is "color,rotate".
+    share : str or list of str, optional
+        The ops that are drawn once for all the views of an image.
+    temperature : float, optional
+        Of the softmax, in the methods that have one.
+    queue_size : int, optional
+        For the methods built on moco, the number of keys that are kept as negatives.
+    momentum : float, optional
+        For byol, dino and the methods built on moco, how slowly the copy of the network follows it, from 0 to 1.
+    redundancy_weight : float, optional
+        For barlow, the paper's lambda.
+    head_width : int, optional
+        The hidden width of the projection head.
+    head_dim : int, optional
+        The output width of the projection head. For dino it is the number of prototypes.
+    k : int, optional
+        The number of neighbours in the kNN score. The default is 20.
+    devices : int, optional
+        The number of processes to start on this machine, one for each GPU.
+    micro_batch : int, optional
+        Hold the activations of only this many images at a time. The loss still sees the whole batch.
+    precision : {"float32", "bfloat16", "float16"}, optional
+        By default it is the fastest that the device supports.
+    tensorboard : bool, optional
+        Also log to the folder `tensorboard` in the run.
+    checkpoint_seconds : float, optional
+        The time between checkpoints. The default is 30.
+    config : str or path, optional
+        A TOML file of these options. Keywords win over it.
+    resume : bool
+        Continue the run in `out` from its last checkpoint.
+    callback : callable, optional
+        It is given the metrics of each logged step, as a dict.
+
+    Returns
+    -------
+    TrainResult
+        The run's settings, speed and findings, and the paths `out` and `report`. With labels it also has the
+        accuracies `knn` and `linear`, and those of the `untrained` network.
+
+    Examples
+    --------
+    >>> result = augwise.train("images/", "runs/new", policy="standard", epochs=2)
+    >>> encoder = augwise.load(result.out)
     """
-    module = next((options.pop(name) for name in ("init", "backbone") if callable(options.get(name))), None)
-    given = read_options(config, options | ({"init": model_name(module)} if module else {}))
-    if given.devices > 1 and not distributed.launched():
-        if module:
-            raise InputError("The processes of `devices` cannot be given a module. Start your script with torchrun.")
-        Machine.for_training(given)  # refuses before any process starts
-        flags = {"resume": resume, "overwrite": overwrite, "quiet": quiet}
-        return TrainResult.model_validate(launch(data, out, given, flags, callback))
-    return train_as_given(data, RunFolder(out), given, resume, overwrite, quiet, callback, module=module)
-
-
-def train_as_given(
-    data: Data,
-    run: RunFolder,
-    given: Options,
-    resume: bool,
-    overwrite: bool,
-    quiet: bool,
-    callback: Listener | None = None,
-    advice: Advice | None = None,
-    module: Function | None = None,
-) -> TrainResult:
-    """As one process of the job, which may be the only one."""
-    with fitted(data, run, given, resume, overwrite, quiet, callback, advice, module) as (
-        trainer,
-        start,
-        position,
-        progress,
-    ):
-        results = conclude(trainer, start.record, position, start.options.k, run, progress)
-    return TrainResult(**dict(results), out=str(run.path), report=str(run.report), advice=start.record.advice)
-
-
-@contextmanager
-def fitted(
-    data: Data,
-    run: RunFolder,
-    given: Options,
-    resume: bool,
-    overwrite: bool,
-    quiet: bool,
-    callback: Listener | None = None,
-    advice: Advice | None = None,
-    module: Function | None = None,
-) -> Iterator[tuple[Trainer, Start, LoaderState, Progress]]:
-    """The run after its last step, with its folder still locked and its job still joined."""
-    with Machine.for_training(given).joined(), ExitStack() as held:
-        progress, listeners = Progress(quiet or not distributed.is_main_process()), [callback] if callback else []
-        starts: list[Start] = []
-
-        def begin() -> tuple[RunRecord, Options]:
-            starts.append(start := _claim(data, run, given, resume, overwrite, advice, held, progress, module))
-            if start.options.tensorboard:
-                listeners.append(held.enter_context(tensorboard_listener(run.tensorboard)))
-            return start.record, start.options
-
-        record, options = distributed.run_on_rank0(begin)
-        start = starts[0] if starts else recorded_start(data, record, options, progress, module)
-        trainer = Trainer(start.encoder, start.images, record.recipe, start.machine)
-        if distributed.is_main_process():
-            _introduce(trainer, start, run, progress)
-        yield trainer, start, fit(trainer, run, options.checkpoint_seconds, listeners, progress), progress
-
-
-def _claim(
-    data: Data,
-    run: RunFolder,
-    given: Options,
-    resume: bool,
-    overwrite: bool,
-    advice: Advice | None,
-    held: ExitStack,
-    progress: Progress,
-    module: Function | None,
-) -> Start:
-    """Leaves the run's lock in `held`."""
-    run.check_usable(resume, overwrite)
-    if given.tensorboard:
-        require_tensorboard()
-    if resume and is_run(run.path):
-        held.enter_context(run.locked())
-        return resumed_start(data, given, run, progress, module)
-    if resume:
-        progress.say(f"There is no run in {run.path} to resume, so a new one starts.")
-    if given.init and run.path.resolve() in (init := RunFolder(given.init).path.resolve(), init.parent):
-        raise InputError(f"--overwrite would delete the weights of --init {given.init}. Choose another --out.")
-    method_settings(given)
-    start = new_start(data, given, progress, advice, module)
-    # Nothing of an earlier run is touched until all that can be refused has passed.
-    held.enter_context(run.locked())
-    run.check_unclaimed(overwrite)
-    run.clear()
-    start.record.write(run)
-    return start
-
-
-def _introduce(trainer: Trainer, start: Start, run: RunFolder, progress: Progress) -> None:
-    images = start.images
-    run.remove_partial_files()
-    if images.held_out:
-        write_json(run.holdout, "holdout", {"test": [images.ids[index] for index in images.indices("test")]})
-    for concern in concerns(images):
-        progress.notice(concern)
-    progress.table(start.record.summary)
-    if not run.checkpoint.exists():
-        inherit_projector(trainer.method, start.options.init, progress)
+    request = Request.of(**locals())
+    if request.options.devices > 1 and not distributed.launched():
+        return TrainResult.model_validate(launch(request))  # each of its processes calls this function
+    with open_run(request) as run:  # reads the images, and chooses the policy, the encoder and the recipe
+        position = run.fit()
+        encoder = finish_encoder(run.trainer, run.folder)
+        return score_and_report(encoder, run, position)

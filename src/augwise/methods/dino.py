@@ -42,7 +42,9 @@ class DINO(TeacherMethod):
 
     def build_projector(self) -> nn.Module:
         width = self.settings.head_width
-        return mlp(self.encoder.dim, width, width, _BOTTLENECK).append(Prototypes(self.settings.head_dim))
+        # Without the last BatchNorm, short runs let one direction, common to all images, outrun the centre.
+        bottleneck = mlp(self.encoder.dim, width, width, _BOTTLENECK, normalise_output=True)
+        return bottleneck.append(Prototypes(self.settings.head_dim))
 
     def loss(self, batch: Batch) -> Tensor:
         sizes = [batch.views] if batch.local_views is None else [batch.views, batch.local_views]

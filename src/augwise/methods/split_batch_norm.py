@@ -66,7 +66,9 @@ class _SplitBatchNorm(TorchFunctionMode):
         means, variances = torch.zeros(2, parts * channels, dtype=dtype, device=inputs.device)
         wide = batch_norm(wide, means, variances, weight, bias, momentum=1.0, **rest)
         if momentum not in self._shares:  # what is left of each part's statistics after the later parts' updates
-            self._shares[momentum] = momentum * (1 - momentum) ** torch.arange(parts - 1, -1, -1, dtype=dtype, device=inputs.device)
+            self._shares[momentum] = momentum * (1 - momentum) ** torch.arange(
+                parts - 1, -1, -1, dtype=dtype, device=inputs.device
+            )
         for average, measured in zip(running, (means, variances), strict=True):
             if average is not None:
                 average.addmv_(measured.view(parts, channels).T, self._shares[momentum], beta=(1 - momentum) ** parts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from augwise import distributed
+from augwise.advice.results import Advice
 from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
 from augwise.embeddings.embedder import WHOLE_IMAGE_REMEDY, Embedder
@@ -13,11 +14,10 @@ from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
 from augwise.models.encoder import Encoder
 from augwise.models.registry import save_encoder
 from augwise.models.statistics import measure_statistics
-from augwise.progress import Progress
 from augwise.report.diagnosis import diagnosis_figures
 from augwise.report.figures import embedding_figures, view_rows
 from augwise.report.verdict import against_start
-from augwise.runs.record import RunRecord
+from augwise.runs.job import Run
 from augwise.runs.results import RunResults, StoredResults, publish
 from augwise.storage.run import RunFolder
 from augwise.training.checkpoint import LoaderState
@@ -26,8 +26,14 @@ from augwise.training.trainer import Trainer
 _QUICK_SHARE, _QUICK_VIEWS = 0.5, 4
 
 
+class TrainResult(RunResults):
+    out: str
+    report: str
+    advice: Advice | None = None  # under the policy auto
+
+
 def finish_encoder(trainer: Trainer, run: RunFolder) -> Encoder:
-    """The leader measures its statistics and saves it, and every process gets that one."""
+    """Rank 0 measures its statistics and saves it, and every process gets that one."""
     encoder = trainer.method.encoder
 
     def finish() -> dict[str, Tensor]:
@@ -40,24 +46,22 @@ def finish_encoder(trainer: Trainer, run: RunFolder) -> Encoder:
     return encoder
 
 
-def conclude(
-    trainer: Trainer, record: RunRecord, position: LoaderState, k: int, run: RunFolder, progress: Progress
-) -> RunResults:
-    """Every process embeds its share of the images, and the leader does the rest."""
-    encoder = finish_encoder(trainer, run)
-    suite = Suite(encoder, Embedder.of(encoder, trainer.images, trainer.machine, progress), k)
+def score_and_report(encoder: Encoder, run: Run, position: LoaderState) -> TrainResult:
+    """Every process embeds its share of the images, and rank 0 does the rest."""
+    start, folder = run.start, run.folder
+    suite = Suite(encoder, Embedder.of(encoder, start.images, start.machine, run.progress), start.options.k)
     suite.embed()
-    return distributed.run_on_rank0(lambda: _report(suite, trainer, record, position, run, progress))
+    results = distributed.run_on_rank0(lambda: _report(suite, run, position))
+    return TrainResult(**dict(results), out=str(folder.path), report=str(folder.report), advice=start.record.advice)
 
 
-def _report(
-    suite: Suite, trainer: Trainer, record: RunRecord, position: LoaderState, run: RunFolder, progress: Progress
-) -> RunResults:
+def _report(suite: Suite, run: Run, position: LoaderState) -> RunResults:
+    trainer, record, progress = run.trainer, run.start.record, run.progress
     images, recipe, encoder, embedder = trainer.images, trainer.recipe, suite.encoder, suite.embedder
     columns = suite.run(DEFAULT_PROTOCOLS).columns
     if record.advice and record.advice.labelled and any(scores.cross_validated for scores in columns.values()):
         progress.notice(
-            "The policy was chosen with most of the labels that are cross-validated here, so the scores may read a "
+            "The policy was chosen with most of the labels that are cross-validated here, so the scores may be a "
             "little high. A test split of your own avoids that."
         )
     if record.before and columns:
@@ -78,7 +82,7 @@ def _report(
     figures = embedding_figures(images, embedder.features)
     figures.views = view_rows(images, trainer.policy, examiner.size, recipe.seed)
     figures.diagnoses[""] = diagnosis_figures(diagnosis, examiner, sample, recipe.seed)
-    last = run.read_metrics()[-1]
+    last = run.folder.read_metrics()[-1]
     results = RunResults(
         method=recipe.method,
         policy=recipe.policy,
@@ -98,5 +102,5 @@ def _report(
         **RunResults.score_fields(columns),
     )
     target = images.target_name
-    publish(run, StoredResults(**dict(results), target=target, diagnoses={"": diagnosis}), figures)
+    publish(run.folder, StoredResults(**dict(results), target=target, diagnoses={"": diagnosis}), figures)
     return results

@@ -19,29 +19,32 @@ from typing import Any
 import torch
 
 from augwise import errors
-from augwise.data.sources import Data
+from augwise.device import Machine
 from augwise.distributed import RENDEZVOUS
-from augwise.training.loop import Listener, deferred_signals
-from augwise.training.options import Options
+from augwise.runs.job import Request
+from augwise.training.loop import deferred_signals
 from augwise.views.custom import CustomOp
 from augwise.views.ops import OPS
 
 _SECONDS_TO_FOLLOW = 5.0
 
 
-def launch(
-    data: Data, out: str | os.PathLike[str], options: Options, flags: dict[str, bool], callback: Listener | None
-) -> dict[str, Any]:
-    """The leader's result."""
-    if callback or not isinstance(data, str | os.PathLike) or any(issubclass(op, CustomOp) for op in OPS.values()):
+def launch(request: Request) -> dict[str, Any]:
+    """Rank 0's result."""
+    data, options = request.data, request.options
+    Machine.for_training(options)  # refuses before any process starts
+    own_code = request.callback or request.module is not None or any(issubclass(op, CustomOp) for op in OPS.values())
+    if own_code or not isinstance(data, str | os.PathLike):
         raise errors.InputError(
-            "The processes of `devices` cannot be given a callback, a registered op or data in memory. "
+            "The processes of `devices` cannot be given a callback, a module, a registered op or data in memory. "
             "Leave out `devices`, and start your script with torchrun."
         )
-    given = options.model_dump(mode="json", exclude_unset=True)
+    arguments = options.model_dump(mode="json", exclude_unset=True)
+    arguments |= {"data": os.fspath(data), "out": os.fspath(request.folder.path)}
+    arguments |= {"resume": request.resume, "overwrite": request.overwrite, "quiet": request.quiet}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "job").write_text(json.dumps({"data": os.fspath(data), "out": os.fspath(out)} | flags | given))
+        (folder / "job").write_text(json.dumps(arguments))
         processes = [_start(folder, rank, options.devices) for rank in range(options.devices)]
         try:
             with deferred_signals() as signals:
@@ -56,6 +59,9 @@ def launch(
             raise getattr(errors, outcome["error"])(outcome["message"])
     if outcomes and "result" in outcomes[0]:
         return outcomes[0]["result"]
+    lost = [outcome["message"] for outcome in outcomes if "message" in outcome]
+    if len(lost) == len(processes):
+        raise errors.TrainingError(lost[0])  # none is gone, so it is the connection that failed
     statuses = ", ".join(str(process.returncode) for process in processes)
     raise errors.TrainingError(f"A process of this job is gone (exit statuses: {statuses}). Continue with --resume.")
 
@@ -67,7 +73,7 @@ def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
         place["GLOO_SOCKET_IFNAME"] = loopback
     # In a session of its own, a process gets Ctrl-C once, from here. It ends when the pipe closes.
     return subprocess.Popen(
-        [sys.executable, "-m", "augwise.runs.worker", str(folder)],
+        [sys.executable, "-m", "augwise.cli.worker", str(folder)],
         env=os.environ | {name: str(value) for name, value in place.items()},
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,

@@ -34,7 +34,11 @@ def train(
     out: Annotated[str, option("RUN", "The run folder to write.")],
     method: Annotated[
         str | None,
-        option("NAME", "simclr (default), moco, simsiam, barlow, align-uniform, arcl, moco-arcl, aal, looc or looc++."),
+        option(
+            "NAME",
+            "simclr (default), moco, simsiam, barlow, byol, vicreg, dino, align-uniform, arcl, moco-arcl, aal, looc "
+            "or looc++.",
+        ),
     ] = None,
     policy: Policy = None,
     teacher: Teacher = None,
@@ -43,9 +47,9 @@ def train(
     init: Annotated[
         str | None, option("MODEL", "Start from any MODEL, or from a state dict in a .safetensors file.")
     ] = None,
-    size: Annotated[int | None, option("PX", "The side of the encoder's input.")] = None,
+    size: Annotated[int | None, option("PX", "The encoder's image size.")] = None,
     frame: Frame = None,
-    native_crops: Annotated[int | None, option("PX", "Train on squares of this side, cut without resizing.")] = None,
+    native_crops: Annotated[int | None, option("PX", "Train on squares of this size, cut without resizing.")] = None,
     epochs: Annotated[int | None, option("N", "Passes over the training images.")] = None,
     minutes: Annotated[float | None, option("M", "Train for about this long instead.")] = None,
     batch_size: Annotated[int | None, option("N", "Images in a step, over all processes.")] = None,
@@ -58,11 +62,12 @@ def train(
     group: Group = None,
     strict: Strict = False,
     optimizer: Annotated[str | None, option("NAME", "muon, sgd, lars or adamw.")] = None,
-    lr: Annotated[float | None, option("RATE", "The peak learning rate.")] = None,
+    lr: Annotated[float | None, option("X", "The peak learning rate.")] = None,
     schedule: Annotated[str | None, option("NAME", "cosine (default), or drops: to a tenth at 60% and 80%.")] = None,
     weight_decay: Annotated[float | None, option("X", "For weight matrices only.")] = None,
-    view_sizes: Annotated[str | None, option("PX,...", "Train at each of these sides for equally many steps.")] = None,
+    view_sizes: Annotated[str | None, option("PX,...", "Train at each of these sizes for equally many steps.")] = None,
     views: Annotated[int | None, option("N", "simclr, arcl, moco-arcl and aal: views of each image.")] = None,
+    local_views: Annotated[int | None, option("N", "dino: small views beside the two large ones.")] = None,
     preselect: Annotated[
         bool, Option("--preselect", help="arcl: find the worst pair without gradients. Faster with many views.")
     ] = False,
@@ -72,7 +77,7 @@ def train(
     share: Annotated[str | None, option("OP,...", "Ops that are drawn once for all the views of an image.")] = None,
     temperature: Annotated[float | None, option("T", "Of the softmax, in the methods that have one.")] = None,
     queue_size: Annotated[int | None, option("N", "moco and looc: keys kept as negatives.")] = None,
-    momentum: Annotated[float | None, option("X", "moco and looc: how slowly the key network follows.")] = None,
+    momentum: Annotated[float | None, option("X", "moco, looc, byol, dino: how slowly the copy follows.")] = None,
     redundancy_weight: Annotated[float | None, option("X", "barlow: lambda.")] = None,
     head_width: Annotated[int | None, option("N", "The projection head's hidden width.")] = None,
     head_dim: Annotated[int | None, option("N", "The projection head's output width.")] = None,

@@ -1,4 +1,4 @@
-"""One process of a job that `launching` started. It finds the job in a folder, and leaves its outcome there."""
+"""One process of a job that `--devices` started. It finds the job in a folder, and leaves its outcome there."""
 
 from __future__ import annotations
 

@@ -1,0 +1,139 @@
+"""A training job: what was asked of it, and its run while the folder is locked and the processes are joined."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from augwise import distributed
+from augwise.advice.results import Advice
+from augwise.data.checks import concerns
+from augwise.data.sources import Data
+from augwise.device import Machine
+from augwise.errors import InputError
+from augwise.models.backbones.module import Function
+from augwise.models.registry import model_name
+from augwise.progress import Progress
+from augwise.runs.init_weights import inherit_projector
+from augwise.runs.setup import Start, new_start, recorded_start, resumed_start
+from augwise.storage.files import write_json
+from augwise.storage.run import RunFolder, is_run
+from augwise.training.checkpoint import LoaderState
+from augwise.training.loop import fit
+from augwise.training.monitor import Listener, require_tensorboard, tensorboard_listener
+from augwise.training.options import Options, read_options
+from augwise.training.recipe import method_settings
+from augwise.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Request:
+    data: Data
+    folder: RunFolder
+    options: Options
+    resume: bool = False
+    overwrite: bool = False
+    quiet: bool = False
+    callback: Listener | None = None
+    module: Function | None = None  # the user's own network, which `options.init` only names
+    advice: Advice | None = None  # for the policy auto, if the advisor has run already
+
+    @classmethod
+    def of(
+        cls,
+        data: Data,
+        out: str | os.PathLike[str],
+        config: str | os.PathLike[str] | None,
+        resume: bool,
+        overwrite: bool,
+        quiet: bool,
+        callback: Listener | None,
+        misspelt: Mapping[str, Any],
+        **options: Any,
+    ) -> Request:
+        """From the arguments of `train`."""
+        module = next((options.pop(name) for name in ("init", "backbone") if callable(options[name])), None)
+        named = {} if module is None else {"init": model_name(module)}
+        given = read_options(config, {**options, **named, **misspelt})
+        return cls(data, RunFolder(out), given, resume, overwrite, quiet, callback, module)
+
+
+@dataclass(frozen=True)
+class Run:
+    start: Start
+    folder: RunFolder
+    trainer: Trainer
+    listeners: list[Listener]
+    progress: Progress
+
+    def fit(self) -> LoaderState:
+        """To the last step, from the checkpoint if there is one."""
+        return fit(self.trainer, self.folder, self.start.options.checkpoint_seconds, self.listeners, self.progress)
+
+
+@contextmanager
+def open_run(request: Request) -> Iterator[Run]:
+    """Rank 0 claims the folder and settles the run. Any other process builds its own from rank 0's record."""
+    machine, folder = Machine.for_training(request.options), request.folder
+    with machine.joined(), ExitStack() as held:
+        main = distributed.is_main_process()
+        progress = Progress(request.quiet or not main)
+        claim = cache(partial(_claim, request, held, progress))
+        record, options = distributed.run_on_rank0(lambda: (claim().record, claim().options))
+        start = claim() if main else recorded_start(request.data, record, options, progress, request.module)
+        trainer = Trainer(start.encoder, start.images, record.recipe, start.machine)
+        listeners = [request.callback] if request.callback else []
+        if main and options.tensorboard:
+            listeners.append(held.enter_context(tensorboard_listener(folder.tensorboard)))
+        run = Run(start, folder, trainer, listeners, progress)
+        if main:
+            _introduce(run)
+        yield run
+
+
+@contextmanager
+def fitted(
+    data: Data, run: RunFolder, given: Options, **flags: Any
+) -> Iterator[tuple[Trainer, Start, LoaderState, Progress]]:
+    """A run after its last step, for a caller that wants no report. `flags` are the other fields of a Request."""
+    with open_run(Request(data, run, given, **flags)) as opened:
+        yield opened.trainer, opened.start, opened.fit(), opened.progress
+
+
+def _claim(request: Request, held: ExitStack, progress: Progress) -> Start:
+    """Leaves the run's lock in `held`."""
+    folder, given = request.folder, request.options
+    folder.check_usable(request.resume, request.overwrite)
+    if given.tensorboard:
+        require_tensorboard()
+    if request.resume and is_run(folder.path):
+        held.enter_context(folder.locked())
+        return resumed_start(request.data, given, folder, progress, request.module)
+    if request.resume:
+        progress.say(f"There is no run in {folder.path} to resume, so a new one starts.")
+    if given.init and folder.path.resolve() in (init := RunFolder(given.init).path.resolve(), init.parent):
+        raise InputError(f"--overwrite would delete the weights of --init {given.init}. Choose another --out.")
+    method_settings(given)
+    start = new_start(request.data, given, progress, request.advice, request.module)
+    # Nothing of an earlier run is touched until all that can be refused has passed.
+    held.enter_context(folder.locked())
+    folder.check_unclaimed(request.overwrite)
+    folder.clear()
+    start.record.write(folder)
+    return start
+
+
+def _introduce(run: Run) -> None:
+    start, folder, progress = run.start, run.folder, run.progress
+    folder.remove_partial_files()
+    if (images := start.images).held_out:
+        write_json(folder.holdout, "holdout", {"test": [images.ids[index] for index in images.indices("test")]})
+    for notice in filter(None, [start.machine.notice, *concerns(images)]):
+        progress.notice(notice)
+    progress.table(start.record.summary)
+    if not folder.checkpoint.exists():
+        inherit_projector(run.trainer.method, start.options.init, progress)
