@@ -118,7 +118,7 @@ class Catalog:
             ids=some(self.ids),
             splits=some(self.splits),
             columns={name: some(labels) for name, labels in self.columns.items() if labelled},
-            decode=lambda index, side: self.decode(kept[index], side),
+            decode=lambda index, image_size: self.decode(kept[index], image_size),
             origin=origin and Origin(origin.name, lambda index: origin.stamp(kept[index]), whole=False),
             groups=some(self.groups) if self.groups and labelled else None,
             findings=some(self.findings) if self.findings and labelled else None,

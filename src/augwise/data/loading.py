@@ -30,20 +30,20 @@ _NOTES = {
 
 def load_images(
     catalog: Catalog,
-    side: int,
+    image_size: int,
     progress: Progress,
     channels: int | None = None,
     value_range: PixelRange | None = None,
     embedding: bool = False,
 ) -> ImageSet:
-    """Images keep their aspect ratio, with a short side of at most `side`.
+    """Images keep their aspect ratio, with a short side of at most `image_size`.
 
     `channels` and `value_range` are a trained encoder's; without them they come from the images. When `embedding`,
     a range that does not suit the images gets a notice.
     """
     for notice in catalog.notices:
         progress.notice(notice)
-    found = scan(catalog, side, progress)
+    found = scan(catalog, image_size, progress)
     kept, own_channels = _usable(found, progress)
     records, splits = found.records[kept], np.array(catalog.splits, dtype="U9")[kept]
     if channels and channels != own_channels:

@@ -34,8 +34,8 @@ def catalog_shapes() -> Catalog:
     splits = [split for split, repeats in _REPEATS.items() for _ in range(repeats * len(combinations))]
     factors = combinations * sum(_REPEATS.values())
 
-    def decode(index: int, side: int) -> Decoded:
-        return stored(_draw(*factors[index], np.random.RandomState(index)), side)  # a frozen generator
+    def decode(index: int, image_size: int) -> Decoded:
+        return stored(_draw(*factors[index], np.random.RandomState(index)), image_size)  # a frozen generator
 
     return Catalog(
         name=NAME,

@@ -32,9 +32,9 @@ def with_stylised_copies(images: ImageSet, source: str | None, progress: Progres
             f"{images.name}."
         )
     originals = images.batch(np.arange(len(images)))
-    side = int(originals.shapes.min(axis=1).max())
+    image_size = int(originals.shapes.min(axis=1).max())
     stylised = load_images(
-        replace(catalog, strict=True, notices=[]), side, progress, images.channels, images.value_range
+        replace(catalog, strict=True, notices=[]), image_size, progress, images.channels, images.value_range
     )
     found = stylised.batch(np.arange(len(stylised)))
     low, high = np.array([originals.range.low, originals.range.high])

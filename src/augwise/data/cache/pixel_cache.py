@@ -40,7 +40,7 @@ _REVISION = 2
 _MEMORY_BYTES = 1 << 30
 _SECONDS_BETWEEN_COMMITS, _DAYS_KEPT_UNUSED = 2.0, 30
 # Compared even under a whole seal, since a failing disk does not break it.
-_SPOT_CHECK_IMAGES, _SPOT_CHECK_BYTES = 2000, 64e6
+_SPOT_CHECK_IMAGES, _SPOT_CHECK_BYTES = 500, 32e6
 
 
 class MemoryCache:

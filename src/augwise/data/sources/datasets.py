@@ -41,14 +41,14 @@ def catalog_datasets(
         raise InputError(f"{name} holds no images. Give a data set with items.")
     lock = threading.Lock()  # a data set may hold an open file
 
-    def decode(index: int, side: int) -> Decoded:
+    def decode(index: int, image_size: int) -> Decoded:
         dataset, position = items[index]
         try:
             with lock:
                 pixels = _pixels(_unpacked(dataset[position])[0], f"Item {position} of {name}")
         except OSError as error:
             raise UnreadableError(str(error)) from None
-        return stored(pixels, side)
+        return stored(pixels, image_size)
 
     return Catalog(name, ids, splits, {"label": label_cells(given, task, name)}, decode, layout="a data set")
 

@@ -49,19 +49,20 @@ _NO_SUFFIX = re.compile(r"[^.]*|.*\.\d+")  # as in IM0001, or a DICOM UID
 def catalog_folder(root: Path, choices: ReadChoices) -> Catalog:
     """If it has no images of its own, those of its archives or Parquet files are read."""
     folders, notices = list_folder(root)
-    if not any(_images_in(folders)):
+    if not (images := _images_in(folders)):
         folders = [each for folder in folders for each in _with_archives_opened(root, folder)]
-    return _catalog_files(root, root.resolve().name, folders, notices, choices)
+    return _catalog_files(root, folders, images or _images_in(folders), notices, choices)
 
 
 def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
-    return _catalog_files(path, archive_stem(path.name), list_archive(path), [], choices)
+    folders = list_archive(path)
+    return _catalog_files(path, folders, _images_in(folders), [], choices)
 
 
 def _catalog_files(
-    root: Path, own_name: str, folders: list[Folder], notices: list[str], choices: ReadChoices
+    root: Path, folders: list[Folder], images: list[Folder], notices: list[str], choices: ReadChoices
 ) -> Catalog:
-    if not (images := _images_in(folders)):
+    if not images:
         return _catalog_without_image_files(root, folders, notices, choices)
     notices = notices + _unread(folders, images, ())
     images, masks = (images, []) if choices.masks else without_masks(images)
@@ -71,6 +72,7 @@ def _catalog_files(
     counts: Counter[tuple[str, ...]] = Counter()
     for folder in images:
         counts[folder.levels] += len(folder.names)
+    own_name = root.resolve().name if root.is_dir() else archive_stem(root.name)
     layout = understand(counts, own_name, literally=choices.folders == "classes")
     notices += map(printable, layout.notices() + _left_out(layout, images))
     images = [folder for folder in images if folder.levels in layout.places]

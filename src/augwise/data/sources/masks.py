@@ -20,17 +20,13 @@ _LOOKED_AT_SIZE = 4096
 
 def without_masks(folders: Sequence[Folder]) -> tuple[list[Folder], list[str]]:
     """The folders of images that remain, and the paths of the masks."""
-    branches: dict[tuple[str, ...], list[Folder]] = defaultdict(list)
+    below: dict[tuple[str, ...], list[Folder]] = defaultdict(list)
     for folder in folders:
-        for depth, level in enumerate(folder.levels, 1):
-            if mentions_masks(level):
-                branches[folder.levels[:depth]].append(folder)
-    dropped = {
-        folder.prefix
-        for levels, branch in branches.items()
-        if _holds_masks(levels, branch, folders)
-        for folder in branch
-    }
+        for depth in range(len(folder.levels) + 1):
+            below[folder.levels[:depth]].append(folder)
+    suspects = [levels for levels in below if levels and mentions_masks(levels[-1])]
+    branches = [below[levels] for levels in suspects if _holds_masks(levels, below[levels], below[levels[:-1]])]
+    dropped = {folder.prefix for branch in branches for folder in branch}
     kept, masks = [], []
     for folder in folders:
         found = set(folder.names) if folder.prefix in dropped else _masks_among(folder)
@@ -42,15 +38,12 @@ def without_masks(folders: Sequence[Folder]) -> tuple[list[Folder], list[str]]:
     return kept, masks
 
 
-def _holds_masks(levels: tuple[str, ...], branch: list[Folder], folders: Sequence[Folder]) -> bool:
+def _holds_masks(levels: tuple[str, ...], branch: list[Folder], around: list[Folder]) -> bool:
     """The name is not enough: `mask` may be a class of faces, beside `no_mask`."""
     depth, name = len(levels) - 1, levels[-1]
-    beside = [
-        folder
-        for folder in folders
-        if folder.levels[:depth] == levels[:depth]
-        and not (len(folder.levels) > depth and mentions_masks(folder.levels[depth]))
-    ]
+    beside = [folder for folder in around if not any(map(mentions_masks, folder.levels[depth : depth + 1]))]
+    if not beside:
+        return False
     siblings = {folder.levels[depth] for folder in beside if len(folder.levels) > depth}
     images = {_key(each) for folder in beside for each in folder.names}
     paired = bool(np.mean([_key(each) in images for folder in branch for each in folder.names]) >= 0.5)
