@@ -36,7 +36,7 @@ def test_the_score_falls_to_chance_and_the_shortcut_is_named(clinic, tmp_path):
     inflated = cli_json("evaluate", tmp_path, data, "--labels", labels)
     assert min(inflated["knn"], inflated["linear"]) > 0.95 and "--group patient " in " ".join(inflated["notices"])
     assert "trained with --group patient" in " ".join(inflated["notices"])
-    assert "would be lost" in refusal("embed", tmp_path, data, "--out", labels)
+    assert "would be lost" in refusal("embed", tmp_path, data, "--labels", labels, "--out", labels)
     grouped = cli_json("evaluate", tmp_path, data, "--labels", labels, "--group", "Patient")
     assert grouped["knn"] == run.knn < 0.65 and grouped["linear"] < 0.65 and list(grouped["columns"]) == ["label"]
     assert grouped["columns"]["label"]["effective_images"] < 2 * PATIENTS

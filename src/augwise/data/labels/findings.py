@@ -64,7 +64,7 @@ def cells_of_matrix(marks: np.ndarray, names: Sequence[str], task: str | None, w
             )
         return [names[int(row.argmax())] if row.any() else None for row in present]
     present[:, [bool(_NOTHING.fullmatch(name)) for name in names]] = False
-    rows = (findings_cell(names[place] for place in np.flatnonzero(row)) for row in present)
+    rows = (findings_cell(names[place] for place in np.flatnonzero(row).tolist()) for row in present)
     return [cell if given else None for cell, given in zip(rows, known, strict=True)]
 
 
