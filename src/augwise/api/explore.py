@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 
+from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
@@ -32,6 +33,7 @@ def explore(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     seed: int = 0,
     overwrite: bool = False,
     device: str | None = None,
@@ -58,7 +60,7 @@ def explore(
     """
     machine, progress = Machine.choose(device), Progress(quiet)
     page = Outputs(model, data, labels, overwrite=overwrite).file(out, "--out", ".html")
-    catalog = open_catalog(data, labels, target, group, strict)
+    catalog = open_catalog(data, labels, target, group, strict, read)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
     images = images_for(encoder.spec, catalog, progress)
     features = Embedder.of(encoder, images, machine, progress).features

@@ -22,8 +22,9 @@ _NEIGHBOURS = 30
 _FEWEST_OUTLIERS, _MOST_OUTLIERS, _EXAMPLES = 12, 100, 8
 _CLUSTER_COUNTS, _IMAGES_PER_CLUSTER = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24), 5
 _IMAGES_TO_CLUSTER, _DIMENSIONS_TO_COUNT = 4000, 50
-# The silhouette favours two or three clusters, which show little. The most that come this near its best are taken.
-_NEARLY_AS_GOOD = 0.03
+# Unless clusters stand this clearly apart, the silhouette favours two or three, which show little. Then the most that
+# reach this share of its best are taken.
+_CLEAR_SILHOUETTE, _NEARLY_AS_GOOD = 0.5, 0.7
 
 
 class Cluster(BaseModel):
@@ -157,4 +158,6 @@ def _cluster_count(unit: np.ndarray, seed: int) -> int:
     for count in (count for count in _CLUSTER_COUNTS if count <= most):
         homes = pairwise_distances_argmin(reduced, kmeans_centres(reduced, count, seed).numpy())
         scores[count] = silhouette_score(distances, homes, metric="precomputed")
-    return max(count for count, score in scores.items() if score >= max(scores.values()) - _NEARLY_AS_GOOD)
+    best = max(scores.values())
+    least = _NEARLY_AS_GOOD * best if 0 < best < _CLEAR_SILHOUETTE else best
+    return max(count for count, score in scores.items() if score >= least)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,24 +13,27 @@ from torch import Tensor
 from augwise.data.imageset import Findings, ImageSet, Labels
 from augwise.exploration.overview import own_splits
 from augwise.labelling.table import Entry, Names
-from augwise.prediction.expectation import RANDOM
+from augwise.prediction.expectation import RANDOM, Expected
 from augwise.prediction.fitting import Fit, quick_fit
 from augwise.prediction.selection import choose
 
 
 @dataclass(frozen=True)
 class Guesses:
-    """A fit, in the names of its classes."""
+    """All that the page shows of a fit, worked out beforehand so that no request waits for it."""
 
     fit: Fit
+    probabilities: np.ndarray  # [image, class]
+    doubted: list[str]
+    expected: Expected | None
     multilabel: bool
     labelled: Mapping[str, Entry]  # what it was fitted on
 
-    def probabilities(self, image: int) -> dict[str, float]:
-        return dict(zip(self.fit.classes, self.fit.probabilities[image].tolist(), strict=True))
+    def likely(self, image: int) -> dict[str, float]:
+        return dict(zip(self.fit.classes, self.probabilities[image].tolist(), strict=True))
 
     def guess(self, image: int) -> Names:
-        likely = self.probabilities(image)
+        likely = self.likely(image)
         if self.multilabel:
             return tuple(sorted(name for name, probability in likely.items() if probability > 0.5))
         return (max(likely, key=likely.__getitem__),)
@@ -38,7 +42,7 @@ class Guesses:
         """The images that are taken for this class, the surest first."""
         if name not in self.fit.classes:
             return np.zeros(0, np.int64)
-        every = self.fit.probabilities.numpy()
+        every = self.probabilities
         own = every[:, self.fit.classes.index(name)]
         # A batch confirms all of an image's findings, so the least certain one counts.
         taken, certainty = (own > 0.5, abs(every - 0.5).min(axis=1)) if self.multilabel else (own == every.max(1), own)
@@ -58,14 +62,17 @@ class Learner:
         if labels is None:
             return None
         fit = quick_fit(self._features, labels, chosen_by=chosen_by, group_ids=self._group_ids, parts=self._parts)
-        return fit and Guesses(fit, multilabel, entries)
+        if fit is None:
+            return None
+        doubted = [self.ids[image] for image in fit.doubted]
+        return Guesses(fit, fit.probabilities.numpy(), doubted, fit.expected, multilabel, entries)
 
     def choose(
         self, entries: Mapping[str, Entry], multilabel: bool, guesses: Guesses | None, count: int
     ) -> dict[str, str]:
         """Paths, each with how it was chosen. None has a label or a `chosen_by` in `entries`."""
         labels, chosen_by = self._arrays(entries, multilabel)
-        options = {"chosen_by": chosen_by, "group_ids": self._group_ids, "fit": guesses and guesses.fit}
+        options: dict[str, Any] = {"chosen_by": chosen_by, "group_ids": self._group_ids, "fit": guesses and guesses.fit}
         choices = choose(self._features, labels, np.flatnonzero(self.usable), count, seed=self._seed, **options)
         return {self.ids[choice.image]: choice.chosen_by for choice in choices}
 

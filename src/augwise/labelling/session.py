@@ -29,7 +29,7 @@ from augwise.prediction.expectation import RANDOM, Expected
 from augwise.prediction.selection import GRID, USER
 
 Json = dict[str, Any]
-# Images are chosen a few at a time, and asked for in that order: a choice of one would lose its random share.
+# Images are chosen a few at a time, and never dropped for a newer choice, which would skew the random share.
 _CHOSEN_AT_ONCE, _QUEUE_LOW, _QUEUE_LEAST, _QUEUE_SENT = 5, 5, 3, 12
 _BATCH, _MOST_LISTED = 24, 120
 
@@ -45,17 +45,15 @@ class Session:
     def __init__(self, table: LabelTable, learner: Learner, classes: Iterable[str] = ()) -> None:
         self.table, self._learner = table, learner
         # A page that outlives its server must not write to another table.
-        self.key = hashlib.sha256(f"{Path.home()} {table.path} {table.catalog.name}".encode()).hexdigest()[:16]
+        self.key = _digest(table.path, table.column, table.catalog.name)
         self.classes: list[str] = []
         self._queue: dict[str, str] = {}  # paths, with how each was chosen
         self._skipped: dict[str, str] = {}
         self._kept: set[str] = set()  # doubted labels that the user has stood by
         self._guesses: Guesses | None = None
         self._fits, self._failure = 0, ""
-        self._lock, self._file_lock = (
-            threading.RLock(),
-            FileLock(Path(tempfile.gettempdir(), f"augwise-{self.key}.lock")),
-        )
+        self._lock = threading.RLock()
+        self._file_lock = FileLock(Path(tempfile.gettempdir(), f"augwise-{_digest(Path.home(), table.path)}.lock"))
         self._changed, self._closed = threading.Event(), False
         self._take_in_table()
         given = [_class_name(name, self.classes) for name in classes]
@@ -133,7 +131,7 @@ class Session:
 
     @property
     def expected(self) -> Expected | None:
-        return self._guesses.fit.expected if self._guesses else None
+        return self._guesses.expected if self._guesses else None
 
     def counts(self) -> dict[str, int]:
         counts = Counter(name for entry in self._labelled().values() for name in entry.labels or ())
@@ -160,7 +158,7 @@ class Session:
         item: Json = {"path": path, "chosen_by": chosen_by, "labels": self.table.entries.get(path, Entry()).labels}
         if with_guess and (guesses := self._usable_guesses()):
             image = self._learner.index_of[path]
-            item |= {"guess": guesses.guess(image), "likely": list(guesses.probabilities(image).items())}
+            item |= {"guess": guesses.guess(image), "likely": list(guesses.likely(image).items())}
         return item
 
     def _batch(self, name: str) -> list[str]:
@@ -171,10 +169,8 @@ class Session:
     def _doubted(self) -> list[str]:
         if not (guesses := self._usable_guesses()):
             return []
-        paths = (self._learner.ids[image] for image in guesses.fit.doubted)
-        return [
-            path for path in paths if path not in self._kept and self.table.entries.get(path) == guesses.labelled[path]
-        ]
+        unchanged = (path for path in guesses.doubted if self.table.entries.get(path) == guesses.labelled[path])
+        return [path for path in unchanged if path not in self._kept]
 
     def _usable_guesses(self) -> Guesses | None:
         """None while they name a class that has since been renamed."""
@@ -233,11 +229,8 @@ class Session:
     def edit_classes(self, add: Sequence[str] = (), remove: Sequence[str] = ()) -> Json:
         """A class is removed only if it has no label."""
         with self._changing():
-            new = [
-                name
-                for name in dict.fromkeys(_class_name(each, self.classes) for each in add)
-                if name not in self.classes
-            ]
+            names = dict.fromkeys(_class_name(typed, self.classes) for typed in add)
+            new = [name for name in names if name not in self.classes]
             self.classes = [name for name, count in self.counts().items() if count or name not in remove] + new
             return {"action": "classes", "body": {"remove": new}}
 
@@ -290,6 +283,10 @@ class Session:
         with self._lock, self._file_lock, self._current():
             yield
         self._changed.set()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def _class_name(typed: str, known: Sequence[str]) -> str:

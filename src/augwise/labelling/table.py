@@ -65,7 +65,7 @@ class LabelTable:
     def write(self, changes: Mapping[str, Entry]) -> None:
         """On disk when this returns. If it fails, neither the file nor `entries` has changed."""
         sheet, self._stamp = self._sheet, (-1,)  # until it is saved, the sheet differs from the file
-        labels, chosen_by = sheet.column(self._column), sheet.column(CHOSEN_BY)
+        labels, chosen_by = sheet.column(self.column), sheet.column(CHOSEN_BY)
         for path, entry in (self._to_rewrite | dict(changes)).items():
             if entry == Entry() and path in self._added:
                 own = sheet.rows_of.pop(path)[0]
@@ -113,7 +113,7 @@ class LabelTable:
         # A column of findings must have one separator, so the first save gives it augwise's.
         rewritten = self.entries if self.multilabel or not exists else {}
         self._to_rewrite = {path: entry for path, entry in rewritten.items() if entry.labels is not None}
-        self.catalog, self._sheet, self._column, self._stamp = catalog, sheet, column, stamp
+        self.catalog, self._sheet, self.column, self._stamp = catalog, sheet, column, stamp
         self._added: set[str] = set()
         self.notices = []
         if sheet.rows_of and not exists and not self._read_only:

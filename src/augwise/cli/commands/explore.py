@@ -37,6 +37,7 @@ def explore(
     target: Target = None,
     group: Group = None,
     strict: Strict = False,
+    read: Annotated[list[str] | None, option("KEY=VALUE", "How to read the data.")] = None,
     seed: Seed = None,
     overwrite: Overwrite = False,
     device: Device = None,

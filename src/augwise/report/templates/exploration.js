@@ -1,6 +1,11 @@
 // The map, and the panel that describes one image. Names are only ever set as text.
 const $ = (id) => document.getElementById(id);
-const unpack = (text, Type = Int32Array) => new Type(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
+
+function unpack(base64, Type = Int32Array) {
+  const text = atob(base64), bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at); // Uint8Array.from is far slower
+  return new Type(bytes.buffer);
+}
 
 const data = JSON.parse($("data").textContent);
 const { paths } = data;
