@@ -1,18 +1,21 @@
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 
 from augwise.data.pixels import PixelRange
+from augwise.docstrings import documented
 from augwise.errors import InputError, unknown
-from augwise.models.encoder import EXPORTED_WEIGHTS, TIMM_CONFIG
+from augwise.models import hub
 from augwise.models.exports import write_onnx, write_timm
+from augwise.models.registry import Heads, ModelLike, as_encoder
+from augwise.prediction.classifier import AllOutputs, ImageClassifier
 from augwise.progress import Progress
 from augwise.result import Result
-from augwise.runs.probing import Heads, Model, as_encoder
 from augwise.storage.files import require_writable
 from augwise.storage.outputs import Outputs
-from augwise.storage.tensors import read_tensors
+from augwise.storage.tensors import format_of
 
 
 class ExportResult(Result):
@@ -21,36 +24,71 @@ class ExportResult(Result):
     input_shape: tuple[int, int, int]
     dim: int
     value_range: PixelRange | None
+    classes: list[str] | None = None
 
 
+@documented
 def export(
-    model: Model,
+    model: ModelLike,
     out: str | os.PathLike[str],
     *,
     format: str | None = None,
+    classifier: str | os.PathLike[str] | None = None,
     heads: Heads = None,
     size: int | None = None,
+    frame: str | None = None,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> ExportResult:
-    """Write the encoder as a folder that timm loads, or as an ONNX file. By default the name of `out` decides."""
+    """Write an encoder, or an encoder with its classifier, in a form that needs no augwise.
+
+    Parameters
+    ----------
+    out : str or path
+        A folder for timm, or a file ending in `.onnx`.
+    format : {"timm", "onnx"}, optional
+        By default the name of `out` decides.
+    classifier : str or path, optional
+        The `.classifier.safetensors` that `predict` wrote for this model. The ONNX file then has the outputs
+        `probabilities`, `embeddings` and `unfamiliar`, and the class names under `classes` in its metadata.
+
+    Returns
+    -------
+    ExportResult
+        The `input_shape` of one image, the length `dim` of an embedding, and a classifier's `classes`.
+
+    Examples
+    --------
+    >>> augwise.export("runs/first", "encoder.onnx", overwrite=True).input_shape
+    """
     path, progress = Path(out).expanduser(), Progress(quiet)
     format = format or ("onnx" if path.suffix.lower() == ".onnx" else "timm")
     if format not in ("timm", "onnx"):
         raise unknown("format", format, ("timm", "onnx"))
     if format == "onnx":
-        Outputs(model, overwrite=overwrite).file(path, "--out", ".onnx", precious=True)
+        Outputs(model, classifier, overwrite=overwrite).file(path, "--out", ".onnx", precious=True)
+    elif classifier is not None:
+        raise InputError("timm cannot hold a classifier. Give an --out that ends in .onnx, or use augwise.load.")
     else:
         require_writable(path, "--out")
         names = {entry.name for entry in path.glob("[!.]*")}
-        if names and not (EXPORTED_WEIGHTS in names and _is_ours(path / EXPORTED_WEIGHTS)):
+        if names and not (hub.WEIGHTS in names and format_of(path / hub.WEIGHTS) == "export"):
             raise InputError(f"{path} holds files but no export, so it is left alone. Choose a new or empty --out.")
-        if TIMM_CONFIG in names and not overwrite:
+        if hub.CONFIG in names and not overwrite:
             raise InputError(f"{path} exists. Replace it with --overwrite, or choose another --out.")
-    encoder = as_encoder(model, heads, size).variant().cpu()
-    spec = encoder.spec
+
+    shipped = None if classifier is None else ImageClassifier.load(model, classifier, heads, size, frame, progress)
+    # A copy, so that the caller's own module keeps its mode and its device.
+    encoder = (shipped.encoder if shipped else as_encoder(model, heads, size, frame, progress=progress)).variant().cpu()
+    spec = shipped.spec if shipped else encoder.spec
     with progress.if_slow(f"Exporting {spec.backbone}."):
-        (write_onnx if format == "onnx" else write_timm)(encoder, path)
+        if shipped:
+            metadata = {"classes": json.dumps(shipped.classes), "task": shipped.classifier.card.task}
+            write_onnx(AllOutputs(encoder, shipped.classifier).eval(), spec, path, AllOutputs.names, metadata)
+        elif format == "onnx":
+            write_onnx(encoder, spec, path)
+        else:
+            write_timm(encoder, path)
     if spec.value_range is not None:
         progress.notice(
             "The model takes values from 0 to 1. Map each channel's raw values through the value_range that is "
@@ -62,13 +100,6 @@ def export(
         input_shape=(spec.channels, spec.size, spec.size),
         dim=encoder.dim,
         value_range=spec.value_range,
+        classes=shipped.classes if shipped else None,
         notices=progress.notices,
     )
-
-
-def _is_ours(weights: Path) -> bool:
-    try:
-        read_tensors(weights, "export")
-    except InputError:
-        return False
-    return True

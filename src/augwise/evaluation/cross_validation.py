@@ -51,8 +51,8 @@ class Folded:
     group_ids: np.ndarray | None
     classes: Sequence[str]
     recorrelation: Tensor | None = None
-    # From a mask of the images to learn from, to a probe. By default it is `untuned_probe`.
-    fit: Callable[[Tensor], LinearProbe] | None = None
+    # [image, repeat, class], if the probe to score is not `untuned_probe`. See `held_out`.
+    given_logits: Tensor | None = None
     repeats: int = _REPEATS  # where labels are few
     _predictions: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False)
 
@@ -66,21 +66,31 @@ class Folded:
         repeats = self.repeats if len(self.codes) < FEW_LABELS else 1
         return np.stack([folds(self.codes.numpy(), self.group_ids, self.fold_count, seed) for seed in range(repeats)])
 
-    def _rounds(self) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-        """The repeat, which images are held out, and the others' features and classes."""
+    def _rounds(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """The repeat, the images that are held out, and the others."""
         for repeat, assignment in enumerate(self.assignments):
             for fold in np.unique(assignment):
-                held = torch.from_numpy(assignment == fold)
-                yield repeat, held, self.features[~held], self.codes[~held]
+                yield repeat, np.flatnonzero(assignment == fold), np.flatnonzero(assignment != fold)
+
+    def held_out(self, fit: Callable[[np.ndarray], LinearProbe]) -> Tensor:
+        """[image, repeat, output], from probes that `fit` makes of the other images' rows."""
+        logits = torch.empty(0)
+        for repeat, held, kept in self._rounds():
+            found = fit(kept).logits(self.features[held])
+            if not len(logits):
+                logits = torch.zeros(len(self.codes), len(self.assignments), found.shape[1])
+            logits[held, repeat] = found
+        return logits
 
     @cached_property
     def logits(self) -> Tensor:
         """[image, repeat, class]"""
-        logits = torch.zeros(len(self.codes), len(self.assignments), len(self.classes))
-        for repeat, held, bank, codes in self._rounds():
-            probe = self.fit(~held) if self.fit else untuned_probe(bank, codes, len(self.classes), self.recorrelation)
-            logits[held, repeat] = probe.logits(self.features[held])
-        return logits
+        if self.given_logits is not None:
+            return self.given_logits
+        classes = len(self.classes)
+        return self.held_out(
+            lambda kept: untuned_probe(self.features[kept], self.codes[kept], classes, self.recorrelation)
+        )
 
     def predictions(self, protocol: str, k: int = 20) -> Tensor:
         """[image, repeat]"""
@@ -92,8 +102,8 @@ class Folded:
         if protocol == "linear":
             return self.logits.argmax(dim=2)
         found = torch.zeros(len(self.codes), len(self.assignments), dtype=torch.int64)
-        for repeat, held, bank, codes in self._rounds():
-            queries = self.features[held]
+        for repeat, held, kept in self._rounds():
+            bank, codes, queries = self.features[kept], self.codes[kept], self.features[held]
             if protocol == "knn":
                 found[held, repeat] = knn_predict(bank, codes, queries, min(k, len(bank)))
             else:

@@ -59,10 +59,9 @@ def cross_validated_scores(
     features: Tensor, present: Tensor, classes: Sequence[str], group_ids: np.ndarray | None = None
 ) -> MultilabelScores:
     """Of `multilabel_probe`, with each group in one fold."""
-    folded = Folded(
-        features, strata(present), group_ids, classes, fit=lambda kept: multilabel_probe(features[kept], present[kept])
-    )
-    return multilabel_scores(folded.logits, present, classes, group_ids)
+    folded = Folded(features, strata(present), group_ids, classes)
+    logits = folded.held_out(lambda kept: multilabel_probe(features[kept], present[kept]))
+    return multilabel_scores(logits, present, classes, group_ids)
 
 
 def strata(present: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which images to label next."""
+"""Which images to label next: first those that cover the data, then uncertain and rare ones, and a few at random."""
 
 from __future__ import annotations
 
@@ -10,14 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from augwise.data.imageset import NO_LABEL, Findings, Labels
-from augwise.prediction.expectation import RANDOM
-from augwise.prediction.fitting import Fit, quick_fit
-from augwise.prediction.review import worth_labelling
+from augwise.data.imageset import Findings, Labels
+from augwise.embeddings import chunks
+from augwise.prediction.expectation import COVERAGE, GRID, RANDOM, RARE, UNCERTAIN, USER
+from augwise.prediction.fitting import Fit
+from augwise.prediction.probe import Examples, labelled_rows
+from augwise.prediction.space import Space
 
-# The column of a table of labels that says how each image was chosen, and its values.
+# The column of a table of labels that says how each image was chosen.
 CHOSEN_BY = "chosen_by"
-COVERAGE, UNCERTAIN, RARE, GRID, USER = "coverage", "uncertain", "rare", "grid", "user"
+
+_ONE_RANDOM_IN, _ONE_RARE_IN = 5, 10
+_FEWEST_TO_FIT = 15
+# A class is rare while it has fewer labels than this, and than half of an even share.
+_RARE_BELOW = 10
+_MOST_COMPARED, _RECHECKED_AT_ONCE = 2500, 16
+# An image's weight falls by a factor of e with each such share of the images that is less certain than it.
+_UNCERTAIN_SHARE = 0.2
+_SAME_GROUP_DISCOUNT = 0.8
 
 
 class Choice(NamedTuple):
@@ -33,33 +43,121 @@ def choose(
     *,
     chosen_by: Sequence[str] | None = None,
     group_ids: np.ndarray | None = None,
+    space: Space | None = None,
     fit: Fit | None = None,
+    test: np.ndarray | None = None,
     seed: int = 0,
 ) -> list[Choice]:
     """The next `count` images among the indices `candidates`, or all that are left, in the order to label them.
 
     `features` [image, feature], `labels`, `chosen_by` ("" where nothing is recorded) and `group_ids` cover every
-    image. One that has a label or a `chosen_by` is never chosen again. Pass the `fit` of these labels if you have it.
+    image. One that has a label or a `chosen_by` is never chosen again. Pass the `fit` of these labels if you have it,
+    or else the `space` if the encoder has parts. The labels of the indices `test` are not used.
     """
     how = np.array([""] * len(features) if chosen_by is None else chosen_by, dtype=object)
-    taken = how != ""
-    if labels is not None:
-        taken |= labels.known if isinstance(labels, Findings) else labels.codes != NO_LABEL
-        fit = fit or quick_fit(features, labels, chosen_by=chosen_by, group_ids=group_ids)
-    pool = np.random.default_rng([seed, taken.sum()]).permutation(candidates[~taken[candidates]])
-    count = min(count, len(pool))
-    drawn = (taken.sum() + count) // 5 - taken.sum() // 5
-    choices, pool = [Choice(int(image), RANDOM) for image in pool[:drawn]], pool[drawn:]
-    unit = normalize(features - features.mean(dim=0))
-    if fit is not None and len(fit.classes) > 1 and taken.sum() >= 30:
-        picks = worth_labelling(fit.probabilities, unit, pool, group_ids, count - drawn)
-        return choices + [Choice(image, UNCERTAIN) for image in picks]
-    pool = pool[: max(2000, count)]
-    kernel = (2 * unit[pool] @ unit[pool].T - 2).exp()
-    density, covered = kernel.mean(dim=1), (2 * unit[pool] @ unit[taken].T - 2).exp().sum(dim=1)
-    for step in range(count - drawn):
-        best = int((density - covered / (taken.sum() + step + 1)).argmax())
-        covered += kernel[best]
-        density[best] = -torch.inf
-        choices.append(Choice(int(pool[best]), COVERAGE))
-    return choices
+    known = np.zeros(0, np.int64) if labels is None else labelled_rows(labels, test)
+    taken = np.union1d(known, np.flatnonzero(how != ""))
+    pool = np.random.default_rng([seed % 2**32, len(taken)]).permutation(np.setdiff1d(candidates, taken))
+    if not (count := min(count, len(pool))):
+        return []
+    # Counted over all rounds, so that the shares hold even one image at a time.
+    before = len(taken) - int(np.isin(how, (GRID, USER)).sum())
+    drawn, rare_count = ((before + count) // step - before // step for step in (_ONE_RANDOM_IN, _ONE_RARE_IN))
+    random, pool = pool[:drawn], pool[drawn:]
+    space = fit.examples.space if fit else space or Space.of(features, group_ids, ())
+    examples = fit.examples if fit else labels and Examples.of(space, features, labels, known, group_ids)
+    if examples and len(examples) >= _FEWEST_TO_FIT and len(pool):
+        scores = fit.probabilities[pool] if fit else _ridge_scores(examples, features, pool)
+        rare = pool[_likeliest_of_rare_classes(scores, examples, min(rare_count, count - drawn))]
+        kept = ~np.isin(pool, rare)
+        pool, weights, kind = pool[kept], uncertainty(scores, examples.multilabel)[kept], UNCERTAIN
+    else:
+        rare, weights, kind = pool[:0], torch.ones(len(pool)), COVERAGE
+    taken, left = np.concatenate([taken, random, rare]), count - drawn - len(rare)
+    covering = cover(space, features, pool, weights, taken, left, group_ids)
+    return _interleaved({kind: covering, RARE: rare.tolist(), RANDOM: random.tolist()})
+
+
+def uncertainty(probabilities: Tensor, multilabel: bool) -> Tensor:
+    """[image]: a weight from 0 to 1, by the ranking of its margin between the two likeliest answers."""
+    margins = (probabilities - 0.5).abs().amin(dim=1) if multilabel else -probabilities.topk(2).values.diff()[:, 0]
+    return (-margins.argsort(stable=True).argsort() / (_UNCERTAIN_SHARE * len(margins))).exp()
+
+
+def cover(
+    space: Space,
+    features: Tensor,
+    pool: np.ndarray,
+    weights: Tensor,
+    taken: np.ndarray,
+    count: int,
+    group_ids: np.ndarray | None = None,
+) -> list[int]:
+    """One at a time, the image of `pool` that brings most of the others' `weights` nearer to a chosen image.
+
+    This is greedy facility location, with a Gaussian kernel in the space of the neighbours.
+    """
+    picks: list[int] = []
+    while (wanted := min(count - len(picks), len(pool), _MOST_COMPARED // 4)) > 0:
+        compared = weights.argsort(descending=True, stable=True)[:_MOST_COMPARED].numpy()
+        found = compared[_cover(space, features, pool[compared], weights[compared], taken, wanted, group_ids)]
+        picks += pool[found].tolist()
+        taken, kept = np.append(taken, pool[found]), ~np.isin(np.arange(len(pool)), found)
+        pool, weights = pool[kept], weights[kept]
+    return picks
+
+
+def _cover(
+    space: Space,
+    features: Tensor,
+    pool: np.ndarray,
+    weights: Tensor,
+    taken: np.ndarray,
+    count: int,
+    group_ids: np.ndarray | None,
+) -> list[int]:
+    """Places in a `pool` that is small enough to compare each image with every other."""
+
+    def points(rows: np.ndarray | Tensor) -> Tensor:
+        return normalize(space.unit(features[rows]) @ space.maps(space.given_weights)[0])
+
+    own = points(pool)
+    kernel, covered = (own @ own.T).sub_(1).mul_(2).exp_(), torch.zeros(len(pool))
+    for rows in torch.from_numpy(taken).split(_MOST_COMPARED) if len(taken) else ():
+        covered = covered.maximum((2 * (own @ points(rows).T).amax(dim=1) - 2).exp())
+    gains, discounts, picks = (kernel - covered).clamp_(min=0) @ weights, torch.ones(len(pool)), list[int]()
+    while len(picks) < count:
+        # Gains only ever fall, so one that is still the largest when it is brought up to date is the best.
+        stale = gains.topk(min(_RECHECKED_AT_ONCE, len(pool) - len(picks)))
+        gains[stale.indices] = (kernel[stale.indices] - covered).clamp_(min=0) @ weights * discounts[stale.indices]
+        best = int(stale.indices[gains[stale.indices].argmax()])
+        if gains[best] >= stale.values[-1] or len(stale.indices) < _RECHECKED_AT_ONCE:
+            picks.append(best)
+            covered, gains[best] = covered.maximum(kernel[best]), -1
+            if group_ids is not None:
+                discounts[group_ids[pool] == group_ids[pool[best]]] *= _SAME_GROUP_DISCOUNT
+    return picks
+
+
+def _ridge_scores(examples: Examples, features: Tensor, pool: np.ndarray) -> Tensor:
+    """They rank the images as probabilities would, and need no cross-validation."""
+    probe = examples.ridge
+    parts = torch.from_numpy(pool).split(chunks.ROWS)
+    return torch.cat([probe.logits(examples.space.unit(features[rows])) for rows in parts]) + 0.5 * examples.multilabel
+
+
+def _likeliest_of_rare_classes(scores: Tensor, examples: Examples, count: int) -> list[int]:
+    """Rows of `scores`. Each goes to the class that has the fewest labels by then."""
+    counts, picks = examples.counts.clone(), list[int]()
+    enough = min(_RARE_BELOW, len(examples) / examples.classes / 2)
+    while len(picks) < count and counts.min() < enough:
+        likeliest = scores[:, rarest := counts.argmin()].topk(len(picks) + 1).indices.tolist()
+        picks.append(next(row for row in likeliest if row not in picks))
+        counts[rarest] += 1
+    return picks
+
+
+def _interleaved(kinds: dict[str, list[int]]) -> list[Choice]:
+    """Each kind is spread evenly, so that a table that is only half filled in still has its share of each."""
+    placed = [((n + 0.5) / len(own), Choice(image, kind)) for kind, own in kinds.items() for n, image in enumerate(own)]
+    return [choice for _, choice in sorted(placed, key=lambda pair: pair[0])]

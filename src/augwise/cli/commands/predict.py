@@ -2,10 +2,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from augwise.cli.commands.inspect import Read
 from augwise.cli.flags import (
     AsJson,
     Data,
     Device,
+    Frame,
     Group,
     Heads,
     Labels,
@@ -37,16 +39,18 @@ def predict(
     report: Annotated[str | None, option("FILE.html", "Default: named after --out.")] = None,
     heads: Heads = None,
     size: Size = None,
+    frame: Frame = None,
     labels: Labels = None,
     target: Target = None,
     group: Group = None,
     strict: Strict = False,
+    read: Read = None,
     overwrite: Overwrite = False,
     device: Device = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Label every image from a few labels, with calibrated confidence."""
+    """Label every image from a few labels, and say how accurate to expect it."""
     run("predict", context.params, summary)
 
 

@@ -1,23 +1,58 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import AsJson, Data, Device, Group, Labels, Model, Quiet, Strict, Target, option
+from augwise.cli.commands.inspect import Read
+from augwise.cli.flags import (
+    AsJson,
+    Data,
+    Device,
+    Frame,
+    Group,
+    Heads,
+    Labels,
+    Model,
+    Overwrite,
+    Quiet,
+    Seed,
+    Size,
+    Strict,
+    Target,
+    option,
+)
 from augwise.cli.running import run
+
+if TYPE_CHECKING:
+    from augwise.api.suggest import SuggestResult
 
 
 def suggest(
     context: typer.Context,
     model: Model,
     data: Data,
-    out: Annotated[str, option("FILE.csv", "The table to fill in.")],
+    out: Annotated[str, option("FILE.csv", "The table to fill in: the rows of --labels, then the new ones.")],
+    count: Annotated[int | None, option("N", "Images to add. Default: 50.")] = None,
+    heads: Heads = None,
+    size: Size = None,
+    frame: Frame = None,
     labels: Labels = None,
     target: Target = None,
     group: Group = None,
     strict: Strict = False,
+    read: Read = None,
+    seed: Seed = None,
+    overwrite: Overwrite = False,
     device: Device = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
     """Choose the images most worth labelling."""
-    run("suggest", context.params, lambda result: [f"Wrote {result.out}"])
+    run("suggest", context.params, summary)
+
+
+def summary(result: "SuggestResult") -> list[str]:
+    ways = ", ".join(f"{count:,} {way}" for way, count in result.chosen_by.items())
+    return [
+        f"Wrote {result.out}, with {len(result.suggested):,} of the {result.images:,} images to label ({ways}).",
+        "Fill in their labels, by hand or with augwise label. Then give the file as --labels to predict or suggest.",
+    ]

@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+import os
+from typing import overload
+
+from augwise.docstrings import documented
+from augwise.models.encoder import Encoder
+from augwise.models.registry import Heads, ModelLike, as_encoder
+from augwise.prediction.classifier import ImageClassifier
+
+
+@overload
+def load(
+    model: ModelLike, heads: Heads = None, *, classifier: None = None, size: int | None = None, frame: str | None = None
+) -> Encoder: ...
+
+
+@overload
+def load(
+    model: ModelLike,
+    heads: Heads = None,
+    *,
+    classifier: str | os.PathLike[str],
+    size: int | None = None,
+    frame: str | None = None,
+) -> ImageClassifier: ...
+
+
+@documented
+def load(
+    model: ModelLike,
+    heads: Heads = None,
+    *,
+    classifier: str | os.PathLike[str] | None = None,
+    size: int | None = None,
+    frame: str | None = None,
+) -> Encoder | ImageClassifier:
+    """Load a model as an `nn.Module` in evaluation mode, which takes floats 0..1 [N,C,H,W].
+
+    Parameters
+    ----------
+    classifier : str or path, optional
+        The `.classifier.safetensors` that `predict` wrote for this model. It brings its own heads, size and frame.
+
+    Returns
+    -------
+    Encoder or ImageClassifier
+        A module that returns embeddings [N,dim]. With a classifier it returns `predict`'s probabilities [N,class],
+        and names their columns in `classes`.
+
+    Examples
+    --------
+    >>> encoder = augwise.load("runs/first")
+    >>> images = torch.rand(4, 3, encoder.spec.size, encoder.spec.size)
+    >>> embeddings = encoder(images)
+    >>> result = augwise.predict("runs/first", "images/", "predictions.csv", fit="labels.csv", overwrite=True)
+    >>> probabilities = augwise.load("runs/first", classifier=result.classifier)(images)
+    """
+    if classifier is None:
+        return as_encoder(model, heads, size, frame)
+    return ImageClassifier.load(model, classifier, heads, size, frame)

@@ -1,0 +1,108 @@
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from augwise.data.choices import ReadOption
+from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
+from augwise.device import Machine
+from augwise.docstrings import documented
+from augwise.embeddings.embedder import Embedder, images_for
+from augwise.errors import InputError, require_within
+from augwise.models.registry import Heads, ModelLike, as_encoder
+from augwise.prediction.label_table import LabelTable
+from augwise.prediction.selection import choose
+from augwise.prediction.space import Space, own_test
+from augwise.progress import Progress
+from augwise.result import Result
+from augwise.storage.outputs import Outputs
+
+
+class SuggestResult(Result):
+    out: str
+    images: int
+    suggested: list[str]  # paths, in the order of the new rows
+    chosen_by: dict[str, int]  # how many of them were chosen in each way
+
+
+@documented
+def suggest(
+    model: ModelLike,
+    data: Data,
+    out: str | os.PathLike[str],
+    *,
+    count: int = 50,
+    heads: Heads = None,
+    size: int | None = None,
+    frame: str | None = None,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    read: ReadOption = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    device: str | None = None,
+    quiet: bool = False,
+) -> SuggestResult:
+    """Choose the images most worth labelling, from no labels at all or from those so far.
+
+    Parameters
+    ----------
+    out : str or path
+        The CSV file to fill in: the rows of `labels`, then the new ones with an empty `label`. Its column
+        `chosen_by` says how each image was chosen, which `predict` needs for an honest figure.
+    count : int
+        How many images to add.
+
+    Returns
+    -------
+    SuggestResult
+        `suggested` has the paths of the new rows, and `chosen_by` counts them by how they were chosen.
+
+    Examples
+    --------
+    >>> result = augwise.suggest("runs/first", "images/", "to-label.csv", count=10, labels="none", overwrite=True)
+    >>> print(result.suggested)
+    """
+    machine, progress = Machine.choose(device), Progress(quiet)
+    require_within("count", count, 1, 100_000)
+    outputs = Outputs(model, data, *label_files(labels), overwrite=overwrite)
+    path = outputs.file(out, "--out", ".csv", precious=True)  # people write their labels into it
+    catalog = open_catalog(data, labels, target, group, strict, read)
+    if not label_files(labels) and all(next(iter(catalog.columns.values()), [None])):
+        progress.notice(f"Every image in {catalog.name} has a label already, so those labels are ignored.")
+        catalog = replace(catalog, columns={}, findings=None)
+    encoder = as_encoder(model, heads, size, frame, catalog, progress)
+    images = images_for(encoder.spec, catalog, progress)
+    table, embedder = LabelTable.read(labels, images, group), Embedder.of(encoder, images, machine, progress)
+
+    choices = choose(
+        embedder.features,
+        images.findings or images.target,
+        np.setdiff1d(np.arange(len(images)), own_test(images)),
+        count,
+        chosen_by=table.chosen_by,
+        group_ids=images.group_ids,
+        space=Space.of_images(embedder, encoder.parts),
+        test=own_test(images),
+        seed=seed,
+    )
+    if not choices:
+        raise InputError(
+            f"Every image of {images.name} outside its test split is labelled or suggested already. "
+            "Add images, or go on to augwise predict."
+        )
+    if len(choices) < count:
+        progress.notice(f"Only {len(choices):,} images are left to label.")
+    table.write(path, choices)
+    return SuggestResult(
+        out=str(path),
+        images=len(images),
+        suggested=[images.ids[choice.image] for choice in choices],
+        chosen_by=Counter(choice.chosen_by for choice in choices),
+        notices=progress.notices,
+    )
