@@ -1,12 +1,15 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/.installed
 	.venv/bin/augwise demo
 
 test: .venv/.installed-dev
 	.venv/bin/pytest
+
+docs: .venv/.installed
+	.venv/bin/python docs/generate_api.py
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

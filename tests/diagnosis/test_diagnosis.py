@@ -144,7 +144,7 @@ def test_compare_ranks_runs_only_on_the_same_data(folder, trained, tmp_path):
     result = augwise.compare([trained.out, other.out], tmp_path / "a.html", quiet=True)
     assert result.summary == [] and "do not compare" in Path(result.out).read_text()
     assert "two or more" in refusal("compare", trained.out)
-    assert "holds no run" in refusal("compare", trained.out, folder)
+    assert "is no model" in refusal("compare", trained.out, folder)
     assert "would be lost" in refusal("compare", trained.out, other.out, "--out", other.report)
 
 

@@ -3,65 +3,82 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from augwise.errors import InputError
+from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.device import Machine
+from augwise.docstrings import documented
+from augwise.models.registry import ModelLike
+from augwise.prediction.fitting import Measure
 from augwise.progress import Progress
-from augwise.report.comparison import Entry, ranking_sentences, write_comparison
+from augwise.report.comparison import ranking_sentences, write_comparison
 from augwise.result import Result
-from augwise.runs.results import RunReport, RunResults
+from augwise.runs.comparison import Contenders
+from augwise.runs.results import RunResults
 from augwise.storage.outputs import Outputs
-from augwise.storage.run import RunFolder, is_run
 
 
 class CompareResult(Result):
     out: str
-    runs: dict[str, RunResults]  # by the path as given
+    runs: dict[str, RunResults]  # of the runs of `train`, by the path as given
+    models: dict[str, Measure] | None = None  # where they were scored on data
     same_data: bool
     summary: list[str]
 
 
+@documented
 def compare(
-    runs: Sequence[str | os.PathLike[str]],
+    runs: Sequence[ModelLike],
     out: str | os.PathLike[str] = "compare.html",
     *,
+    data: Data | None = None,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
     overwrite: bool = False,
+    device: str | None = None,
     quiet: bool = False,
 ) -> CompareResult:
-    """Put finished runs side by side on one page. It reads only their folders."""
-    path, progress = Outputs(overwrite=overwrite).file(out, "--out", ".html"), Progress(quiet)
-    given = [] if isinstance(runs, str | os.PathLike) else list(dict.fromkeys(os.fspath(run) for run in runs))
-    if len(given) < 2:
-        raise InputError("There is nothing to compare. Give two or more different run folders.")
-    reports = {name: _finished(RunFolder(name)) for name in given}
-    same_data = len({report.record.data.source_fingerprint for report in reports.values()}) == 1
-    if not same_data:
-        progress.notice("These runs differ in their images, splits or labels, so their accuracies do not compare.")
+    """Put models side by side on one page.
 
-    folders = [report.run.path.resolve().name for report in reports.values()]
-    names = folders if len(set(folders)) == len(folders) else given
-    entries = [_entry(name, report) for name, report in zip(names, reports.values(), strict=True)]
+    With `data`, each is scored by the classifier that `predict` would fit. Runs of `train` can also be compared by
+    the scores in their folders alone.
+
+    Parameters
+    ----------
+    runs : list of str, path or nn.Module
+        Two or more models.
+    out : str or path
+        The page to write.
+    data : str, path, array or data set, optional
+        Labelled images to score the models on. If it is needed and left out, it is the first run's.
+
+    Returns
+    -------
+    CompareResult
+        A `summary` in sentences, the accuracies of the `models` on `data`, and the stored results of the `runs`.
+
+    Examples
+    --------
+    >>> result = augwise.compare(["runs/first", "hf:facebook/dinov2-small"], data="images/")
+    >>> sentences = result.summary
+    """
+    path, progress = Outputs(data, labels, overwrite=overwrite).file(out, "--out", ".html"), Progress(quiet)
+    contenders = Contenders.of(runs)
+    if data is None and (labels is not None or not contenders.all_have_results):
+        data = contenders.data_of_a_run(progress)
+    if data is None:
+        entries, same_data = contenders.stored_entries(), contenders.trained_on_the_same_data(progress)
+    else:
+        catalog = open_catalog(data, labels, target, group, strict)
+        entries, same_data = contenders.entries_on(catalog, Machine.choose(device), progress), True
     summary = ranking_sentences(entries) if same_data else []
     write_comparison(entries, summary, progress.notices, path)
-    results = {name: report.results for name, report in reports.items()}
-    return CompareResult(out=str(path), runs=results, same_data=same_data, summary=summary, notices=progress.notices)
-
-
-def _finished(run: RunFolder) -> RunReport:
-    if not is_run(run.path):
-        raise InputError(f"{run.path} holds no run. Give folders made by augwise train.")
-    if not run.results.is_file():
-        raise InputError(f"The run in {run.path} is not finished. Finish it with augwise train --resume.")
-    return RunReport.read(run)
-
-
-def _entry(name: str, report: RunReport) -> Entry:
-    results = report.results
-    diagnosis = results.diagnoses.get("")
-    return Entry(
-        name,
-        report.record.summary,
-        results.columns,
-        results.evaluations,
-        diagnosis,
-        report.figures,
-        report.run.read_metrics(),
+    return CompareResult(
+        out=str(path),
+        runs={name: report.results for name, report in contenders.reports.items()},
+        models={name: entry.measure for name, entry in zip(contenders.models, entries, strict=True) if entry.measure}
+        or None,
+        same_data=same_data,
+        summary=summary,
+        notices=progress.notices,
     )

@@ -64,8 +64,29 @@ def diagnose(
 ) -> DiagnoseResult:
     """Measure what an encoder kept and lost, on a sample of the training images of `data`.
 
-    `model` may also be any callable from floats 0..1 [N,C,size,size] to features [N,...]. `policy` defaults to the
-    one that a run was trained with, or else the standard one. A run folder's own report gains the diagnosis.
+    If `model` is a run of `train`, its own report gains the diagnosis. Labels are optional.
+
+    Parameters
+    ----------
+    policy : str, path or Policy, optional
+        Makes the views. By default it is the one that a run was trained under, or else the standard one.
+    sample : int, optional
+        The images to look at. By default they are 2,000 at 32 px, and down to 300 at larger sizes.
+    views : int
+        The views of each image, itself included.
+    report : str or path, optional
+        A page to write, with the findings and pictures.
+
+    Returns
+    -------
+    DiagnoseResult
+        The `findings` in words, the `invariance` to each op, `alignment`, `uniformity`, and with labels the
+        concentration `sigma` and the error `bound`.
+
+    Examples
+    --------
+    >>> result = augwise.diagnose("runs/first", "images/")
+    >>> movement = result.invariance["flip"].movement
     """
     given, record, progress = None if policy is None else Policy.parse(policy), record_of(model), Progress(quiet)
     require_within("views", views, 2, 64)

@@ -67,9 +67,37 @@ def evaluate(
 ) -> EvaluateResult:
     """Score an encoder on `data`, which need not be what it was trained on. The encoder is left unchanged.
 
-    `protocol` names any of knn and linear (the default), centers, rotation, few_shot, shift, corruption, finetune
-    and retrieval, or all. `policy` gives shift's domains and `against` retrieval's second model; each implies its
-    protocol. A run folder's own report gains the scores.
+    If `model` is a run of `train`, its own report gains the scores.
+
+    Parameters
+    ----------
+    protocol : str or list of str, optional
+        Any of knn and linear (the default), centers, rotation, few_shot, shift, corruption, finetune and retrieval,
+        or "all".
+    k : int
+        The neighbours that vote in kNN.
+    shots : int or list of int
+        For few_shot, the labelled images per class.
+    policy : str, path, Policy or a list of them, optional
+        The domains of shift, which it implies.
+    against : str, path or nn.Module, optional
+        The second model of retrieval, which it implies.
+    finetune_steps : int
+        For finetune, the steps of 64 images.
+    sample : int, optional
+        For rotation, shift and corruption, the most images of a split.
+    report : str or path, optional
+        A page to write, with the scores and pictures.
+
+    Returns
+    -------
+    EvaluateResult
+        A field for each protocol, the `untrained` baseline, and every label column's scores in `columns`.
+
+    Examples
+    --------
+    >>> result = augwise.evaluate("runs/first", "images/")
+    >>> gain = result.linear - result.untrained.linear
     """
     domains = parse_several(policy)
     if any(map(stylised_source, domains.values())):

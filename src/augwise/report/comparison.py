@@ -1,16 +1,18 @@
-"""Several runs on one page."""
+"""Several models on one page."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from augwise.diagnosis.results import Diagnosis
 from augwise.evaluation.intervals import wilson
 from augwise.evaluation.scores import ColumnScores
 from augwise.evaluation.suite import Evaluation
+from augwise.prediction.fitting import Measure
 from augwise.report import charts
 from augwise.report.diagnosis import MEASURES
 from augwise.report.figures import Figures
@@ -23,38 +25,53 @@ from augwise.report.verdict import PROTOCOL_TITLES, accuracies, change
 class Entry:
     name: str
     settings: Mapping[str, str]
-    columns: Mapping[str, ColumnScores]
-    evaluations: Mapping[str, Evaluation]
-    diagnosis: Diagnosis | None
-    figures: Figures
-    history: charts.History
+    columns: Mapping[str, ColumnScores] = field(default_factory=dict)
+    evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+    figures: Figures = field(default_factory=Figures)
+    history: charts.History = ()
+    measure: Measure | None = None
 
 
 def ranking_sentences(entries: Sequence[Entry]) -> list[str]:
-    """For runs on the same data."""
+    """For models on the same data. A linear classifier decides, as that is what `predict` fits."""
     sentences = []
+    if measured := {
+        entry.name: entry.measure.test or entry.measure.cross_validated for entry in entries if entry.measure
+    }:
+        (leader, best), (rival, second) = sorted(measured.items(), key=lambda item: -item[1].accuracy)[:2]
+        clear = best.accuracy - second.accuracy > math.hypot(best.accuracy - best.low, second.high - second.accuracy)
+        sentences.append(_leads(leader, best.accuracy, "predict's classifier", rival, second.accuracy, clear))
     for column in entries[0].columns:
-        ranked = sorted(entries, key=lambda entry: -(entry.columns[column].knn or 0))
-        best, second = (entry.columns[column].knn or 0 for entry in ranked[:2])
-        margin = "more than" if change(best, second, ranked[0].columns[column].evidence) else "within"
-        sentences.append(
-            f"{'' if column == 'label' else f'For {column}, '}{ranked[0].name} leads with {best:.1%} by nearest "
-            f"neighbours, {100 * (best - second):.1f} points ahead of {ranked[1].name}: {margin} sampling noise."
-        )
+        ranked = sorted(entries, key=lambda entry: -(entry.columns[column].linear or 0))
+        first, next_best = (entry.columns[column].linear or 0 for entry in ranked[:2])
+        clear = bool(change(first, next_best, ranked[0].columns[column].evidence))
+        sentence = _leads(ranked[0].name, first, "a linear probe", ranked[1].name, next_best, clear)
+        sentences.append(f"For {column}, " * (column != "label") + sentence)
     return sentences
+
+
+def _leads(leader: str, best: float, measure: str, rival: str, second: float, clear: bool) -> str:
+    return (
+        f"{leader} leads with {best:.1%} by {measure}, {100 * (best - second):.1f} points ahead of {rival}: "
+        f"{'more than' if clear else 'within'} sampling noise."
+    )
 
 
 def score_table(entries: Sequence[Entry]) -> Table:
     def cells(entry: Entry) -> dict[str, Cell]:
+        if entry.measure:
+            found = {"test images": entry.measure.test, "cross-validated": entry.measure.cross_validated}
+            return {f"predict, {name}": percent(s.accuracy, (s.low, s.high)) for name, s in found.items() if s}
         return {
             f"{name}, " * (name != "label") + PROTOCOL_TITLES[protocol]: percent(
                 trained, None if protocol == "mean_per_class" else wilson(trained, scores.evidence)
             )
             for name, scores in entry.columns.items()
-            for protocol, (trained, _) in accuracies(scores).items()
+            for protocol, (trained, _) in sorted(accuracies(scores).items(), key=lambda item: item[0] != "linear")
         }
 
-    return _side_by_side("Accuracy", entries, cells, "On the test images, with 95% intervals.")
+    return _side_by_side("Accuracy", entries, cells, "On images that were not learnt from, with 95% intervals.")
 
 
 def write_comparison(entries: Sequence[Entry], headline: list[str], notices: list[str], path: Path) -> None:
@@ -85,13 +102,13 @@ def write_comparison(entries: Sequence[Entry], headline: list[str], notices: lis
             if subjects[subject] > 1
         ),
     ]
-    page = Page(f"{len(entries)} runs compared", ", ".join(e.name for e in entries), headline, Figures(), notices, {})
+    page = Page(f"{len(entries)} models compared", ", ".join(e.name for e in entries), headline, Figures(), notices, {})
     write_html(
         "comparison.html",
         path,
         page=page,
         tables=[table for table in tables if table.rows],
-        runs=[(entry, charts.loss_chart(entry.history)) for entry in entries],
+        runs=[(entry, entry.history and charts.loss_chart(entry.history)) for entry in entries],
     )
 
 

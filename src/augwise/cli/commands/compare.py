@@ -5,8 +5,13 @@ from typer import Argument
 
 from augwise.cli.flags import (
     AsJson,
+    Device,
+    Group,
+    Labels,
     Overwrite,
     Quiet,
+    Strict,
+    Target,
     option,
 )
 from augwise.cli.running import run
@@ -17,15 +22,21 @@ if TYPE_CHECKING:
 
 def compare(
     context: typer.Context,
-    runs: Annotated[list[str], Argument(metavar="RUN...", help="Two or more finished run folders.")],
+    runs: Annotated[list[str], Argument(metavar="MODEL...", help="Two or more runs, exports or pretrained models.")],
     out: Annotated[str | None, option("FILE.html", "Default: compare.html.")] = None,
+    data: Annotated[str | None, option("DATA", "Score them on these labelled images, as predict would.")] = None,
+    labels: Labels = None,
+    target: Target = None,
+    group: Group = None,
+    strict: Strict = False,
     overwrite: Overwrite = False,
+    device: Device = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Put several runs on one page."""
+    """Put several models on one page."""
     run("compare", context.params, summary)
 
 
 def summary(result: "CompareResult") -> list[str]:
-    return [*result.summary, f"Wrote {result.out}: {len(result.runs)} runs side by side"]
+    return [*result.summary, f"Wrote {result.out}: the models side by side"]

@@ -1,0 +1,105 @@
+"""The models that `compare` is given, and what can be said of each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from augwise.data.catalog import Catalog
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder, images_for
+from augwise.errors import InputError
+from augwise.models.registry import ModelLike, as_encoder, model_name
+from augwise.prediction.fitting import measure
+from augwise.prediction.space import own_test
+from augwise.progress import Progress
+from augwise.report.comparison import Entry
+from augwise.report.figures import embedding_figures
+from augwise.runs.adaptation import AdaptRecord
+from augwise.runs.results import RunReport
+from augwise.runs.summaries import describe_encoder
+from augwise.storage.run import RunFolder, is_adaptation, is_run
+
+
+@dataclass(frozen=True)
+class Contenders:
+    models: dict[str, ModelLike]  # by the name as given
+    reports: dict[str, RunReport]  # of those that are runs of `train`
+
+    @classmethod
+    def of(cls, given: Sequence[ModelLike]) -> Contenders:
+        models: dict[str, ModelLike] = {}
+        for model in [] if isinstance(given, str | os.PathLike) else given:
+            name = model_name(model)
+            models[f"{name} {len(models) + 1}" if name in models and callable(model) else name] = model
+        if len(models) < 2:
+            raise InputError("There is nothing to compare. Give two or more different models.")
+        runs = {name: RunFolder(name) for name, model in models.items() if not callable(model)}
+        for run in runs.values():
+            if is_run(run.path) and not run.results.is_file():
+                raise InputError(f"The run in {run.path} is not finished. Finish it with augwise train --resume.")
+        return cls(models, {name: RunReport.read(run) for name, run in runs.items() if is_run(run.path)})
+
+    @property
+    def all_have_results(self) -> bool:
+        return len(self.reports) == len(self.models)
+
+    def data_of_a_run(self, progress: Progress) -> str:
+        adapted = [AdaptRecord.read(run).data for run in map(RunFolder, self.models) if is_adaptation(run.path)]
+        for name in adapted + [report.record.data.name for report in self.reports.values()]:
+            if Path(name).exists():
+                progress.say(f"Scoring the models on {name}. For other images, give --data.")
+                return name
+        raise InputError("Only runs of augwise train hold their own scores. Give --data, with labelled images.")
+
+    def trained_on_the_same_data(self, progress: Progress) -> bool:
+        if not (same := len({report.record.data.source_fingerprint for report in self.reports.values()}) == 1):
+            progress.notice("These runs differ in their images, splits or labels, so their accuracies do not compare.")
+        return same
+
+    def stored_entries(self) -> list[Entry]:
+        return [self._stored(name, short) for name, short in self._short_names().items()]
+
+    def entries_on(self, catalog: Catalog, machine: Machine, progress: Progress) -> list[Entry]:
+        encoders = {name: as_encoder(each, catalog=catalog, progress=progress) for name, each in self.models.items()}
+        entries = []
+        for name, short in self._short_names().items():
+            images = images_for((encoder := encoders[name]).spec, catalog, progress)
+            embedder, labels = Embedder.of(encoder, images, machine, progress), images.findings or images.target
+            found = labels and measure(
+                embedder.features,
+                labels,
+                test=own_test(images),
+                group_ids=images.group_ids,
+                parts=encoder.parts,
+                basis=embedder.recorrelation,
+            )
+            if not found:
+                progress.notice(f"{catalog.name} has no labels of two classes, so only the maps can be compared.")
+            stored = (
+                self._stored(name, short)
+                if name in self.reports
+                else Entry(short, {"backbone": describe_encoder(encoder)})
+            )
+            entries.append(
+                replace(stored, columns={}, measure=found, figures=embedding_figures(images, embedder.features))
+            )
+        return entries
+
+    def _short_names(self) -> dict[str, str]:
+        short = {name: Path(name).resolve().name if Path(name).exists() else name for name in self.models}
+        return short if len(set(short.values())) == len(short) else {name: name for name in short}
+
+    def _stored(self, name: str, short: str) -> Entry:
+        report = self.reports[name]
+        return Entry(
+            short,
+            report.record.summary,
+            report.results.columns,
+            report.results.evaluations,
+            report.results.diagnoses.get(""),
+            report.figures,
+            report.run.read_metrics(),
+        )
