@@ -3,6 +3,7 @@
 Given a folder of `augwise reproduce`, it first takes the result files and the pictures from there.
 """
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -36,10 +37,18 @@ def markdown(table):
 def page():
     results = {name: read_model(RESULTS / f"{name}.json", "reproduction", Reproduction) for name in EXPERIMENTS}
     parts = [PAGE.read_text().split(MARK)[0] + MARK]
+    said = set()
+
+    def unsaid(text):
+        sentences = [each for each in re.split(r"(?<=[a-z0-9)]\.) (?=[A-Z]|tiny|kNN)", text) if each not in said]
+        said.update(sentences)
+        return " ".join(sentences)
+
     for name, result in results.items():
         tables = score_tables(result)
-        parts += [f"## {name}", f"{result.source}. {result.recipe}", *map(markdown, tables)]
-        parts += [*dict.fromkeys(filter(None, (table.note for table in tables))), markdown(claim_table(result))]
+        length, _, rest = result.recipe.partition(". ")
+        parts += [f"## {name}", f"{result.source}. {length}. {unsaid(rest)}".strip(), *map(markdown, tables)]
+        parts += [*filter(None, (unsaid(table.note) for table in tables)), markdown(claim_table(result))]
         if name in PICTURES:
             parts.append("![{1}]({0})\n\n*{1}*".format(*PICTURES[name]))
     return "\n\n".join(parts) + "\n"
