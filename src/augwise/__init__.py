@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from augwise.api.export import export
     from augwise.api.inspect import inspect
     from augwise.api.label import label
+    from augwise.api.load import load
     from augwise.api.predict import predict
     from augwise.api.preview import preview
     from augwise.api.suggest import suggest
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from augwise.errors import AugwiseError, InputError
     from augwise.experiments.reproduce import reproduce
     from augwise.models.encoder import Encoder
-    from augwise.models.registry import load
     from augwise.views.custom import register_op
     from augwise.views.policy import Policy
 
@@ -70,7 +70,6 @@ _HOMES = {
     "AugwiseError": "errors",
     "InputError": "errors",
     "Encoder": "models.encoder",
-    "load": "models.registry",
     "Policy": "views.policy",
     "register_op": "views.custom",
     "reproduce": "experiments.reproduce",

@@ -14,8 +14,8 @@ from augwise import Policy
 from augwise.advice import space
 from augwise.advice.proxy import invariant_directions
 from augwise.advice.scoring import Column
-from augwise.data import folders
 from augwise.data.imageset import Findings
+from augwise.data.sources import folders
 from augwise.data.splits import folds
 
 COUNT = 240

@@ -32,7 +32,7 @@ from augwise.storage.outputs import Outputs
 from augwise.views.policy import Policy, for_channels, including, stylised_source, without
 
 # A sample's distances are held as one matrix, and its views all at once.
-_LARGEST_SAMPLE = 20_000
+_LARGEST_SAMPLE, _FEW = 20_000, 32
 
 
 class DiagnoseResult(Result, Diagnosis):
@@ -94,7 +94,8 @@ def diagnose(
     page_path = own_page(model, report, Outputs(data, labels, overwrite=overwrite))
     catalog = open_catalog(data, labels, target, group, strict)
     warn_of_omissions(record, catalog, labels, progress)
-    encoder, machine = as_encoder(model, heads, size, frame, catalog, progress), Machine.choose(device)
+    some = sample_of(catalog, min(sample or _FEW, _FEW), seed)[0]  # so that a module is sized by no test image
+    encoder, machine = as_encoder(model, heads, size, frame, some, progress), Machine.choose(device)
     policy = given or _own_policy(record, catalog, progress)
     check_every_file(catalog, progress)
     part, available = sample_of(catalog, sample or default_sample(encoder.spec.size), seed)

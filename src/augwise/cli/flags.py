@@ -10,7 +10,8 @@ def option(metavar: str, text: str) -> Any:
 
 
 Data = Annotated[
-    str, Argument(metavar="DATA", help="A folder of images, a .npz or .npy file, or a name such as cifar10.")
+    str,
+    Argument(metavar="DATA", help="A folder or archive of images, a .parquet or .npz file, or a name like cifar10."),
 ]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run or an export, hf:OWNER/NAME, timm:NAME, or a transformers folder.")

@@ -44,7 +44,8 @@ class EmbeddingCache:
         key = [FORMAT_VERSIONS["cache"], encoder.fingerprint(), spec.architecture, repr(images.value_range)]
         self._folder = _home() / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
         self._about = CachedModel(model=spec.backbone, size=spec.size)
-        self._digests, self._progress = images.digests, progress
+        # A digest is of the bytes alone, which a blank image shares with itself turned.
+        self._digests, self._progress = images.digests + images.shapes[:, 0].astype(images.digests.dtype), progress
 
     def read(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Indices of images, and their embeddings."""

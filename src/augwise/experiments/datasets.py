@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
-from augwise.data.named import NAMED
 from augwise.data.sources import open_catalog, source_fingerprint
+from augwise.data.sources.named import NAMED
 from augwise.errors import InputError, MissingDataError
 from augwise.experiments import mnist_cifar
 from augwise.experiments.scales import Scale

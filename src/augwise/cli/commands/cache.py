@@ -24,7 +24,10 @@ def cache(
 def summary(result: "CacheResult") -> list[str]:
     from augwise.progress import amount
 
-    lines = [f"{amount(entry.bytes):>9}  {entry.source}, at up to {entry.side} px" for entry in result.entries]
+    lines = [
+        f"{amount(entry.bytes):>9}  {entry.source}, {f'at up to {entry.side} px' if entry.side else 'unpacked'}"
+        for entry in result.entries
+    ]
     lines += [
         f"{amount(each.bytes):>9}  {each.images:,} embeddings by {each.model} at {each.size} px"
         for each in result.embeddings
