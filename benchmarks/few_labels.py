@@ -1,10 +1,9 @@
 """Predictions from 300 labels: python benchmarks/few_labels.py DATA/eurosat OUT
 
-Each encoder's images are embedded once. The classifier and the suggestions are then those of `augwise predict`.
+Small encoders beside supervised training, and what doubted labels are worth, with the classifier of `augwise predict`.
 """
 
 import argparse
-import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,13 +17,12 @@ import augwise
 from augwise.data.imageset import Labels
 from augwise.data.sources import open_catalog
 from augwise.device import Machine
-from augwise.embeddings.embedder import Embedder
+from augwise.embeddings.embedder import Embedder, images_for
 from augwise.evaluation.suite import Suite
 from augwise.models.statistics import measure_batch_norm, untrained_encoder
-from augwise.prediction.fitting import fit_classifier
-from augwise.prediction.review import worth_labelling
+from augwise.prediction.fitting import Fit
+from augwise.prediction.space import Space
 from augwise.progress import Progress
-from augwise.runs.probing import images_for
 from augwise.training.optimizers import build_optimizers, lr_factor
 from augwise.views.draw import Draw, shuffled
 from augwise.views.render import render
@@ -44,24 +42,17 @@ def drawn(images, draw, count=LABELS):
 def fitted_on(embedder, known, codes=None):
     """As if only these training images had labels."""
     images, shown = embedder.images, np.full(len(embedder.images), -1)
-    kept = np.concatenate([known, images.indices("test")])
-    shown[kept] = (images.target.codes if codes is None else codes)[kept]
-    teacher = copy.copy(embedder)
-    vars(teacher).update(
-        images=replace(images, columns={"label": Labels(images.target.classes, shown)}), features=embedder.features
-    )
-    return fit_classifier(embedder.network, teacher, QUIET)
+    shown[known] = (images.target.codes if codes is None else codes)[known]
+    return Fit.of(Space.of_images(embedder, ()), embedder.features, Labels(images.target.classes, shown))
 
 
 def probed(embedder):
     rows, test = [], embedder.images.indices("test")
     for draw in range(DRAWS):
-        fitted = fitted_on(embedder, drawn(embedder.images, draw))
-        confidence = fitted.classifier.probabilities(embedder.features[test]).amax(dim=1).mean().item()
-        rows.append(
-            [fitted.test.accuracy, fitted.classifier.card.cross_validation.accuracy["linear"].accuracy, confidence]
-        )
-    return dict(zip(("test", "cross-validated", "mean confidence"), np.transpose(rows).tolist(), strict=True))
+        fit = fitted_on(embedder, drawn(embedder.images, draw))
+        accuracy = fit.score(embedder.images.target, test, None)[0].accuracy
+        rows.append([accuracy, fit.expected.accuracy, fit.probabilities[test].amax(dim=1).mean().item()])
+    return dict(zip(("test", "expected", "mean confidence"), np.transpose(rows).tolist(), strict=True))
 
 
 def supervised(embedder, draw):
@@ -86,17 +77,6 @@ def supervised(embedder, draw):
     return (said == codes[images.indices("test")]).double().mean().item()
 
 
-def with_suggestions(embedder, draw):
-    """The test accuracy after two rounds of 50 more labels: suggested, then random."""
-    known, train = drawn(embedder.images, draw), embedder.images.indices("train")
-    for _ in range(2):
-        probabilities = fitted_on(embedder, known).classifier.probabilities(embedder.features)
-        known = np.append(
-            known, worth_labelling(probabilities, embedder.features, np.setdiff1d(train, known), None, 50)
-        )
-    return [fitted_on(embedder, each).test.accuracy for each in (known, drawn(embedder.images, draw, len(known)))]
-
-
 def with_wrong_labels(embedder, draw):
     """With a tenth of the labels changed: the precision and the recall of the doubted ones."""
     known, codes, classes = (
@@ -106,7 +86,7 @@ def with_wrong_labels(embedder, draw):
     )
     wrong = known[: LABELS // 10]
     codes[wrong] = (codes[wrong] + np.random.RandomState(draw).randint(1, classes, len(wrong))) % classes
-    caught = np.isin(list(fitted_on(embedder, known, codes).doubted), wrong)
+    caught = np.isin(fitted_on(embedder, known, codes).doubted, wrong)
     return [caught.mean(), caught.sum() / len(wrong)]
 
 
@@ -132,7 +112,6 @@ def main():
         "untrained": lambda: probed(Suite(ours.network, ours).untrained),
         "pretrained": lambda: probed(embedder_of(augwise.load(PRETRAINED).variant(size=PRETRAINED_SIZE), data)),
         "supervised": partial(over_draws, supervised, ours, "test"),
-        "100 more labels": partial(over_draws, with_suggestions, ours, "suggested", "random"),
         "wrong labels": partial(over_draws, with_wrong_labels, ours, "precision", "recall"),
     }
     for name, study in studies.items():

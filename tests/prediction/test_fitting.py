@@ -47,15 +47,29 @@ def test_it_is_as_accurate_as_scikit_learns_logistic_regression(count):
 
 
 @pytest.mark.parametrize("signal", [0.0, 0.2, 0.4])
-def test_confidence_and_the_expected_accuracy_match_the_unlabelled_images(signal):
+def test_confidence_warnings_and_thresholds_hold_on_the_unlabelled_images(signal):
     features, codes = blobs(1500, [1] * 4, signal)
     fit = quick_fit(features, first(codes, 300))
     confidence, said = fit.probabilities[300:].max(dim=1)
     accuracy, expected = np.mean(said.numpy() == codes[300:]), fit.expected
-    assert confidence.mean().item() == pytest.approx(accuracy, abs=0.06) and expected.low < accuracy < expected.high
+    assert confidence.mean().item() == pytest.approx(accuracy, abs=0.06)
     assert any("largest class" in warning for warning in expected.warnings) == (signal == 0)
     caught = fit.probabilities[300:, 0][codes[300:] == 0] >= expected.catch["0"].threshold
     assert caught.double().mean() > 0.9
+
+
+def test_the_interval_holds_the_truth_after_suggested_labels():
+    held = []
+    for seed in range(10):
+        features, codes = blobs(500, [6, 3, 1], 0.1 * (seed % 5), seed=seed)
+        labels, how = first(codes, 0), [""] * 500
+        for _ in range(2):
+            for image, way in choose(features, labels, np.arange(500), 40, chosen_by=how):
+                labels.codes[image], how[image] = codes[image], way
+        fit = quick_fit(features, labels, chosen_by=how)
+        said = np.array(fit.classes, int)[fit.probabilities.argmax(dim=1)]
+        held.append(fit.expected.low < np.mean((said == codes)[labels.codes == NO_LABEL]) < fit.expected.high)
+    assert sum(held) >= 8
 
 
 def test_parts_are_weighed_anew_only_when_the_labels_clearly_say_so():

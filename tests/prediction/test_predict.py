@@ -24,7 +24,6 @@ def test_few_labels_label_the_rest_and_a_wrong_one_is_found(trained, folder, tmp
     (labels := tmp_path / "labels.csv").write_text("path,label\n" + "".join(f"{p},{n}\n" for p, n in given.items()))
     result = cli_json("predict", trained.out, folder, "--fit", labels, "--out", tmp_path / "p.csv", "--suggest", 5)
     rows = rows_of(result["out"])
-    print([list(row.values()) for row in rows.values()][38:])
     assert [row["label"] for row in rows.values()] == ["blue"] * 20 + ["green"] * 20 + ["'=red"] * 20
     for row in rows.values():
         shares = [float(row[f"p_{name}"]) for name in names.values()]

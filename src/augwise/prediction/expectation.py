@@ -240,6 +240,7 @@ def _catches(evidence: Evidence, probabilities: Tensor, present: Tensor) -> list
         ascending = np.sort(column)
         implied = ascending[ascending.cumsum().searchsorted((1 - CAUGHT) * ascending.sum())]
         threshold = min(implied, np.quantile(labelled[own], 1 - CAUGHT, method="lower") if own.any() else 1)
+        threshold = np.floor(threshold * 1e6) / 1e6  # the table has six decimals
         taken = ascending[ascending >= threshold]
         catches.append(Catch(threshold=threshold, flagged=len(taken) / len(column), precision=taken.mean()))
     return catches

@@ -41,10 +41,14 @@ class LabelTable:
                 chosen_by[image] = chosen_by[image] or row.get(CHOSEN_BY, "").casefold()
         titles = list(rows[0][1]) if len(sheets) == 1 and rows else []
         names = set(map(column_name, titles))
-        in_cells = images.target_name in names or not images.columns
-        if not titles or not in_cells or {"confidence", "given_label"} <= names:
+        if not titles or {"confidence", "given_label"} <= names:
             return cls._written_out(images, chosen_by, group)
-        titles += ["label"] * (not images.columns and names.isdisjoint(LABEL_HEADERS))
+        if images.target_name not in names and names.isdisjoint(LABEL_HEADERS):
+            # There are no labels yet, or they come from 0/1 columns or from class folders.
+            listed, titles = {image for image, _ in rows}, [*titles, "label"]
+            missing = (image for image in range(len(images)) if image not in listed and label_cell(images, image))
+            rows += [(image, {"path": path_cell(images.ids[image])}) for image in missing]
+            rows = [(image, row | {"label": "" if image is None else label_cell(images, image)}) for image, row in rows]
         return cls(images, titles + [CHOSEN_BY] * (CHOSEN_BY not in titles), rows, chosen_by)
 
     @classmethod
