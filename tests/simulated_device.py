@@ -19,6 +19,7 @@ class Module(_DummyBackendModule):
     """What `torch.cuda` is to a GPU. Random numbers come from the host's generator."""
 
     def get_amp_supported_dtype(self):
+        """torch asks even when autocast is off, which is all that works here."""
         return [torch.bfloat16, torch.float16]
 
     def get_rng_state(self, device=None):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import new_trainer, read
+from support import new_trainer, noise_images, read
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import augwise
@@ -70,6 +70,15 @@ def test_each_process_of_a_job_takes_its_own_gpu(hardware, monkeypatch):
         monkeypatch.setenv(name, value)
     machine = Machine.for_training(Options())
     assert (machine.device, machine.processes) == (torch.device("cuda:1"), 4)
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_either_renderer_ignores_the_callers_autocast(monkeypatch, accelerator):
+    policy, images = augwise.Policy.parse("standard+stain"), noise_images(4)
+    expected = policy.views(images)
+    monkeypatch.setattr("augwise.views.render.is_accelerator", lambda device: accelerator)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(policy.views(torch.from_numpy(images)), expected, atol=1e-4, rtol=0)
 
 
 class ConvolutionGradients(TorchDispatchMode):

@@ -18,7 +18,8 @@ def images(folder):
 
 @every_method
 def test_the_loss_falls_on_one_batch_and_every_weight_learns(images, method):
-    trainer = new_trainer(images, method=method, epochs=8, lr=0.02)
+    # DINO's targets are nearly uniform until its teacher has the BatchNorm statistics.
+    trainer = new_trainer(images, method=method, epochs=16 if method == "dino" else 8, lr=0.02)
     before = {name: weight.clone() for name, weight in trainer.method.named_parameters()}
     batch = trainer.batch(0)
     losses = [trainer.learn(batch, step).item() for step in range(trainer.recipe.steps)]

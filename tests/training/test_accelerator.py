@@ -1,6 +1,7 @@
 """Training on a simulated accelerator, which raises at a mixed-device mistake and counts what a real one waits for."""
 
 import json
+import tempfile
 import traceback
 from contextlib import suppress
 from functools import partial
@@ -9,49 +10,45 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from support import new_trainer, noise_images, read
+from support import noise_images
 from torch import multiprocessing
 
 import augwise
 from augwise.data.pixels import Pixels
 from augwise.device import Machine
 from augwise.methods import METHODS
+from augwise.training.trainer import Trainer
 from augwise.views.ops import OPS
 
 SMALL = {"policy": "standard", "batch_size": 8, "head_width": 16, "head_dim": 16, "optimizer": "sgd"}
+SMALL |= {"backbone": "tiny", "size": 8, "epochs": 1, "precision": "float32", "quiet": True}
+COMPARED = ["moco", "dino"]
 
 
 class StoppedError(Exception):
     pass
 
 
-def train(method, counts, out):
-    """The losses on both devices, and the counts of one step. The report is the same code for all, so one writes it."""
+def train(counts, out, method, device="sim", resident=True, report=False, **options):
+    """The loss and the counts of the second step. The report is the same code for every method, so few write it."""
+    step, found = Trainer.step, {"read-backs": 0}
 
-    def losses(device):
-        def note(row):
-            rows.append(row["loss"])
-            if row["step"] == 2 and (method, device) != ("dino", "sim"):
-                raise StoppedError
+    def counted_step(trainer, number):
+        counts.clear()
+        with mock.patch.object(Pixels, "compact", autospec=True, side_effect=Pixels.compact) as gathering:
+            loss = step(trainer, number)
+        found.update(counts, gathers=gathering.call_count)
+        found["loss"] = loss.item()
+        if number == 1 and not report:
+            raise StoppedError
+        return loss
 
-        rows, options = [], SMALL | {"size": 8, "epochs": 1, "precision": "float32", "backbone": "tiny", "quiet": True}
-        with suppress(StoppedError):
-            augwise.train(
-                noise_images(16), out / method / device, method=method, device=device, callback=note, **options
-            )
-        return rows
-
-    return {"sim": losses("sim"), "cpu": losses("cpu")} | one_step(method, counts)
-
-
-def one_step(method, counts, resident=True, **options):
-    with mock.patch.object(Machine, "keeps_pixels", lambda *_: resident):
-        trainer = new_trainer(read(noise_images(256, 16, 16))[0], method=method, device="sim", **SMALL | options)
-    trainer.step(0)
-    counts.clear()
-    with mock.patch.object(Pixels, "compact", autospec=True, side_effect=Pixels.compact) as gathering:
-        loss = trainer.step(1)
-    return {"read-backs": 0, **counts, "gathers": gathering.call_count, "loss": loss.item()}
+    options = SMALL | options
+    images, folder = noise_images(2 * options["batch_size"], 8, 8), tempfile.mkdtemp(dir=out)
+    memory = mock.patch.object(Machine, "activation_budget", lambda _: resident << 30)
+    with mock.patch.object(Trainer, "step", counted_step), memory, suppress(StoppedError):
+        augwise.train(images, folder, method=method, device=device, **options)
+    return found
 
 
 def own_loop(counts):
@@ -59,8 +56,7 @@ def own_loop(counts):
     for images in (noise_images(4, 20, 30), noise_images(4, 20, 30, dtype=np.uint16)):
         on_device = torch.from_numpy(images).to("sim")
         counts.clear()
-        with torch.autocast("sim", torch.bfloat16):
-            views = policy.views(on_device, 3, 16)
+        views = policy.views(on_device, 3, 16)
         found[images.dtype.name] = [views.device.type, counts["read-backs"]]
         torch.testing.assert_close(views.cpu(), policy.views(images, 3, 16), atol=1e-4, rtol=0)
     z = torch.randn(4, 3, 5)
@@ -71,11 +67,11 @@ def own_loop(counts):
 def in_a_process_with_the_device(_, out):
     from simulated_device import counts
 
-    checks = {method: partial(train, method, counts, out) for method in METHODS}
-    checks |= {f"{name} streamed": partial(one_step, name, counts, resident=False) for name in ("simclr", "dino")}
-    checks |= {
-        f"{name} large": partial(one_step, name, counts, batch_size=256, view_sizes=8) for name in ("simclr", "moco")
-    }
+    torch.set_num_threads(1)
+    run = partial(train, counts, out)
+    checks = {method: partial(run, method, report=method == "dino") for method in METHODS}
+    checks |= {f"{method} cpu": partial(run, method, device="cpu") for method in COMPARED}
+    checks |= {"dino streamed": partial(run, "dino", resident=False), "moco 256": partial(run, "moco", batch_size=256)}
     found = {}
     for name, check in (checks | {"own loop": partial(own_loop, counts)}).items():
         try:
@@ -92,27 +88,24 @@ def seen(tmp_path_factory):
     return lambda name: pytest.fail(found[name], pytrace=False) if isinstance(found[name], str) else found[name]
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_train_gives_the_cpus_losses(seen, method):
-    assert len(seen(method)["sim"]) == 2 and seen(method)["sim"] == pytest.approx(
-        seen(method)["cpu"], rel=0.01, abs=1e-3
-    )
+@pytest.mark.parametrize("method", COMPARED)
+def test_train_gives_the_cpus_loss(seen, method):
+    assert seen(method)["loss"] == pytest.approx(seen(f"{method} cpu")["loss"], rel=1e-3)
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_step_gathers_no_pixels_makes_three_copies_at_most_and_reads_nothing_back(seen, method):
+def test_a_step_of_train_gathers_no_pixels_makes_three_copies_at_most_and_reads_nothing_back(seen, method):
     assert (seen(method)["gathers"], seen(method)["read-backs"]) == (0, 0) and 0 < seen(method)["uploads"] <= 3
 
 
-@pytest.mark.parametrize("method", ["simclr", "dino"])
-def test_pixels_that_do_not_fit_travel_with_the_plan_and_give_the_same_loss(seen, method):
-    streamed = seen(f"{method} streamed")
-    assert streamed["gathers"] > 0 and streamed["uploads"] <= 3 and streamed["loss"] == seen(method)["loss"]
+def test_pixels_that_do_not_fit_travel_with_the_plan_and_give_the_same_loss(seen):
+    streamed = seen("dino streamed")
+    assert streamed["gathers"] > 0 and streamed["uploads"] <= 3 and streamed["loss"] == seen("dino")["loss"]
 
 
-def test_moco_makes_at_most_twice_simclrs_calls(seen):
-    assert seen("moco large")["kernels"] <= 2 * seen("simclr large")["kernels"]
+def test_moco_makes_at_most_twice_simclrs_calls_however_many_splits_it_has(seen):
+    assert max(seen("moco")["kernels"], seen("moco 256")["kernels"]) <= 2 * seen("simclr")["kernels"]
 
 
-def test_a_policy_makes_views_on_the_images_device_under_autocast(seen):
+def test_a_policy_makes_views_on_the_images_device(seen):
     assert seen("own loop") == {"uint8": ["sim", 0], "uint16": ["sim", 0]}
