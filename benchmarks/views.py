@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from augwise import Policy
 from augwise.device import keep_freed_memory
 
-# (images in a batch, their side, the views' side)
+# (images in a batch, their size, the views' size)
 CASES = ((256, 32, 32), (32, 256, 224))
 
 
@@ -23,9 +23,9 @@ def augwise_views(images, size):
     return lambda: policy.views(images, 2, size, next(seeds)).flatten(0, 1)
 
 
-def read_photos(folder, count, side):
+def read_photos(folder, count, image_size):
     paths = sorted(folder.rglob("*.jpg"))[:count]
-    return np.stack([ImageOps.fit(Image.open(path).convert("RGB"), (side, side)) for path in paths])
+    return np.stack([ImageOps.fit(Image.open(path).convert("RGB"), (image_size, image_size)) for path in paths])
 
 
 def main():
@@ -35,13 +35,13 @@ def main():
     torch.set_num_threads(1)
     keep_freed_memory()  # for the peers too
     print(hardware())
-    for count, side, size in CASES:
-        images, contenders = read_photos(folder, count, side), {}
+    for count, image_size, size in CASES:
+        images, contenders = read_photos(folder, count, image_size), {}
         for name, build in {"augwise": augwise_views, **PEERS}.items():
             views = build(images, size)
             assert views().shape == (2 * len(images), 3, size, size)
             contenders[name] = partial(rate, lambda views=views: len(views()), 1.0)
-        medians = show(f"Views a second, {side} to {size} px", interleaved(contenders, rounds=5))
+        medians = show(f"Views a second, {image_size} to {size} px", interleaved(contenders, rounds=5))
         ours = medians.pop("augwise")
         print(f"  {ours / max(medians.values()):.1f}x the fastest peer, {ours / medians['lightly']:.1f}x lightly")
 

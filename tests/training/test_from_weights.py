@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 import timm
 import torch
 from support import QUICK, new_trainer, read
@@ -69,3 +70,16 @@ def test_frozen_parameters_stay_frozen_in_fine_tuning(folder, monkeypatch):
     monkeypatch.setattr("augwise.evaluation.finetune.measure_batch_norm", lambda encoder, *_: tuned.append(encoder))
     augwise.evaluate(network, folder, protocol="finetune", finetune_steps=3, size=16, quiet=True)
     assert changed(tuned[-1], network) == [False, False, True, True]
+
+
+def test_frozen_parameters_stay_frozen_when_a_run_resumes(folder, trained, tmp_path):
+    def stop(row):
+        if row["step"] == 3:
+            raise KeyboardInterrupt
+
+    encoder = augwise.load(trained.out)
+    encoder.backbone.early.requires_grad_(False)
+    with pytest.raises(KeyboardInterrupt):
+        augwise.train(folder, tmp_path, init=encoder, callback=stop, checkpoint_seconds=0, **QUICK)
+    result = augwise.train(folder, tmp_path, init=encoder, resume=True, **QUICK)
+    assert changed(augwise.load(result.out), encoder) == [each.requires_grad for each in encoder.parameters()]

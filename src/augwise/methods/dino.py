@@ -47,10 +47,9 @@ class DINO(TeacherMethod):
         return bottleneck.append(Prototypes(self.settings.head_dim))
 
     def loss(self, batch: Batch) -> Tensor:
-        sizes = [batch.views] if batch.local_views is None else [batch.views, batch.local_views]
-        features = torch.cat(
-            [encode(self.encoder, v, self.micro_batch).unflatten(0, v.shape[:2]) for v in sizes], dim=1
-        )
+        sizes = [views for views in (batch.views, batch.local_views) if views is not None]
+        by_size = [encode(self.encoder, views, self.micro_batch).unflatten(0, views.shape[:2]) for views in sizes]
+        features = torch.cat(by_size, dim=1)  # [image, view, feature], the large views first
         student = all_gather(self.projector(features.flatten(0, 1)).unflatten(0, features.shape[:2]))
         teacher = self.targets(batch.views).float()  # [image, large view, prototype]
         self._batch_centre = teacher.mean(dim=(0, 1))

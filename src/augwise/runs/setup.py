@@ -97,7 +97,10 @@ def recorded_start(
     images = images_for(record.encoder, _catalog(data, options), progress, embedding=False)
     images = with_stylised_copies(images, stylised_source(Policy.parse(record.recipe.policy)), progress)
     record.require_same_data(images)
-    return Start(record, options, Machine.for_training(options), images, empty_encoder(record.encoder, module))
+    spec = record.encoder
+    # Only the user's module knows which of its parameters are frozen.
+    encoder = empty_encoder(spec, None) if module is None else initial_encoder(spec, options, images, module)
+    return Start(record, options, Machine.for_training(options), images, encoder)
 
 
 def _catalog(data: Data, options: Options) -> Catalog:

@@ -98,7 +98,7 @@ def choose_recipe(
     method, tiny, size = METHODS[options.method], encoder.family.made_for_cpus, encoder.spec.size
     settings = method_settings(options, tiny)
     growing = tuple(max(min(size, 16), round(size * share)) for share in _TINY_VIEW_SHARES)
-    native = (side,) if (side := native_side(policy)) else None
+    native = (crop_size,) if (crop_size := native_side(policy)) else None
     view_sizes = options.view_sizes or native or (growing if tiny else (size,))
     for view_size in set(view_sizes) - {size}:
         encoder.check_size(view_size, "--view-sizes")

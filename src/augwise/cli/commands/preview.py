@@ -26,7 +26,7 @@ def preview(
     data: Data,
     policy: Policy = None,
     out: Annotated[str | None, option("FILE.png", "Default: preview.png.")] = None,
-    size: Annotated[int | None, option("PX", "The side of a view. Default: the images', up to 128.")] = None,
+    size: Annotated[int | None, option("PX", "The size of a view. Default: the images', up to 128.")] = None,
     views: Annotated[int | None, option("N", "Views of each image. Default: 8.")] = None,
     seed: Seed = None,
     labels: Labels = None,
