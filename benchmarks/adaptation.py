@@ -99,7 +99,9 @@ def main():
     contenders = {
         "adapt": adapt,
         "resnet50": lambda: other("ResNet-50", augwise.load(RESNET)),
-        "lightly": lambda: other("DINOv2 continued by lightly", continued_by_lightly(data, 20)),
+        "lightly": lambda: other(
+            "DINOv2 continued by lightly", continued_by_lightly(data, 10 * torch.get_num_threads())
+        ),
     }
     for contender in arguments.contenders:
         for name, scores in remembered(out / f"{contender}.json", contenders[contender])["scores"].items():
