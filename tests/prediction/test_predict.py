@@ -10,19 +10,22 @@ from support import cli, cli_json, new_encoder, refusal, save_image, write_class
 import augwise
 from augwise.api.load import load
 from augwise.models.encoder import Encoder
+from augwise.models.registry import save_encoder
 
 
 def rows_of(path):
     return {row["path"]: row for row in csv.DictReader(Path(path).read_text(encoding="utf-8").splitlines())}
 
 
-def test_few_labels_label_the_rest_and_a_wrong_one_is_found(trained, folder, tmp_path):
+def test_few_labels_label_the_rest_and_a_wrong_one_is_found(folder, tmp_path):
+    # Not a run: one on so few images whitens their noise, and then a wrong label also turns its nearest neighbour.
+    save_encoder(new_encoder(), model := tmp_path / "encoder.safetensors")
     names = {"reds": "=red", "greens": "green", "blues": "blue"}
     given = {f"{kind}/{index}.png": name for kind, name in names.items() for index in range(10)} | {
         "reds/0.png": "blue"
     }
     (labels := tmp_path / "labels.csv").write_text("path,label\n" + "".join(f"{p},{n}\n" for p, n in given.items()))
-    result = cli_json("predict", trained.out, folder, "--fit", labels, "--out", tmp_path / "p.csv", "--suggest", 5)
+    result = cli_json("predict", model, folder, "--fit", labels, "--out", tmp_path / "p.csv", "--suggest", 5)
     rows = rows_of(result["out"])
     assert [row["label"] for row in rows.values()] == ["blue"] * 20 + ["green"] * 20 + ["'=red"] * 20
     for row in rows.values():
@@ -36,9 +39,9 @@ def test_few_labels_label_the_rest_and_a_wrong_one_is_found(trained, folder, tmp
     assert expected["low"] < expected["accuracy"] < expected["high"] and set(expected["recall"]) == set(names.values())
     assert any("taken as a random sample" in warning for warning in expected["warnings"])
     assert "among this command's inputs" in refusal(
-        "predict", trained.out, folder, "--fit", labels, "--out", labels, "--overwrite"
+        "predict", model, folder, "--fit", labels, "--out", labels, "--overwrite"
     )
-    assert "--overwrite" in refusal("predict", trained.out, folder, "--out", result["out"])
+    assert "--overwrite" in refusal("predict", model, folder, "--out", result["out"])
     assert augwise.inspect(folder, labels=result["out"]).classes == ["=red", "blue", "green"]
 
 

@@ -176,7 +176,8 @@ def expected_accuracy(evidence: Evidence, logits: Tensor) -> Interval:
     added = _ADDED_DOUBT * (evidence.kinds != RANDOM).mean()
     deviation = np.sqrt(slopes @ covariance @ slopes + added**2 + min(1.0, 1 / (len(terms) * spread)))
     low, high = _sigmoid(np.log(accuracy / (1 - accuracy)) + Z * deviation * np.array([-1, 1]))
-    return float(accuracy), float(low), float(high)
+    # However sure the classifier is, about this share of the images may be of a kind that no label has met.
+    return float(accuracy), float(max(0, low - 1 / len(right))), float(high)
 
 
 def _relation(evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
@@ -251,7 +252,7 @@ def _warnings(expected: Expected, evidence: Evidence) -> list[str]:
     if expected.low <= expected.majority:
         verdict = "is no better" if expected.accuracy <= expected.majority else "may be no better"
         answer = "giving the commonest answer" if evidence.multilabel else "guessing the largest class"
-        warnings.append(f"The classifier {verdict} than always {answer}, which is right for {expected.majority:.0%}.")
+        warnings.append(f"The classifier {verdict} than always {answer} (about {expected.majority:.0%} right).")
     if few := [f"{name} ({count})" for name, count in expected.labels.items() if count < _FEW_LABELS]:
         warnings.append(f"These classes have too few labels for their recall to be known: {listing(few)}.")
     if unrecorded := total - sum(map(bool, evidence.chosen_by or ())):

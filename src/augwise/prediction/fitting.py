@@ -33,7 +33,7 @@ from augwise.prediction.probe import Examples, choose_blend, labelled_rows
 from augwise.prediction.results import Band, Validation
 from augwise.prediction.space import Space
 
-_MOST_CROSS_VALIDATED, _MOST_REPEATED, _REPEATS = 20_000, 500, 3
+_MOST_CROSS_VALIDATED, _MOST_REPEATED, _REPEATS = 20_000, 200, 3
 _MOST_EXPECTED, _FEWEST_COMPARED = 10_000, 100
 _BAND_EDGES = (0.0, 0.5, 0.7, 0.9, 0.97, 1.0)
 # A label is doubted if another answer is this many times as likely.
