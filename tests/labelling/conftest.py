@@ -13,7 +13,7 @@ from augwise.exploration.originals import Originals
 from augwise.labelling.learner import Learner
 from augwise.labelling.server import create_app
 from augwise.labelling.session import Session
-from augwise.labelling.table import LabelTable
+from augwise.labelling.table import LiveTable
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def open_session(folder, table):
     """A session and its app. An image's features are its mean colour, which gives its class away."""
 
     def opened(data=folder, classes=(), target=None, group=None, multilabel=False):
-        labels = LabelTable(table, partial(open_catalog, data, group=group), target, multilabel)
+        labels = LiveTable(table, partial(open_catalog, data, group=group), target, multilabel)
         images, _ = read(data)
         pixels = images.batch(np.arange(len(images)))
         features = torch.tensor([pixels.image(index).mean(axis=(0, 1)).tolist() for index in range(len(images))])

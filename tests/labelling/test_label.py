@@ -17,7 +17,7 @@ import augwise
 from augwise.labelling.session import Change
 
 
-def test_the_command_serves_on_loopback_until_ctrl_c_and_predict_takes_its_table(trained, folder, table, tmp_path):
+def test_the_command_serves_on_loopback_until_ctrl_c_and_others_take_its_table(trained, folder, table, tmp_path):
     def label_twelve(url):
         try:
             state = json.load(urlopen(url + "state"))["state"]
@@ -42,6 +42,7 @@ def test_the_command_serves_on_loopback_until_ctrl_c_and_predict_takes_its_table
         logging.getLogger("augwise.address").removeFilter(when_announced)
     assert result.exit_code == 0 and result.stdout.startswith("http://127.0.0.1:") and "12 of the 60" in result.stdout
     assert augwise.predict(trained.out, folder, tmp_path / "out.csv", labels=table, quiet=True).images == 60
+    assert len(augwise.suggest(trained.out, folder, tmp_path / "next.csv", labels=table, count=5).suggested) == 5
 
 
 def test_bad_options_are_refused_before_any_work(folder, table, tmp_path):

@@ -17,7 +17,7 @@ from augwise.labelling.label_studio import write_tasks
 from augwise.labelling.learner import Learner
 from augwise.labelling.server import create_app, listen, serve
 from augwise.labelling.session import Session
-from augwise.labelling.table import LabelTable
+from augwise.labelling.table import LiveTable
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.prediction.expectation import Expected
 from augwise.progress import Progress
@@ -98,7 +98,7 @@ def label(
         interface_path = outputs.file(tasks_path.with_suffix(".xml"), "--tasks", ".xml")
     choices = ReadChoices.parse(read).model_dump(exclude_none=True) | ({"task": "multilabel"} if multilabel else {})
     open_data = partial(open_catalog, data, group=group, strict=strict, read=choices)
-    table = LabelTable(
+    table = LiveTable(
         Path(labels).expanduser(), open_data, target, choices.get("task") == "multilabel", tasks is not None
     )
     names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes

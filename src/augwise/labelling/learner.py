@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from augwise.data.imageset import Findings, ImageSet, Labels
-from augwise.exploration.overview import own_splits
 from augwise.labelling.table import Entry, Names
 from augwise.prediction.expectation import RANDOM, Expected
 from augwise.prediction.fitting import Fit, quick_fit
 from augwise.prediction.selection import choose
+from augwise.prediction.space import Space, own_test
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Learner:
     def __init__(self, images: ImageSet, features: Tensor, parts: Sequence[tuple[str, int]], seed: int) -> None:
         self.ids, self.index_of = images.ids, {path: image for image, path in enumerate(images.ids)}
         # The user's own test split is for scoring: it is neither learnt from nor asked for.
-        self.usable = own_splits(images) != "test"
+        self.usable = ~np.isin(np.arange(len(images)), own_test(images))
         self._features, self._parts, self._group_ids, self._seed = features, parts, images.group_ids, seed
         self._shuffled = np.random.default_rng(seed % 2**32).permutation(np.flatnonzero(self.usable))
 
@@ -73,7 +73,10 @@ class Learner:
         """Paths, each with how it was chosen. None has a label or a `chosen_by` in `entries`."""
         labels, chosen_by = self._arrays(entries, multilabel)
         options: dict[str, Any] = {"chosen_by": chosen_by, "group_ids": self._group_ids, "fit": guesses and guesses.fit}
-        choices = choose(self._features, labels, np.flatnonzero(self.usable), count, seed=self._seed, **options)
+        space = Space.of(self._features, self._group_ids, self._parts)
+        choices = choose(
+            self._features, labels, np.flatnonzero(self.usable), count, space=space, seed=self._seed, **options
+        )
         return {self.ids[choice.image]: choice.chosen_by for choice in choices}
 
     def draw(self, entries: Mapping[str, Entry], count: int) -> dict[str, str]:
@@ -84,7 +87,7 @@ class Learner:
     def _arrays(self, entries: Mapping[str, Entry], multilabel: bool) -> tuple[Labels | Findings | None, list[str]]:
         nothing = Entry()
         rows = [entries.get(path, nothing) if use else nothing for path, use in zip(self.ids, self.usable, strict=True)]
-        chosen_by = [row.chosen_by for row in rows]
+        chosen_by = [row.chosen_by.casefold() for row in rows]
         if not any(row.labels for row in rows):
             return None, chosen_by
         if multilabel:

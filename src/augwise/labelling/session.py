@@ -24,9 +24,8 @@ from augwise.data.imageset import Labels
 from augwise.data.labels.findings import findings_cell
 from augwise.errors import InputError
 from augwise.labelling.learner import Guesses, Learner
-from augwise.labelling.table import Entry, LabelTable, Names
-from augwise.prediction.expectation import RANDOM, Expected
-from augwise.prediction.selection import GRID, USER
+from augwise.labelling.table import Entry, LiveTable, Names
+from augwise.prediction.expectation import GRID, RANDOM, USER, Expected
 
 Json = dict[str, Any]
 # Images are chosen a few at a time, and never dropped for a newer choice, which would skew the random share.
@@ -42,7 +41,7 @@ class Change(BaseModel):
 
 
 class Session:
-    def __init__(self, table: LabelTable, learner: Learner, classes: Iterable[str] = ()) -> None:
+    def __init__(self, table: LiveTable, learner: Learner, classes: Iterable[str] = ()) -> None:
         self.table, self._learner = table, learner
         # A page that outlives its server must not write to another table.
         self.key = _digest(table.path, table.column, table.catalog.name)

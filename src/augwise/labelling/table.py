@@ -12,7 +12,8 @@ from augwise.data.labels.findings import findings_cell
 from augwise.data.labels.header import cell_at
 from augwise.errors import InputError, listing
 from augwise.labelling.spreadsheet import COPY_REMEDY, TEXT_SUFFIXES, open_spreadsheet
-from augwise.prediction.selection import CHOSEN_BY, USER
+from augwise.prediction.expectation import USER
+from augwise.prediction.selection import CHOSEN_BY
 from augwise.storage.files import require_writable
 from augwise.storage.tables import text_cell
 
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
     chosen_by: str = ""
 
 
-class LabelTable:
+class LiveTable:
     """`entries` has, by image, what the file holds. The labels in it are those that every other command would read."""
 
     def __init__(
