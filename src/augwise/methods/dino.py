@@ -42,7 +42,7 @@ class DINO(TeacherMethod):
 
     def build_projector(self) -> nn.Module:
         width = self.settings.head_width
-        # Without the last BatchNorm, short runs let one direction, common to all images, outrun the centre.
+        # The last BatchNorm takes out any direction that is common to all images.
         bottleneck = mlp(self.encoder.dim, width, width, _BOTTLENECK, normalise_output=True)
         return bottleneck.append(Prototypes(self.settings.head_dim))
 
