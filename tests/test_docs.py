@@ -1,5 +1,6 @@
 """The manual's commands and snippets run, and its links, ops and tables are those of the code."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -21,6 +22,7 @@ BLOCK = re.compile(r"(?s)```(sh|python)\n(.*?)```")
 SMALLER = {
     r"(minutes[ =])\d+": r"\g<1>0.002",
     r"timm:resnet18\.a1_in1k": "timm:test_resnet --size 32",
+    r"--student resnet18": "--student test_resnet --minutes 0.01",
     r"--protocol all": "--protocol all --finetune-steps 1 --sample 4",
     r"--devices 4": "--devices 2 --device cpu --policy flip --epochs 1",
     r"reproduce richness": "reproduce looc-rotation",
@@ -47,7 +49,7 @@ def material(tmp_path_factory):
 
 
 @pytest.fixture
-def quickly(monkeypatch):
+def quickly(monkeypatch, default_teacher):
     create = timm.create_model
 
     def without_downloads(name, pretrained=False, **options):
@@ -55,6 +57,7 @@ def quickly(monkeypatch):
 
     monkeypatch.setattr(timm, "create_model", without_downloads)
     monkeypatch.setattr("augwise.training.recipe._epochs", lambda *_: 1)
+    monkeypatch.setattr("augwise.runs.adaptation._MINUTES", 0.01)
     monkeypatch.setattr("augwise.advice.space.MOST_POLICIES", 4)
     monkeypatch.setattr("augwise.advice.verification.STAGES", (1, 2, 3))
     shrink_experiments(monkeypatch)
@@ -65,12 +68,13 @@ def quickly(monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_a_pages_commands_and_snippets_run_in_order(page, material, quickly, tmp_path, monkeypatch):
+def test_a_pages_commands_and_snippets_run_in_order(page, material, quickly, teacher, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(material, tmp_path / "home", symlinks=True))
     blocks, names = BLOCK.findall(page.read_text()), {"augwise": augwise}
     if re.search(r"train[ (].*runs/first", "".join(text for _, text in blocks)):
         shutil.rmtree("runs/first")
     for language, text in blocks:
+        text = text.replace("hf:facebook/dinov2-small", teacher)
         for pattern, replacement in SMALLER.items():
             text = re.sub(pattern, replacement, text)
         if language == "python":
@@ -102,6 +106,17 @@ def test_every_op_and_preset_is_described():
 def test_every_public_name_is_described():
     page, names = (ROOT / "docs/python.md").read_text(), (*augwise.__all__, *augwise.losses.__all__)
     assert not [name for name in names if not re.search(rf"`(augwise\.)?{name}[`(]", page)]
+
+
+def test_the_api_reference_is_that_of_the_docstrings_and_each_has_its_parameters_and_an_example():
+    script = runpy.run_path(str(ROOT / "docs/generate_api.py"))
+    assert script["page"]().splitlines() == (ROOT / "docs/api.md").read_text().splitlines()
+    for name, function in script["public"]():
+        if inspect.isroutine(function):
+            parameters = inspect.signature(function).parameters.values()
+            named = [each.name for each in parameters if each.name != "self" and each.kind is not each.VAR_KEYWORD]
+            described = inspect.getdoc(function)
+            assert ">>> " in described and all(re.search(rf"(?m)^(\w+, )*{each}\b", described) for each in named), name
 
 
 def test_the_page_of_results_is_that_of_the_result_files():

@@ -16,10 +16,17 @@ _SHARED = {
         "    from floats 0..1 [N,C,H,W] to features.",
     ),
     "data": ("str, path, array or data set", "A folder or an archive of images, a .npz file, or images in memory."),
-    "labels": ("str or path, optional", 'A table of paths and labels, or "none" to ignore the labels of `data`.'),
+    "labels": (
+        "str, path or a list of them, optional",
+        'Tables of paths and labels, or "none" to ignore the labels of `data`.',
+    ),
     "target": ("str, optional", "The main label column, if there are several. By default it is the first."),
     "group": ("str, optional", "The column of the patient, slide or scene, which no split or fold divides."),
     "strict": ("bool", "Refuse unreadable files instead of skipping them."),
+    "read": (
+        "str or dict, optional",
+        'Settles what the files leave open, as in "task=multilabel" or {"pages": "max"}.',
+    ),
     "heads": ("str or list of str, optional", 'For looc++, the spaces to use beside space 0, or "none".'),
     "size": ("int, optional", "The image size in pixels. By default it is the model's own."),
     "frame": (
@@ -38,6 +45,8 @@ _PARAMETERS = re.compile(r"(?s)(?<=Parameters\n----------\n).*?(?=\n\n\w+\n-+\n|
 def documented(verb: Verb) -> Verb:
     """Complete a docstring's `Parameters` with the shared ones that it leaves out, in the signature's order."""
     text = inspect.cleandoc(verb.__doc__ or "")
+    if "Parameters\n" not in text:
+        text = text.replace("Returns\n", "Parameters\n----------\n\n\nReturns\n", 1)
     if section := _PARAMETERS.search(text):
         shared = {name: f"{name} : {kind}\n    {meaning}" for name, (kind, meaning) in _SHARED.items()}
         own = {entry.partition(" ")[0]: entry.rstrip() for entry in re.split(r"\n(?=\w)", section[0])}

@@ -7,6 +7,7 @@ import contextlib
 import sys
 import tarfile
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ import augwise
 
 SMALL = {"epochs": 2, "batch_size": 8, "size": 16, "device": "cpu", "precision": "float32", "quiet": True}
 LABELLED = {"labels": "labels.csv", "group": "patient"}
-PERIOD = 131
+PERIOD, TESTS = 131, Path(__file__).resolve().parents[1]
 
 
 def write_data():
@@ -57,17 +58,23 @@ def write_everything():
         augwise.train("images", "stopped", config="config.toml", callback=stop_early, checkpoint_seconds=0, **SMALL)
     augwise.train("images", "timm-run", policy="standard", backbone="test_resnet", stem="standard", **SMALL)
     augwise.export("timm-run", "exported")
+    sys.path.insert(0, str(TESTS))
+    teacher = import_module("support").save_dinov2(Path("teacher"), depth=2)
+    augwise.adapt("images", "adapted", from_=teacher, minutes=0.01, quiet=True)
+    Path("adapted/checkpoint.safetensors").unlink()
     for path in Path().glob("*/*.safetensors"):
         make_compressible(path)
     augwise.evaluate("finished", "images", protocol="all", finetune_steps=2, **LABELLED, quiet=True)
     classifier = augwise.predict("finished", "images", "predictions.csv", **LABELLED, quiet=True).classifier
     augwise.predict("finished", "images", "predictions.csv", fit=classifier, overwrite=True, quiet=True)
-    for model in ("finished", "exported"):
+    for model in ("finished", "exported", "adapted"):
         augwise.embed(model, "images", f"{model}.npz", quiet=True)
 
 
 def plain(member):
-    unwanted = member.name.endswith((".lock", "predictions.html")) or member.name.startswith("timm-run")
+    unwanted = member.name.endswith((".lock", "predictions.html", "adapted/report.html")) or member.name.startswith(
+        ("timm-run", "teacher")
+    )
     return None if unwanted else member.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
 
 

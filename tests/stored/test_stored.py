@@ -34,8 +34,10 @@ def test_there_is_an_archive_of_the_current_run_format():
     assert f"v{FORMAT_VERSIONS['run']}.tar.xz" in [path.name for path in ARCHIVES]
 
 
-@pytest.mark.parametrize("model", ["finished", "exported"])
+@pytest.mark.parametrize("model", ["finished", "exported", "adapted"])
 def test_a_model_gives_the_embeddings_that_it_gave(model):
+    if not Path(model).exists():
+        pytest.skip("that release had no adapt")
     found, expected = (np.load(path) for path in (augwise.embed(model, "images", "now.npz").out, f"{model}.npz"))
     assert found["paths"].tolist() == expected["paths"].tolist()
     errors = np.linalg.norm(found["embeddings"] - expected["embeddings"], axis=1)

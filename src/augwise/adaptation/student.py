@@ -37,7 +37,7 @@ def student_spec(backbone: str, channels: int, image_size: int, machine: Machine
         raise InputError(f"A student is a timm network, which {backbone} is not. Give one such as resnet18.")
     spec = TimmBackbone.find(PREFIX + backbone.removeprefix(PREFIX), channels, progress)
     assert spec is not None
-    largest = _CPU_SIZE if machine.device.type == "cpu" else spec.size
+    largest = spec.size if machine.accelerated else _CPU_SIZE
     size = max(_SMALLEST_SIZE, min(math.ceil(1.5 * image_size / 32) * 32, largest))
     prepared = {"size": size, "stored_side": math.ceil(size / _MILD_CROP.scale**0.5), "interpolation": "bilinear"}
     return spec.model_copy(update=prepared | {"crop_fraction": 1.0, "crop_mode": "center"})
@@ -118,7 +118,7 @@ def _refit_head(
 def images_per_second(encoder: Encoder, images: ImageSet, machine: Machine, seconds: float = 1.0) -> float:
     """Of embedding, images' preparation included."""
     embedder = Embedder.of(encoder, images, machine, Progress(quiet=True), cached=False)
-    some, timings = np.arange(min(8 if machine.device.type == "cpu" else 64, len(images))), []
+    some, timings = np.arange(min(64 if machine.accelerated else 8, len(images))), []
     while len(timings) < 2 or sum(timings) < seconds:
         started = time.perf_counter()
         embedder.clean(some)

@@ -5,6 +5,7 @@ import os
 from augwise.adaptation.results import Adaptation
 from augwise.adaptation.teacher import Bands, parse_bands
 from augwise.advice.results import Advice
+from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
@@ -43,6 +44,7 @@ def adapt(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     device: str | None = None,
     quiet: bool = False,
 ) -> AdaptResult:
@@ -84,7 +86,7 @@ def adapt(
     options = validated(AdaptOptions, {name: value for name, value in given.items() if value is not None}, "option")
     folder, machine, progress = RunFolder(out), Machine.choose(device), Progress(quiet)
     options = options_to_use(folder, options, resume, overwrite)
-    catalog = open_catalog(data, labels, target, group, strict)
+    catalog = open_catalog(data, labels, target, group, strict, read)
     teacher = as_encoder(
         options.model if from_ is None else from_, None, options.size, options.frame, catalog, progress
     )

@@ -4,10 +4,11 @@ import os
 import shlex
 from pathlib import Path
 
-from augwise.advice.preparation import advice_for, advice_for_training  # noqa: F401
+from augwise.advice.preparation import advice_for
 from augwise.advice.results import Advice
+from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.loading import check_every_file
-from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.docstrings import documented
 from augwise.errors import InputError, require_within
 from augwise.models.registry import ModelLike
@@ -43,6 +44,7 @@ def advise(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     overwrite: bool = False,
     device: str | None = None,
     quiet: bool = False,
@@ -78,16 +80,22 @@ def advise(
         require_within("size", size, 8, _LARGEST_SIZE)
     require_within("verify", verify or 2, 2, 32)
     page = Outputs(data, labels, overwrite=overwrite).page(report)
-    catalog = open_catalog(data, labels, target, group, strict)
+    catalog = open_catalog(data, labels, target, group, strict, read)
     if verify and not catalog.columns:
         raise InputError(f"--verify compares accuracies, and {catalog.name} has no labels. Add some, or leave it out.")
     check_every_file(catalog, progress)
     advice, images = advice_for(catalog, given, progress, seed, size, verify, teacher=teacher, device=device)
-    flags = {"policy": advice.recommended.policy, "labels": labels, "target": target, "group": group}
+    flags = {
+        "policy": advice.recommended.policy,
+        "target": target,
+        "group": group,
+        "read": str(ReadChoices.parse(read)) or None,
+    }
     if heads := advice.recommended.heads:
         flags |= {"method": advice.recommended.method, "heads": ",".join(heads)}
     name = os.fspath(data) if isinstance(data, str | os.PathLike) else "DATA"
     words = [word for option, value in flags.items() if value is not None for word in (flag(option), str(value))]
+    words += [word for table in label_files(labels) for word in ("--labels", table)]
     advice.recommended.command = shlex.join(
         ["augwise", "train", name, "--out", f"runs/{Path(name).stem or 'first'}", *words]
     )

@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
@@ -34,6 +35,7 @@ def compare(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     overwrite: bool = False,
     device: str | None = None,
     quiet: bool = False,
@@ -64,12 +66,12 @@ def compare(
     """
     path, progress = Outputs(data, labels, overwrite=overwrite).file(out, "--out", ".html"), Progress(quiet)
     contenders = Contenders.of(runs)
-    if data is None and (labels is not None or not contenders.all_have_results):
+    if data is None and (labels or not contenders.all_have_results):
         data = contenders.data_of_a_run(progress)
     if data is None:
         entries, same_data = contenders.stored_entries(), contenders.trained_on_the_same_data(progress)
     else:
-        catalog = open_catalog(data, labels, target, group, strict)
+        catalog = open_catalog(data, labels, target, group, strict, read)
         entries, same_data = contenders.entries_on(catalog, Machine.choose(device), progress), True
     summary = ranking_sentences(entries) if same_data else []
     write_comparison(entries, summary, progress.notices, path)

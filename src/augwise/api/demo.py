@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from augwise.api.advise import advice_for
+from augwise.advice.preparation import advice_for
 from augwise.data import shapes
 from augwise.data.sources import open_catalog
 from augwise.device import Machine

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from augwise.data.catalog import Catalog
+from augwise.data.choices import ReadOption
 from augwise.data.imageset import target_of
 from augwise.data.loading import check_every_file
 from augwise.data.sources import Data, LabelsOption, open_catalog, source_fingerprint
@@ -58,6 +59,7 @@ def diagnose(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     overwrite: bool = False,
     device: str | None = None,
     quiet: bool = False,
@@ -92,7 +94,7 @@ def diagnose(
     require_within("views", views, 2, 64)
     require_within("sample", 2 if sample is None else sample, 2, _LARGEST_SAMPLE)
     page_path = own_page(model, report, Outputs(data, labels, overwrite=overwrite))
-    catalog = open_catalog(data, labels, target, group, strict)
+    catalog = open_catalog(data, labels, target, group, strict, read)
     warn_of_omissions(record, catalog, labels, progress)
     some = sample_of(catalog, min(sample or _FEW, _FEW), seed)[0]  # so that a module is sized by no test image
     encoder, machine = as_encoder(model, heads, size, frame, some, progress), Machine.choose(device)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 
+from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
@@ -32,6 +33,7 @@ def embed(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     overwrite: bool = False,
     device: str | None = None,
     quiet: bool = False,
@@ -54,11 +56,8 @@ def embed(
     >>> embeddings = np.load(result.out)["embeddings"]
     """
     path = Outputs(model, data, labels, overwrite=overwrite).file(out, "--out", ".npz", ".csv")
-    machine, progress, catalog = (
-        Machine.choose(device),
-        Progress(quiet),
-        open_catalog(data, labels, target, group, strict),
-    )
+    machine, progress = Machine.choose(device), Progress(quiet)
+    catalog = open_catalog(data, labels, target, group, strict, read)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
     images = images_for(encoder.spec, catalog, progress)
     features = Embedder.of(encoder, images, machine, progress).features.numpy()

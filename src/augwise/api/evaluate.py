@@ -9,6 +9,7 @@ from torch import Tensor
 
 from augwise.data.catalog import Catalog
 from augwise.data.checks import concerns
+from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.data.splits import probe_split
 from augwise.device import Machine, keep_freed_memory
@@ -61,6 +62,7 @@ def evaluate(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     overwrite: bool = False,
     device: str | None = None,
     quiet: bool = False,
@@ -111,7 +113,7 @@ def evaluate(
     if sample is not None:
         require_within("sample", sample, 2)
     page_path = own_page(model, report, Outputs(data, labels, overwrite=overwrite))
-    catalog, needs_labels = open_catalog(data, labels, target, group, strict), set(protocols) != {"rotation"}
+    catalog, needs_labels = open_catalog(data, labels, target, group, strict, read), set(protocols) != {"rotation"}
     warn_of_omissions(record_of(model), catalog, labels, progress)
     if needs_labels and not catalog.columns:
         raise _unscorable(catalog)

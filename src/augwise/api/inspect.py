@@ -45,11 +45,6 @@ def inspect(
 ) -> InspectResult:
     """Read every image of `data` as training would, and say what was found.
 
-    Parameters
-    ----------
-    read : str or dict, optional
-        Settles what the files leave open, as in "task=multilabel" or {"pages": "max"}.
-
     Returns
     -------
     InspectResult

@@ -4,6 +4,7 @@ import os
 
 from PIL.PngImagePlugin import PngInfo
 
+from augwise.data.choices import ReadOption
 from augwise.data.loading import load_images
 from augwise.data.sources import Data, LabelsOption, open_catalog, sample_catalog, typical_side
 from augwise.data.stylised import with_stylised_copies
@@ -41,6 +42,7 @@ def preview(
     target: str | None = None,
     group: str | None = None,
     strict: bool = False,
+    read: ReadOption = None,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> PreviewResult:
@@ -69,7 +71,7 @@ def preview(
     path = Outputs(data, labels, policy, overwrite=overwrite).file(out, "--out", ".png")
     policy, progress = Policy.parse(policy), Progress(quiet)
     require_within("views", views, 1, 64)
-    catalog = open_catalog(data, labels, target, group, strict)
+    catalog = open_catalog(data, labels, target, group, strict, read)
     size = min(max(typical_side(catalog), SMALLEST_SIZE), _LARGEST_DEFAULT_SIZE) if size is None else size
     require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
     catalog = catalog if strict else sample_catalog(catalog, _IMAGES_READ)

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from typing import Never
 
 from augwise import distributed
+from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption
 from augwise.docstrings import documented
 from augwise.models.registry import ModelLike
 from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report
-from augwise.runs.job import Request, fitted, open_run
+from augwise.runs.job import Request, open_run
 from augwise.runs.launch import launch
 from augwise.training.monitor import Listener
 from augwise.views.policy import Policy
-
-__all__ = ["TrainResult", "fitted", "train"]
 
 
 @documented
@@ -54,6 +53,7 @@ def train(
     target: str | None = None,
     group: str | None = None,
     strict: bool | None = None,
+    read: ReadOption = None,
     k: int | None = None,
     seed: int | None = None,
     device: str | None = None,

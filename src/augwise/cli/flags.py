@@ -16,10 +16,15 @@ Data = Annotated[
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run or an export, hf:OWNER/NAME, timm:NAME, or a transformers folder.")
 ]
-Labels = Annotated[str | None, option("FILE.csv|none", "A table of paths and labels, or none to ignore labels.")]
+Labels = Annotated[
+    list[str] | None, option("FILE.csv|none", "A table of paths and labels, or none to ignore labels. Repeat for more.")
+]
 Group = Annotated[str | None, option("COLUMN", "The patient, slide or scene, to keep on one side of every split.")]
 Target = Annotated[str | None, option("COLUMN", "The main label column, if there are several.")]
 Strict = Annotated[bool, Option("--strict", help="Refuse unreadable files instead of skipping them.")]
+Read = Annotated[
+    list[str] | None, option("KEY=VALUE", "Settle what the files leave open, as in task=multilabel or pages=max.")
+]
 Policy = Annotated[
     str | None,
     option(

@@ -18,7 +18,7 @@ _FAILED, _USERS_MISTAKE, _INTERRUPTED = 1, 2, 130
 
 def run(verb: str, parameters: Mapping[str, Any], summarise: Callable[[Any], list[str]]) -> None:
     # What the user left out stays out, so that the verb's defaults and a config file apply.
-    given = {name: value for name, value in parameters.items() if value is not None and value is not False}
+    given = {name: value for name, value in parameters.items() if value is not False and value not in (None, (), [])}
     as_json = given.pop("as_json", False)
     try:
         with redirect_stdout(sys.stderr):  # standard output is for the result alone

@@ -38,6 +38,10 @@ class ReadChoices(BaseModel):
             given = dict(pairs)
         return validated(cls, given, "--read key")
 
+    def __str__(self) -> str:
+        """As `parse` takes it."""
+        return ",".join(f"{key}={value}" for key, value in self.model_dump(exclude_none=True).items())
+
     def suffix(self) -> str:
         """For the name of a cache, which holds the pixels of one way of reading."""
         return "".join(f" ({key}={value})" for key, value in self.of_pixels().items())

@@ -53,6 +53,8 @@ class Embedder:
         cls, encoder: Encoder, images: ImageSet, machine: Machine, progress: Progress, cached: bool = True
     ) -> Embedder:
         """It works on a copy, so that no probe can change the encoder."""
+        if machine.notice:
+            progress.notice(machine.notice)
         encoder = copy.deepcopy(encoder).eval()
         machine.place(encoder)
         cached = cached and encoder.family.cacheable(encoder.backbone) and distributed.size() == 1
@@ -145,7 +147,7 @@ class Embedder:
     @torch.no_grad()
     def _embed(self, count: int, per_image: int, views: Callable[[slice], Tensor], advance: Advance) -> Tensor:
         """float32 on the CPU."""
-        at_once = max(8, _PIXELS_PER_BATCH // self.size**2) * (1 if self.machine.device.type == "cpu" else 8)
+        at_once = max(8, _PIXELS_PER_BATCH // self.size**2) * (8 if self.machine.accelerated else 1)
         step, features = max(1, min(at_once, _MOST_PIXELS_PER_BATCH // self.size**2) // per_image), torch.empty(0)
         for first in range(0, count, step):
             with self.machine.explaining_memory(f"Images of {self.size} px", WHOLE_IMAGE_REMEDY):

@@ -12,7 +12,7 @@ from augwise.evaluation.knn import nearest
 from augwise.experiments.charts import png
 from augwise.experiments.design import Maps, Retrieval
 from augwise.experiments.runner import Runner
-from augwise.models.registry import load
+from augwise.models.registry import as_encoder
 from augwise.models.statistics import untrained_baseline
 from augwise.report.charts import PALETTE
 from augwise.report.pictures import view_picture
@@ -24,7 +24,7 @@ _WRONG = "#c22a2a"
 
 
 def draw(picture: Maps | Retrieval, runner: Runner) -> bytes:
-    encoders = {name: load(runner.workspace.run_folder(run, 0).path) for name, run in picture.runs.items()}
+    encoders = {name: as_encoder(runner.workspace.run_folder(run, 0).path) for name, run in picture.runs.items()}
     embedders = {name: runner.embedder(encoder, picture.data) for name, encoder in encoders.items()}
     if isinstance(picture, Retrieval):
         return png(_retrieval(embedders))

@@ -86,7 +86,7 @@ def reproduce(
         planned = _planned(design, workspace, sets)
         return ReproduceResult(data=_needed(design, sets), runs=planned, notices=progress.notices)
 
-    if scale == "paper" and machine.device.type == "cpu":
+    if scale == "paper" and not machine.accelerated:
         progress.notice("The paper scale is hundreds of epochs a run, and meant for GPUs. On a CPU, give --scale cpu.")
     design = design.without(_missing(design, sets))
     try:

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from filelock import FileLock, Timeout
 
-from augwise.api.train import fitted, train
+from augwise.api.train import train
 from augwise.data.checks import concerns
 from augwise.data.imageset import ImageSet
 from augwise.data.sources import open_catalog
@@ -22,9 +22,10 @@ from augwise.experiments.measures import Measures
 from augwise.experiments.supervised import supervised_trainer
 from augwise.experiments.workspace import Workspace
 from augwise.models.encoder import Encoder
-from augwise.models.registry import load
+from augwise.models.registry import as_encoder
 from augwise.progress import Progress
 from augwise.runs.finalize import finish_encoder
+from augwise.runs.job import fitted
 from augwise.runs.setup import new_start
 from augwise.storage.files import writing
 from augwise.storage.run import RunFolder, is_run
@@ -117,7 +118,7 @@ class Runner:
         folder, scores = self.workspace.run_folder(run, seed), self.workspace.scores(run, seed)
         left = sorted((probe for probe in probes if str(probe) not in scores), key=lambda p: (p.data, p.heads or ""))
         for (data, heads), group in groupby(left, key=lambda probe: (probe.data, probe.heads)):
-            encoder = load(folder.path, heads)
+            encoder = as_encoder(folder.path, heads)
             measures = Measures(encoder, self.embedder(encoder, data))
             for probe in group:
                 self.workspace.add_score(run, seed, probe, getattr(measures, probe.measure)(*probe.arguments))

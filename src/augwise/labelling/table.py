@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from augwise.data.catalog import Catalog
-from augwise.data.labels.columns import _LABEL_LIKE, LABEL_HEADERS, column_name
+from augwise.data.labels.columns import LABEL_HEADERS, LABEL_LIKE, column_name
 from augwise.data.labels.findings import findings_cell
 from augwise.data.labels.header import cell_at
 from augwise.errors import InputError, listing
@@ -128,7 +128,7 @@ def _label_column(titles: list[str]) -> str:
     if {"label", "confidence", "given_label"} <= set(titles):  # a table of predictions
         return "given_label"
     known = [title for title in titles if title in LABEL_HEADERS]
-    return next(iter(known or filter(_LABEL_LIKE.search, titles)), "label")
+    return next(iter(known or filter(LABEL_LIKE.search, titles)), "label")
 
 
 def _labels_of(catalog: Catalog) -> dict[str, Names | None]:

@@ -17,7 +17,6 @@ from augwise.models.backbones.branched import Branched
 from augwise.models.spec import EncoderSpec, Frame
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
-EXPORTED_WEIGHTS, TIMM_CONFIG = "model.safetensors", "config.json"
 Heads = str | Sequence[str] | None
 
 

@@ -27,8 +27,6 @@ from augwise.storage.tensors import format_of, read_tensors, write_tensors
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 from augwise.views.policy import Policy, stored_side
 
-__all__ = ["Heads", "ModelLike", "as_encoder", "backbone_named", "load", "model_name", "save_encoder"]
-
 ModelLike = str | os.PathLike[str] | nn.Module | Function
 # A new source of models is a file in `backbones` and a name here. timm's is last, as it builds any other name.
 BACKBONES: tuple[type[Backbone], ...] = (
@@ -64,10 +62,6 @@ def as_encoder(
     else:
         raise InputError(f"A {type(model).__name__} is no model. Give a path, a name or an nn.Module.")
     return encoder if heads is None and size is None and frame is None else encoder.variant(heads, size, frame)
-
-
-def load(model: ModelLike, heads: Heads = None) -> Encoder:
-    return as_encoder(model, heads)
 
 
 def model_name(model: ModelLike) -> str:

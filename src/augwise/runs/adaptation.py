@@ -59,7 +59,7 @@ _FEWEST_IMAGES, _MOST_IMAGES, _SCORED_SHARE = 64, 20_000, 0.25
 _SECONDS_FOR_ADVICE = 120
 # The specialist takes the largest of these sizes at which it can see enough images. Seeing more gains little.
 _SPECIALIST_SIZES, _ENOUGH_SEEN, _MOST_SEEN, _MOST_EPOCHS = (128, 96, 64, 48, 32), 60_000, 400_000, 200
-_BATCH_SIZE, _CHECKPOINT_SECONDS, _UNSEEN_SHARE = 128, 30.0, 0.05
+_CPU_SIZE, _BATCH_SIZE, _CHECKPOINT_SECONDS, _UNSEEN_SHARE = 64, 128, 30.0, 0.05
 
 
 class AdaptOptions(BaseModel):
@@ -205,7 +205,7 @@ class AdaptRun:
         """`tiny`, on every training image and every band."""
         record, machine, progress = self.record, self.teacher.machine, self.teacher.progress
         largest = max(SMALLEST_SIZE, min(typical_side(self.catalog), self.teacher.size, _SPECIALIST_SIZES[0]))
-        largest = min(largest, 64) if machine.device.type == "cpu" else largest
+        largest = largest if machine.accelerated else min(largest, _CPU_SIZE)
         stored = record.specialist.stored_side if record.specialist else stored_side(policy, largest)
         images = load_images(self.catalog, stored, progress, self.images.channels, self.images.value_range)
         if record.specialist is None or record.recipe is None:

@@ -63,7 +63,7 @@ def starting_point(
     elif published and published.architecture:
         size = published.size
     else:
-        size = backbone.training_size(typical_side(catalog), machine.device.type == "cpu" and not published)
+        size = backbone.training_size(typical_side(catalog), not machine.accelerated and not published)
     side = stored_side(policy, max(size, *(options.view_sizes or (size,))))
     channels = source.channels if source and (earlier or source.architecture) else None
     images = _training_images(load_images(catalog, side, progress, channels), policy, size, progress)
@@ -184,7 +184,7 @@ def _backbone_name(
         if options.backbone not in (None, source.backbone, source.backbone.split(".")[0]):
             raise InputError(f"--init {options.init} brings its own backbone. Leave out --backbone.")
         return source.backbone
-    name = options.backbone or (source.backbone if source else TINY if machine.device.type == "cpu" else "resnet18")
+    name = options.backbone or (source.backbone if source else "resnet18" if machine.accelerated else TINY)
     if "." in name and not options.init:
         progress.notice(f"{name} starts from random weights. For its pretrained ones, give --init timm:{name}.")
     return name

@@ -11,6 +11,7 @@ from augwise._version import __version__
 from augwise.advice.results import Advice
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
+from augwise.data.sources import LabelsOption, label_files
 from augwise.errors import InputError
 from augwise.evaluation.scores import Accuracy
 from augwise.models.spec import EncoderSpec
@@ -49,7 +50,11 @@ class RunRecord(BaseModel):
 
     @classmethod
     def read(cls, run: RunFolder) -> RunRecord:
-        return read_model(run.settings, "run", cls)
+        record = read_model(run.settings, "run", cls)
+        if record.options.group and "read" not in record.options.model_fields_set:
+            # Version 1 balanced a grouped hold-out by the labels, even while some images had none.
+            record.options = record.options.model_copy(update={"read": "holdout=balanced"})
+        return record
 
     def write(self, run: RunFolder) -> None:
         write_json(run.settings, "run", self.model_dump(mode="json"))
@@ -87,10 +92,11 @@ def record_of(model: object) -> RunRecord | None:
     return None
 
 
-def warn_of_omissions(record: RunRecord | None, catalog: Catalog, labels: object, progress: Progress) -> None:
+def warn_of_omissions(record: RunRecord | None, catalog: Catalog, labels: LabelsOption, progress: Progress) -> None:
     """A run's own data, read without the labels or the groups that it had, would give other scores in silence."""
     if record is None or record.data.name != catalog.name:
         return
-    left_out = {"labels": labels is None, "group": catalog.groups is None}
-    if flags := [f"{flag(name)} {had}" for name in left_out if left_out[name] and (had := vars(record.options)[name])]:
+    own = record.options
+    flags = [] if label_files(labels) else [f"--labels {table}" for table in label_files(own.labels)]
+    if flags := flags + [f"--group {own.group}"] * bool(own.group and catalog.groups is None):
         progress.notice(f"The run was trained with {' '.join(flags)}. Give that here too, or the scores will differ.")

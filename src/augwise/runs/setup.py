@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from augwise.advice.preparation import advice_for_training
 from augwise.advice.results import Advice
-from augwise.api.advise import advice_for_training
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.sources import Data, open_catalog, source_fingerprint
@@ -104,7 +104,7 @@ def recorded_start(
 
 
 def _catalog(data: Data, options: Options) -> Catalog:
-    return open_catalog(data, options.labels, options.target, options.group, options.strict)
+    return open_catalog(data, options.labels, options.target, options.group, options.strict, options.read)
 
 
 def _require_enough_for_each(batch_size: int, machine: Machine) -> None:

@@ -28,10 +28,11 @@ _NEVER_READ = (".html", ".onnx")
 
 
 class Outputs:
-    """Checks a verb's outputs before any work is done. Inputs that are no paths are ignored."""
+    """Checks a verb's outputs before any work. Inputs that are no paths, or lists of them, are ignored."""
 
     def __init__(self, *inputs: object, overwrite: bool = False) -> None:
-        self._inputs = [Path(each).expanduser() for each in inputs if isinstance(each, str | os.PathLike)]
+        lists = [each for given in inputs if isinstance(given, list | tuple) for each in given]
+        self._inputs = [Path(each).expanduser() for each in (*inputs, *lists) if isinstance(each, str | os.PathLike)]
         self._overwrite = overwrite
         self._reserved: set[Path] = set()
 

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from augwise.data.choices import ReadChoices
+from augwise.data.sources import label_files
 from augwise.errors import unknown, validated
 from augwise.models.spec import Frame
 from augwise.storage.files import STORED, read_toml
@@ -58,10 +60,11 @@ class Options(BaseModel):
     head_width: Width | None = None
     head_dim: Width | None = None
 
-    labels: str | None = None
+    labels: str | tuple[str, ...] | None = None
     target: str | None = None
     group: str | None = None
     strict: bool = False
+    read: str | None = None
     k: Annotated[int, Field(ge=1)] = 20
     device: str | None = None
     devices: Annotated[int, Field(ge=1, le=256)] = 1
@@ -77,10 +80,21 @@ class Options(BaseModel):
             return policy
         return AUTO if str(policy).strip().lower() == AUTO else str(Policy.parse(policy))
 
-    @field_validator("init", "teacher", "labels", "device", mode="before")
+    @field_validator("init", "teacher", "device", mode="before")
     @classmethod
     def _as_text(cls, value: object) -> str | None:
         return None if value is None else str(value)
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _one_or_several(cls, labels: Any) -> object:
+        files = label_files(labels) if isinstance(labels, str | os.PathLike | list | tuple | None) else [labels]
+        return files[0] if len(files) == 1 else tuple(files) or None
+
+    @field_validator("read", mode="before")
+    @classmethod
+    def _as_pairs(cls, read: Any) -> str | None:
+        return str(ReadChoices.parse(read)) or None
 
     @field_validator("view_sizes", mode="before")
     @classmethod

@@ -1,17 +1,14 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from augwise.cli.flags import AsJson, Data, Group, Labels, Quiet, Strict, Target, option
+from augwise.cli.flags import AsJson, Data, Group, Labels, Quiet, Read, Strict, Target
 from augwise.cli.running import run
 
 if TYPE_CHECKING:
     from augwise.api.inspect import InspectResult
 
 _MOST_LISTED = 20
-Read = Annotated[
-    list[str] | None, option("KEY=VALUE", "Settle what the files leave open, as in task=multilabel or pages=max.")
-]
 
 
 def inspect(

@@ -25,7 +25,7 @@ from augwise.data.catalog import Origin
 from augwise.errors import AugwiseError, InputError
 from augwise.progress import Progress
 from augwise.storage.files import FORMAT_VERSIONS, read_model, write_json
-from augwise.storage.scratch import cache_home
+from augwise.storage.scratch import cache_home, cache_limit
 
 DTYPES = (np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32))
 # A record with no channels is of an image that has not been read. One with a negative offset has no stored pixels.
@@ -235,11 +235,3 @@ def remove_caches(unused_days: float = 0) -> None:
             if not unused_days or time.time() - (folder / "source.json").stat().st_mtime > unused_days * 86400:
                 with FileLock(folder.with_suffix(".lock"), timeout=0):
                     shutil.rmtree(folder)
-
-
-def cache_limit() -> float:
-    text = os.environ.get("AUGWISE_CACHE_GB") or "inf"
-    try:
-        return float(text) * 1e9
-    except ValueError:
-        raise InputError(f"AUGWISE_CACHE_GB is '{text}'. Set it to a number, or to 0 for no cache.") from None

@@ -14,7 +14,7 @@ from augwise.data.labels.findings import cells_of_matrix
 from augwise.errors import InputError, listing, unknown
 
 LABEL_HEADERS = ("label", "class", "labels", "category", "target")
-_LABEL_LIKE = re.compile(
+LABEL_LIKE = re.compile(
     r"(?<![a-z])(labels?|class(es)?|category|target|diagnosis|dx|findings?|tags?|choice|species)(?![a-z])"
 )
 _GROUP_LIKE = re.compile("patient|subject|slide|scene|specimen|group")
@@ -40,7 +40,7 @@ def with_indicators_joined(catalog: Catalog, target: str | None, group: str | No
     if len(marked) < 2 or column_name(target or "label") != "label" or any(name in LABEL_HEADERS for name in columns):
         return catalog
     first = next(name for name in columns if name in marked + others)
-    if task is None and first in others and (_LABEL_LIKE.search(first) or len(marked) < max(3, len(others))):
+    if task is None and first in others and (LABEL_LIKE.search(first) or len(marked) < max(3, len(others))):
         return catalog
     marks = np.array([[_MARKS[(value or "").casefold()] for value in columns[name]] for name in marked], float).T
     names = [(catalog.titles or {}).get(name, name) for name in marked]
@@ -96,8 +96,8 @@ def _awaited_target(empty: list[str], filled: Collection[str], target: str | Non
         return column_name(target) if column_name(target) in empty else None
     if any(name in LABEL_HEADERS for name in filled):
         return None
-    if "label" in empty or not any(map(_LABEL_LIKE.search, filled)):
-        return next(filter(_LABEL_LIKE.search, empty), None)
+    if "label" in empty or not any(map(LABEL_LIKE.search, filled)):
+        return next(filter(LABEL_LIKE.search, empty), None)
     return None
 
 
@@ -124,7 +124,7 @@ def _group_hint(column: str) -> str:
 
 
 def _is_group(name: str, columns: Columns) -> bool:
-    likely = _LIKELY_ID.fullmatch(name) and not _LABEL_LIKE.search(name) and any(map(_LABEL_LIKE.search, columns))
+    likely = _LIKELY_ID.fullmatch(name) and not LABEL_LIKE.search(name) and any(map(LABEL_LIKE.search, columns))
     if not (likely or _SURE_ID.fullmatch(name)):
         return bool(_GROUP_LIKE.search(name))
     given = list(filter(None, columns[name]))
@@ -152,6 +152,6 @@ def _holds_no_classes(name: str, values: list[str | None]) -> bool:
         return False
     # A few findings make many combinations.
     parts = {
-        part for value in set(given) for part in re.split("[|;]" if not _LABEL_LIKE.search(name) else "[|;, ]", value)
+        part for value in set(given) for part in re.split("[|;]" if not LABEL_LIKE.search(name) else "[|;, ]", value)
     }
     return len(parts) > max(10, len(given) / 2)

@@ -20,12 +20,13 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from augwise.data.cache.pixel_cache import cache_folder, cache_limit
+from augwise.data.cache.pixel_cache import cache_folder
 from augwise.data.catalog import File
 from augwise.errors import AugwiseError, InputError
 from augwise.progress import amount
 from augwise.storage.files import atomic_writer
 from augwise.storage.run import is_run
+from augwise.storage.scratch import cache_limit
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _IGNORED_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir"}
