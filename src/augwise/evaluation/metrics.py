@@ -44,11 +44,12 @@ def auroc(scores: np.ndarray, present: np.ndarray, weights: np.ndarray) -> np.nd
 
     Sorting again for every draw would be slow, so a draw adds up each image's influence (DeLong et al. 1988).
     """
-    from sklearn.metrics import roc_auc_score
+    from scipy.stats import rankdata
 
     areas, influence = [], np.zeros(len(scores))
     for column, own in zip(scores.T.copy(), present.T.copy(), strict=True):
-        areas.append(area := roc_auc_score(own, column))
+        # Mann and Whitney's statistic: scikit-learn's roc_auc_score is too slow for a thousand classes.
+        areas.append(area := (rankdata(column)[own].mean() - (own.sum() + 1) / 2) / (~own).sum())
         influence[own] += (_share_below(column[own], column[~own]) - area) / own.sum()
         influence[~own] += (1 - _share_below(column[~own], column[own]) - area) / (~own).sum()
     return (np.mean(areas) + (weights - 1) @ influence / len(areas)).clip(0, 1)

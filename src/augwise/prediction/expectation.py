@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from augwise.errors import listing
 from augwise.evaluation.intervals import Z, effective_count, wilson
@@ -115,7 +114,7 @@ class Evidence:
 
     def as_marks(self, answers: Tensor) -> Tensor:
         """Booleans [..., class]."""
-        return answers if self.multilabel else one_hot(answers, len(self.classes)).bool()
+        return answers if self.multilabel else answers[..., None] == torch.arange(len(self.classes))
 
 
 def expect(evidence: Evidence, logits: Tensor, estimate: Interval, unsettled: float) -> tuple[Expected, float]:

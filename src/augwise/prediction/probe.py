@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad, softplus
+from torch.nn.functional import pad, softplus
 
 from augwise.data.imageset import NO_LABEL, Findings, Labels
 from augwise.embeddings import chunks
@@ -158,7 +158,7 @@ class Examples:
     def _outputs(self, rows: slice = slice(None)) -> Tensor:
         """What ridge regression aims at. A finding is present above zero."""
         targets = self.targets[rows]
-        return targets.float() - 0.5 if targets.ndim == 2 else one_hot(targets, self.classes).float()
+        return targets.float() - 0.5 if targets.ndim == 2 else (targets[:, None] == torch.arange(self.classes)).float()
 
     def _left_out_losses(self, points: Tensor, penalties: tuple[float, ...]) -> Tensor:
         """[penalty, image]: the log loss of a fit without the image's group, which has a closed form."""

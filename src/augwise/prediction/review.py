@@ -136,7 +136,7 @@ class Review:
             return [
                 *(path_cell(images.ids[image]), text_cell(label), f"{confidences[image]:.6f}"),
                 *(given, "yes" * (image in doubted), places.get(image, "")),
-                *(f"{probability:.6f}" for probability in probabilities.tolist()),
+                *("%.6f " * len(classes) % tuple(probabilities.tolist())).split(),  # much quicker than one by one
                 *("yes" * unfamiliar[image], how),
             ]
 
