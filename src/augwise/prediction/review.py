@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +126,7 @@ class Review:
         places = {image: place for place, image in enumerate(self.label_next, start=1)}
         doubted, unfamiliar = set(self.doubted if self.learnt is images else ()), self.unfamiliar.tolist()
         confidences = confidence_of(self.probabilities, self.multilabel).tolist()
+        millionths = cache(lambda count: f"{count / 1e6:.6f}")  # with many classes, most cells repeat
 
         def row(image: int, probabilities: np.ndarray) -> list[object]:
             if self.multilabel:
@@ -136,7 +138,7 @@ class Review:
             return [
                 *(path_cell(images.ids[image]), text_cell(label), f"{confidences[image]:.6f}"),
                 *(given, "yes" * (image in doubted), places.get(image, "")),
-                *("%.6f " * len(classes) % tuple(probabilities.tolist())).split(),  # much quicker than one by one
+                *map(millionths, np.rint(probabilities.astype(np.float64) * 1e6).tolist()),
                 *("yes" * unfamiliar[image], how),
             ]
 
