@@ -139,14 +139,15 @@ def draw_curves(studies, path):
         lines = {
             "suggested labels": ("augwise, suggested labels", "#2563eb"),
             "random labels": ("augwise, random labels", "#93b4f5"),
-            rival: ("frozen model + logistic regression", "#6b7280"),
+            rival: ("frozen model, random labels" if rival == "frozen model" else rival, "#6b7280"),
         }
         for arm, (title, colour) in lines.items():
             means = [100 * np.mean([each["accuracy"][str(count)] for each in results[arm]]) for count in SCORED]
             axes.plot(SCORED, means, "o-", color=colour, label=title)
         axes.set(title=name, xlabel="labels", ylabel="accuracy, %", xticks=SCORED)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False, fontsize=8, loc="lower right")
+    entries = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*entries, frameon=False, fontsize=8, loc="outside lower center", ncols=min(3, len(studies)))
     figure.savefig(path, dpi=150)
 
 

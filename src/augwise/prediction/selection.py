@@ -69,7 +69,7 @@ def choose(
     if examples and len(examples) >= _FEWEST_TO_FIT and len(pool):
         scores = fit.probabilities[pool] if fit else _ridge_scores(examples, features, pool)
         rare = pool[_likeliest_of_rare_classes(scores, examples, min(rare_count, count - drawn))]
-        kept = ~np.isin(pool, rare)
+        kept = np.flatnonzero(~np.isin(pool, rare))
         pool, weights, kind = pool[kept], uncertainty(scores, examples.multilabel)[kept], UNCERTAIN
     else:
         rare, weights, kind = pool[:0], torch.ones(len(pool)), COVERAGE
@@ -102,7 +102,7 @@ def cover(
         compared = weights.argsort(descending=True, stable=True)[:_MOST_COMPARED].numpy()
         found = compared[_cover(space, features, pool[compared], weights[compared], taken, wanted, group_ids)]
         picks += pool[found].tolist()
-        taken, kept = np.append(taken, pool[found]), ~np.isin(np.arange(len(pool)), found)
+        taken, kept = np.append(taken, pool[found]), np.delete(np.arange(len(pool)), found)
         pool, weights = pool[kept], weights[kept]
     return picks
 

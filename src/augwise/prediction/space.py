@@ -42,7 +42,8 @@ class Space:
         basis: Tensor | None = None,
     ) -> None:
         usable = np.arange(len(features)) if usable is None else usable
-        self.mean = sum(features[rows].sum(dim=0) for rows in torch.from_numpy(usable).split(chunks.ROWS)) / len(usable)
+        sums = [features[rows].sum(dim=0) for rows in torch.from_numpy(usable).split(chunks.ROWS)]
+        self.mean = torch.stack(sums).sum(dim=0) / len(usable)
         self.parts, self._basis = list(parts) or [("all", features.shape[1])], basis
         sample = np.random.RandomState(0).permutation(usable)[:_MOST_SAMPLED]
         self._sample = self.unit(features[sample])
