@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 
 from augwise.adaptation.joining import fit_projections, spread
-from augwise.adaptation.projection import Components, neighbour_projection, neighbours_of
+from augwise.adaptation.projection import Components, neighbours_of
 
 
 def classes_behind_noise(count, seed=0):
@@ -38,7 +38,7 @@ def test_the_projection_whitens_the_differences_between_neighbours_down_to_its_f
 
 def test_a_few_labels_go_further_on_new_images():
     (features, codes), (new, truth) = classes_behind_noise(1000), classes_behind_noise(1000, seed=1)
-    project = neighbour_projection(features, 40)
+    project = fit_projections(features, 40)["layers"]
     before, after = (
         LogisticRegression(C=30).fit(f(features[:8]), codes[:8]).score(f(new), truth)
         for f in (torch.nn.functional.normalize, project)
@@ -47,7 +47,7 @@ def test_a_few_labels_go_further_on_new_images():
 
 
 def test_a_teacher_that_spreads_the_images_out_is_trusted():
-    features, specialist = torch.randn(100, 32), torch.randn(100, 8)
+    features, specialist = torch.randn(300, 32), torch.randn(300, 8)
     assert spread(features) == pytest.approx(1, abs=0.03) and spread(features + 10) < 0.02
     trusted, crowded = (fit_projections(each, 16, specialist)["frozen"].weight for each in (features, features + 10))
     assert trusted > 1 > crowded

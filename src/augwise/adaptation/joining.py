@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from augwise.adaptation.projection import Components, neighbours_of
-from augwise.models.backbones.joined import Projection
+from augwise.models.backbones.joined import Projection, join
 
 _LAYER_COMPONENTS, _SPECIALIST_COMPONENTS = 256, 128
 # Between these spreads, the frozen part's weight goes between these values. The inner layers' weight is 1.
 _SPREADS, _FROZEN_WEIGHTS = (0.55, 0.85), (0.3, 3.0)
 _SPECIALIST_WEIGHT = 0.5
+# A projection fitted on few images misses much, so with this many the frozen part weighs at least 1.
+_FEW_IMAGES = 80
 
 
 def spread(embeddings: Tensor) -> float:
@@ -25,19 +26,19 @@ def spread(embeddings: Tensor) -> float:
     return 1 - float(normalize(embeddings).mean(dim=0).square().sum())
 
 
-def fit_projections(teacher: Tensor, frozen_dim: int, specialist: Tensor) -> dict[str, Projection]:
+def fit_projections(teacher: Tensor, frozen_dim: int, specialist: Tensor | None = None) -> dict[str, Projection]:
     """From the features of the same images: the teacher's, whose first `frozen_dim` are its own embedding."""
     frozen = teacher[:, :frozen_dim]
-    weight = float(np.exp(np.interp(spread(frozen), _SPREADS, np.log(_FROZEN_WEIGHTS))))
+    trust = float(np.exp(np.interp(spread(frozen), _SPREADS, np.log(_FROZEN_WEIGHTS))))
+    weight = min(max(trust, _FEW_IMAGES / len(frozen)), _FROZEN_WEIGHTS[1])
     parts = {"frozen": Projection(frozen.mean(dim=0), None, weight)}
-    layers, own = Components.of(teacher, _LAYER_COMPONENTS), Components.of(specialist, _SPECIALIST_COMPONENTS)
+    layers = Components.of(teacher, _LAYER_COMPONENTS)
+    own = None if specialist is None else Components.of(specialist, _SPECIALIST_COMPONENTS)
     embeddings = layers.evened()
     for _ in range(2):  # better embeddings find better neighbours
         neighbours = neighbours_of(embeddings)
         parts["layers"] = layers.projection(neighbours)
-        parts["specialist"] = own.projection(neighbours, _SPECIALIST_WEIGHT)
-        embeddings = torch.cat(
-            [parts[name](each) for name, each in (("frozen", frozen), ("layers", teacher), ("specialist", specialist))],
-            dim=1,
-        )
+        if own:
+            parts["specialist"] = own.projection(neighbours, _SPECIALIST_WEIGHT)
+        embeddings = join(parts, teacher, specialist)
     return parts

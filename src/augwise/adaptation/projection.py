@@ -57,8 +57,3 @@ class Components:
 def neighbours_of(embeddings: Tensor, count: int = NEIGHBOURS) -> Tensor:
     """[image, neighbour]: the rows of the nearest other images."""
     return nearest(embeddings, embeddings, min(count + 1, len(embeddings)))[1][:, 1:]
-
-
-def neighbour_projection(features: Tensor, count: int) -> Projection:
-    components = Components.of(features, count)
-    return components.projection(neighbours_of(components.evened()))

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from augwise.adaptation import teacher as teachers
-from augwise.adaptation.projection import neighbour_projection
+from augwise.adaptation.joining import fit_projections
 from augwise.advice.results import Guidance
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, ImageSet, Labels
@@ -18,13 +19,14 @@ from augwise.data.loading import load_images
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError, ModelUnavailableError
+from augwise.models.backbones.joined import join
 from augwise.models.encoder import Encoder
 from augwise.models.registry import ModelLike, as_encoder, model_name
 from augwise.progress import Progress
 
 # With this many labels, or half of all images labelled, no teacher is asked.
 _ENOUGH_LABELS = 300
-GUIDED_IMAGES, _TEACHER_SIZE, _COMPONENTS = 1500, 112, 128
+GUIDED_IMAGES, _TEACHER_SIZE = 1500, 112
 _CLUSTERS, _IMAGES_PER_CLUSTER, _FEWEST_PER_CLASS, _FEWEST_MULTILABEL = 20, 10, 3, 50
 # The share of the way from chance to perfect that a classifier must reach for its labels to be trusted.
 _LEAST_SKILL = 0.25
@@ -37,12 +39,15 @@ class Guide:
     model: str
     ids: list[str]
     features: Tensor
+    frozen_dim: int  # so many of them are its own embedding
 
     @classmethod
     def of(cls, teacher: Encoder, name: str, sample: Catalog, device: str | None, progress: Progress) -> Guide:
         images = load_images(sample, teacher.spec.stored_side, progress)
         encoder = teachers.with_inner_layers(teacher, images, None, progress)
-        return cls(name, images.ids, Embedder.of(encoder, images, Machine.choose(device), progress).features)
+        return cls(
+            name, images.ids, Embedder.of(encoder, images, Machine.choose(device), progress).features, teacher.dim
+        )
 
     def labels_for(self, images: ImageSet, seed: int) -> tuple[Labels, Guidance] | None:
         """The images' own labels spread over the rest, or else clusters. None if their own had better stand alone."""
@@ -53,7 +58,7 @@ class Guide:
         from sklearn.model_selection import cross_val_score
 
         row_of = {name: row for row, name in enumerate(self.ids)}
-        embeddings = neighbour_projection(self.features, _COMPONENTS)(self.features).numpy()
+        embeddings = normalize(join(fit_projections(self.features, self.frozen_dim), self.features, None)).numpy()
         embeddings, target = embeddings[[row_of[name] for name in images.ids]], images.target
         codes = np.full(len(images), NO_LABEL) if target is None else target.codes
         counts = np.bincount(codes[codes != NO_LABEL], minlength=1)

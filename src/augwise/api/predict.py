@@ -3,7 +3,7 @@ from __future__ import annotations
 import os
 
 from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption, label_files
+from augwise.data.sources import Data, LabelsOption
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
@@ -75,7 +75,7 @@ def predict(
     """
     machine, progress, source = Machine.choose(device), Progress(quiet), FitSource.of(fit, data, labels)
     require_within("suggest", suggest, 0, 10_000)
-    outputs = Outputs(model, data, fit, *label_files(labels), overwrite=overwrite)
+    outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     table = outputs.file(out, "--out", ".csv", precious=True)  # people write their corrections into it
     page = outputs.file(report or table.with_suffix(".html"), "--report", ".html")
     saved = source.classifier or outputs.file(table.with_suffix(".classifier.safetensors"), "--out", ".safetensors")

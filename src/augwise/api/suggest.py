@@ -70,7 +70,7 @@ def suggest(
     """
     machine, progress = Machine.choose(device), Progress(quiet)
     require_within("count", count, 1, 100_000)
-    outputs = Outputs(model, data, *label_files(labels), overwrite=overwrite)
+    outputs = Outputs(model, data, labels, overwrite=overwrite)
     path = outputs.file(out, "--out", ".csv", precious=True)  # people write their labels into it
     catalog = open_catalog(data, labels, target, group, strict, read)
     if not label_files(labels) and all(next(iter(catalog.columns.values()), [None])):

@@ -35,7 +35,7 @@ from augwise.device import Machine, keep_freed_memory
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
 from augwise.evaluation.sampling import choose_sample
-from augwise.models.backbones.joined import Joined, joined_encoder
+from augwise.models.backbones.joined import Joined, join, joined_encoder
 from augwise.models.encoder import Encoder
 from augwise.models.registry import as_encoder, save_encoder
 from augwise.models.spec import EncoderSpec, Frame
@@ -190,7 +190,8 @@ class AdaptRun:
         features, training = self.teacher.features, self.images.training_indices
         if record.policy is None:
             if options.policy is None and _seconds(options) >= _SECONDS_FOR_ADVICE:
-                guide = Guide(options.model, [self.images.ids[index] for index in training], features[training])
+                ids, frozen_dim = [self.images.ids[index] for index in training], self._network.teacher.dim
+                guide = Guide(options.model, ids, features[training], frozen_dim)
                 record.advice = advice_for(self.sample, {}, progress, options.seed, teacher=guide, most=GUIDED_IMAGES)[
                     0
                 ]
@@ -245,7 +246,7 @@ class AdaptRun:
         network = copy.deepcopy(network).cpu()
         network.projections.update(fit_projections(self.teacher.features[training], teacher.dim, own[training]))
         joined = joined_encoder(network, self.images.channels, self.images.value_range)
-        self._features["joined"] = network.join(self.teacher.features, own)
+        self._features["joined"] = join(network.projections, self.teacher.features, own)
         # A later command finds these embeddings made, by the frozen model too.
         cached = Embedder.of(joined, self.images, machine, self.teacher.progress)
         cached.remember(self._features["joined"])

@@ -2,7 +2,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.commands.inspect import Read
 from augwise.cli.flags import (
     AsJson,
     Data,
@@ -14,6 +13,7 @@ from augwise.cli.flags import (
     Model,
     Overwrite,
     Quiet,
+    Read,
     Size,
     Strict,
     Target,

@@ -25,7 +25,7 @@ _MOST_STAGES = 5
 
 
 class Projection(nn.Module):
-    """Features to one part of the embedding. Without a `matrix` they keep their axes."""
+    """From the leading features to one part of the embedding. Without a `matrix` they keep their axes."""
 
     centre: Tensor
     matrix: Tensor | None
@@ -42,7 +42,7 @@ class Projection(nn.Module):
         return list((self.centre if self.matrix is None else self.matrix).shape)
 
     def forward(self, features: Tensor) -> Tensor:
-        centred = features - self.centre
+        centred = features[:, : len(self.centre)] - self.centre
         return self.weight * normalize(centred if self.matrix is None else centred @ self.matrix)
 
 
@@ -85,15 +85,17 @@ class Joined(nn.Module):
         )
         return self.specialist((rows @ images @ columns.T).clamp(0, 1))
 
-    def join(self, teacher: Tensor, specialist: Tensor | None) -> Tensor:
-        sources = {"frozen": teacher[:, : self.teacher.dim], "layers": teacher, "specialist": specialist}
-        return torch.cat([projection(sources[name]) for name, projection in self.projections.items()], dim=1)
-
     def forward(self, images: Tensor) -> Tensor:
         teacher = self.teacher_features(images)
         if not self.projections:
             return teacher
-        return self.join(teacher, self.specialist_features(images) if self.specialist else None)
+        return join(self.projections, teacher, self.specialist_features(images) if self.specialist else None)
+
+
+def join(projections: dict[str, Projection] | nn.ModuleDict, teacher: Tensor, specialist: Tensor | None) -> Tensor:
+    """The embeddings, from the teacher's features and the specialist's."""
+    sources = {"frozen": teacher, "layers": teacher, "specialist": specialist}
+    return torch.cat([projection(sources[name]) for name, projection in projections.items()], dim=1)
 
 
 def _pooled(output: Any) -> Tensor:
