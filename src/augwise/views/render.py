@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 from augwise.data.pixels import Pixels
-from augwise.device import is_accelerator
+from augwise.device import CPU, is_accelerator
 from augwise.progress import Progress
 from augwise.views.custom import CustomOp
 from augwise.views.ops import OPS, SMALLEST_SIZE
@@ -18,8 +18,6 @@ from augwise.views.plan import Plan
 from augwise.views.renderers.numba import render_numba
 from augwise.views.renderers.torch import finish, render_torch
 from augwise.views.renderers.torch.transfer import margin
-
-CPU = torch.device("cpu")
 
 
 def render(

@@ -23,6 +23,9 @@ class Step(NamedTuple):
     among: np.ndarray | slice = slice(None)  # of the op's views, if it changes only some
 
 
+TorchForm = Callable[[np.ndarray, int, int], Iterator[Step]]
+
+
 def tilt(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
     def turn(views: Tensor, matrices: Tensor) -> Tensor:
         grid = affine_grid(matrices, list(views.shape), align_corners=True)
@@ -105,7 +108,7 @@ def noise(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
     yield Step(add, [_per_view(rows["start"]), _per_view(rows["std"])])
 
 
-PIXEL_OPS: dict[str, Callable[[np.ndarray, int, int], Iterator[Step]]] = {
+PIXEL_OPS: dict[str, TorchForm] = {
     op.__name__: op for op in (tilt, texture, stain, jitter, gain, gamma, gray, dropout, solarize, blur, noise)
 }
 
