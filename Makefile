@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs gpu-check
 
 demo: .venv/.installed
 	.venv/bin/augwise demo
@@ -10,6 +10,12 @@ test: .venv/.installed-dev
 
 docs: .venv/.installed
 	.venv/bin/python docs/generate_api.py
+
+# With CIFAR10=FILE.npz it also trains for three minutes.
+gpu-check: .venv/.installed-dev
+	.venv/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device here.')"
+	.venv/bin/pytest --numprocesses 0 -k cuda
+	.venv/bin/python benchmarks/gpu.py $(CIFAR10)
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

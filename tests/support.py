@@ -86,7 +86,7 @@ def new_trainer(images, **options):
     )
     heads, progress = method_settings(options).encoder_heads(), Progress(quiet=True)
     encoder = untrained_encoder(new_encoder(options.backbone or "tiny", heads=heads).spec, images)
-    machine, count = Machine.choose(options.device, options.precision), len(images.training_indices)
+    machine, count = Machine.for_training(options), len(images.training_indices)
     recipe = choose_recipe(options, training_policy(options, progress), encoder, count, machine, progress)
     return Trainer(encoder, images, recipe, machine)
 

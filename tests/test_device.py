@@ -129,3 +129,43 @@ def test_fine_tuning_follows_that_rule(folder, hardware):
     with ConvolutionGradients() as seen:
         augwise.evaluate(encoder, folder, protocol="finetune", finetune_steps=1, quiet=True)
     assert seen.types == SAFE
+
+
+def test_a_linear_layer_gives_the_same_numbers_when_embedding():
+    layer, tokens = torch.nn.Linear(48, 20), torch.randn(3, 50, 48)
+    with Machine.choose("cpu").inference():
+        found = [layer(tokens), layer(tokens[:, 0]), torch.nn.functional.linear(tokens.transpose(0, 1), layer.weight)]
+    expected = tokens @ layer.weight.T
+    torch.testing.assert_close(found, [expected + layer.bias, expected[:, 0] + layer.bias, expected.transpose(0, 1)])
+
+
+def test_a_gpu_autotunes_and_embeds_in_tf32_and_the_callers_settings_come_back(hardware, monkeypatch):
+    hardware(gpus=1)
+    machine, cudnn, matmul = Machine.choose(), torch.backends.cudnn, torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    with machine.autotuning(), machine.inference():
+        assert cudnn.benchmark and matmul.fp32_precision == "tf32"
+    assert not cudnn.benchmark and matmul.fp32_precision == before
+    monkeypatch.setattr(cudnn, "deterministic", True)
+    with machine.autotuning():
+        assert not cudnn.benchmark
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_compiling_keeps_the_loss_and_a_failure_names_the_flag(folder, monkeypatch, works):
+    graphs, compile_with, images = [], torch.compile, read(folder)[0]
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph if works else 1 / 0
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile_with(function, backend=backend, **options)
+    )
+    torch.compiler.reset()
+    compiled = new_trainer(images, compile=True)
+    if works:
+        assert compiled.step(0).item() == pytest.approx(new_trainer(images).step(0).item()) and len(graphs) == 1
+    else:
+        with pytest.raises(augwise.AugwiseError, match="Leave out --compile"):
+            compiled.step(0)

@@ -6,9 +6,14 @@ import ctypes
 import os
 import platform
 import re
+import shutil
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from augwise import distributed
 from augwise.errors import InputError, TrainingError, unknown
 
+CPU = torch.device("cpu")
 # What a step's activations may take on a CPU. Larger batches are no faster there.
 _CPU_ACTIVATION_BYTES = 2 << 30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -39,6 +45,9 @@ class Placement(Protocol):
     @property
     def micro_batch(self) -> int | None: ...
 
+    @property
+    def compile(self) -> bool: ...
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -47,6 +56,7 @@ class Machine:
     channels_last: bool
     processes: int = 1
     micro_batch: int | None = None
+    compiles: bool = False
     notice: str | None = None  # why a faster device was passed over
 
     @classmethod
@@ -73,7 +83,7 @@ class Machine:
             raise InputError(f"Several processes cannot share {machine.device}. Give --device cuda or cpu.")
         if machine.device.type == "cuda" and options.devices > torch.cuda.device_count():
             raise InputError(f"This machine has {torch.cuda.device_count()} GPUs. Give no more --devices than that.")
-        return replace(machine, processes=processes, micro_batch=options.micro_batch)
+        return replace(machine, processes=processes, micro_batch=options.micro_batch, compiles=options.compile)
 
     def __str__(self) -> str:
         place = str(self.device)
@@ -83,6 +93,7 @@ class Machine:
             place += f" ({torch.cuda.get_device_name(self.device)})"
         place = f"{self.processes} processes, each {place}" if self.processes > 1 else place
         parts = f", {self.micro_batch} images at a time" if self.micro_batch else ""
+        parts += ", compiled" * self.compiles
         return f"{place}, {self.precision}, channels {'last' if self.channels_last else 'first'}{parts}"
 
     @property
@@ -125,6 +136,19 @@ class Machine:
         with torch.autocast(self.device.type, dtype, enabled=dtype is not None), safe_convolutions():
             yield
 
+    def autotuning(self) -> AbstractContextManager[None]:
+        """cuDNN times its algorithms and takes the fastest, unless the caller has asked torch to repeat its results."""
+        repeatable = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+        tuned = self.device.type == "cuda" and not repeatable
+        return _setting(torch.backends.cudnn, "benchmark", True) if tuned else nullcontext()
+
+    def inference(self) -> AbstractContextManager[Any]:
+        """Fast matrix products. Embeddings stay float32, since a classifier must fit them on any device."""
+        if self.device.type == "cuda":
+            return _setting(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        on_x86 = self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        return _LinearByOneDNN() if on_x86 and torch.backends.mkldnn.is_available() else nullcontext()
+
     def scaler(self) -> torch.amp.GradScaler:
         return torch.amp.GradScaler(self.device.type, enabled=self.precision == "float16")
 
@@ -166,9 +190,18 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+@cache
+def runs_triton(device: torch.device) -> bool:
+    """Triton needs a GPU from Ampere on, and builds its launcher with a C compiler and Python's headers."""
+    if device.type != "cuda" or os.environ.get("AUGWISE_TRITON") == "0" or not find_spec("triton"):
+        return False
+    builds = shutil.which(os.environ.get("CC", "gcc")) and Path(sysconfig.get_path("include"), "Python.h").exists()
+    return bool(builds) and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def with_float64(device: torch.device) -> torch.device:
     """The device itself, or the CPU if it cannot compute in float64."""
-    return torch.device("cpu") if device.type == "mps" else device
+    return CPU if device.type == "mps" else device
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -206,6 +239,29 @@ class _SmallInputsInFloat32(TorchFunctionMode):
                 input.float(), weight.float(), bias if bias is None else bias.float(), *args, **kwargs
             )
         return output.to(torch.get_autocast_dtype("cpu"))
+
+
+class _LinearByOneDNN(TorchFunctionMode):
+    """torch gives a linear layer to MKL, which on AMD's processors has half the speed of oneDNN's 1x1 convolution."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.nn.functional.linear and not kwargs and args[0].ndim > 2 and args[1].ndim == 2:
+            tokens, weight, *bias = args
+            grid = tokens.reshape(1, -1, 1, tokens.shape[-1]).movedim(-1, 1)
+            return torch.conv2d(grid, weight[..., None, None], *bias).movedim(1, -1).reshape(*tokens.shape[:-1], -1)
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def keep_freed_memory() -> None:

@@ -41,16 +41,12 @@ def json_keys(schema, definitions, prefix=""):
     return keys
 
 
-def interface(leaving_out=()):
+def interface():
     modules = (augwise, augwise.losses, augwise.theory)
-    named = {
-        f"{module.__name__}.{name}": getattr(module, name)
-        for module in modules
-        for name in set(module.__all__) - set(leaving_out)
-    }
+    named = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     named |= {f"augwise.Policy.{name}": getattr(augwise.Policy, name) for name in ("parse", "views")}
     named |= {f"augwise.Encoder.{name}": getattr(augwise.Encoder, name) for name in ("forward", "variant")}
-    commands = {verb: each for verb, each in typer.main.get_command(app).commands.items() if verb not in leaving_out}
+    commands = typer.main.get_command(app).commands
     results = {verb: typing.get_type_hints(getattr(augwise, verb))["return"] for verb in commands}
     schemas = {verb: result.model_json_schema(mode="serialization") for verb, result in results.items()}
     return {
@@ -63,7 +59,7 @@ def interface(leaving_out=()):
 
 @pytest.fixture(scope="module")
 def now():
-    return interface(leaving_out=set(typer.main.get_command(app).commands) - set(RELEASED["flags"]))
+    return interface()
 
 
 def test_every_name_is_still_there(now):

@@ -90,7 +90,7 @@ def test_the_whole_folder_is_asked_for_once_except_its_test_split(open_session, 
 def test_labelling_goes_on_when_the_classifier_fails(open_session, monkeypatch):
     session, _ = open_session()
     session.label([Change(path="reds/0.png", labels=["reds"], was=None)])
-    monkeypatch.setattr("augwise.labelling.learner.quick_fit", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("augwise.labelling.learner.Fit.of", lambda *_, **__: 1 / 0)
     with session.learning():
         state = session.state()
     assert len(state["queue"]) >= 3 and "division by zero" in state["notes"][0]

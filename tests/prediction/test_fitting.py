@@ -7,10 +7,14 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch.nn.functional import normalize
 
 from augwise.data.imageset import NO_LABEL, Labels
-from augwise.prediction.fitting import measure, quick_fit
+from augwise.prediction.fitting import Fit, measure
 from augwise.prediction.probe import _SHARPNESS, Examples, log_loss
 from augwise.prediction.selection import choose
 from augwise.prediction.space import Space
+
+
+def quick_fit(features, labels, chosen_by=None, parts=()):
+    return Fit.of(Space(features, parts=parts), features, labels, chosen_by, repeats=1)
 
 
 def blobs(count, shares, signal, dim=40, seed=0):

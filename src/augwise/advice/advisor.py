@@ -43,7 +43,9 @@ def advise_on(
         winner = ranking[0].policy
         if to_verify:
             contenders, size = dict(list(policies.items())[:to_verify]), max(proxy.size, _VERIFIED_SIZE)
-            trials = verify(contenders, images, scorer.columns[scorer.target], size, proxy.seed, progress)
+            trials = verify(
+                contenders, images, scorer.columns[scorer.target], size, proxy.seed, proxy.machine, progress
+            )
             winner = trials[0].policy
         others = given.values() if given else [space.every_op(images.channels)]
         effects = op_effects(scorer, policies[winner], [op for policy in reversed(list(others)) for op in policy.ops])

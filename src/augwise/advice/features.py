@@ -13,7 +13,7 @@ _WHITENING_FLOOR, _LOG_FLOOR = 0.01, 0.05
 class PatchFeatures:
     """Whitened patches serve as filters (Coates et al. 2011), rectified in both signs."""
 
-    def __init__(self, views: Tensor, seed: int) -> None:
+    def __init__(self, views: Tensor, seed: int, device: torch.device) -> None:
         patches = unfold(views, _PATCH, stride=2).transpose(1, 2).flatten(0, 1)
         patches = patches[torch.randperm(len(patches), generator=torch.Generator().manual_seed(seed))[:_MOST_PATCHES]]
         patches = patches - (mean := patches.mean(dim=0))
@@ -21,8 +21,8 @@ class PatchFeatures:
         whitening = axes / (variances.clamp(min=0) + _WHITENING_FLOOR * variances.mean() + 1e-8).sqrt() @ axes.T
         filters = normalize(patches[:_FILTERS] @ whitening) @ whitening
         filters = filters / (patches @ filters.T).std(dim=0).clamp(min=1e-6)[:, None]
-        self._filters = filters.view(-1, views.shape[1], _PATCH, _PATCH).contiguous(memory_format=torch.channels_last)
-        self._shifts = -(filters @ mean)
+        self._filters = filters.view(-1, views.shape[1], _PATCH, _PATCH).to(device, memory_format=torch.channels_last)
+        self._shifts = -(filters @ mean).to(device)
 
     def __call__(self, views: Tensor) -> Tensor:
         """[view, channel, row, column] to [view, feature]."""

@@ -17,7 +17,7 @@ from augwise.data.imageset import NO_LABEL, ImageSet
 from augwise.data.loading import load_images
 from augwise.data.sources import typical_side
 from augwise.data.stylised import with_stylised_copies
-from augwise.device import keep_freed_memory
+from augwise.device import Machine, keep_freed_memory
 from augwise.errors import InputError
 from augwise.evaluation.sampling import sample_of
 from augwise.models.registry import ModelLike
@@ -56,7 +56,7 @@ def advice_for(
             sample, guide = fewer, teacher
         elif opened := open_teacher(teacher, catalog, progress):
             sample, guide = fewer, Guide.of(*opened, fewer, device, progress)
-    proxy, images = proxy_for(sample, list(given.values()), progress, seed, size, training_size)
+    proxy, images = proxy_for(sample, list(given.values()), progress, seed, size, training_size, device)
     given = {name: for_channels(policy, images.channels, progress) for name, policy in given.items()}
     if guided := guide and guide.labels_for(images, seed):
         columns = {images.target_name or "clusters": guided[0]}
@@ -87,7 +87,13 @@ def advice_for_training(catalog: Catalog, options: Options, progress: Progress) 
 
 
 def proxy_for(
-    sample: Catalog, policies: Sequence[Policy], progress: Progress, seed: int, size: int, training_size: int
+    sample: Catalog,
+    policies: Sequence[Policy],
+    progress: Progress,
+    seed: int,
+    size: int,
+    training_size: int,
+    device: str | None = None,
 ) -> tuple[ProxyModel, ImageSet]:
     # At the size that training stores by default, so that both use one cache.
     images = load_images(sample, stored_side(Policy.parse("standard"), max(size, _TRAINING_SIZE)), progress)
@@ -98,4 +104,4 @@ def proxy_for(
     images = with_stylised_copies(images, next(iter(sources), None), progress)
     keep_freed_memory()
     compile_kernels(images.batch(np.arange(1)), progress)
-    return ProxyModel(images, size, max(size, training_size), seed), images
+    return ProxyModel(images, size, max(size, training_size), seed, Machine.choose(device)), images

@@ -11,10 +11,12 @@ from torch import Tensor
 from augwise.advice.features import PatchFeatures
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.data.pixels import Pixels
+from augwise.device import Machine, is_accelerator, with_float64
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy
 from augwise.views.render import render, render_clean
+from augwise.views.renderers.torch.transfer import keep_on_device
 
 VIEWS, MOST_DIRECTIONS = 4, 32
 _RIDGE, _DIRECTIONS_FOR_EASE = 0.003, 16
@@ -33,11 +35,12 @@ class Learnt:
 class ProxyModel:
     """Every policy gets the same random numbers, so that two differ by their ops alone."""
 
-    def __init__(self, images: ImageSet, size: int, training_size: int, seed: int) -> None:
-        self.size, self.seed, self._training_size = size, seed, training_size
-        self.pixels = images.batch(np.arange(len(images)))
+    def __init__(self, images: ImageSet, size: int, training_size: int, seed: int, machine: Machine) -> None:
+        self.size, self.seed, self._training_size, self.machine = size, seed, training_size, machine
+        self.pixels, self._device = images.batch(np.arange(len(images))).compact(), with_float64(machine.device)
+        self._resident = keep_on_device(self.pixels, self._device) if is_accelerator(self._device) else None
         some = self.pixels.select(evenly_spaced(np.arange(len(images)), max(16, _PIXELS_FOR_FILTERS // size**2)))
-        self._features = PatchFeatures(render_clean(some, size), seed)
+        self._features = PatchFeatures(render_clean(some, size), seed, self._device)
         clean = self._embed(Plan.clean(self.pixels.shapes))[:, 0]
         self._mean, self._std = clean.mean(dim=0), clean.std(dim=0) + 1e-3
         self._clean = (clean - self._mean) / self._std
@@ -47,17 +50,21 @@ class ProxyModel:
 
     def _embed(self, plan: Plan) -> Tensor:
         """[image, view, feature]"""
-        count, step = len(self.pixels), max(1, _PIXELS_AT_ONCE // (plan.shape[1] * self.size**2))
+        at_once = _PIXELS_AT_ONCE * (1 if self._resident is None else 32)
+        count, step = len(self.pixels), max(1, at_once // (plan.shape[1] * self.size**2))
         parts = (np.arange(first, min(first + step, count)) for first in range(0, count, step))
-        views = (render(self.pixels.select(part), plan[part], self.size).flatten(0, 1) for part in parts)
-        return torch.cat([self._features(part) for part in views]).unflatten(0, plan.shape)
+        views = (
+            render(self.pixels.select(part), plan[part], self.size, self._device, self._resident) for part in parts
+        )
+        return torch.cat([self._features(part.flatten(0, 1)) for part in views]).unflatten(0, plan.shape)
 
     def learn(self, policy: Policy) -> Learnt:
         features = self._embed(self.plan(self.pixels, policy, VIEWS)).sub_(self._mean).div_(self._std)
         centre = features.mean(dim=(0, 1))
         ratios, directions = invariant_directions(features - centre)
         ease = float(ratios[:_DIRECTIONS_FOR_EASE].log1p().mean())
-        return Learnt((self._clean - centre) @ directions, (features[:, 0] - centre) @ directions, ease)
+        clean, augmented = (((each - centre) @ directions).cpu() for each in (self._clean, features[:, 0]))
+        return Learnt(clean, augmented, ease)
 
 
 def invariant_directions(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +75,7 @@ def invariant_directions(features: Tensor) -> tuple[Tensor, Tensor]:
     means = features.mean(dim=1)
     deviations = (features - means[:, None]).flatten(0, 1)
     between, within = means.T @ means / len(means), deviations.T @ deviations / (len(deviations) - len(means))
-    identity = torch.eye(len(within))
+    identity = torch.eye(len(within), device=within.device)
     root = torch.linalg.cholesky(within + (_RIDGE * (within + between).diagonal().mean() + 1e-6) * identity)
     whitening = torch.linalg.solve_triangular(root, identity, upper=False)
     ratios, axes = torch.linalg.eigh(whitening @ between @ whitening.T)

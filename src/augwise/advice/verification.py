@@ -26,10 +26,16 @@ STAGES, _BATCH_SIZE = (160, 320, 500), 64
 
 
 def verify(
-    policies: Mapping[str, Policy], images: ImageSet, column: Column, size: int, seed: int, progress: Progress
+    policies: Mapping[str, Policy],
+    images: ImageSet,
+    column: Column,
+    size: int,
+    seed: int,
+    machine: Machine,
+    progress: Progress,
 ) -> list[Trial]:
     """The winner first. All start from the same weights, and see the same images in the same order."""
-    start, machine = untrained_encoder(tiny_spec(images, size, seed), images), Machine.choose()
+    start = untrained_encoder(tiny_spec(images, size, seed), images)
     count = len(images.training_indices)
     options, trainers = Options(batch_size=min(_BATCH_SIZE, count), seed=seed), {}
     for name, policy in policies.items():

@@ -20,6 +20,7 @@ from augwise.labelling.session import Session
 from augwise.labelling.table import LiveTable
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.prediction.expectation import Expected
+from augwise.prediction.space import Space
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.storage.outputs import Outputs
@@ -111,11 +112,9 @@ def label(
     with listen(port) if tasks is None else nullcontext() as listener:
         encoder = as_encoder(model, heads, size, frame, table.catalog, progress)
         images = images_for(encoder.spec, table.catalog, progress)
-        features = Embedder.of(encoder, images, machine, progress).features
-        session, originals = (
-            Session(table, Learner(images, features, encoder.parts, seed), names),
-            Originals(table.catalog, images),
-        )
+        embedder = Embedder.of(encoder, images, machine, progress)
+        learner = Learner(images, embedder.features, Space.of_images(embedder, encoder.parts), seed)
+        session, originals = Session(table, learner, names), Originals(table.catalog, images)
         if listener is None:
             write_tasks(session, originals, count, tasks_path, interface_path)
             places = {"tasks": str(tasks_path), "interface": str(interface_path)}

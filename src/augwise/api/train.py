@@ -60,6 +60,7 @@ def train(
     devices: int | None = None,
     micro_batch: int | None = None,
     precision: str | None = None,
+    compile: bool | None = None,
     tensorboard: bool | None = None,
     checkpoint_seconds: float | None = None,
     config: str | os.PathLike[str] | None = None,
@@ -142,6 +143,8 @@ def train(
         Hold the activations of only this many images at a time. The loss still sees the whole batch.
     precision : {"float32", "bfloat16", "float16"}, optional
         By default it is the fastest that the device supports.
+    compile : bool, optional
+        Run the network through `torch.compile`. That takes a minute or more, and pays in long runs on a GPU.
     tensorboard : bool, optional
         Also log to the folder `tensorboard` in the run.
     checkpoint_seconds : float, optional

@@ -28,5 +28,5 @@ def run(verb: str, parameters: Mapping[str, Any], summarise: Callable[[Any], lis
         raise typer.Exit(_USERS_MISTAKE if isinstance(error, augwise.InputError) else _FAILED) from None
     except KeyboardInterrupt:
         raise typer.Exit(_INTERRUPTED) from None
-    if verb != "train" or os.environ.get("RANK", "0") == "0":  # under torchrun, the leader speaks for all
+    if verb != "train" or os.environ.get("RANK", "0") == "0":  # under torchrun, rank 0 speaks for all
         typer.echo(json.dumps(result.to_dict()) if as_json else "\n".join(summarise(result)))

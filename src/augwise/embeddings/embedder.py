@@ -149,12 +149,16 @@ class Embedder:
         """float32 on the CPU."""
         at_once = max(8, _PIXELS_PER_BATCH // self.size**2) * (8 if self.machine.accelerated else 1)
         step, features = max(1, min(at_once, _MOST_PIXELS_PER_BATCH // self.size**2) // per_image), torch.empty(0)
-        for first in range(0, count, step):
-            with self.machine.explaining_memory(f"Images of {self.size} px", WHOLE_IMAGE_REMEDY):
-                batch = views(slice(first, first + step))
-                output = self.network(batch.flatten(0, 1)).unflatten(0, batch.shape[:2])
-            if not first:
-                features = chunks.empty(count, *output.shape[1:])
-            features[first : first + step] = output
-            advance(len(batch) * per_image)
+        with self.machine.explaining_memory(f"Images of {self.size} px", WHOLE_IMAGE_REMEDY):
+            batch = views(slice(0, step)) if count else features
+            for first in range(0, count, step):
+                with self.machine.inference():
+                    output = self.network(batch.flatten(0, 1)).unflatten(0, batch.shape[:2])
+                # The host gathers the next batch before it waits for a device to finish this one.
+                if first + step < count:
+                    batch = views(slice(first + step, first + 2 * step))
+                if not first:
+                    features = chunks.empty(count, *output.shape[1:])
+                features[first : first + step] = output
+                advance(len(output) * per_image)
         return features

@@ -42,7 +42,8 @@ def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
 class LogisticProblem:
     """The features are decorrelated once. Solving in that basis takes far fewer steps to the same optimum.
 
-    `labels` are class numbers [image], or for a multi-label task booleans [image, finding].
+    It is solved on the features' device, and the probe comes back to the CPU. `labels` are class numbers
+    [image], or for a multi-label task booleans [image, finding].
     """
 
     def __init__(self, features: Tensor, labels: Tensor, classes: int | None = None, standardise: bool = True) -> None:
@@ -93,7 +94,7 @@ class LogisticProblem:
         )
         weight, bias = unpacked(found.x)
         weight = self._basis @ weight.T / self._std[:, None]
-        return LinearProbe(weight, bias - self._mean @ weight)
+        return LinearProbe(weight.cpu(), (bias - self._mean @ weight).cpu())
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

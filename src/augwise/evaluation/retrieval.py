@@ -34,7 +34,7 @@ def retrieval(task: Task, rival_features: Tensor, rival_name: str) -> RetrievalS
     k = min(_NEIGHBOURS, len(fit))
 
     def precision(features: Tensor) -> dict[str, float]:
-        _, rows = nearest(rows_of(features, test), rows_of(features, fit), k)
+        _, rows = nearest(rows_of(features, test), rows_of(features, fit), k, task.device)
         shares = (task.codes[fit][rows] == task.truth[:, None]).double().mean(dim=1)
         mean, group_ids = float(shares.mean()), task.group_ids_of(test)
         low, high = mean_interval(shares) if group_ids is None else wilson(mean, effective_count(shares, group_ids))

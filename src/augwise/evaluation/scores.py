@@ -13,6 +13,7 @@ from torch import Tensor
 
 from augwise.data.imageset import Findings, Labels, evenly_spaced, target_of
 from augwise.data.splits import FEW_LABELS, ProbeSplit
+from augwise.device import CPU, with_float64
 from augwise.embeddings.chunks import ROWS, rows_of
 from augwise.evaluation.cross_validation import CrossValidation, Folded
 from augwise.evaluation.intervals import effective_count
@@ -21,7 +22,7 @@ from augwise.evaluation.linear import LinearProbe, LogisticProblem, choose_penal
 from augwise.evaluation.multilabel import MultilabelScores, cross_validated_scores, multilabel_probe, multilabel_scores
 from augwise.result import Result
 
-_MOST_FOR_TUNING = 50_000
+_MOST_FOR_TUNING, _MOST_BYTES_ON_DEVICE = 50_000, 1 << 30
 COLUMN_PROTOCOLS = ("knn", "linear", "centers")
 
 
@@ -82,14 +83,10 @@ class Task:
         split: ProbeSplit,
         group_ids: np.ndarray | None = None,
         recorrelation: Tensor | None = None,
+        device: torch.device = CPU,
     ) -> None:
-        self.recorrelation = recorrelation
-        self.features, self.codes, self.split, self.group_ids = (
-            features,
-            torch.from_numpy(labels.codes),
-            split,
-            group_ids,
-        )
+        self.features, self.codes, self.recorrelation = features, torch.from_numpy(labels.codes), recorrelation
+        self.split, self.group_ids, self.device = split, group_ids, with_float64(device)
         self.truth, self.names, self.classes = self.codes[split.test], labels.classes, len(labels.classes)
 
     def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
@@ -98,11 +95,16 @@ class Task:
     @cached_property
     def penalty(self) -> float:
         fit, tune = (evenly_spaced(part, _MOST_FOR_TUNING) for part in (self.split.tune_fit, self.split.tune))
-        return choose_penalty(rows_of(self.features, fit), self.codes[fit], self.features[tune], self.codes[tune])
+        return choose_penalty(self._on_device(fit), self.codes[fit], self.features[tune], self.codes[tune])
 
     @cached_property
     def probe(self) -> LinearProbe:
-        return LogisticProblem(rows_of(self.features, self.split.fit), self.codes[self.split.fit]).solve(self.penalty)
+        return LogisticProblem(self._on_device(self.split.fit), self.codes[self.split.fit]).solve(self.penalty)
+
+    def _on_device(self, indices: np.ndarray) -> Tensor:
+        """A probe passes over them hundreds of times, so they stay there if they are not too many."""
+        features = rows_of(self.features, indices)
+        return features.to(self.device) if features.nbytes <= _MOST_BYTES_ON_DEVICE else features
 
     @cached_property
     def folded(self) -> Folded | None:
@@ -158,7 +160,7 @@ class Task:
             return torch.cat([part.topk(min(5, part.shape[1])).indices for part in logits])
         bank, labels = rows_of(self.features, fit), self.codes[fit]
         found = (
-            knn_predict(bank, labels, queries, min(k, len(fit)))
+            knn_predict(bank, labels, queries, min(k, len(fit)), self.device)
             if protocol == "knn"
             else nearest_centre(bank, labels, queries)
         )

@@ -135,12 +135,12 @@ class Suite:
 
 def tasks_of(embedder: Embedder) -> dict[str, Task]:
     """Every label column that can be scored, or none if the target cannot."""
-    images = embedder.images
+    images, device = embedder.images, embedder.machine.device
     splits = {name: probe_split(images, labels) for name, labels in images.columns.items()}
     if target_of(splits) is None:
         return {}
     return {
-        name: Task(embedder.features, images.columns[name], split, images.group_ids, embedder.recorrelation)
+        name: Task(embedder.features, images.columns[name], split, images.group_ids, embedder.recorrelation, device)
         for name, split in splits.items()
         if split
     }

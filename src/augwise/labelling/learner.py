@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from augwise.data.imageset import Findings, ImageSet, Labels
 from augwise.labelling.table import Entry, Names
 from augwise.prediction.expectation import RANDOM, Expected
-from augwise.prediction.fitting import Fit, quick_fit
+from augwise.prediction.fitting import Fit
 from augwise.prediction.selection import choose
 from augwise.prediction.space import Space, own_test
 
@@ -50,18 +50,18 @@ class Guesses:
 
 
 class Learner:
-    def __init__(self, images: ImageSet, features: Tensor, parts: Sequence[tuple[str, int]], seed: int) -> None:
+    def __init__(self, images: ImageSet, features: Tensor, space: Space, seed: int) -> None:
         self.ids, self.index_of = images.ids, {path: image for image, path in enumerate(images.ids)}
         # The user's own test split is for scoring: it is neither learnt from nor asked for.
         self.usable = ~np.isin(np.arange(len(images)), own_test(images))
-        self._features, self._parts, self._group_ids, self._seed = features, parts, images.group_ids, seed
+        self._features, self._space, self._group_ids, self._seed = features, space, images.group_ids, seed
         self._shuffled = np.random.default_rng(seed % 2**32).permutation(np.flatnonzero(self.usable))
 
     def fit(self, entries: Mapping[str, Entry], multilabel: bool) -> Guesses | None:
         labels, chosen_by = self._arrays(entries, multilabel)
         if labels is None:
             return None
-        fit = quick_fit(self._features, labels, chosen_by=chosen_by, group_ids=self._group_ids, parts=self._parts)
+        fit = Fit.of(self._space, self._features, labels, chosen_by, self._group_ids, repeats=1)
         if fit is None:
             return None
         doubted = [self.ids[image] for image in fit.doubted]
@@ -73,9 +73,8 @@ class Learner:
         """Paths, each with how it was chosen. None has a label or a `chosen_by` in `entries`."""
         labels, chosen_by = self._arrays(entries, multilabel)
         options: dict[str, Any] = {"chosen_by": chosen_by, "group_ids": self._group_ids, "fit": guesses and guesses.fit}
-        space = Space.of(self._features, self._group_ids, self._parts)
         choices = choose(
-            self._features, labels, np.flatnonzero(self.usable), count, space=space, seed=self._seed, **options
+            self._features, labels, np.flatnonzero(self.usable), count, space=self._space, seed=self._seed, **options
         )
         return {self.ids[choice.image]: choice.chosen_by for choice in choices}
 

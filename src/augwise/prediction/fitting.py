@@ -209,24 +209,6 @@ def _judged(examples: Examples) -> Tensor:
     return torch.from_numpy(np.bincount(classes) > 1)[examples.targets]
 
 
-def quick_fit(
-    features: Tensor,
-    labels: Labels | Findings,
-    *,
-    chosen_by: Sequence[str] | None = None,
-    group_ids: np.ndarray | None = None,
-    parts: Sequence[tuple[str, int]] = (),
-) -> Fit | None:
-    """Fit on the labels so far, with one round of cross-validation. None until they tell two classes apart.
-
-    `features` [image, feature], `labels`, `chosen_by` ("" where nothing is recorded) and `group_ids` cover every
-    image, labelled or not. `parts` are the encoder's.
-    """
-    if fit := Fit.of(Space.of(features, group_ids, parts), features, labels, chosen_by, group_ids, repeats=1):
-        _ = fit.probabilities, fit.doubted  # now, so that no later reader waits for them
-    return fit
-
-
 class Measure(BaseModel):
     """In a multi-label task, an image counts as right if all its findings are."""
 

@@ -64,7 +64,7 @@ def choose(
     before = len(taken) - int(np.isin(how, (GRID, USER)).sum())
     drawn, rare_count = ((before + count) // step - before // step for step in (_ONE_RANDOM_IN, _ONE_RARE_IN))
     random, pool = pool[:drawn], pool[drawn:]
-    space = fit.examples.space if fit else space or Space.of(features, group_ids, ())
+    space = fit.examples.space if fit else space or Space(features, None, group_ids)
     examples = fit.examples if fit else labels and Examples.of(space, features, labels, known, group_ids)
     if examples and len(examples) >= _FEWEST_TO_FIT and len(pool):
         scores = fit.probabilities[pool] if fit else _ridge_scores(examples, features, pool)

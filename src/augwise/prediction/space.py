@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from augwise.data.imageset import ImageSet
 from augwise.embeddings import chunks
@@ -19,7 +18,6 @@ _MOST_SAMPLED, _NEIGHBOURS, _CLOSEST, _ROUNDS = 3000, 10, 5, 2
 _NEIGHBOUR_WEIGHT, _SMOOTHING_PENALTY = 2.0, 0.03
 
 Weights = tuple[float, ...]  # a factor for each part of a joined encoder
-_KNOWN = WeakTensorKeyDictionary()
 
 
 def own_test(images: ImageSet) -> np.ndarray:
@@ -56,14 +54,6 @@ class Space:
         images = embedder.images
         usable = np.setdiff1d(np.arange(len(images)), own_test(images))
         return cls(embedder.features, usable if len(usable) else None, images.group_ids, parts, embedder.recorrelation)
-
-    @classmethod
-    def of(cls, features: Tensor, group_ids: np.ndarray | None, parts: Sequence[tuple[str, int]]) -> Space:
-        """Of all the images. It is kept for as long as `features` live, since labelling asks for it again and again."""
-        known, key = _KNOWN.setdefault(features, {}), (None if group_ids is None else group_ids.tobytes(), *parts)
-        if key not in known:
-            known[key] = cls(features, None, group_ids, parts)
-        return known[key]
 
     @property
     def given_weights(self) -> Weights:

@@ -192,9 +192,10 @@ class AdaptRun:
             if options.policy is None and _seconds(options) >= _SECONDS_FOR_ADVICE:
                 ids, frozen_dim = [self.images.ids[index] for index in training], self._network.teacher.dim
                 guide = Guide(options.model, ids, features[training], frozen_dim)
-                record.advice = advice_for(self.sample, {}, progress, options.seed, teacher=guide, most=GUIDED_IMAGES)[
-                    0
-                ]
+                device = str(self.teacher.machine.device)
+                record.advice, _ = advice_for(
+                    self.sample, {}, progress, options.seed, teacher=guide, device=device, most=GUIDED_IMAGES
+                )
             policy = Policy.parse(record.advice.recommended.policy if record.advice else options.policy or SAFEST)
             if stylised_source(policy):
                 raise InputError("adapt cannot use texture's source. Leave it out of --policy.")

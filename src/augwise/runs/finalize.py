@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from augwise import distributed
@@ -37,7 +38,8 @@ def finish_encoder(trainer: Trainer, run: RunFolder) -> Encoder:
     encoder = trainer.method.encoder
 
     def finish() -> dict[str, Tensor]:
-        with trainer.machine.explaining_memory(f"Images of {encoder.spec.size} px", WHOLE_IMAGE_REMEDY):
+        memory = trainer.machine.explaining_memory(f"Images of {encoder.spec.size} px", WHOLE_IMAGE_REMEDY)
+        with memory, torch.compiler.set_stance("force_eager"):  # these few passes are not worth compiling for
             measure_statistics(encoder, trainer.images, trainer.machine.device)
         save_encoder(encoder, run.encoder)
         return {name: tensor.cpu() for name, tensor in encoder.state_dict().items()}

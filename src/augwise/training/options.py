@@ -70,6 +70,7 @@ class Options(BaseModel):
     devices: Annotated[int, Field(ge=1, le=256)] = 1
     micro_batch: Annotated[int, Field(ge=2)] | None = None
     precision: str | None = None
+    compile: bool = False
     tensorboard: bool = False
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0
 
@@ -133,6 +134,7 @@ INCIDENTAL_OPTIONS = (
     "devices",
     "micro_batch",
     "precision",
+    "compile",
     "tensorboard",
     "checkpoint_seconds",
 )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from augwise import distributed
 from augwise.data.imageset import ImageSet
 from augwise.device import Machine, keep_freed_memory
+from augwise.errors import TrainingError
 from augwise.methods.base import Batch
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import hold_fixed_statistics
@@ -27,6 +29,9 @@ class Trainer:
         hold_fixed_statistics(self.method)
         self.method.micro_batch = machine.micro_batch
         machine.place(self.method)
+        for each in self.method.modules() if machine.compiles else ():
+            if isinstance(each, Encoder):  # a method may hold a slowly following copy too
+                each.backbone.compile(dynamic=False)
         self.optimizers = build_optimizers(recipe.optimizer, self.method, recipe.lr, recipe.weight_decay)
         self.scaler = machine.scaler()
         self.loader = BatchLoader(images, self.method, recipe, machine)
@@ -66,5 +71,10 @@ class Trainer:
             f"Add --resume --micro-batch {max(2, at_once // 2)}, which keeps the batch of {self.recipe.batch_size}, "
             "or start again with a lower --batch-size or --size."
         )
-        with self.machine.explaining_memory(f"{at_once} images at a time", remedy):
-            return self.learn(self.loader.take(step), step)
+        with self.machine.explaining_memory(f"{at_once} images at a time", remedy), self.machine.autotuning():
+            try:
+                return self.learn(self.loader.take(step), step)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                raise TrainingError(
+                    f"torch.compile failed: {str(error).strip().splitlines()[0]}. Leave out --compile."
+                ) from None

@@ -87,6 +87,7 @@ def train(
     device: Device = None,
     devices: Devices = None,
     micro_batch: Annotated[int | None, option("N", "Hold the activations of only so many images at a time.")] = None,
+    compile: Annotated[bool, Option("--compile", help="Use torch.compile. It pays in long runs on a GPU.")] = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to RUN/tensorboard.")] = False,
     precision: Annotated[str | None, option("NAME", "float32, bfloat16 or float16.")] = None,
     checkpoint_seconds: Annotated[float | None, option("S", "Time between checkpoints. Default: 30.")] = None,

@@ -1,10 +1,13 @@
-"""Training on a simulated accelerator, which raises at a mixed-device mistake and counts what a real one waits for."""
+"""Every method and verb on a simulated accelerator, which raises at a mixed-device mistake and counts the copies."""
 
 import json
+import os
 import tempfile
 import traceback
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -23,6 +26,35 @@ from augwise.views.ops import OPS
 SMALL = {"policy": "standard", "batch_size": 8, "head_width": 16, "head_dim": 16, "optimizer": "sgd"}
 SMALL |= {"backbone": "tiny", "size": 8, "epochs": 1, "precision": "float32", "quiet": True}
 COMPARED = ["moco", "dino"]
+
+
+def usual(file, **more):
+    return lambda at: {"model": at.run, "data": at.data, **({"out": at.out / file} if file else {}), **more}
+
+
+# Each verb's arguments, and a figure of its result.
+VERBS = {
+    "embed": (usual("a.npz"), lambda result: np.load(result.out)["embeddings"][:, 0].tolist()),
+    "evaluate": (
+        lambda at: usual(None, protocol="all", finetune_steps=1, sample=4, report=at.out / "a.html")(at),
+        lambda result: [result.knn, result.linear],
+    ),
+    "diagnose": (
+        lambda at: usual(None, sample=12, views=2, report=at.out / "a.html")(at),
+        lambda result: result.alignment,
+    ),
+    "predict": (usual("a.csv"), lambda result: result.expected.accuracy),
+    "explore": (usual("a.html"), lambda result: len(result.clusters)),
+    "suggest": (usual("a.csv", count=3, labels="none"), lambda result: len(Path(result.out).read_text().splitlines())),
+    "advise": (
+        lambda at: {"data": at.data, "policy": ["crop", "gray"], "size": 8, "verify": 2},
+        lambda result: [each.score for each in result.ranking],
+    ),
+    "adapt": (
+        lambda at: {"data": at.data, "out": at.out, "from_": at.teacher, "minutes": 0.01, "student": "test_resnet"},
+        lambda result: result.frozen.knn,
+    ),
+}
 
 
 class StoppedError(Exception):
@@ -64,14 +96,32 @@ def own_loop(counts):
     return found
 
 
-def in_a_process_with_the_device(_, out):
+def verb_on_both(name, counts, out, folder, run, teacher):
+    """A figure of the verb's result, from the device and from the CPU, and how many calls the device was given."""
+    call, figure = VERBS[name]
+
+    def on(device):
+        places = SimpleNamespace(data=folder, run=run, teacher=teacher, out=Path(tempfile.mkdtemp(dir=out)))
+        return figure(getattr(augwise, name)(**call(places), device=device, quiet=True))
+
+    counts.clear()
+    with (
+        mock.patch("augwise.advice.verification.STAGES", (1, 2, 3)),
+        mock.patch("augwise.runs.adaptation._MOST_SEEN", 60),
+    ):
+        return {"sim": on("sim"), "kernels": counts["kernels"], "cpu": on("cpu")}
+
+
+def in_a_process_with_the_device(_, out, *inputs):
     from simulated_device import counts
 
     torch.set_num_threads(1)
+    os.environ["AUGWISE_CACHE_GB"] = "0"  # or the device would find its embeddings made
     run = partial(train, counts, out)
     checks = {method: partial(run, method, report=method == "dino") for method in METHODS}
     checks |= {f"{method} cpu": partial(run, method, device="cpu") for method in COMPARED}
     checks |= {"dino streamed": partial(run, "dino", resident=False), "moco 256": partial(run, "moco", batch_size=256)}
+    checks |= {name: partial(verb_on_both, name, counts, out, *inputs) for name in VERBS}
     found = {}
     for name, check in (checks | {"own loop": partial(own_loop, counts)}).items():
         try:
@@ -82,8 +132,10 @@ def in_a_process_with_the_device(_, out):
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    multiprocessing.spawn(in_a_process_with_the_device, (out := tmp_path_factory.mktemp("simulated"),))
+def seen(tmp_path_factory, folder, trained, teacher):
+    multiprocessing.spawn(
+        in_a_process_with_the_device, (out := tmp_path_factory.mktemp("simulated"), folder, trained.out, teacher)
+    )
     found = json.loads((out / "found.json").read_text())
     return lambda name: pytest.fail(found[name], pytrace=False) if isinstance(found[name], str) else found[name]
 
@@ -109,3 +161,8 @@ def test_moco_makes_at_most_twice_simclrs_calls_however_many_splits_it_has(seen)
 
 def test_a_policy_makes_views_on_the_images_device(seen):
     assert seen("own loop") == {"uint8": ["sim", 0], "uint16": ["sim", 0]}
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_a_verb_works_on_the_device_and_gives_the_cpus_result(seen, verb):
+    assert seen(verb)["kernels"] > 0 and seen(verb)["sim"] == pytest.approx(seen(verb)["cpu"], abs=0.01)
