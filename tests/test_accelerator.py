@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import traceback
 from contextlib import suppress
@@ -116,7 +117,8 @@ def in_a_process_with_the_device(_, out, *inputs):
     from simulated_device import counts
 
     torch.set_num_threads(1)
-    os.environ["AUGWISE_CACHE_GB"] = "0"  # or the device would find its embeddings made
+    # Or the device would find its embeddings made.
+    os.environ.update(AUGWISE_CACHE=str(out / "cache"), AUGWISE_CACHE_GB="0")
     run = partial(train, counts, out)
     checks = {method: partial(run, method, report=method == "dino") for method in METHODS}
     checks |= {f"{method} cpu": partial(run, method, device="cpu") for method in COMPARED}
@@ -133,9 +135,8 @@ def in_a_process_with_the_device(_, out, *inputs):
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, folder, trained, teacher):
-    multiprocessing.spawn(
-        in_a_process_with_the_device, (out := tmp_path_factory.mktemp("simulated"), folder, trained.out, teacher)
-    )
+    run = shutil.copytree(trained.out, (out := tmp_path_factory.mktemp("simulated")) / "run")
+    multiprocessing.spawn(in_a_process_with_the_device, (out, folder, run, teacher))
     found = json.loads((out / "found.json").read_text())
     return lambda name: pytest.fail(found[name], pytrace=False) if isinstance(found[name], str) else found[name]
 

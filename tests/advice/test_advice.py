@@ -118,11 +118,14 @@ def test_without_labels_or_a_teacher_it_claims_nothing_and_names_what_ops_do():
 
 
 @pytest.mark.parametrize("labelled", [0, 9])
-def test_a_teachers_clusters_or_a_few_labels_spread_by_it_protect_colour(folder, tmp_path, default_teacher, labelled):
-    rows = [f"{name}/{index}.png,{name}" for index in range(3) for name in ("reds", "greens", "blues")]
-    (tmp_path / "few.csv").write_text("\n".join(["path,label,split", *(f"{row},train" for row in rows)]))
+def test_a_teachers_clusters_or_a_few_labels_spread_by_it_protect_colour(tmp_path, default_teacher, labelled):
+    """The three colours have one luminance, so gray leaves nothing of them."""
+    colours = np.array([[60, -31, 0], [-60, 31, 0], [0, -12, 60]])[np.arange(60) % 3, None, None]
+    np.save(tmp_path / "images.npy", (noise_images(60, 20, 20, 1) // 4 + 90 + colours).astype(np.uint8))
+    rows = [f"images/{index},{index % 3},train" for index in range(9)]
+    (tmp_path / "few.csv").write_text("\n".join(["path,label,split", *rows]))
     labels = tmp_path / "few.csv" if labelled else "none"
-    found = augwise.advise(folder, policy=["crop+gray(p=1)", "crop"], labels=labels, quiet=True)
+    found = augwise.advise(tmp_path / "images.npy", policy=["crop+gray(p=1)", "crop"], labels=labels, quiet=True)
     assert [each.policy for each in found.ranking] == ["crop", "crop+gray(p=1)"] and not found.ranking[1].tied
     assert (found.labelled, found.teacher.clusters) == ((9, None) if labelled else (0, 6))
 
@@ -130,7 +133,7 @@ def test_a_teachers_clusters_or_a_few_labels_spread_by_it_protect_colour(folder,
 def test_several_findings_are_judged_one_by_one():
     present = np.random.default_rng(0).random((200, 3)) < 0.3
     column = Column.of_findings(Findings(("a", "b", "c"), present, np.ones(200, bool)), None)
-    knows = [column.explained(each).mean() for each in (torch.randn(200, 3), torch.from_numpy(present) - 0.5)]
+    knows = [column.explained(each).mean() for each in (torch.randn(200, 3), torch.from_numpy(present).float() - 0.5)]
     assert abs(knows[0]) < 0.05 and knows[1] > 0.9
 
 
@@ -148,7 +151,7 @@ def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_pat
     result = augwise.train(folder, tmp_path, **QUICK | {"policy": None, "size": 44})
     assert result.policy == result.advice.recommended.policy == result.advice.ranking[0].policy
     assert "How the policy was chosen" in Path(result.report).read_text()
-    assert "may read a little high" in " ".join(result.notices) and "chosen at 20 px" in " ".join(result.notices)
+    assert "may be a little high" in " ".join(result.notices) and "chosen at 20 px" in " ".join(result.notices)
     monkeypatch.delattr(space, "search")
     assert cli("train", folder, "--out", tmp_path, "--resume", "--policy", "auto").exit_code == 0
     assert "augwise advise" in refusal("preview", folder, "--policy", "auto", "--out", tmp_path / "a.png")

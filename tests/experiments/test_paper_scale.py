@@ -1,4 +1,4 @@
-"""Every run of the published recipes builds and takes a step, at a batch that a CPU can hold."""
+"""Every run of the published recipes builds and takes a step, at a batch and a view size that a CPU can hold."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def data():
 
 
 def start(run, data, **more):
-    options = run.but(epochs=1, batch_size=2, device="cpu", **more).options
+    options = run.but(epochs=1, batch_size=2, view_sizes=32, device="cpu", **more).options
     method = None if options["method"] == SUPERVISED else options["method"]
     return new_start(data, read_options(None, options | {"method": method}), Progress(quiet=True))
 

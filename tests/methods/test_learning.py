@@ -12,7 +12,7 @@ from augwise.models.statistics import measure_batch_norm
 from augwise.views.render import render_clean
 
 PIXELS, CLASSES = tinted_noise(256)
-SMALL = {"policy": POLICY, "epochs": 3, "batch_size": 32, "view_sizes": 8, "head_width": 64, "head_dim": 64}
+SMALL = {"policy": POLICY, "epochs": 6, "batch_size": 32, "view_sizes": 8, "head_width": 64, "head_dim": 64}
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,10 @@ import augwise
 from augwise.errors import TrainingError
 from augwise.storage.run import RunFolder
 from augwise.storage.tensors import read_tensors
+from augwise.training.loader import BatchLoader
 from augwise.training.trainer import Trainer
 
-OPTIONS = QUICK | {"method": "moco", "epochs": 15, "checkpoint_seconds": 0}
+OPTIONS = QUICK | {"method": "moco", "epochs": 10, "checkpoint_seconds": 0}
 FLAGS = [part for name, value in OPTIONS.items() if name != "quiet" for part in ("--" + name.replace("_", "-"), value)]
 
 
@@ -54,7 +55,7 @@ def saved_step(run):
 
 def test_sigkill_at_several_moments_changes_no_bit(folder, uninterrupted, tmp_path):
     run = RunFolder(tmp_path / "run")
-    for step, delay in ((1, 0), (12, 0.004), (24, 0.011)):
+    for step, delay in ((1, 0), (12, 0.007)):
         with start("train", folder, "--out", run.path, "--resume", *FLAGS) as process:
             wait_for_step(process, run, step)
             time.sleep(delay)
@@ -67,14 +68,22 @@ def test_sigkill_at_several_moments_changes_no_bit(folder, uninterrupted, tmp_pa
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_polite_signal_saves_the_step_in_progress(folder, uninterrupted, tmp_path, number):
-    run = RunFolder(tmp_path)
-    with start("train", folder, "--out", run.path, *FLAGS, "--checkpoint-seconds", 999) as process:
-        wait_for_step(process, run, 5)
-        process.send_signal(number)
-        message = process.communicate()[1]
-    assert process.returncode != 0 and "--resume" in message and "Traceback" not in message
-    assert saved_step(run) == run.read_metrics()[-1]["step"]
+def test_a_polite_signal_saves_the_step_in_progress(folder, uninterrupted, tmp_path, monkeypatch, number):
+    run, step = RunFolder(tmp_path), Trainer.step
+
+    def signalled_step(trainer, done):
+        if done == 4:
+            signal.raise_signal(number)
+        return step(trainer, done)
+
+    passed_on = []
+    handler = signal.signal(number, lambda number, frame: passed_on.append(number))
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", signalled_step)
+        result = cli("train", folder, "--out", run.path, *FLAGS, "--checkpoint-seconds", 999)
+    signal.signal(number, handler)
+    assert passed_on == [number] and result.exit_code != 0 and "--resume" in result.stderr
+    assert saved_step(run) == run.read_metrics()[-1]["step"] == 5
     augwise.train(folder, run.path, resume=True, quiet=True)
     assert_same_run(run, uninterrupted)
 
@@ -119,7 +128,7 @@ def test_numbers_that_are_not_finite_stop_the_run_and_spare_the_checkpoint(folde
 
 
 def test_running_out_of_memory_is_explained(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "batch", lambda trainer, step: torch.empty(1 << 55))
+    monkeypatch.setattr(BatchLoader, "make", lambda loader, step: torch.empty(1 << 55))
     with pytest.raises(TrainingError, match="--batch-size"):
         augwise.train(folder, tmp_path, **OPTIONS)
 

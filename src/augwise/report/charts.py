@@ -49,7 +49,7 @@ def rank_chart(history: History) -> str:
 
 
 def concentration_chart(curve: Sequence[CurvePoint], quoted_delta: float) -> str:
-    figure = Figure(figsize=(4.6, 3.2), layout="constrained")
+    figure = _figure(4.6, 3.2)
     axes = figure.add_subplot(
         xlabel="delta: augmented distance", ylabel="sigma: share in the main part", ylim=(0, 1.03)
     )
@@ -79,8 +79,15 @@ def _marker(history: History) -> str:
     return "o" if len(history) < 10 else ""
 
 
+def _figure(width: float, height: float) -> Figure:
+    """With margins of so many inches. A layout engine would draw the chart twice to find them."""
+    figure = Figure(figsize=(width, height))
+    figure.subplots_adjust(left=0.6 / width, right=1 - 0.15 / width, bottom=0.5 / height, top=1 - 0.3 / height)
+    return figure
+
+
 def _curve_axes(history: History, title: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(3.4, 2.6), layout="constrained")
+    figure = _figure(3.4, 2.6)
     axes = figure.add_subplot(xlabel="epoch")
     axes.set_title(title, loc="left", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)

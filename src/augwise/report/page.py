@@ -22,6 +22,14 @@ from augwise.report.tables import evaluation_tables
 from augwise.storage.files import write_bytes
 from augwise.views.policy import Policy
 
+_TEMPLATES = Environment(
+    loader=PackageLoader("augwise.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
 
 @dataclass(frozen=True)
 class Page:
@@ -80,12 +88,5 @@ def write_advice(advice: Advice, images: ImageSet, seed: int, notices: Sequence[
 
 
 def write_html(template: str, path: Path, **values: object) -> None:
-    environment = Environment(
-        loader=PackageLoader("augwise.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    html = environment.get_template(template).render(version=__version__, **values)
+    html = _TEMPLATES.get_template(template).render(version=__version__, **values)
     write_bytes(path, html.encode(errors="replace"))
