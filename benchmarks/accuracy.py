@@ -21,6 +21,8 @@ def train(data, out, method, minutes):
         method,
         "--policy",
         "standard",
+        "--pooling",
+        "mean",
         "--minutes",
         str(minutes),
         "--overwrite",

@@ -48,7 +48,7 @@ def probe(features, catalog):
     return found
 
 
-def continued_by_lightly(data, core_minutes):
+def continued_by_lightly(data, minutes):
     """SimCLR on the whole of DINOv2, with lightly's transform, head and loss, at 112 px so that it gets some steps."""
     from lightly.data import LightlyDataset
     from lightly.loss import NTXentLoss
@@ -60,13 +60,15 @@ def continued_by_lightly(data, core_minutes):
     images = LightlyDataset(str(data / "train"), SimCLRTransform(input_size=112))
     loader = torch.utils.data.DataLoader(images, batch_size=32, shuffle=True, drop_last=True)
     groups = [{"params": encoder.parameters(), "lr": 1e-5}, {"params": head.parameters(), "lr": 1e-3}]
-    optimizer, started = torch.optim.AdamW(groups, weight_decay=0.04), time.process_time()
+    optimizer, started = torch.optim.AdamW(groups, weight_decay=0.04), time.perf_counter()
     while True:
         for views, *_ in loader:
-            loss(*head(encoder.backbone(torch.cat(views))).chunk(2)).backward()
+            with Machine.choose("cpu").autocast():
+                projections = head(encoder.backbone(torch.cat(views)))
+            loss(*projections.float().chunk(2)).backward()
             optimizer.step()
             optimizer.zero_grad()
-            if time.process_time() - started > 60 * core_minutes:
+            if time.perf_counter() - started > 60 * minutes:
                 return encoder
 
 
@@ -99,9 +101,7 @@ def main():
     contenders = {
         "adapt": adapt,
         "resnet50": lambda: other("ResNet-50", augwise.load(RESNET)),
-        "lightly": lambda: other(
-            "DINOv2 continued by lightly", continued_by_lightly(data, 10 * torch.get_num_threads())
-        ),
+        "lightly": lambda: other("DINOv2 continued by lightly", continued_by_lightly(data, arguments.minutes or 10)),
     }
     for contender in arguments.contenders:
         for name, scores in remembered(out / f"{contender}.json", contenders[contender])["scores"].items():

@@ -57,7 +57,7 @@ def loop(images, space, draw, suggested, scored):
     codes, features = images.truth.codes, images.features[images.train]
     truth = codes[images.train]
     labels, how, order = Labels(images.truth.classes, np.full(len(truth), NO_LABEL)), [""] * len(truth), []
-    found = {"accuracy": {}}
+    found = {"accuracy": {}, "by logistic regression": {}}
     for count in [count for count in ROUNDS if count <= scored[-1]]:
         if suggested:
             everything = np.arange(len(truth))
@@ -74,6 +74,7 @@ def loop(images, space, draw, suggested, scored):
             places = np.array([labels.classes.index(name) for name in fit.classes])
             said = places[fit.logits(images.features).argmax(dim=1).numpy()]
         found["accuracy"][count] = np.mean((said == codes)[images.test])
+        found["by logistic regression"][count] = regression_accuracy(images, images.train[order])
         if fit and count == ESTIMATED:
             found["expected"] = fit.expected.model_dump(include={"accuracy", "low", "high"})
             found["unlabelled"] = np.mean((said[images.train] == truth)[labels.codes == NO_LABEL])
@@ -85,17 +86,26 @@ def loop(images, space, draw, suggested, scored):
     return found
 
 
-def logistic_regression(images, draw):
-    """The rival, on random labels."""
+def regression_accuracy(images, rows):
+    """Of scikit-learn's classifier, from the labels of these images."""
     unit = torch.nn.functional.normalize(images.features - images.features[images.train].mean(dim=0)).numpy()
-    codes, test, accuracy = images.truth.codes, images.test, {}
-    for count in SCORED:
-        rows = images.drawn(draw)[:count]
-        said = codes[rows[0]]
-        if len(set(codes[rows])) > 1:
-            said = LogisticRegression(C=30, max_iter=1000).fit(unit[rows], codes[rows]).predict(unit[test])
-        accuracy[count] = np.mean(said == codes[test])
-    return {"accuracy": accuracy}
+    codes = images.truth.codes
+    if len(set(codes[rows])) == 1:
+        return np.mean(codes[rows[0]] == codes[images.test])
+    return (
+        LogisticRegression(C=30, max_iter=1000)
+        .fit(unit[rows], codes[rows])
+        .score(unit[images.test], codes[images.test])
+    )
+
+
+def rival_loop(images, draw):
+    return {"accuracy": {count: regression_accuracy(images, images.drawn(draw)[:count]) for count in SCORED}}
+
+
+def summary(loops, key, scored):
+    accuracies = {count: 100 * np.array([each[key][str(count)] for each in loops]) for count in scored}
+    return "  ".join(f"{count}: {each.mean():.1f} ± {each.std(ddof=1):.1f}" for count, each in accuracies.items())
 
 
 def study(name, images, rival, out, draws, scored):
@@ -103,18 +113,17 @@ def study(name, images, rival, out, draws, scored):
     arms = {
         "suggested labels": lambda draw: loop(images, space, draw, True, scored),
         "random labels": lambda draw: loop(images, space, draw, False, scored),
-        "logistic regression": lambda draw: logistic_regression(images, draw),
     }
     if rival:
-        arms["frozen model"] = lambda draw: logistic_regression(rival, draw)
+        arms["frozen model"] = lambda draw: rival_loop(rival, draw)
     results = {}
     for arm, run in arms.items():
         for draw in range(draws):
             results.setdefault(arm, []).append(remembered(out / f"{name}, {arm}, {draw}.json", partial(run, draw)))
-        accuracies = [100 * np.array([each["accuracy"][str(count)] for each in results[arm]]) for count in scored]
-        line = "  ".join(f"{n}: {a.mean():.1f} ± {a.std(ddof=1):.1f}" for n, a in zip(scored, accuracies, strict=True))
+        line = summary(results[arm], "accuracy", scored)
         if "labels to find" in results[arm][0]:
             line += f"  every class found after {np.mean([max(each['labels to find']) for each in results[arm]]):.0f}"
+            line += f"\n{'':24}{'  by scikit-learn':22}{summary(results[arm], 'by logistic regression', scored)}"
         print(f"{name:24}{arm:22}{line}", flush=True)
     return results
 
@@ -135,11 +144,10 @@ def show_estimates(title, loops):
 def draw_curves(studies, path):
     figure = Figure(figsize=(3.4 * len(studies), 3.2), layout="constrained")
     for axes, (name, results) in zip(figure.subplots(1, len(studies), squeeze=False)[0], studies.items(), strict=True):
-        rival = "frozen model" if "frozen model" in results else "logistic regression"
         lines = {
             "suggested labels": ("augwise, suggested labels", "#2563eb"),
             "random labels": ("augwise, random labels", "#93b4f5"),
-            rival: ("frozen model, random labels" if rival == "frozen model" else rival, "#6b7280"),
+            "frozen model": ("frozen DINOv2 with logistic regression, random labels", "#6b7280"),
         }
         for arm, (title, colour) in lines.items():
             means = [100 * np.mean([each["accuracy"][str(count)] for each in results[arm]]) for count in SCORED]
@@ -167,7 +175,8 @@ def main():
         thinned.append(study(f"{name}, unbalanced", images.unbalanced(), None, out, draws, (ESTIMATED,)))
     for arm in ("suggested labels", "random labels"):
         show_estimates(arm, [each for results in (*studies.values(), *thinned) for each in results[arm]])
-    draw_curves(studies, out / "labelling.png")
+    if frozen:
+        draw_curves({name: studies[name] for name in frozen}, out / "labelling.png")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ STUDIES = {
 
 def measure(data, run, options, protocol):
     """The steps of `augwise.train` and `augwise.evaluate`, without the untrained twin and the report."""
-    trainer, progress = build_trainer(open_catalog(data), **options), Progress(quiet=True)
+    trainer, progress = build_trainer(open_catalog(data), pooling="mean", **options), Progress(quiet=True)
     inherit_projector(trainer.method, options.get("init"), progress)
     for step in range(trainer.recipe.steps):
         trainer.step(step)

@@ -85,6 +85,18 @@ def test_a_head_is_recommended_where_the_policy_erases_a_column_and_its_command_
     assert cli_json("advise", *striped, "--policy", "crop(scale=0.5)")["recommended"]["method"] == "simclr"
 
 
+def test_the_search_swaps_gray_for_mild_jitter_though_neither_half_gains_alone():
+    def score(policy):
+        ops = {op.name: op for op in policy.ops}
+        jitter = getattr(ops.get("jitter"), "strength", 0)
+        colour = {(True, 0): 5, (True, 0.5): 4, (False, 0.125): 6 if "blur" in ops else 0}
+        return colour.get(("gray" in ops, jitter), 1)
+
+    # From the standard policy, jitter goes first; then dropping gray, or adding jitter, would only lose.
+    found = space.search(score, 3)
+    assert "jitter(strength=0.125)" in str(found) and "gray" not in str(found)
+
+
 def test_the_search_reaches_a_known_best_within_its_budget():
     wanted, calls = Policy.parse("crop(scale=0.6)+rotate+jitter(strength=1)+noise"), []
 

@@ -67,3 +67,27 @@ def test_decorrelation_evens_out_the_components_and_only_in_evaluation_mode():
     assert layer(features) is features
     before, after = (torch.linalg.eigvalsh(x.T @ x / 2000) for x in (features, layer.eval()(features)))
     torch.testing.assert_close(after, before / (before + 0.5), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "mirrored"),
+    [
+        ({}, True),
+        ({"policy": "crop+vflip"}, False),
+        ({"pooling": "mean"}, False),
+        ({"method": "looc", "heads": "rotate", "queue_size": 16}, False),
+    ],
+)
+def test_tiny_embeds_the_mirror_image_only_if_it_learnt_to_ignore_mirroring(options, mirrored, tmp_path):
+    augwise.train(noise_images(16, 16, 16, 3), tmp_path, **QUICK | {"epochs": 1} | options)
+    encoder, views = augwise.load(tmp_path), torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    assert torch.allclose(encoder(views), encoder(views.flip(3)), atol=1e-4) == mirrored
+
+    maps = encoder.backbone.last[:2](encoder.backbone.early(encoder.backbone.stem(encoder.normalise(views))))
+    means = maps.mean(dim=(2, 3))
+    torch.testing.assert_close(encoder.backbone.last[2](maps), means if "pooling" in options else (means + 0.01).sqrt())
+
+
+def test_only_tiny_has_a_choice_of_pooling(folder, tmp_path):
+    with pytest.raises(augwise.InputError, match="Leave out --pooling"):
+        augwise.train(folder, tmp_path, **QUICK, backbone="test_resnet", pooling="mean")

@@ -25,7 +25,13 @@ _SAFEST = (
 
 
 def advise_on(
-    images: ImageSet, available: int, proxy: ProxyModel, given: Mapping[str, Policy], to_verify: int, progress: Progress
+    images: ImageSet,
+    available: int,
+    proxy: ProxyModel,
+    given: Mapping[str, Policy],
+    to_verify: int,
+    progress: Progress,
+    by_teacher: bool = False,
 ) -> Advice:
     """`given` is by name. If it is empty, policies are searched."""
     basis: dict[str, Any] = {"images": len(images), "available": available, "size": proxy.size}
@@ -33,7 +39,7 @@ def advise_on(
         len(given) + len({op.name for each in given.values() for op in each.ops}) if given else space.MOST_POLICIES
     )
     with progress.task("Scoring policies", expected) as advance:
-        scorer = PolicyScorer(proxy, images, advance)
+        scorer = PolicyScorer(proxy, images, advance, by_teacher)
         if not scorer.columns:
             return _without_labels(proxy, images.channels, given, basis)
         policies = dict(given) or _searched(scorer, images.channels, max(_SHOWN, to_verify))

@@ -61,7 +61,8 @@ def advice_for(
     if guided := guide and guide.labels_for(images, seed):
         columns = {images.target_name or "clusters": guided[0]}
         columns |= {name: labels for name, labels in images.columns.items() if name not in columns}
-        advice = advise_on(replace(images, columns=columns, findings=None), available, proxy, given, verify, progress)
+        guessed = replace(images, columns=columns, findings=None)
+        advice = advise_on(guessed, available, proxy, given, verify, progress, by_teacher=True)
         if advice.labelled:
             own = images.target and guided[1].clusters is None and int((images.target.codes != NO_LABEL).sum())
             advice = advice.model_copy(update={"labelled": own or 0, "teacher": guided[1]})

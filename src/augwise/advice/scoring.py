@@ -22,6 +22,8 @@ from augwise.views.policy import Policy
 # One set of constants for all data. They were chosen on the training images of four sets: see docs/advice.md.
 _RANKS = (6, 8, 12, 16, 24, MOST_DIRECTIONS)
 _AUGMENTED_SHARE, _EASE_COST, _RARE_OP_COST = 0.25, 0.12, 0.05
+# A teacher was trained to ignore colour, so the classes that it supplies overrate `gray`.
+_TEACHERS_GRAY_COST = 0.02
 _FOLDS, _RIDGE, _FEWEST_LABELS = 10, 0.05, 6
 # A share of the best score. Within it, the proxy model's own error is larger than the difference.
 TOO_CLOSE_TO_CALL = 0.04
@@ -74,29 +76,32 @@ class Column:
         return Difference(value=values.mean(), margin=Z * math.sqrt(variance))
 
 
-def discount(policy: Policy, learnt: Learnt) -> float:
+def discount(policy: Policy, learnt: Learnt, by_teacher: bool = False) -> float:
     """A network learns less from views that are easy to match, and pays more for an odd op than the proxy does."""
-    return math.exp(-_EASE_COST * learnt.ease - _RARE_OP_COST * sum(op.name not in COMMON_OPS for op in policy.ops))
+    names = [op.name for op in policy.ops]
+    cost = _EASE_COST * learnt.ease + _RARE_OP_COST * sum(name not in COMMON_OPS for name in names)
+    return math.exp(-cost - _TEACHERS_GRAY_COST * (by_teacher and "gray" in names))
 
 
 class PolicyScorer:
     """It remembers every policy that it has scored. The first column is the target."""
 
-    def __init__(self, proxy: ProxyModel, images: ImageSet, on_score: Callable[[], object]) -> None:
+    def __init__(
+        self, proxy: ProxyModel, images: ImageSet, on_score: Callable[[], object], by_teacher: bool = False
+    ) -> None:
         columns = {name: Column(labels.codes, images.group_ids) for name, labels in images.columns.items()}
         if images.findings and images.target_name:
             columns[images.target_name] = Column.of_findings(images.findings, images.group_ids)
         usable = (target := target_of(columns)) is not None and target.usable
         self.columns = {name: column for name, column in columns.items() if usable and column.usable}
-        self.proxy, self.on_score = proxy, on_score
+        self.proxy, self.on_score, self.by_teacher = proxy, on_score, by_teacher
         self.scored: dict[Policy, dict[str, np.ndarray]] = {}
 
     def _values(self, policy: Policy, column: str) -> np.ndarray:
         if policy not in self.scored:
             learnt = self.proxy.learn(policy)
-            self.scored[policy] = {
-                name: discount(policy, learnt) * each.kept(learnt) for name, each in self.columns.items()
-            }
+            share = discount(policy, learnt, self.by_teacher)
+            self.scored[policy] = {name: share * each.kept(learnt) for name, each in self.columns.items()}
             self.on_score()
         return self.scored[policy][column]
 

@@ -49,6 +49,9 @@ def search(score: Callable[[Policy], float], channels: int) -> Policy:
         for op in dict.fromkeys([*COMMON_OPS, *OPS]):
             if channels in OPS[op].channels:
                 best = best_of([without(best, op), *(with_term(best, term) for term in levels(op))])
+        if any(op.name == "gray" for op in best.ops):
+            # Mild jitter can do the work of gray and keep the colour, but neither half of that swap gains alone.
+            best = best_of([with_term(without(best, "gray"), term) for term in levels("jitter")[:2]])
     return best
 
 

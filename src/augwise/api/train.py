@@ -26,6 +26,7 @@ def train(
     teacher: str | os.PathLike[str] | None = None,
     backbone: ModelLike | None = None,
     stem: str | None = None,
+    pooling: str | None = None,
     init: ModelLike | None = None,
     size: int | None = None,
     frame: str | None = None,
@@ -90,6 +91,9 @@ def train(
         "tiny" or a timm name. The default is "tiny" on a CPU and "resnet18" elsewhere. Any other model means `init`.
     stem : {"small", "standard"}, optional
         The first layers of a ResNet that starts from random weights. The default is "small" up to 64 px.
+    pooling : {"power", "mean"}, optional
+        For "tiny". The default, "power", takes the root of the mean features, and under a policy that flips it embeds
+        the mirror image too. "mean" is plain average pooling, as in the papers.
     init : str, path or nn.Module, optional
         Start from this model, or from the state dict in a .safetensors file. A module is copied, and its frozen
         parameters stay frozen.

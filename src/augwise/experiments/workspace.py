@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from augwise.experiments.design import Cell, Probe, Run
 from augwise.experiments.measures import Score
 from augwise.experiments.verdicts import Measured
+from augwise.models.backbones.tiny import TINY
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder
 
@@ -30,7 +31,11 @@ class Workspace:
         return RunFolder(self.folder / run.name(seed))
 
     def options(self, run: Run, seed: int) -> dict[str, Any]:
-        return {**run.options, "seed": seed} | ({"init": self.run_folder(run.init, seed).path} if run.init else {})
+        # The papers average their features, and score a policy that flips as they score one that does not.
+        pooling = {"pooling": "mean"} if run.options["backbone"] == TINY else {}
+        return {**run.options, **pooling, "seed": seed} | (
+            {"init": self.run_folder(run.init, seed).path} if run.init else {}
+        )
 
     def scores(self, run: Run, seed: int) -> dict[str, Score]:
         path = self.run_folder(run, seed).scores

@@ -95,6 +95,8 @@ def adaptation_tables(found: Adaptation) -> list[Table]:
         for name, each in found.worth.properties.items()
     }
     note = "How much an image has in common with its five nearest neighbours. At 0% they are no closer than any others."
+    # A student drops the chance detail that fills the frozen model's clusters, so these signs would misjudge it.
+    ours = "Joined" if found.student else "Adapted"
     tables.append(Table(["Neighbours agree in", "Frozen", ours, "Change"], rows, note))
     if clusters := found.worth.clusters:
         rows = {"the other's clusters": row(clusters.frozen, clusters.adapted, int(found.worth.verdict == "likely"))}

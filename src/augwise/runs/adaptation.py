@@ -306,7 +306,7 @@ class AdaptRun:
             images=len(training),
             available=int(np.isin(self.catalog.splits, ("train", "unlabeled")).sum()),
             specialist_size=record.specialist.size,
-            worth=worth(self.frozen_features[training], self.features[training], images, training),
+            worth=worth(self.frozen_features[training], self._features["joined"][training], images, training),
             frozen=labelled_scores(self.frozen_features, images),
             train_images=len(split.fit) if split else None,
             test_images=len(split.test) if split else None,

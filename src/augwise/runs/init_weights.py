@@ -76,9 +76,13 @@ def starting_point(
         small = options.stem == "small" if options.stem else size <= _SMALL_STEM_UP_TO and not options.init
         inherited = {"channels": images.channels, "small_stem": small and backbone.has_small_stem, "frame": "whole"}
         inherited |= channel_statistics(images, size)
+    settings = method_settings(options)
+    # LooC keeps what ops change, and a mirror image would undo some of that: it turns left into right.
+    flips = any(op.name == "flip" and op.p > 0 for op in policy.ops) and not settings.required_ops()
     chosen = {
         "backbone": backbone.name,
-        "heads": method_settings(options).encoder_heads(),
+        "architecture": backbone.architecture_to_train(inherited.get("architecture"), options.pooling, flips),
+        "heads": settings.encoder_heads(),
         "size": size,
         "stored_side": side,
         "frame": options.frame or inherited["frame"],

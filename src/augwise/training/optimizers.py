@@ -50,7 +50,7 @@ def lr_factor(step: int, steps: int, schedule: str = "cosine") -> float:
 class Muon(optim.Optimizer):
     """Momentum whose update is made nearly orthogonal (Jordan et al. 2024).
 
-    torch's own takes no convolution kernels, and computes in bfloat16, which most CPUs emulate slowly.
+    torch's own takes no convolution kernels, and always computes in bfloat16, which most CPUs emulate slowly.
     """
 
     def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:

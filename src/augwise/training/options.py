@@ -34,6 +34,7 @@ class Options(BaseModel):
     native_crops: Size | None = None
     backbone: str | None = None
     stem: Literal["small", "standard"] | None = None
+    pooling: Literal["power", "mean"] | None = None
     init: str | None = None
     size: Size | None = None
     frame: Frame | None = None

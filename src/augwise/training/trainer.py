@@ -59,7 +59,8 @@ class Trainer:
         for optimizer, peak in zip(self.optimizers, self._peak_lrs, strict=True):
             for group in optimizer.param_groups:
                 group["lr"] = peak * self.recipe.lr_factor(step)
-            self.scaler.step(optimizer)
+            with self.machine.autocast():  # for Muon's matrix products, which need no precision
+                self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
         self.method.after_step()

@@ -34,11 +34,6 @@ class Plan:
         """Some of the images, or some of their views."""
         return Plan({op: column[index] for op, column in self.columns.items()})
 
-    def framed(self, shapes: np.ndarray, fraction: float) -> Plan:
-        """The views that are not cropped at random show `fraction` of the central square."""
-        boxes = self.columns["crop"]
-        return Plan(self.columns | {"crop": np.where(boxes["on"], boxes, Crop.central(shapes, 1, fraction))})
-
     def sharing(self, name: str, views: Sequence[int]) -> Plan:
         """These views get view 0's parameters for the op, or group of ops, and keep their own for the rest."""
         columns = dict(self.columns)

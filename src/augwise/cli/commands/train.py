@@ -45,6 +45,7 @@ def train(
     teacher: Teacher = None,
     backbone: Annotated[str | None, option("NAME", "tiny (default on a CPU), or any timm model.")] = None,
     stem: Annotated[str | None, option("NAME", "A ResNet's: small (default up to 64 px) or standard.")] = None,
+    pooling: Annotated[str | None, option("NAME", "For tiny: power (default), or mean as in the papers.")] = None,
     init: Annotated[
         str | None, option("MODEL", "Start from any MODEL, or from a state dict in a .safetensors file.")
     ] = None,

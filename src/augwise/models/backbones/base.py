@@ -58,6 +58,12 @@ class Backbone(ABC):
         """The default for images of this short side."""
         return image_size
 
+    def architecture_to_train(self, earlier: dict[str, Any] | None, pooling: str | None, flips: bool) -> dict[str, Any]:
+        """`earlier` is that of the weights to start from. `flips` says that the run learns to ignore mirroring."""
+        if pooling:
+            raise InputError(f"Only tiny has a choice of pooling, and this is {self.name}. Leave out --pooling.")
+        return earlier or {}
+
     @property
     def has_small_stem(self) -> bool:
         """Whether the spec's `small_stem` applies."""

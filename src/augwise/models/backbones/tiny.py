@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ _PATCH, _FILTERS, _FEATURES = 4, 16, 512
 # of kNN, but brings back much of what training taught the encoder to ignore.
 _WHITENING_FLOOR, _DECORRELATION_FLOOR = 3e-3, 0.5
 _MOST_PATCHES = 100_000
+_ROOT_FLOOR = 0.01  # the root is infinitely steep at zero
 
 
 class Whitening(nn.Module):
@@ -61,9 +63,17 @@ class _Residual(nn.Module):
         return features + self.unit(features)
 
 
-class _MeanOverPositions(nn.Module):
+class _Pooling(nn.Module):
+    """The mean over positions. Its square root keeps a few strong features from outweighing many weak ones."""
+
+    def __init__(self, root: bool) -> None:
+        super().__init__()
+        self.root = root
+
     def forward(self, features: Tensor) -> Tensor:
-        return features.mean(dim=(2, 3))
+        # `mean` would write out its gradient, and channels first, which costs an eighth of a step on a CPU.
+        means = features.movedim(1, -1).sum(dim=(1, 2)) / (features.shape[2] * features.shape[3])
+        return (means + _ROOT_FLOOR).sqrt() if self.root else means
 
 
 class Decorrelation(nn.Module):
@@ -92,21 +102,28 @@ class Decorrelation(nn.Module):
 
 
 class Tiny(nn.Module):
-    def __init__(self, channels: int) -> None:
+    """If `mirrored`, an embedding is the mean of the image's and its mirror image's. Training sees each view once."""
+
+    def __init__(self, channels: int, root: bool = False, mirrored: bool = False) -> None:
         super().__init__()
+        self.mirrored = mirrored
+        self.finished = True
         self.stem = Whitening(channels)
         self.early = nn.Sequential(_unit(2 * _FILTERS, 64, stride=2), _Residual(64))
         self.last = nn.Sequential(
             _unit(64, 128, stride=2),
             _unit(128, _FEATURES, kernel=1),
-            _MeanOverPositions(),
+            _Pooling(root),
             # Pooled ReLU outputs are all positive, and their common mean would dominate every cosine.
             nn.BatchNorm1d(_FEATURES, affine=False),
             Decorrelation(_FEATURES),
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.last(self.early(self.stem(images)))
+        features = self.last(self.early(self.stem(images)))
+        if self.mirrored and self.finished and not self.training:
+            return (features + self.last(self.early(self.stem(images.flip(3))))) / 2
+        return features
 
 
 class TinyBackbone(Backbone):
@@ -117,7 +134,11 @@ class TinyBackbone(Backbone):
         return name == TINY
 
     def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module:
-        return Tiny(spec.channels)
+        return Tiny(spec.channels, **spec.architecture)
+
+    def architecture_to_train(self, earlier: dict[str, Any] | None, pooling: str | None, flips: bool) -> dict[str, Any]:
+        power = pooling == "power" if pooling else earlier is None or earlier.get("root", False)
+        return {"root": True, "mirrored": flips} if power else {}
 
     def training_size(self, image_size: int, on_cpu: bool) -> int:
         return min(max(image_size, SMALLEST_SIZE), _TRAINING_SIZE)
@@ -130,6 +151,8 @@ class TinyBackbone(Backbone):
         next(layer for layer in network.modules() if isinstance(layer, Whitening)).fit(images())
 
     def finish_training(self, network: nn.Module, features: Callable[[], Tensor] | None) -> None:
+        if isinstance(network, Tiny):
+            network.finished = features is not None
         layers = _decorrelations(network)
         for layer in layers:
             layer.reset()
