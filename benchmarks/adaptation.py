@@ -2,7 +2,8 @@
 
 DATA has train/ and test/, and nothing sees a label before the probe. Embeddings are centred and scaled to unit length,
 and scikit-learn's LogisticRegression(C=30) learns from 50 or 300 labels, drawn ten times from 1,000 training images.
-Each contender's scores are kept in OUT, so a stopped benchmark goes on.
+Each contender's scores are kept in OUT, so a stopped benchmark goes on. So are the adapted and the frozen embeddings,
+for labelling.py.
 """
 
 import argparse
@@ -92,6 +93,9 @@ def main():
         parts = features["adapt"].split([part.dim for part in joined.parts], dim=1)
         features |= {"DINOv2": parts[0], "adapt without the specialist": torch.cat(parts[:2], dim=1)}
         features["the specialist alone"] = parts[2]
+        for name in ("adapt", "DINOv2"):
+            labels = np.array(catalog.target().classes)[catalog.target().codes]
+            np.savez(out / f"{name}.npz", embeddings=features[name], labels=labels, splits=catalog.splits)
         scores = {name: probe(each.numpy(), catalog) for name, each in features.items()}
         return {"scores": scores, "hardware": hardware(), "result": result.to_dict()}
 

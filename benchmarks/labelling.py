@@ -1,6 +1,6 @@
 """Simulated labelling: python benchmarks/labelling.py OUT blood=blood.npz ... [--frozen blood=dinov2.npz ...]
 
-Each file is written by `augwise embed` from a labelled data set, whose own labels stand in for a person's. Labels are
+Each file is written by `augwise embed` or adaptation.py. The data set's own labels stand in for a person's. They are
 chosen among the training images, and accuracy is of the test split, or without one of a quarter that is set aside.
 The expected accuracy is compared with the truth on the training images that are still unlabelled.
 """

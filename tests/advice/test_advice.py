@@ -134,7 +134,7 @@ def test_a_teachers_clusters_or_a_few_labels_spread_by_it_protect_colour(tmp_pat
     """The three colours have one luminance, so gray leaves nothing of them."""
     colours = np.array([[60, -31, 0], [-60, 31, 0], [0, -12, 60]])[np.arange(60) % 3, None, None]
     np.save(tmp_path / "images.npy", (noise_images(60, 20, 20, 1) // 4 + 90 + colours).astype(np.uint8))
-    rows = [f"images/{index},{index % 3},train" for index in range(9)]
+    rows = [f"images/{index},{index % 3},{'train' if index < 9 else 'test'}" for index in range(12)]
     (tmp_path / "few.csv").write_text("\n".join(["path,label,split", *rows]))
     labels = tmp_path / "few.csv" if labelled else "none"
     found = augwise.advise(tmp_path / "images.npy", policy=["crop+gray(p=1)", "crop"], labels=labels, quiet=True)

@@ -78,11 +78,13 @@ def test_heads_chooses_the_concatenated_spaces(folder, tmp_path, backbone, width
     assert augwise.train(folder, run, resume=True, heads="color,rotate", quiet=True).steps == 6
 
 
-def test_looc_plus_starts_every_last_stage_from_a_plain_runs(folder, trained, tmp_path):
-    augwise.train(folder, tmp_path, method="looc++", init=trained.out, lr=1e-9, **QUICK)
+def test_looc_plus_starts_every_last_stage_from_a_plain_runs(folder, tmp_path):
+    # Without flips, since a plain run under them averages with the mirror image, and LooC never does.
+    augwise.train(folder, tmp_path / "plain", **QUICK | {"policy": "crop"})
+    augwise.train(folder, tmp_path / "looc", method="looc++", init=tmp_path / "plain", lr=1e-9, **QUICK)
     views = torch.rand(2, 3, 16, 16)
-    expected = augwise.load(trained.out)(views).repeat(1, 3)
-    torch.testing.assert_close(augwise.load(tmp_path)(views), expected, atol=1e-3, rtol=1e-3)
+    expected = augwise.load(tmp_path / "plain")(views).repeat(1, 3)
+    torch.testing.assert_close(augwise.load(tmp_path / "looc")(views), expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,13 @@ def test_the_teacher_stays_in_evaluation_mode_and_follows_weights_and_statistics
     for name in moved:
         torch.testing.assert_close(teacher[name], 0.75 * before[name] + 0.25 * student[name])
     views = trainer.batch(1).views
-    torch.testing.assert_close(method.targets(views[:2]), method.targets(views)[:2], atol=1e-4, rtol=1e-4)
+    alone, together = method.teacher(views[:2, 0]), method.teacher(views.flatten(0, 1)).unflatten(0, (-1, 2))
+    torch.testing.assert_close(alone, together[:2, 0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(method.targets(views), together - together.mean(dim=(0, 1)), atol=1e-4, rtol=1e-4)
 
 
 def test_byol_matches_lightlys_loss(images):
-    trainer = new_trainer(images, method="byol")
+    trainer = new_trainer(images, method="byol", momentum=0.99)
     trainer.step(0)
     method, batch, cosine = trainer.method.eval(), trainer.batch(1), lightly.NegativeCosineSimilarity()
     predictions = [method.predictor(method.student(view)) for view in batch.views.unbind(1)]
@@ -40,7 +42,7 @@ def test_byol_matches_lightlys_loss(images):
 
 
 def test_dino_matches_lightlys_loss_and_centre_over_several_steps(images):
-    trainer = new_trainer(images, method="dino", local_views=3)
+    trainer = new_trainer(images, method="dino", local_views=3, momentum=0.99)
     method, criterion = trainer.method.eval(), lightly.DINOLoss(512, teacher_temp=0.04)
     for step in range(3):
         batch = trainer.batch(step)

@@ -42,7 +42,7 @@ def make_compressible(path):
         metadata = file.metadata()
     tensors = {name: t.flatten()[torch.arange(t.numel()) % PERIOD].view(t.shape) for name, t in load_file(path).items()}
     # A decorrelation must stay invertible.
-    tensors |= {name: t / 100 + torch.eye(len(t)) for name, t in tensors.items() if name.endswith(".matrix")}
+    tensors |= {name: t / 100 + torch.eye(*t.shape) for name, t in tensors.items() if name.endswith(".matrix")}
     save_file(tensors, path, metadata)
 
 

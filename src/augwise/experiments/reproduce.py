@@ -59,8 +59,38 @@ def reproduce(
 ) -> ReproduceResult:
     """Run one of the papers' experiments below `out`, and judge its claims. Called again, it goes on where it was.
 
-    `data` is a folder of local copies, each as NAME/ or NAME.npz. A run gets `seeds` seeds where a difference is
-    near the noise, and else one.
+    Parameters
+    ----------
+    experiment : str
+        One of the names that `list=True` returns.
+    scale : str
+        "cpu" for short runs, or "paper" for the published recipe.
+    out : str or path
+        The folder for the runs and the results.
+    data : str or path
+        A folder of local copies of the data sets, each as NAME/ or NAME.npz. Without it they are downloaded.
+    seeds : int
+        The number of seeds where a difference is near the noise. Other runs get one.
+    list : bool
+        Only name the experiments.
+    dry_run : bool
+        Only return the runs and the data that they need.
+    device : str
+        "cpu", "cuda" or "mps". The default is the best one at hand.
+    devices : int
+        The number of processes that share each run.
+    quiet : bool
+        Show no progress.
+
+    Returns
+    -------
+    ReproduceResult
+        The scores and the verdict on each claim in `results`, and the path of the `report`.
+
+    Examples
+    --------
+    >>> found = augwise.reproduce("arcl-shift", out="reproduced")
+    >>> [(claim.claim, claim.verdict) for claim in found.results.claims]
     """
     if list:
         return ReproduceResult(experiments={name: about for name, (_, about) in EXPERIMENTS.items()}, notices=[])

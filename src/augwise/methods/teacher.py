@@ -13,9 +13,11 @@ from augwise import distributed
 from augwise.methods.base import Method, MethodSettings, encode
 from augwise.models.encoder import Encoder
 
+_SLOW = 0.99
+
 
 class TeacherSettings(MethodSettings):
-    momentum: float = 0.99
+    momentum: float = _SLOW
 
 
 class Teacher(nn.Sequential):
@@ -42,7 +44,9 @@ class TeacherMethod(Method):
     def targets(self, views: Tensor) -> Tensor:
         """The teacher's projections [image, view, feature] of every process's images."""
         encoder, projector = self.teacher
-        return distributed.all_gather(projector(encode(encoder, views, self.micro_batch)).unflatten(0, views.shape[:2]))
+        z = distributed.all_gather(projector(encode(encoder, views, self.micro_batch)).unflatten(0, views.shape[:2]))
+        # A fast teacher outruns its BatchNorm statistics, and a direction common to all images would swamp the rest.
+        return z - z.mean(dim=(0, 1)) if self.settings.momentum < _SLOW else z
 
     @torch.no_grad()
     def after_step(self) -> None:
