@@ -118,7 +118,8 @@ def _refit_head(
 def images_per_second(encoder: Encoder, images: ImageSet, machine: Machine, seconds: float = 1.0) -> float:
     """Of embedding, images' preparation included."""
     embedder = Embedder.of(encoder, images, machine, Progress(quiet=True), cached=False)
-    some, timings = np.arange(min(64 if machine.accelerated else 8, len(images))), []
+    some = np.arange(min(64 if machine.accelerated else 8, len(images)))
+    timings: list[float] = []
     while len(timings) < 2 or sum(timings) < seconds:
         started = time.perf_counter()
         embedder.clean(some)

@@ -80,9 +80,9 @@ def adapt(
     >>> result = augwise.adapt("images/", "runs/adapted", minutes=10)
     >>> encoder = augwise.load(result.out)
     """
-    given = {"model": None if from_ is None else model_name(from_), "minutes": minutes, "student": student}
+    given: dict[str, object] = {"model": None if from_ is None else model_name(from_), "minutes": minutes}
     given |= {"bands": parse_bands(bands), "policy": policy and str(Policy.parse(policy))}
-    given |= {"size": size, "frame": frame, "seed": seed}
+    given |= {"student": student, "size": size, "frame": frame, "seed": seed}
     options = validated(AdaptOptions, {name: value for name, value in given.items() if value is not None}, "option")
     folder, machine, progress = RunFolder(out), Machine.choose(device), Progress(quiet)
     options = options_to_use(folder, options, resume, overwrite)

@@ -115,7 +115,7 @@ class Suite:
                 if columns[name].k not in (None, self.k):
                     progress.notice(f"k is {columns[name].k}, not {self.k}: only so many training images have a label.")
                 advance()
-        if (name := self.embedder.images.target_name) in columns:
+        if (name := self.embedder.images.target_name or "") in columns:
             findings = self.embedder.images.findings
             more = {"pretrained": self.encoder.spec.fixed_statistics}
             columns[name] = columns[name].model_copy(

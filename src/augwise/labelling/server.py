@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import webbrowser
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
@@ -35,14 +36,14 @@ def create_app(session: Session, originals: Originals) -> Flask:
     app = Flask(__name__, static_folder="page")
     # Another site can point its own name at this machine, but cannot make the browser send one of these.
     app.config.update(TRUSTED_HOSTS=[_LOOPBACK, "localhost"], MAX_CONTENT_LENGTH=_MOST_REQUEST_BYTES)
-    methods = {
+    methods: dict[str, Callable[..., Any]] = {
         "labels": session.label,
         "skips": session.skip,
         "classes": session.edit_classes,
         "arrange": session.arrange,
         "rename": session.rename,
     }
-    actions: dict[str, Any] = {name: validate_call(method) for name, method in methods.items()}
+    actions = {name: validate_call(method) for name, method in methods.items()}
 
     started = time.time()  # in every image's address, so that no earlier server's image comes from the cache
 

@@ -11,7 +11,7 @@ from augwise.data.labels.columns import LABEL_HEADERS, LABEL_LIKE, column_name
 from augwise.data.labels.findings import findings_cell
 from augwise.data.labels.header import cell_at
 from augwise.errors import InputError, listing
-from augwise.labelling.spreadsheet import COPY_REMEDY, TEXT_SUFFIXES, open_spreadsheet
+from augwise.labelling.spreadsheet import COPY_REMEDY, TEXT_SUFFIXES, Spreadsheet, open_spreadsheet
 from augwise.prediction.expectation import USER
 from augwise.prediction.selection import CHOSEN_BY
 from augwise.storage.files import require_writable
@@ -27,6 +27,11 @@ class Entry(NamedTuple):
 
 class LiveTable:
     """`entries` has, by image, what the file holds. The labels in it are those that every other command would read."""
+
+    column: str
+    _sheet: Spreadsheet
+    _stamp: tuple[int, ...]
+    _to_rewrite: dict[str, Entry]
 
     def __init__(
         self,

@@ -293,7 +293,7 @@ class AdaptRun:
     def finish(self, joined: Encoder, student: StudentScores | None) -> Adaptation:
         record, images, training = self.record, self.images, self.images.training_indices
         assert isinstance(joined.backbone, Joined) and record.policy and record.specialist
-        weights = [float(projection.weight) for projection in joined.backbone.projections.values()]
+        weights = [float(projection.weight) for _, projection in joined.backbone.named_projections]
         parts = [
             WeightedPart(name=name, dim=dim, weight=w) for (name, dim), w in zip(joined.parts, weights, strict=True)
         ]

@@ -68,14 +68,16 @@ class Contenders:
         for name, short in self._short_names().items():
             images = images_for((encoder := encoders[name]).spec, catalog, progress)
             embedder, labels = Embedder.of(encoder, images, machine, progress), images.findings or images.target
-            found = labels and measure(
-                embedder.features,
-                labels,
-                test=own_test(images),
-                group_ids=images.group_ids,
-                parts=encoder.parts,
-                basis=embedder.recorrelation,
-            )
+            found = None
+            if labels:
+                found = measure(
+                    embedder.features,
+                    labels,
+                    test=own_test(images),
+                    group_ids=images.group_ids,
+                    parts=encoder.parts,
+                    basis=embedder.recorrelation,
+                )
             if not found:
                 progress.notice(f"{catalog.name} has no labels of two classes, so only the maps can be compared.")
             stored = (

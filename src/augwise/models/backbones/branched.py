@@ -26,7 +26,7 @@ class Branched(nn.Module):
 
     def start_from(self, earlier: nn.Module) -> None:
         """A head that `earlier` lacks starts as its last stage. `base` is the caller's to fill."""
-        known = earlier.heads if isinstance(earlier, Branched) else {}
+        known = earlier.heads if isinstance(earlier, Branched) else nn.ModuleDict()
         for name, stage in self.heads.items():
             source = known[name] if name in known else self._family.split_last_stage(base_of(earlier))[1]
             stage.load_state_dict(source.state_dict())

@@ -59,6 +59,10 @@ class Joined(nn.Module):
         self.projections = nn.ModuleDict(projections)
         self.prepare_for(teacher.spec.size)
 
+    @property
+    def named_projections(self) -> list[tuple[str, Projection]]:
+        return [(name, each) for name, each in self.projections.items() if isinstance(each, Projection)]
+
     def prepare_for(self, size: int) -> None:
         if self.specialist:
             self.register_buffer("resampling", _resampling(size, self.specialist.spec.size), persistent=False)
@@ -159,7 +163,7 @@ class JoinedBackbone(Backbone):
 
     def parts(self, network: nn.Module, dim: int) -> list[Part]:
         assert isinstance(network, Joined)
-        return [Part(name, each.shape[-1]) for name, each in network.projections.items()] or [Part(JOINED, dim)]
+        return [Part(name, each.shape[-1]) for name, each in network.named_projections] or [Part(JOINED, dim)]
 
     def cacheable(self, network: nn.Module) -> bool:
         assert isinstance(network, Joined)

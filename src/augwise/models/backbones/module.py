@@ -49,7 +49,8 @@ class Wrapped(nn.Module):
         output = self.model(images if isinstance(self.model, nn.Module) else images.cpu())
         output = getattr(output, "pooler_output", output)
         if not isinstance(output, Tensor | np.ndarray) or output.shape[:1] != images.shape[:1]:
-            found = f"shape {list(output.shape)}" if hasattr(output, "shape") else f"a {type(output).__name__}"
+            shape = getattr(output, "shape", None)
+            found = f"a {type(output).__name__}" if shape is None else f"shape {list(shape)}"
             raise InputError(f"For {len(images)} images the model returned {found}. Return a tensor or an array [N,D].")
         return torch.as_tensor(output).reshape(images.shape[0], -1).to(images.device)
 
