@@ -10,7 +10,11 @@ from support import cli_json, noise_images, refusal, snapshot
 from torch import nn
 
 import augwise
+from augwise.adaptation.worth import worth
+from augwise.data.loading import load_images
+from augwise.data.sources import open_catalog
 from augwise.embeddings.embedder import Embedder
+from augwise.progress import Progress
 from augwise.runs.adaptation import AdaptRun
 
 SHORT = {"minutes": 0.01, "quiet": True, "device": "cpu"}
@@ -71,6 +75,15 @@ def test_a_stopped_run_resumes_to_the_same_encoder_and_only_as_it_was(folder, tm
     (tmp_path / "checkpoint.safetensors").unlink()
     augwise.adapt(folder, tmp_path, labels="none", resume=True, quiet=True)
     assert hash((tmp_path / "encoder.safetensors").read_bytes()) == hash(first)
+
+
+def test_without_labels_the_verdict_follows_how_far_the_teacher_crowds_the_images():
+    images = load_images(open_catalog(noise_images(200, 8, 8)), 8, Progress(quiet=True))
+    features = torch.randn(200, 32, generator=torch.Generator().manual_seed(0))
+    spread_out, crowded = (worth(each, features, images, np.arange(200)) for each in (features, features + 3))
+    assert (spread_out.verdict, crowded.verdict) == ("small", "likely")
+    assert crowded.spread == pytest.approx(1 / (1 + 3**2), abs=0.01)
+    assert worth(features[:50], features[:50], images, np.arange(50)).verdict == "unknown"
 
 
 def test_the_teacher_sees_the_named_bands_and_the_specialist_all(tmp_path):

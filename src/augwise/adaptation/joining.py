@@ -12,6 +12,7 @@ from augwise.models.backbones.joined import Projection, join
 _LAYER_COMPONENTS, _SPECIALIST_COMPONENTS = 256, 128
 # Between these spreads, the frozen part's weight goes between these values. The inner layers' weight is 1.
 _SPREADS, _FROZEN_WEIGHTS = (0.55, 0.85), (0.3, 3.0)
+FAMILIAR_SPREAD = sum(_SPREADS) / 2  # where the frozen part weighs about as much as the inner layers
 _SPECIALIST_WEIGHT = 0.5
 # A projection fitted on few images misses much, so with this many the frozen part weighs at least 1.
 _FEW_IMAGES = 80

@@ -25,8 +25,8 @@ class Worth(BaseModel):
 
     # By property of the pixels: the share of its variance that an image has in common with its nearest neighbours.
     properties: dict[str, SideBySide]
-    # How well a few examples of the other encoder's clusters are learnt. None if the images are too few.
-    clusters: SideBySide | None = None
+    # The share of the frozen embedding that differs between the images. None if they are too few.
+    spread: float | None = None
     verdict: Literal["likely", "small", "unknown"]
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from augwise.adaptation.joining import FAMILIAR_SPREAD, spread
 from augwise.adaptation.projection import neighbours_of
 from augwise.adaptation.results import LabelledScores, SideBySide, Worth
 from augwise.data.imageset import ImageSet
@@ -19,9 +17,8 @@ from augwise.models.framing import Framing
 from augwise.views.draw import shuffled
 from augwise.views.properties import properties
 
-_PIXEL_SIZE, _CLUSTERS, _FEWEST_IMAGES = 32, 10, 200
+_PIXEL_SIZE, _FEWEST_IMAGES = 32, 200
 _FEW_LABELS, _DRAWS, _INVERSE_PENALTY, _K = (50, 300), 5, 30, 20
-_NOTABLE_GAP = 0.03
 
 
 def worth(frozen: Tensor, adapted: Tensor, images: ImageSet, indices: np.ndarray) -> Worth:
@@ -31,29 +28,12 @@ def worth(frozen: Tensor, adapted: Tensor, images: ImageSet, indices: np.ndarray
     for name, values in properties(Framing(squash=True).render(images.batch(indices), _PIXEL_SIZE)).items():
         if (variance := float(values.var(dim=0, correction=0).sum())) > 1e-8:
             gaps = [float((values[:, None] - values[rows]).square().sum(dim=2).mean()) for rows in neighbours]
-            shared[name] = _side_by_side([max(0.0, 1 - gap / (2 * variance)) for gap in gaps])
+            before, after = (max(0.0, 1 - gap / (2 * variance)) for gap in gaps)
+            shared[name] = SideBySide(frozen=before, adapted=after)
     if len(indices) < _FEWEST_IMAGES:
         return Worth(properties=shared, verdict="unknown")
-    clusters = _side_by_side([_learns_clusters(*pair) for pair in (both, both[::-1])])
-    verdict = "likely" if clusters.adapted - clusters.frozen > _NOTABLE_GAP else "small"
-    return Worth(properties=shared, clusters=clusters, verdict=verdict)
-
-
-def _side_by_side(values: list[float]) -> SideBySide:
-    return SideBySide(frozen=values[0], adapted=values[1])
-
-
-def _learns_clusters(learner: Tensor, other: Tensor) -> float:
-    """An encoder that has all that another has, and more, learns the other's clusters better than the reverse."""
-    from sklearn.cluster import KMeans
-
-    everything, scores = np.arange(len(other)), []
-    for seed in range(_DRAWS):
-        with warnings.catch_warnings(action="ignore"):  # copies of one image make fewer clusters than were asked for
-            codes = torch.from_numpy(KMeans(_CLUSTERS, n_init=1, random_state=seed).fit_predict(other.numpy())).long()
-        fit, test = np.split(shuffled(everything, f"clusters/{seed}"), [min(_FEW_LABELS[-1], len(other) // 2)])
-        scores.append(_accuracy(learner, codes, fit, test))
-    return float(np.mean(scores))
+    found = spread(frozen)
+    return Worth(properties=shared, spread=found, verdict="likely" if found < FAMILIAR_SPREAD else "small")
 
 
 def _accuracy(unit: Tensor, codes: Tensor, fit: np.ndarray, test: np.ndarray) -> float:

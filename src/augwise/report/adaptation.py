@@ -24,8 +24,10 @@ _PARTS = {
     "student": "one small network that learnt to give the joined encoder's embeddings",
 }
 _WITHOUT_LABELS = {
-    "likely": "Adapting was probably worth it: the adapted encoder has what the frozen model has, and more.",
-    "small": "Adapting probably gained little: the frozen model already tells apart most of what the adapted one does.",
+    "likely": "Adapting was probably worth it. These images are unfamiliar to the frozen model: only {:.0%} of its "
+    "embedding differs between them.",
+    "small": "Adapting probably changed little. These images are familiar to the frozen model: {:.0%} of its embedding "
+    "differs between them.",
     "unknown": "There are too few images to tell without labels whether adapting was worth it.",
 }
 
@@ -50,7 +52,7 @@ def adaptation_sentences(found: Adaptation) -> list[str]:
         ]
     else:
         sentences = [
-            _WITHOUT_LABELS[found.worth.verdict],
+            _WITHOUT_LABELS[found.worth.verdict].format(found.worth.spread),
             "Without labels this is only a hint, since what was gained may not be what your classes need. "
             "Label 100 images or more, and augwise compare will settle it.",
         ]
@@ -95,13 +97,8 @@ def adaptation_tables(found: Adaptation) -> list[Table]:
         for name, each in found.worth.properties.items()
     }
     note = "How much an image has in common with its five nearest neighbours. At 0% they are no closer than any others."
-    # A student drops the chance detail that fills the frozen model's clusters, so these signs would misjudge it.
     ours = "Joined" if found.student else "Adapted"
     tables.append(Table(["Neighbours agree in", "Frozen", ours, "Change"], rows, note))
-    if clusters := found.worth.clusters:
-        rows = {"the other's clusters": row(clusters.frozen, clusters.adapted, int(found.worth.verdict == "likely"))}
-        note = "Each encoder learns ten clusters of the other from a few examples. The one that knows more does better."
-        tables.append(Table(["Learns", "Frozen", ours, "Change"], rows, note))
     return [table for table in tables if table.rows]
 
 
