@@ -119,6 +119,14 @@ def test_suggestions_find_a_rare_class_and_keep_a_random_share_one_image_at_a_ti
     assert (labels.codes != NO_LABEL).sum() == 30 and how.count("random") == 6 and "uncertain" in how
 
 
+def test_while_all_labels_are_of_one_class_the_strangest_images_are_suggested():
+    features = 1 + 0.1 * torch.randn(400, 16, generator=torch.Generator().manual_seed(0))
+    features[-2:, :4] -= 1
+    labels = Labels(["good"], np.where(np.arange(400) < 20, 0, NO_LABEL))
+    choices = choose(features, labels, np.arange(400), 5)
+    assert {image for image, how in choices if how == "rare"} == {398, 399} and len(set(choices)) == 5
+
+
 def test_copies_are_not_suggested_twice_and_a_small_pool_is_used_up():
     features = torch.eye(8).repeat_interleave(10, dim=0)
     covering = [image // 10 for image, how in choose(features, None, np.arange(80), 8) if how == "coverage"]

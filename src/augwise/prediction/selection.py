@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,7 +73,11 @@ def choose(
         kept = np.flatnonzero(~np.isin(pool, rare))
         pool, weights, kind = pool[kept], uncertainty(scores, examples.multilabel)[kept], UNCERTAIN
     else:
-        rare, weights, kind = pool[:0], torch.ones(len(pool)), COVERAGE
+        # Coverage prefers typical images, so it is the slowest way to a second class.
+        seeking = len(known) >= _FEWEST_TO_FIT and len(pool)
+        rare = _farthest(features, pool, known, math.ceil((count - drawn) / 2)) if seeking else pool[:0]
+        pool = pool[~np.isin(pool, rare)]
+        weights, kind = torch.ones(len(pool)), COVERAGE
     taken, left = np.concatenate([taken, random, rare]), count - drawn - len(rare)
     covering = cover(space, features, pool, weights, taken, left, group_ids)
     return _interleaved({kind: covering, RARE: rare.tolist(), RANDOM: random.tolist()})
@@ -137,6 +142,14 @@ def _cover(
             if group_ids is not None:
                 discounts[group_ids[pool] == group_ids[pool[best]]] *= _SAME_GROUP_DISCOUNT
     return picks
+
+
+def _farthest(features: Tensor, pool: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
+    """The images of `pool` least like any of `known`. Centred features would hide how alike those all are."""
+    labelled = normalize(features[known[:_MOST_COMPARED]])
+    parts = torch.from_numpy(pool).split(chunks.ROWS)
+    likeness = torch.cat([(normalize(features[rows]) @ labelled.T).amax(dim=1) for rows in parts])
+    return pool[likeness.argsort(stable=True)[:count].numpy()]
 
 
 def _ridge_scores(examples: Examples, features: Tensor, pool: np.ndarray) -> Tensor:
