@@ -51,6 +51,7 @@ def test_a_teacher_that_spreads_the_images_out_is_trusted():
     assert spread(features) == pytest.approx(1, abs=0.03) and spread(features + 10) < 0.02
     trusted, crowded = (fit_projections(each, 16, specialist)["frozen"].weight for each in (features, features + 10))
     assert trusted > 1 > crowded
+    assert crowded < fit_projections(features + 10, 16, specialist, gray=True)["frozen"].weight < trusted
 
 
 @pytest.mark.parametrize("features", [torch.ones(20, 8), torch.randn(2, 8)], ids=["blank", "two"])

@@ -16,6 +16,8 @@ FAMILIAR_SPREAD = sum(_SPREADS) / 2  # where the frozen part weighs about as muc
 _SPECIALIST_WEIGHT = 0.5
 # A projection fitted on few images misses much, so with this many the frozen part weighs at least 1.
 _FEW_IMAGES = 80
+# Most of what a teacher loses is colour, so with gray images it keeps this weight however it crowds them.
+_GRAY_FROZEN_WEIGHT = 1.0
 
 
 def spread(embeddings: Tensor) -> float:
@@ -27,11 +29,13 @@ def spread(embeddings: Tensor) -> float:
     return 1 - float(normalize(embeddings).mean(dim=0).square().sum())
 
 
-def fit_projections(teacher: Tensor, frozen_dim: int, specialist: Tensor | None = None) -> dict[str, Projection]:
+def fit_projections(
+    teacher: Tensor, frozen_dim: int, specialist: Tensor | None = None, *, gray: bool = False
+) -> dict[str, Projection]:
     """From the features of the same images: the teacher's, whose first `frozen_dim` are its own embedding."""
     frozen = teacher[:, :frozen_dim]
     trust = float(np.exp(np.interp(spread(frozen), _SPREADS, np.log(_FROZEN_WEIGHTS))))
-    weight = min(max(trust, _FEW_IMAGES / len(frozen)), _FROZEN_WEIGHTS[1])
+    weight = min(max(trust, _FEW_IMAGES / len(frozen), _GRAY_FROZEN_WEIGHT * gray), _FROZEN_WEIGHTS[1])
     parts = {"frozen": Projection(frozen.mean(dim=0), None, weight)}
     layers = Components.of(teacher, _LAYER_COMPONENTS)
     own = None if specialist is None else Components.of(specialist, _SPECIALIST_COMPONENTS)

@@ -245,7 +245,9 @@ class AdaptRun:
         machine.place(network := Joined(teacher, self._network.bands, specialist, {}).eval())
         own = replace(self.teacher, network=network.specialist_features, cached=False).features
         network = copy.deepcopy(network).cpu()
-        network.projections.update(fit_projections(self.teacher.features[training], teacher.dim, own[training]))
+        gray = self.images.channels == 1
+        parts = fit_projections(self.teacher.features[training], teacher.dim, own[training], gray=gray)
+        network.projections.update(parts)
         joined = joined_encoder(network, self.images.channels, self.images.value_range)
         self._features["joined"] = join(network.projections, self.teacher.features, own)
         # A later command finds these embeddings made, by the frozen model too.
