@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
@@ -89,12 +91,19 @@ class LogisticProblem:
                 bias_slope += errors.sum(dim=0) / count
             return float(loss), (torch.column_stack([slope, bias_slope]) * scale).flatten().cpu().double().numpy()
 
-        found = minimize(
-            loss_and_gradient, np.zeros(classes * len(scale)), method="L-BFGS-B", jac=True, options=_SOLVER
-        )
+        # The threads of SciPy's BLAS spin while torch's work, which makes a solve up to ten times as slow.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            start = np.zeros(classes * len(scale))
+            found = minimize(loss_and_gradient, start, method="L-BFGS-B", jac=True, options=_SOLVER)
         weight, bias = unpacked(found.x)
         weight = self._basis @ weight.T / self._std[:, None]
         return LinearProbe(weight.cpu(), (bias - self._mean @ weight).cpu())
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """Those of the libraries that are loaded by now."""
+    return ThreadpoolController()
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
