@@ -1,8 +1,9 @@
 import os
 from pathlib import Path
 
-# Before torch loads. A thread that spins while it waits would starve the other worker.
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Before torch and NumPy load. Two workers share the cores, and a thread that spins while it waits starves the other.
+# Runs that are compared bit for bit must also have the same threads in every process.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 # The tests make their own models, whatever this machine has downloaded.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_CACHE"] = os.devnull
@@ -13,10 +14,6 @@ from hypothesis import settings
 from support import QUICK, save_dinov2, write_classes
 
 import augwise
-
-# Two workers share the cores, and runs that are compared bit for bit must have the same threads in every process.
-os.environ["OMP_NUM_THREADS"] = "1"
-torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

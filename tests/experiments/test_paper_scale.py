@@ -1,4 +1,4 @@
-"""Every run of the published recipes builds and takes a step, at a batch and a view size that a CPU can hold."""
+"""The published recipes build and take a step, at a batch and a view size that a CPU can hold."""
 
 import pytest
 import torch
@@ -16,10 +16,10 @@ from augwise.training.options import read_options
 from augwise.training.trainer import Trainer
 
 DESIGNS = {name: build(SCALES["paper"]) for name, (build, _) in EXPERIMENTS.items()}
-# Runs that differ only in their data, their length or their batch take the same first step here.
+# One run stands for those that differ only in these, or in their data. Building a ResNet is what takes the time.
+ALIKE = {"epochs": 1, "batch_size": 2, "policy": "", "views": 0, "temperature": 0, "heads": ""}
 RUNS = {
-    " ".join(f"{k}={v}" for k, v in sorted(run.but(epochs=1, batch_size=2).options.items()))
-    + " init" * bool(run.init): run
+    (str(sorted((run.options | ALIKE).items())), bool(run.init)): run
     for design in DESIGNS.values()
     for run in design.runs()
 }
@@ -51,6 +51,12 @@ def test_a_run_takes_a_step(run, data, tmp_path):
     assert trainer.step(0).isfinite()
     assert not all(map(torch.equal, before, trainer.method.projector.parameters()))
     assert (begun.encoder.spec.size, begun.encoder.spec.small_stem) in ((32, True), (224, False))
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_every_run_has_valid_options(name, data):
+    for run in DESIGNS[name].runs():
+        assert start(run, data, backbone="tiny", size=8).record.recipe.steps == 1
 
 
 @pytest.mark.parametrize("name", DESIGNS)

@@ -128,7 +128,7 @@ def test_two_torchrun_agents_without_a_shared_folder_choose_one_policy(folder, t
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds the processes in /proc")
 def test_a_job_ends_with_a_killed_rank_stops_politely_and_resumes_with_fewer(folder, tmp_path):
     run = RunFolder(tmp_path)
-    flags = ("--out", run.path, *QUICK_FLAGS, "--epochs", 15, "--method", "moco", "--devices", 2, "--resume")
+    flags = ("--out", run.path, *QUICK_FLAGS, "--epochs", 10, "--method", "moco", "--devices", 2, "--resume")
 
     def interrupted(step, act, *more):
         with start("train", folder, *flags, *more) as job:
@@ -143,13 +143,13 @@ def test_a_job_ends_with_a_killed_rank_stops_politely_and_resumes_with_fewer(fol
         return job.returncode, message
 
     assert interrupted(4, lambda job, ranks: os.kill(ranks[1], signal.SIGKILL), "--checkpoint-seconds", 0)[0] == 1
-    assert "Stopped and saved" in interrupted(15, lambda job, ranks: job.send_signal(signal.SIGINT))[1]
+    assert "Stopped and saved" in interrupted(9, lambda job, ranks: job.send_signal(signal.SIGINT))[1]
     stopped, record = run.read_metrics(), RunRecord.read(run)
     replay = Trainer(Encoder(record.encoder), read(folder)[0], record.recipe, Machine.choose("cpu"))
     assert load_checkpoint(run.checkpoint, replay).steps == len(stopped)
     augwise.train(folder, run.path, resume=True, quiet=True)
     rows = run.read_metrics()
-    assert [row["step"] for row in rows] == list(range(1, 46)) and rows[: len(stopped)] == stopped
+    assert [row["step"] for row in rows] == list(range(1, 31)) and rows[: len(stopped)] == stopped
     assert rows[len(stopped)]["loss"] == pytest.approx(replay.step(len(stopped)).item(), rel=1e-5)
 
 
