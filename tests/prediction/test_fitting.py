@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
+from support import new_encoder
 from torch.nn.functional import normalize
 
 from augwise.data.imageset import NO_LABEL, Labels
+from augwise.prediction.classifier import Classifier
 from augwise.prediction.fitting import Fit, measure
 from augwise.prediction.probe import _SHARPNESS, Examples, log_loss
 from augwise.prediction.selection import choose
@@ -125,6 +127,15 @@ def test_while_all_labels_are_of_one_class_the_strangest_images_are_suggested():
     labels = Labels(["good"], np.where(np.arange(400) < 20, 0, NO_LABEL))
     choices = choose(features, labels, np.arange(400), 5)
     assert {image for image, how in choices if how == "rare"} == {398, 399} and len(set(choices)) == 5
+
+
+def test_labels_that_lie_far_apart_do_not_make_every_new_image_familiar():
+    features, codes = blobs(1200, [1] * 12, 3)
+    one_of_each = np.isin(np.arange(1000), np.unique(codes, return_index=True)[1])
+    fit = quick_fit(features[:1000], Labels(("a", "b"), np.where(one_of_each, codes[:1000] % 2, NO_LABEL)))
+    classifier = Classifier.of(fit, new_encoder(), None)
+    assert classifier.unfamiliar(blobs(200, [1] * 12, 3, seed=1)[0]).all()
+    assert classifier.unfamiliar(features[1000:]).float().mean() < 0.06
 
 
 def test_copies_are_not_suggested_twice_and_a_small_pool_is_used_up():

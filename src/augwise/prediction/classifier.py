@@ -25,7 +25,7 @@ from augwise.prediction.results import Validation
 from augwise.progress import Progress
 from augwise.storage.tensors import read_tensors, write_tensors
 
-# This share of the labelled images would itself be flagged as unfamiliar.
+# This share of ordinary images is flagged as unfamiliar.
 _FLAGGED_ANYWAY, _MOST_EXAMPLES = 0.02, 3000
 
 
@@ -61,7 +61,7 @@ class Classifier(nn.Module):
 
     @classmethod
     def of(cls, fit: Fit, encoder: Encoder, value_range: PixelRange | None) -> Classifier:
-        examples, least_similarity = _familiar(fit.examples)
+        examples, least_similarity = _familiar(fit.examples, fit.unlabelled)
         card = Card(
             **dict(fit.validation()),
             classes=fit.classes,
@@ -184,8 +184,8 @@ class AllOutputs(nn.Module):
         return self.classifier(embeddings), embeddings, self.classifier.unfamiliar(embeddings)
 
 
-def _familiar(examples: Examples) -> tuple[Tensor, float]:
-    """Labelled images of every class, and how near to one of them nearly every other labelled image is."""
+def _familiar(examples: Examples, unlabelled: Tensor) -> tuple[Tensor, float]:
+    """Labelled images of every class, and how near to one of them nearly every other image is."""
     codes = (strata(examples.targets) if examples.multilabel else examples.targets).numpy()
     by_class = np.lexsort((np.random.RandomState(0).permutation(len(codes)), codes))
     turns = np.arange(len(codes)) - codes[by_class].searchsorted(codes[by_class])
@@ -194,8 +194,12 @@ def _familiar(examples: Examples) -> tuple[Tensor, float]:
         examples.unit[rows],
         torch.from_numpy(rows if examples.group_ids is None else examples.group_ids[rows]),
     )
-    nearest = (unit @ unit.T).masked_fill_(groups[:, None] == groups, -1).amax(dim=1)
-    return unit, float(nearest.quantile(_FLAGGED_ANYWAY, interpolation="lower")) - 1e-4
+    nearest = [(unit @ unit.T).masked_fill_(groups[:, None] == groups, -1).amax(dim=1)]
+    # Suggested images lie far apart on purpose, so alone they set too lax a limit. But an unlabelled image may be of
+    # a labelled one's group, and so nearer than a new one would be.
+    if examples.group_ids is None and len(unlabelled) * _FLAGGED_ANYWAY >= 1:
+        nearest.append((unlabelled @ unit.T).amax(dim=1))
+    return unit, max(float(each.quantile(_FLAGGED_ANYWAY, interpolation="lower")) for each in nearest) - 1e-4
 
 
 def _released_fingerprint(encoder: Encoder) -> str:

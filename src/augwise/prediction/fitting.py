@@ -53,7 +53,7 @@ class Fit:
     evidence: Evidence
     expected: Expected  # on the images that have no label, or if there are none, on more images like these
     temperature: float
-    unlabelled: int
+    unlabelled: Tensor  # a sample of the images that have no label, prepared as the examples are
 
     @classmethod
     def of(
@@ -95,7 +95,7 @@ class Fit:
         unsettled = _unsettled(examples, unit if len(unit) >= _FEWEST_COMPARED else validated.unit)
         expected, temperature = expect(evidence, probe.logits(unit), accuracy, unsettled)
         expected.labels = dict(zip(examples.names, examples.counts.tolist(), strict=True))
-        return cls(features, examples, probe, rows, validated, folded, evidence, expected, temperature, len(unlabelled))
+        return cls(features, examples, probe, rows, validated, folded, evidence, expected, temperature, unit)
 
     @property
     def classes(self) -> list[str]:

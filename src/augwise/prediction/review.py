@@ -89,7 +89,7 @@ class Review:
             **{name: getattr(card, name) for name in Validation.model_fields},
             images=len(self.images),
             counts=dict(zip(card.classes, counts.tolist(), strict=True)),
-            expected_here=self.learnt is self.images and self.fit is not None and self.fit.unlabelled > 0,
+            expected_here=self.learnt is self.images and self.fit is not None and len(self.fit.unlabelled) > 0,
             unfamiliar=int(self.unfamiliar.sum()),
             label_next=[self._flagged(self.images.ids[image], probabilities[image]) for image in self.label_next],
         )
