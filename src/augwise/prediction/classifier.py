@@ -14,6 +14,7 @@ from torch.nn.functional import normalize
 
 from augwise.data.pixels import PixelRange
 from augwise.errors import InputError
+from augwise.evaluation.knn import nearest
 from augwise.evaluation.multilabel import strata
 from augwise.models.encoder import Encoder
 from augwise.models.registry import Heads, ModelLike, as_encoder
@@ -194,12 +195,12 @@ def _familiar(examples: Examples, unlabelled: Tensor) -> tuple[Tensor, float]:
         examples.unit[rows],
         torch.from_numpy(rows if examples.group_ids is None else examples.group_ids[rows]),
     )
-    nearest = [(unit @ unit.T).masked_fill_(groups[:, None] == groups, -1).amax(dim=1)]
+    cosines = [(unit @ unit.T).masked_fill_(groups[:, None] == groups, -1).amax(dim=1)]
     # Suggested images lie far apart on purpose, so alone they set too lax a limit. But an unlabelled image may be of
     # a labelled one's group, and so nearer than a new one would be.
     if examples.group_ids is None and len(unlabelled) * _FLAGGED_ANYWAY >= 1:
-        nearest.append((unlabelled @ unit.T).amax(dim=1))
-    return unit, max(float(each.quantile(_FLAGGED_ANYWAY, interpolation="lower")) for each in nearest) - 1e-4
+        cosines.append(nearest(unlabelled, unit, 1)[0])
+    return unit, max(float(each.quantile(_FLAGGED_ANYWAY, interpolation="lower")) for each in cosines) - 1e-4
 
 
 def _released_fingerprint(encoder: Encoder) -> str:

@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 from augwise.data.imageset import Findings, Labels
 from augwise.embeddings import chunks
+from augwise.evaluation.knn import nearest
 from augwise.prediction.expectation import COVERAGE, GRID, RANDOM, RARE, UNCERTAIN, USER
 from augwise.prediction.fitting import Fit
 from augwise.prediction.probe import Examples, labelled_rows
@@ -146,9 +147,7 @@ def _cover(
 
 def _farthest(features: Tensor, pool: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
     """The images of `pool` least like any of `known`. Centred features would hide how alike those all are."""
-    labelled = normalize(features[known[:_MOST_COMPARED]])
-    parts = torch.from_numpy(pool).split(chunks.ROWS)
-    likeness = torch.cat([(normalize(features[rows]) @ labelled.T).amax(dim=1) for rows in parts])
+    likeness = nearest(chunks.rows_of(features, pool), features[known[:_MOST_COMPARED]], 1)[0][:, 0]
     return pool[likeness.argsort(stable=True)[:count].numpy()]
 
 
