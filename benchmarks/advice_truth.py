@@ -82,7 +82,7 @@ def hits_of(row):
 
 
 def train(catalog, steps, **options):
-    trainer = build_trainer(catalog, **options, pooling=None if "init" in options else "mean")
+    trainer = build_trainer(catalog, **options, pooling=None if options.keys() & {"init", "backbone"} else "mean")
     trainer.recipe = trainer.recipe.model_copy(update={"steps": steps})
     for step in range(steps):
         trainer.step(step)

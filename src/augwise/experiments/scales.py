@@ -1,4 +1,4 @@
-"""The two sizes at which an experiment runs."""
+"""The sizes at which an experiment runs."""
 
 from __future__ import annotations
 
@@ -19,9 +19,15 @@ class Scale:
     seed_spread: float
     # Every set is cut to so many images of each split, at 32 px. None keeps the sets as they are.
     images: Mapping[str, int] | None = None
+    # The length of every experiment's main runs. None leaves each experiment its own.
+    epochs: int | None = None
 
-    def pick(self, paper: Value, cpu: Value) -> Value:
-        return paper if self.name == "paper" else cpu
+    def pick(self, paper: Value, cpu: Value, long: Value | None = None) -> Value:
+        """The long scale is as the cpu scale wherever it has no value of its own."""
+        return paper if self.name == "paper" else cpu if self.name == "cpu" or long is None else long
+
+    def length(self, paper: int, cpu: int) -> int:
+        return self.epochs or self.pick(paper, cpu)
 
     def caveat(self) -> str:
         departures = (
@@ -40,11 +46,13 @@ class Scale:
 
 
 _TINY = {"backbone": "tiny", "batch_size": 128}
+_TINY_LONG = _TINY | {"batch_size": 256}
 _MOCO_V2 = {"backbone": "resnet50", "size": 224, "batch_size": 256, "optimizer": "sgd", "lr": 0.03}
 _MOCO_V2 |= {"weight_decay": 1e-4, "temperature": 0.2, "momentum": 0.999, "head_width": 2048}
 
 SCALES = {
     "cpu": Scale("cpu", _TINY, _TINY, 0.007, {"train": 10_000, "test": 5_000}),
+    "long": Scale("long", _TINY_LONG, _TINY_LONG, 0.007, {"train": 20_000, "test": 5_000}, epochs=100),
     # A method's own defaults complete the CIFAR recipe. The spread is the largest that Huang et al. report.
     "paper": Scale("paper", {"backbone": "resnet18", "batch_size": 512, "optimizer": "sgd"}, _MOCO_V2, 0.02),
 }

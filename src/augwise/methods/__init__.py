@@ -9,6 +9,7 @@ from augwise.methods.barlow import BarlowTwins
 from augwise.methods.base import Method
 from augwise.methods.byol import BYOL
 from augwise.methods.dino import DINO
+from augwise.methods.hard_views import HardViews
 from augwise.methods.looc import LooC
 from augwise.methods.looc_plus import LooCPlus
 from augwise.methods.moco import MoCo
@@ -29,6 +30,7 @@ METHODS: dict[str, type[Method]] = {
     "arcl": ArCL,
     "moco-arcl": MoCoArCL,
     "aal": AAL,
+    "hard-views": HardViews,
     "looc": LooC,
     "looc++": LooCPlus,
 }

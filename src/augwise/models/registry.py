@@ -16,6 +16,7 @@ from augwise.models.backbones.base import Backbone
 from augwise.models.backbones.huggingface import HuggingFaceBackbone
 from augwise.models.backbones.joined import JoinedBackbone
 from augwise.models.backbones.module import Function, ModuleBackbone, Wrapped, module_spec
+from augwise.models.backbones.plain import PlainBackbone
 from augwise.models.backbones.timm import TimmBackbone
 from augwise.models.backbones.tiny import TinyBackbone
 from augwise.models.encoder import Encoder, Heads
@@ -31,6 +32,7 @@ ModelLike = str | os.PathLike[str] | nn.Module | Function
 # A new source of models is a file in `backbones` and a name here. timm's is last, as it builds any other name.
 BACKBONES: tuple[type[Backbone], ...] = (
     TinyBackbone,
+    PlainBackbone,
     HuggingFaceBackbone,
     ModuleBackbone,
     JoinedBackbone,

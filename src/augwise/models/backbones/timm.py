@@ -12,6 +12,7 @@ from torch import nn
 from augwise.errors import InputError, ModelUnavailableError, unknown
 from augwise.models import hub
 from augwise.models.backbones.base import Backbone, TimmModel
+from augwise.models.backbones.plain import PLAIN
 from augwise.models.backbones.tiny import TINY
 from augwise.models.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 from augwise.progress import Progress
@@ -32,7 +33,7 @@ class TimmBackbone(Backbone):
         super().__init__(name)
         self._listed = not name.startswith((HUB, FOLDER))
         if self._listed and not timm.is_model(name):
-            raise unknown("backbone", name, [TINY, *timm.list_models()])
+            raise unknown("backbone", name, [TINY, PLAIN, *timm.list_models()])
 
     @classmethod
     def builds(cls, name: str) -> bool:
