@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from augwise.data.sources import open_catalog
 from augwise.device import Machine, keep_freed_memory
+from augwise.models.backbones.plain import plain_network
 from augwise.models.heads import mlp
 from augwise.progress import Progress
 from augwise.runs.init_weights import starting_point
@@ -30,10 +31,7 @@ THREADS = torch.get_num_threads()
 
 def network():
     """A plain one, so that neither side gains from `tiny`'s design."""
-    layers = []
-    for inputs, outputs, kernel, stride in ((3, 32, 4, 2), (32, 64, 3, 2), (64, 128, 3, 2), (128, FEATURES, 3, 1)):
-        layers += [nn.Conv2d(inputs, outputs, kernel, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return plain_network(3)
 
 
 def augwise_contenders(data, machine):

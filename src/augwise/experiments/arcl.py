@@ -8,12 +8,12 @@ from dataclasses import replace
 from augwise.evaluation.shift import DOMAINS
 from augwise.experiments import mnist_cifar as stacked
 from augwise.experiments.design import Cell, Experiment, Grid, Order, Probe, Run
-from augwise.experiments.scales import Scale
+from augwise.experiments.scales import LONG_FINE_TUNING, Scale, in_epochs
 
-_PAPER = "Zhao et al. 2023"
+PAPER = "Zhao et al. 2023"
 
 # By batch size and views, 2 being SimCLR: the five domains, then the original images.
-_SHIFTED = {
+SHIFTED = {
     "cifar10": {
         (256, 2): (86.36, 83.21, 86.93, 86.42, 86.13, 86.76),
         (256, 4): (88.68, 86.77, 89.01, 88.70, 88.31, 88.95),
@@ -79,28 +79,36 @@ _SIMCLR_ON_STACKED = 85.6
 _STACKED = {"ArCL": {3: 86.0, 4: 87.2, 5: 87.3, 6: 88.4}, "AAL": {3: 85.4, 4: 86.1, 5: 86.3, 6: 85.8}}
 
 
+def cifar_simclr(scale: Scale) -> Run:
+    epochs = scale.length(paper=500, cpu=3)
+    return Run("cifar10", {**scale.cifar, "method": "simclr", "policy": "concentration", "epochs": epochs})
+
+
 def shift(scale: Scale) -> Experiment:
-    epochs, batches = scale.pick(paper=500, cpu=3), scale.pick(paper=(256, 512), cpu=(256,))
-    # A ResNet's cost follows the views. A step of `tiny` with four costs 5/3 of one with two.
-    longer = scale.pick(paper=2 * epochs, cpu=epochs * 5 // 3)
-    simclr = Run("cifar10", {**scale.cifar, "method": "simclr", "policy": "concentration", "epochs": epochs})
+    simclr, batches = cifar_simclr(scale), scale.pick(paper=(256, 512), cpu=(256,))
+    epochs = simclr.options["epochs"]
+    # The cost follows the views, but at the cpu scale's small batch a step with four costs 5/3 of one with two.
+    longer = scale.pick(paper=2 * epochs, cpu=-(-epochs * 5 // 3), long=2 * epochs)
     grids, claims = [], list[Order]()
-    for data, batch in ((data, batch) for data in _SHIFTED for batch in batches):
+    for data, batch in ((data, batch) for data in SHIFTED for batch in batches):
         base = scale.pick(paper=simclr.but(batch_size=batch, lr=0.06), cpu=simclr)
-        published = {views: figures for (size, views), figures in _SHIFTED[data].items() if size == batch}
-        arcl = {f"ArCL, {views} views": views for views in published if views > 2}
+        published = {views: figures for (size, views), figures in SHIFTED[data].items() if size == batch}
+        arcl = {f"ArCL, {views} views": views for views in published if 2 < views <= scale.pick(8, 8, long=4)}
         rows = {
-            "SimCLR": _shifted(scale, base, data, published[2]),
-            **{row: _shifted(scale, base.but(method="arcl", views=m), data, published[m]) for row, m in arcl.items()},
-            "AAL, 4 views": _shifted(scale, base.but(method="aal", views=4), data),
-            f"SimCLR, {longer} epochs": _shifted(scale, base.but(epochs=longer), data),
+            "SimCLR": shifted_cells(scale, base, data, published[2]),
+            **{
+                row: shifted_cells(scale, base.but(method="arcl", views=m), data, published[m])
+                for row, m in arcl.items()
+            },
+            "AAL, 4 views": shifted_cells(scale, base.but(method="aal", views=4), data),
+            f"SimCLR, {longer} epochs": shifted_cells(scale, base.but(epochs=longer), data),
         }
         where = _TARGETS[data] + scale.pick(paper=f" at a batch of {batch}", cpu="")
         grids.append(grid := Grid(f"{where}, linear", rows))
         (four, *more), (*_, aal, equal) = arcl, rows
         claims += [
             grid.order(f"On shifted {where}, ArCL beats SimCLR", "mean", list(arcl), "SimCLR"),
-            grid.order(f"On shifted {where}, more views are better", "mean", more, four),
+            *[grid.order(f"On shifted {where}, more views are better", "mean", more, four)] * bool(more),
             grid.order(f"Added: on shifted {where}, ArCL beats AAL", "mean", four, aal),
             grid.order(f"Added: on shifted {where}, ArCL beats SimCLR given its time", "mean", four, equal),
         ]
@@ -110,10 +118,10 @@ def shift(scale: Scale) -> Experiment:
         f"{longer} epochs of SimCLR take about as long as ArCL with 4 views."
         + scale.pick(paper="", cpu=" A domain's probe learns from 5,000 images. The published batch is 256.")
     )
-    return Experiment(f"{_PAPER}, Table 2", recipe, grids, claims)
+    return Experiment(f"{PAPER}, Table 2", recipe, grids, claims)
 
 
-def _shifted(scale: Scale, run: Run, data: str, published: tuple[float, ...] = ()) -> dict[str, Cell]:
+def shifted_cells(scale: Scale, run: Run, data: str, published: tuple[float, ...] = ()) -> dict[str, Cell]:
     shifted = tuple(Probe(data, "shifted", (domain, scale.pick(paper=None, cpu=5000))) for domain in DOMAINS)
     probes: dict[str, tuple[Probe, ...]] = {domain: (probe,) for domain, probe in zip(DOMAINS, shifted, strict=True)}
     probes |= {"mean": shifted, "original": (Probe(data, "linear"),)}
@@ -123,7 +131,9 @@ def _shifted(scale: Scale, run: Run, data: str, published: tuple[float, ...] = (
 
 def transfer(scale: Scale) -> Experiment:
     source, targets = scale.pick(paper=("imagenet", _TARGETS), cpu=("cifar10", _CPU_TARGETS))
-    epochs = scale.pick(paper={200: 200, 800: 800, 50: 50, 100: 100}, cpu={200: 2, 800: 2, 50: 1})
+    main = scale.length(paper=200, cpu=2)
+    short, long = max(1, main // 4), max(2, main // 2)
+    epochs = scale.pick(paper={200: main, 800: 4 * main, 50: short, 100: long}, cpu={200: main, 800: main, 50: short})
     recipe = {**scale.imagenet, "policy": "moco-v2", **scale.pick(paper={"queue_size": 65536}, cpu={})}
     moco = Run(source, {**recipe, "method": "looc", "heads": "none"})  # MoCo v2 has one query
 
@@ -139,7 +149,7 @@ def transfer(scale: Scale) -> Experiment:
 
     keys = [key for key in _LINEAR if key[1] in (0, *epochs) and (key != (800, 0, 0) or scale.name == "paper")]
     own = scale.pick(paper="ImageNet", cpu="CIFAR-10")
-    tuning = scale.pick(paper=(5000, None), cpu=_CPU_FINE_TUNING)
+    tuning = scale.pick(paper=(5000, None), cpu=_CPU_FINE_TUNING, long=LONG_FINE_TUNING)
     grids, claims = [], []
     for title, measure, table in (("Linear", "linear", _LINEAR), ("Fine-tuned", "fine_tuned", _FINE_TUNED)):
         probes = {
@@ -157,8 +167,7 @@ def transfer(scale: Scale) -> Experiment:
             }
         grids.append(grid := Grid(title, rows, scale.pick(paper={}, cpu={own: "ImageNet", "mean": "its nine sets"})))
         for first, further in dict.fromkeys(key[:2] for key in keys if key[2]):
-            how = f"continuing for {epochs[further]}" if further else "from scratch"
-            how += " epoch" + "s" * (epochs[further] > 1) if further else ""
+            how = f"continuing for {in_epochs(epochs[further])}" if further else "from scratch"
             arcl = [row(first, further, views) for views in (2, 3, 4)]
             text = f"{title}, {how}: ArCL transfers better than MoCo"
             claims.append(grid.order(text, "mean", arcl, row(first, further, 0)))
@@ -168,11 +177,11 @@ def transfer(scale: Scale) -> Experiment:
         f"Fine-tuning takes {tuning[0]:,} steps of 64 images, {tuned}."
         + scale.pick(paper="", cpu=" The published rows are those of 200 epochs, and of 800+50.")
     )
-    return Experiment(f"{_PAPER}, transfer from ImageNet", text, grids, claims)
+    return Experiment(f"{PAPER}, transfer from ImageNet", text, grids, claims)
 
 
 def mnist_cifar(scale: Scale) -> Experiment:
-    epochs, probes = scale.pick(paper=500, cpu=2), (Probe(stacked.INDEPENDENT, "linear"),)
+    epochs, probes = scale.length(paper=500, cpu=2), (Probe(stacked.INDEPENDENT, "linear"),)
     simclr = Run(stacked.AGREEING, {**scale.cifar, "method": "simclr", "policy": "concentration", "epochs": epochs})
     rows = {"SimCLR": {"linear": Cell(simclr, probes, _SIMCLR_ON_STACKED)}}
     for method, figures in _STACKED.items():
@@ -190,4 +199,4 @@ def mnist_cifar(scale: Scale) -> Experiment:
         "with the vehicle in pretraining, and is independent of it for the probe. "
         + scale.describe(scale.cifar, epochs)
     )
-    return Experiment(f"{_PAPER}, Table 7", recipe, [grid], claims)
+    return Experiment(f"{PAPER}, Table 7", recipe, [grid], claims)

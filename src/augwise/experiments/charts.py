@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from augwise.experiments.design import Gains
 from augwise.experiments.results import Reproduction, ResultTable
 from augwise.report.charts import PALETTE
 
@@ -31,6 +32,30 @@ def chart(result: Reproduction) -> bytes:
         part.suptitle(f"{table.title}: points more than {next(iter(table.rows))}", x=0.01, ha="left", fontsize=11)
     marks = {line.get_label(): line for axes in figure.axes for line in axes.lines if line.get_marker() != "None"}
     figure.legend(marks.values(), list(map(str, marks)), loc="outside lower right", ncols=3, frameon=False, fontsize=9)
+    return png(figure)
+
+
+def gain_chart(result: Reproduction, gains: Gains) -> bytes:
+    columns = [column for column in gains.columns if column in result.tables[0].columns]
+    figure = Figure(figsize=(0.6 + 3.2 * len(columns), 3.7), layout="constrained")
+    panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    others = [row for row in result.tables[0].rows if row != gains.row]
+    for axes, column in zip(panels, columns, strict=True):
+        axes.axhline(0, color="#9aa1ab", linewidth=1, zorder=0)
+        for other, colour in zip(others, PALETTE, strict=False):
+            leads = [
+                (epochs, 100 * (table.rows[gains.row][column].ours - table.rows[other][column].ours))
+                for epochs, table in zip(gains.epochs, result.tables, strict=True)
+                if other in table.rows
+            ]
+            axes.plot(*zip(*leads, strict=True), "o-", color=colour, markersize=5, label=f"over {other}")
+        axes.set(xscale="log", xlabel="epochs")
+        axes.set_title(column, fontsize=10)
+        axes.set_xticks(gains.epochs, list(map(str, gains.epochs)))
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel(f"points that {gains.row} gains")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return png(figure)
 
 

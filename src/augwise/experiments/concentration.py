@@ -11,6 +11,7 @@ from augwise.experiments.scales import Scale
 _PAPER = "Huang et al. 2023"
 _OPS = {"crop": "crop", "blur": "blur(sigma=1,min_sigma=1)", "gray": "gray", "jitter": "jitter", "flip": "flip"}
 _METHODS = {"SimCLR": "simclr", "Barlow Twins": "barlow", "MoCo": "moco", "SimSiam": "simsiam"}
+_PROJECTED = "of the projections"
 _DATA = {"CIFAR-10": "cifar10", "CIFAR-100": "cifar100"}
 
 # The four methods on CIFAR-10, then on CIFAR-100.
@@ -64,6 +65,12 @@ def concentration(scale: Scale) -> Experiment:
     }
     for pair, cells in rows.items():
         cells["with clean centres"] = Cell(_run(scale, _policy(pair)), (Probe("cifar10", "clean_centre_error"),))
+        if scale.name != "cpu":
+            projected = {
+                _PROJECTED: Probe("cifar10", "centre_error", (_policy(pair),), projected=True),
+                "their alignment": Probe("cifar10", "worst_pair", (_policy(pair), 2), projected=True),
+            }
+            cells |= {column: Cell(_run(scale, _policy(pair)), (probe,)) for column, probe in projected.items()}
     grid, tiers = Grid("CIFAR-10", rows), ("crop+jitter", "crop+gray", ["crop+flip", "crop+blur"])
     claims = [
         grid.order(
@@ -71,15 +78,26 @@ def concentration(scale: Scale) -> Experiment:
         )
         for column in measures
     ]
-    together = Correlation(
-        "Over the ten pairs, the error rises with 1 - sigma", *(list(grid.column(name).values()) for name in measures)
-    )
+    errors = {"the error": "nearest-centre error", "the projections' error": _PROJECTED}
+    together = [
+        Correlation(
+            f"Over the ten pairs, {name} rises with 1 - sigma",
+            *(list(grid.column(each).values()) for each in ("1 - sigma", column)),
+        )
+        for name, column in errors.items()
+        if column in rows["crop+jitter"]
+    ]
     recipe = (
         f"SimCLR: {scale.describe(scale.cifar, _epochs(scale))} Sigma is that of 1,000 training images with 8 views "
-        "each, at the median unaugmented distance within classes. A centre is the mean over a class's views; the last "
-        "column, which is ours, takes the unaugmented images instead. The paper gives a plot, and no figures."
+        "each, at the median unaugmented distance within classes. A centre is the mean over a class's views; a clean "
+        "centre, which is ours, takes the unaugmented images instead. The paper gives a plot, and no figures."
     )
-    return Experiment(f"{_PAPER}, the pairs of ops", recipe, [grid], [*claims, together])
+    if scale.name != "cpu":
+        recipe += (
+            " The projections are the head's output, which the loss aligns. Alignment is the squared distance between"
+            " two views, as a share of that between two images."
+        )
+    return Experiment(f"{_PAPER}, the pairs of ops", recipe, [grid], [*claims, *together])
 
 
 def _policy(ops: str) -> str:
@@ -87,7 +105,7 @@ def _policy(ops: str) -> str:
 
 
 def _epochs(scale: Scale) -> int:
-    return scale.pick(paper=800, cpu=2)
+    return scale.length(paper=800, cpu=2)
 
 
 def _run(scale: Scale, policy: str, method: str = "simclr", data: str = "cifar10") -> Run:

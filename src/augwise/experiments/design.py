@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 SUPERVISED = "supervised"
+_SEED_STRIDE = 100
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,16 @@ class Probe:
     measure: str
     arguments: tuple[Any, ...] = ()
     heads: str | None = None
+    projected: bool = False  # of the projection head's output, and not of the features
+    width: int = 1  # the features of so many seeds of the run, side by side
 
     def __str__(self) -> str:
-        return " ".join(map(str, [self.data, self.measure, *self.arguments, *filter(None, [self.heads])]))
+        of = [self.heads, "projected" * self.projected, f"width {self.width}" * (self.width > 1)]
+        return " ".join(map(str, [self.data, self.measure, *self.arguments, *filter(None, of)]))
+
+    def seeds(self, seed: int) -> range:
+        """The further ones are far from any that a table has."""
+        return range(seed, seed + self.width * _SEED_STRIDE, _SEED_STRIDE)
 
 
 @dataclass(frozen=True)
@@ -105,12 +113,22 @@ class Retrieval:
 
 
 @dataclass(frozen=True)
+class Gains:
+    """One row's lead over each of the others, against the length of training. Each table is of one length."""
+
+    row: str
+    columns: Sequence[str]
+    epochs: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Experiment:
     source: str  # the paper and its table
     recipe: str  # in a few sentences, with where it departs from the paper's
     grids: Sequence[Grid]
     claims: Sequence[Order | Correlation]
     picture: Maps | Retrieval | None = None
+    gains: Gains | None = None  # charted in place of the tables' differences
 
     def cells(self) -> Iterator[Cell]:
         return (cell for grid in self.grids for row in grid.rows.values() for cell in row.values())

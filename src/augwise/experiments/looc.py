@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from augwise.experiments.design import SUPERVISED, Cell, Experiment, Grid, Probe, Retrieval, Run
-from augwise.experiments.scales import Scale
+from augwise.experiments.scales import LONG_FINE_TUNING, Scale
 
 _PAPER = "Xiao et al. 2021"
 _ROTATING = "moco-v2+rotate"
+_WIDE = "MoCo, as wide"
+_ABOUT_WIDE = " To be as wide as LooC++, MoCo has one run for each space, with their features side by side."
 _OWN, _NATURE, _BIRDS = "ImageNet-100", "iNat-1k", "CUB-200"
 _FIVE, _TEN, _CORRUPTED = "Flowers-102, 5-shot", "Flowers-102, 10-shot", "ImageNet-100, corrupted"
 
@@ -55,7 +57,8 @@ def transfer(scale: Scale) -> Experiment:
         "LooC++ color, rotation": (moco.but(method="looc++", heads="color,rotate"), 46.1, 39.3, 68.1, 78.8, 81.2),
     }
     probes, names = _columns(scale, _NATURE, _BIRDS, _FIVE, _TEN, _OWN)
-    grid = Grid("Linear", {row: _cells(run, probes, published) for row, (run, *published) in runs.items()}, names)
+    rows = {row: _cells(run, probes, published) for row, (run, *published) in runs.items()}
+    grid = Grid("Linear", rows | _as_wide(scale, probes, 3), names)
     (nature, birds, _, ten, own), (plain, colour, turning, both, plus) = probes, runs
     claims = [
         grid.order(f"On {nature}, the colour head beats MoCo", nature, colour, plain),
@@ -65,8 +68,20 @@ def transfer(scale: Scale) -> Experiment:
         grid.order(f"Both heads beat MoCo on {ten}", ten, both, plain),
         grid.order(f"On {own}, LooC++ beats LooC", own, plus, both),
     ]
-    picture = Retrieval(probes[nature].data, {row: runs[row][0] for row in (plain, both)})
-    return Experiment(f"{_PAPER}, Table 2", _recipe(scale), [grid], claims, picture)
+    picture, grids = Retrieval(probes[nature].data, {row: runs[row][0] for row in (plain, both)}), [grid]
+    recipe = _recipe(scale)
+    if scale.name == "long":
+        tuning = {nature: replace(probes[nature], measure="fine_tuned", arguments=LONG_FINE_TUNING)}
+        grids.append(tuned := Grid("Fine-tuned", {row: _cells(runs[row][0], tuning, [None]) for row in (plain, both)}))
+        claims += [
+            *(
+                grid.order(f"Added: on {name}, LooC++ beats MoCo as wide", name, plus, _WIDE)
+                for name in (nature, ten, own)
+            ),
+            tuned.order(f"Added: fine-tuned on {nature}, both heads beat MoCo", nature, both, plain),
+        ]
+        recipe += _ABOUT_WIDE + " Fine-tuning takes {:,} steps of 64 images, at a rate of {}.".format(*LONG_FINE_TUNING)
+    return Experiment(f"{_PAPER}, Table 2", recipe, grids, claims, picture)
 
 
 def heads(scale: Scale) -> Experiment:
@@ -83,7 +98,8 @@ def heads(scale: Scale) -> Experiment:
         row: _cells(run, {column: replace(probe, heads=spaces) for column, probe in probes.items()}, published)
         for row, (spaces, *published) in kept.items()
     }
-    grid, (own, nature, _, ten, corrupted), (alone, *single, every) = Grid("Linear", rows, names), probes, kept
+    grid = Grid("Linear", rows | _as_wide(scale, probes, 4), names)
+    (own, nature, _, ten, corrupted), (alone, *single, every) = probes, kept
     claims = [
         *(
             grid.order(f"On {name}, all the heads beat space 0 alone", name, every, alone)
@@ -96,6 +112,12 @@ def heads(scale: Scale) -> Experiment:
         f"One LooC++ run, probed with some of its heads. {_recipe(scale)} "
         "The texture op and the corruptions are augwise's own, not style transfer and ImageNet-C."
     )
+    if scale.name == "long":
+        claims += [
+            grid.order(f"Added: on {name}, all the heads beat MoCo as wide", name, every, _WIDE)
+            for name in (own, nature)
+        ]
+        recipe += _ABOUT_WIDE
     return Experiment(f"{_PAPER}, Table 5", recipe, [grid], claims)
 
 
@@ -104,11 +126,16 @@ _CONTRASTIVE = ("heads", "temperature", "momentum", "queue_size", "head_width")
 
 def _moco(scale: Scale) -> Run:
     """With one query, as in the paper."""
-    own: Mapping[str, object] = scale.pick(
-        paper={"epochs": 500, "schedule": "drops", "queue_size": 16384}, cpu={"epochs": 3}
-    )
-    options = {**scale.imagenet, **own, "method": "looc", "heads": "none", "policy": "moco-v2"}
+    own: Mapping[str, object] = scale.pick(paper={"schedule": "drops", "queue_size": 16384}, cpu={})
+    options = {**scale.imagenet, "epochs": scale.length(paper=500, cpu=3), **own}
+    options |= {"method": "looc", "heads": "none", "policy": "moco-v2"}
     return Run(scale.pick(paper="imagenet100", cpu="cifar10"), options)
+
+
+def _as_wide(scale: Scale, probes: Mapping[str, Probe], spaces: int) -> dict[str, dict[str, Cell]]:
+    """The control for the features that LooC++ adds with each space."""
+    cells = {column: Cell(_moco(scale), (replace(probe, width=spaces),)) for column, probe in probes.items()}
+    return {_WIDE: cells} if scale.name == "long" else {}
 
 
 def _source(scale: Scale) -> str:
@@ -135,5 +162,5 @@ def _columns(scale: Scale, *wanted: str) -> tuple[dict[str, Probe], dict[str, st
     return {title: columns[name][1] for title, name in titles.items()}, scale.pick(paper={}, cpu=titles)
 
 
-def _cells(run: Run, probes: Mapping[str, Probe], published: Sequence[float]) -> dict[str, Cell]:
+def _cells(run: Run, probes: Mapping[str, Probe], published: Sequence[float | None]) -> dict[str, Cell]:
     return {column: Cell(run, (probes[column],), figure) for column, figure in zip(probes, published, strict=True)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,19 +19,27 @@ from augwise.evaluation.robustness import corruption
 from augwise.evaluation.rotation import turns_told_right
 from augwise.evaluation.sampling import choose_sample
 from augwise.evaluation.scores import Task
-from augwise.evaluation.shift import DOMAINS, shift
+from augwise.evaluation.shift import DOMAINS, DomainScores, shift
 from augwise.evaluation.suite import target_task
 from augwise.models.encoder import Encoder
+from augwise.theory.measures import diameters
 from augwise.theory.parts import typical_distance
+from augwise.views.draw import shuffled
 from augwise.views.policy import Policy
 from augwise.views.render import render, render_clean
 
 _IMAGES_FOR_SIGMA, _VIEWS_FOR_SIGMA = 1000, 8
+_IMAGES_FOR_ALIGNMENT = 2000
 
 
 class Score(BaseModel):
     value: float
     images: int | None = None  # if it is a share of so many test images
+    variance: float | None = None  # if it is another mean over them
+
+    @property
+    def sampling_variance(self) -> float | None:
+        return self.value * (1 - self.value) / self.images if self.images else self.variance
 
 
 @dataclass
@@ -40,6 +48,7 @@ class Measures:
 
     encoder: Encoder
     embedder: Embedder
+    _domains: dict[tuple[str, int | None], DomainScores] = field(default_factory=dict)
 
     @cached_property
     def task(self) -> Task:
@@ -55,8 +64,20 @@ class Measures:
     def linear(self, kind: str = "linear") -> Score:
         return self._share(getattr(self.task.scored(["linear"], 0)[0], kind))
 
-    def shifted(self, domain: str, sample: int | None) -> Score:
-        return self._share(shift(self.embedder, self.task, {domain: DOMAINS[domain]}, sample)[domain].accuracy)
+    def shifted(self, domain: str, sample: int | None, kind: str = "accuracy") -> Score:
+        if (key := (domain, sample)) not in self._domains:
+            self._domains[key] = shift(self.embedder, self.task, {domain: DOMAINS[domain]}, sample)[domain]
+        return self._share(getattr(self._domains[key], kind))
+
+    def worst_pair(self, policy: str, views: int) -> Score:
+        """The squared distance of a test image's two furthest views. Of two views, that is the alignment.
+
+        It is a share of the squared distance between images, or a collapsed encoder would score best.
+        """
+        test = shuffled(self.embedder.images.scored_indices, "alignment")[:_IMAGES_FOR_ALIGNMENT]
+        z = normalize(self.embedder.planned(test, self.embedder.plan(test, Policy.parse(policy), views)), dim=-1)
+        shares = diameters(z).square() / (2 * z.flatten(0, 1).var(dim=0).sum())
+        return Score(value=float(shares.mean()), variance=float(shares.var()) / len(shares))
 
     def fine_tuned(self, steps: int, lr: float | None, kind: str = "accuracy") -> Score:
         return self._share(getattr(finetune(self.encoder, self.embedder, self.task, steps, lr), kind))

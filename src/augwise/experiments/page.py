@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from augwise.experiments.charts import chart
-from augwise.experiments.design import Maps, Retrieval
+from augwise.experiments.charts import chart, gain_chart
+from augwise.experiments.design import Experiment, Maps, Retrieval
 from augwise.experiments.pictures import draw
 from augwise.experiments.results import Reproduction
 from augwise.experiments.runner import Runner
@@ -19,13 +19,15 @@ from augwise.storage.files import write_bytes, write_json
 _PICTURES = {Maps: ("maps", "Embeddings of test images, by t-SNE"), Retrieval: ("retrieval", "Retrieval")}
 
 
-def publish(
-    result: Reproduction, picture: Maps | Retrieval | None, runner: Runner, notices: Sequence[str], page: Path
-) -> list[Path]:
+def publish(result: Reproduction, design: Experiment, runner: Runner, notices: Sequence[str], page: Path) -> list[Path]:
     """Returns the files beside the page."""
     write_json(results := page.with_suffix(".json"), "reproduction", result.model_dump(exclude_defaults=True))
-    figures = {page.with_suffix(".png"): ("Differences", chart(result))}
-    if picture:
+    figures = {
+        page.with_suffix(".png"): ("Differences", gain_chart(result, design.gains) if design.gains else chart(result))
+    }
+    picture = design.picture
+    # Scores may have been copied here without their weights.
+    if picture and all(runner.workspace.is_complete(run, 0, ()) for run in picture.runs.values()):
         suffix, title = _PICTURES[type(picture)]
         figures[page.with_name(f"{page.stem}-{suffix}.png")] = title, draw(picture, runner)
     for path, (_, content) in figures.items():

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -50,6 +51,7 @@ def reproduce(
     scale: str = "cpu",
     out: str | os.PathLike[str] = "reproduced",
     data: str | os.PathLike[str] | None = None,
+    epochs: int | None = None,
     seeds: int = 3,
     list: bool = False,
     dry_run: bool = False,
@@ -64,11 +66,13 @@ def reproduce(
     experiment : str
         One of the names that `list=True` returns.
     scale : str
-        "cpu" for short runs, or "paper" for the published recipe.
+        "cpu" for short runs, "long" for 100 epochs of `tiny`, or "paper" for the published recipe.
     out : str or path
         The folder for the runs and the results.
     data : str or path
         A folder of local copies of the data sets, each as NAME/ or NAME.npz. Without it they are downloaded.
+    epochs : int, optional
+        The length of the main runs, in place of the scale's. The others keep their proportion to it.
     seeds : int
         The number of seeds where a difference is near the noise. Other runs get one.
     list : bool
@@ -99,16 +103,22 @@ def reproduce(
     if experiment not in EXPERIMENTS:
         raise unknown("experiment", experiment, EXPERIMENTS)
     if scale not in SCALES:
-        raise InputError(f"Unknown scale '{scale}'. Give cpu for short runs, or paper for the published recipe.")
+        raise InputError(
+            f"Unknown scale '{scale}'. Give cpu or long for runs of tiny, or paper for the published recipe."
+        )
+    chosen = SCALES[scale]
+    if epochs is not None:
+        require_within("epochs", epochs, 1, 100_000)
+        chosen = replace(chosen, epochs=epochs)
     require_within("seeds", seeds, 1, 100)
     copies, folder = None if data is None else Path(data).expanduser(), Path(out).expanduser() / scale
     if copies and not copies.is_dir():
         raise InputError(f"--data {copies} is no folder. Give one that holds each set as NAME/ or NAME.npz.")
     require_writable(folder, "--out")
     machine = Machine.for_training(read_options(None, {"device": device, "devices": devices}))
-    design, progress = EXPERIMENTS[experiment][0](SCALES[scale]), Progress(quiet)
-    sets = DataSets(folder / "data", copies, SCALES[scale], progress)
-    workspace = Workspace(folder / "runs", SCALES[scale].seed_spread)
+    design, progress = EXPERIMENTS[experiment][0](chosen), Progress(quiet)
+    sets = DataSets(folder / "data", copies, chosen, progress)
+    workspace = Workspace(folder / "runs", chosen.seed_spread)
     runner = Runner(workspace, sets, device, devices, progress)
     if dry_run:
         if any((file := sets.made(run.data)) and not file.exists() for run in design.runs()):
@@ -128,13 +138,13 @@ def reproduce(
         experiment=experiment,
         scale=scale,
         source=design.source,
-        recipe=design.recipe + SCALES[scale].caveat(),
+        recipe=design.recipe + chosen.caveat(),
         data=sets.sizes,
         trained_by=_trained_by(design, workspace),
         tables=tables,
         claims=claims,
     )
-    files = publish(results, design.picture, runner, progress.notices, page := folder / f"{experiment}.html")
+    files = publish(results, design, runner, progress.notices, page := folder / f"{experiment}.html")
     return ReproduceResult(results=results, report=str(page), files=[*map(str, files)], notices=progress.notices)
 
 
@@ -164,7 +174,7 @@ def _planned(design: Experiment, workspace: Workspace, sets: DataSets) -> list[P
             PlannedRun(
                 folder=str(folder),
                 command=None if run.options["method"] == SUPERVISED else command,
-                done=workspace.is_complete(run, 0, probes[run.name(0)]),
+                done=workspace.is_complete(run, 0, probes[run.name(0)]) and not workspace.outdated(run, 0),
             )
         )
     return planned

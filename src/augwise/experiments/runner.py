@@ -18,6 +18,7 @@ from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import AugwiseError
 from augwise.experiments.datasets import DataSets
 from augwise.experiments.design import SUPERVISED, Probe, Run
+from augwise.experiments.embedders import Concatenated, projecting
 from augwise.experiments.measures import Measures
 from augwise.experiments.supervised import supervised_trainer
 from augwise.experiments.workspace import Workspace
@@ -44,18 +45,31 @@ class Runner:
 
     def complete(self, run: Run, seed: int, probes: Sequence[Probe], label: str, wait: bool) -> bool:
         """Train and probe, as far as that is not done yet. False if another process is at it, and not waited for."""
-        if run.init and not self.complete(run.init, seed, (), f"{label}, its starting weights", wait):
-            return False
-        folder = self.workspace.run_folder(run, seed)
         if self.workspace.is_complete(run, seed, probes):
             return True
+        folder, others = self.workspace.run_folder(run, seed), {each for p in probes for each in p.seeds(seed)[1:]}
+        needed = [(run.init, seed)] if run.init and not folder.encoder.exists() else []
+        for other in needed + [(run, each) for each in sorted(others)]:
+            if not self.complete(*other, (), f"{label}, weights that it needs", wait):
+                return False
         with self._claimed(folder, wait) as ours:
             if ours:
                 if not folder.encoder.exists():
+                    if folder.scores.exists():  # they are of weights that are gone
+                        self.workspace.set_aside(run, seed)
                     self.progress.say(f"{label}: {folder.path.name}")
                     self._train(run, seed)
                 self._probe(run, seed, probes)
         return ours
+
+    def retire_outdated(self, run: Run, seed: int) -> None:
+        if self.workspace.outdated(run, seed):
+            with self._claimed(self.workspace.run_folder(run, seed), wait=True):
+                if changes := self.workspace.outdated(run, seed):  # another process may have come first
+                    self.progress.notice(
+                        f"{run.name(seed)} is trained again, as a default has changed: {changes[0]}. "
+                        f"The earlier run is now in {self.workspace.set_aside(run, seed)}."
+                    )
 
     def embedder(self, encoder: Encoder, data: str) -> Embedder:
         if (key := (data, encoder.spec.stored_side)) not in self._images:
@@ -116,9 +130,15 @@ class Runner:
     def _probe(self, run: Run, seed: int, probes: Sequence[Probe]) -> None:
         keep_freed_memory()
         folder, scores = self.workspace.run_folder(run, seed), self.workspace.scores(run, seed)
-        left = sorted((probe for probe in probes if str(probe) not in scores), key=lambda p: (p.data, p.heads or ""))
-        for (data, heads), group in groupby(left, key=lambda probe: (probe.data, probe.heads)):
-            encoder = as_encoder(folder.path, heads)
-            measures = Measures(encoder, self.embedder(encoder, data))
-            for probe in group:
+        left = sorted((probe for probe in probes if str(probe) not in scores), key=_what_is_probed)
+        for _, (first, *rest) in groupby(left, key=_what_is_probed):
+            encoders = [as_encoder(self.workspace.run_folder(run, s).path, first.heads) for s in first.seeds(seed)]
+            parts = [self.embedder(encoder, first.data) for encoder in encoders]
+            embedder = Concatenated.joining(parts) if first.width > 1 else parts[0]
+            measures = Measures(encoders[0], projecting(embedder, folder) if first.projected else embedder)
+            for probe in (first, *rest):
                 self.workspace.add_score(run, seed, probe, getattr(measures, probe.measure)(*probe.arguments))
+
+
+def _what_is_probed(probe: Probe) -> tuple[str, str, bool, int]:
+    return probe.data, probe.heads or "", probe.projected, probe.width

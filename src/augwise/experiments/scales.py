@@ -9,6 +9,10 @@ from typing import Any, TypeVar
 Value = TypeVar("Value")
 
 
+def in_epochs(count: int) -> str:
+    return f"{count} epoch{'s' * (count != 1)}"
+
+
 @dataclass(frozen=True)
 class Scale:
     name: str
@@ -37,7 +41,7 @@ class Scale:
         return self.pick(paper=departures, cpu="")
 
     def describe(self, options: Mapping[str, Any], epochs: int) -> str:
-        training = f"{options['backbone']} trains for {epochs} epochs at a batch of {options['batch_size']}"
+        training = f"{options['backbone']} trains for {in_epochs(epochs)} at a batch of {options['batch_size']}"
         if self.images is None:
             return f"{training}."
         return "{}. Each set is cut to at most {train:,} training and {test:,} test images of 32 px.".format(
@@ -45,6 +49,8 @@ class Scale:
         )
 
 
+# Steps and rate: enough to pass the linear probe.
+LONG_FINE_TUNING = (1000, 0.05)
 _TINY = {"backbone": "tiny", "batch_size": 128}
 _TINY_LONG = _TINY | {"batch_size": 256}
 _MOCO_V2 = {"backbone": "resnet50", "size": 224, "batch_size": 256, "optimizer": "sgd", "lr": 0.03}

@@ -11,7 +11,11 @@ from augwise.experiments.verdicts import Measured, judge, near_the_noise
 
 
 def run_experiment(experiment: Experiment, runner: Runner, most_seeds: int) -> tuple[list[ResultTable], list[Verdict]]:
-    seeds = {run.name(0): 1 for run in experiment.runs()}
+    seeds, probes = {run.name(0): 1 for run in experiment.runs()}, probes_by_run(experiment)
+    for run in reversed(experiment.runs()):  # a run is judged while the one that it starts from is still there
+        further = {each for probe in probes[run.name(0)] for seed in range(most_seeds) for each in probe.seeds(seed)}
+        for seed in sorted({*range(most_seeds), *further}):
+            runner.retire_outdated(run, seed)
 
     def measured(cell: Cell) -> Measured:
         return runner.workspace.measured(cell, seeds[cell.run.name(0)])
