@@ -1,6 +1,6 @@
-"""How well the advice ranks policies: python benchmarks/advice.py DATA [SET...], before and after advice_truth.py
+"""How well the advice ranks policies: python benchmarks/advice.py DATA [STUDY...], before and after advice_truth.py
 
-The scores are kept in results/advice/SET-scores.json and SET-clusters.json; delete one to make it again.
+The scores are kept in results/advice/STUDY-scores.json and STUDY-clusters.json; delete one to make it again.
 With --cost it times the command.
 """
 
@@ -10,46 +10,61 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from advice_truth import CHECKED, CHECKS, POLICIES, RESULTS, SETS, STANDARD, hits_of, read_results
+from advice_truth import CHECKED, CHECKS, POLICIES, RESULTS, STANDARD, STUDIES, data_of, hits_of, read_results
 from common import hardware, measured_command, remembered
 from scipy.stats import spearmanr
 
 import augwise
 from augwise.advice.geometry import Geometry
-from augwise.advice.preparation import proxy_for
+from augwise.advice.preparation import advice_for, proxy_for
 from augwise.advice.scoring import Column, discount
 from augwise.advice.space import SAFEST
 from augwise.data.sources import open_catalog
 from augwise.evaluation.sampling import sample_of
 from augwise.progress import Progress
+from augwise.runs.setup import new_start
+from augwise.training.options import Options
 from augwise.views.draw import shuffled
 from augwise.views.render import render
 
-FEW, DRAWS = 20, 5
+FEW, DRAWS, TEACHER = 20, 5, "hf:facebook/dinov2-small"
 
 
-def scores(data):
+def auto(data, settings, **options):
+    """What a run of the default length would train under, with the study's network and size."""
+    given = {name: value for name, value in settings.items() if name not in ("steps", "batch_size")}
+    advice = new_start(data, Options(**given, **options), Progress(quiet=True)).record.advice
+    return {
+        "auto": advice.recommended.policy,
+        "trials": {trial.policy: round(trial.knn, 4) for trial in advice.verified},
+    }
+
+
+def scores(data, policies, settings):
     """With all the sample's labels, and with draws of a few of them. It reads no test image."""
-    proxy, images = proxy_for(sample_of(open_catalog(data), 3000, 0)[0], [], Progress(quiet=True), 0, 24, 32)
+    size = settings.get("size", 32)
+    proxy, images = proxy_for(sample_of(open_catalog(data), 3000, 0)[0], [], Progress(quiet=True), 0, 24, size)
     codes, columns = images.target.codes, [Column(images.target.codes, None)]
     for draw in range(DRAWS):
         order = shuffled(np.arange(len(codes)), f"few/{draw}")
         kept = np.concatenate([order[codes[order] == code][:FEW] for code in np.unique(codes)])
         columns.append(Column(np.where(np.isin(np.arange(len(codes)), kept), codes, -1), None))
     geometry, some, found = Geometry(proxy, columns[0]), proxy.pixels.select(np.arange(0, len(codes), 6)), {}
-    for text in POLICIES:
+    for text in policies:
         learnt = proxy.learn(policy := augwise.Policy.parse(text))
-        whole, *few = (round(discount(policy, learnt) * column.kept(learnt).mean(), 5) for column in columns)
+        whole, *few = (round(discount(policy, learnt, size) * column.kept(learnt).mean(), 5) for column in columns)
         pairs = render(some, proxy.plan(some, policy, 2), proxy.size)
         strength = round(float(pairs.diff(dim=1).square().mean()), 5)
         found[text] = {"score": whole, "few": few, "strength": strength, "sigma": geometry.measure(policy)["sigma"]}
-    return {"auto": augwise.advise(data, quiet=True).recommended.policy, "policies": found}
+    return auto(data, settings) | {"policies": found}
 
 
-def unlabelled_scores(data):
+def unlabelled_scores(data, policies, settings):
     """By the default teacher's clusters."""
-    advice = augwise.advise(data, policy=POLICIES, labels="none", teacher="hf:facebook/dinov2-small", quiet=True)
-    return {each.policy: round(each.score, 5) for each in advice.ranking}
+    catalog, given = open_catalog(data, "none"), {text: augwise.Policy.parse(text) for text in policies}
+    advice, _ = advice_for(catalog, given, Progress(True), 0, training_size=settings.get("size", 32), teacher=TEACHER)
+    found = {each.policy: round(each.score, 5) for each in advice.ranking}
+    return auto(data, settings, labels="none", teacher=TEACHER) | {"policies": found}
 
 
 def trained(study):
@@ -65,31 +80,34 @@ def gap(first, second):
 
 
 def judged(study, scored, unlabelled):
-    hits, found = trained(study), [scored["policies"][policy] for policy in POLICIES]
-    truth = np.array([hits[policy].mean() for policy in POLICIES])
-    best, seeds = hits[POLICIES[truth.argmax()]], min(len(hits[policy]) for policy in POLICIES)
+    hits, policies = trained(study), STUDIES[study][0]
+    found, truth = [scored["policies"][p] for p in policies], np.array([hits[p].mean() for p in policies])
+    best, seeds = hits[policies[truth.argmax()]], min(len(hits[policy]) for policy in policies)
     by = {name: np.array([each[name] for each in found]) for name in ("score", "strength", "sigma", "few")}
-    by["clusters"] = np.array([unlabelled[policy] for policy in POLICIES])
+    by["clusters"] = np.array([unlabelled["policies"][policy] for policy in policies])
     few = 100 * (truth[by["few"].argmax(axis=0)] - truth.max())
-    again = [[hits[policy][seed].mean() for policy in POLICIES] for seed in range(seeds)]
+    again = [[hits[policy][seed].mean() for policy in policies] for seed in range(seeds)]
     names = {
         "score": "advice",
         "clusters": "advice without labels",
         "strength": "plain strength",
         "sigma": "sigma alone",
     }
+    autos = {"`auto`": scored["auto"], "`auto` without labels": unlabelled["auto"]}
     return {
         "seeds": str(seeds),
         "best kNN": f"{100 * truth.max():.1f}",
         **{f"Spearman: {title}": f"{spearmanr(by[name], truth)[0]:.2f}" for name, title in names.items()},
         "Spearman: one training seed with the other": f"{spearmanr(*again)[0]:.2f}" if seeds == 2 else "",
-        **{f"first choice: {title}": gap(hits[POLICIES[by[name].argmax()]], best) for name, title in names.items()},
+        **{f"first choice: {title}": gap(hits[policies[by[name].argmax()]], best) for name, title in names.items()},
         "first choice: the standard policy": gap(hits[STANDARD], best),
         "first choice: the policy without labels or a teacher": gap(hits[str(SAFEST)], best),
         f"first choice: advice from {FEW} labels a class, mean (worst)": f"{few.mean():+.1f} ({few.min():+.1f})",
-        "`auto` against the standard policy": gap(hits[scored["auto"]], hits[STANDARD])
-        if scored["auto"] in hits
-        else "",
+        **{
+            f"{name} against {title}": gap(hits[policy], other) if policy in hits else ""
+            for title, other in (("the best", best), ("the standard policy", hits[STANDARD]))
+            for name, policy in autos.items()
+        },
     }
 
 
@@ -122,19 +140,21 @@ def show_cost(data):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("sets", nargs="*", default=list(SETS))
+    parser.add_argument("studies", nargs="*", default=list(STUDIES))
     parser.add_argument("--cost", action="store_true")
     arguments = parser.parse_args()
-    paths = {name: arguments.data / SETS[name] for name in arguments.sets}
+    paths = {name: data_of(name, arguments.data) for name in arguments.studies}
     if arguments.cost:
         return [show_cost(path) for path in paths.values()]
-    scored = {name: remembered(RESULTS / f"{name}-scores.json", partial(scores, path)) for name, path in paths.items()}
-    print(json.dumps({name: each["auto"] for name, each in scored.items()}, indent=2))
-    if complete := [name for name in scored if trained(name).keys() >= set(POLICIES)]:
-        unlabelled = {
-            name: remembered(RESULTS / f"{name}-clusters.json", partial(unlabelled_scores, paths[name]))
-            for name in complete
+    scored, unlabelled = (
+        {
+            name: remembered(RESULTS / f"{name}-{kind}.json", partial(compute, path, *STUDIES[name]))
+            for name, path in paths.items()
         }
+        for kind, compute in (("scores", scores), ("clusters", unlabelled_scores))
+    )
+    print(json.dumps({name: [scored[name]["auto"], unlabelled[name]["auto"]] for name in paths}, indent=2))
+    if complete := [name for name in scored if trained(name).keys() >= set(STUDIES[name][0])]:
         show({name: judged(name, scored[name], unlabelled[name]) for name in complete})
     if "flowers" in scored:
         show_checks(scored["flowers"])

@@ -52,23 +52,30 @@ DRAWN = [
     "crop(scale=0.6)+gain+dropout+solarize+noise",
 ]
 POLICIES = CHOSEN + DRAWN
-SETS = {
-    "cifar10": "cifar10.npz",
-    "eurosat": "eurosat",
-    "flowers": "flowers",
-    "mnist": "mnist.npz",
-    "fashion": "fashion.npz",
-    "cifar100": "cifar100.npz",
-}
+FILES = {name: f"{name}.npz" for name in ("cifar10", "mnist", "fashion", "cifar100")}
 SHORT = {"steps": 500, "batch_size": 64}
-# Does the advice hold under other training? Five policies that span the flowers' range, and one seed.
+_LARGE = SHORT | {"size": 96, "batch_size": 32}
+_PLAIN = SHORT | {"backbone": "plain", "optimizer": "adamw", "lr": 2e-3, "temperature": 0.2}
+# Each study's policies and training. Its name starts with that of its data.
+STUDIES = {
+    **dict.fromkeys(("cifar10", "eurosat", "flowers", "mnist", "fashion", "cifar100"), (POLICIES, SHORT)),
+    "blood": (CHOSEN, SHORT),
+    "flowers-96px": (CHOSEN, _LARGE),
+    "blood-96px": (CHOSEN, _LARGE),
+    "eurosat-plain": (CHOSEN, _PLAIN),
+}
+# Five policies that span the flowers' range.
 CHECKED = [CHOSEN[index] for index in (0, 4, 6, 10, 12)]
 CHECKS = {
-    "flowers-long": SHORT | {"steps": 5000},
-    "flowers-96px": SHORT | {"size": 96, "batch_size": 32},
-    "flowers-pretrained": {"init": "timm:resnet18.a1_in1k", "size": 64, "steps": 120, "batch_size": 32},
+    "flowers-long": (CHECKED, SHORT | {"steps": 5000}),
+    "flowers-pretrained": (CHECKED, {"init": "timm:resnet18.a1_in1k", "size": 64, "steps": 120, "batch_size": 32}),
 }
 _BANK, _K = 10_000, 20
+
+
+def data_of(study, folder):
+    name = study.partition("-")[0]
+    return folder / FILES.get(name, name)
 
 
 def read_results(study):
@@ -116,27 +123,25 @@ def run_once(study, data, policy, seed, settings):
         pass
 
 
-def searched_policy(study):
-    """What `--policy auto` chose, once advice.py has run."""
-    path = RESULTS / f"{study}-scores.json"
-    return [json.loads(path.read_text())["auto"]] if path.exists() else []
+def searched_policies(study):
+    """What `--policy auto` chose with labels and without, once advice.py has run."""
+    paths = (RESULTS / f"{study}-{kind}.json" for kind in ("scores", "clusters"))
+    return [json.loads(path.read_text())["auto"] for path in paths if path.exists()]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("studies", nargs="*", default=[*SETS, *CHECKS])
+    parser.add_argument("studies", nargs="*", default=[*STUDIES, *CHECKS])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     arguments = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
     for seed in arguments.seeds:
         for study in arguments.studies:
-            if study in SETS:
-                for policy in POLICIES + searched_policy(study):
-                    run_once(study, arguments.data / SETS[study], policy, seed, SHORT)
-            elif seed == 0:
-                for policy in CHECKED:
-                    run_once(study, arguments.data / "flowers", policy, seed, CHECKS[study])
+            policies, settings = (STUDIES | CHECKS)[study]
+            # The larger grids have two seeds.
+            for policy in policies + searched_policies(study) if seed == 0 or policies == POLICIES else ():
+                run_once(study, data_of(study, arguments.data), policy, seed, settings)
 
 
 if __name__ == "__main__":

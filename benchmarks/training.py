@@ -29,16 +29,11 @@ SIZE, BATCH, FEATURES, SECONDS = 32, 256, 256, 4.0
 THREADS = torch.get_num_threads()
 
 
-def network():
-    """A plain one, so that neither side gains from `tiny`'s design."""
-    return plain_network(3)
-
-
 def augwise_contenders(data, machine):
     options = Options(size=SIZE, view_sizes=SIZE, batch_size=BATCH, optimizer="adamw", epochs=1000)
     policy, progress = Policy.parse("standard"), Progress(quiet=True)
     images, encoder = starting_point(open_catalog(data), options, policy, machine, progress)
-    encoder.backbone, encoder.dim = network(), FEATURES
+    encoder.backbone, encoder.dim = plain_network(3), FEATURES  # so that neither side gains from tiny's design
     recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
     trainer, steps = Trainer(encoder, images, recipe, machine), itertools.count()
     ready = trainer.batch(0)
@@ -74,7 +69,7 @@ class Pictures(Dataset):
 def lightly_rate(pictures, machine, workers, threads, seconds=SECONDS):
     """With the precision, layout and optimiser that augwise uses."""
     torch.set_num_threads(threads)
-    model, criterion = nn.Sequential(network(), mlp(FEATURES, 256, 128)), NTXentLoss(0.2)
+    model, criterion = nn.Sequential(plain_network(3), mlp(FEATURES, 256, 128)), NTXentLoss(0.2)
     machine.place(model)
     optimizer = torch.optim.AdamW(model.parameters(), 4e-3, fused=True)
     sampler = torch.utils.data.RandomSampler(pictures, num_samples=1000 * BATCH)

@@ -152,4 +152,6 @@ def shrink_experiments(monkeypatch):
     """A run is then a few steps, and no set is downloaded."""
     small = {"backbone": "tiny", "batch_size": 24, "size": 8}
     monkeypatch.setitem(SCALES, "cpu", Scale("cpu", small, small, 0.007, {"train": 24, "test": 12}))
+    monkeypatch.setitem(SCALES, "long", Scale("long", small, small, 0.007, {"train": 24, "test": 12}, epochs=1))
+    monkeypatch.setattr("augwise.experiments.looc.LONG_FINE_TUNING", (1, 0.05))
     monkeypatch.setattr("augwise.experiments.datasets.NAMED", {})

@@ -1,5 +1,6 @@
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from augwise.advice.scoring import Column
 from augwise.data.imageset import Findings
 from augwise.data.sources import folders
 from augwise.data.splits import folds
+from augwise.runs import play_off
 
 COUNT = 240
 TINT, STRIPES = np.arange(COUNT) % 2, np.arange(COUNT) // 2 % 2
@@ -43,7 +45,7 @@ def test_the_directions_solve_the_generalised_eigenproblem():
     ratios, directions = invariant_directions(features := features - features.mean(dim=(0, 1)))
     between = np.cov(features.mean(dim=1).T, bias=True)
     within = np.mean([np.cov(views.T) for views in features], axis=0)
-    values, vectors = scipy.linalg.eigh(between, within + 0.003 * np.trace(within + between) / 40 * np.eye(40))
+    values, vectors = scipy.linalg.eigh(between, within + 0.03 * np.trace(within + between) / 40 * np.eye(40))
     np.testing.assert_allclose(ratios, values[::-1][:32], rtol=1e-3)
     np.testing.assert_allclose(directions[:, :4].abs(), abs(vectors / np.sqrt(1 + values))[:, ::-1][:, :4], atol=2e-3)
 
@@ -163,10 +165,35 @@ def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_pat
     result = augwise.train(folder, tmp_path, **QUICK | {"policy": None, "size": 44})
     assert result.policy == result.advice.recommended.policy == result.advice.ranking[0].policy
     assert "How the policy was chosen" in Path(result.report).read_text()
-    assert "may be a little high" in " ".join(result.notices) and "chosen at 20 px" in " ".join(result.notices)
+    assert "may be a little high" in " ".join(result.notices) and "for tiny at 20 px" in " ".join(result.notices)
     monkeypatch.delattr(space, "search")
     assert cli("train", folder, "--out", tmp_path, "--resume", "--policy", "auto").exit_code == 0
     assert "augwise advise" in refusal("preview", folder, "--policy", "auto", "--out", tmp_path / "a.png")
+
+
+@pytest.mark.parametrize(
+    ("images_seen", "length"), [(15_000, None), (16_000, (166, 32)), (100_000, (500, 32)), (10**7, (1953, 256))]
+)
+def test_trials_are_a_small_share_of_a_long_run_and_never_longer_than_a_short_one(images_seen, length):
+    assert play_off.trial_length(SimpleNamespace(steps=images_seen / 256, batch_size=256)) == length
+
+
+@pytest.mark.parametrize(("lead", "winner"), [(0.005, "crop"), (0.02, str(space.STANDARD))])
+def test_for_another_network_auto_takes_a_clear_winner_of_real_trials(folder, tmp_path, monkeypatch, lead, winner):
+    def judged(trainer, column):
+        assert trainer.method.encoder.spec.backbone == "plain" and 0 <= knn(trainer, column) <= 1
+        return 0.5 + lead * (trainer.recipe.policy == str(space.STANDARD))
+
+    knn = play_off.cross_validated_knn
+    monkeypatch.setattr(play_off, "cross_validated_knn", judged)
+    monkeypatch.setattr("augwise.runs.setup.trial_length", lambda recipe: (2, 8))
+    monkeypatch.setattr("augwise.advice.advisor._searched", lambda *_: {"crop": Policy.parse("crop")})
+    result = augwise.train(folder, tmp_path / "auto", **QUICK | {"policy": None, "backbone": "plain"})
+    assert result.policy == winner == result.advice.verified[0].policy and len(result.advice.verified) == 3
+    assert "won a short real training" in Path(result.report).read_text()
+    # The trials leave no trace in the run.
+    augwise.train(folder, tmp_path / "given", **QUICK | {"policy": winner, "backbone": "plain"})
+    assert len({(tmp_path / run / "encoder.safetensors").read_bytes() for run in ("auto", "given")}) == 1
 
 
 @pytest.mark.parametrize("images", [np.zeros((12, 8, 8, 1), np.uint8), noise_images(12, 1, 1)], ids=["blank", "dots"])

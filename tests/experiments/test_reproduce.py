@@ -13,10 +13,16 @@ from PIL import Image
 from support import cli, cli_json, refusal, shrink_experiments, write_copies
 
 import augwise
+from augwise.data.sources import open_catalog
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder, images_for
 from augwise.experiments.datasets import DataSets
+from augwise.experiments.embedders import Concatenated, projecting
 from augwise.experiments.index import EXPERIMENTS
 from augwise.experiments.scales import SCALES
+from augwise.models.registry import as_encoder
 from augwise.progress import Progress
+from augwise.storage.run import RunFolder
 from augwise.storage.tensors import read_tensors
 from augwise.training.trainer import Trainer
 
@@ -40,8 +46,9 @@ def test_an_experiment_fills_its_tables_judges_its_claims_and_draws_its_figures(
     entries = [
         entry for table in result["results"]["tables"] for row in table["rows"].values() for entry in row.values()
     ]
-    assert entries and all(0 <= entry["ours"] <= 1 and entry["seeds"] == [entry["ours"]] for entry in entries)
-    assert any("published" in entry for entry in entries) == (name != "concentration")
+    most = 4 if name in ("arcl-length", "arcl-controls") else 1  # a worst pair may be further apart than two images
+    assert entries and all(0 <= entry["ours"] <= most and entry["seeds"] == [entry["ours"]] for entry in entries)
+    assert any("published" in entry for entry in entries) == (name not in ("concentration", "arcl-controls"))
     stored, *figures = result["files"]
     assert json.loads(Path(stored).read_text())["version"] == 1
     assert len(figures) == 1 + (name in ("richness", "looc-transfer")) and all(
@@ -91,6 +98,49 @@ def test_runs_near_the_noise_get_more_seeds_and_are_shared():
     assert {len(entry.seeds) for row in rows.values() for entry in row.values()} == {2}
     shared = [Path(run.folder, "encoder.safetensors").exists() for run in reproduce("looc-transfer", dry_run=True).runs]
     assert shared == [True, False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("default", "value", "trained_again"),
+    [("training.recipe._TINY_VIEW_SHARES", (1, 1), True), ("experiments.measures._VIEWS_FOR_SIGMA", 2, False)],
+)
+def test_scores_are_not_reused_once_a_default_has_changed(default, value, trained_again, monkeypatch):
+    monkeypatch.setattr("augwise.experiments.arcl._STACKED", {"ArCL": {3: 86.0, 4: 87.2}, "AAL": {3: 85.4, 4: 86.1}})
+    first = Path(reproduce("mnist-cifar", dry_run=True).runs[0].folder)
+    reproduce("mnist-cifar")
+    stored = json.loads((first / "scores.json").read_text())
+    stored["probes"] = {name: score | {"value": 0.123} for name, score in stored["probes"].items()}
+    (first / "scores.json").write_text(json.dumps(stored))
+    assert reproduce("mnist-cifar").results.tables[0].rows["SimCLR"]["linear"].ours == 0.123
+
+    monkeypatch.setattr(f"augwise.{default}", value)
+    assert not any(run.done for run in reproduce("mnist-cifar", dry_run=True).runs)
+    again = reproduce("mnist-cifar")
+    assert again.results.tables[0].rows["SimCLR"]["linear"].ours != 0.123
+    assert any("a default has changed" in notice for notice in again.notices) == trained_again
+    assert Path("reproduced/cpu/superseded", f"{first.name}-1", "encoder.safetensors").exists() == trained_again
+
+
+def test_long_scores_count_without_their_weights_and_with_every_seed(monkeypatch):
+    whole = reproduce("looc-heads", scale="long", seeds=2).results
+    for file in list(Path("reproduced/long/runs").glob("*/*")):
+        if file.name != "scores.json":
+            file.unlink()
+    monkeypatch.delattr(Trainer, "step")
+    assert reproduce("looc-heads", scale="long").results.tables == whole.tables
+    assert len(whole.tables[0].rows["MoCo, as wide"]["CIFAR-10"].seeds) == 2
+    assert not any(run.done for run in reproduce("looc-heads", scale="long", epochs=2, dry_run=True).runs)
+
+
+def test_the_controls_embed_as_their_parts_do():
+    run = augwise.train("copies/cifar10.npz", "run", policy="flip", epochs=1, size=8, device="cpu").out
+    encoder, quiet = as_encoder(run), Progress(quiet=True)
+    images = images_for(encoder.spec, open_catalog("copies/cifar10.npz"), quiet)
+    one = Embedder.of(encoder, images, Machine.choose("cpu"), quiet, cached=False)
+    np.testing.assert_allclose(Concatenated.joining([one, one]).features, one.features.repeat(1, 2), atol=1e-5)
+    head = read_tensors(Path(run, "checkpoint.safetensors"), "checkpoint")[0]
+    last = max(name for name in head if name.startswith("method/projector") and head[name].ndim == 2)
+    assert projecting(one, RunFolder(run)).features.shape == (len(images), len(head[last]))
 
 
 def test_arcl_continues_the_head_of_the_moco_run_that_it_starts_from():

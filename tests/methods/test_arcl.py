@@ -34,6 +34,16 @@ def test_moco_arcl_sets_the_worst_query_and_key_against_the_queue(folder):
     assert (method.queue.owners >= 0).sum() == 2 * 16
 
 
+def test_hard_views_is_the_ordinary_loss_on_each_images_least_similar_pair(folder):
+    trainer = new_trainer(read(folder)[0], method="hard-views", temperature=0.3)
+    method, batch = trainer.method.eval(), trainer.batch(0)
+    z = normalize(method.project(batch.views), dim=-1)
+    pairs = [min(itertools.combinations(views, 2), key=lambda pair: (pair[0] @ pair[1]).item()) for views in z]
+    rows = torch.stack([view for pair in pairs for view in pair])
+    logits = (rows @ rows.T / 0.3).fill_diagonal_(-torch.inf)
+    assert method.loss(batch).item() == pytest.approx(cross_entropy(logits, torch.arange(32) ^ 1).item(), rel=1e-4)
+
+
 def test_init_continues_another_methods_backbone_and_head(folder, tmp_path):
     augwise.train(folder, tmp_path / "moco", method="moco", **QUICK)
     augwise.train(folder, tmp_path / "arcl", method="moco-arcl", init=tmp_path / "moco", lr=1e-9, **QUICK)

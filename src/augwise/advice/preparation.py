@@ -42,7 +42,7 @@ def advice_for(
     device: str | None = None,
     most: int = _IMAGES,
 ) -> tuple[Advice, ImageSet]:
-    """With the sample that was judged. A `Guide` is a teacher that has already embedded the training images."""
+    """With the sample, and the labels that it was judged by. A `Guide` is a teacher that has already embedded it."""
     if any(map(native_side, given.values())):
         raise InputError("The advisor judges shrunk images, so it cannot judge crop(side=...). Give a scale instead.")
     if np.isin(catalog.splits, ("train", "unlabeled")).sum() < 2:
@@ -66,6 +66,7 @@ def advice_for(
         if advice.labelled:
             own = images.target and guided[1].clusters is None and int((images.target.codes != NO_LABEL).sum())
             advice = advice.model_copy(update={"labelled": own or 0, "teacher": guided[1]})
+        images = guessed
     else:
         advice = advise_on(images, available, proxy, given, verify, progress)
     if catalog.columns and not advice.labelled:
@@ -75,16 +76,16 @@ def advice_for(
     return advice, images
 
 
-def advice_for_training(catalog: Catalog, options: Options, progress: Progress) -> Advice:
+def advice_for_training(catalog: Catalog, options: Options, progress: Progress) -> tuple[Advice, ImageSet]:
     """What the policy auto runs."""
     progress.say("Choosing the policy. To skip this, give --policy.")
     size = options.size or _TRAINING_SIZE
-    advice, _ = advice_for(
+    advice, sample = advice_for(
         catalog, {}, progress, options.seed, training_size=size, teacher=options.teacher, device=options.device
     )
     if (heads := advice.recommended.heads) and "method" not in options.model_fields_set:
         progress.notice(f"{' '.join(advice.recommended.reasons)} To use that: --method looc --heads {','.join(heads)}")
-    return advice
+    return advice, sample
 
 
 def proxy_for(

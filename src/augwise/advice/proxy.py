@@ -19,7 +19,7 @@ from augwise.views.render import render, render_clean
 from augwise.views.renderers.torch.transfer import keep_on_device
 
 VIEWS, MOST_DIRECTIONS = 4, 32
-_RIDGE, _DIRECTIONS_FOR_EASE = 0.003, 16
+_RIDGE, _DIRECTIONS_FOR_EASE = 0.03, 16
 _PIXELS_AT_ONCE, _PIXELS_FOR_FILTERS = 128 * 24 * 24, 500 * 24 * 24
 
 
@@ -36,7 +36,7 @@ class ProxyModel:
     """Every policy gets the same random numbers, so that two differ by their ops alone."""
 
     def __init__(self, images: ImageSet, size: int, training_size: int, seed: int, machine: Machine) -> None:
-        self.size, self.seed, self._training_size, self.machine = size, seed, training_size, machine
+        self.size, self.seed, self.training_size, self.machine = size, seed, training_size, machine
         self.pixels, self._device = images.batch(np.arange(len(images))).compact(), with_float64(machine.device)
         self._resident = keep_on_device(self.pixels, self._device) if is_accelerator(self._device) else None
         some = self.pixels.select(evenly_spaced(np.arange(len(images)), max(16, _PIXELS_FOR_FILTERS // size**2)))
@@ -46,7 +46,7 @@ class ProxyModel:
         self._clean = (clean - self._mean) / self._std
 
     def plan(self, pixels: Pixels, policy: Policy, views: int) -> Plan:
-        return policy.sample(Draw(self.seed, 0, pixels.shapes), views).shrunk(self._training_size, self.size)
+        return policy.sample(Draw(self.seed, 0, pixels.shapes), views).shrunk(self.training_size, self.size)
 
     def _embed(self, plan: Plan) -> Tensor:
         """[image, view, feature]"""

@@ -19,11 +19,11 @@ from augwise.evaluation.intervals import Z, variance_of_mean
 from augwise.evaluation.multilabel import strata
 from augwise.views.policy import Policy
 
-# One set of constants for all data. They were chosen on the training images of four sets: see docs/advice.md.
+# One set of constants for all data. They were chosen on the training images of five sets: see docs/advice.md.
 _RANKS = (6, 8, 12, 16, 24, MOST_DIRECTIONS)
-_AUGMENTED_SHARE, _EASE_COST, _RARE_OP_COST = 0.25, 0.12, 0.05
-# A teacher was trained to ignore colour, so the classes that it supplies overrate `gray`.
-_TEACHERS_GRAY_COST = 0.02
+_AUGMENTED_SHARE, _EASE_COST, _RARE_OP_COST, _GRAY_COST = 0.125, 0.12, 0.05, 0.02
+# The cost of ease grows with each doubling of the training size, between the two sizes at which it was measured.
+_EASE_COST_PER_DOUBLING, _SMALL, _LARGE = 0.12, 32, 96
 _FOLDS, _RIDGE, _FEWEST_LABELS = 10, 0.05, 6
 # A share of the best score. Within it, the proxy model's own error is larger than the difference.
 TOO_CLOSE_TO_CALL = 0.04
@@ -76,11 +76,23 @@ class Column:
         return Difference(value=values.mean(), margin=Z * math.sqrt(variance))
 
 
-def discount(policy: Policy, learnt: Learnt, by_teacher: bool = False) -> float:
+def label_columns(images: ImageSet) -> dict[str, Column]:
+    """Those that can be judged by, the target first. None of them, unless the target can."""
+    columns = {name: Column(labels.codes, images.group_ids) for name, labels in images.columns.items()}
+    if images.findings and images.target_name:
+        columns[images.target_name] = Column.of_findings(images.findings, images.group_ids)
+    usable = (target := target_of(columns)) is not None and target.usable
+    return {name: column for name, column in columns.items() if usable and column.usable}
+
+
+def discount(policy: Policy, learnt: Learnt, training_size: int, by_teacher: bool = False) -> float:
     """A network learns less from views that are easy to match, and pays more for an odd op than the proxy does."""
     names = [op.name for op in policy.ops]
-    cost = _EASE_COST * learnt.ease + _RARE_OP_COST * sum(name not in COMMON_OPS for name in names)
-    return math.exp(-cost - _TEACHERS_GRAY_COST * (by_teacher and "gray" in names))
+    doublings = math.log2(min(max(training_size, _SMALL), _LARGE) / _SMALL)
+    cost = (_EASE_COST + _EASE_COST_PER_DOUBLING * doublings) * learnt.ease
+    cost += _RARE_OP_COST * sum(name not in COMMON_OPS for name in names)
+    # A teacher was trained to ignore colour, so the classes that it supplies overrate gray once more.
+    return math.exp(-cost - _GRAY_COST * ("gray" in names) * (1 + by_teacher))
 
 
 class PolicyScorer:
@@ -89,18 +101,14 @@ class PolicyScorer:
     def __init__(
         self, proxy: ProxyModel, images: ImageSet, on_score: Callable[[], object], by_teacher: bool = False
     ) -> None:
-        columns = {name: Column(labels.codes, images.group_ids) for name, labels in images.columns.items()}
-        if images.findings and images.target_name:
-            columns[images.target_name] = Column.of_findings(images.findings, images.group_ids)
-        usable = (target := target_of(columns)) is not None and target.usable
-        self.columns = {name: column for name, column in columns.items() if usable and column.usable}
+        self.columns = label_columns(images)
         self.proxy, self.on_score, self.by_teacher = proxy, on_score, by_teacher
         self.scored: dict[Policy, dict[str, np.ndarray]] = {}
 
     def _values(self, policy: Policy, column: str) -> np.ndarray:
         if policy not in self.scored:
             learnt = self.proxy.learn(policy)
-            share = discount(policy, learnt, self.by_teacher)
+            share = discount(policy, learnt, self.proxy.training_size, self.by_teacher)
             self.scored[policy] = {name: share * each.kept(learnt) for name, each in self.columns.items()}
             self.on_score()
         return self.scored[policy][column]

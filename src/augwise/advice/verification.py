@@ -52,12 +52,12 @@ def verify(
                 for step in range(first, last):
                     trainers[name].step(step)
                     advance()
-                trials[name] = Trial(policy=name, steps=last, knn=_accuracy(trainers[name], column))
+                trials[name] = Trial(policy=name, steps=last, knn=cross_validated_knn(trainers[name], column))
             running.sort(key=lambda name: -trials[name].knn)
     return sorted(trials.values(), key=lambda trial: (-trial.steps, -trial.knn))
 
 
-def _accuracy(trainer: Trainer, column: Column) -> float:
+def cross_validated_knn(trainer: Trainer, column: Column) -> float:
     encoder, codes = copy.deepcopy(trainer.method.encoder), torch.from_numpy(column.codes)
     measure_statistics(encoder, trainer.images, trainer.machine.device)
     features = Embedder.of(encoder, trainer.images, trainer.machine, Progress(quiet=True), False).features[column.rows]

@@ -15,8 +15,8 @@ _CLEAN, _SHIFTED, _CARRIED = "clean", "shifted", "shifted, clean probe"
 _WORST, _WORST_PROJECTED = "worst pair", "worst pair, projected"
 _VIEWS, _VIEWS_MEASURED = 4, 8
 _COLUMNS = (
-    f" ArCL has {_VIEWS} views, and so takes twice SimCLR's time. Shifted is the mean of the five domains, with a probe"
-    " for each, or with that of the clean images."
+    f" ArCL has {_VIEWS} views, and so takes up to twice SimCLR's time. Shifted is the mean of the five domains, with a"
+    " probe for each, or with that of the clean images."
 )
 
 
@@ -25,8 +25,7 @@ def length(scale: Scale) -> Experiment:
     longest, grids = simclr.options["epochs"], []
     lengths = sorted({max(1, longest // divisor) for divisor in (25, 5, 1)})
     for epochs in lengths:
-        base = simclr.but(epochs=epochs)
-        runs = {_SIMCLR: base, _ARCL: _with(base, "arcl"), _AAL: _with(base, "aal"), _LONGER: _longer(base)}
+        runs = _rivals(simclr.but(epochs=epochs))
         published = {_SIMCLR: SHIFTED["cifar10"][256, 2], _ARCL: SHIFTED["cifar10"][256, _VIEWS]}
         rows = {
             row: _accuracies(scale, run, published.get(row, ()) if epochs == longest else ()) | _alignments(run)
@@ -66,7 +65,7 @@ def controls(scale: Scale) -> Experiment:
         "hard views",
     )
     tables = {
-        f"A plain network with SGD, {in_epochs(plain_epochs)}": {_SIMCLR: plain, _ARCL: _with(plain, "arcl")},
+        f"A plain network with SGD, {in_epochs(plain_epochs)}": _rivals(plain),
         f"{in_epochs(further)} more, after {longest} of SimCLR": {
             "before": finished,
             _SIMCLR: continued,
@@ -86,6 +85,8 @@ def controls(scale: Scale) -> Experiment:
     ]
     claims = [
         on_plain.order("Added: on a plain network with SGD, ArCL beats SimCLR", _SHIFTED, _ARCL, _SIMCLR),
+        on_plain.order("Added: on the plain network, ArCL beats AAL", _SHIFTED, _ARCL, _AAL),
+        on_plain.order("Added: on the plain network, ArCL beats SimCLR given its time", _SHIFTED, _ARCL, _LONGER),
         continuing.order("Added: continuing with ArCL beats SimCLR given its time", _SHIFTED, _ARCL, _LONGER),
         *(losses.order(f"Added: hard views beat {row}", _SHIFTED, hard, row) for row in (_ARCL, _SIMCLR)),
     ]
@@ -95,6 +96,10 @@ def controls(scale: Scale) -> Experiment:
         " own loss on the worst pair."
     )
     return Experiment(_SOURCE, recipe, grids, claims)
+
+
+def _rivals(simclr: Run) -> dict[str, Run]:
+    return {_SIMCLR: simclr, _ARCL: _with(simclr, "arcl"), _AAL: _with(simclr, "aal"), _LONGER: _longer(simclr)}
 
 
 def _with(run: Run, method: str) -> Run:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from augwise.embeddings.embedder import Embedder
+from augwise.models.backbones.tiny import Decorrelation
 from augwise.models.encoder import Encoder
 from augwise.runs.record import RunRecord
 from augwise.storage.run import RunFolder
@@ -21,6 +22,9 @@ def projecting(embedder: Embedder, run: RunFolder) -> Embedder:
     record, (tensors, _) = RunRecord.read(run), read_tensors(run.checkpoint, "checkpoint")
     method = record.recipe.build_method(Encoder(record.encoder))
     method.load_state_dict({name: tensors[f"method/{name}"] for name in method.state_dict()})
+    for layer in method.modules():
+        if isinstance(layer, Decorrelation):  # a continued run inherits it, though the head has never seen it
+            layer.reset()
     embedder.machine.place(network := nn.Sequential(method.encoder, method.projector).eval())
     return replace(embedder, network=network, size=record.recipe.view_sizes[-1])
 

@@ -130,7 +130,7 @@ def reproduce(
         progress.notice("The paper scale is hundreds of epochs a run, and meant for GPUs. On a CPU, give --scale cpu.")
     design = design.without(_missing(design, sets))
     try:
-        tables, claims = run_experiment(design, runner, seeds)
+        tables, claims = run_experiment(design, runner, seeds, every_stored=scale == "long")
     except KeyboardInterrupt:
         progress.say("Stopped. The same command goes on from here.")
         raise

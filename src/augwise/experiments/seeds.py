@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import count
 
-from augwise.experiments.design import Cell, Experiment, Probe
+from augwise.experiments.design import Cell, Experiment, Probe, Run
 from augwise.experiments.results import Entry, ResultTable, Verdict
 from augwise.experiments.runner import Runner
 from augwise.experiments.verdicts import Measured, judge, near_the_noise
 
 
-def run_experiment(experiment: Experiment, runner: Runner, most_seeds: int) -> tuple[list[ResultTable], list[Verdict]]:
-    seeds, probes = {run.name(0): 1 for run in experiment.runs()}, probes_by_run(experiment)
+def run_experiment(
+    experiment: Experiment, runner: Runner, most_seeds: int, every_stored: bool = False
+) -> tuple[list[ResultTable], list[Verdict]]:
+    """With `every_stored`, a seed that is already there counts, whether or not it would have been run."""
+    seeds, probes = {}, probes_by_run(experiment)
+
+    def stored(run: Run) -> int:
+        return next(seed for seed in count(1) if not runner.workspace.is_complete(run, seed, probes[run.name(0)]))
+
     for run in reversed(experiment.runs()):  # a run is judged while the one that it starts from is still there
-        further = {each for probe in probes[run.name(0)] for seed in range(most_seeds) for each in probe.seeds(seed)}
-        for seed in sorted({*range(most_seeds), *further}):
+        own = range(max(most_seeds, stored(run)))
+        for seed in sorted({*own, *(each for probe in probes[run.name(0)] for s in own for each in probe.seeds(s))}):
             runner.retire_outdated(run, seed)
+        seeds[run.name(0)] = stored(run) if every_stored else 1
 
     def measured(cell: Cell) -> Measured:
         return runner.workspace.measured(cell, seeds[cell.run.name(0)])

@@ -39,14 +39,14 @@ def advice_sentences(advice: Advice) -> list[str]:
             "A teacher, or twenty labels a class, would let augwise choose for your data.",
         ]
     if advice.verified:
-        sentences.append(f"It won a short real training of the best {len(advice.verified)}.")
+        sentences.append(f"It won a short real training of {len(advice.verified)} policies.")
     elif ties := sum(bool(each.tied) for each in advice.ranking[1:]):
         sentences.append(
             f"{ties} more of those shown {'are' if ties > 1 else 'is'} tied with the best"
             + ("." if advice.teacher else ": try advise --verify.")
         )
     standard = next((each for each in advice.ranking[1:] if _is_standard(each)), None)
-    if standard and standard.behind and not standard.tied:
+    if standard and standard.behind and not standard.tied and not advice.verified:
         sentences.append(f"The standard policy's score is {_points(standard.behind).text.lstrip('+')} lower.")
     if advice.teacher and advice.teacher.clusters:
         sentences.append(

@@ -19,6 +19,7 @@ from augwise.models.backbones.module import Function
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.runs.init_weights import empty_encoder, initial_encoder, starting_point
+from augwise.runs.play_off import is_unfamiliar, play_off, trial_length
 from augwise.runs.record import DataRecord, RunRecord
 from augwise.runs.summaries import describe_run
 from augwise.storage.run import RunFolder
@@ -42,16 +43,35 @@ def new_start(
     data: Data, options: Options, progress: Progress, advice: Advice | None = None, module: Function | None = None
 ) -> Start:
     machine, catalog = Machine.for_training(options), _catalog(data, options)
-    if options.policy == AUTO and advice is None:
-        advice = advice_for_training(catalog, options, progress)
+    if options.policy != AUTO or advice is not None:
+        return _start_under(advice, catalog, options, machine, progress, module)
+    advice, sample = advice_for_training(catalog, options, progress)
+    start = _start_under(advice, catalog, options, machine, progress, module)
+    # From pretrained weights the policy makes no clear difference.
+    if options.init or not is_unfamiliar(spec := start.encoder.spec, advice):
+        return start
+    # Trials would overrun a budget of time, and the other processes would wait for them in vain.
+    if options.minutes is None and machine.processes == 1 and (length := trial_length(start.record.recipe)):
+        advice = play_off(advice, sample, catalog, options, length, machine, progress)
+        return _start_under(advice, catalog, options, machine, progress, module)
+    progress.notice(
+        f"The policy was chosen for tiny at {advice.size} px, and for {spec.backbone} at {spec.size} px another may do "
+        "better. Compare this run with one under --policy standard."
+    )
+    return start
+
+
+def _start_under(
+    advice: Advice | None,
+    catalog: Catalog,
+    options: Options,
+    machine: Machine,
+    progress: Progress,
+    module: Function | None,
+) -> Start:
     policy = training_policy(options, progress, advice.recommended.policy if advice else None)
     images, encoder = starting_point(catalog, options, policy, machine, progress, module)
     policy = for_channels(policy, images.channels, progress)
-    if advice and advice.labelled and encoder.spec.size > 2 * advice.size:
-        progress.notice(
-            f"The policy was chosen at {advice.size} px, and at {encoder.spec.size} px another may do better. "
-            "Compare this run with one under --policy standard."
-        )
     for head in options.heads or ():
         if head in OPS and images.channels not in OPS[head].channels:
             raise InputError(f"On these channels a head for {head} has nothing to learn. Choose other --heads.")

@@ -1,0 +1,70 @@
+"""The policy auto for a run that the proxy model was not fitted to: a few policies are tried with the run's network."""
+
+from __future__ import annotations
+
+from augwise.advice.results import Advice, Trial
+from augwise.advice.scoring import label_columns
+from augwise.advice.space import SAFEST, STANDARD
+from augwise.advice.verification import cross_validated_knn
+from augwise.data.catalog import Catalog
+from augwise.data.imageset import ImageSet
+from augwise.device import Machine
+from augwise.models.backbones.tiny import TINY
+from augwise.models.spec import EncoderSpec
+from augwise.progress import Progress
+from augwise.runs.init_weights import starting_point
+from augwise.training.options import Options
+from augwise.training.recipe import Recipe, choose_recipe, training_policy
+from augwise.training.trainer import Trainer
+from augwise.views.policy import for_channels, suited
+
+# A trial sees a twentieth of the run's images, or else 500 steps of 32 if that is no more than a third of them.
+_SHARE, _LARGEST_SHARE, STEPS, BATCH_SIZE, FEWEST_STEPS = 20, 3, 500, 32, 160
+# A smaller lead is the noise of one seed, and the proxy model's choice stands.
+_CLEAR_LEAD = 0.01
+
+
+def is_unfamiliar(spec: EncoderSpec, advice: Advice) -> bool:
+    """Large views are easier to match by colour alone, and a slower network gains less from hard ones."""
+    return bool(advice.labelled or advice.teacher) and (spec.backbone != TINY or spec.size > 2 * advice.size)
+
+
+def trial_length(run: Recipe) -> tuple[int, int] | None:
+    """Steps and batch size. None if the run is too short to be worth trials that could tell anything."""
+    seen = run.steps * run.batch_size
+    each = max(seen // _SHARE, min(STEPS * BATCH_SIZE, seen // _LARGEST_SHARE))
+    batch_size = min(run.batch_size, max(BATCH_SIZE, each // STEPS))
+    return (each // batch_size, batch_size) if each >= FEWEST_STEPS * BATCH_SIZE else None
+
+
+def play_off(
+    advice: Advice,
+    sample: ImageSet,
+    catalog: Catalog,
+    options: Options,
+    length: tuple[int, int],
+    machine: Machine,
+    progress: Progress,
+) -> Advice:
+    """Between the advised policy, the standard one and one that keeps colour. `sample` is what the advice judged."""
+    advised, (steps, batch_size), quiet = advice.recommended.policy, length, Progress(quiet=True)
+    policies = list(dict.fromkeys([advised, *(str(suited(each, sample.channels)) for each in (STANDARD, SAFEST))]))
+    row_of = {name: row for row, name in enumerate(catalog.ids)}
+    catalog = catalog.subset([row_of[name] for name in sample.ids], labelled=True)
+    # A rate that was given is for the run's batch.
+    options = options.model_copy(update={"batch_size": batch_size, "lr": None})
+    column, trials = next(iter(label_columns(sample).values())), []
+    with progress.task(f"Trying {len(policies)} policies", steps * len(policies)) as advance:
+        for name in policies:
+            policy = training_policy(options, quiet, name)
+            images, encoder = starting_point(catalog, options, policy, machine, quiet)
+            policy, count = for_channels(policy, images.channels, quiet), len(images.training_indices)
+            recipe = choose_recipe(options, policy, encoder, count, machine, quiet).model_copy(update={"steps": steps})
+            trainer = Trainer(encoder, images, recipe, machine)
+            for step in range(steps):
+                trainer.step(step)
+                advance()
+            trials.append(Trial(policy=name, steps=steps, knn=cross_validated_knn(trainer, column)))
+    trials.sort(key=lambda trial: -trial.knn - _CLEAR_LEAD * (trial.policy == advised))
+    recommended = advice.recommended.model_copy(update={"policy": trials[0].policy})
+    return advice.model_copy(update={"verified": trials, "recommended": recommended})
