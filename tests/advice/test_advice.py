@@ -178,8 +178,8 @@ def test_trials_are_a_small_share_of_a_long_run_and_never_longer_than_a_short_on
     assert play_off.trial_length(SimpleNamespace(steps=images_seen / 256, batch_size=256)) == length
 
 
-@pytest.mark.parametrize(("lead", "winner"), [(0.005, "crop"), (0.02, str(space.STANDARD))])
-def test_for_another_network_auto_takes_a_clear_winner_of_real_trials(folder, tmp_path, monkeypatch, lead, winner):
+@pytest.mark.parametrize(("lead", "winner"), [(0, "crop"), (0.02, str(space.STANDARD))])
+def test_for_another_network_auto_takes_the_winner_of_real_trials(folder, tmp_path, monkeypatch, lead, winner):
     def judged(trainer, column):
         assert trainer.method.encoder.spec.backbone == "plain" and 0 <= knn(trainer, column) <= 1
         return 0.5 + lead * (trainer.recipe.policy == str(space.STANDARD))

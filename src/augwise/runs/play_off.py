@@ -20,8 +20,6 @@ from augwise.views.policy import for_channels, suited
 
 # A trial sees a twentieth of the run's images, or else 500 steps of 32 if that is no more than a third of them.
 _SHARE, _LARGEST_SHARE, STEPS, BATCH_SIZE, FEWEST_STEPS = 20, 3, 500, 32, 160
-# A smaller lead is the noise of one seed, and the proxy model's choice stands.
-_CLEAR_LEAD = 0.01
 
 
 def is_unfamiliar(spec: EncoderSpec, advice: Advice) -> bool:
@@ -65,6 +63,6 @@ def play_off(
                 trainer.step(step)
                 advance()
             trials.append(Trial(policy=name, steps=steps, knn=cross_validated_knn(trainer, column)))
-    trials.sort(key=lambda trial: -trial.knn - _CLEAR_LEAD * (trial.policy == advised))
+    trials.sort(key=lambda trial: -trial.knn)
     recommended = advice.recommended.model_copy(update={"policy": trials[0].policy})
     return advice.model_copy(update={"verified": trials, "recommended": recommended})
