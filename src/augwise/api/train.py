@@ -81,14 +81,15 @@ def train(
     out : str or path
         The run folder to write.
     method : str, optional
-        simclr (the default), moco, simsiam, barlow, byol, vicreg, dino, align-uniform, arcl, moco-arcl, aal, looc or
-        looc++.
+        simclr (the default), moco, simsiam, barlow, byol, vicreg, dino, align-uniform, arcl, moco-arcl, aal,
+        hard-views, looc or looc++.
     policy : str, path or Policy, optional
         The augmentations: a preset, ops joined by `+`, or a TOML file. The default, "auto", asks the advisor.
     teacher : str or path, optional
         The pretrained model that helps the advisor under the policy "auto", or "none".
     backbone : str, optional
-        "tiny" or a timm name. The default is "tiny" on a CPU and "resnet18" elsewhere. Any other model means `init`.
+        "tiny", "plain" or a timm name. The default is "tiny" on a CPU and "resnet18" elsewhere. Any other model means
+        `init`.
     stem : {"small", "standard"}, optional
         The first layers of a ResNet that starts from random weights. The default is "small" up to 64 px.
     pooling : {"power", "mean"}, optional
@@ -118,7 +119,7 @@ def train(
     weight_decay : float, optional
         It applies to weight matrices only.
     views : int, optional
-        For simclr, arcl, moco-arcl and aal, the number of views of each image.
+        For simclr, arcl, moco-arcl, aal and hard-views, the number of views of each image.
     local_views : int, optional
         For dino, the number of small views of each image beside the two large ones.
     preselect : bool, optional

@@ -37,13 +37,13 @@ def train(
         str | None,
         option(
             "NAME",
-            "simclr (default), moco, simsiam, barlow, byol, vicreg, dino, align-uniform, arcl, moco-arcl, aal, looc "
-            "or looc++.",
+            "simclr (default), moco, simsiam, barlow, byol, vicreg, dino, align-uniform, arcl, moco-arcl, aal, "
+            "hard-views, looc or looc++.",
         ),
     ] = None,
     policy: Policy = None,
     teacher: Teacher = None,
-    backbone: Annotated[str | None, option("NAME", "tiny (default on a CPU), or any timm model.")] = None,
+    backbone: Annotated[str | None, option("NAME", "tiny (default on a CPU), plain, or any timm model.")] = None,
     stem: Annotated[str | None, option("NAME", "A ResNet's: small (default up to 64 px) or standard.")] = None,
     pooling: Annotated[str | None, option("NAME", "For tiny: power (default), or mean as in the papers.")] = None,
     init: Annotated[
@@ -69,7 +69,7 @@ def train(
     schedule: Annotated[str | None, option("NAME", "cosine (default), or drops: to a tenth at 60% and 80%.")] = None,
     weight_decay: Annotated[float | None, option("X", "For weight matrices only.")] = None,
     view_sizes: Annotated[str | None, option("PX,...", "Train at each of these sizes for equally many steps.")] = None,
-    views: Annotated[int | None, option("N", "simclr, arcl, moco-arcl and aal: views of each image.")] = None,
+    views: Annotated[int | None, option("N", "simclr, and arcl and its kin: views of each image.")] = None,
     local_views: Annotated[int | None, option("N", "dino: small views beside the two large ones.")] = None,
     preselect: Annotated[
         bool, Option("--preselect", help="arcl: find the worst pair without gradients. Faster with many views.")
