@@ -17,6 +17,7 @@ from scipy.stats import spearmanr
 import augwise
 from augwise.advice.geometry import Geometry
 from augwise.advice.preparation import advice_for, proxy_for
+from augwise.advice.proxy import Training
 from augwise.advice.scoring import Column, discount
 from augwise.advice.space import SAFEST
 from augwise.data.sources import open_catalog
@@ -28,6 +29,10 @@ from augwise.views.draw import shuffled
 from augwise.views.render import render
 
 FEW, DRAWS, TEACHER = 20, 5, "hf:facebook/dinov2-small"
+
+
+def training_of(settings):
+    return Training(settings.get("size", 32), slow="backbone" in settings)
 
 
 def auto(data, settings, **options):
@@ -42,8 +47,8 @@ def auto(data, settings, **options):
 
 def scores(data, policies, settings):
     """With all the sample's labels, and with draws of a few of them. It reads no test image."""
-    size = settings.get("size", 32)
-    proxy, images = proxy_for(sample_of(open_catalog(data), 3000, 0)[0], [], Progress(quiet=True), 0, 24, size)
+    training = training_of(settings)
+    proxy, images = proxy_for(sample_of(open_catalog(data), 3000, 0)[0], [], Progress(quiet=True), 0, 24, training)
     codes, columns = images.target.codes, [Column(images.target.codes, None)]
     for draw in range(DRAWS):
         order = shuffled(np.arange(len(codes)), f"few/{draw}")
@@ -52,7 +57,7 @@ def scores(data, policies, settings):
     geometry, some, found = Geometry(proxy, columns[0]), proxy.pixels.select(np.arange(0, len(codes), 6)), {}
     for text in policies:
         learnt = proxy.learn(policy := augwise.Policy.parse(text))
-        whole, *few = (round(discount(policy, learnt, size) * column.kept(learnt).mean(), 5) for column in columns)
+        whole, *few = (round(discount(policy, learnt, training) * column.kept(learnt).mean(), 5) for column in columns)
         pairs = render(some, proxy.plan(some, policy, 2), proxy.size)
         strength = round(float(pairs.diff(dim=1).square().mean()), 5)
         found[text] = {"score": whole, "few": few, "strength": strength, "sigma": geometry.measure(policy)["sigma"]}
@@ -62,7 +67,7 @@ def scores(data, policies, settings):
 def unlabelled_scores(data, policies, settings):
     """By the default teacher's clusters."""
     catalog, given = open_catalog(data, "none"), {text: augwise.Policy.parse(text) for text in policies}
-    advice, _ = advice_for(catalog, given, Progress(True), 0, training_size=settings.get("size", 32), teacher=TEACHER)
+    advice, _ = advice_for(catalog, given, Progress(True), 0, training=training_of(settings), teacher=TEACHER)
     found = {each.policy: round(each.score, 5) for each in advice.ranking}
     return auto(data, settings, labels="none", teacher=TEACHER) | {"policies": found}
 

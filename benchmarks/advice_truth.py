@@ -62,7 +62,7 @@ STUDIES = {
     "blood": (CHOSEN, SHORT),
     "flowers-96px": (CHOSEN, _LARGE),
     "blood-96px": (CHOSEN, _LARGE),
-    "eurosat-plain": (CHOSEN, _PLAIN),
+    **dict.fromkeys(("eurosat-plain", "blood-plain", "cifar10-plain"), (CHOSEN, _PLAIN)),
 }
 # Five policies that span the flowers' range.
 CHECKED = [CHOSEN[index] for index in (0, 4, 6, 10, 12)]

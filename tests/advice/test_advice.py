@@ -13,8 +13,8 @@ from support import QUICK, cli, cli_json, noise_images, refusal, write_classes
 import augwise
 from augwise import Policy
 from augwise.advice import space
-from augwise.advice.proxy import invariant_directions
-from augwise.advice.scoring import Column
+from augwise.advice.proxy import Learnt, Training, invariant_directions
+from augwise.advice.scoring import Column, discount
 from augwise.data.imageset import Findings
 from augwise.data.sources import folders
 from augwise.data.splits import folds
@@ -85,6 +85,21 @@ def test_a_head_is_recommended_where_the_policy_erases_a_column_and_its_command_
         ["tint", "stripes"],
     )
     assert cli_json("advise", *striped, "--policy", "crop(scale=0.5)")["recommended"]["method"] == "simclr"
+
+
+def test_large_views_make_easy_policies_cost_more_and_a_slow_network_less(striped):
+    easy, hard = (Learnt(None, None, ease) for ease in (3.0, 1.0))
+    slow, usual, large = (
+        discount(Policy(()), easy, each) / discount(Policy(()), hard, each)
+        for each in (Training(slow=True), Training(), Training(96))
+    )
+    assert 1 > slow > usual > large
+    default, plain = (
+        cli_json("advise", *striped, "--policy", "flip", "--device", "cpu", *flags)
+        for flags in ([], ["--backbone", "plain"])
+    )
+    assert plain["ranking"][0]["score"] > default["ranking"][0]["score"]
+    assert "--backbone plain" in plain["recommended"]["command"]
 
 
 def test_the_search_swaps_gray_for_mild_jitter_though_neither_half_gains_alone():

@@ -10,7 +10,7 @@ import numpy as np
 from augwise.advice.advisor import advise_on
 from augwise.advice.erasure import erasures
 from augwise.advice.guide import GUIDED_IMAGES, Guide, has_enough_labels, open_teacher
-from augwise.advice.proxy import ProxyModel
+from augwise.advice.proxy import ProxyModel, Training
 from augwise.advice.results import Advice
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, ImageSet
@@ -20,6 +20,7 @@ from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine, keep_freed_memory
 from augwise.errors import InputError
 from augwise.evaluation.sampling import sample_of
+from augwise.models.backbones.tiny import TINY
 from augwise.models.registry import ModelLike
 from augwise.progress import Progress
 from augwise.training.options import Options
@@ -37,7 +38,7 @@ def advice_for(
     seed: int,
     size: int | None = None,
     verify: int = 0,
-    training_size: int = _TRAINING_SIZE,
+    training: Training | None = None,
     teacher: ModelLike | Guide | None = None,
     device: str | None = None,
     most: int = _IMAGES,
@@ -56,7 +57,7 @@ def advice_for(
             sample, guide = fewer, teacher
         elif opened := open_teacher(teacher, catalog, progress):
             sample, guide = fewer, Guide.of(*opened, fewer, device, progress)
-    proxy, images = proxy_for(sample, list(given.values()), progress, seed, size, training_size, device)
+    proxy, images = proxy_for(sample, list(given.values()), progress, seed, size, training or Training(), device)
     given = {name: for_channels(policy, images.channels, progress) for name, policy in given.items()}
     if guided := guide and guide.labels_for(images, seed):
         columns = {images.target_name or "clusters": guided[0]}
@@ -79,13 +80,18 @@ def advice_for(
 def advice_for_training(catalog: Catalog, options: Options, progress: Progress) -> tuple[Advice, ImageSet]:
     """What the policy auto runs."""
     progress.say("Choosing the policy. To skip this, give --policy.")
-    size = options.size or _TRAINING_SIZE
+    slow = not options.init and is_slow(options.backbone, options.device)
+    training = Training(options.size or _TRAINING_SIZE, slow)
     advice, sample = advice_for(
-        catalog, {}, progress, options.seed, training_size=size, teacher=options.teacher, device=options.device
+        catalog, {}, progress, options.seed, training=training, teacher=options.teacher, device=options.device
     )
     if (heads := advice.recommended.heads) and "method" not in options.model_fields_set:
         progress.notice(f"{' '.join(advice.recommended.reasons)} To use that: --method looc --heads {','.join(heads)}")
     return advice, sample
+
+
+def is_slow(backbone: str | None, device: str | None) -> bool:
+    return backbone not in (None, TINY) and not Machine.choose(device).accelerated
 
 
 def proxy_for(
@@ -94,7 +100,7 @@ def proxy_for(
     progress: Progress,
     seed: int,
     size: int,
-    training_size: int,
+    training: Training,
     device: str | None = None,
 ) -> tuple[ProxyModel, ImageSet]:
     # At the size that training stores by default, so that both use one cache.
@@ -106,4 +112,5 @@ def proxy_for(
     images = with_stylised_copies(images, next(iter(sources), None), progress)
     keep_freed_memory()
     compile_kernels(images.batch(np.arange(1)), progress)
-    return ProxyModel(images, size, max(size, training_size), seed, Machine.choose(device)), images
+    training = replace(training, size=max(size, training.size))
+    return ProxyModel(images, size, training, seed, Machine.choose(device)), images

@@ -24,6 +24,14 @@ _PIXELS_AT_ONCE, _PIXELS_FOR_FILTERS = 128 * 24 * 24, 500 * 24 * 24
 
 
 @dataclass(frozen=True)
+class Training:
+    """The run that the advice is for."""
+
+    size: int = 32
+    slow: bool = False  # another network than `tiny`, trained from scratch for as long as a CPU allows
+
+
+@dataclass(frozen=True)
 class Learnt:
     """What the proxy model makes of a policy. The directions that best tell images apart come first."""
 
@@ -35,8 +43,8 @@ class Learnt:
 class ProxyModel:
     """Every policy gets the same random numbers, so that two differ by their ops alone."""
 
-    def __init__(self, images: ImageSet, size: int, training_size: int, seed: int, machine: Machine) -> None:
-        self.size, self.seed, self.training_size, self.machine = size, seed, training_size, machine
+    def __init__(self, images: ImageSet, size: int, training: Training, seed: int, machine: Machine) -> None:
+        self.size, self.seed, self.training, self.machine = size, seed, training, machine
         self.pixels, self._device = images.batch(np.arange(len(images))).compact(), with_float64(machine.device)
         self._resident = keep_on_device(self.pixels, self._device) if is_accelerator(self._device) else None
         some = self.pixels.select(evenly_spaced(np.arange(len(images)), max(16, _PIXELS_FOR_FILTERS // size**2)))
@@ -46,7 +54,7 @@ class ProxyModel:
         self._clean = (clean - self._mean) / self._std
 
     def plan(self, pixels: Pixels, policy: Policy, views: int) -> Plan:
-        return policy.sample(Draw(self.seed, 0, pixels.shapes), views).shrunk(self.training_size, self.size)
+        return policy.sample(Draw(self.seed, 0, pixels.shapes), views).shrunk(self.training.size, self.size)
 
     def _embed(self, plan: Plan) -> Tensor:
         """[image, view, feature]"""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
-from augwise.advice.proxy import MOST_DIRECTIONS, Learnt, ProxyModel
+from augwise.advice.proxy import MOST_DIRECTIONS, Learnt, ProxyModel, Training
 from augwise.advice.results import Difference
 from augwise.advice.space import COMMON_OPS
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, target_of
@@ -21,7 +21,11 @@ from augwise.views.policy import Policy
 
 # One set of constants for all data. They were chosen on the training images of five sets: see docs/advice.md.
 _RANKS = (6, 8, 12, 16, 24, MOST_DIRECTIONS)
-_AUGMENTED_SHARE, _EASE_COST, _RARE_OP_COST, _GRAY_COST = 0.125, 0.12, 0.05, 0.02
+_AUGMENTED_SHARE, _RARE_OP_COST = 0.125, 0.05
+# The costs of ease and of gray. A slow network is still far from matching even easy views when it stops.
+_COSTS, _COSTS_IF_SLOW = (0.12, 0.02), (0.03, 0.08)
+# A teacher was trained to ignore colour, so the classes that it supplies overrate `gray`.
+_TEACHERS_GRAY_COST = 0.02
 # The cost of ease grows with each doubling of the training size, between the two sizes at which it was measured.
 _EASE_COST_PER_DOUBLING, _SMALL, _LARGE = 0.12, 32, 96
 _FOLDS, _RIDGE, _FEWEST_LABELS = 10, 0.05, 6
@@ -85,14 +89,12 @@ def label_columns(images: ImageSet) -> dict[str, Column]:
     return {name: column for name, column in columns.items() if usable and column.usable}
 
 
-def discount(policy: Policy, learnt: Learnt, training_size: int, by_teacher: bool = False) -> float:
+def discount(policy: Policy, learnt: Learnt, training: Training, by_teacher: bool = False) -> float:
     """A network learns less from views that are easy to match, and pays more for an odd op than the proxy does."""
-    names = [op.name for op in policy.ops]
-    doublings = math.log2(min(max(training_size, _SMALL), _LARGE) / _SMALL)
-    cost = (_EASE_COST + _EASE_COST_PER_DOUBLING * doublings) * learnt.ease
-    cost += _RARE_OP_COST * sum(name not in COMMON_OPS for name in names)
-    # A teacher was trained to ignore colour, so the classes that it supplies overrate gray once more.
-    return math.exp(-cost - _GRAY_COST * ("gray" in names) * (1 + by_teacher))
+    names, (ease_cost, gray_cost) = [op.name for op in policy.ops], _COSTS_IF_SLOW if training.slow else _COSTS
+    ease_cost += _EASE_COST_PER_DOUBLING * math.log2(min(max(training.size, _SMALL), _LARGE) / _SMALL)
+    cost = ease_cost * learnt.ease + _RARE_OP_COST * sum(name not in COMMON_OPS for name in names)
+    return math.exp(-cost - ("gray" in names) * (gray_cost + _TEACHERS_GRAY_COST * by_teacher))
 
 
 class PolicyScorer:
@@ -108,7 +110,7 @@ class PolicyScorer:
     def _values(self, policy: Policy, column: str) -> np.ndarray:
         if policy not in self.scored:
             learnt = self.proxy.learn(policy)
-            share = discount(policy, learnt, self.proxy.training_size, self.by_teacher)
+            share = discount(policy, learnt, self.proxy.training, self.by_teacher)
             self.scored[policy] = {name: share * each.kept(learnt) for name, each in self.columns.items()}
             self.on_score()
         return self.scored[policy][column]

@@ -4,7 +4,8 @@ import os
 import shlex
 from pathlib import Path
 
-from augwise.advice.preparation import advice_for
+from augwise.advice.preparation import advice_for, is_slow
+from augwise.advice.proxy import Training
 from augwise.advice.results import Advice
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.loading import check_every_file
@@ -36,6 +37,7 @@ def advise(
     *,
     policy: Policies = None,
     teacher: ModelLike | None = None,
+    backbone: str | None = None,
     size: int | None = None,
     verify: int = 0,
     seed: int = 0,
@@ -58,8 +60,10 @@ def advise(
     teacher : str, path or nn.Module, optional
         Where labels are few or none, this model's clusters stand in for them. By default it is
         `hf:facebook/dinov2-small`, if that can be had. With "none", no model is used.
+    backbone : str, optional
+        The network that you will train. On a CPU, any other than "tiny" learns slowly, and so wants milder views.
     size : int, optional
-        The size in pixels of the views that are judged, up to 128. By default it is 24.
+        The size in pixels that you will train at, up to 128. By default the advice is for 32, and is judged at 24.
     verify : int
         Settle so many of the best policies by short real training. It needs labels.
     report : str or path, optional
@@ -84,9 +88,11 @@ def advise(
     if verify and not catalog.columns:
         raise InputError(f"--verify compares accuracies, and {catalog.name} has no labels. Add some, or leave it out.")
     check_every_file(catalog, progress)
-    advice, images = advice_for(catalog, given, progress, seed, size, verify, teacher=teacher, device=device)
+    training = Training(slow=is_slow(backbone, device))
+    advice, images = advice_for(catalog, given, progress, seed, size, verify, training, teacher, device)
     flags = {
         "policy": advice.recommended.policy,
+        "backbone": backbone,
         "target": target,
         "group": group,
         "read": str(ReadChoices.parse(read)) or None,
