@@ -85,6 +85,9 @@ def test_a_head_is_recommended_where_the_policy_erases_a_column_and_its_command_
         ["tint", "stripes"],
     )
     assert cli_json("advise", *striped, "--policy", "crop(scale=0.5)")["recommended"]["method"] == "simclr"
+    # This erases the stripes too, but a head for it has never been seen to pay.
+    tilted = cli_json("advise", *striped, "--target", "tint", "--policy", "crop(scale=0.5)+tilt(degrees=180,p=1)")
+    assert tilted["effects"][-1]["columns"] and tilted["recommended"]["method"] == "simclr"
 
 
 def test_large_views_make_easy_policies_cost_more_and_a_slow_network_less(striped):
@@ -100,6 +103,7 @@ def test_large_views_make_easy_policies_cost_more_and_a_slow_network_less(stripe
     )
     assert plain["ranking"][0]["score"] > default["ranking"][0]["score"]
     assert "--backbone plain" in plain["recommended"]["command"]
+    assert "resnet18" in refusal("advise", *striped, "--backbone", "resnet81")
 
 
 def test_the_search_swaps_gray_for_mild_jitter_though_neither_half_gains_alone():

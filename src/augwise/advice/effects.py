@@ -11,7 +11,9 @@ from augwise.views.ops import GROUPS, Op
 from augwise.views.policy import Policy, without
 
 # Of a column's score: a smaller loss is not worth a head, which slows each step by about a half.
-_NOTABLE_SHARE, _MOST_HEADS = 0.15, 3
+_NOTABLE_SHARE = 0.15
+# The heads that were seen to pay, by their ops: see docs/results.md.
+_HEADS = dict.fromkeys(GROUPS["color"], "color") | {"rotate": "rotate"}
 
 
 def op_effects(scorer: PolicyScorer, best: Policy, others: Iterable[Op]) -> list[Effect]:
@@ -38,8 +40,7 @@ def looc_heads(scorer: PolicyScorer, best: Policy, effects: list[Effect]) -> dic
             [name for name, each in effect.columns.items() if notable(each, name, sign)] for sign in (-1, 1)
         )
         # An op that helps the target stays in the policy; one that is left out matters only if a column wants it.
-        if op != "crop" and hurt and (effect.used or helped):
-            head = next((group for group, members in GROUPS.items() if op in members), op)
+        if (head := _HEADS.get(op)) and hurt and (effect.used or helped):
             use = f"helps '{helped[0]}'" if helped else "is in the best policy"
             heads.setdefault(head, f"{op} {use}, but erases what '{hurt[0]}' needs. A LooC head for {head} keeps it.")
-    return dict(list(heads.items())[:_MOST_HEADS])
+    return heads

@@ -80,8 +80,7 @@ def advice_for(
 def advice_for_training(catalog: Catalog, options: Options, progress: Progress) -> tuple[Advice, ImageSet]:
     """What the policy auto runs."""
     progress.say("Choosing the policy. To skip this, give --policy.")
-    slow = not options.init and is_slow(options.backbone, options.device)
-    training = Training(options.size or _TRAINING_SIZE, slow)
+    training = training_of(options)
     advice, sample = advice_for(
         catalog, {}, progress, options.seed, training=training, teacher=options.teacher, device=options.device
     )
@@ -90,8 +89,9 @@ def advice_for_training(catalog: Catalog, options: Options, progress: Progress) 
     return advice, sample
 
 
-def is_slow(backbone: str | None, device: str | None) -> bool:
-    return backbone not in (None, TINY) and not Machine.choose(device).accelerated
+def training_of(options: Options) -> Training:
+    other = not options.init and options.backbone not in (None, TINY)
+    return Training(options.size or _TRAINING_SIZE, slow=other and not Machine.choose(options.device).accelerated)
 
 
 def proxy_for(

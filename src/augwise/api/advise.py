@@ -4,20 +4,19 @@ import os
 import shlex
 from pathlib import Path
 
-from augwise.advice.preparation import advice_for, is_slow
-from augwise.advice.proxy import Training
+from augwise.advice.preparation import advice_for, training_of
 from augwise.advice.results import Advice
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.loading import check_every_file
 from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.docstrings import documented
 from augwise.errors import InputError, require_within
-from augwise.models.registry import ModelLike
+from augwise.models.registry import ModelLike, backbone_named
 from augwise.progress import Progress
 from augwise.report.page import write_advice
 from augwise.result import Result
 from augwise.storage.outputs import Outputs
-from augwise.training.options import flag
+from augwise.training.options import flag, read_options
 from augwise.views.policy import (
     Policies,
     parse_several,
@@ -83,13 +82,15 @@ def advise(
     if size is not None:
         require_within("size", size, 8, _LARGEST_SIZE)
     require_within("verify", verify or 2, 2, 32)
+    intended = read_options(None, {"backbone": backbone, "device": device})
+    if intended.backbone:
+        backbone_named(intended.backbone)  # refuses an unknown name
     page = Outputs(data, labels, overwrite=overwrite).page(report)
     catalog = open_catalog(data, labels, target, group, strict, read)
     if verify and not catalog.columns:
         raise InputError(f"--verify compares accuracies, and {catalog.name} has no labels. Add some, or leave it out.")
     check_every_file(catalog, progress)
-    training = Training(slow=is_slow(backbone, device))
-    advice, images = advice_for(catalog, given, progress, seed, size, verify, training, teacher, device)
+    advice, images = advice_for(catalog, given, progress, seed, size, verify, training_of(intended), teacher, device)
     flags = {
         "policy": advice.recommended.policy,
         "backbone": backbone,
