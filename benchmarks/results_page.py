@@ -1,6 +1,7 @@
-"""Write the tables of docs/results.md: python benchmarks/results_page.py [reproduced/cpu]
+"""Write the tables of docs/results.md: python benchmarks/results_page.py [reproduced/cpu benchmarks/results/long]
 
-Given a folder of `augwise reproduce`, it first takes the result files and the pictures from there.
+Given folders of `augwise reproduce`, it first takes the result files and the pictures from there. A later folder's
+replace an earlier one's.
 """
 
 import re
@@ -11,10 +12,12 @@ from pathlib import Path
 from augwise.experiments.index import EXPERIMENTS
 from augwise.experiments.results import Reproduction
 from augwise.experiments.tables import claim_table, score_tables
+from augwise.report.tables import Cell, Table
 from augwise.storage.files import read_model
 
 RESULTS = Path(__file__).parent / "results" / "papers"
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
+HEADLINES_MARK = "<!-- benchmarks/results_page.py writes the next table. -->"
 MARK = "<!-- benchmarks/results_page.py writes all that follows. -->"
 PICTURES = {
     "richness": ("richness-maps.png", "SimCLR's features of CIFAR-10 test images, before tiny's last layer, by t-SNE."),
@@ -23,6 +26,43 @@ PICTURES = {
         "Retrieval on EuroSAT (Helber et al. 2019, MIT licence; contains Copernicus Sentinel data).",
     ),
 }
+FIGURE = "arcl-length.png"
+# The claim in brief, what the paper found in points, the experiment, and how the experiment words the claim.
+HEADLINES = [
+    ("Richer augmentation is better", "+27.0", "richness", "SimCLR on CIFAR-10: more ops"),
+    ("Stronger jitter is better", "+8.5", "strength", "SimCLR on CIFAR-10: stronger"),
+    ("The error follows concentration", "a plot", "concentration", "Over the ten pairs, the error"),
+    ("ArCL beats SimCLR on shifted images", "+2.5", "arcl-length", "On shifted images, ArCL beats SimCLR"),
+    ("ArCL beats SimCLR on clean images", "+2.2", "arcl-length", "On clean images"),
+    (
+        "ArCL beats AAL, which only has more views",
+        "+1.1, on other data",
+        "arcl-length",
+        "Added: on shifted images, ArCL beats AAL",
+    ),
+    ("ArCL beats SimCLR given as much time", "", "arcl-length", "Added: on shifted images, ArCL beats SimCLR"),
+    ("ArCL beats SimCLR on a plain network", "", "arcl-controls", "Added: on a plain network"),
+    (
+        "LooC keeps the rotation that views erase",
+        "+21.9",
+        "looc-rotation",
+        "LooC tells rotations better than MoCo with",
+    ),
+    ("LooC's colour head transfers better", "+5.0", "looc-transfer", "On EuroSAT, the colour head"),
+    ("LooC's rotation head transfers better", "+3.8", "looc-transfer", "On EuroSAT, the rotation head"),
+    ("LooC's gain outlasts fine-tuning", "", "looc-transfer", "Added: fine-tuned"),
+    ("LooC++ beats MoCo as wide, on its own data", "", "looc-transfer", "Added: on CIFAR-10"),
+]
+
+
+def headlines(results):
+    rows = {}
+    for text, published, name, start in HEADLINES:
+        (claim,) = (claim for claim in results[name].claims if claim.claim.startswith(start))
+        ours = claim.evidence.partition(", where")[0].rpartition(": ")[2]
+        verdict = claim_table(results[name]).rows[claim.claim][0]
+        rows[f"[{text}](#{name})"] = [Cell(published), Cell(ours), verdict]
+    return Table(["Claim", "Published", "Ours", "Verdict"], rows)
 
 
 def markdown(table):
@@ -36,7 +76,8 @@ def markdown(table):
 
 def page():
     results = {name: read_model(RESULTS / f"{name}.json", "reproduction", Reproduction) for name in EXPERIMENTS}
-    parts = [PAGE.read_text().split(MARK)[0] + MARK]
+    title, rest = PAGE.read_text().split(MARK)[0].split(HEADLINES_MARK)
+    parts = [title + HEADLINES_MARK, markdown(headlines(results)), rest.strip().split("\n\n", 1)[1], MARK]
     said = set()
 
     def unsaid(text):
@@ -57,8 +98,9 @@ def page():
 if __name__ == "__main__":
     for folder in map(Path, sys.argv[1:]):
         RESULTS.mkdir(exist_ok=True)
-        for name in EXPERIMENTS:
-            shutil.copyfile(folder / f"{name}.json", RESULTS / f"{name}.json")
-        for picture, _ in PICTURES.values():
-            shutil.copyfile(folder / picture, PAGE.with_name(picture))
+        places = {f"{name}.json": RESULTS for name in EXPERIMENTS}
+        places |= dict.fromkeys([FIGURE, *(picture for picture, _ in PICTURES.values())], PAGE.parent)
+        for name, place in places.items():
+            if (folder / name).exists():
+                shutil.copyfile(folder / name, place / name)
     PAGE.write_text(page())
