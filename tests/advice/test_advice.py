@@ -12,7 +12,7 @@ from support import QUICK, cli, cli_json, noise_images, refusal, write_classes
 
 import augwise
 from augwise import Policy
-from augwise.advice import space
+from augwise.advice import scoring, space
 from augwise.advice.proxy import Learnt, Training, invariant_directions
 from augwise.advice.scoring import Column, discount
 from augwise.data.imageset import Findings
@@ -21,6 +21,7 @@ from augwise.data.splits import folds
 from augwise.runs import play_off
 
 COUNT = 240
+CROP_OR_STANDARD = {str(policy): policy for policy in (Policy.parse("crop"), space.STANDARD)}
 TINT, STRIPES = np.arange(COUNT) % 2, np.arange(COUNT) // 2 % 2
 
 
@@ -170,6 +171,16 @@ def test_several_findings_are_judged_one_by_one():
     assert abs(knows[0]) < 0.05 and knows[1] > 0.9
 
 
+@pytest.mark.parametrize(("share", "advised"), [(0.97, str(space.STANDARD)), (0.9, "crop")])
+def test_a_search_leaves_the_standard_policy_only_for_a_clear_gain(folder, monkeypatch, share, advised):
+    monkeypatch.setattr("augwise.advice.advisor._searched", lambda *_: CROP_OR_STANDARD)
+    monkeypatch.setattr(space, "every_op", lambda channels: Policy.parse("flip"))
+    monkeypatch.setattr(Column, "kept", lambda column, learnt: np.ones(len(column.rows)))
+    monkeypatch.setattr(scoring, "discount", lambda policy, *_: share if policy == space.STANDARD else 1)
+    found = augwise.advise(folder, quiet=True)
+    assert (found.ranking[0].policy, found.recommended.policy) == ("crop", advised)
+
+
 def test_verifying_drops_the_losers_early(striped, monkeypatch):
     monkeypatch.setattr("augwise.advice.verification.STAGES", (2, 4, 6))
     flags = [word for policy in ("crop", "crop+flip", "crop+blur", "crop+gray(p=1)") for word in ("--policy", policy)]
@@ -182,7 +193,7 @@ def test_verifying_drops_the_losers_early(striped, monkeypatch):
 def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(space, "MOST_POLICIES", 4)
     result = augwise.train(folder, tmp_path, **QUICK | {"policy": None, "size": 44})
-    assert result.policy == result.advice.recommended.policy == result.advice.ranking[0].policy
+    assert result.policy == result.advice.recommended.policy
     assert "How the policy was chosen" in Path(result.report).read_text()
     assert "may be a little high" in " ".join(result.notices) and "for tiny at 20 px" in " ".join(result.notices)
     monkeypatch.delattr(space, "search")
@@ -206,7 +217,8 @@ def test_for_another_network_auto_takes_the_winner_of_real_trials(folder, tmp_pa
     knn = play_off.cross_validated_knn
     monkeypatch.setattr(play_off, "cross_validated_knn", judged)
     monkeypatch.setattr("augwise.runs.setup.trial_length", lambda recipe: (2, 8))
-    monkeypatch.setattr("augwise.advice.advisor._searched", lambda *_: {"crop": Policy.parse("crop")})
+    monkeypatch.setattr("augwise.advice.advisor._searched", lambda *_: CROP_OR_STANDARD)
+    monkeypatch.setattr(scoring, "discount", lambda policy, *_: 1 if policy != space.STANDARD else 0.01)
     result = augwise.train(folder, tmp_path / "auto", **QUICK | {"policy": None, "backbone": "plain"})
     assert result.policy == winner == result.advice.verified[0].policy and len(result.advice.verified) == 3
     assert "won a short real training" in Path(result.report).read_text()

@@ -46,7 +46,10 @@ def advise_on(
         searched = 0 if given else len(scorer.scored)
         policies = dict(sorted(policies.items(), key=lambda item: -scorer.score(item[1]).value))
         ranking = _ranking(scorer, policies)
-        winner = ranking[0].policy
+        winner, standard = ranking[0].policy, str(suited(space.STANDARD, images.channels))
+        # The best of many tries owes some of its lead to the proxy model's errors.
+        if searched and scorer.score(policies[standard]).value >= (1 - TOO_CLOSE_TO_CALL) * (ranking[0].score or 0):
+            winner = standard
         if to_verify:
             contenders, size = dict(list(policies.items())[:to_verify]), max(proxy.size, _VERIFIED_SIZE)
             trials = verify(
@@ -59,6 +62,8 @@ def advise_on(
     recommended = Recommendation(
         policy=winner, method="looc" if heads else "simclr", heads=list(heads), reasons=list(heads.values())
     )
+    if winner != ranking[0].policy and not to_verify:
+        recommended.reasons.append("No policy is clearly ahead of the standard one, so that is the safer choice.")
     if (score := scorer.score(policies[ranking[0].policy])).value <= score.margin and not to_verify:
         recommended.reasons.append("No policy lets the proxy model find these labels, so the ranking is noise.")
         if not given:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from augwise.advice.results import Advice, Trial
+from augwise.advice.results import Advice, Recommendation, Trial
 from augwise.advice.scoring import label_columns
 from augwise.advice.space import SAFEST, STANDARD
 from augwise.advice.verification import cross_validated_knn
@@ -20,6 +20,8 @@ from augwise.views.policy import for_channels, suited
 
 # A trial sees a twentieth of the run's images, or else 500 steps of 32 if that is no more than a third of them.
 _SHARE, _LARGEST_SHARE, STEPS, BATCH_SIZE, FEWEST_STEPS = 20, 3, 500, 32, 160
+# Clusters are not the user's classes, so by them a smaller lead does not overrule the advice.
+_CLEAR_LEAD = 0.01
 
 
 def is_unfamiliar(spec: EncoderSpec, advice: Advice) -> bool:
@@ -44,9 +46,10 @@ def play_off(
     machine: Machine,
     progress: Progress,
 ) -> Advice:
-    """Between the advised policy, the standard one and one that keeps colour. `sample` is what the advice judged."""
+    """Between the best scored policy, the standard one and one that keeps colour. `sample` is what the advice judged."""
     advised, (steps, batch_size), quiet = advice.recommended.policy, length, Progress(quiet=True)
-    policies = list(dict.fromkeys([advised, *(str(suited(each, sample.channels)) for each in (STANDARD, SAFEST))]))
+    rivals = (str(suited(each, sample.channels)) for each in (STANDARD, SAFEST))
+    policies = list(dict.fromkeys([advised, advice.ranking[0].policy, *rivals]))
     row_of = {name: row for row, name in enumerate(catalog.ids)}
     catalog = catalog.subset([row_of[name] for name in sample.ids], labelled=True)
     # A rate that was given is for the run's batch.
@@ -63,6 +66,8 @@ def play_off(
                 trainer.step(step)
                 advance()
             trials.append(Trial(policy=name, steps=steps, knn=cross_validated_knn(trainer, column)))
-    trials.sort(key=lambda trial: -trial.knn)
-    recommended = advice.recommended.model_copy(update={"policy": trials[0].policy})
+    lead = 0 if advice.labelled else _CLEAR_LEAD
+    trials.sort(key=lambda trial: -trial.knn - lead * (trial.policy == advised))
+    # The reasons and the heads were those of the advised policy.
+    recommended = advice.recommended if trials[0].policy == advised else Recommendation(policy=trials[0].policy)
     return advice.model_copy(update={"verified": trials, "recommended": recommended})
