@@ -48,7 +48,7 @@ def advise_on(
         ranking = _ranking(scorer, policies)
         winner, standard = ranking[0].policy, str(suited(space.STANDARD, images.channels))
         # The best of many tries owes some of its lead to the proxy model's errors.
-        if searched and scorer.score(policies[standard]).value >= (1 - TOO_CLOSE_TO_CALL) * (ranking[0].score or 0):
+        if not given and scorer.score(policies[standard]).value >= (1 - TOO_CLOSE_TO_CALL) * (ranking[0].score or 0):
             winner = standard
         if to_verify:
             contenders, size = dict(list(policies.items())[:to_verify]), max(proxy.size, _VERIFIED_SIZE)

@@ -46,7 +46,7 @@ def play_off(
     machine: Machine,
     progress: Progress,
 ) -> Advice:
-    """Between the best scored policy, the standard one and one that keeps colour. `sample` is what the advice judged."""
+    """Between the best scored policy, the standard one and one that keeps colour, on the advice's `sample`."""
     advised, (steps, batch_size), quiet = advice.recommended.policy, length, Progress(quiet=True)
     rivals = (str(suited(each, sample.channels)) for each in (STANDARD, SAFEST))
     policies = list(dict.fromkeys([advised, advice.ranking[0].policy, *rivals]))
