@@ -19,9 +19,7 @@ from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.suite import Suite
 from augwise.progress import Progress
 from augwise.runs.finalize import finish_encoder
-from augwise.runs.init_weights import inherit_projector
 from augwise.storage.run import RunFolder
-from augwise.training.checkpoint import LoaderState, save_checkpoint
 
 
 @dataclass
@@ -53,7 +51,6 @@ STUDIES = {
         "shapes", {"epochs": 10, "batch_size": 64, "size": 16, "policy": ERASING}, {"MoCo": MOCO, "LooC": LOOC}
     ),
     "flowers": Study("flowers", {"epochs": 20}, COLOUR),
-    "longer": Study(CIFAR, {}, at_equal_time(6), protocol="knn", seeds=1),
     "preselect": Study(
         CIFAR,
         ARCL | {"epochs": 1},
@@ -62,7 +59,6 @@ STUDIES = {
         seeds=1,
     ),
     "colder": Study(CIFAR, {"temperature": 0.1}, at_equal_time(2), protocol="knn", seeds=1),
-    "warm": Study(CIFAR, {"init": "longer/SimCLR, twice the epochs"}, at_equal_time(2), protocol="knn", seeds=1),
     "hotter": Study(CIFAR, {"temperature": 0.5}, at_equal_time(2), protocol="knn", seeds=1),
 }
 
@@ -70,10 +66,8 @@ STUDIES = {
 def measure(data, run, options, protocol):
     """The steps of `augwise.train` and `augwise.evaluate`, without the untrained twin and the report."""
     trainer, progress = build_trainer(open_catalog(data), pooling="mean", **options), Progress(quiet=True)
-    inherit_projector(trainer.method, options.get("init"), progress)
     for step in range(trainer.recipe.steps):
         trainer.step(step)
-    save_checkpoint(run.checkpoint, trainer, LoaderState(trainer.recipe.steps))
     encoder = finish_encoder(trainer, run)
 
     embedder = Embedder.of(encoder, trainer.images, trainer.machine, progress)
@@ -91,11 +85,6 @@ def run_study(name, study, data_folder, out):
         seeds = []
         for seed in range(study.seeds):
             run, chosen = RunFolder(out / name / variant / str(seed)), study.common | options | {"seed": seed}
-            if "init" in chosen:
-                chosen["init"] = out / chosen["init"] / str(seed)
-                if not RunFolder(chosen["init"]).encoder.exists():
-                    print(f"{name} starts from {chosen['init']}: run it again when that is finished.")
-                    return
             run.path.mkdir(parents=True, exist_ok=True)
             with suppress(Timeout), FileLock(run.path / ".lock", timeout=0):
                 seeds.append(remembered(run.path / "scores.json", partial(measure, data, run, chosen, study.protocol)))
