@@ -50,7 +50,8 @@ def test_a_run_takes_a_step(run, data, tmp_path):
     before = [parameter.clone() for parameter in trainer.method.projector.parameters()]
     assert trainer.step(0).isfinite()
     assert not all(map(torch.equal, before, trainer.method.projector.parameters()))
-    assert (begun.encoder.spec.size, begun.encoder.spec.small_stem) in ((32, True), (224, False))
+    spec = begun.encoder.spec
+    assert (spec.size, spec.small_stem) in ((32, spec.backbone != "plain"), (224, False))
 
 
 @pytest.mark.parametrize("name", DESIGNS)

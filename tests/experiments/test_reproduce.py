@@ -1,4 +1,5 @@
 import filecmp
+import html
 import json
 import shlex
 import shutil
@@ -54,7 +55,7 @@ def test_an_experiment_fills_its_tables_judges_its_claims_and_draws_its_figures(
     assert len(figures) == 1 + (name in ("richness", "looc-transfer")) and all(
         Image.open(f).width > 300 for f in figures
     )
-    page = Path(result["report"]).read_text()
+    page = html.unescape(Path(result["report"]).read_text())
     assert result["results"]["claims"] and all(claim["claim"] in page for claim in result["results"]["claims"])
 
 
