@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from advice_truth import data_of
 from common import remembered
 
 import augwise
@@ -24,7 +25,7 @@ from augwise.progress import Progress
 from augwise.views.render import render, render_clean
 
 RESULTS = Path(__file__).parent / "results" / "bound"
-SETS = {"mnist": "mnist.npz", "fashion": "fashion.npz", "eurosat": "eurosat", "cifar10": "cifar10.npz"}
+SETS = ("mnist", "fashion", "eurosat", "cifar10")
 POLICIES = ("crop(scale=0.6)+jitter(strength=0.125)", "standard")
 IMAGES, VIEWS, EPOCHS = 50, 16, 5
 _QUANTILES = (0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 1)
@@ -76,9 +77,9 @@ def main():
     print(
         "| Data | Policy | Encoder | Pairs with a bound | Least rho | Of the pair | Bound |", "|---" * 7 + "|", sep="\n"
     )
-    for name, file in SETS.items():
+    for name in SETS:
         for number, policy in enumerate(POLICIES):
-            pairs = remembered(RESULTS / f"{name}-{number}.json", partial(bounds, data / file, policy))
+            pairs = remembered(RESULTS / f"{name}-{number}.json", partial(bounds, data_of(name, data), policy))
             for encoder in ("perfect", "trained"):
                 pair, best = min(((pair, each[encoder]) for pair, each in pairs.items()), key=lambda it: it[1]["rho"])
                 met = sum(each[encoder]["bound"] is not None for each in pairs.values())
