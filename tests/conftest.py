@@ -1,10 +1,13 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 # Before torch and NumPy load. Two workers share the cores, and a thread that spins while it waits starves the other.
 # Runs that are compared bit for bit must also have the same threads in every process.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
-# The tests make their own models, whatever this machine has downloaded.
+# The tests make their own models, whatever this machine has downloaded. Only `real_model` reaches the hub.
+os.environ.setdefault("AUGWISE_TEST_HUB_CACHE", os.environ.get("HF_HUB_CACHE", "~/.cache/huggingface/hub"))
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_CACHE"] = os.devnull
 
@@ -29,6 +32,17 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def teacher(tmp_path_factory):
     return str(save_dinov2(tmp_path_factory.mktemp("teacher")))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of the real DINOv2, for slow tests. Another process downloads it, since this one is offline."""
+    online = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": os.environ["AUGWISE_TEST_HUB_CACHE"]}
+    program = (
+        "from huggingface_hub import snapshot_download;"
+        "print(snapshot_download('facebook/dinov2-small', allow_patterns=['*.json', '*.safetensors']))"
+    )
+    return subprocess.check_output([sys.executable, "-c", program], env=online, text=True).strip()
 
 
 @pytest.fixture
