@@ -1,0 +1,42 @@
+"""Whitening by the differences between neighbours.
+
+Neighbours mostly share a class, and differ in pose, lighting and noise. So a direction is scaled down by as much as
+neighbours differ along it (locality preserving projections, He and Niyogi 2003).
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+# Added to every direction's variance, as a share of their mean, so that none is stretched without bound.
+_SHRINKAGE = 1.0
+# Neighbours that are exact copies do not differ at all. Their variance is taken to be this share of the images'.
+_LEAST_VARIANCE = 1e-3
+
+
+def neighbour_whitening(points: Tensor, neighbours: Tensor) -> Tensor:
+    """[feature, feature]: in `points @ whitening`, neighbours differ about equally in every direction.
+
+    `neighbours` [image, k] are rows of `points`. The columns are orthogonal, and the most stretched comes first.
+    """
+    variances, directions = torch.linalg.eigh(_covariance_of_differences(points, neighbours))
+    variances = variances.clamp(min=0)
+    least = _LEAST_VARIANCE * points.var(dim=0, correction=0).mean()
+    floor = _SHRINKAGE * variances.mean().maximum(least) + 1e-12
+    return directions * (variances + floor).rsqrt()
+
+
+def mean_of_neighbours(points: Tensor, neighbours: Tensor) -> Tensor:
+    """[image, feature]"""
+    return embedding_bag(neighbours, points, mode="mean")
+
+
+def _covariance_of_differences(points: Tensor, neighbours: Tensor) -> Tensor:
+    """The mean of (a - b)(a - b)ᵀ over all pairs, multiplied out so that no difference has to be held in memory."""
+    points = points - points.mean(dim=0)
+    as_neighbour = neighbours.flatten().bincount(minlength=len(points)) / neighbours.shape[1]
+    squares = (points * (1 + as_neighbour[:, None])).T @ points
+    products = points.T @ mean_of_neighbours(points, neighbours)
+    return (squares - products - products.T) / len(points)
