@@ -85,7 +85,8 @@ def train(counts, out, method, device="sim", resident=True, report=False, **opti
 
 
 def own_loop(counts):
-    policy, found = augwise.Policy.parse("+".join(OPS).replace("+solarize", "")), {}
+    # Beside a threshold, the least difference in rounding becomes a large one.
+    policy, found = augwise.Policy.parse("+".join(name for name in OPS if name not in ("solarize", "jpeg"))), {}
     for images in (noise_images(4, 20, 30), noise_images(4, 20, 30, dtype=np.uint16)):
         on_device = torch.from_numpy(images).to("sim")
         counts.clear()

@@ -1,10 +1,13 @@
 """For one plan, both renderers must give what torchvision's functional ops give."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from support import DEVICES, noise_images
 from torch.overrides import TorchFunctionMode
 from torchvision.transforms.v2 import functional as tv
@@ -13,6 +16,7 @@ from augwise import Policy
 from augwise.data.pixels import PixelRange, Pixels
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
+from augwise.views.render import render as render_on_cpu
 from augwise.views.renderers.numba import render_numba
 from augwise.views.renderers.torch import render_torch
 
@@ -88,6 +92,29 @@ def test_solarize_matches_torchvision(render):
     pixels = Pixels.from_array(noise_images(4, 16, 16))
     plan = sample("solarize(threshold=0.3,p=0.7)", pixels)
     assert_close(render(pixels, plan, 16), torchvision_views(pixels, plan, 16))
+
+
+@renderers
+def test_gamma_may_differ_between_the_channels(render):
+    pixels = Pixels.from_array(noise_images(20, 8, 8, 5))
+    plan = sample("gamma(strength=0,per_channel=0.3,p=1)", pixels)
+    powers = torch.tensor(plan.columns["gamma"]["channel_powers"][..., :5])
+    assert 1 / 1.3 <= powers.min() < 0.8 and 1.25 < powers.max() <= 1.3 and powers.std(dim=2).min() > 0.01
+    assert_close(render(pixels, plan, 8), render(pixels, sample("none", pixels), 8) ** powers[..., None, None])
+
+
+@pytest.mark.parametrize("render", [render_on_cpu, RENDERERS["batched"]])
+@pytest.mark.parametrize(("channels", "size", "quality"), [(3, 48, 20), (3, 37, 60), (1, 30, 10), (1, 32, 75)])
+def test_jpeg_is_near_to_what_pillow_saves(render, channels, size, quality):
+    coarse = Image.fromarray(noise_images(1, 12, 12, channels)[0].squeeze())
+    image, saved = coarse.resize((size, size), Image.Resampling.BICUBIC), io.BytesIO()
+    image.save(saved, "JPEG", quality=quality)
+    original, expected = (np.atleast_3d(each) for each in (image, Image.open(saved)))
+    pixels = Pixels.from_array(original[None])
+    plan = sample(f"jpeg(min_quality={quality},quality={quality},p=1)", pixels, views=1)
+    found = 255 * render(pixels, plan, size)[0, 0].permute(1, 2, 0).numpy()
+    # libjpeg rounds to whole levels at each step, which tips a few coefficients the other way.
+    assert np.abs(found - expected).mean() < 0.25 * np.abs(original.astype(float) - expected).mean()
 
 
 @renderers
@@ -202,7 +229,7 @@ def test_the_batched_renderer_neither_waits_on_the_device_nor_loops_over_images(
 
     def calls(images):
         pixels = Pixels.from_array(noise_images(images))
-        plan = sample(EVERYTHING + "+solarize", pixels, views=2)
+        plan = sample(EVERYTHING + "+solarize+jpeg", pixels, views=2)
         # A meta tensor has no values, so reading one back raises.
         with Counter() as counter:
             assert render_torch(pixels, plan, 16, torch.device("meta")).shape == (images, 2, 3, 16, 16)

@@ -95,6 +95,8 @@ def _parameter(op: str, plan: Plan, shapes: np.ndarray, channels: int) -> np.nda
         values = np.where(rows["on"][:, None], rows["factors"][:, :channels], 1)
     elif op == "gamma":
         values = np.log(np.where(rows["on"], rows["power"], 1))
+    elif op == "jpeg":
+        values = np.where(rows["on"], rows["quality"], 100)
     elif op == "dropout":
         values = kept_channels(rows, channels)
     else:

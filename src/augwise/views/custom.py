@@ -21,6 +21,7 @@ _NUMBERS = 8
 
 class CustomOp(Op):
     numbers_per_view = _NUMBERS
+    has_kernel = False
     parameters: ClassVar[tuple[str, ...]] = ()
 
     def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:

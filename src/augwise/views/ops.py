@@ -18,8 +18,11 @@ from augwise.views.formulas import BRIGHTNESS, CONTRAST, HUE, NOISE_TABLE_SIZE, 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0, le=100)]
 Spread = Annotated[float, Field(ge=0, le=2)]
+Quality = Annotated[int, Field(ge=1, le=100)]
 
-SMALLEST_SIZE, LARGEST_SIZE = 8, 4096  # of a view
+# The sides that a view may have.
+SMALLEST_SIZE = 8
+LARGEST_SIZE = 4096
 _CROP_ATTEMPTS = 10
 
 
@@ -41,6 +44,8 @@ class Op(BaseModel):
     numbers_per_view: ClassVar[int] = 0
     # The channel counts on which the op means anything.
     channels: ClassVar[range] = range(1, MAX_CHANNELS + 1)
+    # Without a compiled kernel, the CPU's renderer computes the op, and those after it, with torch.
+    has_kernel: ClassVar[bool] = True
 
     p: Fraction = 0.5
 
@@ -238,16 +243,22 @@ class Gain(Op):
 
 
 class Gamma(Op):
-    """Raise the values to a power between 1 + `strength` and its inverse."""
+    """Raise the values to a power between 1 + `strength` and its inverse.
+
+    Each channel's power is then multiplied by a factor of its own, between 1 + `per_channel` and its inverse.
+    """
 
     name = "gamma"
-    row = _row(("power", np.float32))
-    numbers_per_view = 1
+    row = _row(("power", np.float32), ("channel_powers", np.float32, (MAX_CHANNELS,)))
+    numbers_per_view = 1 + MAX_CHANNELS
 
     strength: Spread = 0.5
+    per_channel: Spread = 0.0
 
     def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
         rows["power"] = (1 + self.strength) ** (2 * uniform[0] - 1)
+        factors = (1 + self.per_channel) ** (2 * np.moveaxis(uniform[1:], 0, -1) - 1)
+        rows["channel_powers"] = rows["power"][..., None] * factors
 
 
 class Gray(Op):
@@ -320,13 +331,34 @@ class Noise(Op):
         rows["start"] = NOISE_TABLE_SIZE * uniform[1]
 
 
+class Jpeg(Op):
+    """Save as JPEG, at a quality between `min_quality` and `quality`."""
+
+    name = "jpeg"
+    row = _row(("quality", np.int32))
+    numbers_per_view = 1
+    has_kernel = False  # it is matrix products, at which torch is as fast
+
+    min_quality: Quality = 20
+    quality: Quality = 95
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_quality > self.quality:
+            raise ValueError(f"jpeg's min_quality ({self.min_quality}) is above its quality. Lower min_quality.")
+        return self
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["quality"] = _between(self.min_quality, self.quality + 1, uniform[0])
+
+
 # In the order they apply. Rotation follows the flips, or a flip would swap 90 degrees with 270.
 OPS: dict[str, type[Op]] = {
     op.name: op
     for stage in (
         (Crop, Flip, VerticalFlip, Rotate, Tilt),
         (Texture, Stain, Jitter, Gain, Gamma, Gray, Dropout, Solarize),
-        (Blur, Noise),
+        (Blur, Noise, Jpeg),
     )
     for op in stage
 }

@@ -12,7 +12,6 @@ from torch.nn.functional import pad
 from augwise.data.pixels import Pixels
 from augwise.device import CPU, is_accelerator
 from augwise.progress import Progress
-from augwise.views.custom import CustomOp
 from augwise.views.ops import OPS, SMALLEST_SIZE
 from augwise.views.plan import Plan
 from augwise.views.renderers.numba import render_numba
@@ -31,9 +30,8 @@ def render(
 
 
 def _render_on_cpu(pixels: Pixels, plan: Plan, size: int) -> torch.Tensor:
-    # A user's op has no kernel, so it and the ops after it take their torch form.
     order = [name for name in OPS if name in plan.columns]
-    rest = list(dropwhile(lambda name: not issubclass(OPS[name], CustomOp), order))
+    rest = list(dropwhile(lambda name: OPS[name].has_kernel, order))
     fused = Plan({name: column for name, column in plan.columns.items() if name not in rest})
     views = torch.from_numpy(render_numba(pixels, fused, size, threads=torch.get_num_threads()))
     return finish(views.flatten(0, 1), plan, rest) if rest else views

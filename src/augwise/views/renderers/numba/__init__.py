@@ -116,7 +116,7 @@ def _render(
         if gains[i].on:
             colour.scale_channels(view, gains[i].factors, source.channels)
         if gammas[i].on:
-            colour.raise_to(view, gammas[i].power)
+            colour.raise_to(view, gammas[i].channel_powers, source.channels)
         if grays[i].on:
             colour.saturate(view, ZERO, luminance, plane)
         if dropouts[i].on:

@@ -50,9 +50,12 @@ def scale_channels(view: np.ndarray, factors: np.ndarray, channels: int) -> None
 
 
 @kernel
-def raise_to(view: np.ndarray, power: np.float32) -> None:
-    for i in range(len(view)):
-        view[i] = view[i] ** power
+def raise_to(view: np.ndarray, powers: np.ndarray, channels: int) -> None:
+    pixels = len(view) // channels
+    for channel in range(channels):
+        plane, power = view[channel * pixels : (channel + 1) * pixels], powers[channel]
+        for i in range(pixels):
+            plane[i] = plane[i] ** power
 
 
 @kernel

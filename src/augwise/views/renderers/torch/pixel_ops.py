@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, conv2d, grid_sample, pad
 
 from augwise.views import formulas
+from augwise.views.renderers.torch.jpeg import compress, constants
 from augwise.views.renderers.torch.transfer import send
 
 
@@ -67,7 +68,7 @@ def gain(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
 
 
 def gamma(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
-    yield Step(torch.pow, [_per_view(rows["power"])])
+    yield Step(torch.pow, [rows["channel_powers"][:, :channels, None, None]])
 
 
 def gray(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
@@ -108,8 +109,12 @@ def noise(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
     yield Step(add, [_per_view(rows["start"]), _per_view(rows["std"])])
 
 
+def jpeg(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
+    yield Step(compress, constants(rows["quality"]))
+
+
 PIXEL_OPS: dict[str, TorchForm] = {
-    op.__name__: op for op in (tilt, texture, stain, jitter, gain, gamma, gray, dropout, solarize, blur, noise)
+    op.__name__: op for op in (tilt, texture, stain, jitter, gain, gamma, gray, dropout, solarize, blur, noise, jpeg)
 }
 
 
