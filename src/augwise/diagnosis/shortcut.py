@@ -7,7 +7,7 @@ from torch import Tensor
 
 from augwise.data.imageset import NO_LABEL
 from augwise.diagnosis.results import Shortcut
-from augwise.evaluation.knn import nearest
+from augwise.embeddings.neighbours import nearest
 
 _FEWEST_IMAGES = 10
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from augwise.data.imageset import NO_LABEL, ImageSet, evenly_spaced
 from augwise.embeddings.chunks import rows_of
-from augwise.evaluation.knn import nearest
+from augwise.embeddings.neighbours import nearest
 from augwise.report import charts
 from augwise.report.pictures import picture_uri, sample_views, view_picture
 from augwise.report.tsne import tsne
