@@ -21,7 +21,11 @@ _SHARED = {
         'Tables of paths and labels, or "none" to ignore the labels of `data`.',
     ),
     "target": ("str, optional", "The main label column, if there are several. By default it is the first."),
-    "group": ("str, optional", "The column of the patient, slide or scene, which no split or fold divides."),
+    "group": (
+        "str, optional",
+        "The column of the patient, slide or scene, which no split or fold divides. By default a column such as\n"
+        '    `patient_id` is used if its values repeat, and "none" uses none.',
+    ),
     "strict": ("bool", "Refuse unreadable files instead of skipping them."),
     "read": (
         "str or dict, optional",

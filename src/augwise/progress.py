@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Protocol
 
+from humanize import naturalsize
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
-_SECONDS_BETWEEN_LINES, _SECONDS_OF_PATIENCE = 10.0, 3.0
+_SECONDS_BETWEEN_LINES = 10.0  # of progress, where there is no terminal to draw a bar in
+_SECONDS_OF_PATIENCE = 3.0  # a longer wait is explained
 
 
 class Advance(Protocol):
@@ -33,7 +35,7 @@ def duration(seconds: float) -> str:
 
 def amount(size: float) -> str:
     """Of bytes."""
-    return f"{size / 1e6:,.0f} MB" if size < 1e9 else f"{size / 1e9:,.1f} GB"
+    return naturalsize(size)
 
 
 class Progress:

@@ -13,8 +13,12 @@ _COMMANDS = (
     *("advise", "preview", "train", "evaluate", "diagnose", "compare", "reproduce", "cache"),
 )
 
+_HELP = """From a folder of unlabelled images to a classifier that you can ship.
+
+The usual path is adapt, label, predict and export. To see it on generated images, offline: augwise demo"""
+
 app = typer.Typer(
-    help="Contrastive self-supervised learning on your own images. Start with: augwise demo",
+    help=_HELP,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -36,8 +40,12 @@ def _root(
     pass
 
 
-for _name in _COMMANDS:
+def _add_command(name: str) -> None:
+    command = getattr(import_module(f"augwise.cli.commands.{name}"), name)
+    first_sentence = command.__doc__.splitlines()[0]  # given whole, or the list of commands would cut it short
     # An option takes one value, so in `evaluate --protocol knn linear` the second name is an extra argument.
-    app.command(context_settings={"allow_extra_args": _name == "evaluate"})(
-        getattr(import_module(f"augwise.cli.commands.{_name}"), _name)
-    )
+    app.command(short_help=first_sentence, context_settings={"allow_extra_args": name == "evaluate"})(command)
+
+
+for _name in _COMMANDS:
+    _add_command(_name)

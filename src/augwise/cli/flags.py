@@ -1,12 +1,41 @@
-"""The arguments and flags that several commands share."""
+"""The arguments and flags that several commands share. Each is declared once, here."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+Command = Callable[..., None]
+Flags = dict[str, tuple[Any, Any]]  # by the name of its parameter, each flag's annotation and default
+
 
 def option(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text, show_default=False)
+
+
+def with_flags(*groups: Flags) -> Callable[[Command], Command]:
+    """Give a command these shared flags after its own. It finds their values in `context.params`."""
+    shared = {name: flag for group in groups for name, flag in group.items()}
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+            for name, (annotation, default) in shared.items()
+        ]
+
+        @wraps(command)
+        def with_shared(**values: Any) -> None:
+            command(**{name: values[name] for name in own})
+
+        # Typer reads a command's flags from these two.
+        with_shared.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
+        with_shared.__annotations__ = command.__annotations__ | {each.name: each.annotation for each in added}
+        return with_shared
+
+    return decorate
 
 
 Data = Annotated[
@@ -19,7 +48,10 @@ Model = Annotated[
 Labels = Annotated[
     list[str] | None, option("FILE.csv|none", "A table of paths and labels, or none to ignore labels. Repeat for more.")
 ]
-Group = Annotated[str | None, option("COLUMN", "The patient, slide or scene, to keep on one side of every split.")]
+Group = Annotated[
+    str | None,
+    option("COLUMN|none", "The patient, slide or scene, to keep on one side of every split. Default: found by name."),
+]
 Target = Annotated[str | None, option("COLUMN", "The main label column, if there are several.")]
 Strict = Annotated[bool, Option("--strict", help="Refuse unreadable files instead of skipping them.")]
 Read = Annotated[
@@ -50,3 +82,13 @@ Devices = Annotated[int | None, option("N", "Processes to start on this machine,
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists. An input is never replaced.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress and no notices.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+
+# How MODEL sees an image.
+ENCODING: Flags = {"heads": (Heads, None), "size": (Size, None), "frame": (Frame, None)}
+LABELS: Flags = {"labels": (Labels, None)}
+# How DATA is read.
+READING: Flags = {"target": (Target, None), "group": (Group, None), "strict": (Strict, False), "read": (Read, None)}
+SEED: Flags = {"seed": (Seed, None)}
+OVERWRITE: Flags = {"overwrite": (Overwrite, False)}
+DEVICE: Flags = {"device": (Device, None)}
+OUTPUT: Flags = {"quiet": (Quiet, False), "as_json": (AsJson, False)}

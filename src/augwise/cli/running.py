@@ -13,13 +13,19 @@ import typer
 
 import augwise
 
-_FAILED, _USERS_MISTAKE, _INTERRUPTED = 1, 2, 130
+# Exit statuses.
+_FAILED = 1
+_USERS_MISTAKE = 2
+_INTERRUPTED = 130
 
 
-def run(verb: str, parameters: Mapping[str, Any], summarise: Callable[[Any], list[str]]) -> None:
+def run(verb: str, parameters: Mapping[str, Any], summarise: Callable[[Any], list[str]]) -> Any:
     # What the user left out stays out, so that the verb's defaults and a config file apply.
     given = {name: value for name, value in parameters.items() if value is not False and value not in (None, (), [])}
     as_json = given.pop("as_json", False)
+    speaks = verb != "train" or os.environ.get("RANK", "0") == "0"  # under torchrun, rank 0 speaks for all
+    if speaks and "quiet" in parameters and not parameters["quiet"] and "torch" not in sys.modules:
+        typer.echo(f"Starting augwise {verb}.", err=True)  # the imports that follow take seconds
     try:
         with redirect_stdout(sys.stderr):  # standard output is for the result alone
             result = getattr(augwise, verb)(**given)
@@ -28,5 +34,6 @@ def run(verb: str, parameters: Mapping[str, Any], summarise: Callable[[Any], lis
         raise typer.Exit(_USERS_MISTAKE if isinstance(error, augwise.InputError) else _FAILED) from None
     except KeyboardInterrupt:
         raise typer.Exit(_INTERRUPTED) from None
-    if verb != "train" or os.environ.get("RANK", "0") == "0":  # under torchrun, rank 0 speaks for all
+    if speaks:
         typer.echo(json.dumps(result.to_dict()) if as_json else "\n".join(summarise(result)))
+    return result

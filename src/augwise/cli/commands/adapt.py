@@ -3,22 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from augwise.cli.flags import (
-    AsJson,
-    Data,
-    Device,
-    Frame,
-    Group,
-    Labels,
-    Overwrite,
-    Quiet,
-    Read,
-    Seed,
-    Size,
-    Strict,
-    Target,
-    option,
-)
+from augwise.cli.flags import DEVICE, LABELS, OUTPUT, OVERWRITE, READING, SEED, Data, Frame, Size, option, with_flags
 from augwise.cli.lines import table_lines
 from augwise.cli.running import run
 
@@ -26,6 +11,7 @@ if TYPE_CHECKING:
     from augwise.api.adapt import AdaptResult
 
 
+@with_flags(LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def adapt(
     context: typer.Context,
     data: Data,
@@ -41,17 +27,7 @@ def adapt(
     policy: Annotated[str | None, option("POLICY", "The specialist's augmentations. Default: the advisor's.")] = None,
     size: Size = None,
     frame: Frame = None,
-    seed: Seed = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
-    overwrite: Overwrite = False,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Adapt a pretrained model to your images, without labels."""
     run("adapt", context.params, summary)

@@ -2,21 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import (
-    AsJson,
-    Data,
-    Device,
-    Group,
-    Labels,
-    Overwrite,
-    Quiet,
-    Read,
-    Seed,
-    Strict,
-    Target,
-    Teacher,
-    option,
-)
+from augwise.cli.flags import DEVICE, LABELS, OUTPUT, OVERWRITE, READING, SEED, Data, Teacher, option, with_flags
 from augwise.cli.lines import table_lines
 from augwise.cli.running import run
 
@@ -24,6 +10,7 @@ if TYPE_CHECKING:
     from augwise.api.advise import AdviseResult
 
 
+@with_flags(LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def advise(
     context: typer.Context,
     data: Data,
@@ -32,17 +19,7 @@ def advise(
     backbone: Annotated[str | None, option("NAME", "The network that you will train, if not the default.")] = None,
     size: Annotated[int | None, option("PX", "Judge views of the size that you will train at, up to 128.")] = None,
     verify: Annotated[int | None, option("K", "Settle the best K by short real training.")] = None,
-    seed: Seed = None,
     report: Annotated[str | None, option("FILE.html", "Write a page with the ranking and sample views.")] = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Say which augmentations and method suit your images, before any training."""
     run("advise", context.params, summary)

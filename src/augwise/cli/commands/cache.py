@@ -3,9 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from augwise.cli.flags import (
-    AsJson,
-)
+from augwise.cli.flags import AsJson
 from augwise.cli.running import run
 
 if TYPE_CHECKING:

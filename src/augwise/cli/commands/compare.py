@@ -3,38 +3,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument
 
-from augwise.cli.flags import (
-    AsJson,
-    Device,
-    Group,
-    Labels,
-    Overwrite,
-    Quiet,
-    Read,
-    Strict,
-    Target,
-    option,
-)
+from augwise.cli.flags import DEVICE, LABELS, OUTPUT, OVERWRITE, READING, option, with_flags
 from augwise.cli.running import run
 
 if TYPE_CHECKING:
     from augwise.api.compare import CompareResult
 
 
+@with_flags(LABELS, READING, OVERWRITE, DEVICE, OUTPUT)
 def compare(
     context: typer.Context,
     runs: Annotated[list[str], Argument(metavar="MODEL...", help="Two or more runs, exports or pretrained models.")],
     out: Annotated[str | None, option("FILE.html", "Default: compare.html.")] = None,
     data: Annotated[str | None, option("DATA", "Score them on these labelled images, as predict would.")] = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Put several models on one page."""
     run("compare", context.params, summary)

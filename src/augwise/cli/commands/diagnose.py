@@ -3,22 +3,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from augwise.cli.flags import (
-    AsJson,
+    DEVICE,
+    ENCODING,
+    LABELS,
+    OUTPUT,
+    OVERWRITE,
+    READING,
+    SEED,
     Data,
-    Device,
-    Frame,
-    Group,
-    Heads,
-    Labels,
     Model,
-    Overwrite,
-    Quiet,
-    Read,
-    Seed,
-    Size,
-    Strict,
-    Target,
     option,
+    with_flags,
 )
 from augwise.cli.lines import finding_lines, table_lines
 from augwise.cli.running import run
@@ -27,6 +22,7 @@ if TYPE_CHECKING:
     from augwise.api.diagnose import DiagnoseResult
 
 
+@with_flags(ENCODING, LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def diagnose(
     context: typer.Context,
     model: Model,
@@ -34,20 +30,7 @@ def diagnose(
     policy: Annotated[str | None, option("POLICY", "Makes the views. Default: the run's own, else standard.")] = None,
     sample: Annotated[int | None, option("N", "Images to look at. Default: 2,000 at 32 px, down to 300.")] = None,
     views: Annotated[int | None, option("N", "Views of each image, itself included. Default: 8.")] = None,
-    seed: Seed = None,
-    heads: Heads = None,
-    size: Size = None,
-    frame: Frame = None,
     report: Annotated[str | None, option("FILE.html", "Write a page with the findings and pictures.")] = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Show what an encoder kept and what it is blind to. Labels are optional."""
     run("diagnose", context.params, summary)

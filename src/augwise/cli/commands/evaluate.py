@@ -3,22 +3,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from augwise.cli.flags import (
-    AsJson,
+    DEVICE,
+    ENCODING,
+    LABELS,
+    OUTPUT,
+    OVERWRITE,
+    READING,
     Data,
-    Device,
-    Frame,
-    Group,
-    Heads,
-    Labels,
     Model,
     Neighbours,
-    Overwrite,
-    Quiet,
-    Read,
-    Size,
-    Strict,
-    Target,
     option,
+    with_flags,
 )
 from augwise.cli.lines import table_lines
 from augwise.cli.running import run
@@ -27,6 +22,7 @@ if TYPE_CHECKING:
     from augwise.api.evaluate import EvaluateResult
 
 
+@with_flags(ENCODING, LABELS, READING, OVERWRITE, DEVICE, OUTPUT)
 def evaluate(
     context: typer.Context,
     model: Model,
@@ -44,19 +40,7 @@ def evaluate(
     against: Annotated[str | None, option("MODEL", "retrieval: the model to compare with.")] = None,
     finetune_steps: Annotated[int | None, option("N", "finetune: steps of 64 images. Default: 500.")] = None,
     sample: Annotated[int | None, option("N", "rotation, shift and corruption: the most images of a split.")] = None,
-    heads: Heads = None,
-    size: Size = None,
-    frame: Frame = None,
     report: Annotated[str | None, option("FILE.html", "Write a page with the scores and pictures.")] = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Score an encoder on labelled images, beside an untrained one."""
     run("evaluate", context.params | {"protocol": [*(protocol or ()), *context.args]}, summary)

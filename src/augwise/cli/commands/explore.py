@@ -3,22 +3,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from augwise.cli.flags import (
-    AsJson,
+    DEVICE,
+    ENCODING,
+    LABELS,
+    OUTPUT,
+    OVERWRITE,
+    READING,
+    SEED,
     Data,
-    Device,
-    Frame,
-    Group,
-    Heads,
-    Labels,
     Model,
-    Overwrite,
-    Quiet,
-    Read,
-    Seed,
-    Size,
-    Strict,
-    Target,
     option,
+    with_flags,
 )
 from augwise.cli.running import run
 
@@ -26,24 +21,9 @@ if TYPE_CHECKING:
     from augwise.api.explore import ExploreResult
 
 
+@with_flags(ENCODING, LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def explore(
-    context: typer.Context,
-    model: Model,
-    data: Data,
-    out: Annotated[str, option("FILE.html", "The page to write.")],
-    heads: Heads = None,
-    size: Size = None,
-    frame: Frame = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    seed: Seed = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
+    context: typer.Context, model: Model, data: Data, out: Annotated[str, option("FILE.html", "The page to write.")]
 ) -> None:
     """Map your images, and list their clusters, duplicates and outliers."""
     run("explore", context.params, summary)

@@ -2,34 +2,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import (
-    AsJson,
-    Frame,
-    Heads,
-    Model,
-    Overwrite,
-    Quiet,
-    Size,
-    option,
-)
+from augwise.cli.flags import ENCODING, OUTPUT, OVERWRITE, Model, option, with_flags
 from augwise.cli.running import run
 
 if TYPE_CHECKING:
     from augwise.api.export import ExportResult
 
 
+@with_flags(ENCODING, OVERWRITE, OUTPUT)
 def export(
     context: typer.Context,
     model: Model,
     out: Annotated[str, option("PATH", "A folder for timm, or a file ending in .onnx.")],
     format: Annotated[str | None, option("timm|onnx", "Default: by the name of --out.")] = None,
     classifier: Annotated[str | None, option("FILE", "Add the classifier that predict saved. It needs ONNX.")] = None,
-    heads: Heads = None,
-    size: Size = None,
-    frame: Frame = None,
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Write an encoder, or an encoder with its classifier, in a form that needs no augwise."""
     run("export", context.params, summary)

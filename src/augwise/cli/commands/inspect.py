@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from augwise.cli.flags import AsJson, Data, Group, Labels, Quiet, Read, Strict, Target
+from augwise.cli.flags import LABELS, OUTPUT, READING, Data, with_flags
 from augwise.cli.running import run
 
 if TYPE_CHECKING:
@@ -11,17 +11,8 @@ if TYPE_CHECKING:
 _MOST_LISTED = 20
 
 
-def inspect(
-    context: typer.Context,
-    data: Data,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
-) -> None:
+@with_flags(LABELS, READING, OUTPUT)
+def inspect(context: typer.Context, data: Data) -> None:
     """Count the images, classes and splits, and name unreadable files."""
     run("inspect", context.params, summary)
 

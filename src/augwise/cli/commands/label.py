@@ -4,29 +4,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import (
-    AsJson,
-    Data,
-    Device,
-    Frame,
-    Group,
-    Heads,
-    Model,
-    Overwrite,
-    Quiet,
-    Read,
-    Seed,
-    Size,
-    Strict,
-    Target,
-    option,
-)
+from augwise.cli.flags import DEVICE, ENCODING, OUTPUT, OVERWRITE, READING, SEED, Data, Model, option, with_flags
 from augwise.cli.running import run
 
 if TYPE_CHECKING:
     from augwise.api.label import LabelResult
 
 
+@with_flags(ENCODING, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def label(
     context: typer.Context,
     model: Model,
@@ -38,21 +23,10 @@ def label(
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the address.")] = False,
     tasks: Annotated[str | None, option("FILE.json", "Serve nothing, and write tasks for Label Studio.")] = None,
     count: Annotated[int | None, option("N", "Images to write to --tasks. Default: 200.")] = None,
-    heads: Heads = None,
-    size: Size = None,
-    frame: Frame = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    seed: Seed = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Label images in your browser, on a page that learns as you go."""
-    if not as_json and not sys.stdout.isatty():  # a script that reads the output gets the address as its first line
+    # A script that reads the output gets the address as its first line.
+    if not context.params["as_json"] and not sys.stdout.isatty():
         address = logging.getLogger("augwise.address")
         address.handlers, address.propagate = [logging.StreamHandler(sys.stdout)], False
         address.setLevel(logging.INFO)

@@ -2,23 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import (
-    AsJson,
-    Data,
-    Device,
-    Frame,
-    Group,
-    Heads,
-    Labels,
-    Model,
-    Overwrite,
-    Quiet,
-    Read,
-    Size,
-    Strict,
-    Target,
-    option,
-)
+from augwise.cli.flags import DEVICE, ENCODING, LABELS, OUTPUT, OVERWRITE, READING, Data, Model, option, with_flags
 from augwise.cli.lines import table_lines
 from augwise.cli.running import run
 
@@ -26,6 +10,7 @@ if TYPE_CHECKING:
     from augwise.api.predict import PredictResult
 
 
+@with_flags(ENCODING, LABELS, READING, OVERWRITE, DEVICE, OUTPUT)
 def predict(
     context: typer.Context,
     model: Model,
@@ -37,18 +22,6 @@ def predict(
     ] = None,
     suggest: Annotated[int | None, option("N", "Images to suggest for labelling. Default: 24.")] = None,
     report: Annotated[str | None, option("FILE.html", "Default: named after --out.")] = None,
-    heads: Heads = None,
-    size: Size = None,
-    frame: Frame = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Label every image from a few labels, and say how accurate to expect it."""
     run("predict", context.params, summary)

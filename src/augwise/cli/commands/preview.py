@@ -2,26 +2,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import (
-    AsJson,
-    Data,
-    Group,
-    Labels,
-    Overwrite,
-    Policy,
-    Quiet,
-    Read,
-    Seed,
-    Strict,
-    Target,
-    option,
-)
+from augwise.cli.flags import LABELS, OUTPUT, OVERWRITE, READING, SEED, Data, Policy, option, with_flags
 from augwise.cli.running import run
 
 if TYPE_CHECKING:
     from augwise.api.preview import PreviewResult
 
 
+@with_flags(LABELS, READING, SEED, OVERWRITE, OUTPUT)
 def preview(
     context: typer.Context,
     data: Data,
@@ -29,15 +17,6 @@ def preview(
     out: Annotated[str | None, option("FILE.png", "Default: preview.png.")] = None,
     size: Annotated[int | None, option("PX", "The size of a view. Default: the images', up to 128.")] = None,
     views: Annotated[int | None, option("N", "Views of each image. Default: 8.")] = None,
-    seed: Seed = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Draw what a policy does to your images."""
     run("preview", context.params, summary)

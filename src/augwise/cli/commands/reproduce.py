@@ -3,13 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from augwise.cli.flags import (
-    AsJson,
-    Device,
-    Devices,
-    Quiet,
-    option,
-)
+from augwise.cli.flags import DEVICE, OUTPUT, Devices, option, with_flags
 from augwise.cli.lines import table_lines
 from augwise.cli.running import run
 
@@ -17,6 +11,7 @@ if TYPE_CHECKING:
     from augwise.experiments.reproduce import ReproduceResult
 
 
+@with_flags(DEVICE, OUTPUT)
 def reproduce(
     context: typer.Context,
     experiment: Annotated[str | None, Argument(metavar="EXPERIMENT", help="One of those of --list.")] = None,
@@ -29,10 +24,7 @@ def reproduce(
     out: Annotated[str | None, option("FOLDER", "For the runs and the results. Default: reproduced.")] = None,
     epochs: Annotated[int | None, option("N", "The length of the main runs. Default: the scale's.")] = None,
     seeds: Annotated[int | None, option("N", "Seeds where a difference is near the noise. Default: 3.")] = None,
-    device: Device = None,
     devices: Devices = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Run an experiment of the three papers, and judge its claims. Run it again to go on."""
     run("reproduce", context.params, summary)

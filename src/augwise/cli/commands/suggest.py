@@ -3,22 +3,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from augwise.cli.flags import (
-    AsJson,
+    DEVICE,
+    ENCODING,
+    LABELS,
+    OUTPUT,
+    OVERWRITE,
+    READING,
+    SEED,
     Data,
-    Device,
-    Frame,
-    Group,
-    Heads,
-    Labels,
     Model,
-    Overwrite,
-    Quiet,
-    Read,
-    Seed,
-    Size,
-    Strict,
-    Target,
     option,
+    with_flags,
 )
 from augwise.cli.running import run
 
@@ -26,25 +21,13 @@ if TYPE_CHECKING:
     from augwise.api.suggest import SuggestResult
 
 
+@with_flags(ENCODING, LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def suggest(
     context: typer.Context,
     model: Model,
     data: Data,
     out: Annotated[str, option("FILE.csv", "The table to fill in: the rows of --labels, then the new ones.")],
     count: Annotated[int | None, option("N", "Images to add. Default: 50.")] = None,
-    heads: Heads = None,
-    size: Size = None,
-    frame: Frame = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
-    seed: Seed = None,
-    overwrite: Overwrite = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Choose the images most worth labelling."""
     run("suggest", context.params, summary)

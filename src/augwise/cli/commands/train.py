@@ -4,23 +4,20 @@ import typer
 from typer import Option
 
 from augwise.cli.flags import (
-    AsJson,
+    DEVICE,
+    LABELS,
+    OUTPUT,
+    OVERWRITE,
+    READING,
+    SEED,
     Data,
-    Device,
     Devices,
     Frame,
-    Group,
-    Labels,
     Neighbours,
-    Overwrite,
     Policy,
-    Quiet,
-    Read,
-    Seed,
-    Strict,
-    Target,
     Teacher,
     option,
+    with_flags,
 )
 from augwise.cli.lines import finding_lines, table_lines
 from augwise.cli.running import run
@@ -29,6 +26,7 @@ if TYPE_CHECKING:
     from augwise.api.train import TrainResult
 
 
+@with_flags(LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def train(
     context: typer.Context,
     data: Data,
@@ -55,15 +53,8 @@ def train(
     epochs: Annotated[int | None, option("N", "Passes over the training images.")] = None,
     minutes: Annotated[float | None, option("M", "Train for about this long instead.")] = None,
     batch_size: Annotated[int | None, option("N", "Images in a step, over all processes.")] = None,
-    seed: Seed = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
-    overwrite: Overwrite = False,
     config: Annotated[str | None, option("FILE.toml", "Read options from a file. Flags win over it.")] = None,
-    labels: Labels = None,
-    target: Target = None,
-    group: Group = None,
-    strict: Strict = False,
-    read: Read = None,
     optimizer: Annotated[str | None, option("NAME", "muon, sgd, lars or adamw.")] = None,
     lr: Annotated[float | None, option("X", "The peak learning rate.")] = None,
     schedule: Annotated[str | None, option("NAME", "cosine (default), or drops: to a tenth at 60% and 80%.")] = None,
@@ -85,15 +76,12 @@ def train(
     head_width: Annotated[int | None, option("N", "The projection head's hidden width.")] = None,
     head_dim: Annotated[int | None, option("N", "The projection head's output width.")] = None,
     k: Neighbours = None,
-    device: Device = None,
     devices: Devices = None,
     micro_batch: Annotated[int | None, option("N", "Hold the activations of only so many images at a time.")] = None,
     compile: Annotated[bool, Option("--compile", help="Use torch.compile. It pays in long runs on a GPU.")] = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to RUN/tensorboard.")] = False,
     precision: Annotated[str | None, option("NAME", "float32, bfloat16 or float16.")] = None,
     checkpoint_seconds: Annotated[float | None, option("S", "Time between checkpoints. Default: 30.")] = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
 ) -> None:
     """Train an encoder without labels, score it, and write a report.
 
