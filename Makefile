@@ -1,12 +1,22 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint docs gpu-check
+.PHONY: demo test test-all test-lower-bounds lint docs gpu-check
 
 demo: .venv/.installed
 	.venv/bin/augwise demo
 
 test: .venv/.installed-dev
-	.venv/bin/pytest
+	.venv/bin/pytest -m "not slow"
+
+test-all: test
+	.venv/bin/pytest -m slow
+
+# The quick tests, with every dependency at the oldest version that pyproject.toml allows.
+test-lower-bounds:
+	$(PYTHON) -m venv --clear .venv-lower-bounds
+	$(PYTHON) .ci/lower_bounds.py > .venv-lower-bounds/constraints.txt
+	.venv-lower-bounds/bin/pip install --constraint .venv-lower-bounds/constraints.txt --editable '.[dev]'
+	.venv-lower-bounds/bin/pytest -m "not slow"
 
 docs: .venv/.installed
 	.venv/bin/python docs/generate_api.py
