@@ -22,6 +22,10 @@ class ReadChoices(BaseModel):
     folders: Literal["classes"] | None = None
     masks: Literal["keep"] | None = None
     holdout: Literal["fixed", "balanced"] | None = None
+    spelling: Literal["exact"] | None = None
+    paths: Literal["loose"] | None = None
+    rules: Literal["0.1"] | None = None
+    # The rest decide what a file decodes to.
     alpha: Literal["transparency", "band"] | None = None
     pages: Literal["first", "middle", "max", "channels"] | None = None
     nodata: float | Literal["none"] | None = None

@@ -33,6 +33,8 @@ FORMAT_VERSIONS = {
     "export": 3,
     "classifier": 3,
     "detector": 1,
+    "labels": 1,
+    "labelling": 1,
     "scores": 1,
     "fingerprints": 1,
     "reproduction": 1,
