@@ -9,7 +9,8 @@ from typing import IO, Any, Protocol, TypeVar
 
 import numpy as np
 
-from augwise.data.imageset import Labels
+from augwise.data.choices import ReadChoices
+from augwise.data.imageset import Labels, Skipped
 
 Value = TypeVar("Value")
 Columns = dict[str, list[str | None]]
@@ -52,6 +53,9 @@ class Note(IntFlag):
     ALPHA_AS_BAND = 8
     ALPHA_AS_TRANSPARENCY = 16
     NO_DATA = 32
+    # These two go without saying, but a model that is fitted on such files remembers them.
+    TRANSPARENCY = 64
+    COLOUR_PROFILE = 128
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Decoded:
     pixels: np.ndarray  # [height, width, channel]: uint8, uint16 or float32
     native_shape: tuple[int, int]
     notes: Note = Note.NONE
+    peak: float = 0.0  # the largest value before shrinking, of an image that is deeper than 8 bits
 
 
 class UnreadableError(Exception):
@@ -81,8 +86,8 @@ class Catalog:
     splits: list[str]
     # Per column, each image's class name or None. The first column is the default target.
     columns: Columns
-    # (index, the short side to shrink to) -> the image, or UnreadableError.
-    decode: Callable[[int, int], Decoded]
+    # (index, the short side to shrink to, how to read) -> the image, or UnreadableError.
+    decoder: Callable[[int, int, ReadChoices], Decoded]
     notices: list[str] = field(default_factory=list)
     origin: Origin | None = None  # None if the images are not worth caching
     groups: list[str | None] | None = None
@@ -97,6 +102,11 @@ class Catalog:
     titles: dict[str, str] | None = None  # the columns' names as written, if tables have replaced the source's own
     tables: list[Table] = field(default_factory=list)
     layout: str = ""  # how the source was understood, in words
+    choices: ReadChoices = field(default_factory=ReadChoices)  # the user's, or those of a saved model
+    left_out: list[Skipped] = field(default_factory=list)  # image files that are not among `ids`
+
+    def decode(self, index: int, image_size: int) -> Decoded:
+        return self.decoder(index, image_size, self.choices)
 
     @property
     def target_name(self) -> str | None:
@@ -118,7 +128,7 @@ class Catalog:
             ids=some(self.ids),
             splits=some(self.splits),
             columns={name: some(labels) for name, labels in self.columns.items() if labelled},
-            decode=lambda index, image_size: self.decode(kept[index], image_size),
+            decoder=lambda index, image_size, choices: self.decoder(kept[index], image_size, choices),
             origin=origin and Origin(origin.name, lambda index: origin.stamp(kept[index]), whole=False),
             groups=some(self.groups) if self.groups and labelled else None,
             findings=some(self.findings) if self.findings and labelled else None,

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from augwise.data.catalog import Catalog, Decoded
+from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import stored
 
 NAME = "shapes"
@@ -34,7 +35,7 @@ def catalog_shapes() -> Catalog:
     splits = [split for split, repeats in _REPEATS.items() for _ in range(repeats * len(combinations))]
     factors = combinations * sum(_REPEATS.values())
 
-    def decode(index: int, image_size: int) -> Decoded:
+    def decode(index: int, image_size: int, choices: ReadChoices) -> Decoded:
         return stored(_draw(*factors[index], np.random.RandomState(index)), image_size)  # a frozen generator
 
     return Catalog(
@@ -45,7 +46,7 @@ def catalog_shapes() -> Catalog:
             column: [row[position] for row in factors]
             for position, column in enumerate(("shape", "colour", "orientation"))
         },
-        decode=decode,
+        decoder=decode,
         layout="generated images",
         notices=["The 'shapes' images are generated, not real: their scores say nothing about your data."],
     )

@@ -10,6 +10,7 @@ import tifffile
 from PIL import Image, ImageCms
 from support import noise_images, read, refusal
 
+from augwise.data.choices import ReadChoices
 from augwise.data.decode import decode_file
 
 GEO = [(33550, "d", 3, (10.0, 10.0, 0.0))]
@@ -17,7 +18,7 @@ COLOUR = (204, 51, 102)
 
 
 def decoded(path, size=99, **choices):
-    return decode_file(path, size, **choices).pixels
+    return decode_file(path, size, ReadChoices(**choices)).pixels
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,8 @@ class Scan:
 
 
 def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
-    with open_cache(catalog.origin, image_size, progress) as cache, warnings.catch_warnings(action="ignore"):
+    origin = catalog.origin and replace(catalog.origin, name=catalog.origin.name + catalog.choices.suffix())
+    with open_cache(origin, image_size, progress) as cache, warnings.catch_warnings(action="ignore"):
         records = cache.known(len(catalog.ids))
         missing = np.flatnonzero(records["offset"] < 0)
         sample = [_decoded(catalog, index, image_size) for index in evenly_spaced(missing, _IMAGES_FOR_ESTIMATE)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zipfile
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -28,9 +28,9 @@ _ALONE = "if it holds many images, give the file itself as DATA"
 _NO_CHOICES = ReadChoices()
 
 
-def decode_file(file: File, size: int, **chosen: Any) -> Decoded:
-    """Decode by content, whatever the file is named, to a short side of at most `size`. `chosen` are ReadChoices."""
-    choices, name = ReadChoices(**chosen) if chosen else _NO_CHOICES, file.name.lower()
+def decode_file(file: File, size: int, choices: ReadChoices = _NO_CHOICES) -> Decoded:
+    """Decode by content, whatever the file is named, to a short side of at most `size`."""
+    name = file.name.lower()
     try:
         with file.open("rb") as stream:
             if not (head := stream.read(HEAD_BYTES)):

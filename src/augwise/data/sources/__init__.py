@@ -60,7 +60,7 @@ def open_catalog(
 ) -> Catalog:
     """Every command reads its DATA through this. The columns all hold labels, and `target` comes first."""
     choices, tables = ReadChoices.parse(read), label_files(labels)
-    source = replace(_catalog(data, choices), strict=strict)
+    source = replace(_catalog(data, choices), strict=strict, choices=choices)
     if not tables:
         catalog = with_own_tables(source, choices.task)
     elif [table.lower() for table in tables] == ["none"]:

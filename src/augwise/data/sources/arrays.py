@@ -106,7 +106,7 @@ def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray], task: str | None
     else:
         labels = [label for key, count in counts.items() for label in _class_names(arrays, key, count, name)]
 
-    def decode(index: int, size: int) -> Decoded:
+    def decode(index: int, size: int, choices: ReadChoices) -> Decoded:
         if index % _IMAGES_BETWEEN_RELEASES == 0:
             _release(arrays.values())
         return stored(images[index], size)

@@ -41,7 +41,7 @@ def catalog_datasets(
         raise InputError(f"{name} holds no images. Give a data set with items.")
     lock = threading.Lock()  # a data set may hold an open file
 
-    def decode(index: int, image_size: int) -> Decoded:
+    def decode(index: int, image_size: int, choices: ReadChoices) -> Decoded:
         dataset, position = items[index]
         try:
             with lock:

@@ -77,21 +77,21 @@ def _catalog_files(
     notices += map(printable, layout.notices() + _left_out(layout, images))
     images = [folder for folder in images if folder.levels in layout.places]
     tables = [Table(folder.file(name), printable(folder.prefix)) for folder, name in _ending(folders, TABLE_SUFFIXES)]
-    catalog = replace(_catalog_images(root, images, layout, choices), notices=notices, tables=tables)
+    catalog = replace(_catalog_images(root, images, layout), notices=notices, tables=tables)
     return with_sidecars(with_dicom_headers(catalog, images), folders, images)
 
 
-def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout, choices: ReadChoices) -> Catalog:
+def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout) -> Catalog:
     homes = [folder for folder in images for _ in folder.names]
     names = [name for folder in images for name in folder.names]
-    places, chosen = [layout.places[folder.levels] for folder in homes], choices.of_pixels()
-    source = printable(str(root.resolve())) + choices.suffix()
+    places = [layout.places[folder.levels] for folder in homes]
+    source = printable(str(root.resolve()))
     return Catalog(
         name=printable(str(root)),
         ids=[printable(folder.prefix + name) for folder, name in zip(homes, names, strict=True)],
         splits=[split for split, _ in places],
         columns={"label": [label and printable(label) for _, label in places]},
-        decode=lambda index, size: decode_file(homes[index].file(names[index]), size, **chosen),
+        decoder=lambda index, size, choices: decode_file(homes[index].file(names[index]), size, choices),
         origin=Origin(source, lambda index: homes[index].stamp(names[index])),
         layout=printable(layout.in_words()),
     )

@@ -65,22 +65,22 @@ def catalog_parquet(root: Path, files: Mapping[str, File], stamp: str, choices: 
             require_bytes(table.metadata.row_group(group).total_byte_size)
             return table.read_row_group(group, _image_columns(table)[:1], use_threads=False).column(0)
 
-    def decode(index: int, size: int) -> Decoded:
+    def decode(index: int, size: int, choices: ReadChoices) -> Decoded:
         path, group, row = places[index]
         with lock:
             cell = encoded(path, group)[row].as_py()
         if not (content := cell.get("bytes") if isinstance(cell, dict) else cell):
             raise UnreadableError("its row holds no image")
-        return decode_file(Member(root, ids[index], len(content), lambda: content), size, **choices.of_pixels())
+        return decode_file(Member(root, ids[index], len(content), lambda: content), size, choices)
 
     return Catalog(
         name=printable(str(root)),
         ids=ids,
         splits=splits if len(set(splits)) > 1 else ["train"] * len(ids),
         columns=columns,
-        decode=decode,
+        decoder=decode,
         notices=[f"The images are those of the column '{image}'. Not read: {listing(unread)}."] * bool(unread),
-        origin=Origin(printable(str(root.resolve())) + choices.suffix(), lambda index: f"{version} {ids[index]}"),
+        origin=Origin(printable(str(root.resolve())), lambda index: f"{version} {ids[index]}"),
         tabular=True,
         layout=f"Parquet, with the images in the column '{image}'",
     )
