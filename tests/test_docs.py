@@ -24,7 +24,7 @@ SMALLER = {
     r"timm:resnet18\.a1_in1k": "timm:test_resnet --size 32",
     r"--student resnet18": "--student test_resnet --minutes 0.01",
     r"--protocol all": "--protocol all --finetune-steps 1 --sample 4",
-    r"--devices 4": "--devices 1 --policy flip --epochs 1",
+    r"--devices 4": "--devices 2 --device cpu --policy flip --epochs 1",
     r"reproduce richness": "reproduce looc-rotation",
 }
 # .ci/run and the tests of several processes run such lines.
@@ -67,6 +67,7 @@ def quickly(monkeypatch, default_teacher):
         del OPS[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_a_pages_commands_and_snippets_run_in_order(page, material, quickly, teacher, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(material, tmp_path / "home", symlinks=True))

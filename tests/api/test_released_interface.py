@@ -70,7 +70,9 @@ def test_every_name_is_still_there(now):
 def test_a_released_call_still_binds_and_means_the_same(name, now):
     before, after = RELEASED["functions"][name], now["functions"][name]
     assert after["positional"][: len(before["positional"])] == before["positional"]
-    assert before["defaults"].items() <= after["defaults"].items()
+    for parameter, default in before["defaults"].items():
+        assert parameter in after["defaults"]
+        assert default in ("required", after["defaults"][parameter])  # a required one may gain a default
     assert not [
         key for key, default in after["defaults"].items() if default == "required" != before["defaults"].get(key)
     ]
