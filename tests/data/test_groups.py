@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import QUICK, cli_json, noise_images, read, refusal
 
 import augwise
+from augwise.classifiers.intervals import Estimate, effective_count
 from augwise.data.splits import folds, probe_split
-from augwise.evaluation.intervals import Estimate, effective_count
 from augwise.report.figures import embedding_figures
 
 PATIENTS, EACH = 60, 5

@@ -8,10 +8,11 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from augwise.classifiers import metrics
+from augwise.classifiers.linear import LogisticProblem
 from augwise.embeddings import chunks
-from augwise.evaluation import knn, metrics
+from augwise.evaluation import knn
 from augwise.evaluation.cross_validation import Folded
-from augwise.evaluation.linear import LogisticProblem
 from augwise.evaluation.multilabel import cross_validated_scores, multilabel_probe, multilabel_scores
 
 X, Y = make_classification(240, 12, n_informative=6, n_classes=3, weights=[0.6, 0.3], random_state=0)

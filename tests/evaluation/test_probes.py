@@ -9,9 +9,9 @@ from sklearn.preprocessing import StandardScaler
 from support import read
 
 import augwise
+from augwise.classifiers.linear import LogisticProblem
 from augwise.data.splits import probe_split
 from augwise.evaluation.knn import knn_predict
-from augwise.evaluation.linear import LogisticProblem
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ from torch.nn.functional import normalize
 from augwise.adaptation.joining import FAMILIAR_SPREAD, spread
 from augwise.adaptation.projection import neighbours_of
 from augwise.adaptation.results import LabelledScores, SideBySide, Worth
+from augwise.classifiers.linear import LogisticProblem
 from augwise.data.imageset import ImageSet
 from augwise.data.splits import probe_split
-from augwise.evaluation.linear import LogisticProblem
 from augwise.evaluation.scores import Task
 from augwise.models.framing import Framing
 from augwise.views.draw import shuffled

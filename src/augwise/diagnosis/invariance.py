@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from augwise.classifiers.linear import principal_axes
 from augwise.diagnosis.results import Invariance
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
-from augwise.evaluation.linear import principal_axes
 from augwise.progress import Advance
 from augwise.theory.measures import movement
 from augwise.views.formulas import kept_channels

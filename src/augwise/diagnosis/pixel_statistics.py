@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
+from augwise.classifiers.intervals import Z
+from augwise.classifiers.linear import LogisticProblem
 from augwise.data.imageset import NO_LABEL
 from augwise.data.splits import folds
 from augwise.diagnosis.results import Cue
-from augwise.evaluation.intervals import Z
-from augwise.evaluation.linear import LogisticProblem
 
 _FOLDS, _PENALTY, _FEWEST_IMAGES = 3, 0.03, 30
 _DIRECTIONS = 8

@@ -11,12 +11,12 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from augwise.classifiers import metrics
+from augwise.classifiers.intervals import Estimate
+from augwise.classifiers.linear import LinearProbe, few_label_probe
+from augwise.classifiers.metrics import Bounded
 from augwise.data.splits import FEW_LABELS, folds
-from augwise.evaluation import metrics
-from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.knn import knn_predict, nearest_centre
-from augwise.evaluation.linear import LinearProbe, few_label_probe
-from augwise.evaluation.metrics import Bounded
 
 _FOLDS, _REPEATS = 5, 3
 # The inverse of scikit-learn's C. It is fixed, since few labels cannot both choose it and be scored.

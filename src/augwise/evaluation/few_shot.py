@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.evaluation.intervals import Estimate, mean_interval, student
-from augwise.evaluation.linear import few_label_probe
+from augwise.classifiers.intervals import Estimate, mean_interval, student
+from augwise.classifiers.linear import few_label_probe
 from augwise.evaluation.scores import Task
 from augwise.views.draw import shuffled
 

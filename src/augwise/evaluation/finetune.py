@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from augwise.classifiers.intervals import Estimate
 from augwise.embeddings.embedder import Embedder
-from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.scores import Task, mean_per_class
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import measure_batch_norm

@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import BaseModel
 from torch import Tensor
 
-from augwise.evaluation import metrics
+from augwise.classifiers import metrics
+from augwise.classifiers.linear import LinearProbe
+from augwise.classifiers.metrics import Bounded
 from augwise.evaluation.cross_validation import Folded, untuned_probe
-from augwise.evaluation.linear import LinearProbe
-from augwise.evaluation.metrics import Bounded
 
 
 class FindingScores(BaseModel):

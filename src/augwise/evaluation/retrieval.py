@@ -5,8 +5,8 @@ from __future__ import annotations
 from pydantic import BaseModel
 from torch import Tensor
 
+from augwise.classifiers.intervals import effective_count, mean_interval, wilson
 from augwise.embeddings.chunks import rows_of
-from augwise.evaluation.intervals import effective_count, mean_interval, wilson
 from augwise.evaluation.knn import nearest
 from augwise.evaluation.scores import Task
 

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from augwise.classifiers.intervals import Estimate
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.corruptions import GROUPS, SEVERITIES, SUITE, corrupt
-from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.scores import Task
 from augwise.views.draw import shuffled
 

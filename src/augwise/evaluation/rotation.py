@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from augwise.classifiers.intervals import Estimate
+from augwise.classifiers.linear import LogisticProblem, choose_penalty
 from augwise.data.imageset import ImageSet
 from augwise.data.splits import folds
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
-from augwise.evaluation.intervals import Estimate
-from augwise.evaluation.linear import LogisticProblem, choose_penalty
 from augwise.views.draw import shuffled
 
 _MOST_IMAGES = 2500

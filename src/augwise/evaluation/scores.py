@@ -11,14 +11,14 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from augwise.classifiers.intervals import effective_count
+from augwise.classifiers.linear import LinearProbe, LogisticProblem, choose_penalty
 from augwise.data.imageset import Findings, Labels, evenly_spaced, target_of
 from augwise.data.splits import FEW_LABELS, ProbeSplit
 from augwise.device import CPU, with_float64
 from augwise.embeddings.chunks import ROWS, rows_of
 from augwise.evaluation.cross_validation import CrossValidation, Folded
-from augwise.evaluation.intervals import effective_count
 from augwise.evaluation.knn import knn_predict, nearest_centre
-from augwise.evaluation.linear import LinearProbe, LogisticProblem, choose_penalty
 from augwise.evaluation.multilabel import MultilabelScores, cross_validated_scores, multilabel_probe, multilabel_scores
 from augwise.result import Result
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from augwise.classifiers.intervals import Estimate
+from augwise.classifiers.linear import LogisticProblem
 from augwise.embeddings.embedder import Embedder
-from augwise.evaluation.intervals import Estimate
-from augwise.evaluation.linear import LogisticProblem
 from augwise.evaluation.scores import Task
 from augwise.views.draw import shuffled
 from augwise.views.policy import Policy

@@ -17,8 +17,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from augwise.classifiers.intervals import Z, effective_count, wilson
 from augwise.errors import listing
-from augwise.evaluation.intervals import Z, effective_count, wilson
 
 # How an image came to be labelled: drawn or suggested by augwise, confirmed in a batch, or chosen freely.
 RANDOM, COVERAGE, UNCERTAIN, RARE, GRID, USER = "random", "coverage", "uncertain", "rare", "grid", "user"

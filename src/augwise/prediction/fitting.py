@@ -12,11 +12,11 @@ from pydantic import BaseModel
 from torch import Tensor
 from torch.nn.functional import pad
 
+from augwise.classifiers.intervals import Estimate
+from augwise.classifiers.linear import LinearProbe
 from augwise.data.imageset import Findings, Labels, evenly_spaced
 from augwise.embeddings import chunks
 from augwise.evaluation.cross_validation import Folded
-from augwise.evaluation.intervals import Estimate
-from augwise.evaluation.linear import LinearProbe
 from augwise.evaluation.multilabel import MultilabelScores, multilabel_scores, strata
 from augwise.prediction.expectation import (
     GRID,

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
+from augwise.classifiers.linear import LinearProbe, LogisticProblem
 from augwise.data.imageset import NO_LABEL, Findings, Labels
 from augwise.embeddings import chunks
-from augwise.evaluation.linear import LinearProbe, LogisticProblem
 from augwise.prediction.space import Space, Weights
 
 _PENALTIES, _USUAL_PENALTY = (0.03, 0.1, 0.3, 1.0), 0.2

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from augwise.classifiers.intervals import Estimate
 from augwise.evaluation.cross_validation import CrossValidation
-from augwise.evaluation.intervals import Estimate
 from augwise.evaluation.multilabel import MultilabelScores
 from augwise.prediction.expectation import Expected
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from augwise.classifiers.intervals import wilson
 from augwise.diagnosis.results import Diagnosis
-from augwise.evaluation.intervals import wilson
 from augwise.evaluation.scores import ColumnScores
 from augwise.evaluation.suite import Evaluation
 from augwise.prediction.fitting import Measure

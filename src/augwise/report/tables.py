@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from augwise.classifiers.intervals import Estimate, wilson
 from augwise.evaluation.corruptions import SEVERITIES
 from augwise.evaluation.cross_validation import CrossValidation
-from augwise.evaluation.intervals import Estimate, wilson
 from augwise.evaluation.retrieval import Precision
 from augwise.evaluation.scores import ColumnScores
 from augwise.evaluation.suite import Evaluation
