@@ -8,10 +8,11 @@ import augwise
 from augwise.models.backbones.tiny import Decorrelation, Whitening
 from augwise.models.registry import save_encoder
 
-BACKBONES = ["tiny", "resnet10t", "test_efficientnet", "test_convnext", "test_vit"]
+BACKBONES = ["resnet10t", "test_efficientnet", "test_convnext", "test_vit"]
 
 
-@pytest.mark.parametrize(("backbone", "channels"), [("tiny", 1), *zip(BACKBONES, (5, 1, 5, 1, 5), strict=True)])
+@pytest.mark.parametrize("channels", [1, 5])
+@pytest.mark.parametrize("backbone", ["tiny", *(pytest.param(name, marks=pytest.mark.slow) for name in BACKBONES)])
 def test_any_backbone_trains_and_loads_back(backbone, channels, tmp_path):
     images = noise_images(16, 32, 32, channels, np.uint16) // 16
     augwise.train(images, tmp_path, **QUICK | {"backbone": backbone, "size": 32, "epochs": 1})

@@ -12,8 +12,9 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from augwise.errors import InputError, require_within, validated
-from augwise.models.backbones.base import Backbone, Part
-from augwise.models.backbones.branched import Branched
+from augwise.models.backbones import backbone_named
+from augwise.models.backbones.base import Backbone, Intermediate, Part
+from augwise.models.backbones.branched import Branched, base_of
 from augwise.models.spec import EncoderSpec, Frame
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
@@ -31,6 +32,10 @@ class Encoder(nn.Module):
         The length of an embedding.
     parts : list of (name, dim)
         The runs of features that an embedding is made of. Only an adapted encoder has several.
+    num_layers : int
+        How many inner layers `forward_intermediates` and `intermediates` can give. A module of your own has none.
+    num_prefix_tokens : int
+        How many class tokens and registers a transformer has beside its patches.
     spec : EncoderSpec
         How images are prepared: `size`, `channels`, `frame`, `interpolation`, and for 16-bit or float images the
         `value_range` that maps them to 0..1.
@@ -46,12 +51,17 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: EncoderSpec, pretrained: bool = False, *, network: nn.Module | None = None) -> None:
-        from augwise.models.registry import backbone_named  # a joined backbone is itself made of encoders
-
+    def __init__(
+        self,
+        spec: EncoderSpec,
+        pretrained: bool = False,
+        *,
+        network: nn.Module | None = None,
+        family: Backbone | None = None,
+    ) -> None:
         super().__init__()
         self.spec = spec
-        self.family: Backbone = backbone_named(spec.backbone)
+        self.family = family or backbone_named(spec.backbone)
         if network is None:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(spec.seed)
@@ -65,8 +75,19 @@ class Encoder(nn.Module):
     def parts(self) -> list[Part]:
         return self.family.parts(self.backbone, self.dim)
 
+    @property
+    def num_layers(self) -> int:
+        return self.family.num_layers(base_of(self.backbone))
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        return self.family.num_prefix_tokens(base_of(self.backbone))
+
     def check_size(self, size: int, option: str) -> int:
         """Refuse a size that the backbone cannot take; else return the length of an embedding."""
+        known = self.family.known_dim(self.backbone, size) if not self.spec.heads else None
+        if known is not None:
+            return known
         try:
             with torch.no_grad():
                 return self(self.mean.new_zeros(2, self.spec.channels, size, size)).shape[1]
@@ -81,12 +102,60 @@ class Encoder(nn.Module):
         return (images.to(self.mean.dtype) - self.mean) / self.std
 
     def forward(self, images: Tensor) -> Tensor:
+        self._check_images(images)
+        return self.backbone(self.normalise(images))
+
+    def forward_intermediates(
+        self, images: Tensor, indices: Sequence[int] | None = None, *, norm: bool = False
+    ) -> tuple[Tensor, list[Intermediate]]:
+        """The embeddings, and the inner layers at `indices`, which are all by default. -1 is the last.
+
+        Each layer has `patches` [N,C,rows,columns] and, in most transformers, a `class_token` [N,C].
+        With `norm`, tokens pass through the network's final LayerNorm, as the embedding does.
+        """
+        embeddings, layers = self._run_layers(images, indices, norm, stop_early=bool(self.spec.heads))
+        return self(images) if embeddings is None else embeddings, layers
+
+    def intermediates(
+        self, images: Tensor, indices: Sequence[int] | None = None, *, norm: bool = False
+    ) -> list[Intermediate]:
+        """The layers of `forward_intermediates` alone. The network stops after the last that is asked for."""
+        return self._run_layers(images, indices, norm, stop_early=True)[1]
+
+    def _run_layers(
+        self, images: Tensor, indices: Sequence[int] | None, norm: bool, stop_early: bool
+    ) -> tuple[Tensor | None, list[Intermediate]]:
+        self._check_images(images)
+        asked = self._layer_numbers(indices)
+        if not asked:
+            return None, []
+        ascending = sorted(set(asked))
+        network = base_of(self.backbone)
+        features, layers = self.family.forward_intermediates(
+            network, self.normalise(images), ascending, norm, stop_early
+        )
+        return features, [layers[ascending.index(number)] for number in asked]
+
+    def _layer_numbers(self, indices: Sequence[int] | None) -> list[int]:
+        count = self.num_layers
+        if indices is None:
+            return list(range(count))
+        if indices and not count:
+            raise InputError(
+                f"{self.spec.backbone} does not show its inner layers. "
+                "Give a model of timm or transformers, such as hf:facebook/dinov2-small."
+            )
+        for index in indices:
+            if not -count <= index < count:
+                raise InputError(f"{self.spec.backbone} has no layer {index}. Choose from 0 to {count - 1}.")
+        return [index % count for index in indices]
+
+    def _check_images(self, images: Tensor) -> None:
         if images.ndim != 4 or images.shape[1] != self.spec.channels or not images.is_floating_point():
             raise InputError(
                 f"Got {images.dtype} images of shape {list(images.shape)}. "
                 f"Pass floats from 0 to 1, shaped [N,{self.spec.channels},H,W]."
             )
-        return self.backbone(self.normalise(images))
 
     def variant(self, heads: Heads = None, size: int | None = None, frame: str | None = None) -> Encoder:
         """A copy that keeps only these heads beside space 0, or that has its images prepared in another way."""

@@ -12,16 +12,12 @@ from augwise.data.loading import load_images
 from augwise.data.sources import sample_catalog, typical_side
 from augwise.errors import InputError, require_within
 from augwise.models import hub
-from augwise.models.backbones.base import Backbone
-from augwise.models.backbones.huggingface import HuggingFaceBackbone
-from augwise.models.backbones.joined import JoinedBackbone
-from augwise.models.backbones.module import Function, ModuleBackbone, Wrapped, module_spec
-from augwise.models.backbones.plain import PlainBackbone
-from augwise.models.backbones.timm import TimmBackbone
-from augwise.models.backbones.tiny import TinyBackbone
+from augwise.models.backbones import BACKBONES
+from augwise.models.backbones.joined import build_encoder
+from augwise.models.backbones.module import Function, Wrapped, module_spec
 from augwise.models.encoder import Encoder, Heads
 from augwise.models.spec import EncoderSpec
-from augwise.models.weights import load_weights
+from augwise.models.weights import load_weights, skipping_init
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder, is_any_run
 from augwise.storage.tensors import format_of, read_tensors, write_tensors
@@ -29,20 +25,7 @@ from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 from augwise.views.policy import Policy, stored_side
 
 ModelLike = str | os.PathLike[str] | nn.Module | Function
-# A new source of models is a file in `backbones` and a name here. timm's is last, as it builds any other name.
-BACKBONES: tuple[type[Backbone], ...] = (
-    TinyBackbone,
-    PlainBackbone,
-    HuggingFaceBackbone,
-    ModuleBackbone,
-    JoinedBackbone,
-    TimmBackbone,
-)
 _MODULE_SIZE = 224
-
-
-def backbone_named(name: str) -> Backbone:
-    return next(backbone for backbone in BACKBONES if backbone.builds(name))(name)
 
 
 def as_encoder(
@@ -106,7 +89,8 @@ def _stored_encoder(model: str | os.PathLike[str]) -> Encoder:
         )
     exported = format_of(path) == "export"
     weights, info = read_tensors(path, "export" if exported else "encoder")
-    encoder = Encoder(EncoderSpec.model_validate(info))
+    with skipping_init():
+        encoder = build_encoder(EncoderSpec.model_validate(info))
     load_weights(encoder.backbone if exported else encoder, weights, path, "Restore the file from a copy.")
     return encoder
 

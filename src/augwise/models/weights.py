@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from augwise.errors import InputError, listing
+
+
+class skipping_init(TorchFunctionMode):
+    """Linear and convolutional layers that are built inside it get no random weights, so they must be loaded."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.init.kaiming_uniform_:
+            return kwargs["tensor"].detach().zero_()
+        return func(*args, **(kwargs or {}))
 
 
 def misfits(module: nn.Module, weights: Mapping[str, Tensor]) -> str:

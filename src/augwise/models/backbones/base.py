@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,6 +19,27 @@ class Part(NamedTuple):
 
     name: str
     dim: int
+
+
+class Intermediate(NamedTuple):
+    """What one inner layer makes of a batch of images."""
+
+    # [N,C,rows,columns]: a feature map, or a transformer's patch tokens in their places.
+    patches: Tensor
+    # [N,C], if the network has one.
+    class_token: Tensor | None = None
+    # [N,R,C]: the other tokens that stand for no place in the image, if the network has any.
+    registers: Tensor | None = None
+
+    @classmethod
+    def of_tokens(cls, tokens: Tensor, grid: tuple[int, int], class_token: bool, registers: int = 0) -> Intermediate:
+        """From [N,T,C]: the class token if there is one, then the registers, then the patches row by row."""
+        start = int(class_token)
+        return cls(
+            tokens[:, start + registers :].transpose(1, 2).unflatten(2, grid),
+            tokens[:, 0] if class_token else None,
+            tokens[:, start : start + registers] if registers else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -72,9 +93,23 @@ class Backbone(ABC):
     def resize(self, network: nn.Module, size: int) -> None:  # noqa: B027
         """Make the network take another image size, if it must be told."""
 
-    def stages(self, network: nn.Module) -> list[nn.Module]:
-        """Layers from early to late whose outputs are feature maps or tokens."""
-        return []
+    def known_dim(self, network: nn.Module, size: int) -> int | None:
+        """The length of an embedding, if it is sure without a forward pass that the network takes this size."""
+        return None
+
+    def num_layers(self, network: nn.Module) -> int:
+        """How many inner layers `forward_intermediates` can give."""
+        return 0
+
+    def num_prefix_tokens(self, network: nn.Module) -> int:
+        """How many class tokens and registers stand beside the patches."""
+        return 0
+
+    def forward_intermediates(
+        self, network: nn.Module, images: Tensor, indices: Sequence[int], norm: bool, stop_early: bool
+    ) -> tuple[Tensor | None, list[Intermediate]]:
+        """The features, and the layers at `indices`, which ascend. The features are None if the pass stopped early."""
+        raise NotImplementedError
 
     def split_last_stage(self, network: nn.Module) -> tuple[nn.Sequential, nn.Sequential]:
         """Two halves that share the network's layers. The second ends in pooled features."""
@@ -109,3 +144,14 @@ class Backbone(ABC):
             f"timm has no network like {self.name}. Use --format onnx, or augwise.load in Python; "
             "or train with a timm --backbone."
         )
+
+
+def run_layers(
+    layers: Sequence[nn.Module], pooling: nn.Module, images: Tensor, indices: Sequence[int], stop_early: bool
+) -> tuple[Tensor | None, list[Intermediate]]:
+    """`forward_intermediates` of a convolutional network whose layers simply follow one another."""
+    maps: list[Tensor] = []
+    for layer in layers[: indices[-1] + 1] if stop_early else layers:
+        maps.append(layer(maps[-1] if maps else images))
+    features = None if stop_early else pooling(maps[-1])
+    return features, [Intermediate(maps[index]) for index in indices]

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from augwise.errors import InputError, import_extra, listing
+from augwise.errors import InputError
 from augwise.models import hub
-from augwise.models.backbones import timm
-from augwise.models.backbones.base import Backbone, TimmModel
+from augwise.models.backbones import dinov2, timm
+from augwise.models.backbones.base import Backbone, Intermediate, TimmModel
+from augwise.models.backbones.transformers_model import TransformersModel, import_transformers
 from augwise.models.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
-from augwise.models.weights import load_weights
+from augwise.models.weights import load_weights, skipping_init
 from augwise.progress import Progress
 from augwise.storage.tensors import read_plain_tensors
 
@@ -44,8 +45,8 @@ class HuggingFaceBackbone(Backbone):
         if "model_type" not in config:
             raise InputError(f"{place} has no {hub.CONFIG} that transformers or timm wrote. Give another model.")
         config = config.get("vision_config") or config
-        if not _is_dinov2(config):
-            _transformers(place)  # before a download that could not be used
+        if not dinov2.is_dinov2(config):
+            import_transformers(place)  # before a download that could not be used
         if not (preprocessor := backbone._read(_PREPROCESSOR, progress)):
             progress.notice(f"{place} has no {_PREPROCESSOR}, so its images are normalised as ImageNet's are.")
         backbone._weight_files(progress)
@@ -87,36 +88,38 @@ class HuggingFaceBackbone(Backbone):
     def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module:
         files = self._weight_files(Progress()) if pretrained else []
         weights = {key: tensor for file in files for key, tensor in read_plain_tensors(file).items()}
-        if not _is_dinov2(spec.architecture):
-            return _Pooled(self._place, spec.architecture, weights)
-        from augwise.models.backbones import dinov2  # timm takes seconds to import
-
-        network = dinov2.Dinov2(spec.architecture)
-        if pretrained:
-            load_weights(network, dinov2.timm_weights(weights), self._place, "Download or save the model again.")
+        if not dinov2.is_dinov2(spec.architecture):
+            return TransformersModel(self._place, spec.architecture, weights)
+        if not pretrained:
+            return dinov2.Dinov2(spec.architecture)
+        with skipping_init():
+            network = dinov2.Dinov2(spec.architecture)
+        load_weights(network, dinov2.timm_weights(weights), self._place, "Download or save the model again.")
         return network
 
-    def stages(self, network: nn.Module) -> list[nn.Module]:
-        lists = (layer for layer in network.modules() if isinstance(layer, nn.ModuleList | nn.Sequential))
-        return list(next((layers for layers in lists if len(layers) > 1), []))
+    def known_dim(self, network: nn.Module, size: int) -> int | None:
+        return network.dim if isinstance(network, dinov2.Dinov2) and size >= network.patch_size else None
+
+    def num_layers(self, network: nn.Module) -> int:
+        assert isinstance(network, dinov2.Dinov2 | TransformersModel)
+        return network.num_layers
+
+    def num_prefix_tokens(self, network: nn.Module) -> int:
+        assert isinstance(network, dinov2.Dinov2 | TransformersModel)
+        return network.num_prefix_tokens
+
+    def forward_intermediates(
+        self, network: nn.Module, images: Tensor, indices: Sequence[int], norm: bool, stop_early: bool
+    ) -> tuple[Tensor | None, list[Intermediate]]:
+        assert isinstance(network, dinov2.Dinov2 | TransformersModel)
+        return network.forward_intermediates(images, indices, norm, stop_early)
 
     def as_timm(self, spec: EncoderSpec, network: nn.Module) -> TimmModel:
-        from augwise.models.backbones import dinov2
-
         if not isinstance(network, dinov2.Dinov2):
             return super().as_timm(spec, network)
         arguments = dinov2.timm_arguments(spec.architecture) | {"img_size": spec.size}
         positions = network.positions(*[spec.size // arguments["patch_size"]] * 2)
         return TimmModel("vit_small_patch14_dinov2", arguments, network.state_dict() | {"pos_embed": positions})
-
-
-def _is_dinov2(config: dict[str, Any]) -> bool:
-    plain = not config.get("use_swiglu_ffn") and config.get("qkv_bias", True)
-    return config.get("model_type") == "dinov2" and plain and config.get("hidden_act", "gelu") == "gelu"
-
-
-def _transformers(place: str) -> Any:
-    return import_extra("transformers", "transformers", f"The model {place}")
 
 
 def _preprocessing(processor: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
@@ -140,49 +143,3 @@ def _preprocessing(processor: dict[str, Any], config: dict[str, Any]) -> dict[st
         "mean": processor.get("image_mean", IMAGENET_MEAN) if normalised else (0.0,),
         "std": processor.get("image_std", IMAGENET_STD) if normalised else (1.0,),
     }
-
-
-class _Pooled(nn.Module):
-    """A transformers model, as one vector per image: its pooled output if it has one, or else its class token."""
-
-    def __init__(self, place: str, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
-        super().__init__()
-        transformers = _transformers(place)
-        try:
-            settings = transformers.AutoConfig.for_model(
-                **config | ({"mask_ratio": 0} if "mask_ratio" in config else {})
-            )
-            model_class = transformers.MODEL_MAPPING[type(settings)]
-        except (KeyError, ValueError):
-            raise InputError(
-                f"transformers has no model of type '{config.get('model_type')}', and augwise runs no code that comes "
-                f"with {place}. Upgrade transformers, or load the model yourself and pass it in Python."
-            ) from None
-        accepted = inspect.signature(model_class.forward).parameters
-        if model_class.main_input_name != "pixel_values" or "pixel_values" not in accepted:
-            raise InputError(f"{place} is no model of images. Give one such as hf:facebook/dinov2-small.")
-        missing: list[str] = []
-        if weights:
-            verbosity = transformers.logging.get_verbosity()
-            transformers.logging.set_verbosity_error()  # it would list the classifier's weights as unused
-            transformers.logging.disable_progress_bar()
-            self.model, found = model_class.from_pretrained(
-                None, config=settings, state_dict=weights, output_loading_info=True, dtype="float32"
-            )
-            transformers.logging.set_verbosity(verbosity)
-            missing = [key for key in found["missing_keys"] if not key.startswith("pooler.dense")]
-        else:
-            self.model = model_class(settings)
-        if missing:
-            raise InputError(f"The weights in {place} lack {listing(missing)}. Download or save the model again.")
-        # A dense pooler is left untrained by most checkpoints.
-        if hasattr(getattr(self.model, "pooler", None), "dense"):
-            self.model.pooler = None
-        self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
-
-    def forward(self, images: Tensor) -> Tensor:
-        output = self.model(pixel_values=images, **self._options)
-        if (pooled := output.get("pooler_output")) is not None:
-            return pooled.flatten(1)
-        hidden = output.last_hidden_state
-        return hidden.mean(dim=(2, 3)) if hidden.ndim == 4 else hidden[:, 0]

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, layer_norm, normalize
 
 from augwise.data.pixels import PixelRange
-from augwise.errors import InputError
-from augwise.models.backbones.base import Backbone, Part
+from augwise.models.backbones.base import Backbone, Intermediate, Part
+from augwise.models.backbones.released_layers import released_features, watch_layers
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 
 JOINED = "joined"
-_MOST_STAGES = 5
+_MOST_LAYERS = 5
 
 
 class Projection(nn.Module):
@@ -52,10 +52,18 @@ class Joined(nn.Module):
     resampling: Tensor
 
     def __init__(
-        self, teacher: Encoder, bands: Sequence[int], specialist: Encoder | None, projections: dict[str, Projection]
+        self,
+        teacher: Encoder,
+        bands: Sequence[int],
+        specialist: Encoder | None,
+        projections: dict[str, Projection],
+        layers: Sequence[int] | None = None,
     ) -> None:
+        """`layers` are those of the teacher that are pooled. By default a few are chosen."""
         super().__init__()
         self.teacher, self.bands, self.specialist = teacher, list(bands), specialist
+        # None in a file of format version 2, which pooled them in another way.
+        self.layers: list[int] | None = _some_layers(teacher.num_layers) if layers is None else list(layers)
         self.projections = nn.ModuleDict(projections)
         self.prepare_for(teacher.spec.size)
 
@@ -68,16 +76,13 @@ class Joined(nn.Module):
             self.register_buffer("resampling", _resampling(size, self.specialist.spec.size), persistent=False)
 
     def teacher_features(self, images: Tensor) -> Tensor:
-        stages, pooled = self.teacher.family.stages(self.teacher.backbone), []
-        # The first layers hold little but pixels. Later ones still have the colour and texture that the last drops.
-        stages = stages[len(stages) // 4 :]
-        stages = stages[:: -max(1, math.ceil(len(stages) / _MOST_STAGES))]
-        hooks = [stage.register_forward_hook(lambda *call: pooled.append(_pooled(call[2]))) for stage in stages]
-        try:
-            return torch.cat([self.teacher(images[:, self.bands]), *pooled], dim=1)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        images = images[:, self.bands]
+        if self.layers is None:
+            return released_features(self.teacher, images)
+        embeddings, layers = self.teacher.forward_intermediates(images, self.layers)
+        # A transformer's layers all have one shape. A few of its tokens are far longer than the rest.
+        are_tokens = len(layers) > 1 and layers[0].patches.shape[1:] == layers[-1].patches.shape[1:]
+        return torch.cat([embeddings, *(_pooled(layer, are_tokens) for layer in layers)], dim=1)
 
     def specialist_features(self, images: Tensor) -> Tensor:
         assert self.specialist is not None
@@ -102,19 +107,23 @@ def join(projections: dict[str, Projection] | nn.ModuleDict, teacher: Tensor, sp
     return torch.cat([projection(sources[name]) for name, projection in projections.items()], dim=1)
 
 
-def _pooled(output: Any) -> Tensor:
+def _some_layers(count: int) -> list[int]:
+    """The first layers hold little but pixels. Later ones still have the colour and texture that the last drops."""
+    later = list(range(count // 4, count))
+    step = max(1, math.ceil(len(later) / _MOST_LAYERS))
+    return sorted(later[::-step])
+
+
+def _pooled(layer: Intermediate, normalised: bool) -> Tensor:
     """Two statistics of each channel: its class token or else its mean, and its spread over the image."""
-    output = output if isinstance(output, Tensor) else output[0]
-    if output.ndim == 4:
-        channels_last = output.shape[1] == output.shape[2] != output.shape[3]
-        tokens = output.flatten(1, 2) if channels_last else output.flatten(2).transpose(1, 2)
-    else:
-        tokens = layer_norm(output, output.shape[-1:], eps=1e-6)
-    has_class_token = output.ndim == 3 and math.isqrt(tokens.shape[1]) ** 2 != tokens.shape[1]
-    patches = tokens[:, int(has_class_token) :]
+    patches = layer.patches.flatten(2).transpose(1, 2)
+    class_token = layer.class_token
+    if normalised:
+        patches = layer_norm(patches, patches.shape[-1:], eps=1e-6)
+        class_token = None if class_token is None else layer_norm(class_token, class_token.shape[-1:], eps=1e-6)
     mean = patches.mean(dim=1)
     spread = ((patches - mean[:, None]).square().mean(dim=1) + 1e-12).sqrt()
-    return torch.cat([tokens[:, 0] if has_class_token else mean, spread], dim=1)
+    return torch.cat([mean if class_token is None else class_token, spread], dim=1)
 
 
 def _resampling(length: int, size: int) -> Tensor:
@@ -127,13 +136,20 @@ def joined_encoder(network: Joined, channels: int, value_range: PixelRange | Non
     own = {"backbone": JOINED, "channels": channels, "mean": (0.0,) * channels, "std": (1.0,) * channels}
     own |= {"heads": (), "small_stem": False, "fixed_statistics": True, "value_range": value_range}
     architecture = _architecture(network, network.teacher.spec)
-    return Encoder(network.teacher.spec.model_copy(update=own | {"architecture": architecture}), network=network)
+    spec = network.teacher.spec.model_copy(update=own | {"architecture": architecture})
+    return Encoder(spec, network=network, family=JoinedBackbone(JOINED))
+
+
+def build_encoder(spec: EncoderSpec) -> Encoder:
+    """The encoder of any stored spec, joined or not. Its weights are still to be loaded."""
+    return Encoder(spec, family=JoinedBackbone(JOINED) if spec.backbone == JOINED else None)
 
 
 def _architecture(network: Joined, teacher: EncoderSpec) -> dict[str, Any]:
     return {
         "teacher": teacher.model_dump(mode="json"),
         "bands": network.bands,
+        "layers": network.layers,
         "specialist": network.specialist and network.specialist.spec.model_dump(mode="json"),
         "projections": {name: projection.shape for name, projection in network.projections.items()},
     }
@@ -145,16 +161,39 @@ class JoinedBackbone(Backbone):
         return name == JOINED
 
     def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module:
-        if not (stored := spec.architecture):
-            raise InputError("A joined encoder is made by augwise adapt. Choose another --backbone.")
-        teacher, specialist = (
-            stored[name] and Encoder(EncoderSpec.model_validate(stored[name])) for name in ("teacher", "specialist")
-        )
+        stored = spec.architecture
+        teacher = build_encoder(EncoderSpec.model_validate(stored["teacher"]))
+        specialist = stored["specialist"] and build_encoder(EncoderSpec.model_validate(stored["specialist"]))
         projections = {
             name: Projection(torch.zeros(shape[0]), torch.zeros(shape) if len(shape) == 2 else None)
             for name, shape in stored["projections"].items()
         }
-        return Joined(teacher, stored["bands"], specialist, projections)
+        network = Joined(teacher, stored["bands"], specialist, projections, stored.get("layers"))
+        if stored.get("layers") is None:
+            network.layers = None
+            watch_layers(teacher)
+        return network
+
+    def known_dim(self, network: nn.Module, size: int) -> int | None:
+        assert isinstance(network, Joined)
+        if not network.projections or size != network.teacher.spec.size:
+            return None
+        return sum(projection.shape[-1] for _, projection in network.named_projections)
+
+    def num_layers(self, network: nn.Module) -> int:
+        assert isinstance(network, Joined)
+        return network.teacher.num_layers
+
+    def num_prefix_tokens(self, network: nn.Module) -> int:
+        assert isinstance(network, Joined)
+        return network.teacher.num_prefix_tokens
+
+    def forward_intermediates(
+        self, network: nn.Module, images: Tensor, indices: Sequence[int], norm: bool, stop_early: bool
+    ) -> tuple[Tensor | None, list[Intermediate]]:
+        """The layers are the teacher's. The encoder makes the embedding in a pass of its own."""
+        assert isinstance(network, Joined)
+        return None, network.teacher.intermediates(images[:, network.bands], indices, norm=norm)
 
     def resize(self, network: nn.Module, size: int) -> None:
         assert isinstance(network, Joined)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from augwise.errors import InputError, ModelUnavailableError, unknown
 from augwise.models import hub
-from augwise.models.backbones.base import Backbone, TimmModel
+from augwise.models.backbones.base import Backbone, Intermediate, TimmModel
 from augwise.models.backbones.plain import PLAIN
 from augwise.models.backbones.tiny import TINY
 from augwise.models.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
@@ -121,11 +123,26 @@ class TimmBackbone(Backbone):
         if callable(set_input_size := getattr(network, "set_input_size", None)):
             set_input_size(img_size=(size, size))
 
-    def stages(self, network: nn.Module) -> list[nn.Module]:
-        info = getattr(network, "feature_info", [])
-        with suppress(AttributeError):  # a few networks name layers that only their feature extractors have
-            return [network.get_submodule(stage["module"]) for stage in getattr(info, "info", info)]
-        return []
+    def num_layers(self, network: nn.Module) -> int:
+        return len(getattr(network, "feature_info", [])) if hasattr(network, "forward_intermediates") else 0
+
+    def num_prefix_tokens(self, network: Any) -> int:
+        gives_them = self.num_layers(network) and _accepts(network.forward_intermediates, "return_prefix_tokens")
+        return getattr(network, "num_prefix_tokens", 0) if gives_them else 0
+
+    def forward_intermediates(
+        self, network: Any, images: Tensor, indices: Sequence[int], norm: bool, stop_early: bool
+    ) -> tuple[Tensor | None, list[Intermediate]]:
+        options = {"indices": list(indices), "norm": norm}
+        if self.num_prefix_tokens(network):
+            options["return_prefix_tokens"] = True
+        if stop_early:
+            features = None
+            outputs = network.forward_intermediates(images, **options, stop_early=True, intermediates_only=True)
+        else:
+            last, outputs = network.forward_intermediates(images, **options)
+            features = network.forward_head(last)
+        return features, [_intermediate(network, output) for output in outputs]
 
     def split_last_stage(self, network: nn.Module) -> tuple[nn.Sequential, nn.Sequential]:
         import timm
@@ -143,6 +160,19 @@ class TimmBackbone(Backbone):
             )
         name, arguments = self._arguments(spec)
         return TimmModel(name.split(".")[0], arguments, network.state_dict())
+
+
+def _accepts(function: Any, argument: str) -> bool:
+    return argument in inspect.signature(function).parameters
+
+
+def _intermediate(network: nn.Module, output: Tensor | tuple[Tensor, Tensor]) -> Intermediate:
+    if isinstance(output, Tensor):
+        return Intermediate(output)
+    patches, prefix = output
+    if not getattr(network, "has_class_token", getattr(network, "cls_token", None) is not None):
+        return Intermediate(patches, None, prefix)
+    return Intermediate(patches, prefix[:, 0], prefix[:, 1:] if prefix.shape[1] > 1 else None)
 
 
 def _read_config(name: str, progress: Progress) -> dict[str, Any]:

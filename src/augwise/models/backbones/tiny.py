@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, unfold
 
-from augwise.models.backbones.base import Backbone
+from augwise.models.backbones.base import Backbone, Intermediate, run_layers
 from augwise.models.spec import EncoderSpec
 from augwise.views.ops import SMALLEST_SIZE
 
 TINY = "tiny"
 _TRAINING_SIZE = 32
-_PATCH, _FILTERS, _FEATURES = 4, 16, 512
-# Components with less variance than these are not amplified further. At 0.1 the second gives about one more point
-# of kNN, but brings back much of what training taught the encoder to ignore.
-_WHITENING_FLOOR, _DECORRELATION_FLOOR = 3e-3, 0.5
+_PATCH = 4  # the side of the first layer's filters
+_FILTERS = 16  # the principal components of a patch that are kept
+_FEATURES = 512  # as many as a ResNet-18 gives
+# Components of a patch with less variance than this are not amplified further.
+_WHITENING_FLOOR = 3e-3
+# The same for the features. 0.1 gives one more point of kNN, but brings back much that training taught to ignore.
+_DECORRELATION_FLOOR = 0.5
 _MOST_PATCHES = 100_000
 _ROOT_FLOOR = 0.01  # the root is infinitely steep at zero
 
@@ -120,7 +123,13 @@ class Tiny(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.last(self.early(self.stem(images)))
+        return self.with_mirror_image(self.last(self.early(self.stem(images))), images)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [self.stem, self.early, self.last[:2]]
+
+    def with_mirror_image(self, features: Tensor, images: Tensor) -> Tensor:
         if self.mirrored and self.finished and not self.training:
             return (features + self.last(self.early(self.stem(images.flip(3))))) / 2
         return features
@@ -142,6 +151,17 @@ class TinyBackbone(Backbone):
 
     def training_size(self, image_size: int, on_cpu: bool) -> int:
         return min(max(image_size, SMALLEST_SIZE), _TRAINING_SIZE)
+
+    def num_layers(self, network: nn.Module) -> int:
+        assert isinstance(network, Tiny)
+        return len(network.layers)
+
+    def forward_intermediates(
+        self, network: nn.Module, images: Tensor, indices: Sequence[int], norm: bool, stop_early: bool
+    ) -> tuple[Tensor | None, list[Intermediate]]:
+        assert isinstance(network, Tiny)
+        features, layers = run_layers(network.layers, network.last[2:], images, indices, stop_early)
+        return None if features is None else network.with_mirror_image(features, images), layers
 
     def split_last_stage(self, network: nn.Module) -> tuple[nn.Sequential, nn.Sequential]:
         assert isinstance(network, Tiny)
