@@ -62,7 +62,8 @@ class TransformersModel(nn.Module):
         outputs: list[Tensor] = []
         embeddings = None
         _RECORDING.outputs = outputs
-        _RECORDING.stop_after = indices[-1] + 1 if stop_early else None
+        # A tracer cannot follow the exception, and itself drops the layers whose outputs are not used.
+        _RECORDING.stop_after = indices[-1] + 1 if stop_early and not torch.compiler.is_compiling() else None
         try:
             with suppress(_StopEarly):
                 embeddings = self(images)
