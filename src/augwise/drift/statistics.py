@@ -16,6 +16,11 @@ from augwise.embeddings.embedder import Embedder
 _LIGHT_FLOOR = 0.01
 # The same for differences between pixels. It is about what rounding to 8 bits leaves.
 _DETAIL_FLOOR = 0.001
+# An image is blank if its gray values spread less than this: half a step of 8 bits.
+_BLANK_SPREAD = 0.002
+# An image is noise if pixels differ as much from the next as from those further off, or nearly. The ratio is 2 for white
+# noise, over 1.3 once that has been shrunk, and under 1 for pictures.
+_NOISE_SHARPNESS = 1.25
 # Views are rendered in batches of about this many pixels.
 _PIXELS_PER_BATCH = 16 * 224 * 224
 
@@ -67,6 +72,15 @@ def pixel_statistics(views: Tensor) -> Tensor:
     ]
     colours = channel_light.flatten(1) / brightness[:, None]
     return torch.cat([torch.stack(ratios, dim=1), colours], dim=1).log()
+
+
+def is_blank(statistics: Tensor) -> Tensor:
+    spread = (statistics[:, Statistic.BRIGHTNESS] + statistics[:, Statistic.CONTRAST]).exp() - _DETAIL_FLOOR
+    return spread < _BLANK_SPREAD
+
+
+def is_noise(statistics: Tensor) -> Tensor:
+    return statistics[:, Statistic.SHARPNESS].exp() > _NOISE_SHARPNESS
 
 
 def measure_statistics(

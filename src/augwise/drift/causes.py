@@ -1,0 +1,138 @@
+"""What changed, in the words that a person would use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from augwise.drift.reference import ChangeInfo
+from augwise.drift.statistics import Statistic
+from augwise.drift.unfamiliar import FLAGGED_ANYWAY
+
+UNNAMED = (
+    "The model sees a difference that is not one of light, colour or sharpness. The objects, their background, "
+    "their position or the files' compression may have changed."
+)
+# Once there is drift, a statistic is named from this share of the change that would be drift by itself.
+_WORTH_NAMING = 0.6
+# Beside a large change, one under this share of it is mostly its side effect.
+_SIDE_EFFECT = 0.3
+_MOST_LOOKS = 3
+# A class's share is mentioned if it moved this far, and by this many standard errors.
+_SHARE_CHANGE = 0.15
+_SHARE_ERRORS = 3.0
+
+_FRACTIONS = {
+    1 / 20: "slightly",
+    1 / 10: "a tenth",
+    1 / 5: "a fifth",
+    1 / 4: "a quarter",
+    1 / 3: "a third",
+}
+# For a fall of each statistic, and for a rise.
+_WORDS = {
+    Statistic.CONTRAST: ("lower in contrast", "higher in contrast"),
+    Statistic.DIRECTION: ("turned, or streaked from side to side", "turned, or streaked from top to bottom"),
+    Statistic.EDGE_LIGHT: ("darker at the edges, for their middle", "darker in the middle, for their edges"),
+    Statistic.LEFT_LIGHT: ("darker on the left, for their right", "darker on the right, for their left"),
+    Statistic.TOP_LIGHT: ("darker at the top, for their bottom", "darker at the bottom, for their top"),
+    Statistic.SATURATION: ("paler in colour", "more vivid in colour"),
+}
+# The way in which red, green and blue move.
+_CASTS = {
+    "redder": (2, -1, -1),
+    "greener": (-1, 2, -1),
+    "bluer": (-1.5, -0.25, 1.75),
+    "yellower": (1, 0.6, -1.6),
+    "more purple": (1, -2, 1),
+    "more blue-green": (-2, 1.25, 0.75),
+}
+
+
+def looks_of(differences: Tensor, evidence: Tensor) -> list[str]:
+    """Words that follow "The images are", the clearest first.
+
+    `differences` are those of the mean statistics. `evidence` is 1 where a difference would be drift by itself.
+    """
+    found = {_brightness(float(differences[Statistic.BRIGHTNESS])): float(evidence[Statistic.BRIGHTNESS])}
+    for statistic, (fall, rise) in _WORDS.items():
+        found[rise if differences[statistic] > 0 else fall] = float(evidence[statistic])
+
+    detail = max(Statistic.SHARPNESS, Statistic.GRAIN, key=lambda statistic: float(evidence[statistic]))
+    found["noisier or sharper" if differences[detail] > 0 else "less sharp"] = float(evidence[detail])
+
+    colours = slice(Statistic.FIRST_CHANNEL, None)
+    found[_colour(differences[colours], evidence[colours])] = float(evidence[colours].max())
+
+    least = max(_WORTH_NAMING, min(2.0, _SIDE_EFFECT * max(found.values())))
+    clearest = sorted(found, key=lambda words: -found[words])[:_MOST_LOOKS]
+    return [words for words in clearest if found[words] >= least]
+
+
+def looks_sentence(looks: Sequence[str]) -> str:
+    return f"The images are {_listed(looks)}."
+
+
+def withstood(looks: Sequence[str], changes: Sequence[ChangeInfo], strengths: Tensor) -> str:
+    named = looks or [changes[int(strengths.argmax())].name]
+    return f"The images have changed ({_listed(named)}), but the classifier was tested on that and withstood it."
+
+
+def like_known_change(change: ChangeInfo) -> str:
+    return (
+        f'To the model they look like the tested change "{change.name}", '
+        f"which cost {100 * change.cost:.0f} points of accuracy."
+    )
+
+
+def unfamiliar_share(share: float) -> str:
+    return f"{share:.0%} of the images are unfamiliar, where about {FLAGGED_ANYWAY:.0%} is usual."
+
+
+def class_shares(classes: Sequence[str], before: Tensor, now: Tensor, images: int) -> list[str]:
+    """A sentence on the class whose share rose most, or else fell most, if that is beyond chance."""
+    pooled = (before + now) / 2
+    clear = (now - before).abs() > (_SHARE_ERRORS * (pooled * (1 - pooled) / images).sqrt()).clamp(min=_SHARE_CHANGE)
+    if not clear.any():
+        return []
+    changes = (now - before) * clear
+    place = int(changes.argmax() if changes.max() > 0 else changes.argmin())
+    return [f"The share of images predicted as {classes[place]} went from {before[place]:.0%} to {now[place]:.0%}."]
+
+
+def too_few_new(fewest: int) -> str:
+    return f"It takes at least {fewest} different images to check whether they have changed."
+
+
+def too_few_fitted(fewest: int) -> str:
+    return f"Fewer than {fewest} images were fitted on, which is too few to check whether new ones have changed."
+
+
+def _brightness(difference: float) -> str:
+    factor = math.exp(difference)
+    if factor > 1.8:
+        return f"about {factor:.0f} times as bright"
+    if factor > 1.42:
+        return "half as bright again"
+    if factor < 0.4:
+        return "much darker"
+    if factor < 0.58:
+        return "half as bright"
+    fraction = min(_FRACTIONS, key=lambda each: abs(each - abs(factor - 1)))
+    return f"{_FRACTIONS[fraction]} {'brighter' if factor > 1 else 'darker'}"
+
+
+def _colour(differences: Tensor, evidence: Tensor) -> str:
+    if len(differences) == 3:
+        return max(_CASTS, key=lambda name: float(torch.cosine_similarity(differences, torch.tensor(_CASTS[name]), 0)))
+    band = int(evidence.argmax())
+    return f"{_brightness(float(differences[band] - differences.median()))} in band {band + 1}"
+
+
+def _listed(words: Sequence[str]) -> str:
+    if len(words) == 1:
+        return words[0]
+    return f"{', '.join(words[:-1])}{',' * (len(words) > 2)} and {words[-1]}"

@@ -1,0 +1,295 @@
+"""Has a folder or a batch drifted from the images that were fitted on?
+
+The mixture of the reference's components that lies nearest to the new images is what they would be like if only the
+class shares had changed. Drift is whatever remains, beyond a tolerance and beyond chance. If it goes once the known
+changes are mixed in too, and those cost little, the classifier withstands it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+from scipy.stats import binom
+from torch import Tensor
+
+from augwise.data.imageset import evenly_spaced
+from augwise.drift import causes
+from augwise.drift.clusters import TINY
+from augwise.drift.reference import HARMLESS_COST, MOST_IMAGES, Reference, distinct_rows, group_size, predicted_shares
+from augwise.drift.results import Drift
+from augwise.drift.statistics import Statistic
+from augwise.drift.unfamiliar import FEWEST_IMAGES, FLAGGED_ANYWAY
+
+# A difference must exceed its tolerance by this many standard errors.
+_STANDARD_ERRORS = 2.5
+# The squared distance of the mean embedding that is let pass, as a share of the variance between images.
+_EMBEDDING_TOLERANCE = 0.008
+# Components and changes are rough, so this share of the squared distance that they explain is let pass as well.
+_UNEXPLAINED_BY_SHARES = 0.03
+_UNEXPLAINED_BY_CHANGES = 0.15
+# The same for a statistic, whose distance is not squared.
+_UNEXPLAINED_STATISTIC = 0.3
+# A statistic may move by this share of its spread between images, and further by what a person would hardly see.
+_SPREAD_TOLERANCE = 0.3
+_HARDLY_SEEN = {
+    Statistic.BRIGHTNESS: 0.08,
+    Statistic.CONTRAST: 0.15,
+    Statistic.SHARPNESS: 0.04,
+    Statistic.GRAIN: 0.08,
+    Statistic.DIRECTION: 0.08,
+    Statistic.EDGE_LIGHT: 0.04,
+    Statistic.LEFT_LIGHT: 0.06,
+    Statistic.TOP_LIGHT: 0.06,
+    Statistic.SATURATION: 0.2,
+    Statistic.FIRST_CHANNEL: 0.04,
+}
+# This share of the images may be unfamiliar, beyond the share among fitted images of the same classes.
+_UNFAMILIAR_TOLERANCE = 0.05
+# More are drift if chance would give as many this rarely.
+_UNFAMILIAR_CHANCE = 0.002
+# The mean probability of a class may differ by this much from what the embeddings lead one to expect.
+_SHARE_TOLERANCE = 0.25
+# A known change speaks for one that is up to this many times as strong.
+_STRONGEST_KNOWN = 1.35
+# Changes were tried one at a time. Each counts as costing at least this, so that only a few add up to no harm.
+_LEAST_COST = 0.015
+# The weight of the row that makes a mixture's weights sum to 1.
+_SUM_WEIGHT = 1000.0
+
+
+@dataclass(frozen=True)
+class _Folder:
+    """The new images."""
+
+    points: Tensor  # [image, feature], in the reference's space
+    statistics: Tensor
+    probabilities: Tensor
+    unfamiliar: Tensor
+    independent: float  # as many unrelated images would say as much
+
+
+@dataclass(frozen=True)
+class _Mixture:
+    weights: Tensor  # [component], which sum to 1
+    strengths: Tensor  # [change]: 1 is as strong as it was tried
+
+
+@dataclass(frozen=True)
+class _Remainder:
+    """What a mixture leaves unexplained. Each number is a multiple of what is let pass."""
+
+    embeddings: float
+    statistics: Tensor  # [statistic], signed
+    shares: float
+    too_many_unfamiliar: bool
+
+    @property
+    def is_drift(self) -> bool:
+        return max(self.embeddings, float(self.statistics.abs().max()), self.shares) > 1 or self.too_many_unfamiliar
+
+
+def detect_drift(
+    reference: Reference,
+    embeddings: Tensor,
+    statistics: Tensor,
+    probabilities: Tensor | None = None,
+    groups: np.ndarray | None = None,
+) -> Drift:
+    """From the new images' embeddings, `pixel_statistics` and probabilities. All are on the CPU."""
+    if reference.info.images < FEWEST_IMAGES:
+        return Drift(checked=False, notes=[causes.too_few_fitted(FEWEST_IMAGES)])
+    folder = _folder_of(reference, embeddings, statistics, probabilities, groups)
+    if len(folder.points) < FEWEST_IMAGES:
+        if _too_many_unfamiliar(folder, FLAGGED_ANYWAY):
+            return Drift(detected=True, causes=[causes.unfamiliar_share(float(folder.unfamiliar.float().mean()))])
+        return Drift(checked=False, notes=[causes.too_few_new(FEWEST_IMAGES)])
+
+    by_shares = _nearest_mixture(reference, folder)
+    remainder = _remainder(reference, folder, by_shares)
+    other_shares = []
+    if probabilities is not None and reference.info.classes:
+        shares = predicted_shares(probabilities)
+        other_shares = causes.class_shares(reference.info.classes, reference.predicted_shares, shares, len(embeddings))
+    if not remainder.is_drift:
+        return Drift(notes=[f"{sentence} That alone is no drift." for sentence in other_shares])
+
+    with_changes = _nearest_mixture_with_changes(reference, folder)
+    looks = _changed_looks(reference, folder, remainder)
+    likeness = _likeness(reference, folder, by_shares, with_changes)
+    if _is_withstood(reference, folder, with_changes):
+        return Drift(notes=[causes.withstood(looks, reference.info.changes, with_changes.strengths)])
+
+    found = [causes.looks_sentence(looks)] if looks else []
+    if likeness is not None:
+        found.append(causes.like_known_change(reference.info.changes[likeness]))
+    if not found and not remainder.too_many_unfamiliar:
+        found.append(causes.UNNAMED)
+    if remainder.too_many_unfamiliar:
+        found.append(causes.unfamiliar_share(float(folder.unfamiliar.float().mean())))
+    return Drift(detected=True, causes=found + other_shares)
+
+
+def _folder_of(
+    reference: Reference,
+    embeddings: Tensor,
+    statistics: Tensor,
+    probabilities: Tensor | None,
+    groups: np.ndarray | None,
+) -> _Folder:
+    rows = distinct_rows(embeddings, evenly_spaced(np.arange(len(embeddings)), MOST_IMAGES))
+    together = min(reference.info.group_size, len(rows)) if groups is None else group_size(groups[rows])
+    return _Folder(
+        points=reference.points(embeddings[rows]),
+        statistics=statistics[rows],
+        probabilities=torch.zeros(len(rows), 0) if probabilities is None else probabilities[rows].float(),
+        unfamiliar=reference.unfamiliar(embeddings[rows].float(), statistics[rows]),
+        independent=len(rows) / _design_effect(reference, together),
+    )
+
+
+def _design_effect(reference: Reference, together: float) -> float:
+    """How many times the variance of a mean grows because images come in groups of this size (Kish)."""
+    return 1 + max(0, together - 1) * reference.info.group_correlation
+
+
+def _nearest_mixture(reference: Reference, folder: _Folder) -> _Mixture:
+    """By the embeddings alone, or a darker folder would pass for one with more of the dark classes."""
+    weights = _mix(reference.component_embeddings, torch.zeros(0, folder.points.shape[1]), folder.points.mean(dim=0))[0]
+    return _Mixture(weights, torch.zeros(len(reference.info.changes)))
+
+
+def _nearest_mixture_with_changes(reference: Reference, folder: _Folder) -> _Mixture:
+    """By the statistics too, since an encoder may hardly see a change. Each column counts by what is let pass."""
+    embedding_unit = math.sqrt(_EMBEDDING_TOLERANCE + 1 / len(folder.points))
+    statistic_units = _statistic_tolerances(reference)
+
+    def joined(points: Tensor, statistics: Tensor) -> Tensor:
+        return torch.cat([points / embedding_unit, statistics / statistic_units], dim=-1)
+
+    weights, strengths = _mix(
+        joined(reference.component_embeddings, reference.component_statistics - reference.statistic_means),
+        joined(reference.change_embeddings, reference.change_statistics),
+        joined(folder.points.mean(dim=0), folder.statistics.mean(dim=0) - reference.statistic_means),
+    )
+    return _Mixture(weights, strengths)
+
+
+def _mix(components: Tensor, changes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights of the components and the strengths of the changes that come nearest to the target."""
+    sums = torch.cat([torch.full((len(components), 1), _SUM_WEIGHT), torch.zeros(len(changes), 1)])
+    matrix = torch.cat([torch.cat([components, changes]), sums], dim=1).T.double().numpy()
+    solution = nnls(matrix, np.append(target.double().numpy(), _SUM_WEIGHT), maxiter=50 * matrix.shape[1])[0]
+    weights, strengths = torch.from_numpy(solution).float().split([len(components), len(changes)])
+    return weights / weights.sum(), strengths
+
+
+def _remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> _Remainder:
+    usual = float(mixture.weights @ reference.component_unfamiliar)
+    if_changed = float((mixture.strengths.clamp(max=1) * reference.change_unfamiliar).sum())
+    return _Remainder(
+        embeddings=_embedding_remainder(reference, folder, mixture),
+        statistics=_statistic_remainder(reference, folder, mixture),
+        shares=_share_remainder(reference, folder, mixture),
+        too_many_unfamiliar=_too_many_unfamiliar(folder, max(usual, FLAGGED_ANYWAY) + if_changed),
+    )
+
+
+def _error_share(reference: Reference, folder: _Folder, mixture: _Mixture) -> float:
+    """The variance of the difference between the folder's mean and the mixture, in variances of one image."""
+    of_reference = float(mixture.weights @ reference.component_overlaps @ mixture.weights)
+    return 1 / folder.independent + of_reference * _design_effect(reference, reference.info.group_size)
+
+
+def _embedding_remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> float:
+    """The two-sample test of Chen and Qin (2010) for means in many dimensions, against the mixture."""
+    by_shares = mixture.weights @ reference.component_embeddings
+    by_changes = mixture.strengths @ reference.change_embeddings
+    distance = float((folder.points.mean(dim=0) - by_shares - by_changes).square().sum())
+
+    # Chance moves the mean in every direction, but the mixture has followed it in some.
+    used = reference.component_embeddings[mixture.weights > 0]
+    followed = torch.cat([used[1:] - used[0], reference.change_embeddings[mixture.strengths > 0]])
+    deviations = folder.points - folder.points.mean(dim=0)
+    deviations = deviations - (deviations @ torch.linalg.pinv(followed)) @ followed
+
+    count = len(deviations)
+    squares = deviations.square().sum(dim=1)
+    variance = float(squares.sum()) / (count - 1)
+    # The mean squared product of two different images estimates the trace of the squared covariance.
+    products = deviations @ deviations.T if count < deviations.shape[1] else deviations.T @ deviations
+    squared_covariance = float(products.square().sum() - squares.square().sum()) / (count * (count - 1))
+
+    share = _error_share(reference, folder, mixture)
+    by_chance = share * variance + float(mixture.strengths.square() @ reference.change_errors)
+    error = share * math.sqrt(2 * max(0, squared_covariance))
+    tolerance = (
+        _EMBEDDING_TOLERANCE
+        + _UNEXPLAINED_BY_SHARES * float(by_shares.square().sum())
+        + _UNEXPLAINED_BY_CHANGES * float(by_changes.square().sum())
+    )
+    return (distance - by_chance) / (tolerance + _STANDARD_ERRORS * error)
+
+
+def _statistic_tolerances(reference: Reference) -> Tensor:
+    columns = range(len(reference.statistic_spreads))
+    hardly_seen = torch.tensor([_HARDLY_SEEN[Statistic(min(column, Statistic.FIRST_CHANNEL))] for column in columns])
+    return hardly_seen + _SPREAD_TOLERANCE * reference.statistic_spreads
+
+
+def _statistic_remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> Tensor:
+    by_shares = mixture.weights @ reference.component_statistics - reference.statistic_means
+    by_changes = mixture.strengths @ reference.change_statistics
+    difference = folder.statistics.mean(dim=0) - reference.statistic_means - by_shares - by_changes
+    spreads = torch.maximum(reference.statistic_spreads, folder.statistics.std(dim=0))
+    error = spreads * math.sqrt(_error_share(reference, folder, mixture))
+    tolerance = _statistic_tolerances(reference) + _UNEXPLAINED_STATISTIC * (by_shares.abs() + by_changes.abs())
+    return difference / (tolerance + _STANDARD_ERRORS * error)
+
+
+def _share_remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> float:
+    """Where class shares really change, the predictions move with the embeddings. Under drift they may move alone."""
+    if not folder.probabilities.shape[1] or not len(reference.shares):
+        return 0.0
+    expected = (mixture.weights @ reference.component_shares).clamp(0, 1)
+    difference = (folder.probabilities.mean(dim=0) - expected).abs()
+    error = folder.probabilities.std(dim=0) * math.sqrt(_error_share(reference, folder, mixture))
+    tolerance = _SHARE_TOLERANCE + _UNEXPLAINED_STATISTIC * (expected - reference.shares).abs()
+    return float((difference / (tolerance + _STANDARD_ERRORS * error)).max())
+
+
+def _too_many_unfamiliar(folder: _Folder, usual: float) -> bool:
+    """This sees a change to a part of the folder, which moves the means little."""
+    count = max(1, round(folder.independent))
+    flagged = round(count * float(folder.unfamiliar.sum()) / max(1, len(folder.unfamiliar)))
+    return bool(binom.sf(flagged - 1, count, min(1, usual + _UNFAMILIAR_TOLERANCE)) < _UNFAMILIAR_CHANCE)
+
+
+def _is_withstood(reference: Reference, folder: _Folder, mixture: _Mixture) -> bool:
+    if not mixture.strengths.any() or mixture.strengths.max() > _STRONGEST_KNOWN:
+        return False
+    costs = torch.tensor([max(change.cost, _LEAST_COST) for change in reference.info.changes])
+    cost = float(mixture.strengths.clamp(max=1) @ costs)
+    return cost <= HARMLESS_COST + _LEAST_COST and not _remainder(reference, folder, mixture).is_drift
+
+
+def _changed_looks(reference: Reference, folder: _Folder, remainder: _Remainder) -> list[str]:
+    differences = folder.statistics.mean(dim=0) - reference.statistic_means
+    # Under drift the nearest mixture may be far off. So only what differs from the fitted images too is named.
+    agreed = differences * remainder.statistics > 0
+    visible = differences.abs() > _statistic_tolerances(reference) / 2
+    return causes.looks_of(differences, remainder.statistics.abs() * (agreed & visible))
+
+
+def _likeness(reference: Reference, folder: _Folder, by_shares: _Mixture, with_changes: _Mixture) -> int | None:
+    """The known change that accounts for most of how the embeddings moved, if one does."""
+    if not with_changes.strengths.any():
+        return None
+    moves = with_changes.strengths[:, None] * reference.change_embeddings
+    place = int(moves.norm(dim=1).argmax())
+    moved = folder.points.mean(dim=0) - with_changes.weights @ reference.component_embeddings
+    left = (moved - moves[place]).square().sum() / (moved.square().sum() + TINY)
+    return place if left < 0.5 and reference.info.changes[place].cost > HARMLESS_COST else None

@@ -1,0 +1,234 @@
+"""Is one image unlike those that were fitted on? It is judged by its embedding and by its pixel statistics.
+
+Neither is enough alone. An encoder puts a blank image near the middle of many data sets, and a foreign photograph may
+have ordinary pixels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from augwise.data.splits import folds
+from augwise.drift.clusters import TINY, Whitening, clusters_of, off_centre
+from augwise.drift.statistics import Statistic, is_blank, is_noise
+
+# This share of ordinary images is flagged.
+FLAGGED_ANYWAY = 0.02
+# Fewer images than this say too little of what is ordinary. Only blank and noise images are flagged then.
+FEWEST_IMAGES = 10
+# The limit is set on images that were left out, this share at a time.
+_FOLDS = 5
+# A cluster of embeddings needs only a mean.
+_IMAGES_PER_CENTRE = 10
+_MOST_CENTRES = 32
+# A cluster of pixel statistics needs a covariance as well.
+_IMAGES_PER_GAUSSIAN = 40
+_MOST_GAUSSIANS = 8
+# A cluster's own spread is blended with that of all images, which counts as this many members.
+_PRIOR_IMAGES = 5
+# No statistic is taken to be steadier than this, so that a change of a few percent flags nothing.
+_STEADIEST = 0.02
+# Nor is any combination of statistics taken to be steadier than this share of their variances.
+_SHRINKAGE = 0.03
+# A distance is scored from the median, in steps of the way from there to this quantile.
+_STEP_QUANTILE = 0.9
+# With few images that step may be nearly nothing by chance. It is at least a tenth more distance.
+_SMALLEST_STEP = 0.1
+# The limit is at most this many steps, so that foreign pictures among the fitted ones do not lift it.
+_HIGHEST_LIMIT = 5.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Images to learn from."""
+
+    embeddings: Tensor
+    statistics: Tensor
+    groups: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, rows: np.ndarray) -> Sample:
+        return Sample(self.embeddings[rows], self.statistics[rows], self.groups[rows])
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How far the changes that do no harm move an image. Nothing is flagged for such a move."""
+
+    embeddings: Tensor  # [changed image, feature], between embeddings of unit length
+    statistics: Tensor  # [change, statistic]
+
+
+class Distances(nn.Module):
+    """[N, 2]: the logarithms of an image's Mahalanobis distances to the nearest clusters, by embedding and by pixels."""
+
+    centres: Tensor  # [cluster, feature], whitened
+    radii: Tensor  # [cluster]
+    means: Tensor  # [gaussian, statistic]
+    precisions: Tensor  # [gaussian, statistic, statistic]
+    offsets: Tensor  # [gaussian]: a wide one is less likely everywhere
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.whitening = Whitening(**within(tensors, "whitening"))
+        for name in ("centres", "radii", "means", "precisions", "offsets"):
+            self.register_buffer(name, tensors[name])
+
+    @classmethod
+    def fit(cls, sample: Sample, allowance: Allowance) -> Distances:
+        by_embedding = _fit_centres(normalize(sample.embeddings), allowance.embeddings)
+        by_pixels = _fit_gaussians(sample.statistics, allowance.statistics)
+        return cls(by_embedding | by_pixels)
+
+    def forward(self, embeddings: Tensor, statistics: Tensor) -> Tensor:
+        # Measured from the middle of the centres, or rounding would swamp the distances in a crowded data set.
+        middle = self.centres.mean(dim=0)
+        points = self.whitening(normalize(embeddings)) - middle
+        centres = self.centres - middle
+        squares = points.square().sum(dim=1, keepdim=True) - 2 * points @ centres.T + centres.square().sum(dim=1)
+        by_embedding = (squares.clamp(min=TINY) / self.radii.square()).amin(dim=1)
+
+        deviations = statistics[None] - self.means[:, None]
+        by_pixels = (((deviations @ self.precisions) * deviations).sum(dim=2) + self.offsets[:, None]).amin(dim=0)
+        return torch.stack([by_embedding, by_pixels], dim=1).log()
+
+
+class Unfamiliar(nn.Module):
+    """From embeddings [N,dim] and their images' `pixel_statistics` to booleans [N]. It exports to ONNX."""
+
+    medians: Tensor  # [2], of the distances of images that were left out
+    steps: Tensor  # [2]
+    limit: Tensor
+    blank_is_foreign: Tensor  # it is, unless the fitted images include blank ones
+    noise_is_foreign: Tensor
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.distances = Distances(within(tensors, "distances"))
+        for name in ("medians", "steps", "limit", "blank_is_foreign", "noise_is_foreign"):
+            self.register_buffer(name, tensors[name])
+
+    def forward(self, embeddings: Tensor, statistics: Tensor) -> Tensor:
+        return self._flags(self.distances(embeddings, statistics), statistics)
+
+    def _flags(self, distances: Tensor, statistics: Tensor) -> Tensor:
+        far = _scores(distances, self.medians, self.steps) > self.limit
+        return far | (is_blank(statistics) & self.blank_is_foreign) | (is_noise(statistics) & self.noise_is_foreign)
+
+
+def fit_unfamiliar(sample: Sample, labelled: np.ndarray, allowance: Allowance) -> tuple[Unfamiliar, Tensor]:
+    """The module, and for each image whether it is flagged when it is left out. `labelled` is a mask.
+
+    Nobody has looked at an image without a label. So it is learnt from only if it is like the labelled ones.
+    """
+    trusted = np.ones(len(sample), bool)
+    if FEWEST_IMAGES <= labelled.sum() < len(sample):
+        by_labelled, _ = _fit_on(sample[labelled], trusted[labelled], allowance)
+        trusted = labelled | ~by_labelled(sample.embeddings, sample.statistics).numpy()
+    return _fit_on(sample, trusted, allowance)
+
+
+def within(tensors: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
+    """A submodule's part of a state dict."""
+    prefix = f"{module}."
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _fit_on(sample: Sample, trusted: np.ndarray, allowance: Allowance) -> tuple[Unfamiliar, Tensor]:
+    learnt = sample[trusted]
+    distances = Distances.fit(learnt, allowance)
+    left_out = distances(sample.embeddings, sample.statistics)
+    enough = len(learnt) >= FEWEST_IMAGES
+    if enough:
+        left_out[trusted] = _cross_validated(learnt, allowance)
+
+    medians = left_out[trusted].median(dim=0).values
+    steps = (left_out[trusted].quantile(_STEP_QUANTILE, dim=0) - medians).clamp(min=_SMALLEST_STEP)
+    scores = _scores(left_out, medians, steps)
+    # The nearest of the distrusted images are the ordinary ones that are flagged anyway, and belong to the tail.
+    tail = scores[~trusted].sort().values[: int(FLAGGED_ANYWAY * len(learnt))]
+    limit = _limit(torch.cat([scores[trusted], tail])) if enough else torch.finfo(torch.float32).max
+
+    tensors = distances.state_dict(prefix="distances.") | {
+        "medians": medians,
+        "steps": steps,
+        "limit": torch.tensor(limit),
+        "blank_is_foreign": _is_rare(is_blank(learnt.statistics)),
+        "noise_is_foreign": _is_rare(is_noise(learnt.statistics)),
+    }
+    unfamiliar = Unfamiliar(tensors)
+    return unfamiliar, unfamiliar._flags(left_out, sample.statistics)
+
+
+def _cross_validated(sample: Sample, allowance: Allowance) -> Tensor:
+    """Each image's distances from clusters that were found without it, and without its group."""
+    groups = sample.groups if len(np.unique(sample.groups)) >= _FOLDS else None
+    fold_of = folds(np.zeros(len(sample), np.int64), groups, _FOLDS)
+    found = torch.empty(len(sample), 2)
+    for fold in np.unique(fold_of):
+        held = fold_of == fold
+        found[held] = Distances.fit(sample[~held], allowance)(sample.embeddings[held], sample.statistics[held])
+    return found
+
+
+def _scores(distances: Tensor, medians: Tensor, steps: Tensor) -> Tensor:
+    return ((distances - medians) / steps).clamp(min=0).square().sum(dim=1).sqrt()
+
+
+def _limit(scores: Tensor) -> float:
+    """The score that a new ordinary image exceeds with the chance FLAGGED_ANYWAY, as in conformal prediction."""
+    highest = scores.sort(descending=True).values
+    exceeding = FLAGGED_ANYWAY * (len(scores) + 1)
+    if exceeding >= 1:
+        limit = highest[int(exceeding) - 1]
+    else:
+        # Too few images reach that far, so the tail of their top quarter is continued as an exponential one.
+        quarter = len(scores) // 4
+        limit = highest[0] - (highest[:quarter] - highest[quarter]).mean() * math.log(exceeding)
+    return float(limit.clamp(1, _HIGHEST_LIMIT))
+
+
+def _is_rare(flags: Tensor) -> Tensor:
+    return flags.float().mean() <= FLAGGED_ANYWAY
+
+
+def _fit_centres(unit: Tensor, allowed: Tensor) -> dict[str, Tensor]:
+    clusters = clusters_of(unit, min(_MOST_CENTRES, len(unit) // _IMAGES_PER_CENTRE))
+    deviations = off_centre(unit, clusters)
+    whitening = Whitening.fit(torch.cat([deviations, allowed]))
+    squares = whitening(deviations).square().sum(dim=1)
+    sizes = (clusters > 0).sum(dim=1)
+    variances = (sizes * (clusters @ squares) + _PRIOR_IMAGES * squares.mean()) / (sizes + _PRIOR_IMAGES)
+    return whitening.state_dict(prefix="whitening.") | {
+        "centres": whitening(clusters @ unit),
+        "radii": (variances + TINY).sqrt(),
+    }
+
+
+def _fit_gaussians(statistics: Tensor, allowed: Tensor) -> dict[str, Tensor]:
+    overall = statistics.T.cov(correction=0)
+    standardised = statistics / (overall.diag().sqrt() + _STEADIEST)
+    clusters = clusters_of(standardised, min(_MOST_GAUSSIANS, len(statistics) // _IMAGES_PER_GAUSSIAN))
+    covariances = []
+    for members in clusters > 0:
+        deviations = statistics[members] - statistics[members].mean(dim=0)
+        covariance = (deviations.T @ deviations + _PRIOR_IMAGES * overall) / (len(deviations) + _PRIOR_IMAGES)
+        floor = _SHRINKAGE * covariance.diag() + _STEADIEST**2
+        covariances.append(covariance + floor.diag() + allowed.T @ allowed / 4)
+    stacked = torch.stack(covariances).double()
+    widths = stacked.logdet()
+    return {
+        "means": clusters @ statistics,
+        "precisions": stacked.inverse().float(),
+        # Above nothing, so that the logarithm of a distance is steady at a cluster's very mean.
+        "offsets": (widths - widths.min() + Statistic.FIRST_CHANNEL / 2).float(),
+    }
