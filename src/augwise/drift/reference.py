@@ -99,7 +99,7 @@ class Reference(nn.Module):
         groups: np.ndarray | None = None,
         changes: Sequence[KnownChange] = (),
     ) -> Reference:
-        """From each image's embedding and `pixel_statistics`, and its probabilities [image, class] if there are classes.
+        """From each image's embedding and `pixel_statistics`, and its probabilities if there are classes.
 
         `labelled` are the rows that a person has looked at; by default all. `groups` number the patients or parts.
         """

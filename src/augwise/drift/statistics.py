@@ -18,8 +18,8 @@ _LIGHT_FLOOR = 0.01
 _DETAIL_FLOOR = 0.001
 # An image is blank if its gray values spread less than this: half a step of 8 bits.
 _BLANK_SPREAD = 0.002
-# An image is noise if pixels differ as much from the next as from those further off, or nearly. The ratio is 2 for white
-# noise, over 1.3 once that has been shrunk, and under 1 for pictures.
+# An image is noise if pixels differ as much from the next as from those further off, or nearly. The ratio is 2 for
+# white noise, over 1.3 once that has been shrunk, and under 1 for pictures.
 _NOISE_SHARPNESS = 1.25
 # Views are rendered in batches of about this many pixels.
 _PIXELS_PER_BATCH = 16 * 224 * 224

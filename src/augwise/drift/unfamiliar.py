@@ -69,7 +69,7 @@ class Allowance:
 
 
 class Distances(nn.Module):
-    """[N, 2]: the logarithms of an image's Mahalanobis distances to the nearest clusters, by embedding and by pixels."""
+    """[N, 2]: the log of an image's Mahalanobis distance to the nearest cluster, by embedding and by pixels."""
 
     centres: Tensor  # [cluster, feature], whitened
     radii: Tensor  # [cluster]
