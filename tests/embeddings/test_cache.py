@@ -1,11 +1,15 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import new_encoder, save_image
+import torch
+from support import new_encoder, read, save_image
 
 import augwise
+from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
+from augwise.progress import Progress
 
 
 @pytest.fixture
@@ -58,3 +62,34 @@ def test_damage_is_noticed_and_mended(embedded, folder, tmp_path):
 def test_the_cache_can_be_turned_off(embedded, folder, monkeypatch):
     monkeypatch.setenv("AUGWISE_CACHE_GB", "0")
     assert [embedded(new_encoder(), folder)[1] for _ in range(2)] == [60, 60]
+
+
+def embedder_of(data, **options):
+    images = read(data, 16)[0]
+    return Embedder.of(new_encoder(), images, Machine.choose("cpu"), Progress(quiet=True), **options)
+
+
+def test_an_images_views_are_cached_and_the_same_in_any_company(embedded, folder, monkeypatch):
+    policy = augwise.Policy.parse("crop+jitter")
+    embedder = embedder_of(folder)
+    views = embedder.augmented(np.arange(6), policy, 2)
+    assert views.shape[:2] == (6, 2) and not torch.allclose(views[:, 0], views[:, 1])
+    torch.testing.assert_close(embedder_of(folder, cached=False).augmented(np.array([4, 1]), policy, 2), views[[4, 1]])
+    assert not torch.allclose(embedder.augmented(np.arange(6), policy, 2, seed=1), views)
+    monkeypatch.setattr(Embedder, "planned", None)
+    assert torch.equal(embedder_of(folder).augmented(np.array([5, 0, 5]), policy, 2), views[[5, 0, 5]])
+
+
+def test_changes_runtimes_and_other_networks_are_kept_apart(embedded, folder):
+    some = np.arange(4)
+    embedder = embedder_of(folder)
+    clean = embedder.features_of(some)
+    dark = embedder.changed(some, "dark", lambda images: images / 2)
+    assert not torch.allclose(dark, clean) and torch.equal(embedder.changed(some, "dark", None), dark)
+
+    def means(images):
+        return images.mean(dim=(2, 3))
+
+    assert embedder_of(folder, network=means, runtime="other").features_of(some).shape == (4, 3)
+    assert replace(embedder, network=means).features_of(np.arange(8)).shape == (8, 3)
+    assert embedder.features_of(np.arange(8)).shape == (8, clean.shape[1])

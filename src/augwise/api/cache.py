@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from augwise.data.cache.pixel_cache import CacheEntry, list_caches, remove_caches
+from augwise.data.cache.pixel_cache import CacheEntry, list_caches, remove_caches, remove_stale_caches
 from augwise.docstrings import documented
 from augwise.embeddings.cache import CachedModel, list_cached_embeddings, remove_cached_embeddings
 from augwise.result import Result
@@ -34,7 +34,10 @@ def cache(*, clear: bool = False) -> CacheResult:
     >>> augwise.cache().bytes > 0
     True
     """
-    entries, embeddings = list(list_caches().values()), list_cached_embeddings()
+    if not clear:
+        remove_stale_caches()
+    entries = list(list_caches().values())
+    embeddings = list_cached_embeddings()
     size = sum(entry.bytes for entry in entries) + sum(model.bytes for model in embeddings)
     if clear:
         remove_caches()

@@ -56,7 +56,8 @@ def embed(
     >>> embeddings = np.load(result.out)["embeddings"]
     """
     path = Outputs(model, data, labels, overwrite=overwrite).file(out, "--out", ".npz", ".csv")
-    machine, progress = Machine.choose(device), Progress(quiet)
+    machine = Machine.choose(device)
+    progress = Progress(quiet)
     catalog = open_catalog(data, labels, target, group, strict, read)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
     images = images_for(encoder.spec, catalog, progress)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from augwise.data.pixels import PixelRange, Pixels
+from augwise.data.reading import Conversion, Reading
 
 NO_LABEL = -1
 Column = TypeVar("Column")
@@ -56,7 +57,8 @@ class Findings:
     @classmethod
     def from_sets(cls, sets: Sequence[Collection[str] | None]) -> Findings:
         classes = tuple(sorted({name for found in sets for name in found or ()}, key=_natural_order))
-        code_of, present = {name: code for code, name in enumerate(classes)}, np.zeros((len(sets), len(classes)), bool)
+        code_of = {name: code for code, name in enumerate(classes)}
+        present = np.zeros((len(sets), len(classes)), bool)
         for index, found in enumerate(sets):
             present[index, [code_of[name] for name in found or ()]] = True
         return cls(classes, present, np.array([found is not None for found in sets], bool))
@@ -98,8 +100,12 @@ class ImageSet:
     groups: Labels | None  # patients, slides or scenes
     native_shapes: np.ndarray
     digests: np.ndarray  # [image] a hash of the decoded pixels
+    keys: np.ndarray  # [image] a hash of the pixels and of how their values are converted, for caches
     value_range: PixelRange | None  # in the files' own units; None for 8-bit images
-    skipped: list[Skipped]
+    conversion: Conversion  # it makes other files into pixels like these
+    skipped: list[Skipped]  # every image file that has no pixels here
+    # (index, short side) -> the image from its file, in the file's own channels and units, or UnreadableError.
+    original: Callable[[int, int], np.ndarray]
     _store: Store
     # Of a multi-label task. `target` then has one class for each combination.
     findings: Findings | None = None
@@ -115,6 +121,11 @@ class ImageSet:
         return self._store.channels
 
     @property
+    def reading(self) -> Reading:
+        assert self.conversion.reading is not None
+        return self.conversion.reading
+
+    @property
     def target(self) -> Labels | None:
         return target_of(self.columns)
 
@@ -123,7 +134,16 @@ class ImageSet:
         return next(iter(self.columns), None)
 
     def indices(self, *splits: str) -> np.ndarray:
-        return np.flatnonzero(np.isin(self.splits, splits))
+        """A leaked image is in no split, so that nothing is scored on it."""
+        return np.flatnonzero(np.isin(self.splits, splits) & ~self.leaked)
+
+    @cached_property
+    def leaked(self) -> np.ndarray:
+        """[image] bool: it is kept for scoring, but the same pixels are learnt from or tuned on."""
+        train, val, test = (self.splits == split for split in ("train", "val", "test"))
+        in_train = np.isin(self.digests, self.digests[train])
+        in_val = np.isin(self.digests, self.digests[val])
+        return (val & in_train) | (test & (in_train | in_val))
 
     @property
     def training_indices(self) -> np.ndarray:
@@ -135,7 +155,7 @@ class ImageSet:
         return self.indices("test" if "test" in self.splits else "val")
 
     def split_counts(self) -> dict[str, int]:
-        counts = {split: len(self.indices(split)) for split in ("train", "val", "test", "unlabeled")}
+        counts = {split: int((self.splits == split).sum()) for split in ("train", "val", "test", "unlabeled")}
         return {split: count for split, count in counts.items() if count}
 
     @property
@@ -150,8 +170,12 @@ class ImageSet:
 
     @cached_property
     def group_ids(self) -> np.ndarray | None:
-        """[image]: a number that the images of a group share, or None without groups."""
-        return None if self.groups is None else self.groups.group_ids()
+        """[image]: a number that a group's images share, as do identical ones. None if there are neither."""
+        named = None if self.groups is None else self.groups.group_ids()
+        distinct, by_pixels = np.unique(self.digests, return_inverse=True)
+        if len(distinct) == len(self):
+            return named
+        return by_pixels if named is None else _joined(named, by_pixels)
 
     def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
         return None if self.group_ids is None else self.group_ids[indices]
@@ -164,6 +188,16 @@ class ImageSet:
         for labels in filter(None, [*self.columns.values(), self.groups]):
             digest.update(labels.codes.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
+
+
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """[image]: groups that keep together whatever either of two groupings does."""
+    from scipy.sparse import coo_array, csgraph  # slow to import, and seldom needed
+
+    second = second + first.max() + 1
+    count = second.max() + 1
+    links = coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
+    return csgraph.connected_components(links, directed=False)[1][first].astype(np.int64)
 
 
 def evenly_spaced(indices: np.ndarray, most: int) -> np.ndarray:

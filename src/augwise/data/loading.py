@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
+from augwise.data.cache.pixel_cache import DTYPES, short_hash
 from augwise.data.cache.scan import Scan, scan
 from augwise.data.cache.stores import build_store
 from augwise.data.catalog import Catalog, Note
+from augwise.data.choices import ReadChoices
 from augwise.data.imageset import Findings, ImageSet, Labels, Skipped, evenly_spaced
 from augwise.data.pixels import PixelRange
-from augwise.data.values import common_channels, measure_range, with_channels
+from augwise.data.reading import Conversion, OtherDepth, Reading
+from augwise.data.values import common_channels, gains_to_sixteen_bits, measure_range, with_channels
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 
-_IMAGES_FOR_RANGE, _LEAST_RANGE_USED, _CHECKED_SIDE = 1000, 0.02, 8
+_IMAGES_FOR_RANGE = 1000
+# Enough to tell an 8-bit folder from a deeper one.
+_IMAGES_FOR_DEPTH = 48
+# Images that span less of a model's range than this look flat to it.
+_LEAST_RANGE_USED = 0.02
+# Decoding to any size shows whether a file is readable.
+_CHECKED_SIDE = 8
+# Lossy formats leave this much colour in a gray 8-bit picture.
+_GRAY_TOLERANCE = 2
+_TRAINING_SPLITS = ("train", "unlabeled")
 _OTHER_PAGES = "To choose, give --read pages=first, middle, max or channels."
-_NOTES = {
+_NOTICES = {
     Note.FIRST_PAGE: f"have several pages, of which the first is read. {_OTHER_PAGES}",
     Note.BEST_PAGE: f"have several pages and a blank first one, so one with more contrast is read. {_OTHER_PAGES}",
     Note.PAGES_AS_BANDS: f"have several pages that are not marked, and are read as bands. {_OTHER_PAGES}",
@@ -26,6 +40,13 @@ _NOTES = {
     Note.NO_DATA: "have no-data pixels, which stay out of the value range and become 0 (black). "
     "To name another value, give --read nodata=NUMBER or none.",
 }
+# By key of --read, the notes of the files that it has a say in.
+_DECIDED_BY = {
+    "alpha": Note.ALPHA_AS_BAND | Note.ALPHA_AS_TRANSPARENCY | Note.TRANSPARENCY,
+    "pages": Note.FIRST_PAGE | Note.BEST_PAGE | Note.PAGES_AS_BANDS,
+    "nodata": Note.NO_DATA,
+    "icc": Note.COLOUR_PROFILE,
+}
 
 
 def load_images(
@@ -34,70 +55,74 @@ def load_images(
     progress: Progress,
     channels: int | None = None,
     value_range: PixelRange | None = None,
+    *,
+    like: Conversion | None = None,
     embedding: bool = False,
 ) -> ImageSet:
     """Images keep their aspect ratio, with a short side of at most `image_size`.
 
-    `channels` and `value_range` are a trained encoder's; without them they come from the images. When `embedding`,
-    a range that does not suit the images gets a notice.
+    `like` is the conversion of a model, or of another ImageSet. What it leaves open comes from these images. When
+    `embedding`, a range that does not suit the images gets a notice.
     """
+    like = like or Conversion(channels, value_range)
     for notice in catalog.notices:
         progress.notice(notice)
+    if like.reading:
+        catalog = replace(catalog, choices=like.reading.applied_to(catalog.choices))
     found = scan(catalog, image_size, progress)
-    kept, own_channels = _usable(found, progress)
-    records, splits = found.records[kept], np.array(catalog.splits, dtype="U9")[kept]
-    if channels and channels != own_channels:
-        value_range = None  # an encoder's range says nothing of other bands
-        remedy = "neighbouring channels are averaged" if own_channels > channels else "channels are repeated"
+    kept = _usable(found, like.reading or Reading(), progress)
+    conversion = _conversion(found, kept, like, progress)
+    gains = _gains(found, kept, conversion, progress)
+    if embedding:
+        _check_range(found, kept, gains, conversion, like.fitted, progress)
+    images = _image_set(found, kept, conversion, gains)
+    if images.leaked.any():
+        copies = [images.ids[index] for index in np.flatnonzero(images.leaked)]
         progress.notice(
-            f"The encoder takes {channels} channels and the images in {catalog.name} have {own_channels}, so {remedy}."
+            f"{len(copies):,} of the images kept for scoring are copies of training images, so they are not scored: "
+            f"{listing(copies, 3)}."
         )
-    channels = channels or own_channels
-    for note, sentence in _NOTES.items():
-        if count := np.count_nonzero(records["notes"] & int(note)):
-            progress.notice(f"{count:,} of the files {sentence}")
-    if (deep := records["dtype"] > 0).any():
-        for_training = deep & np.isin(splits, ("train", "unlabeled"))
-        sample = evenly_spaced(kept[for_training if for_training.any() else deep], _IMAGES_FOR_RANGE)
-        measured = measure_range(with_channels(found.image(index), channels) for index in sample)
-        if embedding:
-            _check_range(measured, value_range, catalog.name, progress)
-        value_range = value_range or measured
-    else:
-        value_range = None
-    usable = catalog if len(kept) == len(catalog.ids) else catalog.subset(kept.tolist(), labelled=True)
-    columns = {name: Labels.from_names(names) for name, names in usable.columns.items()}
-    return ImageSet(
-        name=catalog.name,
-        ids=usable.ids,
-        splits=splits,
-        held_out=catalog.held_out,
-        columns={name: labels for name, labels in columns.items() if labels.classes},
-        groups=None if usable.groups is None else Labels.from_names(usable.groups),
-        native_shapes=records["native_shape"],
-        digests=records["digest"],
-        value_range=value_range,
-        skipped=_skipped(found),
-        _store=build_store(found, kept, channels, value_range),
-        findings=Findings.from_sets(usable.findings) if usable.findings and any(usable.findings) else None,
-    )
+    return images
+
+
+def conversion_from_sample(catalog: Catalog, image_size: int, like: Conversion) -> Conversion:
+    """For a folder that is loaded in parts. It has the range of the whole, unless files differ in depth or fail."""
+    if like.fitted:
+        return like
+
+    def of_sample(indices: np.ndarray, most: int) -> Conversion:
+        sample = catalog.subset(evenly_spaced(indices, most).tolist())
+        return load_images(sample, image_size, Progress(quiet=True), like=like).conversion
+
+    everything = np.arange(len(catalog.ids))
+    conversion = of_sample(everything, _IMAGES_FOR_DEPTH)
+    if conversion.value_range is not None:
+        training = np.flatnonzero(np.isin(catalog.splits, _TRAINING_SPLITS))
+        conversion = of_sample(training if len(training) else everything, _IMAGES_FOR_RANGE)
+    assert conversion.reading is not None
+    # The darkest image of a sample is not the folder's.
+    return replace(conversion, reading=conversion.reading.model_copy(update={"other_depth": None}))
 
 
 def check_every_file(catalog: Catalog, progress: Progress) -> None:
     """For --strict where only a sample is read, which would miss most unreadable files."""
     if catalog.strict:
-        _usable(scan(catalog, _CHECKED_SIDE, progress), progress)
+        _usable(scan(catalog, _CHECKED_SIDE, progress), Reading(), progress)
 
 
-def _usable(found: Scan, progress: Progress) -> tuple[np.ndarray, int]:
-    """The images that can be given one channel count, and that count. The others gain a reason."""
-    counts, name = found.records["channels"], found.catalog.name
-    common = common_channels(counts[counts > 0]) if counts.any() else -1
-    fits = (counts == common) | ((counts == 1) & (common == 3))
-    for index in np.flatnonzero(~fits & (counts > 0)).tolist():
-        found.reasons[index] = f"{counts[index]} channels, where the others have {common}"
+def _usable(found: Scan, reading: Reading, progress: Progress) -> np.ndarray:
+    """The images that are readable, and whose channels suit. The others gain a reason."""
+    name = found.catalog.name
+    counts = found.records["channels"]
+    suits, wanted = _with_suitable_channels(found, reading)
+    for index in np.flatnonzero(~suits & (counts > 0)).tolist():
+        found.reasons[index] = f"{counts[index]} channels, where {wanted}"
     named = listing(f"{file.path} ({file.reason})" for file in _skipped(found))
-    if not fits.any():
+    if counts.any() and not suits.any():
+        raise InputError(
+            f"No image in {name} has the right channels: {named}. Give images like those, or fit again on these."
+        )
+    if not suits.any():
         raise InputError(f"No image in {name} can be read: {named}. Replace or convert the files.")
     if found.reasons and found.catalog.strict:
         raise InputError(
@@ -106,19 +131,122 @@ def _usable(found: Scan, progress: Progress) -> tuple[np.ndarray, int]:
         )
     if found.reasons:
         progress.notice(f"Skipped {len(found.reasons):,} of the files: {named}.")
-    return np.flatnonzero(fits), common
+    return np.flatnonzero(suits)
+
+
+def _with_suitable_channels(found: Scan, reading: Reading) -> tuple[np.ndarray, str]:
+    """[image] bool, and what is wanted in words. An image like the fitted ones suits, whatever lies beside it."""
+    counts = found.records["channels"]
+    allowed = set(reading.channels)
+    if reading.refuses_other_channels:
+        wanted = f"the model was fitted on images of {' or '.join(map(str, reading.channels))}"
+    else:
+        common = common_channels(counts[counts > 0]) if counts.any() else 1
+        allowed.add(common)
+        wanted = f"the others have {common}"
+    if 3 in allowed:
+        allowed.add(1)
+    suits = np.isin(counts, list(allowed))
+    if 1 in allowed and 3 not in allowed:  # many programs save a gray picture as RGB
+        for index in np.flatnonzero(counts == 3).tolist():
+            suits[index] = _is_gray(found.image(index))
+    return suits, wanted
+
+
+def _is_gray(image: np.ndarray) -> bool:
+    tolerance = _GRAY_TOLERANCE if image.dtype == np.uint8 else 0
+    return not (np.ptp(image, axis=2) > tolerance).any()
 
 
 def _skipped(found: Scan) -> list[Skipped]:
     return [Skipped(found.catalog.ids[index], reason) for index, reason in sorted(found.reasons.items())]
 
 
-def _check_range(measured: PixelRange, expected: PixelRange | None, name: str, progress: Progress) -> None:
-    found = f"The values in {name} run from about {min(measured.low):.5g} to {max(measured.high):.5g}"
-    if expected is None:
+def _conversion(found: Scan, kept: np.ndarray, like: Conversion, progress: Progress) -> Conversion:
+    """`like`, with what it leaves open taken from the images."""
+    own_channels = common_channels(found.records["channels"][kept])
+    channels = like.channels or own_channels
+    if channels != own_channels:
+        remedy = "neighbouring channels are averaged" if own_channels > channels else "channels are repeated"
         progress.notice(
-            f"{found}, which becomes 0 to 1, as the encoder has no range for such images. Another folder would get "
-            "another range, so embed images in one call if you want to compare them."
+            f"The encoder takes {channels} channels and the images in {found.catalog.name} have {own_channels}, "
+            f"so {remedy}."
+        )
+    for note, sentence in _NOTICES.items():
+        if count := np.count_nonzero(found.records["notes"][kept] & int(note)):
+            progress.notice(f"{count:,} of the files {sentence}")
+    value_range = like.value_range
+    if not like.fitted and len(sample := _range_sample(found, kept)):
+        value_range = measure_range(with_channels(found.image(index), channels) for index in sample)
+    return Conversion(channels, value_range, _reading(found, kept, like.reading or Reading(), value_range))
+
+
+def _range_sample(found: Scan, kept: np.ndarray) -> np.ndarray:
+    """Of the images that are deeper than 8 bits: training images, if there are any."""
+    deep = kept[found.records["dtype"][kept] > 0]
+    training = deep[np.isin(np.array(found.catalog.splits)[deep], _TRAINING_SPLITS)]
+    return evenly_spaced(training if len(training) else deep, _IMAGES_FOR_RANGE)
+
+
+def _reading(found: Scan, kept: np.ndarray, earlier: Reading, value_range: PixelRange | None) -> Reading:
+    """What a model that is fitted on these images remembers of them. A classifier's own reading stays as it is."""
+    choices = found.catalog.choices.of_pixels()
+    if earlier.refuses_other_channels:
+        return earlier
+    records = found.records[kept]
+    notes = np.bitwise_or.reduce(records["notes"])
+    shaped_by_default = [key for key, mask in _DECIDED_BY.items() if notes & int(mask) and key not in choices]
+    other_depth = earlier.other_depth
+    peaks = records["peak"][records["dtype"] == DTYPES.index(np.dtype(np.uint16))]
+    if earlier == Reading() and value_range is not None and len(peaks):
+        other_depth = OtherDepth.beside(float(peaks.min()), float(peaks.max()))
+    return Reading(
+        channels=tuple(np.unique(records["channels"]).tolist()),
+        choices=str(ReadChoices.parse(choices)),
+        defaults=tuple(sorted({*earlier.defaults, *shaped_by_default})),
+        other_depth=other_depth,
+    )
+
+
+def _gains(found: Scan, kept: np.ndarray, conversion: Conversion, progress: Progress) -> np.ndarray:
+    """[image]: what its values are multiplied by, before the range applies. Each image decides its own."""
+    records = found.records[kept]
+    deep = records["dtype"] > 0
+    gains = np.ones(len(kept))
+    if conversion.value_range is None and deep.any():
+        is_float = records["dtype"] == DTYPES.index(np.dtype(np.float32))
+        gains[deep] = gains_to_sixteen_bits(records["peak"], is_float)[deep]
+        progress.notice(
+            f"The model was fitted on 8-bit images, and {deep.sum():,} in {found.catalog.name} are deeper. White is "
+            "taken to be 1, 255, 4095 or 65535, whichever an image fits into. If that is wrong, convert them."
+        )
+    elif conversion.reading and (other := conversion.reading.other_depth):
+        is_integer = records["dtype"] == DTYPES.index(np.dtype(np.uint16))
+        darker = is_integer & (records["peak"] > other.above) & (records["peak"] <= other.up_to)
+        gains[darker] = other.gain
+        if darker.any():
+            progress.notice(
+                f"The model was fitted on 16-bit images, and {darker.sum():,} in {found.catalog.name} seem to have "
+                f"12 bits, so their values are multiplied by {other.gain:g}."
+            )
+    return gains
+
+
+def _check_range(
+    found: Scan, kept: np.ndarray, gains: np.ndarray, conversion: Conversion, fitted: bool, progress: Progress
+) -> None:
+    """Say if the range is this folder's own, or if the model's does not suit these images."""
+    expected = conversion.value_range
+    sample = _range_sample(found, kept[gains == 1])
+    if expected is None or not len(sample):
+        return
+    channels = len(expected.low)
+    measured = measure_range(with_channels(found.image(index), channels) for index in sample) if fitted else expected
+    start = f"The values in {found.catalog.name} run from about {min(measured.low):.5g} to {max(measured.high):.5g}"
+    if not fitted:
+        progress.notice(
+            f"{start}, which becomes 0 to 1, as the encoder has no range for such images. A classifier keeps this "
+            "range. Embeddings of another folder get another one, so embed in one call what you want to compare."
         )
         return
     low, high = np.array([expected.low, expected.high])
@@ -126,6 +254,35 @@ def _check_range(measured: PixelRange, expected: PixelRange | None, name: str, p
     inside = ends.clip(0, 1) - starts.clip(0, 1)
     if (inside < _LEAST_RANGE_USED).all() or (inside < (ends - starts) / 2).all():
         progress.notice(
-            f"{found}, but the encoder expects {low.min():.5g} to {high.max():.5g}, so it sees them as nearly flat "
+            f"{start}, but the encoder expects {low.min():.5g} to {high.max():.5g}, so it sees them as nearly flat "
             "or clipped. If they are in other units, convert them."
         )
+
+
+def _image_set(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.ndarray) -> ImageSet:
+    catalog = found.catalog
+    records = found.records[kept]
+    usable = catalog if len(kept) == len(catalog.ids) else catalog.subset(kept.tolist(), labelled=True)
+    columns = {name: Labels.from_names(names) for name, names in usable.columns.items()}
+    deep = records["dtype"] > 0
+    # A digest is of the bytes alone, which a blank image shares with itself turned.
+    keys = records["digest"] + records["shape"][:, 0].astype(np.uint64)
+    for gain in np.unique(gains[deep]).tolist():
+        keys[deep & (gains == gain)] ^= np.uint64(short_hash(f"{conversion.value_range} {gain}".encode()))
+    return ImageSet(
+        name=catalog.name,
+        ids=usable.ids,
+        splits=np.array(usable.splits, dtype="U9"),
+        held_out=catalog.held_out,
+        columns={name: labels for name, labels in columns.items() if labels.classes},
+        groups=None if usable.groups is None else Labels.from_names(usable.groups),
+        native_shapes=records["native_shape"],
+        digests=records["digest"],
+        keys=keys,
+        value_range=conversion.value_range if deep.any() else None,
+        conversion=conversion,
+        skipped=_skipped(found) + catalog.left_out,
+        original=lambda index, side: usable.decode(index, side).pixels,
+        _store=build_store(found, kept, conversion, gains),
+        findings=Findings.from_sets(usable.findings) if usable.findings and any(usable.findings) else None,
+    )

@@ -11,6 +11,7 @@ from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import resized
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
+from augwise.data.reading import Conversion
 from augwise.data.sources.folders import catalog_folder
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
@@ -33,9 +34,8 @@ def with_stylised_copies(images: ImageSet, source: str | None, progress: Progres
         )
     originals = images.batch(np.arange(len(images)))
     image_size = int(originals.shapes.min(axis=1).max())
-    stylised = load_images(
-        replace(catalog, strict=True, notices=[]), image_size, progress, images.channels, images.value_range
-    )
+    catalog = replace(catalog, strict=True, notices=[])
+    stylised = load_images(catalog, image_size, progress, like=Conversion(images.channels, images.value_range))
     found = stylised.batch(np.arange(len(stylised)))
     low, high = np.array([originals.range.low, originals.range.high])
 

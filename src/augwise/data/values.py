@@ -11,11 +11,17 @@ from augwise.data.pixels import PixelRange
 _PERCENTILES = (0.1, 99.9)
 _SAMPLED_PIXELS = 1024
 _DEEP_WHITE = np.iinfo(np.uint16).max
+# White in floats, and in 8, 12 and 16 bits.
+_WHITES = np.array([1, 255, 4095, _DEEP_WHITE])
+# Resizing and sharpening push floats a little past 1.
+_FLOAT_OVERSHOOT = 2
 
 
 def common_channels(channels: np.ndarray) -> int:
     """The commonest of the images' channel counts. Gray mixed with colour counts as colour."""
-    return int(np.bincount(np.where(channels == 1, 3, channels) if 3 in channels else channels).argmax())
+    if 3 in channels:
+        channels = np.where(channels == 1, 3, channels)
+    return int(np.bincount(channels).argmax())
 
 
 def with_channels(image: np.ndarray, channels: int) -> np.ndarray:
@@ -34,8 +40,10 @@ def measure_range(images: Iterable[np.ndarray]) -> PixelRange:
     """Percentiles per channel, so that hot pixels darken nothing. RGB shares one range, to keep its hues."""
     rows = (image.reshape(-1, image.shape[2]) for image in images)
     parts = [row[:: (len(row) // _SAMPLED_PIXELS) | 1].copy() for row in rows]
-    sample, channels = np.concatenate(parts).astype(np.float64), parts[0].shape[1]
-    finite = [band[np.isfinite(band)] for band in ([sample.ravel()] if channels == 3 else sample.T)]
+    sample = np.concatenate(parts).astype(np.float64)
+    channels = sample.shape[1]
+    bands = [sample.ravel()] if channels == 3 else sample.T
+    finite = [band[np.isfinite(band)] for band in bands]
     if parts[0].dtype == np.float32 and all(b.size and b.min() >= 0 and 0.5 < b.max() <= 1 for b in finite):
         return PixelRange((0.0,) * channels, (1.0,) * channels)  # already scaled
     low, high = zip(*map(_limits, finite), strict=True)
@@ -51,8 +59,15 @@ def _limits(band: np.ndarray) -> tuple[float, float]:
     return float(low), float(high if high > low else low + max(1, abs(low)))
 
 
-def deepened(image: np.ndarray, value_range: PixelRange) -> np.ndarray:
+def gains_to_sixteen_bits(peaks: np.ndarray, is_float: np.ndarray) -> np.ndarray:
+    """[image]: where no range is known, white is the lowest of the usual ones that holds the image's largest value."""
+    whites = _WHITES[np.searchsorted(_WHITES, peaks).clip(1, len(_WHITES) - 1)]
+    whites[is_float & (peaks < _FLOAT_OVERSHOOT)] = 1
+    return _DEEP_WHITE / whites
+
+
+def deepened(image: np.ndarray, value_range: PixelRange, gain: float) -> np.ndarray:
     """As uint16, from black to white. An 8-bit image among deep ones keeps its own range."""
     low, high = np.array([value_range.low, value_range.high])
-    unit = image / 255 if image.dtype == np.uint8 else np.nan_to_num((image - low) / (high - low))
+    unit = image / 255 if image.dtype == np.uint8 else np.nan_to_num((image * np.float64(gain) - low) / (high - low))
     return np.rint(unit.clip(0, 1) * _DEEP_WHITE).astype(np.uint16)

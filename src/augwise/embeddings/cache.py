@@ -8,25 +8,28 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import shutil
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 from pydantic import BaseModel
 
-from augwise.data.imageset import ImageSet
+from augwise._version import __version__
+from augwise.data.cache.pixel_cache import DAYS_KEPT_UNUSED
 from augwise.errors import AugwiseError
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.storage.files import FORMAT_VERSIONS, atomic_writer, read_model, write_json
 from augwise.storage.scratch import cache_home, cache_limit
 
-_ABOUT, _UNUSED_DAYS = "about.json", 30
+_ABOUT = "about.json"
 
 
 class CachedModel(BaseModel):
@@ -36,51 +39,75 @@ class CachedModel(BaseModel):
     bytes: int = 0
 
 
+@dataclass(frozen=True)
 class EmbeddingCache:
-    """A cache that cannot be read or written costs time, and never a result."""
+    """Rows by the `keys` of an ImageSet. A cache that cannot be read or written costs time, and never a result."""
 
-    def __init__(self, encoder: Encoder, images: ImageSet, progress: Progress) -> None:
+    identity: str  # all that decides an embedding, but for the image
+    about: CachedModel
+    progress: Progress
+
+    @classmethod
+    def of(cls, encoder: Encoder, runtime: str, progress: Progress) -> EmbeddingCache:
+        """Runtimes round differently, so their embeddings are kept apart. A classifier takes those of any."""
         spec = encoder.spec
-        key = [FORMAT_VERSIONS["cache"], encoder.fingerprint(), spec.architecture, repr(images.value_range)]
-        self._folder = _home() / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
-        self._about = CachedModel(model=spec.backbone, size=spec.size)
-        # A digest is of the bytes alone, which a blank image shares with itself turned.
-        self._digests, self._progress = images.digests + images.shapes[:, 0].astype(images.digests.dtype), progress
+        identity = [FORMAT_VERSIONS["cache"], encoder.fingerprint(), spec.architecture, runtime]
+        return cls(json.dumps(identity, sort_keys=True), CachedModel(model=spec.backbone, size=spec.size), progress)
 
-    def read(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Indices of images, and their embeddings."""
+    def of_changed_images(self, change: str) -> EmbeddingCache:
+        """Another version of augwise may mean another change by the same name."""
+        about = self.about.model_copy(update={"model": f"{self.about.model} (changed images)"})
+        return replace(self, identity=f"{self.identity} {__version__} {change}", about=about)
+
+    @property
+    def _folder(self) -> Path:
+        return _home() / hashlib.sha256(self.identity.encode()).hexdigest()[:16]
+
+    def read(self, keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Positions in `keys`, and their embeddings. A position may come more than once."""
+        order = keys.argsort()
+        ascending = keys[order]
         for shard in sorted(self._folder.glob("*.npz")):
             try:
                 with np.load(shard) as arrays:
-                    digests = arrays["digests"]
-                    if len(indices := np.flatnonzero(np.isin(self._digests, digests))):
-                        order = digests.argsort()
-                        yield indices, arrays["embeddings"][order[digests[order].searchsorted(self._digests[indices])]]
+                    places, rows = _matches(ascending, arrays["digests"])
+                    if len(rows):
+                        yield order[places], arrays["embeddings"][rows]
             except (OSError, ValueError, KeyError, EOFError, BadZipFile):
-                self._progress.notice("Some cached embeddings were damaged, so they are made again.")
+                self.progress.notice("Some cached embeddings were damaged, so they are made again.")
                 with suppress(OSError):
                     shard.unlink()
         with suppress(OSError):
-            (self._folder / _ABOUT).touch()  # it is in use
+            os.utime(self._folder / _ABOUT)  # it is in use
 
-    def write(self, indices: np.ndarray, embeddings: np.ndarray) -> None:
+    def write(self, keys: np.ndarray, embeddings: np.ndarray) -> None:
         with suppress(AugwiseError, OSError):
             cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
             used = sum(shard.stat().st_size for shard in self._folder.glob("*.npz"))
             if embeddings.nbytes > min(cache_limit() - used, shutil.disk_usage(cache_home()).free / 4):
                 return
-            if not self._folder.exists():
-                remove_cached_embeddings(_UNUSED_DAYS)
-            write_json(self._folder / _ABOUT, "cache", self._about.model_dump())
-            with atomic_writer(self._folder / f"{len(indices)}-{uuid.uuid4().hex}.npz") as file:
-                np.savez(file, digests=self._digests[indices], embeddings=embeddings)
+            if not (self._folder / _ABOUT).exists():
+                remove_cached_embeddings(DAYS_KEPT_UNUSED)
+                write_json(self._folder / _ABOUT, "cache", self.about.model_dump())
+            with atomic_writer(self._folder / f"{len(keys)}-{uuid.uuid4().hex}.npz") as file:
+                np.savez(file, digests=keys, embeddings=embeddings)
+
+
+def _matches(ascending: np.ndarray, stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of equal keys, as places in `ascending` and in `stored`. Copies of an image share a key."""
+    stored, rows = np.unique(stored, return_index=True)
+    starts = ascending.searchsorted(stored, side="left")
+    counts = ascending.searchsorted(stored, side="right") - starts
+    within_run = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    return np.repeat(starts, counts) + within_run, np.repeat(rows, counts)
 
 
 def list_cached_embeddings() -> list[CachedModel]:
     models = []
     for about in sorted(_home().glob(f"*/{_ABOUT}")):
         with suppress(AugwiseError, OSError, ValueError):
-            model, shards = read_model(about, "cache", CachedModel), list(about.parent.glob("*.npz"))
+            model = read_model(about, "cache", CachedModel)
+            shards = list(about.parent.glob("*.npz"))
             model.images = sum(int(shard.name.partition("-")[0]) for shard in shards)
             model.bytes = sum(shard.stat().st_size for shard in shards)
             models.append(model)

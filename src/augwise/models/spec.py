@@ -8,11 +8,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from augwise.data.imageset import ImageSet
 from augwise.data.pixels import PixelRange
+from augwise.data.reading import Conversion, OtherDepth, Reading
 from augwise.models.framing import Framing
 
 Frame = Literal["whole", "center"]
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class EncoderSpec(BaseModel):
@@ -37,6 +40,8 @@ class EncoderSpec(BaseModel):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     # The raw values that become 0 and 1; None for 8-bit images.
     value_range: PixelRange | None = None
+    # How the files that it was fitted on were read; None for a published model, and before format version 3.
+    reading: Reading | None = None
     mean: tuple[float, ...]
     std: tuple[float, ...]
     # The weights were pretrained, so training leaves their BatchNorm statistics alone: new ones lose several points.
@@ -49,6 +54,23 @@ class EncoderSpec(BaseModel):
         if self.frame == "whole":
             return Framing(1.0, True, self.interpolation)
         return Framing(self.crop_fraction, self.crop_mode == "squash", self.interpolation)
+
+    @property
+    def conversion(self) -> Conversion:
+        return Conversion(self.channels, self.value_range, self.reading)
+
+    def fitted_on(self, images: ImageSet) -> EncoderSpec:
+        """The spec to store with weights that were trained on these images."""
+        return self.model_copy(update={"value_range": images.conversion.value_range, "reading": images.reading})
+
+    def of_classifier(self, value_range: PixelRange | None, reading: Reading | None) -> EncoderSpec:
+        """With the range and the reading that a classifier or a detector on this encoder has stored."""
+        value_range = value_range or self.value_range
+        if reading is not None:
+            reading = reading.model_copy(update={"refuses_other_channels": True})
+        elif value_range is not None:  # an older file, whose range is all that tells of its images
+            reading = Reading(other_depth=OtherDepth.beside(min(value_range.low), max(value_range.high)))
+        return self.model_copy(update={"value_range": value_range, "reading": reading or Reading()})
 
     @classmethod
     def pretrained(

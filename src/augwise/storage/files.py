@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import json
 import os
-import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -65,25 +64,14 @@ def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(path)
-            with _nameless_file(path.parent) or partial.open("wb") as file:
+            with partial.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                if isinstance(file.name, int):
-                    # With a descriptor, Python calls linkat, which can follow the link to the file.
-                    os.link(f"/proc/self/fd/{file.name}", partial, src_dir_fd=file.name)
             partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()
-
-
-def _nameless_file(folder: Path) -> IO[bytes] | None:
-    """Where Linux offers one, a killed process leaves nothing behind."""
-    if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
-        with suppress(OSError):
-            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
-    return None
 
 
 def _remove_abandoned(path: Path) -> None:

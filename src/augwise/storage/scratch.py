@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from platformdirs import user_cache_dir
 
 from augwise.errors import InputError
 
@@ -17,8 +18,7 @@ _LARGEST_IN_MEMORY = 128 << 20
 
 
 def cache_home() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "augwise")
-    return Path(os.environ.get("AUGWISE_CACHE") or default).expanduser()
+    return Path(os.environ.get("AUGWISE_CACHE") or user_cache_dir("augwise", appauthor=False)).expanduser()
 
 
 def cache_limit() -> float:

@@ -26,7 +26,7 @@ def data(tmp_path):
 def decoded(monkeypatch):
     """The files that were decoded."""
     paths, decode = set(), folders.decode_file
-    monkeypatch.setattr(folders, "decode_file", lambda path, side: paths.add(path) or decode(path, side))
+    monkeypatch.setattr(folders, "decode_file", lambda path, *rest: paths.add(path) or decode(path, *rest))
     return paths
 
 

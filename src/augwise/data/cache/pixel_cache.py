@@ -10,18 +10,21 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
+import platform
+import re
 import shutil
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from augwise.data.catalog import Origin
+from augwise.data.catalog import Catalog, Decoded, Origin
 from augwise.errors import AugwiseError, InputError
 from augwise.progress import Progress
 from augwise.storage.files import FORMAT_VERSIONS, read_model, write_json
@@ -31,16 +34,38 @@ DTYPES = (np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32))
 # A record with no channels is of an image that has not been read. One with a negative offset has no stored pixels.
 RECORD = np.dtype(
     [
-        *(("checksum", "<u4"), ("key", "<u8"), ("digest", "<u8"), ("offset", "<i8"), ("bytes", "<i8")),
-        *(("shape", "<i4", 2), ("native_shape", "<i4", 2), ("channels", "u1"), ("dtype", "u1"), ("notes", "u1")),
+        ("checksum", "<u4"),  # of the rest of the record, and of the pixels
+        ("key", "<u8"),  # a hash of the file's stamp
+        ("digest", "<u8"),  # a hash of the pixels
+        ("offset", "<i8"),
+        ("bytes", "<i8"),
+        ("shape", "<i4", 2),
+        ("native_shape", "<i4", 2),
+        ("channels", "u1"),
+        ("dtype", "u1"),  # an index into DTYPES
+        ("notes", "u1"),
+        ("peak", "<f4"),
     ]
 )
 # Raised when RECORD changes, or a file decodes to other pixels than before. Older caches then go unused, and expire.
-_REVISION = 2
+_REVISION = 3
 _MEMORY_BYTES = 1 << 30
-_SECONDS_BETWEEN_COMMITS, _DAYS_KEPT_UNUSED = 2.0, 30
+# A kill loses no more work than this.
+_SECONDS_BETWEEN_COMMITS = 2.0
+DAYS_KEPT_UNUSED = 30
 # Compared even under a whole seal, since a failing disk does not break it.
-_SPOT_CHECK_IMAGES, _SPOT_CHECK_BYTES = 500, 32e6
+_SPOT_CHECK_IMAGES = 500
+_SPOT_CHECK_BYTES = 32e6
+# As `ReadChoices.suffix` writes them after a source's path.
+_CHOICES = re.compile(r"( \(\w+=[^()]*\))+$")
+
+
+def new_record(key: int, image: Decoded, content: bytes, offset: int) -> tuple[object, ...]:
+    """A row of RECORD, whose checksum is still to come. `content` is the image's pixels."""
+    height, width, channels = image.pixels.shape
+    place = (offset, len(content))
+    kind = (channels, DTYPES.index(image.pixels.dtype), image.notes, image.peak)
+    return (0, key, short_hash(content), *place, (height, width), image.native_shape, *kind)
 
 
 class MemoryCache:
@@ -69,23 +94,36 @@ class CacheEntry(BaseModel):
     source: str
     side: int  # 0 for an unpacked archive
     bytes: int = 0
+    # Where the source was seen. Machines may share a cache, and not their data.
+    machine: str | None = Field(None, exclude=True)
+
+    def has_lost_its_source(self) -> bool:
+        if self.machine not in (None, platform.node()) or not Path(self.source).is_absolute():
+            return False
+        return not any(Path(path).exists() for path in (self.source, _CHOICES.sub("", self.source)))
 
 
 class DiskCache(MemoryCache):
     """It is made with its folder's lock held."""
 
     def __init__(self, folder: Path, origin: Origin, progress: Progress) -> None:
-        self.folder, self._origin = folder, origin
-        self._pixel_file, self._record_file, self._seal_file = folder / "pixels", folder / "records", folder / "seal"
+        self.folder = folder
+        self._origin = origin
+        self._pixel_file = folder / "pixels"
+        self._record_file = folder / "records"
+        self._seal_file = folder / "seal"
         self._waiting: list[bytes] = []
-        self._committed, self._full = time.monotonic(), False
+        self._committed = time.monotonic()
+        self._full = False
         self._stored = self._stored_records()
         if self._is_damaged():
             progress.notice(f"The cache of decoded images in {folder} was damaged, and is made again.")
-            self._start_anew()
+            self._drop_pixels()
+            self._drop_records()
 
     def known(self, count: int) -> np.ndarray:
-        records, stored = super().known(count), self._stored
+        records = super().known(count)
+        stored = self._stored
         stamps = (self._origin.stamp(index).encode(errors="surrogatepass") for index in range(count))
         records["key"] = np.fromiter(map(short_hash, stamps), np.uint64, count)
         keys, latest = np.unique(stored["key"][::-1], return_index=True)
@@ -93,8 +131,9 @@ class DiskCache(MemoryCache):
             places = np.searchsorted(keys, records["key"]).clip(max=len(keys) - 1)
             found = np.flatnonzero(keys[places] == records["key"])
             current = stored[::-1][latest[places[found]]]
-            if self._origin.whole and 2 * current["bytes"].sum() < self._pixel_file.stat().st_size:
-                self._start_anew()  # most of it is of images that are gone
+            mostly_gone = self._origin.whole and 2 * current["bytes"].sum() < self._pixel_file.stat().st_size
+            if mostly_gone and self._drop_pixels():
+                self._drop_records()
             else:
                 records[found] = current
         return records
@@ -108,9 +147,8 @@ class DiskCache(MemoryCache):
     def _is_damaged(self) -> bool:
         records = self._stored
         if len(records) and self._seal_file.exists() and self._seal_file.read_bytes() == self._seal():
-            records = records[
-                np.random.default_rng().choice(len(records), min(len(records), _SPOT_CHECK_IMAGES), replace=False)
-            ]
+            count = min(len(records), _SPOT_CHECK_IMAGES)
+            records = records[np.random.default_rng().choice(len(records), count, replace=False)]
             records = records[records["bytes"].cumsum() - records["bytes"] < _SPOT_CHECK_BYTES]
         with self._pixel_file.open("rb") as file:
             end = self._pixel_file.stat().st_size
@@ -127,28 +165,38 @@ class DiskCache(MemoryCache):
         return False
 
     def _seal(self) -> bytes:
-        status, records = self._pixel_file.stat(), zlib.crc32(self._record_file.read_bytes())
+        status = self._pixel_file.stat()
+        records = zlib.crc32(self._record_file.read_bytes())
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {records}".encode()
 
-    def _start_anew(self) -> None:
-        """New files, since another process may have the old ones mapped."""
-        for file in (self._record_file, self._pixel_file):
-            file.unlink()
-            file.touch()
+    def _drop_pixels(self) -> bool:
+        """A new file, since another process may have the old one mapped. Windows then refuses, and it grows on."""
+        try:
+            self._pixel_file.unlink()
+        except PermissionError:
+            return False
+        self._pixel_file.touch()
+        return True
+
+    def _drop_records(self) -> None:
+        self._record_file.write_bytes(b"")
         self._stored = self._stored[:0]
 
     def has_room(self, size: float) -> bool:
         return size <= min(shutil.disk_usage(self.folder).free / 2, cache_limit() - self._pixel_file.stat().st_size)
 
     def put(self, records: np.ndarray, pixels: bytes | None) -> None:
-        offsets, records["offset"], written = records["offset"].copy(), -1, memoryview(b"")
+        offsets = records["offset"].copy()
+        records["offset"] = -1
+        written = memoryview(b"")
         if pixels is not None and not self._full:
             try:
                 with self._pixel_file.open("ab") as file:
                     file.write(bytes(-file.tell() % 4))
                     start = file.tell()
                     file.write(pixels)
-                records["offset"], written = offsets + start, memoryview(pixels)
+                records["offset"] = offsets + start
+                written = memoryview(pixels)
             except OSError:  # the disk filled up after all
                 self._full = True
         rows = zip(_checked_bytes(records), offsets.tolist(), records["bytes"].tolist(), strict=True)
@@ -167,7 +215,8 @@ class DiskCache(MemoryCache):
                     records.write(b"".join(self._waiting))
             except OSError:
                 self._full = True
-        self._waiting, self._committed = [], time.monotonic()
+        self._waiting = []
+        self._committed = time.monotonic()
 
     def close(self) -> None:
         self._commit()
@@ -191,14 +240,15 @@ def short_hash(content: bytes) -> int:
 
 
 @contextmanager
-def open_cache(origin: Origin | None, size: int, progress: Progress) -> Iterator[MemoryCache]:
+def open_cache(catalog: Catalog, size: int, progress: Progress) -> Iterator[MemoryCache]:
     """The source's cache, to this process alone; or memory, if there can be none."""
     with ExitStack() as stack:
         cache = MemoryCache()
+        origin = catalog.origin
         if origin is not None and cache_limit() > 0:
             try:
                 with progress.if_slow("Waiting for another process, which is decoding the same images."):
-                    folder = stack.enter_context(cache_folder(origin.name, size))
+                    folder = stack.enter_context(cache_folder(origin.name + catalog.choices.suffix(), size))
             except (OSError, AugwiseError):
                 progress.notice(f"Nothing can be cached in {cache_home()}. Set AUGWISE_CACHE to a folder with room.")
             else:
@@ -214,8 +264,8 @@ def cache_folder(source: str, size: int) -> Iterator[Path]:
     folder = cache_home() / "images" / f"{key:016x}-{size}-v{FORMAT_VERSIONS['cache']}"
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        write_json(folder / "source.json", "cache", {"source": source, "side": size})
-        remove_caches(unused_days=_DAYS_KEPT_UNUSED)
+        write_json(folder / "source.json", "cache", {"source": source, "side": size, "machine": platform.node()})
+        remove_stale_caches()
         yield folder
 
 
@@ -228,10 +278,22 @@ def list_caches() -> dict[Path, CacheEntry]:
     return entries
 
 
-def remove_caches(unused_days: float = 0) -> None:
-    """One that is being built stays. A run that has one mapped keeps its pixels until it ends."""
+def remove_caches() -> None:
     for folder in list_caches():
-        with suppress(Timeout, OSError):
-            if not unused_days or time.time() - (folder / "source.json").stat().st_mtime > unused_days * 86400:
-                with FileLock(folder.with_suffix(".lock"), timeout=0):
-                    shutil.rmtree(folder)
+        _remove(folder)
+
+
+def remove_stale_caches() -> None:
+    """Those that have long been unused, and those whose source is gone, since they hold copies of its images."""
+    for folder, entry in list_caches().items():
+        with suppress(OSError):
+            unused = timedelta(seconds=time.time() - (folder / "source.json").stat().st_mtime)
+            if unused.days >= DAYS_KEPT_UNUSED or entry.has_lost_its_source():
+                _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    """One that is being built stays. A run that has one mapped keeps its pixels until it ends."""
+    with suppress(Timeout, OSError), FileLock(folder.with_suffix(".lock"), timeout=0):
+        (folder / "pixels").unlink(missing_ok=True)  # first: if Windows refuses, the cache stays whole and listed
+        shutil.rmtree(folder)

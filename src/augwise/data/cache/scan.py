@@ -8,19 +8,22 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from augwise.data.cache.pixel_cache import DTYPES, DiskCache, MemoryCache, open_cache, short_hash
+from augwise.data.cache.pixel_cache import DTYPES, DiskCache, MemoryCache, new_record, open_cache
 from augwise.data.catalog import Catalog, Decoded, UnreadableError
 from augwise.data.imageset import evenly_spaced
 from augwise.errors import AugwiseError
 from augwise.progress import Progress, amount
 
-_IMAGES_PER_JOB, _IMAGES_FOR_ESTIMATE, _MOST_THREADS = 32, 16, 16
-_WORTH_MENTIONING = 20e6
+_IMAGES_PER_JOB = 32
+_IMAGES_FOR_ESTIMATE = 16
+# More threads would only wait for each other in Python.
+_MOST_THREADS = 16
+_BYTES_WORTH_MENTIONING = 20e6
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Scan:
 
     def image(self, index: int) -> np.ndarray:
         record = self.records[index]
-        shape, start = (*record["shape"].tolist(), int(record["channels"])), int(record["offset"])
+        shape = (*record["shape"].tolist(), int(record["channels"]))
+        start = int(record["offset"])
         if start >= 0:
             return np.ndarray(shape, DTYPES[record["dtype"]], self.buffer, start)
         decoded = _decoded(self.catalog, index, self.image_size)
@@ -46,24 +50,31 @@ class Scan:
 
 
 def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
-    origin = catalog.origin and replace(catalog.origin, name=catalog.origin.name + catalog.choices.suffix())
-    with open_cache(origin, image_size, progress) as cache, warnings.catch_warnings(action="ignore"):
+    with open_cache(catalog, image_size, progress) as cache, warnings.catch_warnings(action="ignore"):
         records = cache.known(len(catalog.ids))
         missing = np.flatnonzero(records["offset"] < 0)
-        sample = [_decoded(catalog, index, image_size) for index in evenly_spaced(missing, _IMAGES_FOR_ESTIMATE)]
-        size = len(missing) * float(np.mean([d.pixels.nbytes for d in sample if isinstance(d, Decoded)] or [0]))
+        size = _estimated_bytes(catalog, missing, image_size)
         if size and not cache.has_room(size) and MemoryCache().has_room(size + records["bytes"].sum()):
-            cache, missing = MemoryCache(), np.arange(len(records))
-        if not (keep := not size or cache.has_room(size)):
+            cache = MemoryCache()
+            missing = np.arange(len(records))
+        keep = not size or cache.has_room(size)
+        if not keep:
+            remedy = " To cache them, set AUGWISE_CACHE to a folder with twice that free." if catalog.origin else ""
             missing = np.flatnonzero(records["channels"] == 0)
             progress.notice(
                 f"The decoded images would take {amount(size)}, so they are decoded again for each batch, which is "
-                "slower." + " To cache them, set AUGWISE_CACHE to a folder with twice that free." * bool(catalog.origin)
+                f"slower.{remedy}"
             )
-        elif isinstance(cache, DiskCache) and size > _WORTH_MENTIONING:
+        elif isinstance(cache, DiskCache) and size > _BYTES_WORTH_MENTIONING:
             progress.say(f"Caching about {amount(size)} of decoded images in {cache.folder}. See: augwise cache")
         reasons = _fill(cache, records, missing, keep, catalog, image_size, progress)
         return Scan(catalog, image_size, records, reasons, cache.buffer())
+
+
+def _estimated_bytes(catalog: Catalog, indices: np.ndarray, image_size: int) -> float:
+    sample = [_decoded(catalog, index, image_size) for index in evenly_spaced(indices, _IMAGES_FOR_ESTIMATE)]
+    sizes = [image.pixels.nbytes for image in sample if isinstance(image, Decoded)]
+    return len(indices) * float(np.mean(sizes or [0]))
 
 
 def _fill(
@@ -78,15 +89,16 @@ def _fill(
     reasons: dict[int, str] = {}
 
     def decode(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, bytes]:
-        read, rows, pixels = [], [], bytearray()
+        read = []
+        rows = []
+        pixels = bytearray()
         for index, key in zip(indices.tolist(), records["key"][indices].tolist(), strict=True):
             if isinstance(image := _decoded(catalog, index, image_size), str):
                 reasons[index] = image
                 continue
-            content, (*shape, channels) = image.pixels.tobytes(), image.pixels.shape
-            place, kind = (len(pixels), len(content)), (channels, DTYPES.index(image.pixels.dtype), image.notes)
+            content = image.pixels.tobytes()
             read.append(index)
-            rows.append((0, key, short_hash(content), *place, shape, image.native_shape, *kind))
+            rows.append(new_record(key, image, content, offset=len(pixels)))
             pixels += content + bytes(-len(content) % 4)  # so that an image of any type is aligned
         return np.array(read, np.int64), np.array(rows, records.dtype), bytes(pixels)
 

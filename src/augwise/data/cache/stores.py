@@ -10,6 +10,7 @@ import numpy as np
 from augwise.data.cache.pixel_cache import DTYPES, MemoryCache
 from augwise.data.cache.scan import Scan, in_parallel
 from augwise.data.pixels import PixelRange, Pixels
+from augwise.data.reading import Conversion
 from augwise.data.values import deepened, with_channels
 
 _IMAGES_PER_JOB = 16
@@ -30,20 +31,27 @@ class LazyPixels:
         return replace(Pixels.from_images([image for part in parts for image in part]), range=self.range)
 
 
-def build_store(found: Scan, kept: np.ndarray, channels: int, value_range: PixelRange | None) -> Pixels | LazyPixels:
-    """8-bit and 16-bit sets keep their raw values. Any other is mapped to 16 bits through its range."""
-    records, dtype = found.records[kept], DTYPES[value_range is not None]
-    raw, shapes = bool((records["dtype"] == DTYPES.index(dtype)).all()), records["shape"].astype(np.int64)
-    span = value_range if raw and value_range else PixelRange.full(dtype, channels)
+def build_store(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.ndarray) -> Pixels | LazyPixels:
+    """8-bit and 16-bit sets keep their raw values. Any other is mapped to 16 bits, through its gains and its range."""
+    records = found.records[kept]
+    shapes = records["shape"].astype(np.int64)
+    channels = conversion.channels
+    assert channels is not None
+    deep = bool(records["dtype"].any())
+    dtype = np.dtype(np.uint16 if deep else np.uint8)
+    full_range = PixelRange.full(dtype, channels)
+    value_range = conversion.value_range if deep and conversion.value_range else full_range
+    raw = bool((records["dtype"] == DTYPES.index(dtype)).all() and (gains == 1).all())
+    stored_range = value_range if raw else full_range
     if raw and (records["channels"] == channels).all() and (records["offset"] >= 0).all():
         buffer = found.buffer[: len(found.buffer) // 4 * 4].view(dtype)
-        return Pixels(buffer, records["offset"] // dtype.itemsize, shapes, channels, span)
+        return Pixels(buffer, records["offset"] // dtype.itemsize, shapes, channels, stored_range)
 
     def image(index: int) -> np.ndarray:
         pixels = with_channels(found.image(kept[index]), channels)
-        return pixels if raw or value_range is None else deepened(pixels, value_range)
+        return pixels if raw else deepened(pixels, value_range, gains[index])
 
-    store = LazyPixels(image, shapes, channels, span)
+    store = LazyPixels(image, shapes, channels, stored_range)
     # Packing holds the images twice for a moment.
     small = MemoryCache().has_room(2 * shapes.prod(axis=1).sum() * channels * dtype.itemsize)
     return store.select(np.arange(len(kept))) if small else store

@@ -20,10 +20,12 @@ PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".tif", ".tiff", ".btf", ".webp", ".bmp", ".gif", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".heic", ".heif"),
 )
-DICOM_SUFFIXES, ARRAY_SUFFIXES = (".dcm", ".dicom", ".ima"), (".npy", ".npz")
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+ARRAY_SUFFIXES = (".npy", ".npz")
 IMAGE_SUFFIXES = PICTURE_SUFFIXES + DICOM_SUFFIXES + ARRAY_SUFFIXES
 HEAD_BYTES = 132
-_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
+_NPY_MAGIC = b"\x93NUMPY"
+_ZIP_MAGIC = b"PK\x03\x04"
 _ALONE = "if it holds many images, give the file itself as DATA"
 _NO_CHOICES = ReadChoices()
 
@@ -74,7 +76,7 @@ def _decode_array(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded
     if len(shape) > 3:
         shape = tuple(length for length in shape if length != 1)
     if len(shape) not in (2, 3) or 0 in shape or dtype.kind not in "buif":
-        remedy = f"; {_ALONE}" * (len(shape) > 3)
+        remedy = f"; {_ALONE}" if len(shape) > 3 else ""
         raise UnreadableError(f"{dtype} of shape {list(shape)} is not one image{remedy}")
     channels_first = len(shape) == 3 and shape[0] < shape[2] and shape[2] not in (1, 3)
     height, width, channels = (*shape[1:], shape[0]) if channels_first else (*shape, 1)[:3]

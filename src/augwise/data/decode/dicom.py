@@ -10,7 +10,7 @@ import numpy as np
 
 from augwise.data.catalog import Decoded, File, Note, UnreadableError
 from augwise.data.choices import ReadChoices
-from augwise.data.decode.planes import from_stack, require_bounded, stored, with_channel_axis, without_fill
+from augwise.data.decode.planes import from_stack, is_fill, require_bounded, stored, with_channel_axis, without
 from augwise.errors import import_extra
 
 
@@ -43,10 +43,9 @@ def decode_dicom(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
             return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
         if raw.ndim == 3:
             return raw
-        measured, found = without_fill(with_channel_axis(raw), dataset.get("PixelPaddingValue"), choices)
+        pixels, found = without(_rescaled(raw, dataset, index), _padding(raw, dataset, choices))
         notes |= found
-        pixels = with_channel_axis(_rescaled(raw, dataset))
-        return np.where(np.isnan(measured), np.nan, pixels) if found else pixels
+        return with_channel_axis(pixels)
 
     pixels, stack_notes = from_stack(frame, _frames(dataset), choices.pages)
     return stored(pixels, size, notes=notes | stack_notes)
@@ -54,12 +53,16 @@ def decode_dicom(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
 
 def _raw_frame(dataset: Any, index: int) -> np.ndarray:
     """YBR comes as RGB. For the lossless and 12-bit JPEGs of hospitals, pydicom would want further packages."""
-    pydicom, syntax = _pydicom(), dataset.file_meta.TransferSyntaxUID
+    pydicom = _pydicom()
+    syntax = dataset.file_meta.TransferSyntaxUID
     is_jpeg_ls = syntax in pydicom.uid.JPEGLSTransferSyntaxes
     if not (is_jpeg_ls or (syntax in pydicom.uid.JPEGTransferSyntaxes and syntax != pydicom.uid.JPEGBaseline8Bit)):
         return pydicom.pixels.pixel_array(dataset, index=index)
     encoded = pydicom.encaps.get_frame(dataset.PixelData, index, number_of_frames=_frames(dataset))
     raw = (imagecodecs.jpegls_decode if is_jpeg_ls else imagecodecs.jpeg_decode)(encoded)
+    # Only a lossy JPEG's decoder converts the colours itself.
+    if dataset.PhotometricInterpretation.startswith("YBR_FULL") and syntax != pydicom.uid.JPEGExtended12Bit:
+        return pydicom.pixels.convert_color_space(raw, "YBR_FULL", "RGB")
     if not dataset.PixelRepresentation:
         return raw
     unused = 8 * raw.itemsize - dataset.BitsStored
@@ -70,21 +73,42 @@ def _frames(dataset: Any) -> int:
     return int(dataset.get("NumberOfFrames") or 1)
 
 
-def _rescaled(raw: np.ndarray, dataset: Any) -> np.ndarray:
-    if dataset.PhotometricInterpretation == "MONOCHROME1":  # 0 is white
+def _padding(raw: np.ndarray, dataset: Any, choices: ReadChoices) -> np.ndarray:
+    """[height, width] bool: the pixels that lie outside of what was scanned."""
+    value = dataset.get("PixelPaddingValue")
+    limit = dataset.get("PixelPaddingRangeLimit")
+    if choices.nodata is None and value is not None and limit is not None:
+        return (raw >= min(value, limit)) & (raw <= max(value, limit))
+    return is_fill(with_channel_axis(raw), value, choices)[..., 0]
+
+
+def _rescaled(raw: np.ndarray, dataset: Any, index: int) -> np.ndarray:
+    """Through the modality's table, or its slope and intercept. MONOCHROME1, in which 0 is white, is inverted."""
+    inverted = dataset.PhotometricInterpretation == "MONOCHROME1"
+    modality = _modality(dataset, index)
+    if modality.get("ModalityLUTSequence"):
+        values = _pydicom().pixels.apply_modality_lut(raw, modality)
+        bits = modality.ModalityLUTSequence[0].LUTDescriptor[2]
+        return (1 << bits) - 1 - values if inverted else values
+    if inverted:  # a straight line gives the same whether it is applied before or after
         raw = (1 << dataset.BitsStored) - 1 - raw if raw.dtype.kind == "u" else -1 - raw
-    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
-        with suppress(AttributeError, IndexError):  # enhanced CT and MR keep the rescaling here
-            return _pydicom().pixels.apply_modality_lut(
-                raw, getattr(dataset, groups)[0].PixelValueTransformationSequence[0]
-            )
-    unchanged = (dataset.get("RescaleSlope"), dataset.get("RescaleIntercept")) == (1, 0)
-    return raw if unchanged else _pydicom().pixels.apply_modality_lut(raw, dataset)
+    slope = float(modality.get("RescaleSlope") or 1)
+    intercept = float(modality.get("RescaleIntercept") or 0)
+    return raw if (slope, intercept) == (1, 0) else raw.astype(np.float64) * slope + intercept
+
+
+def _modality(dataset: Any, index: int) -> Any:
+    """What holds a frame's rescaling. Enhanced CT and MR keep it in their functional groups."""
+    for groups, item in (("PerFrameFunctionalGroupsSequence", index), ("SharedFunctionalGroupsSequence", 0)):
+        with suppress(AttributeError, IndexError):
+            return getattr(dataset, groups)[item].PixelValueTransformationSequence[0]
+    return dataset
 
 
 def header_values(files: list[File], name: str) -> list[str | None] | None:
     """Each file's value of an attribute such as PatientID, in any spelling. None if no file has one."""
-    pydicom, wanted = _pydicom(), name.replace("_", "").replace(" ", "").casefold()
+    pydicom = _pydicom()
+    wanted = name.replace("_", "").replace(" ", "").casefold()
     keyword = next((keyword for keyword in pydicom.datadict.keyword_dict if keyword.casefold() == wanted), None)
 
     def value(file: File) -> str | None:

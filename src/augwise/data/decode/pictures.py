@@ -11,7 +11,7 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from augwise.data.catalog import Decoded
+from augwise.data.catalog import Decoded, Note
 from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import (
     over_white,
@@ -25,7 +25,8 @@ from augwise.data.decode.planes import (
 from augwise.errors import InputError, import_extra
 
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypheim", b"ftypheis")
-_PNG_MAGIC, _PNG_DEPTH_AT = b"\x89PNG", 24
+_PNG_MAGIC = b"\x89PNG"
+_PNG_DEPTH_AT = 24
 
 
 def decode_picture(stream: IO[bytes], head: bytes, name: str, size: int, choices: ReadChoices) -> Decoded:
@@ -34,6 +35,9 @@ def decode_picture(stream: IO[bytes], head: bytes, name: str, size: int, choices
     with Image.open(stream) as picture:
         shape = (picture.height, picture.width)
         require_bounded(*shape)
+        notes = Note.TRANSPARENCY if picture.has_transparency_data else Note.NONE
+        if picture.info.get("icc_profile"):
+            notes |= Note.COLOUR_PROFILE
         if head.startswith(_PNG_MAGIC) and head[_PNG_DEPTH_AT] == 16 and not picture.mode.startswith("I"):
             stream.seek(0)
             pixels = with_channel_axis(imagecodecs.png_decode(stream.read()))  # Pillow would keep 8 bits
@@ -45,14 +49,17 @@ def decode_picture(stream: IO[bytes], head: bytes, name: str, size: int, choices
         orientation = 1
         with suppress(Exception):  # bad metadata never costs the image
             orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
-    pixels, notes = without_fill(pixels, None, choices)
-    return upright(stored(pixels, size, shape, notes), orientation)
+    pixels, fill_notes = without_fill(pixels, None, choices)
+    return upright(stored(pixels, size, shape, notes | fill_notes), orientation)
 
 
 def _enable_heic(required: bool) -> None:
     """Without the extra the command stops: skipping would lose a phone's whole album with one line of notice."""
-    with suppress(*() if required else (InputError,)):
+    try:
         import_extra("pillow_heif", "heic", "Reading HEIC images").register_heif_opener()
+    except InputError:
+        if required:
+            raise
 
 
 def picture_pixels(picture: Image.Image, choices: ReadChoices) -> np.ndarray:

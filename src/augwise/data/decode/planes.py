@@ -13,13 +13,17 @@ from augwise.data.catalog import Decoded, Note, UnreadableError
 from augwise.data.choices import ReadChoices
 from augwise.data.pixels import MAX_CHANNELS
 
-MAX_PIXELS, _MAX_BYTES = 150_000_000, 4_000_000_000
+# An image is decoded whole, so these two bound the memory that one file can take.
+MAX_PIXELS = 150_000_000
+_MAX_BYTES = 4_000_000_000
 # A strip more elongated than this is shrunk below the wanted short side, to bound its memory.
 _MAX_ELONGATION = 8
 # What stands for no data in files that do not say, and is never a measurement.
-_USUAL_FILL, _LEAST_MEASURED = -9999, -1e30
+_USUAL_FILL = -9999
+_LEAST_MEASURED = -1e30
 # A stack's first plane is blank if it has less than this share of the contrast of the best of a few others.
-_BLANK_CONTRAST, _PLANES_COMPARED = 0.2, 7
+_BLANK_CONTRAST = 0.2
+_PLANES_COMPARED = 7
 
 
 def require_bounded(height: int, width: int, channels: int = 1, value_bytes: int = 1) -> None:
@@ -47,7 +51,8 @@ def stored(
     elif pixels.dtype != np.uint8:
         pixels = pixels.astype(np.float32, copy=False)
     shape = (pixels.shape[0], pixels.shape[1])
-    return Decoded(resized(pixels, stored_shape(shape, size)), native_shape or shape, notes)
+    peak = 0.0 if pixels.dtype == np.uint8 else float(np.fmax.reduce(pixels, axis=None, initial=0))
+    return Decoded(resized(pixels, stored_shape(shape, size)), native_shape or shape, notes, peak)
 
 
 def stored_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
@@ -80,18 +85,28 @@ def with_channel_axis(pixels: np.ndarray) -> np.ndarray:
 
 
 def without_fill(pixels: np.ndarray, declared: float | None, choices: ReadChoices) -> tuple[np.ndarray, Note]:
-    """No-data becomes NaN, which stays out of the range and is shown as black. In 8 bits it is black at once."""
+    return without(pixels, is_fill(pixels, declared, choices))
+
+
+def is_fill(pixels: np.ndarray, declared: float | None, choices: ReadChoices) -> np.ndarray:
+    """Which values stand for no data, in a shape that broadcasts to that of the pixels."""
     fill = declared if choices.nodata is None else choices.nodata
     if fill == "none" or pixels.dtype == np.bool_ or (fill is None and pixels.dtype.kind == "u"):
-        return pixels, Note.NONE
+        return np.zeros((1, 1, 1), bool)
     missing = pixels == (_USUAL_FILL if fill is None else fill)
     if pixels.dtype.kind == "f":  # the lowest float is written with any number of digits
         missing |= ~(pixels > _LEAST_MEASURED)
     if pixels.dtype == np.uint8:
         missing = missing.all(axis=2, keepdims=True)  # in one band alone it is a saturated colour
+    return missing
+
+
+def without(pixels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, Note]:
+    """No-data becomes NaN, which stays out of the range and is shown as black. In 8 bits it is black at once."""
     if not missing.any():
         return pixels, Note.NONE
-    return np.where(missing, np.uint8(0) if pixels.dtype == np.uint8 else np.float32("nan"), pixels), Note.NO_DATA
+    blank = pixels.dtype.type(0) if pixels.dtype in (np.uint8, np.bool_) else np.float32("nan")
+    return np.where(missing, blank, pixels), Note.NO_DATA
 
 
 def over_white(pixels: np.ndarray, premultiplied: bool = False) -> np.ndarray:
@@ -120,7 +135,9 @@ def from_stack(plane: Callable[[int], np.ndarray], count: int, pages: str | None
         return np.concatenate([first, *map(plane, range(1, count))], axis=2), Note.NONE
     others = np.unique(np.linspace(1, count - 1, _PLANES_COMPARED).round().astype(int)).tolist()
     best = max(map(plane, others), key=_contrast)
-    return (best, Note.BEST_PAGE) if _contrast(first) < _BLANK_CONTRAST * _contrast(best) else (first, Note.FIRST_PAGE)
+    if _contrast(first) < _BLANK_CONTRAST * _contrast(best):
+        return best, Note.BEST_PAGE
+    return first, Note.FIRST_PAGE
 
 
 def _contrast(plane: np.ndarray) -> float:

@@ -22,6 +22,7 @@ from augwise.data.decode.planes import (
     require_bytes,
     stored,
     upright,
+    without,
     without_fill,
 )
 from augwise.data.pixels import MAX_CHANNELS
@@ -36,22 +37,49 @@ def decode_tiff(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
     with tifffile.TiffFile(stream) as tiff:
         pictures = [each for each in tiff.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)]
         series = _readable_level((pictures or tiff.series)[0])
-        page, (axes, notes) = series.keyframe, _axes(series, choices)
+        page = series.keyframe
+        axes, notes = _axes(series, choices)
         plane, count = _planes(series, axes, stream)
         if count == 1 and len(pictures) > 1 and all(each.shape == series.shape for each in pictures):
-            # A stack that was written one slice at a time.
-            plane, count = lambda index: _planes(pictures[index], axes, stream)[0](0), len(pictures)
+            plane, count = _appended_planes(pictures, axes, stream)
+
         pixels, stack_notes = from_stack(lambda index: _colours(plane(index), page, choices), count, choices.pages)
         if len(pictures) > 1 and not choices.pages:
             stack_notes = stack_notes or Note.FIRST_PAGE
         if count == 1 or choices.pages != "channels":
+            if pixels.shape[2] in (2, 4):
+                notes |= Note.TRANSPARENCY
             pixels, alpha_notes = _without_alpha(pixels, page, series.kind == "shaped", choices)
             notes |= alpha_notes
         pixels, fill_notes = without_fill(pixels, _declared_fill(page), choices)
+        if page.iccprofile:
+            notes |= Note.COLOUR_PROFILE
         if page.photometric == PHOTOMETRIC.RGB and pixels.dtype == np.uint8 and pixels.shape[2] == 3:
             pixels = in_srgb(pixels, None if choices.icc else page.iccprofile)
+        if choices.nodata != "none" and (mask := _internal_mask(tiff, page)) is not None:
+            pixels, mask_notes = without(pixels, mask[..., None] == 0)
+            notes |= mask_notes
         image = stored(pixels, size, notes=notes | stack_notes | fill_notes)
         return upright(image, page.tags.valueof("Orientation", 1))
+
+
+def _internal_mask(tiff: tifffile.TiffFile, page: Any) -> np.ndarray | None:
+    """[height, width], 0 where there is no data. GDAL writes it as a page of its own, for each overview too."""
+    levels = (level.keyframe for series in tiff.series for level in series.levels)
+    for other in levels:
+        if other.is_mask and other is not page and other.shape == (page.imagelength, page.imagewidth):
+            return other.asarray()
+    return None
+
+
+def _appended_planes(pictures: list[Any], axes: str, stream: IO[bytes]) -> tuple[Callable[[int], np.ndarray], int]:
+    """As `_planes`, for a stack that was written one slice at a time."""
+
+    def plane(index: int) -> np.ndarray:
+        own_plane, _ = _planes(pictures[index], axes, stream)
+        return own_plane(0)
+
+    return plane, len(pictures)
 
 
 def _readable_level(series: Any) -> Any:
@@ -62,7 +90,8 @@ def _readable_level(series: Any) -> Any:
 
 def _axes(series: Any, choices: ReadChoices) -> tuple[str, Note]:
     """tifffile's letters for the axes, mended where an array was saved without saying which of them are bands."""
-    axes, (*above, height, width) = series.axes, series.shape
+    axes = series.axes
+    *above, height, width = series.shape
     if axes[-3:] in ("QYX", "IYX") and above[-1] > 1 and np.prod(above[:-1]) == 1:
         pages, rest = above[-1], axes[:-3]
         if width < min(pages, height, MAX_CHANNELS + 1) or (axes[-3] == "Q" and pages == height != width):
@@ -77,7 +106,8 @@ def _axes(series: Any, choices: ReadChoices) -> tuple[str, Note]:
 
 def _planes(series: Any, axes: str, stream: IO[bytes]) -> tuple[Callable[[int], np.ndarray], int]:
     """A function from an index to a plane [height, width, channel], and the number of planes."""
-    page, lengths = series.keyframe, dict(zip(axes, series.shape, strict=True))
+    page = series.keyframe
+    lengths = dict(zip(axes, series.shape, strict=True))
     shape = (lengths["Y"], lengths["X"], lengths.get("C", 1) * lengths.get("S", 1))
     require_bounded(*shape, series.dtype.itemsize)
     count = series.size // int(np.prod(shape))
@@ -105,7 +135,10 @@ def _needs_libtiff(page: Any) -> bool:
 
 def _colours(pixels: np.ndarray, page: Any, choices: ReadChoices) -> np.ndarray:
     """As gray, RGB or bands, whatever the file's colour space."""
-    kind, channels = page.photometric, pixels.shape[2]
+    kind = page.photometric
+    channels = pixels.shape[2]
+    if pixels.dtype.kind == "c":  # radar, whose picture is the amplitude
+        return np.abs(pixels)
     if kind == PHOTOMETRIC.PALETTE and page.colormap is not None and channels == 1:
         colours = page.colormap.T if page.colormap.max() < 256 else page.colormap.T >> 8
         return colours.astype(np.uint8)[pixels[..., 0].astype(np.intp)]

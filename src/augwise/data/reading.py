@@ -1,0 +1,84 @@
+"""What a fitted model remembers of its files, so that an image gets the same pixels alone as in any folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ConfigDict
+
+from augwise.data.choices import ReadChoices
+from augwise.data.pixels import PixelRange
+from augwise.errors import InputError
+
+_TWELVE_BIT_WHITE = 4095
+_TWELVE_TO_SIXTEEN_BITS = 16
+# Images that never get brighter than this may be measurements in some unit, rather than pictures of 16 bits.
+_FOURTEEN_BIT_WHITE = 16383
+# A new image may be this many times darker than the darkest fitted one, and still be of the same kind.
+_DARKER_BY = 2
+
+
+class OtherDepth(BaseModel):
+    """A uint16 image whose largest value is over `above` and at most `up_to` is first multiplied by `gain`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    above: float
+    up_to: float
+    gain: float
+
+    @classmethod
+    def beside(cls, lowest_peak: float, highest_peak: float) -> OtherDepth | None:
+        """Cameras write 12 bits into 16-bit files either scaled up or as they are, and the file does not say which.
+
+        If every fitted image used the 16 bits, a far darker one that fits into 12 is taken for the other kind.
+        """
+        if lowest_peak <= _TWELVE_BIT_WHITE or highest_peak <= _FOURTEEN_BIT_WHITE:
+            return None
+        darkest = lowest_peak / _DARKER_BY
+        return cls(
+            above=darkest / _TWELVE_TO_SIXTEEN_BITS,
+            up_to=min(darkest, _TWELVE_BIT_WHITE),
+            gain=_TWELVE_TO_SIXTEEN_BITS,
+        )
+
+
+class Reading(BaseModel):
+    """How the files that a model was fitted on were read. The defaults stand for a file that does not say."""
+
+    model_config = ConfigDict(frozen=True)
+
+    # The channel counts that the files had, which need not be the encoder's.
+    channels: tuple[int, ...] = ()
+    # A classifier knows its own kind of image only, while an encoder converts any other.
+    refuses_other_channels: bool = False
+    # The --read choices that decide pixels, as they are typed.
+    choices: str = ""
+    # The keys of --read that were not given, and whose defaults shaped some of the files.
+    defaults: tuple[str, ...] = ()
+    other_depth: OtherDepth | None = None
+
+    def applied_to(self, given: ReadChoices) -> ReadChoices:
+        """The stored choices, and those of the user's that do not conflict with them."""
+        stored = ReadChoices.parse(self.choices).of_pixels()
+        for key, value in given.of_pixels().items():
+            if key in self.defaults or str(stored.get(key, value)) != str(value):
+                fitted = f"with --read {key}={stored[key]}" if key in stored else f"without --read {key}"
+                raise InputError(
+                    f"--read {key}={value} conflicts with the model, whose images were read {fitted}. "
+                    "Leave the flag out, or fit a new model with it."
+                )
+        return given.model_copy(update=stored)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """From files to a model's pixels. With neither a range nor a reading, the folder at hand decides both."""
+
+    channels: int | None = None
+    value_range: PixelRange | None = None
+    reading: Reading | None = None
+
+    @property
+    def fitted(self) -> bool:
+        return self.value_range is not None or self.reading is not None

@@ -1,0 +1,182 @@
+"""With a saved model, an image gets the same pixels alone as in any folder."""
+
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import new_encoder, noise_images, read, save_image
+
+from augwise.data.sources import open_catalog
+from augwise.embeddings.embedder import images_for, settled_spec
+from augwise.errors import InputError
+from augwise.models.spec import EncoderSpec
+from augwise.progress import Progress
+from augwise.views.render import render_clean
+
+PUBLISHED = new_encoder().spec
+
+
+def scene(seed, white=65535, dtype=np.uint16, channels=1):
+    """The same picture for the same seed, at any depth."""
+    return (np.random.default_rng(seed).uniform(0.3, 0.9, (8, 8, channels)) * white).astype(dtype)
+
+
+def write(folder, arrays):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
+    return folder
+
+
+def under(spec, folder, **options):
+    progress = Progress(quiet=True)
+    return images_for(spec, open_catalog(folder, **options), progress), " ".join(progress.notices)
+
+
+def saved(folder, classifier=True, **options):
+    """The spec of a model that was fitted on the folder, after a trip through its file."""
+    images, _ = under(PUBLISHED, folder, **options)
+    spec = PUBLISHED.of_classifier(images.value_range, images.reading) if classifier else PUBLISHED.fitted_on(images)
+    return EncoderSpec.model_validate_json(spec.model_dump_json())
+
+
+def seen(images, name):
+    return render_clean(images.batch(np.array([images.ids.index(name)])), 8)[0]
+
+
+KINDS = {
+    "8 bits": scene(0, 255, np.uint8),
+    "12 bits": scene(1, 4095),
+    "16 bits": scene(2),
+    "full range": noise_images(1, 8, 8, 1, np.uint16)[0],
+    "floats": scene(3, 1, np.float32),
+    "colour": scene(4, channels=3),
+    "bands": scene(5, channels=5),
+    "more bands": scene(6, channels=5),
+}
+
+
+@pytest.fixture(scope="module")
+def specs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("fitted")
+    shallow = write(root / "8", {seed: scene(seed, 255, np.uint8, 3) for seed in range(3)})
+    deep = write(root / "16", {seed: scene(seed, channels=3) for seed in range(3)})
+    return [saved(folder, classifier) for folder in (shallow, deep) for classifier in (True, False)]
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 3), st.sampled_from(list(KINDS)[:6]), st.sets(st.sampled_from(list(KINDS)), min_size=1))
+def test_neighbours_change_neither_an_images_pixels_nor_its_cache_key(specs, tmp_path_factory, which, name, others):
+    root = tmp_path_factory.mktemp("new")
+    alone, _ = under(specs[which], write(root / "alone", {name: KINDS[name], "twin": KINDS[name]}))
+    among, _ = under(
+        specs[which], write(root / "among", {each: KINDS[each] for each in {name, *others}} | {"z": KINDS[name]})
+    )
+    torch.testing.assert_close(seen(alone, f"{name}.npy"), seen(among, f"{name}.npy"), atol=2e-5, rtol=0)
+    assert alone.keys[alone.ids.index(f"{name}.npy")] == among.keys[among.ids.index(f"{name}.npy")]
+
+
+def test_the_fitted_range_is_used_although_gray_is_repeated_for_the_encoder(tmp_path):
+    spec = saved(write(tmp_path / "fit", {seed: scene(seed) for seed in range(4)}))
+    bright = scene(9, 20_000) + 35_000
+    images, _ = under(spec, write(tmp_path / "new", {"a": bright, "b": bright + 1}))
+    low, high = spec.value_range.low[0], spec.value_range.high[0]
+    np.testing.assert_allclose(seen(images, "a.npy")[0], (bright[..., 0] - low) / (high - low), atol=1e-5)
+
+
+@pytest.mark.parametrize(("white", "dtype"), [(255, np.uint8), (65535, np.uint16)])
+def test_the_same_picture_at_another_depth_looks_the_same(tmp_path, white, dtype):
+    spec = saved(write(tmp_path / "fit", {seed: scene(seed, white, dtype) for seed in range(4)}))
+    new = {"same": scene(7, white, dtype), "12": scene(7, 4095), "16": scene(7)}
+    images, notices = under(spec, write(tmp_path / "new", new))
+    for name in ("12.npy", "16.npy"):
+        torch.testing.assert_close(seen(images, name), seen(images, "same.npy"), atol=0.005, rtol=0)
+    assert ("fitted on 8-bit" if dtype == np.uint8 else "1 in") in notices
+
+
+def test_a_dark_image_stays_dark_if_the_model_knows_dark_ones(tmp_path):
+    spec = saved(write(tmp_path / "fit", {"bright": scene(0), "dark": scene(1, 3000)}))
+    images, _ = under(spec, write(tmp_path / "new", {"a": scene(2, 3000), "b": scene(3, 3000)}))
+    assert seen(images, "a.npy").max() < 0.05
+
+
+@pytest.fixture
+def stacks(tmp_path):
+    (tmp_path / "stacks").mkdir()
+    stack = noise_images(3, 8, 8, 1)[..., 0]
+    tifffile.imwrite(tmp_path / "stacks/a.tif", stack, imagej=True, metadata={"axes": "ZYX"})
+    return tmp_path / "stacks", stack
+
+
+@pytest.mark.parametrize("classifier", [True, False])
+def test_reading_choices_are_stored_and_a_conflict_is_refused(stacks, classifier):
+    folder, stack = stacks
+    spec = saved(folder, classifier, read="pages=max")
+    for flag in (None, "pages=max", "holdout=fixed"):
+        images, _ = under(spec, folder, read=flag)
+        np.testing.assert_array_equal(images.batch(np.array([0])).image(0)[..., 0], stack.max(axis=0))
+        np.testing.assert_array_equal(images.original(0, 8)[..., 0], stack.max(axis=0))
+    with pytest.raises(InputError, match="pages=first conflicts .* with --read pages=max"):
+        under(spec, folder, read="pages=first")
+
+
+def test_a_flag_is_refused_only_if_its_default_shaped_the_fitted_files(stacks, tmp_path):
+    folder, stack = stacks
+    with pytest.raises(InputError, match="without --read pages"):
+        under(saved(folder), folder, read="pages=max")
+    save_image(tmp_path / "single/a.png", stack[0])
+    images, _ = under(saved(tmp_path / "single"), folder, read="pages=max")
+    np.testing.assert_array_equal(images.original(0, 8)[..., 0], stack.max(axis=0))
+
+
+def test_a_classifier_takes_gray_for_colour_and_no_other_channels(specs, tmp_path):
+    folder = write(tmp_path / "new", {name: KINDS[name] for name in ("8 bits", "bands", "more bands")})
+    (folder / "broken.png").write_text("text")
+    images, _ = under(specs[0], folder)
+    assert images.ids == ["8 bits.npy"]
+    reasons = {file.path: file.reason for file in images.skipped}
+    assert reasons["bands.npy"].startswith("5 channels") and reasons["broken.png"] == "not an image"
+    (folder / "8 bits.npy").unlink()
+    with pytest.raises(InputError, match="right channels"):
+        under(specs[0], folder)
+    assert "averaged" in under(specs[1], folder)[1]
+
+
+def test_a_classifier_of_gray_images_takes_gray_that_was_saved_as_colour(tmp_path):
+    gray = noise_images(1, 8, 8, 1)[0]
+    save_image(tmp_path / "fit/a.png", gray[..., 0])
+    save_image(tmp_path / "new/gray.png", gray.repeat(3, axis=2))
+    save_image(tmp_path / "new/colour.png")
+    assert under(saved(tmp_path / "fit"), tmp_path / "new")[0].ids == ["gray.png"]
+
+
+def test_the_parts_of_a_folder_get_the_pixels_of_the_whole(tmp_path):
+    catalog = open_catalog(write(tmp_path, {seed: scene(seed, 1000 * (seed + 1)) for seed in range(60)}))
+    quiet = Progress(quiet=True)
+    part = images_for(settled_spec(PUBLISHED, catalog), catalog.subset([3, 4]), quiet)
+    np.testing.assert_array_equal(part.keys, images_for(PUBLISHED, catalog, quiet).keys[3:5])
+
+
+def test_reading_is_no_part_of_a_fingerprint(specs):
+    assert new_encoder(reading=specs[0].reading).fingerprint() == new_encoder().fingerprint()
+
+
+def test_copies_are_one_group_and_a_test_copy_is_not_scored(tmp_path):
+    for name in ("test/a/0", "test/b/1", "train/a/2", "train/a/3", "train/b/4"):
+        save_image(tmp_path / f"data/{name}.png")
+    assert read(tmp_path / "data")[0].group_ids is None
+    shutil.copy(tmp_path / "data/train/a/2.png", tmp_path / "data/test/a/0.png")
+    images, notices = read(tmp_path / "data")
+    assert [images.ids[index] for index in images.scored_indices] == ["test/b/1.png"]
+    assert "not scored: test/a/0.png" in notices and len(set(images.group_ids)) == 4
+
+    shutil.copy(tmp_path / "data/train/a/3.png", tmp_path / "data/train/b/4.png")
+    rows = ["train/a/2.png,a,p", "train/a/3.png,a,p", "train/b/4.png,b,q", "test/b/1.png,b,r"]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label,patient", *rows]))
+    images, _ = read(tmp_path / "data", labels=tmp_path / "labels.csv", group="patient")
+    group_of = dict(zip(images.ids, images.group_ids, strict=True))
+    assert group_of.pop("test/b/1.png") not in group_of.values() and len(set(group_of.values())) == 1
