@@ -1,4 +1,4 @@
-"""Plant resized and recompressed copies in folders of images, and count those that `explore` finds.
+"""Plant resized, recompressed and turned copies in folders of images, and count those that `explore` finds.
 
     python benchmarks/duplicates.py DATA [DATA ...]
 
@@ -14,13 +14,14 @@ from PIL import Image
 
 from augwise.data.loading import load_images
 from augwise.data.sources import open_catalog
-from augwise.exploration.duplicates import find_duplicates
+from augwise.exploration.duplicates import best_first, find_duplicates
 from augwise.exploration.originals import Originals
 from augwise.exploration.survey import survey_images
 from augwise.progress import Progress
 
 COPIES = 200
 SCALES_AND_QUALITIES = ((1, 50), (0.5, 75), (0.75, 60), (1.5, 85), (0.5, 40))
+TURNS = list(Image.Transpose)  # the seven flips and quarter turns
 
 
 def measure(data, folder):
@@ -31,6 +32,8 @@ def measure(data, folder):
         scale, quality = SCALES_AND_QUALITIES[number % len(SCALES_AND_QUALITIES)]
         picture = Image.open(data / path)
         picture = picture.resize((round(picture.width * scale), round(picture.height * scale)))
+        if number % 2:
+            picture = picture.transpose(TURNS[number % len(TURNS)])
         picture.save(folder / f"{number}.jpg", quality=quality)
         planted[f"{number}.jpg"] = f"own/{path}"
     catalog = open_catalog(folder, "none")
@@ -44,6 +47,10 @@ def measure(data, folder):
     missed = [own for copy, own in planted.items() if not any({copy, own} <= group for group in groups)]
     others = [sorted(own) for group in groups if len(own := {planted.get(path, path) for path in group}) > 1]
     print(f"{data.name}: {len(ids):,} images, {COPIES - len(missed)} of {COPIES} copies found. Missed: {missed}")
+    number = originals.index_of
+    pairs = [np.array([number[copy], number[own]]) for copy, own in planted.items()]
+    kept = sum(best_first(originals, pair, images.native_shapes)[0] == pair[1] for pair in pairs)
+    print(f"  The original comes first in {kept} of the {COPIES} pairs.")
     print(f"  {len(survey.blank())} blank, {len(survey.blurred())} blurred, {len(others)} other groups: {others}")
 
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 
 from augwise.data.choices import ReadOption
+from augwise.data.sample import sampled
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
@@ -26,6 +27,7 @@ def explore(
     data: Data,
     out: str | os.PathLike[str],
     *,
+    sample: int | None = None,
     heads: Heads = None,
     size: int | None = None,
     frame: str | None = None,
@@ -45,13 +47,15 @@ def explore(
     ----------
     out : str or path
         The HTML page to write.
+    sample : int, optional
+        Look only at this many images, drawn at random, for a quick view of a large folder.
 
     Returns
     -------
     ExploreResult
         It names images by their paths. `clusters` each have a `size` and typical `examples`. `duplicates` are groups of
-        copies, of which `exact_duplicates`, `duplicates_across_splits` and `duplicates_across_labels` repeat some.
-        `outliers`, `blank` and `blurred` each start with the clearest case.
+        copies, each with its most detailed copy first. `exact_duplicates`, `duplicates_across_splits` and
+        `duplicates_across_labels` repeat some of them. `outliers`, `blank` and `blurred` start with the clearest case.
 
     Examples
     --------
@@ -61,6 +65,7 @@ def explore(
     machine, progress = Machine.choose(device), Progress(quiet)
     page = Outputs(model, data, labels, overwrite=overwrite).file(out, "--out", ".html")
     catalog = open_catalog(data, labels, target, group, strict, read)
+    catalog = sampled(catalog, sample, seed, progress)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
     images = images_for(encoder.spec, catalog, progress)
     features = Embedder.of(encoder, images, machine, progress).features

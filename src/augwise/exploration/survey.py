@@ -14,11 +14,13 @@ from augwise.exploration.originals import Originals
 from augwise.progress import Progress
 
 SURVEY_SIZE = 128
-_SKETCH, _IMAGES_PER_JOB = 16, 32
-# Thumbnails shrink as the images grow in number, so that the page stays small enough to open.
-_THUMBNAIL_PIXELS, _SMALLEST_THUMBNAIL, _LARGEST_THUMBNAIL = 60_000_000, 8, 96
-# A blank image's gray values, out of 255, span at most this once its noise is averaged away.
-_BLANK_SPAN, _BLANK_SIZE = 1.5, 32
+_SKETCH = 16  # the side of the gray copy that proposes duplicates
+_IMAGES_PER_JOB = 32
+_THUMBNAIL_PIXELS = 60_000_000  # of all thumbnails together, so that the page stays small enough to open
+_SMALLEST_THUMBNAIL = 8
+_LARGEST_THUMBNAIL = 96
+_BLANK_SIZE = 32  # shrinking to this side averages the noise away
+_BLANK_SPAN = 1.5  # a blank image's gray values, out of 255, then span at most this
 # A blurred image has under this share of the median sharpness.
 _BLURRED = 0.5
 
@@ -26,7 +28,7 @@ _BLURRED = 0.5
 @dataclass(frozen=True)
 class Survey:
     thumbnails: np.ndarray  # [image, size, size, RGB] of the whole image, squeezed into a square
-    sketches: np.ndarray  # [image, pixel] of a tiny gray copy
+    sketches: np.ndarray  # [image, side, side] of a tiny gray copy
     digests: np.ndarray  # [image] a hash of the picture
     spans: np.ndarray  # [image] from its darkest part to its brightest
     sharpness: np.ndarray  # [image] fine detail over coarser detail, which contrast does not change
@@ -50,7 +52,7 @@ def survey_images(originals: Originals, native_shapes: np.ndarray, progress: Pro
     size = max(_SMALLEST_THUMBNAIL, min(affordable, _LARGEST_THUMBNAIL, int(native_shapes.max())))
     survey = Survey(
         thumbnails=np.empty((count, size, size, 3), np.uint8),
-        sketches=np.empty((count, _SKETCH**2), np.float32),
+        sketches=np.empty((count, _SKETCH, _SKETCH), np.float32),
         digests=np.empty(count, "V16"),
         spans=np.empty(count),
         sharpness=np.empty(count),
@@ -60,7 +62,7 @@ def survey_images(originals: Originals, native_shapes: np.ndarray, progress: Pro
         for index in indices:
             picture = originals.picture(index, SURVEY_SIZE)
             survey.thumbnails[index] = picture.resize((size, size), Image.Resampling.BICUBIC)
-            survey.sketches[index] = gray_square(picture, _SKETCH).ravel()
+            survey.sketches[index] = gray_square(picture, _SKETCH)
             survey.digests[index] = hashlib.blake2b(picture.tobytes(), digest_size=16).digest()
             survey.spans[index] = np.ptp(gray_square(picture, _BLANK_SIZE))
             survey.sharpness[index] = _sharpness(np.asarray(picture.convert("F")))

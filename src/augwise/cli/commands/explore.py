@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 @with_flags(ENCODING, LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def explore(
-    context: typer.Context, model: Model, data: Data, out: Annotated[str, option("FILE.html", "The page to write.")]
+    context: typer.Context,
+    model: Model,
+    data: Data,
+    out: Annotated[str, option("FILE.html", "The page to write.")],
+    sample: Annotated[int | None, option("N", "Look only at this many random images. Default: all.")] = None,
 ) -> None:
     """Map your images, and list their clusters, duplicates and outliers."""
     run("explore", context.params, summary)

@@ -13,17 +13,24 @@ const points = unpack(data.points, Float32Array);
 const shapes = unpack(data.shapes);
 const neighbours = unpack(data.neighbours);
 const colourings = data.colourings.map((colouring) => ({ ...colouring, codes: unpack(colouring.codes) }));
-const copiesOf = new Map(data.duplicates.flatMap((group) => group.map((image) => [image, group])));
+const copiesOf = new Map(data.duplicates.flatMap(({ members }) => members.map((image) => [image, members])));
 const listed = new Map([...document.querySelectorAll(".card")].map((card) => [+card.dataset.image, card.firstElementChild]));
 // Bitmaps stay decoded, where a browser would decode a large <img> again and again.
 const sheets = await Promise.all(data.sheets.map((uri) =>
   createImageBitmap(new Blob([unpack(uri.split(",")[1], Uint8Array)], { type: "image/webp" }))));
 
-const MARGIN = 38, MOST_ZOOM = 2000, MOST_CARDS = 30;
+const MARGIN = 38; // px around the map, so that the outermost thumbnails are whole
+const MOST_ZOOM = 2000;
+const MOST_ZOOM_TO_MATCHES = 8; // closer than this, a single match would be shown without its surroundings
+const FIRST_CARDS = 30; // of a list in the side panel, which is redrawn as the pointer moves
+const MORE_CARDS = 120; // for each press of "Show more"
+const LONGEST_CLICK = 5; // px that the pointer may move
+
 const canvas = $("canvas"), pen = canvas.getContext("2d");
 const view = { x: 0.5, y: 0.5, zoom: 1, width: 0, height: 0 };
 let colouring = colourings[0], onlyClass = null, query = "";
-let shown = paths.map((_, image) => image); // those that the legend and the search leave
+let matches = [...paths.keys()]; // of the search
+let shown = matches; // those of them that the legend leaves
 let tiles = [], tileSize = 0; // the thumbnails on the map now
 let selected = null, hovered = null, drawing = false;
 
@@ -33,7 +40,9 @@ function element(tag, properties = {}, ...children) {
   return node;
 }
 
-const colourOf = (code) => (code < 0 ? data.neutral : data.palette[code % data.palette.length]);
+const colourOf = (code) => (code < 0 ? data.neutral : data.palette[code]);
+const themeColour = (name) => getComputedStyle(canvas).getPropertyValue(name);
+const number = (value) => value.toLocaleString("en");
 const fileName = (image) => paths[image].split("/").pop();
 const scaleX = () => (view.width - 2 * MARGIN) * view.zoom;
 const scaleY = () => (view.height - 2 * MARGIN) * view.zoom;
@@ -78,7 +87,7 @@ function draw() {
       if (visible(at)) pen.fillRect(at[0] - dot / 2, at[1] - dot / 2, dot, dot);
     }
   };
-  if (shown.length < paths.length) drawDots(paths.keys(), "#e6e9ed");
+  if (shown.length < paths.length) drawDots(paths.keys(), themeColour("--faint"));
   pen.globalAlpha = $("pictures").checked ? 0.35 : 0.85;
   const byClass = [];
   for (const image of shown) (byClass[colouring.codes[image] + 1] ??= []).push(image);
@@ -90,14 +99,14 @@ function draw() {
   for (const { image, x, y } of tiles) drawTile(image, x, y, tileSize - 2, colourOf(colouring.codes[image]));
   if (selected !== null) {
     const [x, y] = place(selected);
-    pen.strokeStyle = "#1b2430";
+    pen.strokeStyle = themeColour("--ink");
     pen.beginPath();
     for (const other of neighboursOf(selected)) {
       pen.moveTo(x, y);
       pen.lineTo(...place(other));
     }
     pen.stroke();
-    drawTile(selected, x, y, tileSize * 1.4, "#1b2430");
+    drawTile(selected, x, y, tileSize * 1.4, themeColour("--ink"));
   }
 }
 
@@ -156,7 +165,19 @@ function fit() {
   redraw();
 }
 
-// The panel
+function bringIntoView(images) {
+  const extents = [0, 1].map((axis) => {
+    const values = Float32Array.from(images, (image) => points[2 * image + axis]).sort();
+    return { middle: (values[0] + values.at(-1)) / 2, span: values.at(-1) - values[0] };
+  });
+  const [across, down] = extents;
+  const zoom = Math.min(view.zoom, MOST_ZOOM_TO_MATCHES, 1 / across.span, 1 / down.span);
+  if (zoom <= 1) return fit();
+  Object.assign(view, { x: across.middle, y: down.middle, zoom });
+  redraw();
+}
+
+// The lists and the panel
 
 function picture(image, className = "") {
   if (listed.has(image)) return Object.assign(listed.get(image).cloneNode(), { className });
@@ -166,15 +187,49 @@ function picture(image, className = "") {
   return node;
 }
 
-function cards(title, images) {
-  const nodes = images.slice(0, MOST_CARDS).map((image) => {
-    const name = element("span", {}, element("bdi", {}, fileName(image)));
-    const card = element("button", { className: "card", title: paths[image] }, picture(image), name);
-    card.dataset.image = image;
-    return card;
-  });
-  return images.length ? [element("h3", {}, title), element("div", { className: "cards" }, ...nodes)] : [];
+function card(image) {
+  const name = element("span", {}, element("bdi", {}, fileName(image)));
+  const button = element("button", { className: "card", title: paths[image] }, picture(image), name);
+  button.dataset.image = image;
+  return button;
 }
+
+function copyCard(image) {
+  const label = colourings.find(({ name }) => name === "Label");
+  const facts = [sizeOf(image), label?.classes[label.codes[image]]].filter(Boolean);
+  const button = card(image);
+  button.querySelector("bdi").textContent = paths[image];
+  button.append(element("small", {}, facts.join(" · ")));
+  return button;
+}
+
+function groupPanel(group) {
+  const title = `${number(group.members.length)} ${group.exact ? "identical images" : "near duplicates"}`;
+  const tags = [group.across_splits && "across splits", group.across_labels && "labels differ"].filter(Boolean);
+  const heading = element("h3", {}, title, ...tags.map((text) => element("span", { className: "tag" }, text)));
+  return element("div", { className: "panel" }, heading, ...cardList(group.members, copyCard));
+}
+
+// Turns `line` into "N of M" and a button that adds the next items to `list`, for as long as some are left.
+function offerMore(line, list, items, build) {
+  const onclick = () => {
+    list.append(...items.slice(list.children.length, list.children.length + MORE_CARDS).map((item) => build(item)));
+    offerMore(line, list, items, build);
+  };
+  line.hidden = list.children.length >= items.length;
+  line.replaceChildren(`${number(list.children.length)} of ${number(items.length)}`, element("button", { onclick }, "Show more"));
+}
+
+function cardList(images, build = card) {
+  const list = element("div", { className: "cards" }, ...images.slice(0, FIRST_CARDS).map((image) => build(image)));
+  if (images.length <= FIRST_CARDS) return [list];
+  const line = element("p", { className: "more soft" });
+  offerMore(line, list, images, build);
+  return [list, line];
+}
+
+const cards = (title, images) => (images.length ? [element("h3", {}, title), ...cardList(images)] : []);
+const sizeOf = (image) => `${shapes[2 * image + 1]} × ${shapes[2 * image]} px`;
 
 function describe(image) {
   const facts = colourings.filter(({ codes }) => codes[image] >= 0)
@@ -185,22 +240,34 @@ function describe(image) {
   return [
     picture(image, "portrait"),
     element("p", { className: "path" }, paths[image].slice(0, -fileName(image).length), element("b", {}, fileName(image))),
-    element("p", { className: "soft fine" }, [`${shapes[2 * image + 1]} × ${shapes[2 * image]} px`, ...facts].join(" · ")),
+    element("p", { className: "soft fine" }, [sizeOf(image), ...facts].join(" · ")),
     ...tags,
     ...cards("Copies", (copiesOf.get(image) ?? []).filter((other) => other !== image)),
     ...cards("Nearest neighbours", neighboursOf(image)),
   ];
 }
 
+function describeMatches() {
+  const chosen = `${colouring.name.toLowerCase()} ${colouring.classes[onlyClass]}`;
+  const among = onlyClass === null ? "" : ` ${number(shown.length)} of those are of ${chosen}.`;
+  const count = `${number(matches.length)} of the names contain “${$("search").value.trim()}”.${among}`;
+  return [element("p", { className: "soft" }, count), ...cards("Matches", shown)];
+}
+
+const hint = [...$("details").children];
+
 function showDetails() {
   const image = hovered ?? selected;
-  if (image !== null) {
-    $("details").replaceChildren(...describe(image));
-  } else if (query) {
-    const count = element("p", { className: "soft" }, `${shown.length.toLocaleString("en")} of the names contain “${query}”.`);
-    $("details").replaceChildren(count, ...cards("Matches", shown));
-  }
+  if (image !== null) $("details").replaceChildren(...describe(image));
+  else $("details").replaceChildren(...(query ? describeMatches() : hint));
   $("inspector").classList.toggle("open", selected !== null || query !== "");
+}
+
+// On a narrow screen the panel is a sheet at the bottom, and the map must lie above it.
+function keepMapAboveSheet() {
+  const sheet = $("inspector").getBoundingClientRect();
+  const covered = sheet.height > 0 && sheet.left === 0 && canvas.getBoundingClientRect().bottom > sheet.top;
+  if (covered) $("map").scrollIntoView();
 }
 
 function select(image) {
@@ -211,15 +278,32 @@ function select(image) {
 
 // The legend and the search
 
+// Without case and accents. macOS stores an accent apart from its letter, where a keyboard types them as one.
+const searchable = (text) => text.normalize("NFKD").replace(/[\u0300-\u036f]/g, "").toLowerCase().replaceAll("\\", "/");
+const searchablePaths = paths.map(searchable);
+
+// A search is of all images, so it lifts the legend's choice.
+function search() {
+  query = searchable($("search").value.trim());
+  matches = [...paths.keys()].filter((image) => searchablePaths[image].includes(query));
+  if (query) onlyClass = null;
+  filter();
+  select(query && matches.length === 1 ? matches[0] : null);
+  if (query && matches.length) bringIntoView(matches);
+  keepMapAboveSheet();
+}
+
 function filter() {
-  const wanted = (image) => (onlyClass ?? colouring.codes[image]) === colouring.codes[image];
-  shown = [...paths.keys()].filter((image) => wanted(image) && paths[image].toLowerCase().includes(query));
+  shown = matches.filter((image) => onlyClass === null || colouring.codes[image] === onlyClass);
+  showDetails();
   [...$("legend").children].forEach((button, code) => button.setAttribute("aria-pressed", code === onlyClass));
   redraw();
 }
 
-function colourBy(number, only = null) {
-  [colouring, onlyClass, $("colouring").selectedIndex] = [colourings[number], only, number];
+function colourBy(place, only = null) {
+  colouring = colourings[place];
+  onlyClass = only;
+  $("colouring").selectedIndex = place;
   $("legend").replaceChildren(...colouring.classes.map((name, code) => {
     const onclick = () => {
       onlyClass = onlyClass === code ? null : code;
@@ -232,31 +316,45 @@ function colourBy(number, only = null) {
 
 // Input
 
-let dragged = null; // how far, since the pointer went down
-canvas.onpointerdown = (event) => {
-  dragged = { x: event.offsetX, y: event.offsetY, distance: 0 };
-  canvas.setPointerCapture(event.pointerId);
-};
-canvas.onpointermove = ({ offsetX: x, offsetY: y, isPrimary }) => {
-  if (!isPrimary) return;
-  if (dragged) {
-    moveBy(x - dragged.x, y - dragged.y);
-    dragged = { x, y, distance: dragged.distance + Math.hypot(x - dragged.x, y - dragged.y) };
-    return;
-  }
-  const image = imageAt(x, y);
+const pressed = new Map(); // where each finger, or the mouse, that is down lies now
+let travelled = 0; // px, since the first went down
+
+// The middle of the pointers that are down, and how far they are apart.
+function grip() {
+  const [first, second = first] = pressed.values();
+  return { x: (first.x + second.x) / 2, y: (first.y + second.y) / 2, spread: Math.hypot(first.x - second.x, first.y - second.y) };
+}
+
+function drag({ pointerId, offsetX: x, offsetY: y }) {
+  const before = grip();
+  pressed.set(pointerId, { x, y });
+  const after = grip();
+  travelled += Math.hypot(after.x - before.x, after.y - before.y);
+  moveBy(after.x - before.x, after.y - before.y);
+  if (before.spread && after.spread) zoomBy(after.spread / before.spread, after.x, after.y);
+}
+
+function hover(image) {
   if (image === hovered) return;
   hovered = image;
   canvas.style.cursor = image === null ? "" : "pointer";
   showDetails();
+}
+
+canvas.onpointerdown = ({ pointerId, offsetX: x, offsetY: y }) => {
+  travelled = pressed.size ? Infinity : 0; // a pinch is no click
+  pressed.set(pointerId, { x, y });
+  canvas.setPointerCapture(pointerId);
 };
-canvas.onpointerup = (event) => {
-  if (dragged?.distance < 5) select(imageAt(event.offsetX, event.offsetY));
-  dragged = null;
+canvas.onpointermove = (event) => (pressed.has(event.pointerId) ? drag(event) : hover(imageAt(event.offsetX, event.offsetY)));
+canvas.onpointerup = ({ pointerId, offsetX: x, offsetY: y }) => {
+  if (!pressed.delete(pointerId) || travelled >= LONGEST_CLICK) return;
+  select(imageAt(x, y));
+  keepMapAboveSheet();
 };
-canvas.onpointerleave = canvas.onpointercancel = () => {
-  dragged = hovered = null;
-  showDetails();
+canvas.onpointerleave = canvas.onpointercancel = ({ pointerId }) => {
+  pressed.delete(pointerId);
+  hover(null);
 };
 canvas.addEventListener("wheel", (event) => {
   if (view.zoom === 1 && event.deltaY > 0) return; // with the whole map in view, the page scrolls on
@@ -277,23 +375,28 @@ $("zoom-reset").onclick = fit;
 $("pictures").onchange = redraw;
 $("colouring").onchange = () => colourBy($("colouring").selectedIndex);
 $("close").onclick = () => $("inspector").classList.remove("open");
-$("search").oninput = () => {
-  query = $("search").value.trim().toLowerCase();
-  filter();
-  select(query && shown.length === 1 ? shown[0] : null);
-};
+$("search").oninput = search;
+matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
 document.addEventListener("click", ({ target }) => {
   const { image, cluster } = target.closest("button")?.dataset ?? {};
   if (image) {
     if (view.zoom > 1) [view.x, view.y] = points.subarray(2 * image, 2 * image + 2);
     select(+image);
   } else if (cluster) {
+    $("search").value = "";
+    search();
     colourBy(0, +cluster);
     fit();
     $("map").scrollIntoView({ behavior: "smooth", block: "center" });
   }
 });
 
+for (const line of document.querySelectorAll("[data-list]")) {
+  const { list } = line.dataset;
+  if (list === "duplicates") offerMore(line, line.previousElementSibling, data.duplicates, groupPanel);
+  else if (list in data.flags) offerMore(line, line.previousElementSibling, data.flags[list], card);
+  else offerMore(line, line.previousElementSibling, data.duplicates[list].members, copyCard);
+}
 new ResizeObserver(() => {
   [view.width, view.height] = [canvas.clientWidth, canvas.clientHeight];
   [canvas.width, canvas.height] = [view.width * devicePixelRatio, view.height * devicePixelRatio];
