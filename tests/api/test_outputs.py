@@ -85,15 +85,12 @@ def test_predict_runs_again_after_a_stop_between_its_files(folder, trained, tmp_
     assert (tmp_path / "a.csv").read_text() == table
 
 
-@pytest.mark.parametrize("nameless", [True, False])
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_writer_leaves_the_old_file_and_nothing_stray(stop, nameless, tmp_path):
+def test_a_killed_writer_leaves_the_old_file_and_nothing_stray(stop, tmp_path):
     write_bytes(path := tmp_path / "a.csv", b"old")
     script = f"""
 import os, pathlib, sys
 from augwise.storage import files
-if not {nameless}:
-    files._nameless_file = lambda folder: None
 with files.atomic_writer(pathlib.Path(sys.argv[1])) as file:
     file.write(b"half"), file.flush(), os.kill(os.getpid(), {int(stop)})
 """
