@@ -120,7 +120,7 @@ def test_reading_choices_are_stored_and_a_conflict_is_refused(stacks, classifier
         images, _ = under(spec, folder, read=flag)
         np.testing.assert_array_equal(images.batch(np.array([0])).image(0)[..., 0], stack.max(axis=0))
         np.testing.assert_array_equal(images.original(0, 8)[..., 0], stack.max(axis=0))
-    with pytest.raises(InputError, match="pages=first conflicts .* with --read pages=max"):
+    with pytest.raises(InputError, match=r"pages=first conflicts .* with --read pages=max"):
         under(spec, folder, read="pages=first")
 
 

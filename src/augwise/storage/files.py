@@ -33,7 +33,6 @@ FORMAT_VERSIONS = {
     "classifier": 3,
     "detector": 1,
     "labels": 1,
-    "labelling": 1,
     "scores": 1,
     "fingerprints": 1,
     "reproduction": 1,

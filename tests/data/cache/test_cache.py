@@ -1,6 +1,8 @@
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from support import QUICK, cli, cli_json, noise_images, read, save_image, write_
 import augwise
 from augwise.data.cache import pixel_cache
 from augwise.data.sources import folders
+from augwise.storage.scratch import cache_home
 
 
 @pytest.fixture(autouse=True)
@@ -118,3 +121,30 @@ def test_damage_within_the_cache_is_noticed_and_mended(data, home, monkeypatch, 
     images, notices = read(data)
     np.testing.assert_array_equal(pixels(images), before)
     assert "was damaged" in notices and not read(data)[1]
+
+
+def test_a_mapped_file_that_cannot_be_deleted_as_on_windows(data, home, monkeypatch):
+    before = pixels(read(data)[0])
+    unlink = Path.unlink
+
+    def refuse(path, **options):
+        if path.name == "pixels":
+            raise PermissionError
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", refuse)
+    with next(home.rglob("records")).open("r+b") as file:
+        file.write(b"\1\2\3")
+    np.testing.assert_array_equal(pixels(read(data)[0]), before)
+    shutil.rmtree(data / "reds")
+    np.testing.assert_array_equal(pixels(read(data)[0]), before[:80])
+    assert len(augwise.cache(clear=True).entries) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have their own place")
+def test_the_default_place_is_the_released_one(tmp_path, monkeypatch):
+    monkeypatch.delenv("AUGWISE_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache_home() == tmp_path / "augwise"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert cache_home() == Path.home() / ".cache/augwise"

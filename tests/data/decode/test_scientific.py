@@ -183,3 +183,64 @@ def test_slices_that_were_appended_are_a_stack(tmp_path):
     for plane in stack:
         tifffile.imwrite(tmp_path / "a.tif", plane[..., 0], append=True)
     np.testing.assert_array_equal(decoded(tmp_path / "a.tif", pages="max"), stack.max(axis=0))
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode", "tolerance"),
+    [
+        (pydicom.uid.JPEGLSLossless, imagecodecs.jpegls_encode, 2),
+        (pydicom.uid.JPEGLosslessSV1, lambda ybr: imagecodecs.jpeg8_encode(ybr, lossless=True), 2),
+        (pydicom.uid.JPEGExtended12Bit, lambda ybr: imagecodecs.jpeg8_encode(ybr, colorspace="ycbcr", level=100), 4),
+    ],
+)
+def test_ybr_in_compressed_dicom_becomes_rgb(tmp_path, syntax, encode, tolerance):
+    ybr = np.tile(np.uint8([103, 128, 200]), (8, 8, 1))
+    dataset = pydicom.dcmread(write_dicom(tmp_path / "a.dcm", ybr, "YBR_FULL"))
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.PixelData = pydicom.encaps.encapsulate([bytes(encode(ybr))])
+    dataset.save_as(tmp_path / "a.dcm")
+    np.testing.assert_allclose(decoded(tmp_path / "a.dcm")[4, 4], COLOUR, atol=tolerance)
+
+
+def test_monochrome1_is_inverted_after_the_modality_table(tmp_path):
+    scan = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [64, 0, 16])
+    table.add_new("LUTData", "US", [value**2 for value in range(64)])
+    path = write_dicom(tmp_path / "a.dcm", scan, "MONOCHROME1", ModalityLUTSequence=[table])
+    np.testing.assert_array_equal(decoded(path)[..., 0], 65535 - scan**2)
+
+
+def test_a_range_of_padding_an_empty_slope_and_a_slope_for_each_frame(tmp_path):
+    scan = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    path = write_dicom(tmp_path / "a.dcm", scan, PixelPaddingValue=9, PixelPaddingRangeLimit=4)
+    np.testing.assert_array_equal(np.isnan(decoded(path)[..., 0]), (scan >= 4) & (scan <= 9))
+    np.testing.assert_array_equal(decoded(path, nodata="none")[..., 0], scan)
+    write_dicom(path, scan, RescaleSlope="", RescaleIntercept=-10)
+    np.testing.assert_array_equal(decoded(path)[..., 0], scan - 10.0)
+
+    groups = [pydicom.Dataset() for _ in range(3)]
+    for slope, group in enumerate(groups, 1):
+        group.PixelValueTransformationSequence = [pydicom.Dataset()]
+        group.PixelValueTransformationSequence[0].RescaleSlope = slope
+    write_dicom(path, np.stack([scan] * 3), PerFrameFunctionalGroupsSequence=groups)
+    np.testing.assert_array_equal(decoded(path, pages="middle")[..., 0], 2 * scan)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_an_internal_mask_marks_no_data(tmp_path, dtype):
+    scene = noise_images(1, 16, 16, 3, dtype)[0] | 1
+    valid = np.tri(16, dtype=bool)
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as tiff:
+        tiff.write(scene, metadata=None)
+        tiff.write(valid, subfiletype=4, photometric="mask", metadata=None)
+        tiff.write(scene[::2, ::2], subfiletype=1, metadata=None)
+        tiff.write(valid[::2, ::2], subfiletype=5, photometric="mask", metadata=None)
+    np.testing.assert_array_equal(np.nan_to_num(decoded(path)), scene * valid[..., None])
+    np.testing.assert_array_equal(decoded(path, nodata="none"), scene)
+    assert "no-data" in read(tmp_path)[1]
+
+
+def test_complex_values_give_their_amplitude(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.full((8, 8), -3 + 4j, np.complex64))
+    np.testing.assert_allclose(decoded(tmp_path / "a.tif"), np.full((8, 8, 1), 5))

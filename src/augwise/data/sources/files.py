@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import lzma
+import math
 import os
 import re
 import shutil
@@ -18,7 +19,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from augwise.data.cache.pixel_cache import cache_folder
 from augwise.data.catalog import File
@@ -30,9 +31,16 @@ from augwise.storage.scratch import cache_limit
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _IGNORED_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir"}
-_MOST_ENTRIES, _MOST_ENTRY_BYTES, _MOST_UNPACKED_BYTES = 5_000_000, 1e9, 500e9
+# The list of entries is held in memory, and so is each file while it is decoded.
+_MOST_ENTRIES = 5_000_000
+_MOST_ENTRY_BYTES = 1e9
+_MOST_UNPACKED_BYTES = 500e9
 # Past this many bytes, an archive may unpack to no more than this many times its size.
-_ANY_RATIO_BYTES, _MOST_RATIO = 1e9, 200
+_ANY_RATIO_BYTES = 1e9
+_MOST_RATIO = 200
+# Flags of an entry in a zip.
+_ENCRYPTED = 0x1
+_UTF8 = 0x800
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, NotImplementedError)
 
 
@@ -45,6 +53,7 @@ class Folder:
     names: list[str]
     file: Callable[[str], File]  # by its name
     stamp: Callable[[str], str]  # by its name; it changes when the file does
+    damage: tuple[str, ...] = ()  # notices that its archive is not whole
 
 
 def printable(name: str) -> str:
@@ -69,10 +78,13 @@ def _is_clutter(name: str) -> bool:
 
 def list_folder(root: Path) -> tuple[list[Folder], list[str]]:
     """The folders, sorted, and notices. Each is entered once, by its real name if it has one."""
-    found, notices, seen, real_root = [], [], set(root.resolve().parents), root.resolve()
+    found = []
+    notices = []
+    real_root = root.resolve()
+    seen = set(real_root.parents)
     waiting = deque([root])
     while waiting:
-        folder, names = waiting.popleft(), []
+        folder = waiting.popleft()
         if (real := folder.resolve()) in seen:
             continue
         seen.add(real)
@@ -81,6 +93,7 @@ def list_folder(root: Path) -> tuple[list[Folder], list[str]]:
         except OSError as error:
             notices.append(f"Cannot list {folder}: {error.strerror}. Its images are left out.")
             continue
+        names = []
         for entry in entries:
             if _is_clutter(entry.name):
                 continue
@@ -139,7 +152,7 @@ def archive_stem(name: str) -> str:
 def list_archive(path: Path, prefix: str = "", above: tuple[str, ...] = ()) -> list[Folder]:
     """Its folders, sorted. `prefix` and `above` place an archive that lies below DATA."""
     try:
-        members = _zip_members(path) if path.suffix.lower() == ".zip" else _tar_members(path)
+        members, damage = (_zip_members(path), []) if path.suffix.lower() == ".zip" else _tar_members(path)
     except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(":")
         raise InputError(f"Cannot read the archive {path}: {cause}. Copy or download it again.") from None
@@ -148,11 +161,15 @@ def list_archive(path: Path, prefix: str = "", above: tuple[str, ...] = ()) -> l
         parts = [part for part in member.path.split("/") if part not in ("", ".", "..")]
         if parts and not any(map(_is_clutter, parts)):
             by_folder[tuple(parts[:-1])][parts[-1]] = member
-    folders, stamp = [], file_stamp(str(path.resolve().parent), path.resolve().name)
+    if damage and not by_folder:
+        raise InputError(f"Cannot read the archive {path}: it starts with no file. Copy or download it again.")
+    folders = []
+    stamp = file_stamp(str(path.resolve().parent), path.resolve().name)
     for levels, files in sorted(by_folder.items()):
         inner = "".join(level + "/" for level in levels)
+        stamp_of = f"{stamp} {inner}".__add__
         folders.append(
-            Folder(prefix + inner, above + levels, sorted(files), files.__getitem__, f"{stamp} {inner}".__add__)
+            Folder(prefix + inner, above + levels, sorted(files), files.__getitem__, stamp_of, tuple(damage))
         )
     return folders
 
@@ -160,9 +177,10 @@ def list_archive(path: Path, prefix: str = "", above: tuple[str, ...] = ()) -> l
 def _require_bounded(path: Path, entries: int, unpacked: int) -> None:
     if entries > _MOST_ENTRIES:
         raise InputError(f"{path} has over {_MOST_ENTRIES:,} entries. Unpack it, and give the folder.")
-    if unpacked > _ANY_RATIO_BYTES and unpacked > (
-        most := min(_MOST_UNPACKED_BYTES, _MOST_RATIO * path.stat().st_size)
-    ):
+    if unpacked <= _ANY_RATIO_BYTES:
+        return
+    most = min(_MOST_UNPACKED_BYTES, _MOST_RATIO * path.stat().st_size)
+    if unpacked > most:
         limit = amount(max(most, _ANY_RATIO_BYTES))
         raise InputError(f"{path} unpacks to over {limit}. If that is right, unpack it, and give the folder.")
 
@@ -171,9 +189,12 @@ def _zip_members(path: Path) -> list[Member]:
     archive = zipfile.ZipFile(path)
     entries = [entry for entry in archive.infolist() if not entry.is_dir()]
     _require_bounded(path, len(entries), sum(entry.file_size for entry in entries))
-    if any(entry.flag_bits & 1 for entry in entries):
+    if any(entry.flag_bits & _ENCRYPTED for entry in entries):
         raise InputError(f"{path} has a password. Unpack it, and give the folder.")
-    return [Member(path, _zip_name(entry), entry.file_size, partial(_read_entry, archive, entry)) for entry in entries]
+    return [
+        Member(path, name, entry.file_size, partial(_read_entry, archive, entry))
+        for name, entry in zip(_zip_names(entries), entries, strict=True)
+    ]
 
 
 def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
@@ -181,18 +202,24 @@ def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
         return stream.read(entry.file_size)
 
 
-def _zip_name(entry: zipfile.ZipInfo) -> str:
-    name = entry.filename.replace("\\", "/")
-    if not entry.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
-        with suppress(UnicodeError):
-            return name.encode("cp437").decode()
-    return name
+def _zip_names(entries: list[zipfile.ZipInfo]) -> list[str]:
+    """Names that are not marked as UTF-8 should be in code page 437, but macOS writes UTF-8 without saying so."""
+    from charset_normalizer import from_bytes  # slow to import
+
+    unmarked = [
+        entry.orig_filename for entry in entries if not entry.flag_bits & _UTF8 and not entry.filename.isascii()
+    ]
+    content = "\n".join(unmarked).encode("cp437")
+    text = from_bytes(content, cp_isolation=["utf_8", "cp437"], threshold=math.inf, preemptive_behaviour=False).best()
+    decoded = dict(zip(unmarked, str(text).split("\n"), strict=False))
+    return [decoded.get(entry.filename, entry.filename).replace("\\", "/") for entry in entries]
 
 
-def _tar_members(path: Path) -> list[Member]:
+def _tar_members(path: Path) -> tuple[list[Member], list[str]]:
+    """The members, and notices."""
     with tarfile.open(path) as archive:
-        stream = archive.fileobj
-        plain = _PlainTar(path) if isinstance(stream, io.BufferedReader) else _unpacked(path, stream)  # type: ignore[arg-type]
+        stream: Any = archive.fileobj
+        plain = _PlainTar(path) if isinstance(stream, io.BufferedReader) else _unpacked(path, stream)
     entries: dict[str, tuple[int, int]] = {}
     with tarfile.open(plain.path, "r:") as archive:
         for count, entry in enumerate(archive, 1):
@@ -201,7 +228,21 @@ def _tar_members(path: Path) -> list[Member]:
                 entries[entry.name] = (entry.offset_data, entry.size)
             elif entry.islnk() and entry.linkname in entries:
                 entries[entry.name] = entries[entry.linkname]
-    return [Member(path, name, size, partial(plain.read, start, size)) for name, (start, size) in entries.items()]
+        end = archive.offset
+    members = [Member(path, name, size, partial(plain.read, start, size)) for name, (start, size) in entries.items()]
+    if _ends_properly(plain, end):
+        return members, []
+    return members, [
+        f"{path} seems to be cut short or damaged after its first {len(members):,} files, and any others are missing. "
+        "Copy or download it again."
+    ]
+
+
+def _ends_properly(plain: _PlainTar, end: int) -> bool:
+    """tarfile stops in silence at whatever is no header. A whole tar has two blank blocks there, padded to a record."""
+    rest = plain.path.stat().st_size - end
+    most = 2 * tarfile.BLOCKSIZE + -(end + 2 * tarfile.BLOCKSIZE) % tarfile.RECORDSIZE
+    return tarfile.BLOCKSIZE <= rest <= most and not any(plain.read(end, rest))
 
 
 @dataclass(frozen=True)
@@ -218,12 +259,14 @@ class _PlainTar:
 def _unpacked(path: Path, stream: IO[bytes]) -> _PlainTar:
     """A compressed tar can be read only from its start, so it is decompressed once, into the cache."""
     with ExitStack() as stack:
-        folder, temporary = None, None
+        folder = None
+        temporary = None
         if cache_limit() > path.stat().st_size:
             with suppress(OSError, AugwiseError):
                 folder = stack.enter_context(cache_folder(printable(str(path.resolve())), 0))
         if folder is None:
-            folder = Path((temporary := tempfile.TemporaryDirectory()).name)
+            temporary = tempfile.TemporaryDirectory()
+            folder = Path(temporary.name)
         status = path.stat()
         plain = folder / f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}.tar"
         if not plain.exists():
