@@ -18,7 +18,7 @@ from augwise.advice.scoring import Column, discount
 from augwise.data.imageset import Findings
 from augwise.data.sources import folders
 from augwise.data.splits import folds
-from augwise.runs import play_off
+from augwise.runs import policy_trials
 
 COUNT = 240
 CROP_OR_STANDARD = {str(policy): policy for policy in (Policy.parse("crop"), space.STANDARD)}
@@ -205,7 +205,7 @@ def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_pat
     ("images_seen", "length"), [(15_000, None), (16_000, (166, 32)), (100_000, (500, 32)), (10**7, (1953, 256))]
 )
 def test_trials_are_a_small_share_of_a_long_run_and_never_longer_than_a_short_one(images_seen, length):
-    assert play_off.trial_length(SimpleNamespace(steps=images_seen / 256, batch_size=256)) == length
+    assert policy_trials.trial_length(SimpleNamespace(steps=images_seen / 256, batch_size=256)) == length
 
 
 @pytest.mark.parametrize(("lead", "winner"), [(0, "crop"), (0.02, str(space.STANDARD))])
@@ -214,8 +214,8 @@ def test_for_another_network_auto_takes_the_winner_of_real_trials(folder, tmp_pa
         assert trainer.method.encoder.spec.backbone == "plain" and 0 <= knn(trainer, column) <= 1
         return 0.5 + lead * (trainer.recipe.policy == str(space.STANDARD))
 
-    knn = play_off.cross_validated_knn
-    monkeypatch.setattr(play_off, "cross_validated_knn", judged)
+    knn = policy_trials.cross_validated_knn
+    monkeypatch.setattr(policy_trials, "cross_validated_knn", judged)
     monkeypatch.setattr("augwise.runs.setup.trial_length", lambda recipe: (2, 8))
     monkeypatch.setattr("augwise.advice.advisor._searched", lambda *_: CROP_OR_STANDARD)
     monkeypatch.setattr(scoring, "discount", lambda policy, *_: 1 if policy != space.STANDARD else 0.01)

@@ -113,7 +113,7 @@ def test_a_student_is_one_timm_network_that_keeps_the_classes(folder, tmp_path):
     network = timm.create_model(f"local-dir:{augwise.export(result.out, tmp_path / 'timm').out}", pretrained=True)
     torch.testing.assert_close(network.eval()(student.normalise(views)), student(views))
     assert augwise.load(tmp_path / "run/joined.safetensors").dim == student.dim
-    assert json.loads((tmp_path / "run/adaptation.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "run/adaptation.json").read_text())["version"] == 2
 
 
 def test_offline_it_says_where_to_put_the_model_and_writes_nothing(folder, tmp_path):

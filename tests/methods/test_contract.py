@@ -6,7 +6,7 @@ import torch
 from support import new_trainer, read
 
 from augwise.methods import METHODS
-from augwise.training.checkpoint import LoaderState, load_checkpoint, save_checkpoint
+from augwise.training.checkpoint import Position, load_checkpoint, save_checkpoint
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -43,7 +43,7 @@ def test_a_checkpoint_continues_bit_for_bit(images, method, tmp_path):
     whole, resumed = (new_trainer(images, method=method) for _ in range(2))
     for step in range(whole.recipe.steps):
         if step == 2:
-            save_checkpoint(tmp_path / "saved", whole, LoaderState(step))
+            save_checkpoint(tmp_path / "saved", whole, Position(step))
         whole.step(step)
     for step in range(load_checkpoint(tmp_path / "saved", resumed).steps, resumed.recipe.steps):
         resumed.step(step)

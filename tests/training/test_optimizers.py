@@ -4,7 +4,7 @@ import torch
 from support import new_trainer, read
 from torch import nn
 
-from augwise.training.checkpoint import LoaderState, load_checkpoint, save_checkpoint
+from augwise.training.checkpoint import Position, load_checkpoint, save_checkpoint
 from augwise.training.optimizers import build_optimizers, lr_factor, orthogonalise
 from augwise.training.options import OPTIMIZERS
 
@@ -35,7 +35,7 @@ def test_each_optimiser_learns_and_resumes_exactly(folder, name, tmp_path):
     batch, losses = whole.batch(0), []
     for step in range(15):
         if step == 12:
-            save_checkpoint(tmp_path / "saved", whole, LoaderState(step))
+            save_checkpoint(tmp_path / "saved", whole, Position(step))
         losses.append(whole.learn(batch, step))
     for step in range(load_checkpoint(tmp_path / "saved", resumed).steps, 15):
         resumed.learn(batch, step)

@@ -82,6 +82,7 @@ def test_weights_that_do_not_fit_are_listed(folder, run, tmp_path):
 @pytest.mark.parametrize("name", ["run.json", "checkpoint.safetensors"])
 def test_a_damaged_file_is_named(folder, run, name):
     (run / name).write_bytes((run / name).read_bytes()[:150])
+    (run / "results.json").unlink()  # a finished run does not read its checkpoint
     assert name in refusal("train", folder, "--out", run, "--resume")
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from augwise.evaluation.knn import nearest
+from augwise.embeddings.neighbours import nearest
 from augwise.models.backbones.joined import Projection
 
 NEIGHBOURS = 5

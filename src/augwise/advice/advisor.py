@@ -18,7 +18,8 @@ from augwise.progress import Progress
 from augwise.theory.measures import NO_MOVEMENT
 from augwise.views.policy import Policy, suited
 
-_SHOWN, _VERIFIED_SIZE = 8, 32
+_SHOWN = 8  # policies in the ranking
+_VERIFIED_SIZE = 32  # the smallest size of a real trial
 _SAFEST = (
     "The recommended policy is a mild one that keeps colour and detail. For everyday objects, try --policy standard."
 )

@@ -12,7 +12,8 @@ from augwise.views.policy import single_ops
 from augwise.views.properties import properties
 from augwise.views.render import render, render_clean
 
-_IMAGES, _ROUNDING = 500, 1e-9
+_IMAGES = 500  # enough for the variance of a property
+_ROUNDING = 1e-9  # a change below this is none
 
 
 def erasures(proxy: ProxyModel) -> dict[str, Erasure]:

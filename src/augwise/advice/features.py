@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, conv2d, normalize, unfold
 
-_PATCH, _FILTERS, _MOST_PATCHES = 4, 64, 30_000
-_WHITENING_FLOOR, _LOG_FLOOR = 0.01, 0.05
+_PATCH = 4  # pixels a side
+_FILTERS = 64  # each gives eight features
+_MOST_PATCHES = 30_000  # enough to whiten by
+_WHITENING_FLOOR = 0.01  # so that noise is not stretched
+_LOG_FLOOR = 0.05  # keeps the logarithm finite
 
 
 class PatchFeatures:

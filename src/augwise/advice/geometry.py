@@ -14,7 +14,8 @@ from augwise.theory.parts import typical_distance
 from augwise.views.policy import Policy
 from augwise.views.render import render, render_clean
 
-_IMAGES, _LARGEST_SIZE = 300, 32
+_IMAGES = 300  # every pair of them is compared
+_LARGEST_SIZE = 32  # distances between pixels mean less in larger images
 
 
 class Geometry:

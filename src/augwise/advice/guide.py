@@ -26,8 +26,12 @@ from augwise.progress import Progress
 
 # With this many labels, or half of all images labelled, no teacher is asked.
 _ENOUGH_LABELS = 300
-GUIDED_IMAGES, _TEACHER_SIZE = 1500, 112
-_CLUSTERS, _IMAGES_PER_CLUSTER, _FEWEST_PER_CLASS, _FEWEST_MULTILABEL = 20, 10, 3, 50
+GUIDED_IMAGES = 1500  # that the teacher embeds
+_TEACHER_SIZE = 112  # a quarter of the cost of 224 px
+_CLUSTERS = 20  # at most
+_IMAGES_PER_CLUSTER = 10  # on average, at least
+_FEWEST_PER_CLASS = 3  # one for each fold
+_FEWEST_MULTILABEL = 50  # so many multi-label rows stand alone
 # The share of the way from chance to perfect that a classifier must reach for its labels to be trusted.
 _LEAST_SKILL = 0.25
 

@@ -27,8 +27,10 @@ from augwise.training.options import Options
 from augwise.views.policy import Policy, for_channels, native_side, stored_side, stylised_source
 from augwise.views.render import compile_kernels
 
-_SIZE, _TRAINING_SIZE = 24, 32
-_IMAGES, _FEWEST_LARGE_IMAGES = 3000, 1000
+_SIZE = 24  # the proxy model sees the images this small
+_TRAINING_SIZE = 32  # of the run that is advised, if it names none
+_IMAGES = 3000  # of the sample, at 32 px or less
+_FEWEST_LARGE_IMAGES = 1000  # of the sample, at any size
 
 
 def advice_for(

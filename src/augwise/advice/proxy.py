@@ -18,9 +18,12 @@ from augwise.views.policy import Policy
 from augwise.views.render import render, render_clean
 from augwise.views.renderers.torch.transfer import keep_on_device
 
-VIEWS, MOST_DIRECTIONS = 4, 32
-_RIDGE, _DIRECTIONS_FOR_EASE = 0.03, 16
-_PIXELS_AT_ONCE, _PIXELS_FOR_FILTERS = 128 * 24 * 24, 500 * 24 * 24
+VIEWS = 4  # of each image: enough to measure how its views differ
+MOST_DIRECTIONS = 32  # a short run learns about this many
+_RIDGE = 0.03  # keeps directions that no view moves from dominating
+_DIRECTIONS_FOR_EASE = 16  # the first of these say how easily views are matched
+_PIXELS_AT_ONCE = 128 * 24 * 24  # their responses fit a processor's cache
+_PIXELS_FOR_FILTERS = 500 * 24 * 24  # enough patches to choose the filters from
 
 
 @dataclass(frozen=True)

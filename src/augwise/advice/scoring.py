@@ -21,14 +21,20 @@ from augwise.views.policy import Policy
 
 # One set of constants for all data. They were chosen on the training images of five sets: see docs/advice.md.
 _RANKS = (6, 8, 12, 16, 24, MOST_DIRECTIONS)
-_AUGMENTED_SHARE, _RARE_OP_COST = 0.125, 0.05
+_AUGMENTED_SHARE = 0.125  # of the score comes from views, and the rest from clean images
+_RARE_OP_COST = 0.05  # for each op that is not among the common ones
 # The costs of ease and of gray. A slow network is still far from matching even easy views when it stops.
-_COSTS, _COSTS_IF_SLOW = (0.12, 0.02), (0.03, 0.08)
+_COSTS = (0.12, 0.02)
+_COSTS_IF_SLOW = (0.03, 0.08)
 # A teacher was trained to ignore colour, so the classes that it supplies overrate `gray`.
 _TEACHERS_GRAY_COST = 0.02
 # The cost of ease grows with each doubling of the training size, between the two sizes at which it was measured.
-_EASE_COST_PER_DOUBLING, _SMALL, _LARGE = 0.12, 32, 96
-_FOLDS, _RIDGE, _FEWEST_LABELS = 10, 0.05, 6
+_EASE_COST_PER_DOUBLING = 0.12
+_SMALL = 32
+_LARGE = 96
+_FOLDS = 10  # of the cross-validation
+_RIDGE = 0.05  # of the regression on the labels
+_FEWEST_LABELS = 6  # with fewer, a column cannot be cross-validated
 # A share of the best score. Within it, the proxy model's own error is larger than the difference.
 TOO_CLOSE_TO_CALL = 0.04
 

@@ -23,6 +23,11 @@ _COLOUR_KEEPING = Policy.parse("crop(scale=0.2)+flip+jitter(strength=0.125)")
 MOST_POLICIES = 70
 
 
+def searched_ops() -> list[str]:
+    """All but JPEG, whose blocks the proxy model's shrunk images are too small to show."""
+    return [op for op in OPS if op != "jpeg"]
+
+
 def levels(op: str) -> list[str]:
     return [f"{op}({setting})" for setting in _LEVELS.get(op, ("",))]
 
@@ -46,7 +51,7 @@ def search(score: Callable[[Policy], float], channels: int) -> Policy:
     best, previous = best_of([suited(start, channels) for start in (STANDARD, _COLOUR_KEEPING)]), None
     while best != previous:
         previous = best
-        for op in dict.fromkeys([*COMMON_OPS, *OPS]):
+        for op in dict.fromkeys([*COMMON_OPS, *searched_ops()]):
             if channels in OPS[op].channels:
                 best = best_of([without(best, op), *(with_term(best, term) for term in levels(op))])
         if any(op.name == "gray" for op in best.ops):
@@ -57,4 +62,4 @@ def search(score: Callable[[Policy], float], channels: int) -> Policy:
 
 def every_op(channels: int) -> Policy:
     """Each at a setting that the search tries."""
-    return suited(Policy.parse("+".join([*(op for op in OPS if op != "crop"), "crop(scale=0.2)"])), channels)
+    return suited(Policy.parse("+".join([*(op for op in searched_ops() if op != "crop"), "crop(scale=0.2)"])), channels)

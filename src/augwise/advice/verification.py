@@ -22,7 +22,8 @@ from augwise.training.recipe import choose_recipe
 from augwise.training.trainer import Trainer
 from augwise.views.policy import Policy
 
-STAGES, _BATCH_SIZE = (160, 320, 500), 64
+STAGES = (160, 320, 500)  # the steps after which the worse half is dropped
+_BATCH_SIZE = 64
 
 
 def verify(

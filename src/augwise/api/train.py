@@ -9,7 +9,7 @@ from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption
 from augwise.docstrings import documented
 from augwise.models.registry import ModelLike
-from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report
+from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report, stored_result
 from augwise.runs.job import Request, open_run
 from augwise.runs.launch import launch
 from augwise.training.monitor import Listener
@@ -157,7 +157,7 @@ def train(
     config : str or path, optional
         A TOML file of these options. Keywords win over it.
     resume : bool
-        Continue the run in `out` from its last checkpoint.
+        Continue the run in `out` from its last checkpoint. A finished run only gives its result again.
     callback : callable, optional
         It is given the metrics of each logged step, as a dict.
 
@@ -176,6 +176,8 @@ def train(
     if request.options.devices > 1 and not distributed.launched():
         return TrainResult.model_validate(launch(request))  # each of its processes calls this function
     with open_run(request) as run:  # reads the images, and chooses the policy, the encoder and the recipe
+        if finished := distributed.run_on_rank0(lambda: stored_result(run)):
+            return finished
         position = run.fit()
         encoder = finish_encoder(run.trainer, run.folder)
         return score_and_report(encoder, run, position)

@@ -14,14 +14,16 @@ from augwise.errors import AugwiseError
 from augwise.storage.files import write_bytes
 
 
-def _end_with_the_launcher() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _follow_the_launcher() -> None:
+    """A byte in the pipe stands for Ctrl-C, and its end means that the launcher is gone."""
+    while os.read(sys.stdin.fileno(), 1):
+        signal.raise_signal(signal.SIGINT)
     os._exit(1)
 
 
 def main(folder: Path) -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
-    threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+    threading.Thread(target=_follow_the_launcher, daemon=True).start()
     outcome: dict[str, object]
     try:
         outcome = {"result": train(**json.loads((folder / "job").read_text())).to_dict()}

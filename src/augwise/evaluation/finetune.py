@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import copy
-import math
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from augwise.classifiers.intervals import Estimate
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.scores import Task, mean_per_class
+from augwise.methods.supervised import Supervised
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import measure_batch_norm
 from augwise.progress import Advance
-from augwise.training.optimizers import lr_factor
-from augwise.views.draw import Draw, shuffled
+from augwise.training.recipe import Recipe
+from augwise.training.trainer import Trainer
 from augwise.views.policy import Policy
-from augwise.views.render import render
 
 LEARNING_RATES = (0.001, 0.01, 0.05, 0.25)
-_UNTUNED_LR, _BATCH_SIZE, _WEIGHT_DECAY = 0.01, 64, 1e-4
+_UNTUNED_LR = 0.01  # for when there are no validation images to choose by
+_BATCH_SIZE = 64
+_WEIGHT_DECAY = 1e-4
 # No flips and no colour: either may be what the labels are about.
 _POLICY = Policy.parse("crop(scale=0.6)")
 
@@ -36,7 +36,8 @@ class FinetuneScores(Estimate):
 
 
 def finetune(encoder: Encoder, embedder: Embedder, task: Task, steps: int, lr: float | None = None) -> FinetuneScores:
-    split, validation = task.split, {}
+    split = task.split
+    validation: dict[float, float] = {}
     candidates = LEARNING_RATES if len(split.tune) and lr is None else ()
     with embedder.progress.task("Fine-tuning", steps * (len(candidates) + 1)) as advance:
 
@@ -62,27 +63,28 @@ def finetune(encoder: Encoder, embedder: Embedder, task: Task, steps: int, lr: f
 def _trained(
     encoder: Encoder, embedder: Embedder, task: Task, fit: np.ndarray, peak_lr: float, steps: int, advance: Advance
 ) -> nn.Module:
-    """The parameters that are frozen in `encoder` stay frozen."""
-    machine, batch_size = embedder.machine, min(_BATCH_SIZE, len(fit))
-    epochs = range(math.ceil(steps * batch_size / len(fit)))
-    batches = np.concatenate([shuffled(fit, f"finetune/{epoch}") for epoch in epochs])[: steps * batch_size]
-    with machine.seeded(0), torch.enable_grad():
-        encoder, head = copy.deepcopy(encoder), nn.Linear(encoder.dim, task.classes)
-        encoder.family.finish_training(encoder.backbone, None)  # training mode skips what that fitted
-        nn.init.zeros_(head.weight)  # a random head's first gradients would only damage the features
-        machine.place(network := nn.Sequential(encoder, head).train())
-        optimizer = torch.optim.SGD(network.parameters(), peak_lr, 0.9, weight_decay=_WEIGHT_DECAY, nesterov=True)
-        scaler = machine.scaler()
-        for step, indices in enumerate(batches.reshape(steps, -1)):
-            pixels = embedder.images.batch(indices)
-            views = render(pixels, _POLICY.sample(Draw(0, step, pixels.shapes), 1), embedder.size, machine.device)
-            with machine.autocast():
-                loss = cross_entropy(network(views[:, 0]), task.codes[indices].to(machine.device))
-            optimizer.param_groups[0]["lr"] = peak_lr * lr_factor(step, steps)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
+    """From images to logits. The parameters that are frozen in `encoder` stay frozen."""
+    encoder = copy.deepcopy(encoder)
+    encoder.spec = encoder.spec.model_copy(update={"fixed_statistics": False})  # they are measured again below
+    encoder.family.finish_training(encoder.backbone, None)  # training mode skips what that fitted
+    recipe = Recipe(
+        method="supervised",
+        method_settings={},
+        policy=str(_POLICY),
+        view_sizes=(embedder.size,),
+        batch_size=min(_BATCH_SIZE, len(fit)),
+        steps=steps,
+        optimizer="nesterov",
+        lr=peak_lr,
+        weight_decay=_WEIGHT_DECAY,
+        seed=0,
+    )
+    with embedder.machine.seeded(0):
+        method = Supervised(encoder, task.codes, task.classes)
+    trainer = Trainer(method, embedder.images, recipe, embedder.machine, fit)
+    with torch.enable_grad():
+        for step in range(steps):
+            trainer.step(step)
             advance()
-    measure_batch_norm(encoder, embedder.images, machine.device)
-    return network.eval()
+    measure_batch_norm(encoder, embedder.images, embedder.machine.device)
+    return nn.Sequential(encoder, method.projector).eval()

@@ -10,10 +10,17 @@ from augwise.experiments.scales import Scale, in_epochs
 from augwise.models.backbones.plain import PLAIN
 
 _SOURCE = f"Our controls for {PAPER}"
-_SIMCLR, _ARCL, _AAL, _LONGER = "SimCLR", "ArCL", "AAL", "SimCLR, twice as long"
-_CLEAN, _SHIFTED, _CARRIED = "clean", "shifted", "shifted, clean probe"
-_WORST, _WORST_PROJECTED = "worst pair", "worst pair, projected"
-_VIEWS, _VIEWS_MEASURED = 4, 8
+_SIMCLR = "SimCLR"
+_ARCL = "ArCL"
+_AAL = "AAL"
+_LONGER = "SimCLR, twice as long"
+_CLEAN = "clean"
+_SHIFTED = "shifted"
+_CARRIED = "shifted, clean probe"
+_WORST = "worst pair"
+_WORST_PROJECTED = "worst pair, projected"
+_VIEWS = 4
+_VIEWS_MEASURED = 8
 _COLUMNS = (
     f" ArCL has {_VIEWS} views, and so takes up to twice SimCLR's time. Shifted is the mean of the five domains, with a"
     " probe for each, or with that of the clean images."

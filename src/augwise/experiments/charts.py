@@ -12,7 +12,10 @@ from augwise.experiments.design import Gains
 from augwise.experiments.results import Reproduction, ResultTable
 from augwise.report.charts import PALETTE
 
-_PANEL_WIDTH, _LABEL_WIDTH, _ROW_HEIGHT, _MARGIN = 1.9, 2.0, 0.26, 1.0
+_PANEL_WIDTH = 1.9
+_LABEL_WIDTH = 2.0
+_ROW_HEIGHT = 0.26
+_MARGIN = 1.0
 _PAPER_COLOUR = "#6b7280"
 
 

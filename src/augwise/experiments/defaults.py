@@ -21,7 +21,8 @@ _PROBING = (
     *("evaluation.linear", "evaluation.knn", "evaluation.shift", "evaluation.finetune", "evaluation.few_shot"),
     *("evaluation.corruptions", "experiments.measures"),
 )
-_SIZE, _PLAIN = 32, (int, float, tuple, range, dict, Policy)
+_SIZE = 32
+_PLAIN = (int, float, tuple, range, dict, Policy)
 
 
 def of_training(given: Mapping[str, Any]) -> dict[str, str]:

@@ -12,8 +12,12 @@ _PAPER = "Xiao et al. 2021"
 _ROTATING = "moco-v2+rotate"
 _WIDE = "MoCo, as wide"
 _ABOUT_WIDE = " To be as wide as LooC++, MoCo has one run for each space, with their features side by side."
-_OWN, _NATURE, _BIRDS = "ImageNet-100", "iNat-1k", "CUB-200"
-_FIVE, _TEN, _CORRUPTED = "Flowers-102, 5-shot", "Flowers-102, 10-shot", "ImageNet-100, corrupted"
+_OWN = "ImageNet-100"
+_NATURE = "iNat-1k"
+_BIRDS = "CUB-200"
+_FIVE = "Flowers-102, 5-shot"
+_TEN = "Flowers-102, 10-shot"
+_CORRUPTED = "ImageNet-100, corrupted"
 
 
 def rotation(scale: Scale) -> Experiment:

@@ -28,7 +28,8 @@ from augwise.views.draw import shuffled
 from augwise.views.policy import Policy
 from augwise.views.render import render, render_clean
 
-_IMAGES_FOR_SIGMA, _VIEWS_FOR_SIGMA = 1000, 8
+_IMAGES_FOR_SIGMA = 1000  # every pair of them is compared
+_VIEWS_FOR_SIGMA = 8  # the clean image included
 _IMAGES_FOR_ALIGNMENT = 2000
 
 

@@ -11,9 +11,11 @@ from augwise.errors import InputError
 from augwise.views.draw import hashed_uniform
 from augwise.views.render import as_bytes, render_clean
 
-AGREEING, INDEPENDENT = "mnist-cifar-agreeing", "mnist-cifar"
+AGREEING = "mnist-cifar-agreeing"
+INDEPENDENT = "mnist-cifar"
 SOURCES = ("mnist", "cifar10")
-_DIGITS, _VEHICLES = ("0", "1"), ("automobile", "truck")
+_DIGITS = ("0", "1")
+_VEHICLES = ("automobile", "truck")
 
 
 def stack(digits: ImageSet, vehicles: ImageSet, agreeing: bool, side: int) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from augwise.data.imageset import evenly_spaced
 from augwise.embeddings.chunks import rows_of
 from augwise.embeddings.embedder import Embedder
-from augwise.evaluation.knn import nearest
+from augwise.embeddings.neighbours import nearest
 from augwise.experiments.charts import png
 from augwise.experiments.design import Maps, Retrieval
 from augwise.experiments.runner import Runner
@@ -19,7 +19,10 @@ from augwise.report.pictures import view_picture
 from augwise.report.tsne import tsne
 from augwise.views.render import render_clean
 
-_MAP_POINTS, _QUERIES, _NEIGHBOURS, _LARGEST_THUMBNAIL = 1500, 8, 5, 96
+_MAP_POINTS = 1500
+_QUERIES = 8
+_NEIGHBOURS = 5
+_LARGEST_THUMBNAIL = 96
 _WRONG = "#c22a2a"
 
 

@@ -14,8 +14,8 @@ class Verdict(BaseModel):
     ties: list[str] = []  # neighbours in an order that holds
 
 
-class Entry(BaseModel):
-    """Fractions."""
+class CellResult(BaseModel):
+    """One cell of a table, as fractions."""
 
     ours: float
     seeds: list[float]
@@ -24,7 +24,7 @@ class Entry(BaseModel):
 
 class ResultTable(BaseModel):
     title: str
-    rows: dict[str, dict[str, Entry]]
+    rows: dict[str, dict[str, CellResult]]
     published_columns: dict[str, str] = {}  # the paper's names for columns in which it has other data
 
     @property

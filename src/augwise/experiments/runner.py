@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 
+import torch
 from filelock import FileLock, Timeout
 
 from augwise.api.train import train
@@ -20,18 +21,19 @@ from augwise.experiments.datasets import DataSets
 from augwise.experiments.design import SUPERVISED, Probe, Run
 from augwise.experiments.embedders import Concatenated, projecting
 from augwise.experiments.measures import Measures
-from augwise.experiments.supervised import supervised_trainer
 from augwise.experiments.workspace import Workspace
+from augwise.methods.supervised import Supervised
 from augwise.models.encoder import Encoder
 from augwise.models.registry import as_encoder
 from augwise.progress import Progress
 from augwise.runs.finalize import finish_encoder
-from augwise.runs.job import fitted
-from augwise.runs.setup import new_start
+from augwise.runs.job import Request, open_run
+from augwise.runs.setup import Start, new_start
 from augwise.storage.files import writing
 from augwise.storage.run import RunFolder, is_run
 from augwise.training.loop import Listener, fit
 from augwise.training.options import read_options
+from augwise.training.trainer import Trainer
 
 
 @dataclass
@@ -102,16 +104,16 @@ class Runner:
         with self._training_bar(run.options["epochs"]) as listener:
             if run.options["method"] == SUPERVISED:
                 given, quiet = read_options(None, options | {"method": None}), Progress(quiet=True)
-                trainer = supervised_trainer(new_start(data, given, quiet))
-                fit(trainer, folder, given.checkpoint_seconds, [listener], quiet)
+                trainer = _supervised_trainer(new_start(data, given, quiet))
+                fit(trainer, folder, quiet, given.checkpoint_seconds, [listener])
                 finish_encoder(trainer, folder)
                 return
-            given = read_options(None, options)
-            fitting = fitted(data, folder, given, resume=True, overwrite=False, quiet=True, callback=listener)
-            with fitting as (trainer, _, _, said):
-                finish_encoder(trainer, folder)
-        about_data = list(concerns(trainer.images))  # every run would repeat these
-        for notice in said.notices:
+            request = Request(data, folder, read_options(None, options), resume=True, quiet=True, callback=listener)
+            with open_run(request) as opened:
+                opened.fit()
+                finish_encoder(opened.trainer, folder)
+        about_data = list(concerns(opened.trainer.images))  # every run would repeat these
+        for notice in opened.progress.notices:
             self.progress.notice(f"{run.data if notice in about_data else folder.path.name}: {notice}")
 
     @contextmanager
@@ -138,6 +140,14 @@ class Runner:
             measures = Measures(encoders[0], projecting(embedder, folder) if first.projected else embedder)
             for probe in (first, *rest):
                 self.workspace.add_score(run, seed, probe, getattr(measures, probe.measure)(*probe.arguments))
+
+
+def _supervised_trainer(start: Start) -> Trainer:
+    """On the batches and with the optimiser that a run would have."""
+    assert start.images.target is not None
+    codes = torch.from_numpy(start.images.target.codes)
+    method = Supervised(start.encoder, codes, int(codes.max()) + 1)
+    return Trainer(method, start.images, start.record.recipe, start.machine)
 
 
 def _what_is_probed(probe: Probe) -> tuple[str, str, bool, int]:

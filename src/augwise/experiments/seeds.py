@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import count
 
 from augwise.experiments.design import Cell, Experiment, Probe, Run
-from augwise.experiments.results import Entry, ResultTable, Verdict
+from augwise.experiments.results import CellResult, ResultTable, Verdict
 from augwise.experiments.runner import Runner
 from augwise.experiments.verdicts import Measured, judge, near_the_noise
 
@@ -29,9 +29,9 @@ def run_experiment(
     def measured(cell: Cell) -> Measured:
         return runner.workspace.measured(cell, seeds[cell.run.name(0)])
 
-    def entry(cell: Cell) -> Entry:
+    def entry(cell: Cell) -> CellResult:
         found, published = measured(cell), cell.published and round(cell.published / 100, 4)
-        return Entry(ours=round(found.mean, 5), seeds=[round(value, 5) for value in found.values], published=published)
+        return CellResult(ours=round(found.mean, 5), seeds=[round(value, 5) for value in found.values], published=published)
 
     while True:
         _complete(experiment, runner, seeds)

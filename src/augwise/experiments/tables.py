@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 
-from augwise.experiments.results import Entry, Reproduction, ResultTable, Verdict
+from augwise.experiments.results import CellResult, Reproduction, ResultTable, Verdict
 from augwise.report.tables import Cell, Table
 
 LEGEND = "In %: ours, with the standard deviation where there are several seeds, and in brackets the paper's."
@@ -39,7 +39,7 @@ def tally(result: Reproduction) -> str:
     )
 
 
-def _cell(entry: Entry) -> Cell:
+def _cell(entry: CellResult) -> Cell:
     spread = f" ± {100 * statistics.stdev(entry.seeds):.1f}" if len(entry.seeds) > 1 else ""
     return Cell(f"{100 * entry.ours:.1f}{spread}", "" if entry.published is None else f"{100 * entry.published:.1f}")
 

@@ -14,7 +14,8 @@ from augwise.methods.teacher import TeacherMethod, TeacherSettings
 from augwise.models.encoder import Encoder
 from augwise.models.heads import mlp
 
-_BOTTLENECK, _CENTRE_MOMENTUM = 256, 0.9
+_BOTTLENECK = 256  # the paper's
+_CENTRE_MOMENTUM = 0.9  # the paper's
 # The teacher's temperature as a share of the student's: the paper's 0.04 and 0.1.
 _SHARPENING = 0.4
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import batch_norm
 from torch.overrides import TorchFunctionMode
 
-_MOST_SPLITS, _IMAGES_PER_SPLIT = 8, 64
+_MOST_SPLITS = 8  # MoCo's eight devices
+_IMAGES_PER_SPLIT = 64  # enough for steady statistics
 
 
 def in_splits(network: Callable[[Tensor], Tensor], views: Tensor, shuffle: bool, one_pass: bool = False) -> Tensor:

@@ -165,7 +165,7 @@ class AdaptRun:
         with folder.locked():
             folder.check_unclaimed(overwrite or resuming)
             if not resuming:
-                folder.clear(adapting=True)
+                folder.clear(but=folder.adaptation)
             folder.remove_partial_files()
             run = cls(folder, record, catalog, sample, embedder, started - record.seconds)
             run.save()
@@ -216,7 +216,7 @@ class AdaptRun:
             self.save()
         specialist, seen = untrained_encoder(record.specialist, images), record.recipe.steps * record.recipe.batch_size
         progress.say(f"A specialist learns from {seen:,} images at {specialist.spec.size} px, under {policy}.")
-        fit(Trainer(specialist, images, record.recipe, machine), self.folder, _CHECKPOINT_SECONDS, (), progress)
+        fit(Trainer(specialist, images, record.recipe, machine), self.folder, progress)
         measure_statistics(specialist, images, machine.device)
         self.save()
         return specialist

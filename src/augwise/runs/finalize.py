@@ -13,18 +13,19 @@ from augwise.embeddings.embedder import WHOLE_IMAGE_REMEDY, Embedder
 from augwise.evaluation.sampling import choose_sample, default_sample
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
 from augwise.models.encoder import Encoder
-from augwise.models.registry import save_encoder
+from augwise.models.registry import as_encoder, save_encoder
 from augwise.models.statistics import measure_statistics
 from augwise.report.diagnosis import diagnosis_figures
 from augwise.report.figures import embedding_figures, view_rows
 from augwise.report.verdict import against_start
 from augwise.runs.job import Run
-from augwise.runs.results import RunResults, StoredResults, publish
+from augwise.runs.results import RunReport, RunResults, StoredResults, publish
 from augwise.storage.run import RunFolder
-from augwise.training.checkpoint import LoaderState
+from augwise.training.checkpoint import Position
 from augwise.training.trainer import Trainer
 
-_QUICK_SHARE, _QUICK_VIEWS = 0.5, 4
+_QUICK_SHARE = 0.5  # of the images that `diagnose` would look at
+_QUICK_VIEWS = 4  # of each image: enough to see what the encoder ignores
 
 
 class TrainResult(RunResults):
@@ -34,7 +35,12 @@ class TrainResult(RunResults):
 
 
 def finish_encoder(trainer: Trainer, run: RunFolder) -> Encoder:
-    """Rank 0 measures its statistics and saves it, and every process gets that one."""
+    """Rank 0 measures its statistics and saves it, and every process gets that one.
+
+    An encoder that is saved is final, since classifiers may have been fitted on it.
+    """
+    if distributed.run_on_rank0(run.encoder.exists):
+        return distributed.run_on_rank0(lambda: as_encoder(run.encoder))
     encoder = trainer.method.encoder
 
     def finish() -> dict[str, Tensor]:
@@ -48,7 +54,20 @@ def finish_encoder(trainer: Trainer, run: RunFolder) -> Encoder:
     return encoder
 
 
-def score_and_report(encoder: Encoder, run: Run, position: LoaderState) -> TrainResult:
+def stored_result(run: Run) -> TrainResult | None:
+    """Of a run that is finished, unless it is now asked to score with another `k`."""
+    folder, record = run.folder, run.start.record
+    if run.start.options.k != record.options.k or not (folder.encoder.exists() and folder.results.exists()):
+        return None
+    report = RunReport.read(folder)
+    if not folder.report.exists():
+        report.write()
+    run.progress.say(f"The run in {folder.path} is finished already.")
+    results = {name: getattr(report.results, name) for name in RunResults.model_fields}
+    return TrainResult(**results, out=str(folder.path), report=str(folder.report), advice=record.advice)
+
+
+def score_and_report(encoder: Encoder, run: Run, position: Position) -> TrainResult:
     """Every process embeds its share of the images, and rank 0 does the rest."""
     start, folder = run.start, run.folder
     suite = Suite(encoder, Embedder.of(encoder, start.images, start.machine, run.progress), start.options.k)
@@ -57,7 +76,7 @@ def score_and_report(encoder: Encoder, run: Run, position: LoaderState) -> Train
     return TrainResult(**dict(results), out=str(folder.path), report=str(folder.report), advice=start.record.advice)
 
 
-def _report(suite: Suite, run: Run, position: LoaderState) -> RunResults:
+def _report(suite: Suite, run: Run, position: Position) -> RunResults:
     trainer, record, progress = run.trainer, run.start.record, run.progress
     images, recipe, encoder, embedder = trainer.images, trainer.recipe, suite.encoder, suite.embedder
     columns = suite.run(DEFAULT_PROTOCOLS).columns

@@ -32,9 +32,11 @@ from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 from augwise.views.policy import Policy, native_side, stored_side, stylised_source
 from augwise.views.render import compile_kernels
 
-_SAME_SCALE, _SMALL_STEM_UP_TO = 0.2, 64
+_SAME_SCALE = 0.2  # a side within this share of the size is at the crops' scale
+_SMALL_STEM_UP_TO = 64  # the standard stem would shrink such images to almost nothing
 # What wraps a backbone's keys in other people's checkpoints, and the classifiers that those end in.
-_WRAPPERS, _CLASSIFIERS = ("module.", "_orig_mod.", "encoder.", "backbone."), ("fc.", "head.", "classifier.")
+_WRAPPERS = ("module.", "_orig_mod.", "encoder.", "backbone.")
+_CLASSIFIERS = ("fc.", "head.", "classifier.")
 
 
 def starting_point(

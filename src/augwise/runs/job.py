@@ -14,15 +14,15 @@ from augwise.advice.results import Advice
 from augwise.data.checks import concerns
 from augwise.data.sources import Data
 from augwise.device import Machine
-from augwise.errors import InputError
 from augwise.models.backbones.module import Function
 from augwise.models.registry import model_name
 from augwise.progress import Progress
+from augwise.runs.claim import claim
 from augwise.runs.init_weights import inherit_projector
 from augwise.runs.setup import Start, new_start, recorded_start, resumed_start
 from augwise.storage.files import write_json
-from augwise.storage.run import RunFolder, is_run
-from augwise.training.checkpoint import LoaderState
+from augwise.storage.run import RunFolder
+from augwise.training.checkpoint import Position
 from augwise.training.loop import fit
 from augwise.training.monitor import Listener, require_tensorboard, tensorboard_listener
 from augwise.training.options import Options, read_options
@@ -70,9 +70,9 @@ class Run:
     listeners: list[Listener]
     progress: Progress
 
-    def fit(self) -> LoaderState:
+    def fit(self) -> Position:
         """To the last step, from the checkpoint if there is one."""
-        return fit(self.trainer, self.folder, self.start.options.checkpoint_seconds, self.listeners, self.progress)
+        return fit(self.trainer, self.folder, self.progress, self.start.options.checkpoint_seconds, self.listeners)
 
 
 @contextmanager
@@ -82,9 +82,9 @@ def open_run(request: Request) -> Iterator[Run]:
     with machine.joined(), ExitStack() as held:
         main = distributed.is_main_process()
         progress = Progress(request.quiet or not main)
-        claim = cache(partial(_claim, request, held, progress))
-        record, options = distributed.run_on_rank0(lambda: (claim().record, claim().options))
-        start = claim() if main else recorded_start(request.data, record, options, progress, request.module)
+        settled = cache(partial(_settle, request, held, progress))
+        record, options = distributed.run_on_rank0(lambda: (settled().record, settled().options))
+        start = settled() if main else recorded_start(request.data, record, options, progress, request.module)
         trainer = Trainer(start.encoder, start.images, record.recipe, start.machine)
         listeners = [request.callback] if request.callback else []
         if main and options.tensorboard:
@@ -95,41 +95,26 @@ def open_run(request: Request) -> Iterator[Run]:
         yield run
 
 
-@contextmanager
-def fitted(
-    data: Data, run: RunFolder, given: Options, **flags: Any
-) -> Iterator[tuple[Trainer, Start, LoaderState, Progress]]:
-    """A run after its last step, for a caller that wants no report. `flags` are the other fields of a Request."""
-    with open_run(Request(data, run, given, **flags)) as opened:
-        yield opened.trainer, opened.start, opened.fit(), opened.progress
-
-
-def _claim(request: Request, held: ExitStack, progress: Progress) -> Start:
-    """Leaves the run's lock in `held`."""
+def _settle(request: Request, held: ExitStack, progress: Progress) -> Start:
+    """Leaves the claim on the folder in `held`."""
     folder, given = request.folder, request.options
-    folder.check_usable(request.resume, request.overwrite)
+    claimed = held.enter_context(claim(folder, folder.settings, request.resume, request.overwrite, progress))
     if given.tensorboard:
         require_tensorboard()
-    if request.resume and is_run(folder.path):
-        held.enter_context(folder.locked())
-        return resumed_start(request.data, given, folder, progress, request.module)
-    if request.resume:
-        progress.say(f"There is no run in {folder.path} to resume, so a new one starts.")
-    if given.init and folder.path.resolve() in (init := RunFolder(given.init).path.resolve(), init.parent):
-        raise InputError(f"--overwrite would delete the weights of --init {given.init}. Choose another --out.")
+    if claimed.resuming:
+        start = resumed_start(request.data, given, folder, progress, request.module)
+        claimed.begin()
+        return start
+    claimed.protect(given.init, "--init")
     method_settings(given)
     start = new_start(request.data, given, progress, request.advice, request.module)
-    # Nothing of an earlier run is touched until all that can be refused has passed.
-    held.enter_context(folder.locked())
-    folder.check_unclaimed(request.overwrite)
-    folder.clear()
+    claimed.begin()
     start.record.write(folder)
     return start
 
 
 def _introduce(run: Run) -> None:
     start, folder, progress = run.start, run.folder, run.progress
-    folder.remove_partial_files()
     if (images := start.images).held_out:
         write_json(folder.holdout, "holdout", {"test": [images.ids[index] for index in images.indices("test")]})
     for notice in filter(None, [start.machine.notice, *concerns(images)]):

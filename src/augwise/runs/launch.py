@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -71,14 +70,22 @@ def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
     place["OMP_NUM_THREADS"] = max(1, torch.get_num_threads() // count)
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         place["GLOO_SOCKET_IFNAME"] = loopback
-    # In a session of its own, a process gets Ctrl-C once, from here. It ends when the pipe closes.
+    # In a session of its own, a process learns of Ctrl-C once, through the pipe. It ends when the pipe closes.
     return subprocess.Popen(
         [sys.executable, "-m", "augwise.cli.worker", str(folder)],
         env=os.environ | {name: str(value) for name, value in place.items()},
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
     )
+
+
+def _ask_to_stop(process: subprocess.Popen[bytes]) -> None:
+    """By a byte in its pipe, since Windows cannot send SIGINT to another process."""
+    assert process.stdin is not None
+    with suppress(OSError):  # it has ended already
+        os.write(process.stdin.fileno(), b"\n")
 
 
 def _watch(processes: list[subprocess.Popen[bytes]], signals: list[int]) -> None:
@@ -88,7 +95,7 @@ def _watch(processes: list[subprocess.Popen[bytes]], signals: list[int]) -> None
         if signals and not told:
             told = True
             for process in processes:
-                process.send_signal(signal.SIGINT)
+                _ask_to_stop(process)
         time.sleep(0.05)
     with suppress(subprocess.TimeoutExpired):
         for process in processes:

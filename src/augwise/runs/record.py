@@ -16,9 +16,10 @@ from augwise.errors import InputError
 from augwise.evaluation.scores import Accuracy
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.runs.claim import require_same_options
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder, is_run
-from augwise.training.options import INCIDENTAL_OPTIONS, Options, flag
+from augwise.training.options import INCIDENTAL_OPTIONS, Options
 from augwise.training.recipe import Recipe
 
 
@@ -62,21 +63,12 @@ class RunRecord(BaseModel):
     def options_to_resume(self, given: Options) -> Options:
         """An option that is left out keeps the run's value. One that is given must be the run's."""
         asked = self.options.model_dump(mode="json")
-        chosen: dict[str, Any] = asked | self.recipe.model_dump(mode="json") | self.recipe.method_settings
+        chosen: dict[str, Any] = self.recipe.model_dump(mode="json") | self.recipe.method_settings
         chosen |= {"backbone": self.encoder.backbone, "size": self.encoder.size, "frame": self.encoder.frame}
         values = given.model_dump(mode="json", include=given.model_fields_set)
-        differences = [
-            f"{flag(name)} is {'not set' if chosen[name] is None else chosen[name]} in the run, not {value}"
-            for name, value in values.items()
-            if name not in INCIDENTAL_OPTIONS and value not in (asked[name], chosen[name], None)
-        ]
-        if differences:
-            raise InputError(
-                f"Cannot resume with other settings: {'; '.join(differences)}. "
-                "Leave those options out, or start a new run from this one's weights with --init."
-            )
-        changed = {name: values[name] for name in INCIDENTAL_OPTIONS if name in values}
-        return self.options.model_copy(update={"devices": 1} | changed)
+        incidental = {name: values.pop(name) for name in INCIDENTAL_OPTIONS if name in values}
+        require_same_options(values, asked, chosen)
+        return self.options.model_copy(update={"devices": 1} | incidental)
 
     def require_same_data(self, images: ImageSet) -> None:
         if (found := DataRecord.of(images, self.data.source_fingerprint)).fingerprint != self.data.fingerprint:

@@ -19,7 +19,7 @@ from augwise.models.backbones.module import Function
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.runs.init_weights import empty_encoder, initial_encoder, starting_point
-from augwise.runs.play_off import is_unfamiliar, play_off, trial_length
+from augwise.runs.policy_trials import needs_trials, trial_length, try_policies
 from augwise.runs.record import DataRecord, RunRecord
 from augwise.runs.summaries import describe_run
 from augwise.storage.run import RunFolder
@@ -48,11 +48,12 @@ def new_start(
     advice, sample = advice_for_training(catalog, options, progress)
     start = _start_under(advice, catalog, options, machine, progress, module)
     # From pretrained weights the policy makes no clear difference.
-    if options.init or not is_unfamiliar(spec := start.encoder.spec, advice):
+    spec = start.encoder.spec
+    if options.init or not needs_trials(spec, advice):
         return start
     # Trials would overrun a budget of time, and the other processes would wait for them in vain.
     if options.minutes is None and machine.processes == 1 and (length := trial_length(start.record.recipe)):
-        advice = play_off(advice, sample, catalog, options, length, machine, progress)
+        advice = try_policies(advice, sample, catalog, options, length, machine, progress)
         return _start_under(advice, catalog, options, machine, progress, module)
     progress.notice(
         f"The policy was chosen for tiny at {advice.size} px, and for {spec.backbone} at {spec.size} px another may do "
@@ -105,7 +106,7 @@ def resumed_start(
         )
     if not run.checkpoint.exists():
         if run.encoder.exists():
-            raise InputError(f"The run in {run.path} is finished, and has no checkpoint. Start from it with --init.")
+            raise InputError(f"The run in {run.path} is trained, and has no checkpoint. Start from it with --init.")
         start.encoder.load_state_dict(initial_encoder(record.encoder, start.options, start.images, module).state_dict())
     return start
 

@@ -14,7 +14,9 @@ from filelock import FileLock, Timeout
 from augwise.errors import InputError
 from augwise.storage.files import PARTIAL_SUFFIX, require_writable, write_bytes, writing
 
-SETTINGS_FILE, _ADAPTATION_FILE = "run.json", "adaptation.json"
+SETTINGS_FILE = "run.json"
+_ADAPTATION_FILE = "adaptation.json"
+_STAGES = "stages"
 _LOCK_FILE = ".lock"
 
 
@@ -51,6 +53,7 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.encoder = self.path / "encoder.safetensors"
         self.joined = self.path / "joined.safetensors"  # what a student was distilled from
+        self.student = self.path / "student.safetensors"  # also the encoder, if it passed its check
         self.results = self.path / "results.json"
         self.figures = self.path / "figures.json"
         self.scores = self.path / "scores.json"  # in a run of `reproduce`
@@ -94,16 +97,25 @@ class RunFolder:
         finally:
             lock.release()
 
-    def remove_partial_files(self) -> None:
-        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+    def stage(self, name: str) -> RunFolder:
+        """Where a stage of `adapt` that trains a network keeps its checkpoint and its metrics."""
+        return RunFolder(self.path / _STAGES / name)
 
-    def clear(self, adapting: bool = False) -> None:
-        """Delete what an earlier run wrote. Its record stays if it is to be replaced, and so does any user's file."""
-        written = (self.report, self.results, self.figures, self.encoder, self.checkpoint, self.metrics, self.holdout)
-        for file in (self.scores, self.joined, *written, *self.tensorboard.glob("events.out.tfevents.*")):
-            file.unlink(missing_ok=True)
-        (self.settings if adapting else self.adaptation).unlink(missing_ok=True)
+    def remove_partial_files(self) -> None:
+        for folder in (self.path, *self.path.glob(f"{_STAGES}/*/")):
+            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+
+    def clear(self, but: Path | None = None) -> None:
+        """Delete what an earlier run wrote, `but` the record that is about to be replaced. A user's files stay."""
+        for stage in self.path.glob(f"{_STAGES}/*/"):
+            RunFolder(stage).clear()
+        results = (self.report, self.results, self.figures, self.scores)
+        weights = (self.encoder, self.joined, self.student, self.checkpoint)
+        logs = (self.metrics, self.holdout, *self.tensorboard.glob("events.out.tfevents.*"))
+        for file in (*results, *weights, *logs, self.settings, self.adaptation):
+            if file != but:
+                file.unlink(missing_ok=True)
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:

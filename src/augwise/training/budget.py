@@ -13,7 +13,8 @@ from augwise.progress import Progress
 from augwise.training.recipe import Recipe
 from augwise.training.trainer import Trainer
 
-_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.04, 20.0
+_TIMED_SHARE = 0.04  # of the run's time goes to timing it
+_MOST_TIMED_SECONDS = 20.0  # by then the median is steady
 # For the monitor and the checkpoints, which the timed steps leave out.
 _OVERHEAD = 1.02
 

@@ -14,7 +14,9 @@ from augwise.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
-class LoaderState:
+class Position:
+    """How far a run has come."""
+
     steps: int = 0
     seconds: float = 0.0
     seconds_waited: float = 0.0  # for data
@@ -23,15 +25,15 @@ class LoaderState:
 State = tuple[dict[str, torch.Tensor], dict[str, Any]]
 
 
-def save_checkpoint(path: Path, trainer: Trainer, position: LoaderState) -> None:
+def save_checkpoint(path: Path, trainer: Trainer, position: Position) -> None:
     write_tensors(path, "checkpoint", *state_of(trainer, position))
 
 
-def load_checkpoint(path: Path, trainer: Trainer) -> LoaderState:
+def load_checkpoint(path: Path, trainer: Trainer) -> Position:
     return restore(trainer, read_tensors(path, "checkpoint"), path)
 
 
-def state_of(trainer: Trainer, position: LoaderState) -> State:
+def state_of(trainer: Trainer, position: Position) -> State:
     tensors = {f"method/{name}": tensor for name, tensor in trainer.method.state_dict().items()}
     for name, parameter in trainer.method.named_parameters():
         for optimizer in trainer.optimizers:
@@ -41,7 +43,7 @@ def state_of(trainer: Trainer, position: LoaderState) -> State:
     return {name: tensor.cpu() for name, tensor in tensors.items()}, info
 
 
-def restore(trainer: Trainer, state: State, path: Path) -> LoaderState:
+def restore(trainer: Trainer, state: State, path: Path) -> Position:
     tensors, info = state
     weights = {key.removeprefix("method/"): tensor for key, tensor in tensors.items() if key.startswith("method/")}
     load_weights(trainer.method, weights, path, "Start again with --overwrite.")
@@ -58,7 +60,7 @@ def restore(trainer: Trainer, state: State, path: Path) -> LoaderState:
             owners[parameter].state[parameter][slot] = restored
     if info["scaler"]:
         trainer.scaler.load_state_dict(info["scaler"])
-    return LoaderState(**info["position"])
+    return Position(**info["position"])
 
 
 def read_projector(path: Path) -> dict[str, torch.Tensor]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 from torch import Tensor
@@ -20,14 +22,22 @@ from augwise.views.policy import Policy, for_local_views, native_side
 from augwise.views.render import render
 from augwise.views.renderers.torch.transfer import keep_on_device, send
 
+# Boxes are drawn on a square of this side, so that rounding to its pixels moves them little.
+_SQUARE = 4096
+
 
 class BatchLoader:
     """A batch depends on its step alone, so it is the same whenever and by whichever thread it is made."""
 
-    def __init__(self, images: ImageSet, method: Method, recipe: Recipe, machine: Machine) -> None:
-        self.images, self.method, self.recipe, self.machine = images, method, recipe, machine
+    def __init__(
+        self, images: ImageSet, method: Method, recipe: Recipe, machine: Machine, indices: np.ndarray | None = None
+    ) -> None:
+        self.images = images
+        self.method = method
+        self.recipe = recipe
+        self.machine = machine
         self.policy = Policy.parse(recipe.policy)
-        self.indices = images.training_indices
+        self.indices = images.training_indices if indices is None else indices
         self.steps_per_epoch = len(self.indices) // recipe.batch_size
         self.seconds_waited = 0.0
         self._resident = self._pixels_on_device()
@@ -49,10 +59,16 @@ class BatchLoader:
         indices = self.indices[order[position * recipe.batch_size : (position + 1) * recipe.batch_size]]
         own = distributed.share(len(indices))
         pixels = self.images.batch(indices[own])
-        draw, size, local_views = Draw(recipe.seed, step, pixels.shapes, own.start), recipe.view_size(step), None
+        draw = Draw(recipe.seed, step, pixels.shapes, own.start)
+        size = recipe.view_size(step)
 
-        plan = self._for_size(self.method.plan(self.policy, draw), size)
+        if recipe.squash:
+            plan = squashed_plan(partial(self.method.plan, self.policy), draw)
+        else:
+            plan = self.method.plan(self.policy, draw)
+        plan = self._for_size(plan, size)
         views = render(pixels, plan, size, device, self._resident)
+        local_views = None
         if local_size := recipe.local_size(step):
             local_plan = self.method.local_plan(for_local_views(self.policy, local_size / size), draw)
             local_views = render(pixels, self._for_size(local_plan, local_size), local_size, device, self._resident)
@@ -66,6 +82,20 @@ class BatchLoader:
             return None
         pixels = self.images.batch(np.arange(len(self.images)))
         return keep_on_device(pixels, self.machine.device) if self.machine.keeps_pixels(pixels.buffer.nbytes) else None
+
+
+def squashed_plan(sample: Callable[[Draw], Plan], draw: Draw) -> Plan:
+    """A plan whose crops are of the image squashed to a square, as an encoder with the frame `whole` sees it.
+
+    An ordinary crop is nearly square, so of a long image it shows a small part, at another scale.
+    """
+    plan = sample(replace(draw, shapes=np.full_like(draw.shapes, _SQUARE)))
+    boxes = plan.columns["crop"].copy()
+    for axis, (start, length) in enumerate((("top", "height"), ("left", "width"))):
+        side = draw.shapes[:, axis, None]
+        boxes[length] = np.maximum(1, np.rint(boxes[length] / _SQUARE * side))
+        boxes[start] = np.minimum(np.rint(boxes[start] / _SQUARE * side), side - boxes[length])
+    return Plan(plan.columns | {"crop": boxes})
 
 
 @lru_cache(maxsize=1)

@@ -18,37 +18,47 @@ from augwise.errors import TrainingError
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training import monitor
-from augwise.training.checkpoint import LoaderState, State, load_checkpoint, restore, save_checkpoint, state_of
+from augwise.training.checkpoint import Position, State, load_checkpoint, restore, save_checkpoint, state_of
 from augwise.training.monitor import Listener
 from augwise.training.trainer import Trainer
 
-_LOGS_PER_RUN, _MOST_STEPS_BETWEEN_LOGS = 100, 50
+_LOGS_PER_RUN = 100  # enough points for a curve
+_MOST_STEPS_BETWEEN_LOGS = 50  # so that a long run shows a collapse early
+CHECKPOINT_SECONDS = 30.0  # what a kill may cost
 # However large the model, saving takes about this share of the time at most.
 _SAVING_SHARE = 0.02
 _STATUS = "loss {loss:.3g} (chance {chance:.3g})  spread {spread:.2f}  rank {rank:.0f}  data wait {data_wait:.0%}"
 
 
 def fit(
-    trainer: Trainer, run: RunFolder, checkpoint_seconds: float, listeners: Sequence[Listener], progress: Progress
-) -> LoaderState:
+    trainer: Trainer,
+    run: RunFolder,
+    progress: Progress,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    listeners: Sequence[Listener] = (),
+) -> Position:
     """Train to the recipe's last step, from the run's checkpoint if it has one. Only rank 0 touches the run."""
     recipe = trainer.recipe
-    start = saved = now = _starting_position(trainer, run)
-    if start.steps:
+    main = distributed.is_main_process()
+    start = _starting_position(trainer, run)
+    if 0 < start.steps < recipe.steps:
         progress.say(f"Resuming after step {start.steps:,} of {recipe.steps:,}.")
-    history, losses, status = run.read_metrics() if distributed.is_main_process() else [], [], ""
-    interval = min(math.ceil(recipe.steps / _LOGS_PER_RUN), _MOST_STEPS_BETWEEN_LOGS)
+    history = run.read_metrics() if main else []
+    steps_between_logs = min(math.ceil(recipe.steps / _LOGS_PER_RUN), _MOST_STEPS_BETWEEN_LOGS)
     origin = time.perf_counter() - start.seconds
+    now = start
+    saved = start
     saving_seconds = 0.0
+    losses: list[Tensor] = []
+    status = ""
     with deferred_signals() as signals, progress.task("Training", recipe.steps, start.steps) as advance:
         for step in range(start.steps, recipe.steps):
             last = step + 1 == recipe.steps
-            logging = distributed.is_main_process() and (last or (step + 1) % interval == 0)
+            logging = main and (last or (step + 1) % steps_between_logs == 0)
             with monitor.recording(trainer.method) if logging else nullcontext() as outputs:
                 losses.append(trainer.step(step))
-            now = LoaderState(
-                step + 1, time.perf_counter() - origin, start.seconds_waited + trainer.loader.seconds_waited
-            )
+            now = Position(step + 1, time.perf_counter() - origin, start.seconds_waited + trainer.loader.seconds_waited)
+
             if outputs is not None:
                 _require_finite([*losses, *outputs["encoder"], *trainer.method.buffers()], now, saved)
                 row = _metrics(trainer, now, torch.stack(losses).mean().item()) | monitor.embedding_metrics(outputs)
@@ -58,27 +68,29 @@ def fit(
                 status = _STATUS.format(**row)
                 if warning := monitor.collapse_warning(history, recipe.batch_size):
                     progress.notice(warning)
-            if logging or not distributed.is_main_process():
+            if logging or not main:
                 losses.clear()
             advance(1, status)
+
             stopping = distributed.anyone(bool(signals))
             wait = checkpoint_seconds and max(checkpoint_seconds, saving_seconds / _SAVING_SHARE)
-            if distributed.is_main_process() and (last or stopping or now.seconds - saved.seconds >= wait):
+            if main and (last or stopping or now.seconds - saved.seconds >= wait):
                 _require_finite([*losses, *trainer.method.state_dict().values()], now, saved)
                 save_checkpoint(run.checkpoint, trainer, now)
-                saved, saving_seconds = now, time.perf_counter() - origin - now.seconds
+                saved = now
+                saving_seconds = time.perf_counter() - origin - now.seconds
             if stopping:
                 distributed.run_on_rank0(lambda: None)  # a launcher ends the job once one process is gone
-                progress.say(f"Stopped and saved after step {now.steps:,}. Continue with --resume.")
+                progress.say(f"Saved after step {now.steps:,}, from where --resume goes on.")
                 if not signals:
                     raise KeyboardInterrupt
                 break
     return now
 
 
-def _starting_position(trainer: Trainer, run: RunFolder) -> LoaderState:
+def _starting_position(trainer: Trainer, run: RunFolder) -> Position:
     """Every process's trainer becomes rank 0's."""
-    position = LoaderState()
+    position = Position()
 
     def load() -> State | None:
         nonlocal position
@@ -91,7 +103,7 @@ def _starting_position(trainer: Trainer, run: RunFolder) -> LoaderState:
     return position if state is None or distributed.is_main_process() else restore(trainer, state, run.checkpoint)
 
 
-def _metrics(trainer: Trainer, now: LoaderState, loss: float) -> dict[str, float]:
+def _metrics(trainer: Trainer, now: Position, loss: float) -> dict[str, float]:
     recipe = trainer.recipe
     return {
         "step": now.steps,
@@ -105,7 +117,7 @@ def _metrics(trainer: Trainer, now: LoaderState, loss: float) -> dict[str, float
     }
 
 
-def _require_finite(tensors: list[Tensor], now: LoaderState, saved: LoaderState) -> None:
+def _require_finite(tensors: list[Tensor], now: Position, saved: Position) -> None:
     if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
         kept = f"The checkpoint of step {saved.steps:,} is kept" if saved.steps else "Nothing was saved"
         raise TrainingError(

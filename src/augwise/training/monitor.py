@@ -17,7 +17,8 @@ from augwise.methods.base import Method
 from augwise.theory import effective_rank
 
 _MOST_ROWS = 256
-_LOW_SPREAD, _LOW_RANK = 0.05, 3.0
+_LOW_SPREAD = 0.05  # below this, all embeddings point nearly one way
+_LOW_RANK = 3.0  # below this, they lie nearly in a plane
 _LOGGED_STEPS_IN_A_ROW = 3
 _FEWEST_IMAGES_FOR_RANK = 8
 

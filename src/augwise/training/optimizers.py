@@ -8,11 +8,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn, optim
 
-_WARM_UP, _DROPS = 0.05, (0.6, 0.8)
+_WARM_UP = 0.05  # of the steps
+_DROPS = (0.6, 0.8)  # the shares of the steps after which LooC divides its rate by ten
 # Muon's learning rate is for whole matrices. Biases and norms follow AdamW, at this share of it.
 _VECTOR_LR_SHARE = 0.08
 _MOMENTUM = 0.9
-_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 4
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of Jordan et al.
+_ITERATIONS = 4  # the update need only be roughly orthogonal
 
 
 def build_optimizers(name: str, module: nn.Module, lr: float, weight_decay: float) -> list[optim.Optimizer]:
@@ -30,8 +32,8 @@ def build_optimizers(name: str, module: nn.Module, lr: float, weight_decay: floa
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
     if name == "adamw":
         return [optim.AdamW(groups, lr, fused=True)]
-    if name == "sgd":
-        return [optim.SGD(groups, lr, momentum=_MOMENTUM)]
+    if name in ("sgd", "nesterov"):
+        return [optim.SGD(groups, lr, momentum=_MOMENTUM, nesterov=name == "nesterov")]
     from timm.optim import Lars  # timm takes seconds to import
 
     return [Lars(groups, lr, momentum=_MOMENTUM)]

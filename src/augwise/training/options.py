@@ -158,4 +158,4 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
+    return "--" + option.rstrip("_").replace("_", "-")

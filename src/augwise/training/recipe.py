@@ -25,11 +25,11 @@ from augwise.views.policy import Policy, including, native_side, without
 
 # `tiny` learns most per second from small views, so its views grow: these shares of the size, for equal steps.
 _TINY_VIEW_SHARES = (0.5, 0.5, 0.75)
-_TINY_CPU_IMAGES_SEEN = 400_000
-_LOCAL_SHARE = 96 / 224
+_TINY_CPU_IMAGES_SEEN = 400_000  # `tiny` gains little from a longer run
+_LOCAL_SHARE = 96 / 224  # DINO's local views beside its large ones
 _WEIGHT_DECAYS = {"muon": 0.05, "sgd": 5e-4, "lars": 1e-6, "adamw": 0.05}
-# From weights the learning rate is lower. Pretrained ones also wait for the new head, lest it damage them.
-_LR_SHARE_FROM_WEIGHTS, _FROZEN_SHARE = 0.1, 0.1
+_LR_SHARE_FROM_WEIGHTS = 0.1  # the full rate would undo what the weights have learnt
+_FROZEN_SHARE = 0.1  # of the steps: pretrained weights wait for the new head, lest it damage them
 
 
 class Recipe(BaseModel):
@@ -52,6 +52,10 @@ class Recipe(BaseModel):
     frozen_share: float = 0.0
     # For multi-crop, the size of the local views beside each of `view_sizes`.
     local_sizes: tuple[int, ...] = ()
+    # The learning rate of the projection head, if it is not `lr`. A new head needs a higher one than trained weights.
+    head_lr: float | None = None
+    # Crops are cut from the image squashed to a square.
+    squash: bool = False
 
     def view_size(self, step: int) -> int:
         return self.view_sizes[step * len(self.view_sizes) // self.steps]
@@ -95,10 +99,13 @@ def choose_recipe(
     options: Options, policy: Policy, encoder: Encoder, images: int, machine: Machine, progress: Progress
 ) -> Recipe:
     """For a run of `--minutes`, the steps are still to be measured."""
-    method, tiny, size = METHODS[options.method], encoder.family.made_for_cpus, encoder.spec.size
+    method = METHODS[options.method]
+    tiny = encoder.family.made_for_cpus
+    size = encoder.spec.size
     settings = method_settings(options, tiny)
     growing = tuple(max(min(size, 16), round(size * share)) for share in _TINY_VIEW_SHARES)
-    native = (crop_size,) if (crop_size := native_side(policy)) else None
+    crop_size = native_side(policy)
+    native = (crop_size,) if crop_size else None
     view_sizes = options.view_sizes or native or (growing if tiny else (size,))
     for view_size in set(view_sizes) - {size}:
         encoder.check_size(view_size, "--view-sizes")

@@ -10,7 +10,7 @@ from augwise import distributed
 from augwise.data.imageset import ImageSet
 from augwise.device import Machine, keep_freed_memory
 from augwise.errors import TrainingError
-from augwise.methods.base import Batch
+from augwise.methods.base import Batch, Method
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import hold_fixed_statistics
 from augwise.training.loader import BatchLoader
@@ -20,24 +20,48 @@ from augwise.views.draw import hashed_uniform
 
 
 class Trainer:
-    """Trains `encoder` in place, but for the parameters that are frozen in it."""
+    """Trains an encoder in place, but for the parameters that are frozen in it.
 
-    def __init__(self, encoder: Encoder, images: ImageSet, recipe: Recipe, machine: Machine) -> None:
+    `model` is the encoder, for which the recipe builds its method, or else a method that holds one. It learns from the
+    images at `indices`, by default all training images.
+    """
+
+    def __init__(
+        self,
+        model: Encoder | Method,
+        images: ImageSet,
+        recipe: Recipe,
+        machine: Machine,
+        indices: np.ndarray | None = None,
+    ) -> None:
         keep_freed_memory()
-        self.images, self.recipe, self.machine = images, recipe, machine
-        self.method = recipe.build_method(encoder).train()
+        self.images = images
+        self.recipe = recipe
+        self.machine = machine
+        self.method = model if isinstance(model, Method) else recipe.build_method(model)
+        self.method.train()
         hold_fixed_statistics(self.method)
         self.method.micro_batch = machine.micro_batch
         machine.place(self.method)
         for each in self.method.modules() if machine.compiles else ():
             if isinstance(each, Encoder):  # a method may hold a slowly following copy too
                 each.backbone.compile(dynamic=False)
-        self.optimizers = build_optimizers(recipe.optimizer, self.method, recipe.lr, recipe.weight_decay)
+        self.optimizers = self._build_optimizers()
         self.scaler = machine.scaler()
-        self.loader = BatchLoader(images, self.method, recipe, machine)
-        self.policy, self.steps_per_epoch = self.loader.policy, self.loader.steps_per_epoch
+        self.loader = BatchLoader(images, self.method, recipe, machine, indices)
+        self.policy = self.loader.policy
+        self.steps_per_epoch = self.loader.steps_per_epoch
         self._peak_lrs = [optimizer.defaults["lr"] for optimizer in self.optimizers]
-        self._unfrozen = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
+        self._unfrozen = [parameter for parameter in self.method.encoder.parameters() if parameter.requires_grad]
+
+    def _build_optimizers(self) -> list[torch.optim.Optimizer]:
+        recipe, method = self.recipe, self.method
+        if recipe.head_lr is None:
+            return build_optimizers(recipe.optimizer, method, recipe.lr, recipe.weight_decay)
+        return [
+            *build_optimizers(recipe.optimizer, method.encoder, recipe.lr, recipe.weight_decay),
+            *build_optimizers(recipe.optimizer, method.projector, recipe.head_lr, recipe.weight_decay),
+        ]
 
     def batch(self, step: int) -> Batch:
         return self.loader.make(step)

@@ -18,13 +18,16 @@ from augwise.training.recipe import Recipe, choose_recipe, training_policy
 from augwise.training.trainer import Trainer
 from augwise.views.policy import for_channels, suited
 
-# A trial sees a twentieth of the run's images, or else 500 steps of 32 if that is no more than a third of them.
-_SHARE, _LARGEST_SHARE, STEPS, BATCH_SIZE, FEWEST_STEPS = 20, 3, 500, 32, 160
+_SHARE = 20  # a trial sees a twentieth of the images that the run will see
+_LARGEST_SHARE = 3  # or up to a third of them, if it needs that many for its steps
+STEPS = 500  # after so many the order of policies is mostly settled
+BATCH_SIZE = 32  # the smallest that leaves a view enough negatives
+FEWEST_STEPS = 160  # a shorter trial tells nothing
 # Clusters are not the user's classes, so by them a smaller lead does not overrule the advice.
 _CLEAR_LEAD = 0.01
 
 
-def is_unfamiliar(spec: EncoderSpec, advice: Advice) -> bool:
+def needs_trials(spec: EncoderSpec, advice: Advice) -> bool:
     """Large views are easier to match by colour alone, and a slower network gains less from hard ones."""
     return bool(advice.labelled or advice.teacher) and (spec.backbone != TINY or spec.size > 2 * advice.size)
 
@@ -37,7 +40,7 @@ def trial_length(run: Recipe) -> tuple[int, int] | None:
     return (each // batch_size, batch_size) if each >= FEWEST_STEPS * BATCH_SIZE else None
 
 
-def play_off(
+def try_policies(
     advice: Advice,
     sample: ImageSet,
     catalog: Catalog,
@@ -47,19 +50,23 @@ def play_off(
     progress: Progress,
 ) -> Advice:
     """Between the best scored policy, the standard one and one that keeps colour, on the advice's `sample`."""
-    advised, (steps, batch_size), quiet = advice.recommended.policy, length, Progress(quiet=True)
+    advised = advice.recommended.policy
+    steps, batch_size = length
+    quiet = Progress(quiet=True)
     rivals = (str(suited(each, sample.channels)) for each in (STANDARD, SAFEST))
     policies = list(dict.fromkeys([advised, advice.ranking[0].policy, *rivals]))
     row_of = {name: row for row, name in enumerate(catalog.ids)}
     catalog = catalog.subset([row_of[name] for name in sample.ids], labelled=True)
     # A rate that was given is for the run's batch.
     options = options.model_copy(update={"batch_size": batch_size, "lr": None})
-    column, trials = next(iter(label_columns(sample).values())), []
+    column = next(iter(label_columns(sample).values()))
+    trials = []
     with progress.task(f"Trying {len(policies)} policies", steps * len(policies)) as advance:
         for name in policies:
             policy = training_policy(options, quiet, name)
             images, encoder = starting_point(catalog, options, policy, machine, quiet)
-            policy, count = for_channels(policy, images.channels, quiet), len(images.training_indices)
+            policy = for_channels(policy, images.channels, quiet)
+            count = len(images.training_indices)
             recipe = choose_recipe(options, policy, encoder, count, machine, quiet).model_copy(update={"steps": steps})
             trainer = Trainer(encoder, images, recipe, machine)
             for step in range(steps):
