@@ -9,13 +9,16 @@ from torch import Tensor
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
+from augwise.data.reading import Conversion
 from augwise.data.sources import typical_side
 from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine
 from augwise.errors import InputError
 from augwise.methods.base import Method
 from augwise.models import registry
+from augwise.models.backbones import backbone_named
 from augwise.models.backbones.branched import Branched, base_of
+from augwise.models.backbones.joined import build_encoder
 from augwise.models.backbones.module import Function, Wrapped
 from augwise.models.backbones.tiny import TINY
 from augwise.models.encoder import Encoder
@@ -51,9 +54,8 @@ def starting_point(
     published = None if module is not None else _published(options, progress)
     earlier = None if published else _earlier(options, module, catalog)
     source = published or (earlier.spec if earlier else None)
-    backbone = registry.backbone_named(
-        _backbone_name(options, source, bool(published) or module is not None, machine, progress)
-    )
+    name = _backbone_name(options, source, bool(published) or module is not None, machine, progress)
+    backbone = earlier.family if earlier and name == earlier.spec.backbone else backbone_named(name)
     if options.stem and (source or not backbone.has_small_stem):
         raise InputError("Only a ResNet that starts from random weights has a choice of stem. Leave out --stem.")
     if options.size:
@@ -68,7 +70,7 @@ def starting_point(
         size = backbone.training_size(typical_side(catalog), not machine.accelerated and not published)
     side = stored_side(policy, max(size, *(options.view_sizes or (size,))))
     channels = source.channels if source and (earlier or source.architecture) else None
-    images = _training_images(load_images(catalog, side, progress, channels), policy, size, progress)
+    images = _training_images(load_images(catalog, side, progress, like=Conversion(channels)), policy, size, progress)
 
     if published:
         inherited = (_published(options, progress, images.channels) or published).model_dump()
@@ -91,10 +93,9 @@ def starting_point(
         "crop_fraction": 1.0,
         "crop_mode": "center",
         "interpolation": "bilinear",  # as the views are made
-        "value_range": images.value_range,
         "seed": options.seed,
     }
-    spec = EncoderSpec.model_validate(inherited | chosen)
+    spec = EncoderSpec.model_validate(inherited | chosen).fitted_on(images)
     images = with_stylised_copies(images, stylised_source(policy), progress)
     return images, initial_encoder(spec, options, images, module, earlier)
 
@@ -113,7 +114,7 @@ def initial_encoder(
         return untrained_encoder(spec, images)
     if module is None and _published(options, Progress(quiet=True)):
         return Encoder(spec, pretrained=True)
-    encoder = Encoder(spec)
+    encoder = build_encoder(spec)
     if earlier := earlier or _earlier(options, module, None):
         earlier = earlier.variant(size=spec.size)
         weights, remedy = base_of(earlier.backbone).state_dict(), "Leave out --backbone."
@@ -131,7 +132,7 @@ def initial_encoder(
 def empty_encoder(spec: EncoderSpec, module: Function | None) -> Encoder:
     """Of the right shape for a checkpoint's weights."""
     if module is None or isinstance(module, Encoder):
-        return Encoder(spec)
+        return build_encoder(spec)
     if spec.heads:
         raise InputError("looc++ cannot split a module of your own. Use --method looc.")
     encoder = Encoder(spec, network=Wrapped(module))
