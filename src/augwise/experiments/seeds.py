@@ -31,7 +31,9 @@ def run_experiment(
 
     def entry(cell: Cell) -> CellResult:
         found, published = measured(cell), cell.published and round(cell.published / 100, 4)
-        return CellResult(ours=round(found.mean, 5), seeds=[round(value, 5) for value in found.values], published=published)
+        return CellResult(
+            ours=round(found.mean, 5), seeds=[round(value, 5) for value in found.values], published=published
+        )
 
     while True:
         _complete(experiment, runner, seeds)
