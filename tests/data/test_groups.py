@@ -10,6 +10,7 @@ from support import QUICK, cli_json, noise_images, read, refusal
 
 import augwise
 from augwise.classifiers.intervals import Estimate, effective_count
+from augwise.data.sources import open_catalog
 from augwise.data.splits import folds, probe_split
 from augwise.report.figures import embedding_figures
 
@@ -33,11 +34,10 @@ def table(clinic, split=lambda index: ""):
 def test_the_score_falls_to_chance_and_the_shortcut_is_named(clinic, tmp_path):
     data, labels = clinic / "scans.npy", table(clinic)
     run = augwise.train(data, tmp_path, labels=labels, group="patient", **QUICK)
-    inflated = cli_json("evaluate", tmp_path, data, "--labels", labels)
-    assert min(inflated["knn"], inflated["linear"]) > 0.95 and "--group patient " in " ".join(inflated["notices"])
-    assert "trained with --group patient" in " ".join(inflated["notices"])
+    inflated = cli_json("evaluate", tmp_path, data, "--labels", labels, "--group", "none")
+    assert min(inflated["knn"], inflated["linear"]) > 0.95
     assert "would be lost" in refusal("embed", tmp_path, data, "--labels", labels, "--out", labels)
-    grouped = cli_json("evaluate", tmp_path, data, "--labels", labels, "--group", "Patient")
+    grouped = cli_json("evaluate", tmp_path, data, "--labels", labels)
     assert grouped["knn"] == run.knn < 0.65 and grouped["linear"] < 0.65 and list(grouped["columns"]) == ["label"]
     assert grouped["columns"]["label"]["effective_images"] < 2 * PATIENTS
     found = cli_json("diagnose", tmp_path, data, "--labels", labels, "--group", "patient")
@@ -52,7 +52,7 @@ def test_the_advisor_finds_nothing_once_groups_are_kept_apart(clinic, tmp_path):
         (labels := tmp_path / "labels.csv").write_text("path,label,patient\n" + "".join(rows))
         return augwise.advise(clinic / "scans.npy", policy="crop(scale=0.8)", labels=labels, group=group, quiet=True)
 
-    inflated, grouped = ([advised(toss, group) for toss in range(5)] for group in (None, "patient"))
+    inflated, grouped = ([advised(toss, group) for toss in range(5)] for group in ("none", None))
     scores = [np.mean([each.ranking[0].score for each in tosses]) for tosses in (inflated, grouped)]
     assert scores[0] > 0.08 and abs(scores[1]) < 0.04
     assert sum("noise" in " ".join(each.recommended.reasons) for each in grouped) >= 4
@@ -138,11 +138,52 @@ def test_more_labels_do_not_move_a_grouped_hold_out(clinic, tmp_path, choice):
     assert 30 <= len(first) <= 90 and first == held(range(200)) == held(range(300 if choice else 299))
 
 
-def test_an_id_that_repeats_is_offered_as_the_group_and_is_not_the_target(clinic, tmp_path):
-    rows = (f"L{i // 4},images/{i},{'ab'[i % 2]}\n" for i in range(12))
-    (tmp_path / "t.csv").write_text("lesion_id,image_id,dx\n" + "".join(rows))
-    images, notices = read(clinic / "scans.npy", labels=tmp_path / "t.csv")
-    assert images.target_name == "dx" and "--group lesion_id" in notices
+def opened_with(tmp_path, header, cells, **options):
+    rows = (f"images/{i},{cells(i)}\n" for i in range(24))
+    (tmp_path / "t.csv").write_text(f"image_id,{header}\n" + "".join(rows))
+    return open_catalog(noise_images(24, 2, 2), tmp_path / "t.csv", **options)
+
+
+@pytest.mark.parametrize(
+    "column", ["lesion_id", "PatientID", "Patient ID", "anon_case_no", "slide", "subject", "scene"]
+)
+def test_an_id_that_repeats_is_the_group_and_is_named(tmp_path, column):
+    def cells(i):
+        return f"X{i // 4},{'ab'[i % 2]}"
+
+    catalog = opened_with(tmp_path, f"{column},dx", cells)
+    assert (list(catalog.columns), catalog.group_name, len(set(catalog.groups))) == (["dx"], column, 6)
+    assert f"'{column}' is the group" in " ".join(catalog.notices)
+    off = opened_with(tmp_path, f"{column},dx", cells, group="none")
+    assert off.groups is None and off.target_name == "dx"
+    assert opened_with(tmp_path, f"{column},dx", cells, read="rules=0.1").groups is None
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        ("patient_age", lambda i: 30 + i // 4),
+        ("age_group", lambda i: f"{i // 4}0s"),
+        ("age_group_id", lambda i: i // 4),
+        ("group", lambda i: ["control", "treated"][i // 12]),
+        ("group", lambda i: f"{i // 4}0-{i // 4}9"),
+        ("scene", lambda i: ["street", "park", "beach", "hall"][i // 6]),
+        ("sequence", lambda i: ["T1", "T2"][i // 12]),
+        ("class_id", lambda i: i % 2),
+        ("lesion_id", lambda i: i % 2),
+        ("patient_id", lambda i: i),
+        ("patient_id", lambda i: "unknown" if i > 3 else i),
+    ],
+)
+def test_a_column_that_only_looks_like_a_group_is_none(tmp_path, column, value):
+    assert opened_with(tmp_path, f"label,{column}", lambda i: f"{'ab'[i % 2]},{value(i)}").groups is None
+
+
+def test_the_widest_group_is_taken_unless_it_is_all_there_is_to_learn(tmp_path):
+    both = opened_with(tmp_path, "lesion_id,patient_id,label", lambda i: f"{i // 2},{i // 6},{'ab'[i % 2]}")
+    assert (both.group_name, list(both.columns)) == ("patient_id", ["label"])
+    assert opened_with(tmp_path, "patient_id", lambda i: i // 4).columns == {}
+    assert opened_with(tmp_path, "person_id", lambda i: i // 4).target_name == "person_id"
 
 
 def test_labels_that_miss_the_fixed_hold_out_can_still_be_scored(clinic, tmp_path):

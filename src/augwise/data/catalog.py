@@ -43,6 +43,14 @@ class Table:
     folder: str  # the start of the paths of the images beside and below it
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a program has said of a column that it wrote. These names are never split, joined or converted."""
+
+    classes: frozenset[str] = frozenset()
+    multilabel: bool = False
+
+
 class Note(IntFlag):
     """What decoding chose to do with a file, which the user is told."""
 
@@ -91,18 +99,24 @@ class Catalog:
     notices: list[str] = field(default_factory=list)
     origin: Origin | None = None  # None if the images are not worth caching
     groups: list[str | None] | None = None
+    group_name: str | None = None  # the column that they come from
+    chosen_by: list[str] | None = None  # how each image came to be labelled, or "" if its table does not say
     held_out: bool = False  # the test split is augwise's, not the user's
     strict: bool = False  # an unreadable file is refused, not skipped
     # Of a multi-label task: each image's findings, or None if it has no label.
     findings: list[tuple[str, ...] | None] | None = None
+    separator: str = "|"  # between the findings in the target's cells
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)  # by column
     tabular: bool = False  # the columns are a table's, so some may hold no labels
     # A further column by its name, read only if --target or --group asks for it.
     lookup: Callable[[str], list[str | None] | None] = field(default=lambda name: None)
-    likely_group: str | None = None  # such a column, which seems to be of patients
+    further_columns: tuple[str, ...] = ()  # the names of such columns, among which the group is looked for
     titles: dict[str, str] | None = None  # the columns' names as written, if tables have replaced the source's own
     tables: list[Table] = field(default_factory=list)
+    annotations: dict[str, File] = field(default_factory=dict)  # the JSON, XML and text files in DATA, by their path
     layout: str = ""  # how the source was understood, in words
     choices: ReadChoices = field(default_factory=ReadChoices)  # the user's, or those of a saved model
+    damage: list[str] = field(default_factory=list)  # notices that an archive is not whole
     left_out: list[Skipped] = field(default_factory=list)  # image files that are not among `ids`
 
     def decode(self, index: int, image_size: int) -> Decoded:
@@ -111,6 +125,14 @@ class Catalog:
     @property
     def target_name(self) -> str | None:
         return next(iter(self.columns), None)
+
+    @property
+    def first_rules(self) -> bool:
+        """DATA is read as for a run of augwise 0.1, which must find the labels and splits that it began with."""
+        return self.choices.rules == "0.1"
+
+    def with_notices(self, *notices: str) -> Catalog:
+        return replace(self, notices=[*self.notices, *notices])
 
     def target(self) -> Labels | None:
         return next((Labels.from_names(names) for names in self.columns.values()), None)
@@ -131,5 +153,6 @@ class Catalog:
             decoder=lambda index, image_size, choices: self.decoder(kept[index], image_size, choices),
             origin=origin and Origin(origin.name, lambda index: origin.stamp(kept[index]), whole=False),
             groups=some(self.groups) if self.groups and labelled else None,
+            chosen_by=some(self.chosen_by) if self.chosen_by and labelled else None,
             findings=some(self.findings) if self.findings and labelled else None,
         )

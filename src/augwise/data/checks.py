@@ -12,14 +12,6 @@ from augwise.errors import listing
 
 
 def concerns(images: ImageSet) -> Iterator[str]:
-    scored = images.indices("val", "test")
-    leaked = [images.ids[i] for i in scored[np.isin(images.digests[scored], images.digests[images.training_indices])]]
-    if leaked:
-        yield (
-            f"{len(leaked):,} of the images kept for scoring are in the training set too, "
-            f"which inflates the scores: {listing(leaked, 3)}."
-        )
-
     labels = images.target
     if labels is None:
         return
@@ -28,19 +20,18 @@ def concerns(images: ImageSet) -> Iterator[str]:
         yield "No accuracy can be measured: that needs two classes in training, and labelled images to score."
         return
     if images.findings is not None:
-        if rare := [
-            name
-            for name, count in zip(images.findings.classes, images.findings.present.sum(axis=0), strict=True)
-            if count < 2
-        ]:
+        counts = images.findings.present.sum(axis=0)
+        rare = [name for name, count in zip(images.findings.classes, counts, strict=True) if count < 2]
+        if rare:
             yield f"Findings with a single image: {listing(rare)}."
         return
     counts = np.bincount(labels.codes[split.fit], minlength=len(labels.classes))
     tested = np.bincount(labels.codes[split.test], minlength=len(labels.classes)) > 0
     if split.held_out and len(split.fit) + len(split.test) < FEW_LABELS:  # cross-validation uses every label
-        counts, tested = counts + np.bincount(labels.codes[split.test], minlength=len(counts)), np.ones_like(tested)
+        counts = counts + np.bincount(labels.codes[split.test], minlength=len(counts))
+        tested = np.ones_like(tested)
     for chosen, sentence in (
-        (counts == 0, "Classes without a training image, which no probe can get right"),
+        ((counts == 0) & split.held_out, "Classes without a training image, which no probe can get right"),
         (counts == 1, "Classes with a single training image"),
         (~tested, "Classes without an image to score"),
     ):

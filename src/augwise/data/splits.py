@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, ImageSet, Labels
+from augwise.errors import listing
 
+_HELD_OUT_SHARE = 0.2
 # More held-out images than this would narrow an interval little, and make kNN quadratic in the data.
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 10_000
+_MOST_HELD_OUT = 10_000
 # Below this many, scores are cross-validated.
 FEW_LABELS = 3000
 _SIDES = ("train", "val", "test")
@@ -53,23 +57,47 @@ def hold_out(
     return np.array(sorted(held), np.int64)
 
 
-def with_final_splits(catalog: Catalog, holdout: str | None = None) -> Catalog:
+def with_final_splits(catalog: Catalog) -> Catalog:
     """With whole groups in each split, and a test split if there are classes and nothing to score them on."""
-    splits, notices, held = np.array(catalog.splits, dtype=object), list(catalog.notices), np.zeros(0, np.int64)
-    target, group_ids = catalog.target(), catalog.group_ids()
+    splits = np.array(catalog.splits, dtype=object)
+    target = catalog.target()
+    group_ids = catalog.group_ids()
     labelled = splits != "unlabeled" if target is None else target.codes != NO_LABEL
     splits[labelled & (splits == "unlabeled")] = "train"  # it has since been given a label
-    if group_ids is not None:
-        notices += _reunite_groups(splits, group_ids, labelled)
+    notices = [] if group_ids is None else _reunite_groups(splits, group_ids, labelled)
+
     scored = np.flatnonzero((splits == "val") | (splits == "test"))
-    if target is not None and len(target.classes) > 1 and not len(target.among(scored)):
+    held = np.zeros(0, np.int64)
+    if target is not None and len(target.among(scored)):
+        notices += _unlearnt_notices(catalog, target, splits)
+    elif target is not None and len(target.classes) > 1:
+        holdout = catalog.choices.holdout
         # Balancing the classes would choose other groups after each new label, so it waits until all are there.
         if holdout == "fixed" or (holdout is None and group_ids is not None and not labelled.all()):
             held = _fixed_hold_out(catalog, labelled)
         else:
             held = hold_out(catalog.ids, target, group_ids, np.flatnonzero(splits == "train"), "test")
         splits[held if group_ids is None else np.isin(group_ids, group_ids[held])] = "test"
-    return replace(catalog, splits=splits.tolist(), notices=notices, held_out=len(held) > 0)
+    return replace(catalog, splits=splits.tolist(), held_out=len(held) > 0).with_notices(*notices)
+
+
+def _unlearnt_notices(catalog: Catalog, target: Labels, splits: np.ndarray) -> list[str]:
+    """Of classes that the user's own splits have for scoring alone."""
+    learnt = set(target.codes[splits == "train"].tolist()) - {NO_LABEL}
+    unlearnt = [name for code, name in enumerate(target.classes) if code not in learnt]
+    if catalog.findings is not None or not (learnt and unlearnt):
+        return []
+    if len(learnt) > 1:
+        return [f"Classes without a training image, which no classifier can get right: {listing(unlearnt)}."]
+    products = catalog.columns.get("product")
+    data = (
+        f"{catalog.name}/{products[0]}" if products and Path(catalog.name, products[0] or "").is_dir() else catalog.name
+    )
+    return [
+        f"All the training images are '{target.classes[learnt.pop()]}', and {listing(unlearnt)} are only in the images "
+        f"kept for scoring. To find defects from good images alone, run: augwise anomalies MODEL {shlex.quote(data)} "
+        "--out scores.csv"
+    ]
 
 
 def _fixed_hold_out(catalog: Catalog, labelled: np.ndarray) -> np.ndarray:

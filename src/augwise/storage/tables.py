@@ -27,7 +27,7 @@ def path_cell(path: str) -> str:
 
 def text_cell(text: str) -> str:
     """A spreadsheet does not run this as a formula. `plain_text` undoes it."""
-    return "'" + text if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+    return "'" + text if text.lstrip(" '").startswith(_FORMULA_STARTS) else text
 
 
 def plain_text(cell: str) -> str:

@@ -159,3 +159,33 @@ def test_a_table_of_groups_leaves_the_folders_labels(folder, tmp_path):
     (tmp_path / "t.csv").write_text("path,patient\nreds/0.png,p\nblues/0.png,q\n")
     catalog = open_catalog(folder, tmp_path / "t.csv", group="patient")
     assert catalog.columns == open_catalog(folder).columns and set(catalog.groups) == {"p", "q", None}
+
+
+def test_a_table_most_of_whose_rows_name_no_image_is_refused(numbered):
+    content = "path,label\n1.png,a\n" + "".join(f"x{n}.png,b\n" for n in range(9))
+    with pytest.raises(InputError, match=r"9 of the rows .* x0\.png, x1\.png"):
+        numbered(content)
+    assert numbered(content, read="paths=loose")[0] == {"1.png": "a"}
+    of_a_larger_set = content + "".join(f"{name}.png,a\n" for name in (*range(2, 7), "image"))
+    assert len(numbered(of_a_larger_set)[0]) == 7
+
+
+@pytest.mark.parametrize(
+    ("own", "named", "refused"),
+    [
+        ("train", "test", True),
+        ("train/images", "C:/set/val/images", True),
+        ("batch1", "batch2", True),
+        ("monday", "tuesday", True),
+        ("train", "set/Training", False),
+        ("photos", "C:/images", False),
+    ],
+)
+def test_a_row_for_another_folder_does_not_label_its_namesake(tmp_path, own, named, refused):
+    for folder in (own, "tuesday"):
+        save_image(tmp_path / folder / "001.jpg")
+    (table := tmp_path / "t.csv").write_text(f"path,label\n{named}/001.jpg,a\n")
+    if refused:
+        with pytest.raises(InputError, match=f"about another folder: it labels {named}/001.jpg"):
+            open_catalog(tmp_path / own, table)
+    assert open_catalog(tmp_path / own, table, read="paths=loose" * refused).columns == {"label": ["a"]}

@@ -95,3 +95,12 @@ def test_parquet_brings_its_splits_and_class_names(tmp_path, monkeypatch):
     assert [read(several)[0].findings.names(i) for i in range(3)] == [("y", "z"), (), ("y",)]
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     assert "augwise[parquet]" in refusal("inspect", several)
+
+
+def test_a_tar_whose_second_half_is_zeros_is_said_to_be_cut_short(folder, tmp_path):
+    with tarfile.open(archive := tmp_path / "half.tar", "w", format=tarfile.GNU_FORMAT) as tar:
+        tar.add(folder, "set")
+    content = archive.read_bytes()
+    archive.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    assert "cut short" in read(archive)[1]
+    assert "cut short" in refusal("inspect", archive, "--strict")

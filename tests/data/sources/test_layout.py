@@ -145,3 +145,21 @@ def test_metadata_beside_class_folders_adds_only_what_is_asked_for(tmp_path):
 def test_splits_may_lie_within_the_classes(tmp_path):
     expected = {f"{name}/{split}/0.png": (split, name) for name in "ab" for split in ("train", "test")}
     assert places(open_catalog(build(tmp_path, expected))) == expected
+
+
+def test_images_beside_the_splits_are_unlabelled(tmp_path):
+    build(tmp_path, ["train/a/0.png", "train/b/0.png", "test/a/0.png", "new/0.png", "loose.png"])
+    found = places(open_catalog(tmp_path))
+    assert found["new/0.png"] == found["loose.png"] == ("unlabeled", None)
+    as_for_an_old_run = open_catalog(tmp_path, read="rules=0.1")
+    assert len(as_for_an_old_run.ids) == 3 and len(as_for_an_old_run.left_out) == 2
+
+
+@pytest.mark.parametrize("inside", ["", "gasket"])
+def test_a_set_of_good_images_names_its_defects_and_the_command(tmp_path, inside):
+    for product in ("gasket", "washer"):
+        build(tmp_path / product, ["train/good/0.png", "test/good/0.png", "test/dent/0.png"])
+        build(tmp_path / product, ["!ground_truth/dent/0_mask.png"])
+    catalog = open_catalog(tmp_path / inside)
+    assert set(catalog.columns["label"]) == {"good", "dent"}
+    assert f"augwise anomalies MODEL {tmp_path / 'gasket'} " in " ".join(catalog.notices)

@@ -1,4 +1,4 @@
-"""A file of labels as rows of cells: text, a workbook, Parquet or JSON, and Label Studio's exports among them."""
+"""A file of labels as rows of cells: text, a workbook, Parquet, JSON or XML."""
 
 from __future__ import annotations
 
@@ -6,25 +6,55 @@ import io
 import json
 import unicodedata
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
+from xml.etree import ElementTree
 
 from augwise.data.catalog import File
-from augwise.data.labels.csv import Row, as_text, delimited, space_separated
+from augwise.data.labels import label_studio
+from augwise.data.labels.annotations import DOCUMENT_ERRORS, AnnotationFiles, Classes, classes_in_json, classes_in_xml
 from augwise.data.labels.findings import findings_cell
+from augwise.data.labels.text import DELIMITERS, Row, as_text, delimited, space_separated
 from augwise.errors import InputError, import_extra
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")
+_JSON_LINES = (".jsonl", ".ndjson")
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx, and the older .xls
 _MOST_BYTES = 1 << 30
-_LABEL_STUDIO_OWN = {"id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
+
+LabelSource = File | AnnotationFiles
 
 
-def readings(file: File) -> Iterator[list[Row]]:
-    """Each way in which the file may hold a table, such as each sheet of a workbook. Empty rows are left out."""
-    for rows in _raw_readings(_content(file), str(file)):
-        yield _without_label_studio_columns([row for row in rows if any(row[1])])
+@dataclass(frozen=True)
+class Reading:
+    """One way to take a file for a table."""
+
+    rows: list[Row]
+    kind: Literal["table", "label_studio", "annotations"] = "table"
+    # Of delimited text, which can be edited.
+    text: str = ""
+    delimiter: str | None = None
+
+
+def readings(source: LabelSource, ids: Sequence[str]) -> Iterator[Reading]:
+    """Such as each sheet of a workbook, or a text under each delimiter that it holds. Empty rows are left out."""
+    if isinstance(source, Path) and source.is_dir():
+        source = AnnotationFiles.in_folder(source)
+    elif isinstance(source, Path) and source.is_file() and source.suffix.lower() in (".yaml", ".yml"):
+        source = AnnotationFiles.in_folder(source.parent)
+    if isinstance(source, AnnotationFiles):
+        yield _reading_of_classes(source.classes(ids))
+        return
+    for reading in _readings_of(_content(source), str(source)):
+        rows = [row for row in reading.rows if any(row[1])]
+        if label_studio.is_export(rows):
+            yield Reading(label_studio.without_bookkeeping(rows), "label_studio")
+        else:
+            yield replace(reading, rows=rows)
 
 
 def _content(file: File) -> bytes:
@@ -43,17 +73,22 @@ def _require_bounded(size: int, name: str) -> None:
         raise InputError(f"{name} is over 1 GB, too large for a table of labels. Leave out what is no label.")
 
 
-def _raw_readings(content: bytes, name: str) -> Iterator[list[Row]]:
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        yield from _sheets(content, name)
+def _readings_of(content: bytes, name: str) -> Iterator[Reading]:
+    if content.startswith(_WORKBOOK_STARTS):
+        yield from map(Reading, _sheets(content, name))
     elif content.startswith(b"PAR1"):
-        yield _rows_of(_parquet_records(content, name))
-    elif name.lower().endswith((".json", ".jsonl", ".ndjson")):
-        yield _rows_of(_json_records(as_text(content, name), name))
+        yield Reading(_rows_of(_parquet_records(content, name)))
+    elif name.lower().endswith((".json", *_JSON_LINES)):
+        yield _json_reading(as_text(content, name), name)
+    elif name.lower().endswith(".xml"):
+        yield _xml_reading(content, name)
     else:
-        yield from delimited(text := as_text(content, name), name)
-        if not name.lower().endswith((".csv", ".tsv")) or not any(mark in text for mark in ",;\t"):
-            yield space_separated(text)
+        text = as_text(content, name)
+        delimiters = [delimiter for delimiter in DELIMITERS if delimiter in text]
+        for delimiter in delimiters:
+            yield Reading(delimited(text, delimiter, name), text=text, delimiter=delimiter)
+        if not name.lower().endswith((".csv", ".tsv")) or delimiters in ([], ["|"]):
+            yield Reading(space_separated(text))
 
 
 def as_cell(value: Any) -> str:
@@ -97,52 +132,59 @@ def _parquet_records(content: bytes, name: str) -> list[Mapping[str, Any]]:
         raise InputError(f"Cannot read {name}: {str(error).rstrip('.')}. Copy or download it again.") from None
 
 
-def _json_records(text: str, name: str) -> list[Mapping[str, Any]]:
-    """From one object on each line, a list of objects, or one object from paths to labels."""
+def _json_reading(text: str, name: str) -> Reading:
+    """From a tool's annotations, an object for each image, or one object from paths to labels."""
     try:
-        documents = text.split("\n") if name.lower().endswith((".jsonl", ".ndjson")) else [text]
-        values = [json.loads(document) for document in documents if document.strip()]
+        if name.lower().endswith(_JSON_LINES):
+            document = [json.loads(line) for line in text.split("\n") if line.strip()]
+        else:
+            document = json.loads(text) if text.strip() else []
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}. Export it again.") from None
-    if len(documents) == 1 and values and isinstance(values[0], list):
-        values = values[0]
-    elif name.lower().endswith(".json") and values and isinstance(values[0], dict):
-        values = [
-            {"path": path} | (label if isinstance(label, dict) else {"label": label})
-            for path, label in values[0].items()
-        ]
     try:
-        return [record for value in values if isinstance(value, dict) for record in _annotations(value)]
-    except (AttributeError, TypeError, KeyError, IndexError):
-        raise InputError(f"{name} is not laid out as Label Studio's tasks are. Export it as CSV.") from None
+        classes = classes_in_json(document)
+        if classes is not None:
+            return _reading_of_classes(classes)
+        return Reading(_rows_of(list(_json_records(document))))
+    except DOCUMENT_ERRORS as error:
+        raise InputError(
+            f"{name} looks like the export of an annotation tool, but a part is missing or damaged ({error}). "
+            "Export it again, or as CSV."
+        ) from None
 
 
-def _annotations(task: dict[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """A record for each annotation of a Label Studio task. Any other object is a record as it is."""
-    if not (isinstance(task.get("data"), dict) and "annotations" in task):
-        yield task
+def _json_records(document: Any) -> Iterator[Mapping[str, Any]]:
+    if isinstance(document, dict):
+        for path, label in document.items():
+            yield {"path": path} | (label if isinstance(label, dict) else {"label": label})
         return
-    for annotation in [each for each in task["annotations"] if not each.get("was_cancelled")] or [{}]:
-        answers = {}
-        for result in annotation.get("result", ()):
-            if chosen := result["value"].get("choices") or [path[-1] for path in result["value"].get("taxonomy", ())]:
-                answers[result.get("from_name", "choice")] = chosen
-        yield (answers or {"choice": None}) | {key: value for key, value in task["data"].items() if key not in answers}
+    for value in document if isinstance(document, list) else ():
+        if label_studio.is_task(value):
+            yield from label_studio.task_records(value)
+        elif isinstance(value, dict) and {"annotation_id", "annotator"} <= value.keys():
+            yield {key: json.dumps(each) if isinstance(each, dict | list) else each for key, each in value.items()}
+        elif isinstance(value, dict):
+            yield value
 
 
-def _rows_of(records: Iterable[Mapping[str, Any]]) -> list[Row]:
+def _xml_reading(content: bytes, name: str) -> Reading:
+    try:
+        classes = classes_in_xml(ElementTree.fromstring(content))
+    except DOCUMENT_ERRORS as error:
+        raise InputError(f"Cannot read {name}: {error}. Export it again.") from None
+    if classes is None:
+        raise InputError(
+            f"{name} is not in the format 'CVAT for images'. Export that, or for Pascal VOC give the folder."
+        )
+    return _reading_of_classes(classes)
+
+
+def _reading_of_classes(classes: Classes) -> Reading:
+    rows = _rows_of([{"path": path, "label": names} for path, names in classes.items()])
+    return Reading(rows, "annotations")
+
+
+def _rows_of(records: Sequence[Mapping[str, Any]]) -> list[Row]:
     header = list(dict.fromkeys(key for record in records for key in record))
-    return [
-        (0, header),
-        *((line, [as_cell(record.get(key)) for key in header]) for line, record in enumerate(records, 1)),
-    ]
-
-
-def _without_label_studio_columns(rows: list[Row]) -> list[Row]:
-    """Its own numbers would pass for file names and labels. The answer, `choice` by default, comes first."""
-    header = [cell.casefold() for cell in rows[0][1]] if rows else []
-    if not {"annotation_id", "annotator"} <= set(header):
-        return rows
-    kept = [place for place, name in enumerate(header) if name not in _LABEL_STUDIO_OWN]
-    kept.sort(key=lambda place: header[place] != "choice")
-    return [(line, [cells[place] if place < len(cells) else "" for place in kept]) for line, cells in rows]
+    rows = [(line, [as_cell(record.get(key)) for key in header]) for line, record in enumerate(records, 1)]
+    return [(0, header), *rows]

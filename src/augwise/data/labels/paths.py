@@ -47,7 +47,8 @@ class Matcher:
     def __init__(self, ids: Sequence[str], cells: Iterable[str]) -> None:
         """Only the images that one of `cells` could name are indexed."""
         cells = set(cells)
-        self._ids, wanted = ids, {_key(each) for cell in cells for each in {cell, _local(cell)}}
+        self._ids = ids
+        wanted = {_key(each) for cell in cells for each in {cell, _local(cell)}}
         self._uploads: dict[str, list[int]] = defaultdict(list)
         if any(map(_UPLOADED.fullmatch, cells)):
             for index, path in enumerate(ids):
@@ -66,26 +67,36 @@ class Matcher:
     def find(self, cell: str) -> list[int]:
         """The images that fit best: none, one, or several if the cell is ambiguous."""
         if upload := _UPLOADED.fullmatch(cell):
-            return self._uploads.get(_as_uploaded(unquote(cell))) or self._uploads.get(
-                _as_uploaded(unquote(upload[1])), []
-            )
-        return self._find_path(cell) or (self._find_path(local) if (local := _local(cell)) != cell else [])
+            with_prefix = self._uploads.get(_as_uploaded(unquote(cell)))
+            return with_prefix or self._uploads.get(_as_uploaded(unquote(upload[1])), [])
+        found = self._find_path(cell)
+        if not found and _local(cell) != cell:
+            return self._find_path(_local(cell))
+        return found
 
     def _find_path(self, cell: str) -> list[int]:
-        if not (parts := _parts(cell)):
+        parts = _parts(cell)
+        if not parts:
             return []
-        if (exact := "/".join(parts)) in self._whole:
+        exact = "/".join(parts)
+        if exact in self._whole:
             return [self._whole[exact]]
         if exact in self._endings:
             return self._endings[exact]
-        loose = [*(part.casefold() for part in parts[:-1]), _key(cell)]
-        if "/".join(loose) in self._loose:
-            return self._loose["/".join(loose)]
-        longer = ("/".join(parts[first:]) for first in range(1, len(parts)))
-        return next(([self._whole[ending]] for ending in longer if ending in self._whole), [])
+        loose = "/".join([*(part.casefold() for part in parts[:-1]), _key(cell)])
+        if loose in self._loose:
+            return self._loose[loose]
+        for first in range(1, len(parts)):
+            ending = "/".join(parts[first:])
+            if ending in self._whole:
+                return [self._whole[ending]]
+        return []
 
-    def folder_above(self, cell: str) -> str | None:
-        """If the cell's path is longer than its image's: the folder at which the image's starts."""
-        parts, found = _parts(_local(cell)), [] if _UPLOADED.fullmatch(cell) else self.find(cell)
-        extra = len(parts) - len(_parts(self._ids[found[0]])) if found else 0
-        return parts[extra - 1].casefold() if extra > 0 else None
+    def folders_above(self, cell: str) -> tuple[str, ...]:
+        """If the cell's path is longer than its image's: the folders that it names first."""
+        found = [] if _UPLOADED.fullmatch(cell) else self.find(cell)
+        if not found:
+            return ()
+        parts = _parts(_local(cell))
+        extra = len(parts) - len(_parts(self._ids[found[0]]))
+        return tuple(parts[: max(extra, 0)])

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,15 +19,20 @@ from augwise.data.catalog import Catalog, Decoded, UnreadableError
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.decode import ARRAY_SUFFIXES
 from augwise.data.imageset import evenly_spaced
+from augwise.data.labels.annotations import ANNOTATION_SUFFIXES
 from augwise.data.labels.columns import with_chosen_columns, with_indicators_joined
+from augwise.data.labels.discovery import with_own_labels
 from augwise.data.labels.findings import with_findings
-from augwise.data.labels.tables import with_labels_from, with_own_tables
+from augwise.data.labels.formats import TABLE_SUFFIXES
+from augwise.data.labels.merging import with_labels_from
+from augwise.data.labels.spelling import with_spellings_joined, without_untagged
+from augwise.data.labels.table import LabelsOption, label_files
 from augwise.data.sources.arrays import catalog_array_file, catalog_arrays
 from augwise.data.sources.datasets import as_array, catalog_datasets
 from augwise.data.sources.files import ARCHIVE_SUFFIXES
 from augwise.data.sources.folders import catalog_archive, catalog_folder
 from augwise.data.sources.named import NAMED, catalog_named
-from augwise.data.sources.parquet import catalog_parquet_file
+from augwise.data.sources.parquet import catalog_parquet_file, holds_images
 from augwise.data.splits import with_final_splits
 from augwise.errors import InputError, listing
 
@@ -39,7 +44,6 @@ class MapStyle(Protocol):
 
 
 Data = str | os.PathLike[str] | np.ndarray | MapStyle
-LabelsOption = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Source = Callable[[Path, ReadChoices], Catalog]
 ARRAY_NAME = "an array"
 _FILE_SOURCES: dict[tuple[str, ...], Source] = {
@@ -47,7 +51,8 @@ _FILE_SOURCES: dict[tuple[str, ...], Source] = {
     ARCHIVE_SUFFIXES: catalog_archive,
     (".parquet",): catalog_parquet_file,
 }
-_THUMBNAILS, _UNKNOWN_SIDE = 32, 32
+_THUMBNAILS = 32  # enough to tell one data set from another
+_UNKNOWN_SIDE = 32  # where no image can be read
 
 
 def open_catalog(
@@ -59,22 +64,30 @@ def open_catalog(
     read: ReadOption = None,
 ) -> Catalog:
     """Every command reads its DATA through this. The columns all hold labels, and `target` comes first."""
-    choices, tables = ReadChoices.parse(read), label_files(labels)
+    choices = ReadChoices.parse(read)
+    tables = label_files(labels)
     source = replace(_catalog(data, choices), strict=strict, choices=choices)
+    if strict and source.damage:
+        raise InputError(f"{source.damage[0]} Or leave out --strict to use what is there.")
     if not tables:
-        catalog = with_own_tables(source, choices.task)
+        catalog = with_own_labels(source)
     elif [table.lower() for table in tables] == ["none"]:
         catalog = replace(source, columns={})
     else:
-        catalog = with_labels_from(source, [Path(table).expanduser() for table in tables], choices.task)
-    catalog = with_indicators_joined(catalog, target, group, choices.task)
+        catalog = with_labels_from(source, [Path(table).expanduser() for table in tables])
+    catalog = with_indicators_joined(catalog, target, group)
     catalog = with_chosen_columns(catalog, target, group, source if catalog.titles is not None else None)
-    return with_final_splits(with_findings(catalog, choices.task), choices.holdout)
+    catalog = without_untagged(catalog)
+    catalog = with_findings(catalog)
+    catalog = with_spellings_joined(catalog)
+    return with_final_splits(catalog)
 
 
-def label_files(labels: LabelsOption) -> list[str]:
-    """`labels` as a list, whether it is one path, several or none."""
-    return [os.fspath(each) for each in ([labels] if isinstance(labels, str | os.PathLike) else labels or ())]
+def is_label_file(path: Path) -> bool:
+    """It holds labels for images that lie elsewhere, and so is no DATA."""
+    if path.suffix.lower() == ".parquet":
+        return path.is_file() and not holds_images(path)
+    return not path.is_dir() and path.suffix.lower() in (*TABLE_SUFFIXES, *ANNOTATION_SUFFIXES, ".ndjson", ".xls")
 
 
 def sample_catalog(catalog: Catalog, most: int) -> Catalog:

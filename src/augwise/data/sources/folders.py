@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from augwise.data.catalog import Catalog, Origin, Table
+from augwise.data.catalog import Catalog, Columns, Origin, Table
 from augwise.data.choices import ReadChoices
 from augwise.data.decode import (
     ARRAY_SUFFIXES,
@@ -18,6 +18,9 @@ from augwise.data.decode import (
     decode_file,
     starts_an_image,
 )
+from augwise.data.imageset import Skipped
+from augwise.data.labels.annotations import ANNOTATION_SUFFIXES
+from augwise.data.labels.companion import COMPANION_SUFFIX
 from augwise.data.labels.formats import TABLE_SUFFIXES
 from augwise.data.names import mentions_masks
 from augwise.data.sources.files import (
@@ -62,6 +65,8 @@ def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
 def _catalog_files(
     root: Path, folders: list[Folder], images: list[Folder], notices: list[str], choices: ReadChoices
 ) -> Catalog:
+    damage = list(dict.fromkeys(notice for folder in folders for notice in folder.damage))
+    notices = notices + damage
     if not images:
         return _catalog_without_image_files(root, folders, notices, choices)
     notices = notices + _unread(folders, images, ())
@@ -74,10 +79,31 @@ def _catalog_files(
         counts[folder.levels] += len(folder.names)
     own_name = root.resolve().name if root.is_dir() else archive_stem(root.name)
     layout = understand(counts, own_name, literally=choices.folders == "classes")
-    notices += map(printable, layout.notices() + _left_out(layout, images))
+    if choices.rules is None:
+        layout.find_products()
+    notices += map(printable, layout.notices() + _outside_notices(layout, images, choices))
+    if choices.rules is None:
+        layout.places |= dict.fromkeys(layout.outside, ("unlabeled", None))
+    outside = [folder for folder in images if folder.levels not in layout.places]
     images = [folder for folder in images if folder.levels in layout.places]
-    tables = [Table(folder.file(name), printable(folder.prefix)) for folder, name in _ending(folders, TABLE_SUFFIXES)]
-    catalog = replace(_catalog_images(root, images, layout), notices=notices, tables=tables)
+    catalog = replace(
+        _catalog_images(root, images, layout),
+        notices=notices,
+        damage=damage,
+        tables=[
+            Table(folder.file(name), printable(folder.prefix)) for folder, name in _ending(folders, TABLE_SUFFIXES)
+        ],
+        annotations={
+            printable(folder.prefix + name): folder.file(name)
+            for folder, name in _ending(folders, ANNOTATION_SUFFIXES)
+            if not name.endswith(COMPANION_SUFFIX)
+        },
+        left_out=[
+            Skipped(printable(folder.prefix + name), "it is in no split folder")
+            for folder in outside
+            for name in folder.names
+        ],
+    )
     return with_sidecars(with_dicom_headers(catalog, images), folders, images)
 
 
@@ -86,11 +112,14 @@ def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout) -> Cat
     names = [name for folder in images for name in folder.names]
     places = [layout.places[folder.levels] for folder in homes]
     source = printable(str(root.resolve()))
+    columns: Columns = {"label": [label and printable(label) for _, label in places]}
+    if layout.products:
+        columns["product"] = [printable(layout.products[folder.levels]) for folder in homes]
     return Catalog(
         name=printable(str(root)),
         ids=[printable(folder.prefix + name) for folder, name in zip(homes, names, strict=True)],
         splits=[split for split, _ in places],
-        columns={"label": [label and printable(label) for _, label in places]},
+        columns=columns,
         decoder=lambda index, size, choices: decode_file(homes[index].file(names[index]), size, choices),
         origin=Origin(source, lambda index: homes[index].stamp(names[index])),
         layout=printable(layout.in_words()),
@@ -156,15 +185,16 @@ def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collectio
     return [f"{len(paths):,} of the files may hold data, and are not read: {listing(paths)}. {remedy}"] * bool(paths)
 
 
-def _left_out(layout: Layout, images: Sequence[Folder]) -> list[str]:
+def _outside_notices(layout: Layout, images: Sequence[Folder], choices: ReadChoices) -> list[str]:
     outside = set(layout.outside)
-    names = {
-        name
-        for folder in images
-        if folder.levels in outside
-        for name in folder.levels[layout.depth :][:1] or folder.names
-    }
+    names: set[str] = set()
+    for folder in images:
+        if folder.levels in outside:
+            names.update(folder.levels[layout.depth :][:1] or folder.names)
+    if not names:
+        return []
+    fate = "Read as unlabelled" if choices.rules is None else "Left out"
     return [
-        f"Left out, being in no split folder: {listing(sorted(names))}. Move them into train/ or unlabeled/ to use "
-        "them. If the folders are all classes, give --read folders=classes."
-    ] * bool(names)
+        f"{fate}, being in no split folder: {listing(sorted(names))}. "
+        "If the folders are all classes, give --read folders=classes."
+    ]

@@ -23,11 +23,25 @@ class Layout:
     splits: dict[str, str] = field(default_factory=dict)  # by the folder's name
     outside: list[Levels] = field(default_factory=list)  # in no split
     depth: int = 0  # of the splits
+    products: dict[Levels, str] = field(default_factory=dict)
+
+    def find_products(self) -> None:
+        """In MVTec's gasket/train/good/ and gasket/test/dent/, a product comes first and the class last."""
+        within_classes = bool(self.splits) and all(name.startswith("*/") for name in self.splits)
+        last = self.depth + 2
+        if not within_classes or any(len(levels) <= last for levels in self.places):
+            return
+        trained = {levels[last] for levels, (split, _) in self.places.items() if split == "train"}
+        if len(trained) == 1 and trained < _names_at(self.places, last):
+            self.products = {levels: levels[self.depth] for levels in self.places}
+            self.places = {levels: (split, levels[last]) for levels, (split, _) in self.places.items()}
 
     def in_words(self) -> str:
         classes = {label for _, label in self.places.values() if label}
         parts = [f"looking inside {listing((name + '/' for name in self.wrappers), 4)}"] * bool(self.wrappers)
         parts += [", ".join(f"{name}/ is {split}" for name, split in sorted(self.splits.items()))] * bool(self.splits)
+        if self.products:
+            parts.append(f"one folder for each product ({listing(sorted(set(self.products.values())))})")
         return "; ".join([*parts, "one folder for each class" if classes else "no class folders"])
 
     def notices(self) -> list[str]:

@@ -6,15 +6,20 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+
+import numpy as np
 
 from augwise.data.catalog import Catalog, File
 from augwise.data.decode import ARRAY_SUFFIXES, DICOM_SUFFIXES, HEAD_BYTES, PICTURE_SUFFIXES
 from augwise.data.decode.dicom import header_values, is_dicom
+from augwise.data.imageset import evenly_spaced
 from augwise.data.labels.columns import LABEL_HEADERS, column_name
 from augwise.data.labels.formats import as_cell
 from augwise.data.sources.files import Folder, first_bytes
 
-_HEADERS_FOR_HINT, _MOST_BYTES = 200, 1 << 20
+_HEADERS_SAMPLED = 300
+_MOST_BYTES = 1 << 20  # of a file that describes one image
 _NO_DICOM = PICTURE_SUFFIXES + ARRAY_SUFFIXES
 
 
@@ -26,9 +31,13 @@ def with_dicom_headers(catalog: Catalog, images: Sequence[Folder]) -> Catalog:
     if first is None or not (first.name.lower().endswith(DICOM_SUFFIXES) or is_dicom(first_bytes(first, HEAD_BYTES))):
         return catalog
     files = [folder.file(name) for folder in images for name in folder.names]
-    patients = list(filter(None, header_values(files[:_HEADERS_FOR_HINT], "PatientID") or ()))
-    hint = "PatientID" if len(set(patients)) < len(patients) else None
-    return replace(catalog, lookup=lambda name: header_values(files, name), likely_group=hint)
+    # Reading every header takes long, so a sample says whether a patient has several images.
+    spread = evenly_spaced(np.arange(len(files)), _HEADERS_SAMPLED).tolist()
+    sample = [files[index] for index in sorted({*range(len(files))[:_HEADERS_SAMPLED], *spread})]
+    patients = list(filter(None, header_values(sample, "PatientID") or ()))
+    repeated = len(set(patients)) < len(patients)
+    lookup = cache(lambda name: header_values(files, name))
+    return replace(catalog, lookup=lookup, further_columns=("PatientID",) if repeated else ())
 
 
 def with_sidecars(catalog: Catalog, folders: Sequence[Folder], images: Sequence[Folder]) -> Catalog:
@@ -39,19 +48,24 @@ def with_sidecars(catalog: Catalog, folders: Sequence[Folder], images: Sequence[
         values = [_fields(file).get(name) or None for file in described]
         return values if any(values) else catalog.lookup(name)
 
-    found = replace(catalog, lookup=lookup)
+    first = _fields(next(filter(None, described), None))
+    found = replace(catalog, lookup=lookup, further_columns=(*catalog.further_columns, *first))
     if any(catalog.columns["label"]) and ".tar" not in catalog.name + catalog.ids[0]:
         return found
-    first = _fields(next(filter(None, described), None))
     if any(classes):
-        labels = [
-            first_bytes(file, _MOST_BYTES).decode(errors="replace").strip() or None if file else None
-            for file in classes
-        ]
+        labels = [_text(file) if file else None for file in classes]
     else:
         labels = next((lookup(key) or [] for key in (*LABEL_HEADERS, "cls") if key in first), [])
+    if not labels:
+        return found
     layout = f"{catalog.layout}; labels in a file beside each image"
-    return replace(found, columns={"label": labels}, layout=layout) if labels else found
+    read = set(map(str, filter(None, described)))
+    unread = {path: file for path, file in catalog.annotations.items() if str(file) not in read}
+    return replace(found, columns={"label": labels}, layout=layout, annotations=unread)
+
+
+def _text(file: File) -> str | None:
+    return first_bytes(file, _MOST_BYTES).decode(errors="replace").strip() or None
 
 
 def _beside(folders: Sequence[Folder], images: Sequence[Folder], suffix: str) -> list[File | None]:

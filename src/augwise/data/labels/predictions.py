@@ -1,0 +1,90 @@
+"""The file that `predict` wrote, given back as labels: its given labels, and the corrections typed into it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from augwise.data.catalog import Vocabulary
+from augwise.data.labels.chosen_by import CHOSEN_BY, USER
+from augwise.data.labels.findings import findings_among
+from augwise.data.labels.groups import may_name_groups
+from augwise.data.labels.sheet import Sheet, cell_at
+from augwise.data.labels.spelling import cell_reader, loosely
+
+GIVEN = "given_label"
+# The probabilities have six decimals, so a smaller lead is a tie.
+_ROUNDING = 2e-6
+# The probabilities of a single label add up to 1 more closely than this.
+_SUM_TOLERANCE = 0.01
+_ROWS_FOR_TASK = 200
+
+
+def holds_predictions(sheet: Sheet) -> bool:
+    return {"label", "confidence", GIVEN} <= sheet.places.keys()
+
+
+def vocabulary_of(sheet: Sheet) -> Vocabulary:
+    """There is a column of probabilities for each class, named exactly after it."""
+    places = _class_places(sheet)
+    rows = (_probabilities(cells, places) for _, cells in sheet.rows[:_ROWS_FOR_TASK])
+    multilabel = any(row and abs(sum(row.values()) - 1) > _SUM_TOLERANCE for row in rows)
+    return Vocabulary(frozenset(places), multilabel)
+
+
+def corrected_lines(sheet: Sheet) -> set[int]:
+    """Those whose `label` is no longer what `predict` wrote."""
+    if "predicted" in sheet.places:
+        return {
+            line for line, cells in sheet.rows if sheet.cell(cells, "label") not in ("", sheet.cell(cells, "predicted"))
+        }
+    # The first releases did not repeat the prediction, but it follows from the probabilities.
+    places = _class_places(sheet)
+    vocabulary = vocabulary_of(sheet)
+    value = cell_reader(vocabulary)
+    corrected = set()
+    for line, cells in sheet.rows:
+        label = value(sheet.cell(cells, "label"))
+        probabilities = _probabilities(cells, places)
+        if label and probabilities and not _follows(label, probabilities, vocabulary):
+            corrected.add(line)
+    return corrected
+
+
+def as_labels(sheet: Sheet, corrected: set[int]) -> Sheet:
+    """The same rows with the columns of a table of labels."""
+    groups = [name for name in sheet.places if may_name_groups(name) and not name.startswith("p_")]
+    rows = []
+    for line, cells in sheet.rows:
+        label = sheet.cell(cells, GIVEN)
+        chosen_by = sheet.cell(cells, CHOSEN_BY)
+        if line in corrected:
+            chosen_by = chosen_by or ("" if label else USER)
+            label = sheet.cell(cells, "label")
+        rows.append(
+            (line, [cell_at(cells, sheet.paths), label, chosen_by, *(sheet.cell(cells, name) for name in groups)])
+        )
+    return replace(sheet, rows=rows, paths=0, titles=dict(enumerate(["label", CHOSEN_BY, *groups], start=1)))
+
+
+def _class_places(sheet: Sheet) -> dict[str, int]:
+    return {title.removeprefix("p_"): place for place, title in sheet.titles.items() if title.startswith("p_")}
+
+
+def _probabilities(cells: list[str], places: Mapping[str, int]) -> dict[str, float]:
+    try:
+        return {name: float(cell_at(cells, place).replace(",", ".")) for name, place in places.items()}
+    except ValueError:  # the image could not be read
+        return {}
+
+
+def _follows(label: str, probabilities: Mapping[str, float], vocabulary: Vocabulary) -> bool:
+    if vocabulary.multilabel:
+        findings = findings_among(label, "|", vocabulary)
+        wrong = (name for name, p in probabilities.items() if (name in findings) != (p > 0.5))
+        return probabilities.keys() >= set(findings) and all(abs(probabilities[n] - 0.5) < _ROUNDING for n in wrong)
+    highest = max(probabilities.values())
+    if label in probabilities:
+        return probabilities[label] > highest - _ROUNDING
+    # A spreadsheet saves 007 as 7, and true as TRUE.
+    return any(p == highest and loosely(name) == loosely(label) for name, p in probabilities.items())
