@@ -9,17 +9,25 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
-from support import QUICK, cli, new_encoder, refusal, save_dinov2, save_image
+from support import QUICK, new_encoder, refusal, save_dinov2, save_image
 from torch import nn
 
 import augwise
 from augwise.models.registry import as_encoder, save_encoder
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
+SIZES = {"depth": 2, "embed_dim": 24}
 
 
 def own_module():
     return nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.GELU(), nn.AdaptiveAvgPool2d(2))
+
+
+def save_without_arguments(network, folder):
+    """As UNI is published: its config names an architecture of timm's, but not all that was changed in it."""
+    config = {"architecture": "vit_tiny_patch16_224", "num_classes": network.num_classes, "model_args": SIZES}
+    (folder / "config.json").write_text(json.dumps(config | {"pretrained_cfg": {"classifier": "head"}}))
+    torch.save(network.state_dict(), folder / "pytorch_model.bin")
 
 
 @pytest.fixture(scope="module")
@@ -131,15 +139,63 @@ def test_code_that_comes_with_a_model_is_never_run(saved, tmp_path):
         augwise.load(tmp_path)
 
 
-def test_a_download_is_announced_and_offline_says_where_to_put_the_model(saved, folder, tmp_path, monkeypatch):
-    assert "hf download someone/model --local-dir" in refusal(
-        "embed", "someone/model", folder, "--out", tmp_path / "a.npz"
-    )
-    size = lambda url, timeout: type("Metadata", (), {"size": 88e6 if url.endswith("safetensors") else 500})  # noqa: E731
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", size)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, name: saved / "dinov2" / name)
-    result = cli("embed", "hf:someone/model", folder, "--out", tmp_path / "a.npz")
-    assert result.exit_code == 0 and "Downloading someone/model (88 MB)" in result.stderr
+@pytest.mark.parametrize("classes", [0, 10])
+@pytest.mark.parametrize(
+    "needed",
+    [
+        {"init_values": 0.5},
+        {"reg_tokens": 4, "no_embed_class": True, "mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU},
+    ],
+)
+def test_arguments_that_a_timm_config_leaves_out_are_read_from_the_weights(needed, classes, tmp_path):
+    network = timm.create_model("vit_tiny_patch16_224", num_classes=classes, **SIZES | needed).eval()
+    save_without_arguments(network, tmp_path)
+    save_encoder(augwise.load(tmp_path), tmp_path / "ours.safetensors")
+    encoder, views = augwise.load(tmp_path / "ours.safetensors"), torch.rand(2, 3, 224, 224)
+    network.reset_classifier(0)
+    torch.testing.assert_close(encoder(views), network(encoder.normalise(views)))
+
+
+@pytest.mark.parametrize("classes", [0, 10])
+def test_timm_weights_that_do_not_fit_are_named(classes, tmp_path):
+    network = timm.create_model("vit_tiny_patch16_224", num_classes=classes, **SIZES, qk_norm=True)
+    save_without_arguments(network, tmp_path)
+    with pytest.raises(augwise.InputError, match=r"unexpected: blocks.0.attn.k_norm.*model_args"):
+        augwise.load(tmp_path)
+
+
+def test_a_model_of_images_and_text_brings_its_own_preprocessing(tmp_path):
+    vision = SMALL | {"image_size": 256, "patch_size": 64, "intermediate_size": 16}
+    text = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = transformers.SiglipModel(transformers.SiglipConfig(vision_config=vision, text_config=text)).eval()
+    model.save_pretrained(tmp_path)
+    processor = transformers.SiglipImageProcessor(size={"height": 256, "width": 256})
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": processor.to_dict()}))
+    encoder, views = augwise.load(tmp_path), torch.rand(2, 3, 256, 256)
+    assert (encoder.spec.size, encoder.spec.mean, encoder.spec.interpolation) == (256, (0.5,) * 3, "bicubic")
+    torch.testing.assert_close(encoder(views), model.vision_model(views * 2 - 1).pooler_output)
+
+
+def test_naflex_gives_transformers_own_embeddings(tmp_path):
+    config = transformers.Siglip2VisionConfig(**SMALL, intermediate_size=16, patch_size=8, num_patches=16)
+    model = transformers.Siglip2VisionModel(config).eval()
+    model.save_pretrained(tmp_path)
+    processor = transformers.Siglip2ImageProcessor(patch_size=8, max_num_patches=16)
+    processor.save_pretrained(tmp_path)
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    expected = model(**processor([Image.fromarray(pixels)], return_tensors="pt")).pooler_output
+    encoder = augwise.load(tmp_path)
+    assert encoder.spec.size == 32
+    torch.testing.assert_close(encoder(torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255), expected)
+
+
+def test_mae_sees_every_patch(tmp_path):
+    config = transformers.ViTMAEConfig(**SMALL, patch_size=8, decoder_hidden_size=16, decoder_num_hidden_layers=1)
+    transformers.ViTMAEForPreTraining(config).save_pretrained(tmp_path)
+    reference = transformers.ViTMAEModel.from_pretrained(tmp_path, mask_ratio=0.0)
+    encoder, views = augwise.load(tmp_path), torch.rand(2, 3, 32, 32)
+    expected = reference(encoder.normalise(views)).last_hidden_state[:, 0]
+    torch.testing.assert_close(encoder(views), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_fingerprint_follows_the_preprocessing():

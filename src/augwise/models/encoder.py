@@ -16,6 +16,7 @@ from augwise.models.backbones import backbone_named
 from augwise.models.backbones.base import Backbone, Intermediate, Part
 from augwise.models.backbones.branched import Branched, base_of
 from augwise.models.spec import EncoderSpec, Frame
+from augwise.models.weights import Weights, published_weights, released_weights
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
 Heads = str | Sequence[str] | None
@@ -188,9 +189,17 @@ class Encoder(nn.Module):
 
     def fingerprint(self) -> str:
         """It changes with the weights and with the preparation of images, but not with where the model lies."""
+        return self._digest(published_weights(self))
+
+    def has_fingerprint(self, fingerprint: str) -> bool:
+        """Whether a stored fingerprint is this encoder's. Before format version 3 it followed transformers' names."""
+        spellings = (published_weights, released_weights, nn.Module.state_dict)
+        return any(self._digest(weights_of(self)) == fingerprint for weights_of in spellings)
+
+    def _digest(self, weights: Weights) -> str:
         spec = self.spec
         digest = hashlib.sha256(repr((spec.size, spec.framing, spec.mean, spec.std, spec.value_range)).encode())
-        for _, tensor in sorted(self.state_dict().items()):
+        for _, tensor in sorted(weights.items()):
             digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
         return digest.hexdigest()[:16]
 

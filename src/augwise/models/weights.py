@@ -1,7 +1,8 @@
-"""Fill a network with weights: all of them or none."""
+"""A network's weights under names that last, and filling a network with weights: all of them or none."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,24 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from augwise.errors import InputError, listing
+
+Weights = dict[str, Tensor]
+
+
+class ForeignNames(nn.Module, ABC):
+    """A module of a library that renames its parameters from one version to the next."""
+
+    @abstractmethod
+    def published_weights(self) -> Weights:
+        """Under the names that every version reads."""
+
+    @abstractmethod
+    def released_weights(self) -> Weights:
+        """Under the other names that a file of format version 2 may have."""
+
+    @abstractmethod
+    def with_own_names(self, weights: Weights) -> Weights:
+        """From either of those to the names of `state_dict`."""
 
 
 class skipping_init(TorchFunctionMode):
@@ -18,6 +37,15 @@ class skipping_init(TorchFunctionMode):
         if func is nn.init.kaiming_uniform_:
             return kwargs["tensor"].detach().zero_()
         return func(*args, **(kwargs or {}))
+
+
+def published_weights(module: nn.Module) -> Weights:
+    """The state dict, with names that do not depend on the version of any library."""
+    return _renamed(module, module.state_dict(), lambda part, _: part.published_weights())
+
+
+def released_weights(module: nn.Module) -> Weights:
+    return _renamed(module, module.state_dict(), lambda part, _: part.released_weights())
 
 
 def misfits(module: nn.Module, weights: Mapping[str, Tensor]) -> str:
@@ -32,6 +60,20 @@ def misfits(module: nn.Module, weights: Mapping[str, Tensor]) -> str:
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: object, remedy: str) -> None:
+    weights = _renamed(module, weights, lambda part, own: part.with_own_names(own))
     if found := misfits(module, weights):
         raise InputError(f"The weights in {source} do not fit the backbone ({found}). {remedy}")
     module.load_state_dict(weights)
+
+
+def _renamed(
+    module: nn.Module, weights: Mapping[str, Tensor], rename: Callable[[ForeignNames, Weights], Weights]
+) -> Weights:
+    """The weights of each foreign part of the module are replaced by what `rename` makes of them."""
+    renamed = dict(weights)
+    for path, part in module.named_modules():
+        if isinstance(part, ForeignNames):
+            prefix = f"{path}." if path else ""
+            own = {name.removeprefix(prefix): renamed.pop(name) for name in list(renamed) if name.startswith(prefix)}
+            renamed |= {prefix + name: tensor for name, tensor in rename(part, own).items()}
+    return renamed

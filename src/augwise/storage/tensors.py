@@ -23,6 +23,7 @@ _CONTENTS: dict[str | None, str] = {
     "export": "an exported encoder",
     "checkpoint": "a training checkpoint",
     "classifier": "a classifier",
+    "detector": "an anomaly detector",
 }
 _USES: dict[str | None, str] = {
     None: "To start from them, give augwise train --init with --backbone.",
@@ -30,6 +31,7 @@ _USES: dict[str | None, str] = {
     "export": "Give its folder as MODEL.",
     "checkpoint": "Give its run folder as MODEL.",
     "classifier": "Give it to predict --fit or export --classifier, beside the MODEL that it was fitted on.",
+    "detector": "Give it to anomalies --fit or export --classifier, beside the MODEL that it was fitted on.",
 }
 
 
@@ -72,7 +74,18 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="pt") as file:
             yield file
     except (OSError, SafetensorError) as error:
+        if path.suffix != ".safetensors" and path.is_file():
+            raise InputError(f"{path} is not a safetensors file. {_instead_of(path)}") from None
         raise InputError(f"Cannot read {path} as safetensors: {error}. Restore it from a copy.") from None
+
+
+def _instead_of(path: Path) -> str:
+    """`predict` and `anomalies` save what they fitted beside their table, which is easily given in its place."""
+    for kind in ("classifier", "detector"):
+        saved = path.with_suffix(f".{kind}.safetensors")
+        if saved.is_file():
+            return f"Give the {kind} that was saved beside it: {saved}."
+    return "Give the file ending in .safetensors that augwise wrote, such as the classifier that predict saves."
 
 
 def _with_heads_in_the_backbone(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from augwise.errors import InputError
 from augwise.models.spec import EncoderSpec
+from augwise.models.weights import published_weights
 from augwise.progress import Progress
 
 
@@ -137,7 +138,7 @@ class Backbone(ABC):
 
     def stored(self, spec: EncoderSpec, network: nn.Module) -> tuple[EncoderSpec, dict[str, Tensor]]:
         """A spec from which `build` makes a network that these weights fit."""
-        return spec, network.state_dict()
+        return spec, published_weights(network)
 
     def as_timm(self, spec: EncoderSpec, network: nn.Module) -> TimmModel:
         raise InputError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,8 +22,13 @@ from augwise.progress import Progress
 from augwise.storage.tensors import read_plain_tensors
 
 PREFIX = "hf:"
-_PREPROCESSOR, _SHARDS = "preprocessor_config.json", "model.safetensors.index.json"
-_USUAL_SIZE, _PIL_BILINEAR = 224, 2
+_PREPROCESSOR = "preprocessor_config.json"
+_PROCESSOR = "processor_config.json"  # where transformers 5 keeps that of a model of images and text
+_SHARDS = "model.safetensors.index.json"
+_HUB_NAME = r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?"
+_USUAL_SIZE = 224  # of a model that does not say
+_PIL_BILINEAR = 2
+_CONVNEXT_CROPS_BELOW = 384  # its processor squashes larger images
 
 
 class HuggingFaceBackbone(Backbone):
@@ -34,7 +40,7 @@ class HuggingFaceBackbone(Backbone):
     def find(cls, model: str, channels: int, progress: Progress) -> EncoderSpec | None:
         place = model.removeprefix(PREFIX)
         local = (Path(place).expanduser() / hub.CONFIG).is_file()
-        on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place) and not Path(place).parent.exists()
+        on_hub = re.fullmatch(_HUB_NAME, place) and not Path(place.partition("/")[0]).exists()
         if not (local or on_hub or model.startswith(PREFIX)):
             return None
         backbone = cls(PREFIX + (str(Path(place).expanduser().absolute()) if local else place))
@@ -47,8 +53,7 @@ class HuggingFaceBackbone(Backbone):
         config = config.get("vision_config") or config
         if not dinov2.is_dinov2(config):
             import_transformers(place)  # before a download that could not be used
-        if not (preprocessor := backbone._read(_PREPROCESSOR, progress)):
-            progress.notice(f"{place} has no {_PREPROCESSOR}, so its images are normalised as ImageNet's are.")
+        preprocessor = backbone._preprocessor(progress)
         backbone._weight_files(progress)
         return EncoderSpec.pretrained(
             **_preprocessing(preprocessor, config),
@@ -73,9 +78,34 @@ class HuggingFaceBackbone(Backbone):
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"Cannot read {file}: {error}. Download or save the model again.") from None
 
+    def _at_hand(self, name: str) -> bool:
+        """Whether the file can be had without asking the hub."""
+        if Path(self._place).is_absolute():
+            return Path(self._place, name).is_file()
+        return hub.cached(self._place, name) is not None
+
+    def _preprocessor(self, progress: Progress) -> dict[str, Any]:
+        def read(name: str) -> dict[str, Any]:
+            settings = self._read(name, progress)
+            return settings.get("image_processor", {}) if name == _PROCESSOR else settings
+
+        # If a folder has both, transformers reads the first.
+        at_hand = [name for name in (_PROCESSOR, _PREPROCESSOR) if self._at_hand(name)]
+        lacking = f"{self._place} has no {_PREPROCESSOR}"
+        try:
+            for name in (*at_hand, _PREPROCESSOR, _PROCESSOR):
+                if settings := read(name):
+                    return settings
+        except hub.OfflineError:
+            lacking = f"This machine is offline, and its copy of {lacking}"
+        progress.notice(f"{lacking}, so its images are normalised as ImageNet's are.")
+        return {}
+
     def _weight_files(self, progress: Progress) -> list[Path]:
-        if whole := self._file(hub.WEIGHTS, progress):
-            return [whole]
+        if self._at_hand(hub.WEIGHTS) or not self._at_hand(_SHARDS):
+            whole = self._file(hub.WEIGHTS, progress)
+            if whole:
+                return [whole]
         names = set(self._read(_SHARDS, progress).get("weight_map", {}).values())
         shards = [file for name in sorted(names) if (file := self._file(name, progress))]
         if not shards or len(shards) < len(names):
@@ -129,11 +159,19 @@ def _preprocessing(processor: dict[str, Any], config: dict[str, Any]) -> dict[st
         return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
 
     asked = processor.get("size") or min(config.get("image_size", _USUAL_SIZE), _USUAL_SIZE)
-    size, fraction, crops = pixels(asked), 1.0, isinstance(asked, dict) and "shortest_edge" in asked
+    if "max_num_patches" in processor:  # NaFlex
+        asked = math.isqrt(processor["max_num_patches"]) * processor["patch_size"]
+    size = pixels(asked)
+    fraction = 1.0
+    crops = isinstance(asked, dict) and "shortest_edge" in asked
     if processor.get("do_center_crop") and processor.get("crop_size"):
-        size, fraction, crops = (cropped := pixels(processor["crop_size"])), cropped / size, crops or asked == size
-    elif processor.get("crop_pct") and size < 384:  # ConvNeXt's processor squashes larger images
-        fraction, crops = processor["crop_pct"], True
+        cropped = pixels(processor["crop_size"])
+        fraction = cropped / size
+        crops = crops or isinstance(asked, int)
+        size = cropped
+    elif processor.get("crop_pct") and size < _CONVNEXT_CROPS_BELOW:
+        fraction = processor["crop_pct"]
+        crops = True
     normalised = processor.get("do_normalize", True)
     return {
         "size": size,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,16 @@ from augwise.models.backbones.base import Backbone, Intermediate, TimmModel
 from augwise.models.backbones.plain import PLAIN
 from augwise.models.backbones.tiny import TINY
 from augwise.models.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
+from augwise.models.weights import misfits
 from augwise.progress import Progress
 
-PREFIX, HUB, FOLDER = "timm:", "hf-hub:", "local-dir:"
-_SMALLEST_SIZE, _CPU_SIZE = 32, 64
+PREFIX = "timm:"
+HUB = "hf-hub:"
+FOLDER = "local-dir:"
+_SMALLEST_SIZE = 32  # most networks halve an image five times
+_CPU_SIZE = 64  # the largest at which a CPU trains in minutes
+_WEIGHT_FILES = (hub.WEIGHTS, "pytorch_model.bin")  # timm reads the second without running any code in it
+_CLASSIFIERS = ("head.", "head_dist.", "fc.", "classifier.")
 _RESNET_HALVES = ("conv1 bn1 act1 maxpool layer1 layer2 layer3", "layer4 global_pool")
 # These modules' transformers can resample their position embedding for each batch, which multi-crop needs.
 _ANY_SIZE = ["vision_transformer"]
@@ -45,19 +53,22 @@ class TimmBackbone(Backbone):
     def find(cls, model: str, channels: int, progress: Progress) -> EncoderSpec | None:
         if not model.startswith(PREFIX):
             return None
-        name, architecture = model.removeprefix(PREFIX).replace("hf_hub:", HUB), {}
-        if (backbone := cls(name))._listed:
+        name = model.removeprefix(PREFIX).replace("hf_hub:", HUB)
+        backbone = cls(name)
+        architecture = {}
+        if backbone._listed:
             published = backbone._published()
-            repository = published.get("hf_hub_id")
+            if published.get("hf_hub_id"):
+                with suppress(hub.OfflineError):  # timm knows other places, and `build` explains a failure
+                    hub.fetch(published["hf_hub_id"], hub.WEIGHTS, progress)
         else:
             config = _read_config(name, progress)
             published = config.get("pretrained_cfg", config)
-            architecture = {"name": config["architecture"], "model_args": config.get("model_args", {})}
-            repository = name.removeprefix(HUB) if name.startswith(HUB) else None
-            channels = architecture["model_args"].get("in_chans", channels)
-        if repository:
-            with suppress(ModelUnavailableError):  # timm knows other places, and `build` explains a failure
-                hub.fetch(repository, hub.WEIGHTS, progress)
+            given = config.get("model_args", {})
+            file = _weight_file(name, progress)
+            implied = implied_arguments(config["architecture"], _read_weights(file)) if file else {}
+            architecture = {"name": config["architecture"], "model_args": implied | given}
+            channels = given.get("in_chans", channels)
         return EncoderSpec.pretrained(
             published.get("input_size", (224,))[-1],
             published.get("crop_pct") or 0.875,
@@ -76,9 +87,18 @@ class TimmBackbone(Backbone):
         name, arguments = self._arguments(spec)
         if timm.models.is_model_in_modules(name, _ANY_SIZE):
             arguments = {"dynamic_img_size": True} | arguments
+        if "mlp_layer" in arguments:  # a class, which is stored by its name
+            arguments["mlp_layer"] = getattr(timm.layers, arguments["mlp_layer"])
+        outputs = spec.architecture.get("outputs", 0)  # a student's embedding comes from timm's linear head
         try:
-            outputs = spec.architecture.get("outputs", 0)  # a student's embedding comes from timm's linear head
-            network = timm.create_model(self.name if pretrained else name, pretrained, **arguments, num_classes=outputs)
+            if not pretrained:
+                network = timm.create_model(name, **arguments, num_classes=outputs)
+            elif self._listed:
+                network = timm.create_model(self.name, True, **arguments, **self._cached(), num_classes=outputs)
+            else:
+                network = self._load_unlisted(name, arguments, outputs)
+        except InputError:
+            raise
         except Exception as error:  # the hub, the network and each architecture fail in their own ways
             cause = (str(error).strip() or repr(error)).splitlines()[0]
             problem = f"timm cannot provide {self.name} at {spec.size} px: {cause}"
@@ -90,6 +110,40 @@ class TimmBackbone(Backbone):
             raise InputError(f"{problem} Try another --size.") from None
         if spec.small_stem:
             _shrink_stem(network, spec.channels)
+        return network
+
+    def _cached(self) -> dict[str, Any]:
+        """Arguments that make timm read the weights that are on this machine, without asking the hub for newer ones."""
+        published = self._published()
+        if not published.get("hf_hub_id") or published.get("hf_hub_filename"):
+            return {}
+        file = hub.cached(published["hf_hub_id"], hub.WEIGHTS)
+        return {"pretrained_cfg_overlay": {"file": str(file), "custom_load": False}} if file else {}
+
+    def _load_unlisted(self, architecture: str, arguments: dict[str, Any], outputs: int) -> nn.Module:
+        """Of a model whose own config.json names its architecture, which may not be all that its weights need."""
+        import timm
+
+        file = _weight_file(self.name, Progress())
+        if file is None:
+            return timm.create_model(self.name, True, **arguments, num_classes=outputs)
+        source = FOLDER + str(file.parent)
+        weights = _read_weights(file)
+        weights = {name: each for name, each in weights.items() if not name.startswith(_CLASSIFIERS)}
+        try:
+            network = timm.create_model(source, True, **arguments, num_classes=outputs)
+            # timm overlooks keys that do not fit when it drops a classifier, but not when it keeps it.
+            if weights.keys() != {name for name in network.state_dict() if not name.startswith(_CLASSIFIERS)}:
+                timm.create_model(source, True, **arguments)
+        except (RuntimeError, AssertionError):
+            found = misfits(timm.create_model(architecture, **arguments, num_classes=0), weights)
+            if not found:
+                raise
+            raise InputError(
+                f"The weights of {self.name} do not fit timm's {architecture} ({found}). Its model card should name "
+                f'the arguments that it needs. Put them under "model_args" in the {hub.CONFIG} of a copy of its '
+                "folder, and give that folder."
+            ) from None
         return network
 
     def _arguments(self, spec: EncoderSpec) -> tuple[str, dict[str, Any]]:
@@ -159,6 +213,8 @@ class TimmBackbone(Backbone):
                 "or train with --stem standard."
             )
         name, arguments = self._arguments(spec)
+        if "mlp_layer" in arguments:
+            return super().as_timm(spec, network)  # a config.json cannot name a class
         return TimmModel(name.split(".")[0], arguments, network.state_dict())
 
 
@@ -184,6 +240,48 @@ def _read_config(name: str, progress: Progress) -> dict[str, Any]:
         if file and "architecture" in (config := json.loads(file.read_bytes())):
             return config
     raise InputError(f"{name} has no {hub.CONFIG} that timm wrote. Check the name, or give it without '{PREFIX}'.")
+
+
+def _weight_file(name: str, progress: Progress) -> Path | None:
+    if name.startswith(FOLDER):
+        files = [Path(name.removeprefix(FOLDER), each) for each in _WEIGHT_FILES]
+        return next((file for file in files if file.is_file()), None)
+    repository = name.removeprefix(HUB)
+    at_hand = [hub.cached(repository, each) for each in _WEIGHT_FILES]
+    fetched = (hub.fetch(repository, each, progress) for each in _WEIGHT_FILES)
+    return next(filter(None, chain(at_hand, fetched)), None)
+
+
+def _read_weights(file: Path) -> dict[str, Tensor]:
+    import timm
+
+    try:
+        return timm.models.load_state_dict(str(file), weights_only=True)
+    except Exception:  # each of the two formats fails in many ways
+        raise InputError(f"Cannot read {file} as plain weights. Download or save the model again.") from None
+
+
+def implied_arguments(architecture: str, weights: dict[str, Tensor]) -> dict[str, Any]:
+    """What the weights of a vision transformer show of its arguments. UNI's and Virchow's configs leave these out."""
+    import timm
+
+    if not timm.models.is_model_in_modules(architecture, ["vision_transformer"]):
+        return {}
+    arguments: dict[str, Any] = {}
+    if "blocks.0.ls1.gamma" in weights:
+        arguments["init_values"] = 1.0  # any value makes the layers, and the weights replace it
+    if "reg_token" in weights:
+        arguments["reg_tokens"] = weights["reg_token"].shape[1]
+    if "cls_token" in weights and "pos_embed" in weights:
+        positions = weights["pos_embed"].shape[1]
+        if math.isqrt(positions) ** 2 == positions:  # the patches alone have positions
+            arguments["no_embed_class"] = True
+    widening = weights.get("blocks.0.mlp.fc1.weight")
+    narrowing = weights.get("blocks.0.mlp.fc2.weight")
+    gated = widening is not None and narrowing is not None and widening.shape[0] == 2 * narrowing.shape[1]
+    if gated and "dinov2" not in architecture:  # timm's DINOv2 is gated already
+        arguments |= {"mlp_layer": "SwiGLUPacked", "act_layer": "silu"}
+    return arguments
 
 
 def _shrink_stem(resnet: nn.Module, channels: int) -> None:

@@ -13,25 +13,30 @@ import torch
 from torch import Tensor, nn
 
 from augwise.errors import InputError, import_extra, listing
+from augwise.models.backbones import transformers_names
 from augwise.models.backbones.base import Intermediate
+from augwise.models.weights import ForeignNames, Weights
 
 # What transformers calls the learnt tokens that stand before the patches.
 _CLASS_TOKENS = ("cls_token", "class_embedding")
 _REGISTERS = ("distillation_token", "register_tokens")
 # What it calls the LayerNorm after the last layer.
 _FINAL_NORMS = ("layernorm", "post_layernorm", "norm")
+# The inputs that augwise can give. The last two are those of SigLIP 2's NaFlex models.
+_INPUTS = ("self", "pixel_values", "pixel_attention_mask", "spatial_shapes")
 
 
 def import_transformers(place: str) -> Any:
     return import_extra("transformers", "transformers", f"The model {place}")
 
 
-class TransformersModel(nn.Module):
+class TransformersModel(ForeignNames):
     """Its output is the model's pooled output if it has one, or else its class token."""
 
     def __init__(self, place: str, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
         super().__init__()
         self._place = place
+        self._config = config
         self.model = _build(place, config, weights)
         # A dense pooler is left untrained by most checkpoints.
         if hasattr(getattr(self.model, "pooler", None), "dense"):
@@ -49,7 +54,7 @@ class TransformersModel(nn.Module):
         self.num_layers = len(layers)
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.model(pixel_values=images, **self._options(images))
+        output = self.model(**self._inputs(images))
         pooled = output.get("pooler_output")
         if pooled is not None:
             return pooled.flatten(1)
@@ -71,15 +76,33 @@ class TransformersModel(nn.Module):
             _RECORDING.outputs = None
         return embeddings, [self._intermediate(outputs[index], images, norm) for index in indices]
 
-    def _options(self, images: Tensor) -> dict[str, Any]:
-        options: dict[str, Any] = {}
+    def published_weights(self) -> Weights:
+        return _under_model(transformers_names.published_weights(self.model))
+
+    def released_weights(self) -> Weights:
+        published = transformers_names.published_weights(self.model)
+        return _under_model(transformers_names.with_later_names(published, self.model.config.model_type))
+
+    def with_own_names(self, weights: Weights) -> Weights:
+        own = self.state_dict()
+        if not weights or weights.keys() == own.keys():
+            return weights
+        stored = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+        published = transformers_names.with_published_names(stored, self.model.config.model_type)
+        loaded = _under_model(_build(self._place, self._config, published).state_dict())
+        return {name: loaded[name] for name in own}
+
+    def _inputs(self, images: Tensor) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"pixel_values": images}
         if "interpolate_pos_encoding" in self._accepted:
-            options["interpolate_pos_encoding"] = True
+            inputs["interpolate_pos_encoding"] = True
         if "noise" in self._accepted:  # MAE sorts its patches by this, and would shuffle them
             patch = self.model.config.patch_size
             count = (images.shape[2] // patch) * (images.shape[3] // patch)
-            options["noise"] = torch.arange(count, device=images.device).float().expand(images.shape[0], -1)
-        return options
+            inputs["noise"] = torch.arange(count, device=images.device).float().expand(images.shape[0], -1)
+        if "spatial_shapes" in self._accepted:
+            inputs |= _as_patches(images, self.model.config.patch_size)
+        return inputs
 
     def _count_tokens(self, names: Sequence[str]) -> int:
         found = [each for name, each in self.model.named_parameters() if name.rpartition(".")[2] in names]
@@ -117,21 +140,39 @@ class TransformersModel(nn.Module):
         )
 
 
+def _under_model(weights: Weights) -> Weights:
+    return {f"model.{name}": tensor for name, tensor in weights.items()}
+
+
+def _as_patches(images: Tensor, patch: int) -> dict[str, Tensor]:
+    """A NaFlex model takes each image as a list of flat patches, with the shape of their grid."""
+    grid = images.unfold(2, patch, patch).unfold(3, patch, patch)  # [N,C,rows,columns,patch,patch]
+    patches = grid.permute(0, 2, 3, 4, 5, 1).flatten(3).flatten(1, 2)
+    return {
+        "pixel_values": patches,
+        "pixel_attention_mask": patches.new_ones(patches.shape[:2], dtype=torch.int32),
+        "spatial_shapes": torch.tensor(grid.shape[2:4]).expand(images.shape[0], -1),
+    }
+
+
 def _build(place: str, config: dict[str, Any], weights: dict[str, Tensor]) -> Any:
     transformers = import_transformers(place)
     if "mask_ratio" in config:  # MAE would hide patches
         config = config | {"mask_ratio": 0.0}
-    try:
-        settings = transformers.AutoConfig.for_model(**config)
-        model_class = transformers.MODEL_MAPPING[type(settings)]
-    except (KeyError, ValueError):
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise InputError(
             f"transformers has no model of type '{config.get('model_type')}', and augwise runs no code that comes "
             f"with {place}. Upgrade transformers, or load the model yourself and pass it in Python."
+        )
+    try:
+        settings = transformers.AutoConfig.for_model(**config)
+        model_class = transformers.MODEL_MAPPING[type(settings)]
+    except Exception as error:  # each config checks its values in its own way
+        raise InputError(
+            f"transformers cannot build {place} from its config.json ({' '.join(str(error).split())}). "
+            "Load the model yourself and pass it in Python."
         ) from None
-    accepted = inspect.signature(model_class.forward).parameters
-    if model_class.main_input_name != "pixel_values" or "pixel_values" not in accepted:
-        raise InputError(f"{place} is no model of images. Give one such as hf:facebook/dinov2-small.")
+    _require_images_alone(place, model_class)
     if not weights:
         return model_class(settings)
 
@@ -142,12 +183,28 @@ def _build(place: str, config: dict[str, Any], weights: dict[str, Tensor]) -> An
         model, found = model_class.from_pretrained(
             None, config=settings, state_dict=weights, output_loading_info=True, dtype="float32"
         )
+    except RuntimeError:
+        raise InputError(
+            f"The weights in {place} have other shapes than its config.json says. Download or save the model again."
+        ) from None
     finally:
         transformers.logging.set_verbosity(verbosity)
     missing = [key for key in found["missing_keys"] if not key.startswith("pooler.dense")]
     if missing:
         raise InputError(f"The weights in {place} lack {listing(missing)}. Download or save the model again.")
     return model
+
+
+def _require_images_alone(place: str, model_class: Any) -> None:
+    accepted = inspect.signature(model_class.forward).parameters
+    if model_class.main_input_name != "pixel_values" or "pixel_values" not in accepted:
+        raise InputError(f"{place} is no model of images. Give one such as hf:facebook/dinov2-small.")
+    named = [each for each in accepted.values() if each.kind == each.POSITIONAL_OR_KEYWORD]
+    needed = [each.name for each in named if each.default is each.empty and each.name not in _INPUTS]
+    if needed:
+        raise InputError(
+            f"{place} needs {listing(needed)} beside an image. Wrap it in your own module, and pass that in Python."
+        )
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
