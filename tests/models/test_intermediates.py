@@ -139,7 +139,7 @@ def test_dinov2_gives_the_hidden_states_of_transformers(tmp_path):
 
 
 def test_a_layer_that_is_not_there_is_refused():
-    with pytest.raises(augwise.InputError, match="no layer 3. Choose from 0 to 2"):
+    with pytest.raises(augwise.InputError, match=r"no layer 3\. Choose from 0 to 2"):
         new_encoder().intermediates(oblong_images(), [3])
     own = as_encoder(nn.Flatten(), size=16)
     assert own.num_layers == 0 and own.forward_intermediates(oblong_images())[1] == []

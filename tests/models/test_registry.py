@@ -160,7 +160,7 @@ def test_arguments_that_a_timm_config_leaves_out_are_read_from_the_weights(neede
 def test_timm_weights_that_do_not_fit_are_named(classes, tmp_path):
     network = timm.create_model("vit_tiny_patch16_224", num_classes=classes, **SIZES, qk_norm=True)
     save_without_arguments(network, tmp_path)
-    with pytest.raises(augwise.InputError, match=r"unexpected: blocks.0.attn.k_norm.*model_args"):
+    with pytest.raises(augwise.InputError, match=r"unexpected: blocks.0.attn.q_norm.*model_args"):
         augwise.load(tmp_path)
 
 
