@@ -271,6 +271,7 @@ PREDICTIONS = "path,label,confidence,given_label,p_a,p_b\nimages/0,{},0.9,b,0.9,
         (PREDICTIONS.format("a", "b"), {"images/0": ("b",)}),
         (PREDICTIONS.format("a", "a"), {"images/0": ("b",), "images/1": ("a",)}),
         (PREDICTIONS.format("new", ""), {"images/0": ("new",)}),
+        (PREDICTIONS.format("a", "a") + "Total,,1.7,,1.1,0.9\n", {"images/0": ("b",), "images/1": ("a",)}),
         # Under a threshold, the label need not be the likeliest class.
         ("path,label,confidence,given_label,p_a,p_b,predicted\nimages/0,b,.3,,.7,.3,b\nimages/1,a,.3,,.7,.3,b\n", None),
     ],
@@ -280,3 +281,9 @@ def test_a_correction_typed_into_predictions_is_used(path, text, expected):
     assert labels_read(path) == (expected or {"images/1": ("a",)})
     give(opened(path), "images/1", "c")
     assert labels_read(path)["images/1"] == ("c",)
+
+
+def test_predictions_whose_corrections_cannot_be_told_are_refused(path):
+    path.write_text("path,label,confidence,given_label,p_a\nimages/0,a,0.9,,0.9\nimages/1,b,0.8,,0.2\n")
+    with pytest.raises(InputError, match="Copy the corrections to given_label"):
+        labels_read(path)

@@ -13,6 +13,7 @@ import numpy as np
 from augwise.data.catalog import Catalog, Columns, Vocabulary
 from augwise.data.labels import groups
 from augwise.data.labels.findings import cells_of_matrix
+from augwise.data.labels.spelling import tidy
 from augwise.errors import InputError, listing, unknown
 
 # A column of these names is the target, wherever it stands, and the only kind that augwise writes to unasked.
@@ -32,7 +33,8 @@ _MARKS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1, ""
 
 
 def column_name(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    name = tidy(text).casefold()
+    return name.replace(" ", "_") if name in ("chosen by", "given label") else name
 
 
 def with_indicators_joined(catalog: Catalog, target: str | None, group: str | None) -> Catalog:

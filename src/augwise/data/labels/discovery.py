@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from augwise.data.catalog import Catalog, Table
-from augwise.data.labels.annotations import AnnotationFiles
+from augwise.data.labels.annotation_files import CLASS_LISTS, AnnotationFiles
 from augwise.data.labels.columns import LABEL_HEADERS
 from augwise.data.labels.merging import MergedTables
 from augwise.data.labels.sheet import read_sheet
@@ -49,10 +49,10 @@ def with_own_labels(catalog: Catalog) -> Catalog:
                 raise
             refused.append(_path(table))
             merged.notices.append(f"{_path(table)} is not read. {error}")
-    paired = AnnotationFiles("", catalog.annotations).paired_with(catalog.ids)
+    files = AnnotationFiles("the annotation files", catalog.annotations, catalog.ids)
     if not (read or by_folders or catalog.first_rules):
-        read = _add_exports(merged, set(paired.values()), refused) or _add_file_for_each_image(merged, paired, refused)
-    unread = _unread_notices(catalog, set(paired.values()), {*read, *refused})
+        read = _add_exports(merged, files.image_of, refused) or _add_file_for_each_image(merged, files, refused)
+    unread = _unread_notices(catalog, files.image_of, {*read, *refused})
     if not read:
         return catalog.with_notices(*merged.notices, *unread)
 
@@ -97,7 +97,7 @@ def _one_for_each_split(catalog: Catalog) -> Scopes:
     return {table: scopes[table] for table, split in split_of.items() if counts[split] == 1 == counts["train"]}
 
 
-def _add_exports(merged: MergedTables, paired: set[str], refused: list[str]) -> list[str]:
+def _add_exports(merged: MergedTables, paired: Collection[str], refused: list[str]) -> list[str]:
     """Those of COCO, CVAT and the like, each with the labels of many images. Returns the paths that were read."""
     catalog = merged.source
     paths = [path for path in catalog.annotations if path not in paired and path.lower().endswith((".json", ".xml"))]
@@ -128,22 +128,19 @@ def _images_near(catalog: Catalog, path: PurePosixPath) -> tuple[list[int], str]
     return [], ""
 
 
-def _add_file_for_each_image(merged: MergedTables, paired: dict[str, str], refused: list[str]) -> list[str]:
-    catalog = merged.source
-    files = AnnotationFiles("the annotation files", catalog.annotations)
+def _add_file_for_each_image(merged: MergedTables, files: AnnotationFiles, refused: list[str]) -> list[str]:
     try:
-        if not files.classes(catalog.ids):
+        if not files.paths:
             return []
-        merged.add(read_sheet(files, catalog))
+        merged.add(read_sheet(files, merged.source))
     except InputError as error:
-        refused += paired.values()
+        refused += files.image_of
         merged.notices.append(f"The annotation files are not read. {error}")
         return []
-    class_lists = [path for path in catalog.annotations if path.lower().endswith("classes.txt")]
-    return [*paired.values(), *class_lists]
+    return files.paths + [path for path in files.files if path.lower().endswith(CLASS_LISTS)]
 
 
-def _unread_notices(catalog: Catalog, paired: set[str], mentioned: set[str]) -> list[str]:
+def _unread_notices(catalog: Catalog, paired: Collection[str], mentioned: set[str]) -> list[str]:
     paths = [*map(_path, catalog.tables), *_may_hold_labels(catalog.annotations, paired)]
     unread = [path for path in paths if path not in mentioned]
     if not unread:
@@ -151,7 +148,7 @@ def _unread_notices(catalog: Catalog, paired: set[str], mentioned: set[str]) -> 
     return [f"Not read: {listing(unread, 3)}. If the labels are there, give the file, or their folder, with --labels."]
 
 
-def _may_hold_labels(paths: Iterable[str], paired: set[str]) -> list[str]:
+def _may_hold_labels(paths: Iterable[str], paired: Collection[str]) -> list[str]:
     def is_a_list(path: str) -> bool:
         return path.lower().endswith(".txt") and bool(_LIST_OF_LABELS.search(PurePosixPath(path).stem))
 

@@ -16,7 +16,8 @@ from xml.etree import ElementTree
 
 from augwise.data.catalog import File
 from augwise.data.labels import label_studio
-from augwise.data.labels.annotations import DOCUMENT_ERRORS, AnnotationFiles, Classes, classes_in_json, classes_in_xml
+from augwise.data.labels.annotation_files import AnnotationFiles
+from augwise.data.labels.annotations import DOCUMENT_ERRORS, Classes, classes_in_json, classes_in_xml
 from augwise.data.labels.findings import findings_cell
 from augwise.data.labels.text import DELIMITERS, Row, as_text, delimited, space_separated
 from augwise.errors import InputError, import_extra
@@ -43,11 +44,11 @@ class Reading:
 def readings(source: LabelSource, ids: Sequence[str]) -> Iterator[Reading]:
     """Such as each sheet of a workbook, or a text under each delimiter that it holds. Empty rows are left out."""
     if isinstance(source, Path) and source.is_dir():
-        source = AnnotationFiles.in_folder(source)
+        source = AnnotationFiles.in_folder(source, ids)
     elif isinstance(source, Path) and source.is_file() and source.suffix.lower() in (".yaml", ".yml"):
-        source = AnnotationFiles.in_folder(source.parent)
+        source = AnnotationFiles.in_folder(source.parent, ids)
     if isinstance(source, AnnotationFiles):
-        yield _reading_of_classes(source.classes(ids))
+        yield _reading_of_classes(source.classes)
         return
     for reading in _readings_of(_content(source), str(source)):
         rows = [row for row in reading.rows if any(row[1])]
@@ -180,7 +181,7 @@ def _xml_reading(content: bytes, name: str) -> Reading:
 
 
 def _reading_of_classes(classes: Classes) -> Reading:
-    rows = _rows_of([{"path": path, "label": names} for path, names in classes.items()])
+    rows = _rows_of([{"path": path, "label": list(filter(None, names))} for path, names in classes.items()])
     return Reading(rows, "annotations")
 
 

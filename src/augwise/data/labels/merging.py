@@ -17,7 +17,7 @@ from augwise.data.labels.companion import Companion
 from augwise.data.labels.findings import NO_FINDING, findings_cell, findings_in
 from augwise.data.labels.paths import looks_like_a_file
 from augwise.data.labels.sheet import Sheet, cell_at, read_sheet, split_named_by
-from augwise.data.labels.spelling import MISSING, cell_reader, loosely
+from augwise.data.labels.spelling import MISSING, cell_reader, loosely, tidy
 from augwise.data.labels.text import Row
 from augwise.data.names import split_in, telling_words
 from augwise.errors import InputError, listing
@@ -61,10 +61,7 @@ class MergedTables:
         vocabularies = {} if self.source.first_rules else _vocabularies(sheet)
         if predictions.holds_predictions(sheet):
             corrected = set() if self.source.first_rules else predictions.corrected_lines(sheet)
-            notices.append(
-                f"{sheet.source} holds predictions, so only its given_label is read, and the cells of its label that "
-                f"you have corrected ({len(corrected):,})."
-            )
+            notices.append(predictions.notice(sheet, corrected))
             sheet = predictions.as_labels(sheet, corrected)
         rows_of: dict[int, list[Row]] = defaultdict(list)
         for row, image in zip(sheet.rows, sheet.images, strict=True):
@@ -198,7 +195,7 @@ def _vocabularies(sheet: Sheet) -> dict[str, Vocabulary]:
 
 
 def _as_written(sheet: Sheet, column: str) -> Vocabulary:
-    cells = {plain_text(sheet.cell(cells, column)) for _, cells in sheet.rows}
+    cells = {tidy(plain_text(cell)) for cell in {sheet.cell(cells, column) for _, cells in sheet.rows}}
     return Vocabulary(frozenset(name for cell in cells if cell.casefold() not in MISSING for name in findings_in(cell)))
 
 

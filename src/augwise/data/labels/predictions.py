@@ -7,12 +7,15 @@ from dataclasses import replace
 
 from augwise.data.catalog import Vocabulary
 from augwise.data.labels.chosen_by import CHOSEN_BY, USER
-from augwise.data.labels.findings import findings_among
+from augwise.data.labels.findings import findings_among, findings_in
 from augwise.data.labels.groups import may_name_groups
 from augwise.data.labels.sheet import Sheet, cell_at
 from augwise.data.labels.spelling import cell_reader, loosely
+from augwise.data.labels.text import Row
+from augwise.errors import InputError
 
 GIVEN = "given_label"
+PREDICTED = "predicted"  # repeats what `predict` wrote into `label`
 # The probabilities have six decimals, so a smaller lead is a tie.
 _ROUNDING = 2e-6
 # The probabilities of a single label add up to 1 more closely than this.
@@ -27,28 +30,40 @@ def holds_predictions(sheet: Sheet) -> bool:
 def vocabulary_of(sheet: Sheet) -> Vocabulary:
     """There is a column of probabilities for each class, named exactly after it."""
     places = _class_places(sheet)
-    rows = (_probabilities(cells, places) for _, cells in sheet.rows[:_ROWS_FOR_TASK])
-    multilabel = any(row and abs(sum(row.values()) - 1) > _SUM_TOLERANCE for row in rows)
+    multilabel = not _add_up(sheet) and not _lacks_a_class(sheet)
     return Vocabulary(frozenset(places), multilabel)
 
 
 def corrected_lines(sheet: Sheet) -> set[int]:
     """Those whose `label` is no longer what `predict` wrote."""
-    if "predicted" in sheet.places:
-        return {
-            line for line, cells in sheet.rows if sheet.cell(cells, "label") not in ("", sheet.cell(cells, "predicted"))
-        }
+    rows = _matched_rows(sheet)
+    if PREDICTED in sheet.places:
+        return {line for line, cells in rows if sheet.cell(cells, "label") not in ("", sheet.cell(cells, PREDICTED))}
     # The first releases did not repeat the prediction, but it follows from the probabilities.
+    if not _add_up(sheet) and _lacks_a_class(sheet):
+        raise InputError(
+            f"{sheet.source} holds predictions, and without all its columns of probabilities your corrections cannot "
+            f"be told from them. Copy the corrections to {GIVEN}, and delete the other columns that start with p_."
+        )
     places = _class_places(sheet)
     vocabulary = vocabulary_of(sheet)
     value = cell_reader(vocabulary)
     corrected = set()
-    for line, cells in sheet.rows:
+    for line, cells in rows:
         label = value(sheet.cell(cells, "label"))
         probabilities = _probabilities(cells, places)
         if label and probabilities and not _follows(label, probabilities, vocabulary):
             corrected.add(line)
     return corrected
+
+
+def notice(sheet: Sheet, corrected: set[int]) -> str:
+    start = f"{sheet.source} holds predictions, so only its {GIVEN} is read"
+    if corrected:
+        return f"{start}, and the {len(corrected):,} cells of its label that you have corrected."
+    if PREDICTED in sheet.places or _class_places(sheet):
+        return f"{start}. No cell of its label has been corrected."
+    return f"{start}. Write your corrections there."
 
 
 def as_labels(sheet: Sheet, corrected: set[int]) -> Sheet:
@@ -67,8 +82,29 @@ def as_labels(sheet: Sheet, corrected: set[int]) -> Sheet:
     return replace(sheet, rows=rows, paths=0, titles=dict(enumerate(["label", CHOSEN_BY, *groups], start=1)))
 
 
+def _matched_rows(sheet: Sheet) -> list[Row]:
+    return [row for row, image in zip(sheet.rows, sheet.images, strict=True) if image is not None]
+
+
 def _class_places(sheet: Sheet) -> dict[str, int]:
-    return {title.removeprefix("p_"): place for place, title in sheet.titles.items() if title.startswith("p_")}
+    return {title[2:]: place for place, title in sheet.titles.items() if title.startswith(("p_", "P_"))}
+
+
+def _add_up(sheet: Sheet) -> bool:
+    """As the probabilities of a single label do."""
+    places = _class_places(sheet)
+    rows = (_probabilities(cells, places) for _, cells in _matched_rows(sheet)[:_ROWS_FOR_TASK])
+    return all(abs(sum(row.values()) - 1) < _SUM_TOLERANCE for row in rows if row)
+
+
+def _lacks_a_class(sheet: Sheet) -> bool:
+    """No label lists findings, and one is a class without a column. So that column was deleted."""
+    places = _class_places(sheet)
+    value = cell_reader(Vocabulary(frozenset(places)))
+    column = PREDICTED if PREDICTED in sheet.places else "label"
+    cells = {sheet.cell(cells, column) for _, cells in _matched_rows(sheet)}
+    others = set(filter(None, map(value, cells))) - places.keys()
+    return bool(others) and all(findings_in(label) == (label,) for label in others)
 
 
 def _probabilities(cells: list[str], places: Mapping[str, int]) -> dict[str, float]:

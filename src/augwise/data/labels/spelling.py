@@ -44,6 +44,11 @@ def _without_case(name: str) -> str:
     return tidy(unicodedata.normalize("NFKC", name).casefold().replace("_", " "))
 
 
+def _is_a_letter(name: str) -> bool:
+    """Where the classes are letters, A and a are two."""
+    return len(name) == 1 and name.isalpha()
+
+
 def cell_reader(vocabulary: Vocabulary | None) -> Callable[[str], str | None]:
     """From a column's cell to its value, or None if it has none."""
     exact = {tidy(name): name for name in vocabulary.classes} if vocabulary else {}
@@ -66,9 +71,9 @@ def class_name(typed: str, known: Collection[str]) -> str:
     if typed in known:
         return typed
     name = tidy(typed)
-    if not name or not name.isprintable():
+    if not name or any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
         raise InputError("A class's name needs a visible character, and no control character. Choose another name.")
-    if name in known or len(name) == 1:  # A and a are two letters
+    if name in known or _is_a_letter(name):
         return name
     return next((each for each in known if _without_case(each) == _without_case(name)), name)
 
@@ -144,7 +149,7 @@ def _usual_spellings(uses: Uses, known: Collection[str]) -> dict[str, str]:
     for family in _families(joined, _without_case):
         first = _commonest(family, joined, known)
         for name in family:
-            if name not in known and len(name) > 1 and _is_stray(joined[name], joined[first]):
+            if name not in known and not _is_a_letter(name) and _is_stray(joined[name], joined[first]):
                 strays[name] = first
     return {name: strays.get(spelling, spelling) for name, spelling in usual.items()}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from augwise.data.labels.columns import column_name
 from augwise.data.labels.sheet import Sheet, cell_at
-from augwise.data.labels.text import delimited, trimmed
+from augwise.data.labels.text import delimited
 from augwise.storage.files import atomic_writer
 from augwise.storage.tables import path_cell, text_cell
 
@@ -78,7 +78,7 @@ class Spreadsheet:
         return spreadsheet
 
     def __post_init__(self) -> None:
-        self._places = {column_name(trimmed(title)): place for place, title in enumerate(self.header.cells)}
+        self._places = {column_name(title): place for place, title in enumerate(self.header.cells)}
 
     def place_of(self, name: str) -> int | None:
         return self._places.get(name)

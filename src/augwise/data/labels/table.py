@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 from collections import defaultdict
@@ -42,6 +43,15 @@ class LabelRow(NamedTuple):
     chosen_by: str = ""
 
 
+class _Source(NamedTuple):
+    """What it takes to read the file again."""
+
+    open_data: Callable[..., Catalog]
+    unlabelled: Catalog
+    target: str | None
+    read_only: bool
+
+
 def label_files(labels: LabelsOption) -> list[str]:
     """`labels` as a list, whether it is one path, several or none."""
     if isinstance(labels, str | os.PathLike):
@@ -73,7 +83,7 @@ class LabelTable:
         self._companion = Companion()
         self._stamp: tuple[int, ...] = ()
         self._on_disk = False
-        self._reload: Callable[[], None] | None = None
+        self._source: _Source | None = None
 
     @classmethod
     def open(
@@ -94,8 +104,8 @@ class LabelTable:
             require_writable(path.resolve().parent, "--labels")
         unlabelled = open_data(labels="none", group="none")
         table = cls(path, unlabelled, multilabel)
-        table._reload = lambda: table._load(unlabelled, open_data, target and column_name(target), read_only)
-        table._reload()
+        table._source = _Source(open_data, unlabelled, target and column_name(target), read_only)
+        table._load(table._source)
         return table
 
     @classmethod
@@ -120,9 +130,9 @@ class LabelTable:
             raise TableGoneError(
                 f"{self.name} is gone: it was moved, deleted or emptied. Put it back, or save the table there again."
             )
-        if self._reload is None or self._stamp == self._current_stamp():
+        if self._source is None or self._stamp == self._current_stamp():
             return False
-        self._reload()
+        self._load(self._source)
         return True
 
     def waiting(self) -> dict[str, str]:
@@ -153,39 +163,50 @@ class LabelTable:
     def _is_gone(self) -> bool:
         return self._on_disk and not (self.path.exists() and self.path.stat().st_size)
 
-    def _load(
-        self, unlabelled: Catalog, open_data: Callable[..., Catalog], target: str | None, read_only: bool
-    ) -> None:
+    def _load(self, source: _Source) -> None:
         stamp = self._current_stamp()
         content = self.path.read_bytes() if self.path.is_file() else b""
-        if content.strip(b" \t\r\n\xef\xbb\xbf") or self.path.is_dir():
-            sheet = read_sheet(self.path, unlabelled)
-            if not (read_only or sheet.reading.delimiter or not sheet.rows):
-                raise InputError(f"{self.name} cannot be edited without changing its other cells. {_COPY_REMEDY}")
-            editable = sheet.reading.delimiter and not read_only
-            spreadsheet = Spreadsheet.as_typed(sheet, content) if editable else Spreadsheet.of_cells(sheet)
-            column = _label_column(sheet, target)
-            exists = column in sheet.places
-            # The reader knows the given labels of predictions as `label`.
-            named = column if exists and column != predictions.GIVEN else None
-            catalog = open_data(labels=self.path, target=named) if sheet.rows else open_data(labels="none")
-            # Labels from other columns are carried into a new one, which every command then reads in their place.
-            carried = not exists and catalog.tabular and _may_be_carried(catalog.target_name, sheet, target, read_only)
-            labelled = bool(sheet.rows) and (exists or carried)
-            self._companion = Companion.of(self.path)
-            self.multilabel |= labelled and catalog.findings is not None
-            self.multilabel |= catalog.vocabularies.get(column, Vocabulary()).multilabel
-            self.catalog, self.column = catalog, column
-            self._take(spreadsheet, sheet, _labels_of(catalog) if labelled else {})
-            self.notices = [] if read_only else [self._column_notice(sheet, carried)]
-            self._on_disk = True
+        if content.removeprefix(codecs.BOM_UTF8).strip() or self.path.is_dir():
+            self._load_rows(source, content)
         else:
-            self.catalog = open_data(labels="none")
-            self.column = target or "label"
+            self.catalog = source.open_data(labels="none")
+            self.column = source.target or "label"
             self._take(Spreadsheet.new(["path"], "\t" if self.path.suffix.lower() == ".tsv" else ","), None, {})
-            self.notices = [] if read_only else [self._column_notice(None, False)]
+            self.notices = [self._column_notice(None, carried=False)]
+        if source.read_only:
+            self.notices = []
         self.notes = self._companion.notes
         self._stamp = stamp
+
+    def _load_rows(self, source: _Source, content: bytes) -> None:
+        sheet = read_sheet(self.path, source.unlabelled)
+        if sheet.reading.delimiter and not source.read_only:
+            spreadsheet = Spreadsheet.as_typed(sheet, content)
+        elif source.read_only or not sheet.rows:
+            spreadsheet = Spreadsheet.of_cells(sheet)
+        else:
+            raise InputError(f"{self.name} cannot be edited without changing its other cells. {_COPY_REMEDY}")
+
+        column = _label_column(sheet, source.target)
+        exists = column in sheet.places
+        if not sheet.rows:
+            catalog = source.open_data(labels="none")
+        elif exists and column != predictions.GIVEN:  # which the reader knows as `label`
+            catalog = source.open_data(labels=self.path, target=column)
+        else:
+            catalog = source.open_data(labels=self.path)
+        # Labels from other columns are carried into a new one, which every command then reads in their place.
+        carried = not exists and catalog.tabular and _may_be_carried(catalog.target_name, sheet, source)
+        labelled = bool(sheet.rows) and (exists or carried)
+
+        self._companion = Companion.of(self.path)
+        self.catalog = catalog
+        self.column = column
+        self.multilabel |= labelled and catalog.findings is not None
+        self.multilabel |= catalog.vocabularies.get(column, Vocabulary()).multilabel
+        self._take(spreadsheet, sheet, _labels_of(catalog) if labelled else {})
+        self.notices = [self._column_notice(sheet, carried)]
+        self._on_disk = True
 
     def _take(self, spreadsheet: Spreadsheet, sheet: Sheet | None, labels: Mapping[str, Names]) -> None:
         """Start from these rows, in which the images have these labels."""
@@ -370,14 +391,14 @@ def _label_column(sheet: Sheet, target: str | None) -> str:
     return target or next((name for name in sheet.places if name in OWN_HEADERS), "label")
 
 
-def _may_be_carried(column: str | None, sheet: Sheet, target: str | None, read_only: bool) -> bool:
+def _may_be_carried(column: str | None, sheet: Sheet, source: _Source) -> bool:
     """Whether the column that the other commands read holds the labels so far."""
-    if column is None or target not in (None, "label"):
+    if column is None or source.target not in (None, "label"):
         return False
-    if column == "label":  # from 0/1 columns
+    if _HOLDS_LABELS.fullmatch(column) or sheet.reading.kind != "table":
         return True
-    labelled_before = CHOSEN_BY in sheet.places or sheet.reading.kind != "table"
-    return bool(_HOLDS_LABELS.fullmatch(column)) or (labelled_before and (read_only or bool(LABEL_LIKE.search(column))))
+    # The first releases wrote into any column whose name mentions labels.
+    return CHOSEN_BY in sheet.places and bool(LABEL_LIKE.search(column))
 
 
 def _labels_of(catalog: Catalog) -> dict[str, Names]:

@@ -19,13 +19,13 @@ _LONGEST_CELL = 1 << 26
 
 
 def as_text(content: bytes, name: str) -> str:
-    from charset_normalizer import from_bytes
+    import chardet
 
-    encodings = _ENCODINGS[:-1] if b"\0" in content.rstrip(b"\0") else ("utf-8", "cp1252")
-    matches = from_bytes(content, cp_isolation=list(encodings), threshold=10, preemptive_behaviour=False)
-    if (match := min(matches, key=lambda each: each.encoding == "cp1252", default=None)) is None:
-        raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-    return str(match)
+    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        return content.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.") from None
 
 
 def trimmed(cell: str) -> str:
