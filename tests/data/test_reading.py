@@ -8,6 +8,7 @@ import tifffile
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from support import new_encoder, noise_images, read, save_image
 
 from augwise.data.sources import open_catalog
@@ -180,3 +181,14 @@ def test_copies_are_one_group_and_a_test_copy_is_not_scored(tmp_path):
     images, _ = read(tmp_path / "data", labels=tmp_path / "labels.csv", group="patient")
     group_of = dict(zip(images.ids, images.group_ids, strict=True))
     assert group_of.pop("test/b/1.png") not in group_of.values() and len(set(group_of.values())) == 1
+
+
+def test_a_large_jpeg_is_decoded_whole_but_for_an_older_file(tmp_path):
+    path = save_image(tmp_path / "a.jpg", noise_images(1, 256, 256)[0])
+    with Image.open(path) as picture:
+        whole = np.asarray(picture.resize((16, 16), Image.Resampling.BILINEAR))
+    published = PUBLISHED.model_copy(update={"whole_jpegs": True})
+    images, _ = under(published, tmp_path)
+    specs = [published, published.of_classifier(None, images.reading), published.of_classifier(None, None), PUBLISHED]
+    found = [under(spec, tmp_path)[0].batch(np.array([0])).image(0) for spec in specs]
+    assert [np.array_equal(pixels, whole) for pixels in found] == [True, True, False, False]

@@ -30,6 +30,7 @@ class ReadChoices(BaseModel):
     pages: Literal["first", "middle", "max", "channels"] | None = None
     nodata: float | Literal["none"] | None = None
     icc: Literal["ignore"] | None = None
+    jpeg: Literal["whole", "draft"] | None = None
 
     @classmethod
     def parse(cls, given: ReadOption) -> ReadChoices:
@@ -52,4 +53,4 @@ class ReadChoices(BaseModel):
 
     def of_pixels(self) -> dict[str, object]:
         """Those that were made, and change what a file decodes to."""
-        return self.model_dump(include={"alpha", "pages", "nodata", "icc"}, exclude_none=True)
+        return self.model_dump(include={"alpha", "pages", "nodata", "icc", "jpeg"}, exclude_none=True)

@@ -98,6 +98,8 @@ class ImageSet:
     held_out: bool  # the test split is augwise's, not the user's
     columns: dict[str, Labels]  # the first is the target
     groups: Labels | None  # patients, slides or scenes
+    group_name: str | None  # of their column
+    chosen_by: list[str]  # [image] how it came to be labelled, or "" if no table says
     native_shapes: np.ndarray
     digests: np.ndarray  # [image] a hash of the decoded pixels
     keys: np.ndarray  # [image] a hash of the pixels and of how their values are converted, for caches
@@ -171,11 +173,7 @@ class ImageSet:
     @cached_property
     def group_ids(self) -> np.ndarray | None:
         """[image]: a number that a group's images share, as do identical ones. None if there are neither."""
-        named = None if self.groups is None else self.groups.group_ids()
-        distinct, by_pixels = np.unique(self.digests, return_inverse=True)
-        if len(distinct) == len(self):
-            return named
-        return by_pixels if named is None else _joined(named, by_pixels)
+        return group_ids_from(None if self.groups is None else self.groups.group_ids(), self.digests)
 
     def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
         return None if self.group_ids is None else self.group_ids[indices]
@@ -188,6 +186,14 @@ class ImageSet:
         for labels in filter(None, [*self.columns.values(), self.groups]):
             digest.update(labels.codes.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
+
+
+def group_ids_from(named: np.ndarray | None, digests: np.ndarray) -> np.ndarray | None:
+    """[image]: the named groups, joined wherever images are identical."""
+    distinct, by_pixels = np.unique(digests, return_inverse=True)
+    if len(distinct) == len(digests):
+        return named
+    return by_pixels if named is None else _joined(named, by_pixels)
 
 
 def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:

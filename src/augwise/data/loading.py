@@ -49,6 +49,10 @@ _DECIDED_BY = {
 }
 
 
+class NoUsableImageError(InputError):
+    """Every file is unreadable, or has the wrong channels."""
+
+
 def load_images(
     catalog: Catalog,
     image_size: int,
@@ -67,8 +71,7 @@ def load_images(
     like = like or Conversion(channels, value_range)
     for notice in catalog.notices:
         progress.notice(notice)
-    if like.reading:
-        catalog = replace(catalog, choices=like.reading.applied_to(catalog.choices))
+    catalog = replace(catalog, choices=like.applied_to(catalog.choices))
     found = scan(catalog, image_size, progress)
     kept = _usable(found, like.reading or Reading(), progress)
     conversion = _conversion(found, kept, like, progress)
@@ -119,11 +122,11 @@ def _usable(found: Scan, reading: Reading, progress: Progress) -> np.ndarray:
         found.reasons[index] = f"{counts[index]} channels, where {wanted}"
     named = listing(f"{file.path} ({file.reason})" for file in _skipped(found))
     if counts.any() and not suits.any():
-        raise InputError(
+        raise NoUsableImageError(
             f"No image in {name} has the right channels: {named}. Give images like those, or fit again on these."
         )
     if not suits.any():
-        raise InputError(f"No image in {name} can be read: {named}. Replace or convert the files.")
+        raise NoUsableImageError(f"No image in {name} can be read: {named}. Replace or convert the files.")
     if found.reasons and found.catalog.strict:
         raise InputError(
             f"{len(found.reasons):,} of the files in {name} cannot be used: {named}. "
@@ -202,6 +205,7 @@ def _reading(found: Scan, kept: np.ndarray, earlier: Reading, value_range: Pixel
         other_depth = OtherDepth.beside(float(peaks.min()), float(peaks.max()))
     return Reading(
         channels=tuple(np.unique(records["channels"]).tolist()),
+        dtype=DTYPES[records["dtype"].max()].name,
         choices=str(ReadChoices.parse(choices)),
         defaults=tuple(sorted({*earlier.defaults, *shaped_by_default})),
         other_depth=other_depth,
@@ -265,6 +269,7 @@ def _image_set(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.
     usable = catalog if len(kept) == len(catalog.ids) else catalog.subset(kept.tolist(), labelled=True)
     columns = {name: Labels.from_names(names) for name, names in usable.columns.items()}
     deep = records["dtype"] > 0
+    for_the_eye = catalog.choices.model_copy(update={"jpeg": "draft"})
     # A digest is of the bytes alone, which a blank image shares with itself turned.
     keys = records["digest"] + records["shape"][:, 0].astype(np.uint64)
     for gain in np.unique(gains[deep]).tolist():
@@ -276,13 +281,15 @@ def _image_set(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.
         held_out=catalog.held_out,
         columns={name: labels for name, labels in columns.items() if labels.classes},
         groups=None if usable.groups is None else Labels.from_names(usable.groups),
+        group_name=usable.group_name,
+        chosen_by=usable.chosen_by or [""] * len(kept),
         native_shapes=records["native_shape"],
         digests=records["digest"],
         keys=keys,
         value_range=conversion.value_range if deep.any() else None,
         conversion=conversion,
         skipped=_skipped(found) + catalog.left_out,
-        original=lambda index, side: usable.decode(index, side).pixels,
+        original=lambda index, side: usable.decoder(index, side, for_the_eye).pixels,
         _store=build_store(found, kept, conversion, gains),
         findings=Findings.from_sets(usable.findings) if usable.findings and any(usable.findings) else None,
     )

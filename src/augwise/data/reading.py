@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -50,6 +51,8 @@ class Reading(BaseModel):
 
     # The channel counts that the files had, which need not be the encoder's.
     channels: tuple[int, ...] = ()
+    # The deepest type among them.
+    dtype: Literal["uint8", "uint16", "float32"] | None = None
     # A classifier knows its own kind of image only, while an encoder converts any other.
     refuses_other_channels: bool = False
     # The --read choices that decide pixels, as they are typed.
@@ -78,6 +81,15 @@ class Conversion:
     channels: int | None = None
     value_range: PixelRange | None = None
     reading: Reading | None = None
+    # Decoding a large JPEG at a fraction of its size is faster, but an exported model is given all its pixels.
+    whole_jpegs: bool = False
+
+    def applied_to(self, given: ReadChoices) -> ReadChoices:
+        if self.reading is not None:
+            return self.reading.applied_to(given)
+        if self.whole_jpegs and given.jpeg is None:
+            return given.model_copy(update={"jpeg": "whole"})
+        return given
 
     @property
     def fitted(self) -> bool:

@@ -123,6 +123,12 @@ class Embedder:
         cache = self._cache and self._cache.of_changed_images(name)
         return self._through(cache, indices, embed, "Embedding changed images")
 
+    def measured(self, indices: np.ndarray | None, name: str, measure: Network) -> Tensor:
+        """[image, column]: what `measure` makes of the clean views, in place of the network. It is cached by `name`."""
+        indices = np.arange(len(self.images)) if indices is None else indices
+        cache = self._cache and self._cache.of_changed_images(f"measured {name}")
+        return self._through(cache, indices, replace(self, network=measure).clean, "Measuring pixels")
+
     def augmented(self, indices: np.ndarray, policy: Policy, views: int, seed: int = 0) -> Tensor:
         """[image, view, feature], through the cache. An image's views depend on its pixels, and not on its place."""
 

@@ -42,6 +42,8 @@ class EncoderSpec(BaseModel):
     value_range: PixelRange | None = None
     # How the files that it was fitted on were read; None for a published model, and before format version 3.
     reading: Reading | None = None
+    # Until there is a reading: large JPEGs are decoded whole, and not at a fraction of their size.
+    whole_jpegs: bool = False
     mean: tuple[float, ...]
     std: tuple[float, ...]
     # The weights were pretrained, so training leaves their BatchNorm statistics alone: new ones lose several points.
@@ -57,7 +59,7 @@ class EncoderSpec(BaseModel):
 
     @property
     def conversion(self) -> Conversion:
-        return Conversion(self.channels, self.value_range, self.reading)
+        return Conversion(self.channels, self.value_range, self.reading, self.whole_jpegs)
 
     def fitted_on(self, images: ImageSet) -> EncoderSpec:
         """The spec to store with weights that were trained on these images."""
@@ -87,5 +89,6 @@ class EncoderSpec(BaseModel):
             mean=mean,
             std=std,
             fixed_statistics=True,
+            whole_jpegs=True,
             **fields,
         )

@@ -22,7 +22,7 @@ def tar(folder, tmp_path):
     return tmp_path / "a.tar"
 
 
-@pytest.mark.parametrize("harm", ["zeros", "hole", "cut", "cut in a header"])
+@pytest.mark.parametrize("harm", ["zeros", "hole", "cut", "cut in a header", "zeros in a header", "cut in a file"])
 def test_a_tar_that_is_not_whole_says_so(tar, harm):
     assert not damage(tar)
     content = tar.read_bytes()
@@ -33,19 +33,18 @@ def test_a_tar_that_is_not_whole_says_so(tar, harm):
         "hole": bytes(4096) + content[middle + 4096 :],
         "cut": b"",
         "cut in a header": content[middle : middle + 100],
+        "zeros in a header": content[middle : middle + 1024] + bytes(len(content) - middle),
+        "cut in a file": content[middle : middle + 2000],
     }
     tar.write_bytes(content[:middle] + tails[harm])
     (notice,) = damage(tar)
     assert "cut short" in notice
 
 
-def test_a_tar_of_zeros_or_cut_within_a_file_is_refused(tar):
-    with tarfile.open(tar) as archive:
-        within = archive.getmembers()[30].offset_data + 10
-    for content in (tar.read_bytes()[:within], bytes(50_000)):
-        tar.write_bytes(content)
-        with pytest.raises(InputError, match="download it again"):
-            list_archive(tar)
+def test_a_tar_of_zeros_is_refused(tar):
+    tar.write_bytes(bytes(50_000))
+    with pytest.raises(InputError, match="download it again"):
+        list_archive(tar)
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("Größe", "cp437"), ("Größe", "utf-8"), ("猫", "utf-8")])

@@ -43,8 +43,9 @@ def decode_picture(stream: IO[bytes], head: bytes, name: str, size: int, choices
             pixels = with_channel_axis(imagecodecs.png_decode(stream.read()))  # Pillow would keep 8 bits
             pixels = over_white(pixels) if pixels.shape[2] in (2, 4) and choices.alpha != "band" else pixels
         else:
-            height, width = stored_shape(shape, size)
-            picture.draft(None, (2 * width, 2 * height))  # JPEG decodes faster at a fraction of its size
+            if choices.jpeg != "whole":
+                height, width = stored_shape(shape, size)
+                picture.draft(None, (2 * width, 2 * height))  # JPEG decodes faster at a fraction of its size
             pixels = picture_pixels(picture, choices)
         orientation = 1
         with suppress(Exception):  # bad metadata never costs the image

@@ -221,7 +221,8 @@ def _tar_members(path: Path) -> tuple[list[Member], list[str]]:
         stream: Any = archive.fileobj
         plain = _PlainTar(path) if isinstance(stream, io.BufferedReader) else _unpacked(path, stream)
     entries: dict[str, tuple[int, int]] = {}
-    with tarfile.open(plain.path, "r:") as archive:
+    end = None
+    with tarfile.open(plain.path, "r:") as archive, suppress(tarfile.ReadError):
         for count, entry in enumerate(archive, 1):
             _require_bounded(path, count, 0)
             if entry.isfile():
@@ -230,7 +231,7 @@ def _tar_members(path: Path) -> tuple[list[Member], list[str]]:
                 entries[entry.name] = entries[entry.linkname]
         end = archive.offset
     members = [Member(path, name, size, partial(plain.read, start, size)) for name, (start, size) in entries.items()]
-    if _ends_properly(plain, end):
+    if end is not None and _ends_properly(plain, end):
         return members, []
     return members, [
         f"{path} seems to be cut short or damaged after its first {len(members):,} files, and any others are missing. "
