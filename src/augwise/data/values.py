@@ -12,9 +12,9 @@ _PERCENTILES = (0.1, 99.9)
 _SAMPLED_PIXELS = 1024
 _DEEP_WHITE = np.iinfo(np.uint16).max
 # White in floats, and in 8, 12 and 16 bits.
-_WHITES = np.array([1, 255, 4095, _DEEP_WHITE])
+WHITES = np.array([1, 255, 4095, _DEEP_WHITE])
 # Resizing and sharpening push floats a little past 1.
-_FLOAT_OVERSHOOT = 2
+FLOAT_OVERSHOOT = 2
 
 
 def common_channels(channels: np.ndarray) -> int:
@@ -61,8 +61,8 @@ def _limits(band: np.ndarray) -> tuple[float, float]:
 
 def gains_to_sixteen_bits(peaks: np.ndarray, is_float: np.ndarray) -> np.ndarray:
     """[image]: where no range is known, white is the lowest of the usual ones that holds the image's largest value."""
-    whites = _WHITES[np.searchsorted(_WHITES, peaks).clip(1, len(_WHITES) - 1)]
-    whites[is_float & (peaks < _FLOAT_OVERSHOOT)] = 1
+    whites = WHITES[np.searchsorted(WHITES, peaks).clip(1, len(WHITES) - 1)]
+    whites[is_float & (peaks < FLOAT_OVERSHOOT)] = 1
     return _DEEP_WHITE / whites
 
 

@@ -14,7 +14,7 @@ from augwise.views.ops import Crop
 from augwise.views.plan import Plan
 from augwise.views.render import CPU, render
 
-_LONGEST_RATIO = 8
+LONGEST_RATIO = 8
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Framing:
         else:
             short = min(image.shape[2:])
             for axis, length in enumerate(image.shape[2:], start=2):  # a very thin image would grow without bound
-                kept = min(length, _LONGEST_RATIO * short)
+                kept = min(length, LONGEST_RATIO * short)
                 image = image.narrow(axis, (length - kept) // 2, kept)
             shape = [length * side // short for length in image.shape[2:]]
         image = interpolate(image, shape, mode="bicubic", antialias=True).clamp_(0, 1)

@@ -17,10 +17,10 @@ from augwise.data.pixels import MAX_CHANNELS
 MAX_PIXELS = 150_000_000
 _MAX_BYTES = 4_000_000_000
 # A strip more elongated than this is shrunk below the wanted short side, to bound its memory.
-_MAX_ELONGATION = 8
+MAX_ELONGATION = 8
 # What stands for no data in files that do not say, and is never a measurement.
-_USUAL_FILL = -9999
-_LEAST_MEASURED = -1e30
+USUAL_FILL = -9999
+LEAST_MEASURED = -1e30
 # A stack's first plane is blank if it has less than this share of the contrast of the best of a few others.
 _BLANK_CONTRAST = 0.2
 _PLANES_COMPARED = 7
@@ -56,7 +56,7 @@ def stored(
 
 
 def stored_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
-    factor = min(1.0, size / min(shape), _MAX_ELONGATION * size / max(shape))
+    factor = min(1.0, size / min(shape), MAX_ELONGATION * size / max(shape))
     return max(1, round(shape[0] * factor)), max(1, round(shape[1] * factor))
 
 
@@ -93,9 +93,9 @@ def is_fill(pixels: np.ndarray, declared: float | None, choices: ReadChoices) ->
     fill = declared if choices.nodata is None else choices.nodata
     if fill == "none" or pixels.dtype == np.bool_ or (fill is None and pixels.dtype.kind == "u"):
         return np.zeros((1, 1, 1), bool)
-    missing = pixels == (_USUAL_FILL if fill is None else fill)
+    missing = pixels == (USUAL_FILL if fill is None else fill)
     if pixels.dtype.kind == "f":  # the lowest float is written with any number of digits
-        missing |= ~(pixels > _LEAST_MEASURED)
+        missing |= ~(pixels > LEAST_MEASURED)
     if pixels.dtype == np.uint8:
         missing = missing.all(axis=2, keepdims=True)  # in one band alone it is a saturated colour
     return missing
