@@ -9,13 +9,9 @@ import torch
 from torch import Tensor
 
 from augwise.drift.reference import ChangeInfo
-from augwise.drift.statistics import Statistic
+from augwise.drift.statistics import Statistic, channel_columns
 from augwise.drift.unfamiliar import FLAGGED_ANYWAY
 
-UNNAMED = (
-    "The model sees a difference that is not one of light, colour or sharpness. The objects, their background, "
-    "their position or the files' compression may have changed."
-)
 # Once there is drift, a statistic is named from this share of the change that would be drift by itself.
 _WORTH_NAMING = 0.6
 # Beside a large change, one under this share of it is mostly its side effect.
@@ -35,10 +31,9 @@ _FRACTIONS = {
 # For a fall of each statistic, and for a rise.
 _WORDS = {
     Statistic.CONTRAST: ("lower in contrast", "higher in contrast"),
-    Statistic.DIRECTION: ("turned, or streaked from side to side", "turned, or streaked from top to bottom"),
-    Statistic.EDGE_LIGHT: ("darker at the edges, for their middle", "darker in the middle, for their edges"),
-    Statistic.LEFT_LIGHT: ("darker on the left, for their right", "darker on the right, for their left"),
-    Statistic.TOP_LIGHT: ("darker at the top, for their bottom", "darker at the bottom, for their top"),
+    Statistic.EDGE_LIGHT: ("darker towards the edges", "darker in the middle"),
+    Statistic.LEFT_LIGHT: ("darker on the left", "darker on the right"),
+    Statistic.TOP_LIGHT: ("darker at the top", "darker at the bottom"),
     Statistic.SATURATION: ("paler in colour", "more vivid in colour"),
 }
 # The way in which red, green and blue move.
@@ -64,7 +59,11 @@ def looks_of(differences: Tensor, evidence: Tensor) -> list[str]:
     detail = max(Statistic.SHARPNESS, Statistic.GRAIN, key=lambda statistic: float(evidence[statistic]))
     found["noisier or sharper" if differences[detail] > 0 else "less sharp"] = float(evidence[detail])
 
-    colours = slice(Statistic.FIRST_CHANNEL, None)
+    # Blur and noise also change how much detail lies in each direction, if it was uneven.
+    if evidence[Statistic.DIRECTION] > evidence[detail]:
+        found["turned or streaked"] = float(evidence[Statistic.DIRECTION])
+
+    colours = channel_columns(differences)[0]
     found[_colour(differences[colours], evidence[colours])] = float(evidence[colours].max())
 
     least = max(_WORTH_NAMING, min(2.0, _SIDE_EFFECT * max(found.values())))
@@ -72,8 +71,13 @@ def looks_of(differences: Tensor, evidence: Tensor) -> list[str]:
     return [words for words in clearest if found[words] >= least]
 
 
-def looks_sentence(looks: Sequence[str]) -> str:
-    return f"The images are {_listed(looks)}."
+def looks_sentence(looks: Sequence[str], subject: str = "The images") -> str:
+    if looks:
+        return f"{subject} are {_listed(looks)}."
+    return (
+        f"{subject} do not clearly differ in light, colour or sharpness. The objects, their background, their "
+        "position or the files' compression may have changed."
+    )
 
 
 def withstood(looks: Sequence[str], changes: Sequence[ChangeInfo], strengths: Tensor) -> str:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from augwise.embeddings.neighbours import kmeans_centres
-
+# The clusters only have to cover the rows, so k-means need not converge.
+_KMEANS_ROUNDS = 8
 # A smaller cluster is dissolved, since its mean would be nearly one image's own embedding.
 _SMALLEST_CLUSTER = 5
 # More axes than this gained nothing, and each is as long as an embedding.
@@ -22,11 +22,21 @@ def clusters_of(rows: Tensor, count: int) -> Tensor:
     """[cluster, row]: weights that average each k-means cluster. There are at most `count`, and at least one."""
     if count <= 1:
         return torch.full((1, len(rows)), 1 / len(rows))
-    distances = torch.cdist(rows, kmeans_centres(rows.numpy(), count, seed=0))
+    distances = _distances_to_kmeans(rows - rows.mean(dim=0), count)
     sizes = distances.argmin(dim=1).bincount(minlength=count)
     large = sizes >= min(_SMALLEST_CLUSTER, int(sizes.max()))
     members = one_hot(distances[:, large].argmin(dim=1)).T.float()
     return members / members.sum(dim=1, keepdim=True)
+
+
+def _distances_to_kmeans(rows: Tensor, count: int) -> Tensor:
+    """[row, centre]. scikit-learn's k-means takes longer to import than all of a fit takes to run."""
+    centres = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:count]]
+    for _ in range(_KMEANS_ROUNDS):
+        members = one_hot(torch.cdist(rows, centres).argmin(dim=1), count).T.float()
+        sizes = members.sum(dim=1, keepdim=True)
+        centres = torch.where(sizes > 0, members @ rows / sizes, centres)
+    return torch.cdist(rows, centres)
 
 
 def off_centre(rows: Tensor, clusters: Tensor) -> Tensor:

@@ -12,16 +12,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.optimize import nnls
-from scipy.stats import binom
 from torch import Tensor
+from torch.distributions import Binomial
 
 from augwise.data.imageset import evenly_spaced
 from augwise.drift import causes
 from augwise.drift.clusters import TINY
 from augwise.drift.reference import HARMLESS_COST, MOST_IMAGES, Reference, distinct_rows, group_size, predicted_shares
 from augwise.drift.results import Drift
-from augwise.drift.statistics import Statistic
+from augwise.drift.statistics import Statistic, channel_columns
 from augwise.drift.unfamiliar import FEWEST_IMAGES, FLAGGED_ANYWAY
 
 # A difference must exceed its tolerance by this many standard errors.
@@ -29,13 +28,15 @@ _STANDARD_ERRORS = 2.5
 # The squared distance of the mean embedding that is let pass, as a share of the variance between images.
 _EMBEDDING_TOLERANCE = 0.008
 # Components and changes are rough, so this share of the squared distance that they explain is let pass as well.
-_UNEXPLAINED_BY_SHARES = 0.03
+_UNEXPLAINED_BY_SHARES = 0.1
 _UNEXPLAINED_BY_CHANGES = 0.15
+# The components of few images are rougher still: this over their number is added to the first share.
+_ROUGH_IMAGES = 30
 # The same for a statistic, whose distance is not squared.
 _UNEXPLAINED_STATISTIC = 0.3
 # A statistic may move by this share of its spread between images, and further by what a person would hardly see.
 _SPREAD_TOLERANCE = 0.3
-_HARDLY_SEEN = {
+_HARDLY_SEEN: dict[int, float] = {
     Statistic.BRIGHTNESS: 0.08,
     Statistic.CONTRAST: 0.15,
     Statistic.SHARPNESS: 0.04,
@@ -45,8 +46,9 @@ _HARDLY_SEEN = {
     Statistic.LEFT_LIGHT: 0.06,
     Statistic.TOP_LIGHT: 0.06,
     Statistic.SATURATION: 0.2,
-    Statistic.FIRST_CHANNEL: 0.04,
 }
+_HARDLY_SEEN_CAST = 0.04
+_HARDLY_SEEN_TEXTURE = 0.12
 # This share of the images may be unfamiliar, beyond the share among fitted images of the same classes.
 _UNFAMILIAR_TOLERANCE = 0.05
 # More are drift if chance would give as many this rarely.
@@ -57,8 +59,10 @@ _SHARE_TOLERANCE = 0.25
 _STRONGEST_KNOWN = 1.35
 # Changes were tried one at a time. Each counts as costing at least this, so that only a few add up to no harm.
 _LEAST_COST = 0.015
+# Under this share of unfamiliar images, it may be that only they have changed.
+_MOST_OF_A_FOLDER = 0.6
 # The weight of the row that makes a mixture's weights sum to 1.
-_SUM_WEIGHT = 1000.0
+_SUM_WEIGHT = 100.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,15 @@ class _Folder:
     probabilities: Tensor
     unfamiliar: Tensor
     independent: float  # as many unrelated images would say as much
+
+    @property
+    def unfamiliar_share(self) -> float:
+        return float(self.unfamiliar.float().mean())
+
+    def unfamiliar_part(self) -> _Folder:
+        rows = self.unfamiliar
+        independent = self.independent * self.unfamiliar_share
+        return _Folder(self.points[rows], self.statistics[rows], self.probabilities[rows], rows[rows], independent)
 
 
 @dataclass(frozen=True)
@@ -104,33 +117,23 @@ def detect_drift(
         return Drift(checked=False, notes=[causes.too_few_fitted(FEWEST_IMAGES)])
     folder = _folder_of(reference, embeddings, statistics, probabilities, groups)
     if len(folder.points) < FEWEST_IMAGES:
-        if _too_many_unfamiliar(folder, FLAGGED_ANYWAY):
-            return Drift(detected=True, causes=[causes.unfamiliar_share(float(folder.unfamiliar.float().mean()))])
+        if _too_many_unfamiliar(reference, folder, FLAGGED_ANYWAY):
+            return Drift(detected=True, causes=[causes.unfamiliar_share(folder.unfamiliar_share)])
         return Drift(checked=False, notes=[causes.too_few_new(FEWEST_IMAGES)])
 
     by_shares = _nearest_mixture(reference, folder)
-    remainder = _remainder(reference, folder, by_shares)
     other_shares = []
     if probabilities is not None and reference.info.classes:
         shares = predicted_shares(probabilities)
         other_shares = causes.class_shares(reference.info.classes, reference.predicted_shares, shares, len(embeddings))
-    if not remainder.is_drift:
+    if not _remainder(reference, folder, by_shares).is_drift:
         return Drift(notes=[f"{sentence} That alone is no drift." for sentence in other_shares])
 
     with_changes = _nearest_mixture_with_changes(reference, folder)
-    looks = _changed_looks(reference, folder, remainder)
-    likeness = _likeness(reference, folder, by_shares, with_changes)
     if _is_withstood(reference, folder, with_changes):
+        looks = _changed_looks(reference, folder, by_shares)
         return Drift(notes=[causes.withstood(looks, reference.info.changes, with_changes.strengths)])
-
-    found = [causes.looks_sentence(looks)] if looks else []
-    if likeness is not None:
-        found.append(causes.like_known_change(reference.info.changes[likeness]))
-    if not found and not remainder.too_many_unfamiliar:
-        found.append(causes.UNNAMED)
-    if remainder.too_many_unfamiliar:
-        found.append(causes.unfamiliar_share(float(folder.unfamiliar.float().mean())))
-    return Drift(detected=True, causes=found + other_shares)
+    return Drift(detected=True, causes=_causes(reference, folder, by_shares, with_changes) + other_shares)
 
 
 def _folder_of(
@@ -158,7 +161,8 @@ def _design_effect(reference: Reference, together: float) -> float:
 
 def _nearest_mixture(reference: Reference, folder: _Folder) -> _Mixture:
     """By the embeddings alone, or a darker folder would pass for one with more of the dark classes."""
-    weights = _mix(reference.component_embeddings, torch.zeros(0, folder.points.shape[1]), folder.points.mean(dim=0))[0]
+    no_changes = reference.change_embeddings[:0]
+    weights, _ = _mix(reference.component_embeddings, reference.component_limits, no_changes, folder.points.mean(dim=0))
     return _Mixture(weights, torch.zeros(len(reference.info.changes)))
 
 
@@ -172,18 +176,24 @@ def _nearest_mixture_with_changes(reference: Reference, folder: _Folder) -> _Mix
 
     weights, strengths = _mix(
         joined(reference.component_embeddings, reference.component_statistics - reference.statistic_means),
+        reference.component_limits,
         joined(reference.change_embeddings, reference.change_statistics),
         joined(folder.points.mean(dim=0), folder.statistics.mean(dim=0) - reference.statistic_means),
     )
     return _Mixture(weights, strengths)
 
 
-def _mix(components: Tensor, changes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def _mix(components: Tensor, limits: Tensor, changes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The weights of the components and the strengths of the changes that come nearest to the target."""
+    from scipy.optimize import lsq_linear
+
     sums = torch.cat([torch.full((len(components), 1), _SUM_WEIGHT), torch.zeros(len(changes), 1)])
     matrix = torch.cat([torch.cat([components, changes]), sums], dim=1).T.double().numpy()
-    solution = nnls(matrix, np.append(target.double().numpy(), _SUM_WEIGHT), maxiter=50 * matrix.shape[1])[0]
-    weights, strengths = torch.from_numpy(solution).float().split([len(components), len(changes)])
+    upper = np.append(limits.numpy(), np.full(len(changes), np.inf))
+    # The triangular factor has the same solution, and only as many rows as there are unknowns.
+    orthogonal, triangular = np.linalg.qr(matrix)
+    solution = lsq_linear(triangular, np.append(target.numpy(), _SUM_WEIGHT) @ orthogonal, (0, upper), "bvls").x
+    weights, strengths = torch.from_numpy(solution.round(6)).float().split([len(components), len(changes)])
     return weights / weights.sum(), strengths
 
 
@@ -194,7 +204,7 @@ def _remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> _Rem
         embeddings=_embedding_remainder(reference, folder, mixture),
         statistics=_statistic_remainder(reference, folder, mixture),
         shares=_share_remainder(reference, folder, mixture),
-        too_many_unfamiliar=_too_many_unfamiliar(folder, max(usual, FLAGGED_ANYWAY) + if_changed),
+        too_many_unfamiliar=_too_many_unfamiliar(reference, folder, max(usual, FLAGGED_ANYWAY) + if_changed),
     )
 
 
@@ -211,8 +221,9 @@ def _embedding_remainder(reference: Reference, folder: _Folder, mixture: _Mixtur
     distance = float((folder.points.mean(dim=0) - by_shares - by_changes).square().sum())
 
     # Chance moves the mean in every direction, but the mixture has followed it in some.
-    used = reference.component_embeddings[mixture.weights > 0]
-    followed = torch.cat([used[1:] - used[0], reference.change_embeddings[mixture.strengths > 0]])
+    at_limit = torch.isclose(mixture.weights, reference.component_limits, rtol=1e-3)
+    used = reference.component_embeddings[(mixture.weights > 0) & ~at_limit]
+    followed = torch.cat([used[1:] - used[:1], reference.change_embeddings[mixture.strengths > 0]])
     deviations = folder.points - folder.points.mean(dim=0)
     deviations = deviations - (deviations @ torch.linalg.pinv(followed)) @ followed
 
@@ -228,7 +239,7 @@ def _embedding_remainder(reference: Reference, folder: _Folder, mixture: _Mixtur
     error = share * math.sqrt(2 * max(0, squared_covariance))
     tolerance = (
         _EMBEDDING_TOLERANCE
-        + _UNEXPLAINED_BY_SHARES * float(by_shares.square().sum())
+        + (_UNEXPLAINED_BY_SHARES + _ROUGH_IMAGES / reference.info.images) * float(by_shares.square().sum())
         + _UNEXPLAINED_BY_CHANGES * float(by_changes.square().sum())
     )
     return (distance - by_chance) / (tolerance + _STANDARD_ERRORS * error)
@@ -236,7 +247,8 @@ def _embedding_remainder(reference: Reference, folder: _Folder, mixture: _Mixtur
 
 def _statistic_tolerances(reference: Reference) -> Tensor:
     columns = range(len(reference.statistic_spreads))
-    hardly_seen = torch.tensor([_HARDLY_SEEN[Statistic(min(column, Statistic.FIRST_CHANNEL))] for column in columns])
+    hardly_seen = torch.tensor([_HARDLY_SEEN.get(column, _HARDLY_SEEN_TEXTURE) for column in columns])
+    hardly_seen[channel_columns(hardly_seen)[0]] = _HARDLY_SEEN_CAST
     return hardly_seen + _SPREAD_TOLERANCE * reference.statistic_spreads
 
 
@@ -261,11 +273,14 @@ def _share_remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -
     return float((difference / (tolerance + _STANDARD_ERRORS * error)).max())
 
 
-def _too_many_unfamiliar(folder: _Folder, usual: float) -> bool:
+def _too_many_unfamiliar(reference: Reference, folder: _Folder, usual: float) -> bool:
     """This sees a change to a part of the folder, which moves the means little."""
     count = max(1, round(folder.independent))
     flagged = round(count * float(folder.unfamiliar.sum()) / max(1, len(folder.unfamiliar)))
-    return bool(binom.sf(flagged - 1, count, min(1, usual + _UNFAMILIAR_TOLERANCE)) < _UNFAMILIAR_CHANCE)
+    # By the rule of three, a share of up to 3/n can go unseen among n fitted images.
+    allowed = min(1.0, usual + _UNFAMILIAR_TOLERANCE + 3 / reference.info.images)
+    by_chance = Binomial(count, torch.tensor(allowed, dtype=torch.float64))
+    return bool(by_chance.log_prob(torch.arange(flagged, count + 1).double()).exp().sum() < _UNFAMILIAR_CHANCE)
 
 
 def _is_withstood(reference: Reference, folder: _Folder, mixture: _Mixture) -> bool:
@@ -276,15 +291,34 @@ def _is_withstood(reference: Reference, folder: _Folder, mixture: _Mixture) -> b
     return cost <= HARMLESS_COST + _LEAST_COST and not _remainder(reference, folder, mixture).is_drift
 
 
-def _changed_looks(reference: Reference, folder: _Folder, remainder: _Remainder) -> list[str]:
+def _causes(reference: Reference, folder: _Folder, by_shares: _Mixture, with_changes: _Mixture) -> list[str]:
+    many_unfamiliar = _remainder(reference, folder, by_shares).too_many_unfamiliar
+    looks = _changed_looks(reference, folder, by_shares)
+    if many_unfamiliar and not looks and folder.unfamiliar_share < _MOST_OF_A_FOLDER:
+        looks = _changed_looks(reference, folder.unfamiliar_part(), by_shares)
+        return [causes.unfamiliar_share(folder.unfamiliar_share), causes.looks_sentence(looks, "Those")]
+
+    likeness = _likeness(reference, folder, with_changes)
+    found = []
+    if looks or likeness is None:
+        found.append(causes.looks_sentence(looks))
+    if likeness is not None:
+        found.append(causes.like_known_change(reference.info.changes[likeness]))
+    if many_unfamiliar:
+        found.append(causes.unfamiliar_share(folder.unfamiliar_share))
+    return found
+
+
+def _changed_looks(reference: Reference, folder: _Folder, by_shares: _Mixture) -> list[str]:
     differences = folder.statistics.mean(dim=0) - reference.statistic_means
+    remainder = _statistic_remainder(reference, folder, by_shares)
     # Under drift the nearest mixture may be far off. So only what differs from the fitted images too is named.
-    agreed = differences * remainder.statistics > 0
+    agreed = differences * remainder > 0
     visible = differences.abs() > _statistic_tolerances(reference) / 2
-    return causes.looks_of(differences, remainder.statistics.abs() * (agreed & visible))
+    return causes.looks_of(differences, remainder.abs() * (agreed & visible))
 
 
-def _likeness(reference: Reference, folder: _Folder, by_shares: _Mixture, with_changes: _Mixture) -> int | None:
+def _likeness(reference: Reference, folder: _Folder, with_changes: _Mixture) -> int | None:
     """The known change that accounts for most of how the embeddings moved, if one does."""
     if not with_changes.strengths.any():
         return None

@@ -27,6 +27,8 @@ _MOST_CLASSES = 100
 _FEWEST_PER_MEAN = 3
 # A classifier's mistakes pull a class's mean towards the middle, so a point this many times as far out is allowed too.
 _CLASS_REACH = 2.0
+# A cluster may become this many times as common. With no bound, a cast could pass for more of a rare, tinted kind.
+_CLUSTER_GROWTH = 6.0
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Reference(nn.Module):
     change_embeddings: Tensor  # [change, feature]: how far each known change moves an image
     change_errors: Tensor  # [change]: the squared error of that
     scale: Tensor  # that unit
+    component_limits: Tensor  # [component]: the most that it may weigh in a mixture
     component_overlaps: Tensor  # [component, component]: the covariance of their errors, in variances of one image
     component_statistics: Tensor  # [component, statistic]
     change_statistics: Tensor  # [change, statistic]
@@ -119,7 +122,9 @@ class Reference(nn.Module):
 
         unit = normalize(sample.embeddings)
         clusters = clusters_of(unit, min(_MOST_CLUSTERS, len(unit) // _IMAGES_PER_CLUSTER))
-        components = torch.cat([clusters, _class_weights(probabilities[rows])])
+        class_weights = _class_weights(probabilities[rows])
+        components = torch.cat([clusters, class_weights])
+        cluster_limits = _CLUSTER_GROWTH * (clusters > 0).float().mean(dim=1)
         whitening = Whitening.fit(off_centre(unit, clusters))
         white = whitening(unit)
         scale = (white.var(dim=0, correction=0).sum() + TINY).sqrt()
@@ -133,6 +138,7 @@ class Reference(nn.Module):
             "change_embeddings": _stacked(moves, points.shape[1]),
             "change_errors": torch.tensor([float(each.var(dim=0).sum()) / len(each) for each in moves]),
             "scale": scale,
+            "component_limits": torch.cat([cluster_limits, torch.ones(len(class_weights))]),
             "component_overlaps": components @ components.T,
             "component_statistics": components @ sample.statistics,
             "change_statistics": shifts,

@@ -17,7 +17,7 @@ from torch.nn.functional import normalize
 
 from augwise.data.splits import folds
 from augwise.drift.clusters import TINY, Whitening, clusters_of, off_centre
-from augwise.drift.statistics import Statistic, is_blank, is_noise
+from augwise.drift.statistics import is_blank, roughness
 
 # This share of ordinary images is flagged.
 FLAGGED_ANYWAY = 0.02
@@ -37,12 +37,26 @@ _PRIOR_IMAGES = 5
 _STEADIEST = 0.02
 # Nor is any combination of statistics taken to be steadier than this share of their variances.
 _SHRINKAGE = 0.03
-# A distance is scored from the median, in steps of the way from there to this quantile.
+# The Gaussians are widened until a harmless change is a move of at most this many standard deviations.
+_ALLOWED_DEVIATIONS = 2
+# A distance is scored from its median, in steps of the way from there to this quantile.
 _STEP_QUANTILE = 0.9
-# With few images that step may be nearly nothing by chance. It is at least a tenth more distance.
-_SMALLEST_STEP = 0.1
-# The limit is at most this many steps, so that foreign pictures among the fitted ones do not lift it.
+# That step is at least this long in the logarithm, however alike a few images are by chance.
+_SHORTEST_STEP = 0.1
+# The two scores are added, since a foreign picture is often a little odd in both. The pixels' counts for less.
+_PIXEL_WEIGHT = 0.5
+# Or the pixels' stands alone with this weight, since an encoder may find a flat, foreign picture very ordinary.
+_PIXEL_WEIGHT_ALONE = 0.75
+# The limit on the score stays between these, so that neither chance nor a few foreign pictures can move it far.
+_LOWEST_LIMIT = 1.5
 _HIGHEST_LIMIT = 5.0
+# The scores' own scale is unsure with few images, so the limit is raised by this over their number.
+_UNSURE_IMAGES = 6
+# An image without a label is not learnt from if its score is this many times the labelled images' limit.
+_DISTRUSTED = 1.25
+# An image is noise from this roughness on, if it is also this many times as rough as nearly all the fitted ones.
+_NOISE_ROUGHNESS = 1.35
+_ROUGHER = 1.15
 
 
 @dataclass(frozen=True)
@@ -109,12 +123,12 @@ class Unfamiliar(nn.Module):
     steps: Tensor  # [2]
     limit: Tensor
     blank_is_foreign: Tensor  # it is, unless the fitted images include blank ones
-    noise_is_foreign: Tensor
+    roughest: Tensor  # [3]: an image with more `roughness` is noise
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.distances = Distances(within(tensors, "distances"))
-        for name in ("medians", "steps", "limit", "blank_is_foreign", "noise_is_foreign"):
+        for name in ("medians", "steps", "limit", "blank_is_foreign", "roughest"):
             self.register_buffer(name, tensors[name])
 
     def forward(self, embeddings: Tensor, statistics: Tensor) -> Tensor:
@@ -122,7 +136,9 @@ class Unfamiliar(nn.Module):
 
     def _flags(self, distances: Tensor, statistics: Tensor) -> Tensor:
         far = _scores(distances, self.medians, self.steps) > self.limit
-        return far | (is_blank(statistics) & self.blank_is_foreign) | (is_noise(statistics) & self.noise_is_foreign)
+        blank = is_blank(statistics) & self.blank_is_foreign
+        noise = (roughness(statistics) - self.roughest).amax(dim=1) > 0
+        return far | blank | noise
 
 
 def fit_unfamiliar(sample: Sample, labelled: np.ndarray, allowance: Allowance) -> tuple[Unfamiliar, Tensor]:
@@ -132,9 +148,13 @@ def fit_unfamiliar(sample: Sample, labelled: np.ndarray, allowance: Allowance) -
     """
     trusted = np.ones(len(sample), bool)
     if FEWEST_IMAGES <= labelled.sum() < len(sample):
-        by_labelled, _ = _fit_on(sample[labelled], trusted[labelled], allowance)
+        by_labelled, _ = _fit_on(sample[labelled], allowance)
+        by_labelled.limit *= _DISTRUSTED
         trusted = labelled | ~by_labelled(sample.embeddings, sample.statistics).numpy()
-    return _fit_on(sample, trusted, allowance)
+    unfamiliar, flagged_if_left_out = _fit_on(sample[trusted], allowance)
+    flagged = unfamiliar(sample.embeddings, sample.statistics)
+    flagged[trusted] = flagged_if_left_out
+    return unfamiliar, flagged
 
 
 def within(tensors: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
@@ -143,27 +163,20 @@ def within(tensors: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _fit_on(sample: Sample, trusted: np.ndarray, allowance: Allowance) -> tuple[Unfamiliar, Tensor]:
-    learnt = sample[trusted]
-    distances = Distances.fit(learnt, allowance)
-    left_out = distances(sample.embeddings, sample.statistics)
-    enough = len(learnt) >= FEWEST_IMAGES
-    if enough:
-        left_out[trusted] = _cross_validated(learnt, allowance)
-
-    medians = left_out[trusted].median(dim=0).values
-    steps = (left_out[trusted].quantile(_STEP_QUANTILE, dim=0) - medians).clamp(min=_SMALLEST_STEP)
-    scores = _scores(left_out, medians, steps)
-    # The nearest of the distrusted images are the ordinary ones that are flagged anyway, and belong to the tail.
-    tail = scores[~trusted].sort().values[: int(FLAGGED_ANYWAY * len(learnt))]
-    limit = _limit(torch.cat([scores[trusted], tail])) if enough else torch.finfo(torch.float32).max
-
+def _fit_on(sample: Sample, allowance: Allowance) -> tuple[Unfamiliar, Tensor]:
+    distances = Distances.fit(sample, allowance)
+    enough = len(sample) >= FEWEST_IMAGES
+    left_out = _cross_validated(sample, allowance) if enough else distances(sample.embeddings, sample.statistics)
+    medians = left_out.median(dim=0).values
+    steps = (left_out.quantile(_STEP_QUANTILE, dim=0) - medians).clamp(min=_SHORTEST_STEP)
+    limit = _limit(_scores(left_out, medians, steps)) if enough else torch.finfo(torch.float32).max
+    usual_roughness = roughness(sample.statistics).quantile(1 - FLAGGED_ANYWAY, dim=0)
     tensors = distances.state_dict(prefix="distances.") | {
         "medians": medians,
         "steps": steps,
         "limit": torch.tensor(limit),
-        "blank_is_foreign": _is_rare(is_blank(learnt.statistics)),
-        "noise_is_foreign": _is_rare(is_noise(learnt.statistics)),
+        "blank_is_foreign": is_blank(sample.statistics).float().mean() <= FLAGGED_ANYWAY,
+        "roughest": (_ROUGHER * usual_roughness).clamp(min=_NOISE_ROUGHNESS),
     }
     unfamiliar = Unfamiliar(tensors)
     return unfamiliar, unfamiliar._flags(left_out, sample.statistics)
@@ -181,7 +194,10 @@ def _cross_validated(sample: Sample, allowance: Allowance) -> Tensor:
 
 
 def _scores(distances: Tensor, medians: Tensor, steps: Tensor) -> Tensor:
-    return ((distances - medians) / steps).clamp(min=0).square().sum(dim=1).sqrt()
+    scores = (distances - medians) / steps
+    by_embedding = scores[:, 0]
+    by_pixels = scores[:, 1]
+    return torch.maximum(by_embedding + _PIXEL_WEIGHT * by_pixels, _PIXEL_WEIGHT_ALONE * by_pixels)
 
 
 def _limit(scores: Tensor) -> float:
@@ -194,11 +210,7 @@ def _limit(scores: Tensor) -> float:
         # Too few images reach that far, so the tail of their top quarter is continued as an exponential one.
         quarter = len(scores) // 4
         limit = highest[0] - (highest[:quarter] - highest[quarter]).mean() * math.log(exceeding)
-    return float(limit.clamp(1, _HIGHEST_LIMIT))
-
-
-def _is_rare(flags: Tensor) -> Tensor:
-    return flags.float().mean() <= FLAGGED_ANYWAY
+    return float(limit.clamp(_LOWEST_LIMIT, _HIGHEST_LIMIT)) * (1 + _UNSURE_IMAGES / len(scores))
 
 
 def _fit_centres(unit: Tensor, allowed: Tensor) -> dict[str, Tensor]:
@@ -223,12 +235,12 @@ def _fit_gaussians(statistics: Tensor, allowed: Tensor) -> dict[str, Tensor]:
         deviations = statistics[members] - statistics[members].mean(dim=0)
         covariance = (deviations.T @ deviations + _PRIOR_IMAGES * overall) / (len(deviations) + _PRIOR_IMAGES)
         floor = _SHRINKAGE * covariance.diag() + _STEADIEST**2
-        covariances.append(covariance + floor.diag() + allowed.T @ allowed / 4)
+        covariances.append(covariance + floor.diag() + allowed.T @ allowed / _ALLOWED_DEVIATIONS**2)
     stacked = torch.stack(covariances).double()
-    widths = stacked.logdet()
+    volumes = stacked.logdet()
     return {
         "means": clusters @ statistics,
         "precisions": stacked.inverse().float(),
         # Above nothing, so that the logarithm of a distance is steady at a cluster's very mean.
-        "offsets": (widths - widths.min() + Statistic.FIRST_CHANNEL / 2).float(),
+        "offsets": (volumes - volumes.min() + statistics.shape[1] / 2).float(),
     }
