@@ -8,6 +8,7 @@ from torch.nn.functional import interpolate, normalize
 from augwise.drift.clusters import Whitening
 from augwise.drift.reference import Reference, ReferenceInfo
 from augwise.drift.statistics import pixel_statistics
+from augwise.drift.unfamiliar import conformal_limit
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,12 @@ def test_a_change_that_is_withstood_flags_few_images():
     old, new = pictures(300)[0], bluer(darker(pictures(100, seed=1)[0], 0.95))
     assert flagged(fit(old, {bluer: 0.0}), new) < 0.1
     assert flagged(fit(old, {bluer: 0.3}), new) > 0.5
+
+
+@pytest.mark.parametrize("count", [8, 30, 200])
+def test_the_conformal_limit_is_exceeded_as_often_as_asked(count):
+    limits = torch.tensor([conformal_limit(torch.randn(count), 0.05) for _ in range(500)])
+    assert 0.02 < torch.special.ndtr(-limits).mean() < 0.065
 
 
 def test_whitening_gives_the_mahalanobis_distance_with_a_ridge():

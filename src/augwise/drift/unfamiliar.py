@@ -50,8 +50,10 @@ _PIXEL_WEIGHT_ALONE = 0.75
 # The limit on the score stays between these, so that neither chance nor a few foreign pictures can move it far.
 _LOWEST_LIMIT = 1.5
 _HIGHEST_LIMIT = 5.0
+# A tail is judged by the top quarter of the scores, but by at least this many.
+_SHORTEST_TAIL = 3
 # The scores' own scale is unsure with few images, so the limit is raised by this over their number.
-_UNSURE_IMAGES = 6
+_UNSURE_IMAGES = 9
 # An image without a label is not learnt from if its score is this many times the labelled images' limit.
 _DISTRUSTED = 1.25
 # An image is noise from this roughness on, if it is also this many times as rough as nearly all the fitted ones.
@@ -157,6 +159,17 @@ def fit_unfamiliar(sample: Sample, labelled: np.ndarray, allowance: Allowance) -
     return unfamiliar, flagged
 
 
+def conformal_limit(scores: Tensor, chance: float) -> float:
+    """The score that a new image exceeds with this chance, from those of at least two images that were left out."""
+    highest = scores.sort(descending=True).values
+    exceeding = chance * (len(scores) + 1)
+    if exceeding >= 1:
+        return float(highest[min(int(exceeding), len(scores)) - 1])
+    # Too few images reach that far, so the tail of the highest is continued as an exponential one.
+    tail = min(len(scores) - 1, max(_SHORTEST_TAIL, len(scores) // 4))
+    return float(highest[0] - (highest[:tail] - highest[tail]).mean() * math.log(exceeding))
+
+
 def within(tensors: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
     """A submodule's part of a state dict."""
     prefix = f"{module}."
@@ -201,16 +214,8 @@ def _scores(distances: Tensor, medians: Tensor, steps: Tensor) -> Tensor:
 
 
 def _limit(scores: Tensor) -> float:
-    """The score that a new ordinary image exceeds with the chance FLAGGED_ANYWAY, as in conformal prediction."""
-    highest = scores.sort(descending=True).values
-    exceeding = FLAGGED_ANYWAY * (len(scores) + 1)
-    if exceeding >= 1:
-        limit = highest[int(exceeding) - 1]
-    else:
-        # Too few images reach that far, so the tail of their top quarter is continued as an exponential one.
-        quarter = len(scores) // 4
-        limit = highest[0] - (highest[:quarter] - highest[quarter]).mean() * math.log(exceeding)
-    return float(limit.clamp(_LOWEST_LIMIT, _HIGHEST_LIMIT)) * (1 + _UNSURE_IMAGES / len(scores))
+    limit = np.clip(conformal_limit(scores, FLAGGED_ANYWAY), _LOWEST_LIMIT, _HIGHEST_LIMIT)
+    return float(limit) * (1 + _UNSURE_IMAGES / len(scores))
 
 
 def _fit_centres(unit: Tensor, allowed: Tensor) -> dict[str, Tensor]:
