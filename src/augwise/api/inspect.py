@@ -14,7 +14,7 @@ from augwise.docstrings import documented
 from augwise.progress import Progress
 from augwise.result import Result
 
-_SIDE = 32
+_SIDE = 32  # every file is decoded, but no pixels are shown
 
 
 class InspectResult(Result):
@@ -25,6 +25,9 @@ class InspectResult(Result):
     classes: list[str]  # of a multi-label task, the findings
     class_counts: dict[str, int]
     columns: list[str]  # the target first
+    unlabelled: int
+    group: str | None  # the column of patients, slides or scenes
+    groups: int
     splits: dict[str, int]
     held_out: bool  # augwise chose the test split
     short_side: dict[str, int]  # min, median, max
@@ -48,7 +51,7 @@ def inspect(
     Returns
     -------
     InspectResult
-        The layout, the task, the classes and splits with their counts, and the files that were skipped.
+        The layout, the task, the classes and splits with their counts, the `group`, and the files that were skipped.
 
     Examples
     --------
@@ -65,6 +68,7 @@ def inspect(
         counts = dict(zip(images.findings.classes, images.findings.present.sum(axis=0).tolist(), strict=True))
     elif images.target is not None:
         counts = {name: int((images.target.codes == code).sum()) for code, name in enumerate(images.target.classes)}
+    labelled = len(images.target.among(np.arange(len(images)))) if images.target else 0
     sides = images.native_shapes.min(axis=1)
     return InspectResult(
         layout=catalog.layout,
@@ -74,6 +78,9 @@ def inspect(
         classes=list(counts),
         class_counts=counts,
         columns=list(images.columns),
+        unlabelled=len(images) - labelled,
+        group=images.group_name,
+        groups=len(images.groups.classes) if images.groups else 0,
         splits=images.split_counts(),
         held_out=images.held_out,
         short_side={"min": int(sides.min()), "median": int(np.median(sides)), "max": int(sides.max())},

@@ -27,10 +27,13 @@ def folds(codes: np.ndarray, group_ids: np.ndarray | None, count: int, seed: int
     random = np.random.RandomState(seed)  # a frozen generator
     if group_ids is None:
         return np.lexsort((random.permutation(len(codes)), codes)).argsort() % count
-    group_ids, codes = (np.unique(values, return_inverse=True)[1] for values in (group_ids, codes))
-    sizes, totals = np.bincount(group_ids), np.bincount(codes)
+    group_ids = np.unique(group_ids, return_inverse=True)[1]
+    codes = np.unique(codes, return_inverse=True)[1]
+    sizes = np.bincount(group_ids)
+    totals = np.bincount(codes)
     members = np.split(group_ids.argsort(kind="stable"), sizes.cumsum()[:-1])
-    held, chosen = np.zeros((count, len(totals))), np.zeros(len(sizes), np.int64)
+    held = np.zeros((count, len(totals)))  # [fold, class]: how much it has so far, with rare classes weighing more
+    chosen = np.zeros(len(sizes), np.int64)  # [group]: its fold
     # Large groups go first, to where their classes are scarcest. The jostling makes repeats differ.
     for unit in np.argsort(-sizes * random.uniform(0.5, 1, len(sizes))):
         own = codes[members[unit]]
@@ -44,7 +47,8 @@ def hold_out(
 ) -> np.ndarray:
     """A fifth of each class of the labelled `candidates`. It depends on the data alone, so every command agrees."""
     candidates = labels.among(candidates)
-    codes, share = labels.codes[candidates], min(_HELD_OUT_SHARE, _MOST_HELD_OUT / max(1, len(candidates)))
+    codes = labels.codes[candidates]
+    share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / max(1, len(candidates)))
     if group_ids is not None and len(candidates):
         count = min(round(1 / share), len(np.unique(group_ids[candidates])))
         return candidates[folds(codes, group_ids[candidates], count) == count - 1] if count > 1 else candidates[:0]
@@ -89,13 +93,13 @@ def _unlearnt_notices(catalog: Catalog, target: Labels, splits: np.ndarray) -> l
         return []
     if len(learnt) > 1:
         return [f"Classes without a training image, which no classifier can get right: {listing(unlearnt)}."]
-    products = catalog.columns.get("product")
-    data = (
-        f"{catalog.name}/{products[0]}" if products and Path(catalog.name, products[0] or "").is_dir() else catalog.name
-    )
+    data = Path(catalog.name)
+    product = catalog.columns.get("product", [None])[0]
+    if product and (data / product).is_dir():  # each needs a detector of its own
+        data /= product
     return [
         f"All the training images are '{target.classes[learnt.pop()]}', and {listing(unlearnt)} are only in the images "
-        f"kept for scoring. To find defects from good images alone, run: augwise anomalies MODEL {shlex.quote(data)} "
+        f"kept for scoring. To find defects from good images alone, run: augwise anomalies MODEL {shlex.quote(str(data))} "
         "--out scores.csv"
     ]
 
@@ -106,11 +110,7 @@ def _fixed_hold_out(catalog: Catalog, labelled: np.ndarray) -> np.ndarray:
     names = [
         group or (path if known else None) for group, path, known in zip(groups, catalog.ids, labelled, strict=True)
     ]
-    draw_of = {
-        name: int.from_bytes(hashlib.sha256(f"test/{name}".encode()).digest()[:6]) / 2**48
-        for name in set(names)
-        if name
-    }
+    draw_of = {name: _draw(name) for name in set(names) if name}
     draws = np.array([draw_of[name] if name else np.inf for name in names])
     # Of a handful of groups, one is held out at least, and never all.
     ranked = np.unique(draws[np.isfinite(draws)])
@@ -119,19 +119,26 @@ def _fixed_hold_out(catalog: Catalog, labelled: np.ndarray) -> np.ndarray:
     return np.flatnonzero(draws <= np.clip(_HELD_OUT_SHARE, ranked[0], ranked[-2]))
 
 
+def _draw(name: str) -> float:
+    """A number from 0 to 1 that depends on the name alone."""
+    return int.from_bytes(hashlib.sha256(f"test/{name}".encode()).digest()[:6]) / 2**48
+
+
 def _reunite_groups(splits: np.ndarray, group_ids: np.ndarray, labelled: np.ndarray) -> list[str]:
     """Move each divided group, in place, to the side that has most of its labelled images."""
     sides = 1 * (splits == "val") + 2 * (splits == "test")
     counts = np.zeros((group_ids.max() + 1, len(_SIDES)))
-    np.add.at(counts, (group_ids, sides), np.where(labelled, 1, 1e-9))
+    np.add.at(counts, (group_ids, sides), np.where(labelled, 1, 1e-9))  # unlabelled images only break ties
     divided = (counts >= 1).sum(axis=1) > 1
     start = f"{int(divided.sum()):,} of the groups have images in more than one split, which would inflate the scores"
-    if (counts[divided, 0] >= 1).any() and divided[group_ids[labelled & (sides > 0)]].mean() > 0.5:
+    scored_groups = group_ids[labelled & (sides > 0)]
+    leak_from_training = (counts[divided, 0] >= 1).any()
+    if leak_from_training and divided[scored_groups].mean() > 0.5:
         splits[sides > 0] = "train"
         return [f"{start}. So your splits are set aside, and whole groups are held out."]
     homes = counts.argmax(axis=1)[group_ids]
     splits[homes != sides] = np.array(_SIDES, dtype=object)[homes[homes != sides]]
-    return [f"{start}. Each is moved to the split that has most of it."] * bool(divided.any())
+    return [f"{start}. Each is moved to the split that has most of it."] if divided.any() else []
 
 
 @dataclass(frozen=True)
@@ -149,7 +156,8 @@ def probe_split(images: ImageSet, labels: Labels) -> ProbeSplit | None:
     """None if there is nothing to classify: no labelled test images, or one class to fit."""
     fit, val, test = (labels.among(images.indices(split)) for split in ("train", "val", "test"))
     if not len(test):
-        test, val = val, val[:0]
+        test = val
+        val = val[:0]
     regrouped = images.held_out and images.groups is not None and labels is images.target
     if regrouped and not (len(test) and len(np.unique(labels.codes[fit])) > 1):
         # The first few labels may all lie on one side of a hold-out that does not look at them.

@@ -15,7 +15,11 @@ from augwise.report.pictures import picture_uri
 from augwise.storage.files import write_bytes
 
 _BROWSER_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp")
-_PREVIEW_SIZE, _PREVIEW_QUALITY = 512, 80
+# A preview is then some tens of kilobytes, so that hundreds fit in one file of tasks.
+_PREVIEW_SIZE = 512
+_PREVIEW_QUALITY = 80
+# Label Studio takes what follows a plain dollar sign for a field of the task.
+_WIDE_DOLLAR = "\N{FULLWIDTH DOLLAR SIGN}"
 
 
 def write_tasks(session: Session, originals: Originals, count: int, tasks_path: Path, interface_path: Path) -> None:
@@ -24,7 +28,8 @@ def write_tasks(session: Session, originals: Originals, count: int, tasks_path: 
     Label Studio reads the images from DATA's folder. If a browser could not show them, each task carries a preview.
     """
     session.learn(queued=count)
-    items, folder = session.queue(count), Path(session.table.catalog.name).absolute()
+    items = session.queue(count)
+    folder = Path(session.table.catalog.name).absolute()
     files = [folder / item["path"] for item in items]
     plain = not originals.deep and all(file.suffix.lower() in _BROWSER_SUFFIXES and file.is_file() for file in files)
     tasks = []
@@ -49,11 +54,16 @@ def _guess(item: Json) -> list[Json]:
 
 
 def _interface(classes: Sequence[str], multilabel: bool, source: str) -> bytes:
+    """The classes stand above the image. Below it, they would be off the screen."""
     view = ElementTree.Element("View")
-    ElementTree.SubElement(view, "Image", name="image", value=source, zoom="true")
     kind = "multiple" if multilabel else "single"
-    choices = ElementTree.SubElement(view, "Choices", name="choice", toName="image", choice=kind)
+    choices = ElementTree.SubElement(
+        view, "Choices", name="choice", toName="image", choice=kind, required="true", showInline="true"
+    )
     for name in [*classes, NO_FINDING] if multilabel else classes:
-        ElementTree.SubElement(choices, "Choice", value=name)
+        choice = ElementTree.SubElement(choices, "Choice", value=name.replace("$", _WIDE_DOLLAR))
+        if "$" in name:
+            choice.set("alias", name)  # which is what the export holds
+    ElementTree.SubElement(view, "Image", name="image", value=source, zoom="true")
     ElementTree.indent(view)
     return ElementTree.tostring(view, encoding="unicode").encode() + b"\n"

@@ -7,6 +7,7 @@ import pytest
 from support import save_image
 
 from augwise.data.sources import open_catalog
+from augwise.storage.tables import write_csv
 
 EXPECTED = {"1.png": "red fox", "2.png": "hen", "my photo (3).png": "hen"}
 UPLOADS = ["/data/upload/3/495ea190-1.png", "/data/local-files/?d=set/2.png", "/data/upload/3/c6ed64ec-my_photo_3.png"]
@@ -85,3 +86,21 @@ def test_short_texts_keep_their_letters(tmp_path, labels_in, encoding, label):
 def test_utf_8_is_never_taken_for_windows_1252(tmp_path, labels_in):
     (tmp_path / "a.csv").write_bytes("path,label\n1.png,≥5\n2.png,✓\n".encode())
     assert list(labels_in("a.csv")[0].values()) == ["≥5", "✓", None]
+
+
+@pytest.mark.parametrize("name", ["export.csv", "export.json"])
+def test_the_answers_to_augwises_own_tasks_join_the_labels_so_far(tmp_path, labels_in, name):
+    """Laid out as Label Studio 1.23 exports them."""
+    answers = {"2.png": ["hen", "red fox"], "my photo (3).png": ["(no finding)"]}
+    data = {path: {"image": "/data/local-files/?d=set/" + path, "path": path, "chosen_by": "random"} for path in answers}
+    tasks = [
+        {"data": data[path], "annotations": [{"result": [{"from_name": "choice", "value": {"choices": names}}]}]}
+        for path, names in answers.items()
+    ]
+    (tmp_path / "export.json").write_text(json.dumps(tasks))
+    cells = [json.dumps({"choices": answers["2.png"]}), "(no finding)"]
+    rows = ([1, 1, cell, *fields.values()] for cell, fields in zip(cells, data.values(), strict=True))
+    write_csv(tmp_path / "export.csv", ["annotation_id", "annotator", "choice", "image", "path", "chosen_by"], rows)
+    (tmp_path / "so-far.csv").write_text("path,label\n1.png,red fox\n")
+    catalog = labels_in("so-far.csv", name)[1]
+    assert catalog.findings == [("red fox",), ("hen", "red fox"), ()] and catalog.chosen_by == ["", "random", "random"]

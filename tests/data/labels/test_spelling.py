@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from support import noise_images, save_image
 
+import augwise
 from augwise.data.sources import open_catalog
 from augwise.storage.tables import write_csv
 
@@ -55,3 +56,10 @@ def test_the_splits_may_spell_their_folders_differently(tmp_path):
 def test_a_folder_of_untagged_images_is_no_class(tmp_path, other, count):
     catalog = folders(tmp_path, other, "rows", "no_label")
     assert catalog.columns["label"].count(None) == catalog.splits.count("unlabeled") == count
+
+
+def test_inspect_counts_the_unlabelled_images_and_names_the_group(tmp_path):
+    rows = ([f"images/{n}", "ab"[n % 2] if n < 6 else "", f"P{n // 2}"] for n in range(8))
+    write_csv(tmp_path / "t.csv", ["path", "label", "Patient"], rows)
+    found = augwise.inspect(noise_images(8, 2, 2), labels=tmp_path / "t.csv")
+    assert (found.unlabelled, found.group, found.groups) == (2, "Patient", 4)

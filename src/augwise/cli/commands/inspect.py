@@ -21,20 +21,25 @@ def summary(result: "InspectResult") -> list[str]:
     from augwise.errors import listing
 
     sides = result.short_side
+    short_side = f"{sides['min']} px"
+    if sides["min"] < sides["max"]:
+        short_side = f"{sides['min']} to {sides['max']} px, median {sides['median']}"
+    splits = ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
+    if result.held_out:
+        splits += " (held out by augwise)"
+    classes = listing((f"{name} ({count:,})" for name, count in result.class_counts.items()), _MOST_LISTED)
     rows = {
         "layout": result.layout,
         "images": f"{result.images:,}",
         "channels": str(result.channels),
-        "short side": "{min} to {max} px, median {median}".format(**sides)
-        if sides["min"] < sides["max"]
-        else f"{sides['min']} px",
-        "splits": ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
-        + (" (held out by augwise)" if result.held_out else ""),
-        "findings" if result.task == "multilabel" else "classes": listing(
-            (f"{name} ({count:,})" for name, count in result.class_counts.items()), _MOST_LISTED
-        )
-        or "none: the images are unlabelled",
+        "short side": short_side,
+        "splits": splits,
+        "findings" if result.task == "multilabel" else "classes": classes or "none: the images are unlabelled",
     }
+    if classes and result.unlabelled:
+        rows["unlabelled"] = f"{result.unlabelled:,}"
+    if result.group:
+        rows["groups"] = f"{result.groups:,}, by {result.group}"
     if len(result.columns) > 1:
         rows["columns"] = ", ".join(result.columns)
     if span := result.value_range:

@@ -176,7 +176,8 @@ def _with_vectors_read(catalog: Catalog, name: str, task: str | None) -> Catalog
     if not all(map(_VECTOR.fullmatch, cells)):
         return catalog
     rows = {cell: [float(mark) for mark in re.findall(r"[\d.]+", cell)] for cell in cells}
-    if len(widths := set(map(len, rows.values()))) != 1:
+    widths = set(map(len, rows.values()))
+    if len(widths) != 1:
         return catalog
     classes = list(map(str, range(widths.pop())))
     marks = np.array([rows[cell] if cell else [np.nan] * len(classes) for cell in column])

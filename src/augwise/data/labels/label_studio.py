@@ -15,7 +15,7 @@ from augwise.data.labels.text import Row
 _BOOKKEEPING = {"id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
 # The tasks that augwise writes have these for the browser, and name the file in `path`.
 _SHOWN = {"image", "preview"}
-_ANSWER = "choice"
+ANSWER = "choice"
 
 
 def is_task(value: Any) -> bool:
@@ -30,8 +30,8 @@ def task_records(task: dict[str, Any]) -> Iterator[dict[str, Any]]:
         answers: dict[str, list[str]] = {}
         for result in annotation.get("result", ()):
             if names := _names_in(result.get("value", {})):
-                answers.setdefault(result.get("from_name", _ANSWER), []).extend(names)
-        cells = {name: _cell(names) for name, names in answers.items()} or {_ANSWER: ""}
+                answers.setdefault(result.get("from_name", ANSWER), []).extend(names)
+        cells = {name: _cell(names) for name, names in answers.items()} or {ANSWER: ""}
         data = {key: value for key, value in task["data"].items() if key not in cells}
         yield cells | data | {"annotation_id": "", "annotator": ""}
 
@@ -46,7 +46,7 @@ def without_bookkeeping(rows: list[Row]) -> list[Row]:
     names = [title.casefold() for title in titles]
     dropped = _BOOKKEEPING | _SHOWN if {"path", CHOSEN_BY} <= set(names) else _BOOKKEEPING
     kept = [place for place, name in enumerate(names) if name not in dropped]
-    kept.sort(key=lambda place: names[place] != _ANSWER)
+    kept.sort(key=lambda place: names[place] != ANSWER)
     result = [(first_line, [titles[place] for place in kept])]
     for line, cells in below:
         result.append((line, [_plain(cells[place]) if place < len(cells) else "" for place in kept]))

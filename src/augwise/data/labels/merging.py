@@ -15,6 +15,7 @@ from augwise.data.labels.chosen_by import CHOSEN_BY, GRID, USER
 from augwise.data.labels.columns import LABEL_HEADERS, OWN_HEADERS, column_name
 from augwise.data.labels.companion import Companion
 from augwise.data.labels.findings import NO_FINDING, findings_cell, findings_in
+from augwise.data.labels.label_studio import ANSWER
 from augwise.data.labels.paths import looks_like_a_file
 from augwise.data.labels.sheet import Sheet, cell_at, read_sheet, split_named_by
 from augwise.data.labels.spelling import MISSING, cell_reader, loosely, tidy
@@ -32,8 +33,9 @@ def with_labels_from(catalog: Catalog, paths: Sequence[Path]) -> Catalog:
     """The files' columns replace the catalogue's. An image that they do not name has no label."""
     merged = MergedTables(catalog)
     sheets = [read_sheet(path, catalog) for path in paths]
+    own = next((name for sheet in sheets for name in sheet.places if name in OWN_HEADERS), None)
     for sheet in sheets:
-        merged.add(sheet)
+        merged.add(_with_answers_named(sheet, own) if own and not catalog.first_rules else sheet)
     splits = list(map(split_named_by, paths))
     if set(catalog.splits) == {"train"} and "split" not in merged.columns and all(splits) and len(set(splits)) > 1:
         split_of = {image: split for split, sheet in zip(splits, sheets, strict=True) for image in sheet.images}
@@ -41,6 +43,13 @@ def with_labels_from(catalog: Catalog, paths: Sequence[Path]) -> Catalog:
         pairs = (f"{path} is {split}" for path, split in zip(paths, splits, strict=True))
         merged.notices.append(f"The tables' names give the splits: {listing(pairs)}.")
     return merged.catalog()
+
+
+def _with_answers_named(sheet: Sheet, column: str) -> Sheet:
+    """The answers from Label Studio join the labels that were there before its tasks were written."""
+    if sheet.reading.kind != "label_studio" or column in sheet.places or ANSWER not in sheet.places:
+        return sheet
+    return replace(sheet, titles=sheet.titles | {sheet.places[ANSWER]: column})
 
 
 @dataclass

@@ -105,7 +105,8 @@ def source_fingerprint(catalog: Catalog) -> str:
 
 
 def _thumbnails(catalog: Catalog) -> list[Decoded]:
-    sample, images = sample_catalog(catalog, _THUMBNAILS), []
+    sample = sample_catalog(catalog, _THUMBNAILS)
+    images = []
     for index in range(len(sample.ids)):
         with suppress(UnreadableError), warnings.catch_warnings(action="ignore"):
             images.append(sample.decode(index, 8))

@@ -23,7 +23,9 @@ from augwise.data.pixels import MAX_CHANNELS
 from augwise.errors import InputError, listing
 from augwise.storage.scratch import cache_home
 
-_MOST_UNPACKED_BYTES, _LARGEST_IN_MEMORY, _IMAGES_BETWEEN_RELEASES = 32e9, 100e6, 1024
+_MOST_UNPACKED_BYTES = 32e9  # a .npz cannot be read in place
+_LARGEST_IN_MEMORY = 100e6  # bytes; a larger array is unpacked to the disk
+_IMAGES_BETWEEN_RELEASES = 1024  # of a mapped file's pages
 
 
 def catalog_array_file(path: Path, choices: ReadChoices) -> Catalog:

@@ -17,7 +17,9 @@ from augwise.data.labels.findings import cells_of_matrix, findings_cell
 from augwise.data.sources.arrays import channels_last
 from augwise.errors import InputError, unknown
 
-_IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
+# Of an item that is a dict.
+_IMAGE_KEYS = ("image", "img", "pixel_values")
+_LABEL_KEYS = ("label", "labels", "target")
 
 
 def catalog_datasets(
@@ -68,7 +70,8 @@ def _labels_of(dataset: Any) -> list[Any]:
 
 def _unpacked(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        image, label = (next((item[key] for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS))
+        image = next((item[key] for key in _IMAGE_KEYS if key in item), None)
+        label = next((item[key] for key in _LABEL_KEYS if key in item), None)
         return image, label
     image, label, *_ = (*item, None, None) if isinstance(item, tuple | list) else (item, None)
     return image, label
@@ -93,10 +96,12 @@ def label_cells(given: Sequence[tuple[Any, Sequence[Any]]], task: str | None, na
     rows = {index: row for index, (label, _) in enumerate(given) if (row := _as_row(label)) is not None}
     if all(len(row) == 1 for row in rows.values()):
         return [_class_name(rows[i][0] if i in rows else label, classes) for i, (label, classes) in enumerate(given)]
-    widths, values = {len(row) for row in rows.values()}, {value for row in rows.values() for value in row}
+    widths = {len(row) for row in rows.values()}
+    values = {value for row in rows.values() for value in row}
     named = {len(classes) for _, classes in given} - {0}
     if len(widths) == 1 and values and values <= {0, 1} and named <= widths:
-        marks, classes = np.full((len(given), widths.pop()), np.nan), given[min(rows)][1]
+        classes = given[min(rows)][1]
+        marks = np.full((len(given), widths.pop()), np.nan)
         marks[list(rows)] = list(rows.values())
         names = classes if len(classes) == marks.shape[1] else range(marks.shape[1])
         return cells_of_matrix(marks, list(map(str, names)), task, f"the labels of {name}")

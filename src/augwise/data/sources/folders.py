@@ -52,9 +52,11 @@ _NO_SUFFIX = re.compile(r"[^.]*|.*\.\d+")  # as in IM0001, or a DICOM UID
 def catalog_folder(root: Path, choices: ReadChoices) -> Catalog:
     """If it has no images of its own, those of its archives or Parquet files are read."""
     folders, notices = list_folder(root)
-    if not (images := _images_in(folders)):
+    images = _images_in(folders)
+    if not images:
         folders = [each for folder in folders for each in _with_archives_opened(root, folder)]
-    return _catalog_files(root, folders, images or _images_in(folders), notices, choices)
+        images = _images_in(folders)
+    return _catalog_files(root, folders, images, notices, choices)
 
 
 def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
@@ -74,6 +76,31 @@ def _catalog_files(
     if masks:
         named = listing(map(printable, masks), 3)
         notices.append(f"Left out {len(masks):,} masks: {named}. To read them as images, give --read masks=keep.")
+
+    layout = _layout_of(root, images, choices)
+    notices += map(printable, layout.notices() + _outside_notices(layout, images, choices))
+    outside = [folder for folder in images if folder.levels not in layout.places]
+    images = [folder for folder in images if folder.levels in layout.places]
+    left_out = [printable(folder.prefix + name) for folder in outside for name in folder.names]
+
+    tables = [Table(folder.file(name), printable(folder.prefix)) for folder, name in _ending(folders, TABLE_SUFFIXES)]
+    annotations = {
+        printable(folder.prefix + name): folder.file(name)
+        for folder, name in _ending(folders, ANNOTATION_SUFFIXES)
+        if not name.endswith(COMPANION_SUFFIX)
+    }
+    catalog = replace(
+        _catalog_images(root, images, layout),
+        notices=notices,
+        damage=damage,
+        tables=tables,
+        annotations=annotations,
+        left_out=[Skipped(path, "it is in no split folder") for path in left_out],
+    )
+    return with_sidecars(with_dicom_headers(catalog, images), folders, images)
+
+
+def _layout_of(root: Path, images: Sequence[Folder], choices: ReadChoices) -> Layout:
     counts: Counter[tuple[str, ...]] = Counter()
     for folder in images:
         counts[folder.levels] += len(folder.names)
@@ -81,30 +108,8 @@ def _catalog_files(
     layout = understand(counts, own_name, literally=choices.folders == "classes")
     if choices.rules is None:
         layout.find_products()
-    notices += map(printable, layout.notices() + _outside_notices(layout, images, choices))
-    if choices.rules is None:
         layout.places |= dict.fromkeys(layout.outside, ("unlabeled", None))
-    outside = [folder for folder in images if folder.levels not in layout.places]
-    images = [folder for folder in images if folder.levels in layout.places]
-    catalog = replace(
-        _catalog_images(root, images, layout),
-        notices=notices,
-        damage=damage,
-        tables=[
-            Table(folder.file(name), printable(folder.prefix)) for folder, name in _ending(folders, TABLE_SUFFIXES)
-        ],
-        annotations={
-            printable(folder.prefix + name): folder.file(name)
-            for folder, name in _ending(folders, ANNOTATION_SUFFIXES)
-            if not name.endswith(COMPANION_SUFFIX)
-        },
-        left_out=[
-            Skipped(printable(folder.prefix + name), "it is in no split folder")
-            for folder in outside
-            for name in folder.names
-        ],
-    )
-    return with_sidecars(with_dicom_headers(catalog, images), folders, images)
+    return layout
 
 
 def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout) -> Catalog:
@@ -158,7 +163,8 @@ def _images_in(folders: Sequence[Folder]) -> list[Folder]:
     found = [[name for name in folder.names if _is_picture(folder, name)] for folder in folders]
     arrays = [[name for name in folder.names if name.lower().endswith(ARRAY_SUFFIXES)] for folder in folders]
     paths = (folder.prefix + name for folder, names in zip(folders, found, strict=True) for name in names)
-    if (count := sum(map(len, arrays))) > 1 and count > sum(not mentions_masks(path) for path in paths):
+    array_count = sum(map(len, arrays))
+    if array_count > 1 and array_count > sum(not mentions_masks(path) for path in paths):
         found = [sorted(pictures + more) for pictures, more in zip(found, arrays, strict=True)]
     return [replace(folder, names=names) for folder, names in zip(folders, found, strict=True) if names]
 
@@ -181,8 +187,10 @@ def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collectio
         for name in sorted(set(folder.names) - read.get(folder.prefix, set()))
         if name.lower().endswith(_DATA_SUFFIXES) and name != "metadata.parquet" and folder.prefix + name not in used
     ]
+    if not paths:
+        return []
     remedy = "Give an archive or an array as DATA by itself, and convert any other kind to PNG or TIFF."
-    return [f"{len(paths):,} of the files may hold data, and are not read: {listing(paths)}. {remedy}"] * bool(paths)
+    return [f"{len(paths):,} of the files may hold data, and are not read: {listing(paths)}. {remedy}"]
 
 
 def _outside_notices(layout: Layout, images: Sequence[Folder], choices: ReadChoices) -> list[str]:

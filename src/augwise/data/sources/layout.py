@@ -18,7 +18,7 @@ _LITERALLY = "To take the first level for the classes, give --read folders=class
 
 @dataclass
 class Layout:
-    places: dict[Levels, tuple[str, str | None]] = field(default_factory=dict)  # split and class; others are left out
+    places: dict[Levels, tuple[str, str | None]] = field(default_factory=dict)  # each folder's split and class
     wrappers: list[str] = field(default_factory=list)
     splits: dict[str, str] = field(default_factory=dict)  # by the folder's name
     outside: list[Levels] = field(default_factory=list)  # in no split
@@ -37,36 +37,38 @@ class Layout:
             self.places = {levels: (split, levels[last]) for levels, (split, _) in self.places.items()}
 
     def in_words(self) -> str:
-        classes = {label for _, label in self.places.values() if label}
-        parts = [f"looking inside {listing((name + '/' for name in self.wrappers), 4)}"] * bool(self.wrappers)
-        parts += [", ".join(f"{name}/ is {split}" for name, split in sorted(self.splits.items()))] * bool(self.splits)
+        parts = []
+        if self.wrappers:
+            parts.append(f"looking inside {listing((name + '/' for name in self.wrappers), 4)}")
+        if self.splits:
+            parts.append(", ".join(f"{name}/ is {split}" for name, split in sorted(self.splits.items())))
         if self.products:
             parts.append(f"one folder for each product ({listing(sorted(set(self.products.values())))})")
-        return "; ".join([*parts, "one folder for each class" if classes else "no class folders"])
+        has_classes = any(label for _, label in self.places.values())
+        parts.append("one folder for each class" if has_classes else "no class folders")
+        return "; ".join(parts)
 
     def notices(self) -> list[str]:
         guessed = self.wrappers or any(name.lower() not in SPLIT_NAMES for name in self.splits)
-        return [f"The folders are read so: {self.in_words()}. {_LITERALLY}"] * bool(guessed)
+        return [f"The folders are read so: {self.in_words()}. {_LITERALLY}"] if guessed else []
 
 
 def understand(counts: Mapping[Levels, int], root: str, literally: bool) -> Layout:
     """`counts` are of the images directly in each folder. `root` is DATA's own name, which a wrapper often repeats."""
-    layout, inner = Layout(), dict(counts)
-    while not literally and (wrapper := _wrapper(inner, layout.depth, root)):
-        layout.wrappers = ["/".join([*layout.wrappers, root := wrapper])]
-        for levels in [levels for levels in inner if levels[layout.depth : layout.depth + 1] != (wrapper,)]:
-            layout.places[levels] = ("unlabeled" if len(levels) > layout.depth else "train", None)
-            del inner[levels]
-        layout.depth += 1
+    layout = Layout()
+    inner = dict(counts) if literally else _inside_wrappers(counts, root, layout)
     depth = layout.depth
     layout.splits = {} if literally else _splits(inner, depth)
     has_splits = bool(layout.splits)
     layout.splits |= {name: "unlabeled" for name in _names_at(inner, depth) if _is_unlabeled(name)}
-    if not (literally or layout.splits) and (within := _splits_within_classes(inner, depth)):
+
+    within = {} if literally or layout.splits else _splits_within_classes(inner, depth)
+    if within:
         layout.places |= {levels: (within[levels[depth + 1]], levels[depth]) for levels in inner}
         layout.splits = {f"*/{name}": split for name, split in within.items()}
         return layout
-    by_split: dict[str | None, dict[Levels, int]] = {}
+
+    by_split: dict[str | None, dict[Levels, int]] = {}  # by the name of the split's folder
     for levels, count in inner.items():
         name = levels[depth] if len(levels) > depth and levels[depth] in layout.splits else None
         by_split.setdefault(name, {})[levels] = count
@@ -74,14 +76,27 @@ def understand(counts: Mapping[Levels, int], root: str, literally: bool) -> Layo
         layout.outside = list(by_split.pop(None, ()))
     for name, folders in by_split.items():
         split = layout.splits[name] if name else "train"
-        place = _class_depth(name, by_split, layout) if name else depth
-        names = _names_at(folders, place)
-        # Such as images_001/ and images_002/, into which a download was cut.
-        parts = not literally and len({tuple(words(each)) for each in names}) == 1 and all(map(_is_part, names))
+        class_depth = _class_depth(name, by_split, layout) if name else depth
+        has_classes = split != "unlabeled" and (literally or not _are_parts(_names_at(folders, class_depth)))
         for levels in folders:
-            labelled = len(levels) > place and split != "unlabeled" and not parts
-            layout.places[levels] = (split, levels[place] if labelled else None)
+            labelled = has_classes and len(levels) > class_depth
+            layout.places[levels] = (split, levels[class_depth] if labelled else None)
     return layout
+
+
+def _inside_wrappers(counts: Mapping[Levels, int], root: str, layout: Layout) -> dict[Levels, int]:
+    """The folders within them. `layout` gains the wrappers, and the stray images beside them."""
+    inner = dict(counts)
+    parent = root
+    while wrapper := _wrapper(inner, layout.depth, parent):
+        layout.wrappers = ["/".join([*layout.wrappers, wrapper])]
+        for levels in list(inner):
+            if levels[layout.depth : layout.depth + 1] != (wrapper,):
+                layout.places[levels] = ("unlabeled" if len(levels) > layout.depth else "train", None)
+                del inner[levels]
+        layout.depth += 1
+        parent = wrapper
+    return inner
 
 
 def _names_at(folders: Collection[Levels], depth: int) -> set[str]:
@@ -92,16 +107,20 @@ def _is_unlabeled(name: str) -> bool:
     return not telling_words(name) and not {"unlabeled", "unlabelled"}.isdisjoint(words(name))
 
 
-def _is_part(name: str) -> bool:
-    return any(map(str.isdigit, name)) and not {"images", "part", "shard"}.isdisjoint(words(name))
+def _are_parts(names: Collection[str]) -> bool:
+    """Such as images_001/ and images_002/, into which a download was cut."""
+    stems = {tuple(words(name)) for name in names}
+    numbered = all(any(map(str.isdigit, name)) for name in names)
+    return len(stems) == 1 and numbered and not {"images", "part", "shard"}.isdisjoint(stems.pop())
 
 
 def _wrapper(counts: Mapping[Levels, int], depth: int, parent: str) -> str | None:
     """The one folder at this depth, unless it is a class or the training split."""
     names = {name for name in _names_at(counts, depth) if not _is_unlabeled(name)}
-    if len(names) != 1 or (name := names.pop()).lower() == "train":
+    if len(names) != 1:
         return None
-    if _share_above(counts, depth + 1) > _STRAY_SHARE:
+    name = names.pop()
+    if name.lower() == "train" or _share_above(counts, depth + 1) > _STRAY_SHARE:
         return None
     inside = {levels: count for levels, count in counts.items() if levels[depth : depth + 1] == (name,)}
     says_nothing = is_plain(name) or name == parent or (split_in(name) and not telling_words(name))
@@ -122,7 +141,8 @@ def _splits(counts: Mapping[Levels, int], depth: int) -> dict[str, str]:
     found = exact | {name: split for name, split in spelt.items() if telling_words(name) in ((), common)}
     if "train" in exact.values():  # pred/ beside it may as well hold results
         found = {name: split for name, split in found.items() if split != "unlabeled" or _is_unlabeled(name)}
-    sides, others = set(found.values()) - {"unlabeled"}, names - found.keys()
+    sides = set(found.values()) - {"unlabeled"}
+    others = names - found.keys()
     flat = not any(len(levels) > depth + 1 and found.get(levels[depth]) == "train" for levels in counts)
     if "train" in exact.values():
         is_a_class = len(sides) == 1 and flat and len(others) > 1  # among bus, car and ship
@@ -139,9 +159,11 @@ def _splits_within_classes(counts: Mapping[Levels, int], depth: int) -> dict[str
 
 def _class_depth(name: str, by_split: Mapping[str | None, Mapping[Levels, int]], layout: Layout) -> int:
     """Below a split's own wrappers, as in seg_train/seg_train/ and train/images/."""
-    folders, depth = by_split[name], layout.depth + 1
+    folders = by_split[name]
+    depth = layout.depth + 1
     while len(names := _names_at(folders, depth)) == 1 and _share_above(folders, depth + 1) <= _STRAY_SHARE:
-        only, elsewhere = names.pop(), [_names_at(each, depth) for each in by_split.values()]
+        only = names.pop()
+        elsewhere = [_names_at(each, depth) for each in by_split.values()]
         if any(only in each and len(each) > 1 for each in elsewhere):
             break  # a class, the only one that this split has
         everywhere = all(len(each) <= 1 for each in elsewhere) and _share_above(folders, depth + 2) <= _STRAY_SHARE

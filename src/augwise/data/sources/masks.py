@@ -15,7 +15,7 @@ from augwise.data.names import is_plain, mentions_masks, split_in, telling_words
 from augwise.data.sources.files import Folder
 
 _QUICK_TEST = re.compile("mask|seg|trimap|gt|truth|ann|label", re.IGNORECASE)
-_LOOKED_AT_SIZE = 4096
+_LOOKED_AT_SIZE = 4096  # shrinking would blur a mask's few values into many
 
 
 def without_masks(folders: Sequence[Folder]) -> tuple[list[Folder], list[str]]:
@@ -31,23 +31,24 @@ def without_masks(folders: Sequence[Folder]) -> tuple[list[Folder], list[str]]:
     for folder in folders:
         found = set(folder.names) if folder.prefix in dropped else _masks_among(folder)
         masks += [folder.prefix + name for name in sorted(found)]
-        if len(found) < len(folder.names):
-            kept.append(
-                replace(folder, names=[name for name in folder.names if name not in found]) if found else folder
-            )
+        images = [name for name in folder.names if name not in found]
+        if images:
+            kept.append(replace(folder, names=images))
     return kept, masks
 
 
 def _holds_masks(levels: tuple[str, ...], branch: list[Folder], around: list[Folder]) -> bool:
     """The name is not enough: `mask` may be a class of faces, beside `no_mask`."""
-    depth, name = len(levels) - 1, levels[-1]
+    depth = len(levels) - 1
+    name = levels[-1]
     beside = [folder for folder in around if not any(map(mentions_masks, folder.levels[depth : depth + 1]))]
     if not beside:
         return False
     siblings = {folder.levels[depth] for folder in beside if len(folder.levels) > depth}
     images = {_key(each) for folder in beside for each in folder.names}
     paired = bool(np.mean([_key(each) in images for folder in branch for each in folder.names]) >= 0.5)
-    if len(telling_words(name)) == 1 and any(is_plain(each) or _are_twins(each, name) for each in siblings):
+    beside_images = any(is_plain(each) or _are_twins(each, name) for each in siblings)
+    if beside_images and len(telling_words(name)) == 1:
         return paired or _is_flat(branch[0], branch[0].names[0])
     return paired and _is_flat(branch[0], branch[0].names[0])
 

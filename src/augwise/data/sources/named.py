@@ -37,7 +37,8 @@ NAMED: dict[str, tuple[str, dict[str, dict[str, Any]], str]] = {
 def catalog_named(name: str) -> Catalog:
     from torchvision import datasets
 
-    (kind, splits, expected), folder = NAMED[name], cache_home() / "downloads"
+    kind, splits, expected = NAMED[name]
+    folder = cache_home() / "downloads"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # A second process would otherwise take a half-written download for a whole one.

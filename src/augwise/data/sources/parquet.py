@@ -50,14 +50,16 @@ def catalog_parquet(root: Path, files: Mapping[str, File], stamp: str, choices: 
             ids += [printable(f"{path}/{name}") for name in _image_names(table, image)]
             groups = (table.metadata.row_group(group).num_rows for group in range(table.num_row_groups))
             places += [(path, group, row) for group, count in enumerate(groups) for row in range(count)]
-        splits += [next(filter(None, map(split_in, reversed(path.split("/")))), "train")] * (len(ids) - len(splits))
+        split = next(filter(None, map(split_in, reversed(path.split("/")))), "train")
+        splits += [split] * (len(ids) - len(splits))
     if not ids:
         raise InputError(f"{root} holds no images. Give Parquet files with rows.")
     columns: Columns = {
         name: _cells([given[name].get(row, (None, [])) for row in range(len(ids))], choices, f"'{name}' in {root}")
         for name in sorted(given, key=lambda name: name not in LABEL_HEADERS)
     }
-    lock, version = threading.Lock(), short_hash(stamp.encode(errors="surrogatepass"))
+    lock = threading.Lock()
+    version = short_hash(stamp.encode(errors="surrogatepass"))
 
     @lru_cache(_ROW_GROUPS_KEPT)
     def encoded(path: str, group: int) -> Any:
@@ -79,7 +81,7 @@ def catalog_parquet(root: Path, files: Mapping[str, File], stamp: str, choices: 
         splits=splits if len(set(splits)) > 1 else ["train"] * len(ids),
         columns=columns,
         decoder=decode,
-        notices=[f"The images are those of the column '{image}'. Not read: {listing(unread)}."] * bool(unread),
+        notices=[f"The images are those of the column '{image}'. Not read: {listing(unread)}."] if unread else [],
         origin=Origin(printable(str(root.resolve())), lambda index: f"{version} {ids[index]}"),
         tabular=True,
         layout=f"Parquet, with the images in the column '{image}'",
