@@ -1,5 +1,7 @@
 """Each patient's images are nearly the same, and the label is the patient's coin toss: the true accuracy is chance."""
 
+import shutil
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -195,3 +197,12 @@ def test_labels_that_miss_the_fixed_hold_out_can_still_be_scored(clinic, tmp_pat
     images = opened(opened(range(10)).indices("train")[:20])
     split = probe_split(images, images.target)
     assert (len(split.fit), len(split.test)) == (15, 5)
+
+
+@pytest.mark.parametrize("labels", [None, "none", "few.csv"])
+def test_the_metadata_in_a_folder_gives_the_groups_whatever_gives_the_labels(folder, tmp_path, labels):
+    data = shutil.copytree(folder, tmp_path / "data")
+    rows = (f"{name}/{i}.png,P{i}\n" for name in ("reds", "blues") for i in range(5))
+    (data / "metadata.csv").write_text("file_name,Patient\n" + "".join(rows))
+    (tmp_path / "few.csv").write_text("path,label\nreds/0.png,a\nblues/1.png,b\n")
+    assert open_catalog(data, tmp_path / labels if labels == "few.csv" else labels).group_name == "Patient"

@@ -92,7 +92,9 @@ def test_utf_8_is_never_taken_for_windows_1252(tmp_path, labels_in):
 def test_the_answers_to_augwises_own_tasks_join_the_labels_so_far(tmp_path, labels_in, name):
     """Laid out as Label Studio 1.23 exports them."""
     answers = {"2.png": ["hen", "red fox"], "my photo (3).png": ["(no finding)"]}
-    data = {path: {"image": "/data/local-files/?d=set/" + path, "path": path, "chosen_by": "random"} for path in answers}
+    data = {
+        path: {"image": "/data/local-files/?d=set/" + path, "path": path, "chosen_by": "random"} for path in answers
+    }
     tasks = [
         {"data": data[path], "annotations": [{"result": [{"from_name": "choice", "value": {"choices": names}}]}]}
         for path, names in answers.items()

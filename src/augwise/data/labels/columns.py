@@ -129,7 +129,8 @@ def _chosen(
     columns = _filled(catalog.columns)
     empty = [name for name in catalog.columns if name not in columns] if catalog.tabular else []
     for name in map(column_name, filter(None, (target, group))):
-        if name not in columns and (values := catalog.lookup(name)):
+        awaits_labels = name in empty and name in OWN_HEADERS
+        if name not in columns and not awaits_labels and (values := catalog.lookup(name)):
             columns[name] = values
     if group is not None:
         name = _column(group, "--group", columns, catalog)

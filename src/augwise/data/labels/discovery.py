@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from augwise.data.catalog import Catalog, Table
 from augwise.data.labels.annotation_files import CLASS_LISTS, AnnotationFiles
 from augwise.data.labels.columns import LABEL_HEADERS
+from augwise.data.labels.groups import may_name_groups
 from augwise.data.labels.merging import MergedTables
 from augwise.data.labels.sheet import read_sheet
 from augwise.data.names import split_in
@@ -33,7 +35,7 @@ def with_own_labels(catalog: Catalog) -> Catalog:
         return catalog
     classes = catalog.columns.get("label", [])
     by_folders = len(set(filter(None, classes))) > 1
-    conventional = [table for table in catalog.tables if table.file.name.lower() in _CONVENTIONAL]
+    conventional = _conventional(catalog)
     scopes = {table: _scope(catalog, table.folder) for table in conventional}
     if not scopes and not by_folders:
         scopes = _one_for_each_split(catalog)
@@ -67,6 +69,24 @@ def with_own_labels(catalog: Catalog) -> Catalog:
     merged.columns = {name: values for name, values in columns.items() if name not in _CAPTIONS}
     merged.notices.append(f"The labels are read from {listing(read, 3)}. To ignore them, give --labels none.")
     return replace(merged.catalog(), layout=f"{catalog.layout}; labels in {listing(read, 3)}").with_notices(*unread)
+
+
+def with_own_groups(catalog: Catalog) -> Catalog:
+    """Where the labels come from elsewhere, the metadata in DATA may still say whose each image is."""
+    merged = MergedTables(catalog)
+    for table in () if catalog.first_rules else _conventional(catalog):
+        with suppress(InputError):  # nobody has asked for this file
+            _add(merged, table, _scope(catalog, table.folder))
+    ids = {name: values for name, values in merged.columns.items() if may_name_groups(name)}
+    return replace(
+        catalog,
+        lookup=lambda name: ids.get(name) or catalog.lookup(name),
+        further_columns=(*(merged.titles[name] for name in ids), *catalog.further_columns),
+    )
+
+
+def _conventional(catalog: Catalog) -> list[Table]:
+    return [table for table in catalog.tables if table.file.name.lower() in _CONVENTIONAL]
 
 
 def _path(table: Table) -> str:

@@ -11,18 +11,17 @@ from pathlib import Path
 
 from augwise.data.catalog import Catalog, Columns, Vocabulary
 from augwise.data.labels import predictions
-from augwise.data.labels.chosen_by import CHOSEN_BY, GRID, USER
+from augwise.data.labels.chosen_by import CHOSEN_BY
 from augwise.data.labels.columns import LABEL_HEADERS, OWN_HEADERS, column_name
-from augwise.data.labels.companion import Companion
 from augwise.data.labels.findings import NO_FINDING, findings_cell, findings_in
 from augwise.data.labels.label_studio import ANSWER
 from augwise.data.labels.paths import looks_like_a_file
 from augwise.data.labels.sheet import Sheet, cell_at, read_sheet, split_named_by
-from augwise.data.labels.spelling import MISSING, cell_reader, loosely, tidy
+from augwise.data.labels.spelling import cell_reader
 from augwise.data.labels.text import Row
+from augwise.data.labels.vocabularies import vocabularies_of
 from augwise.data.names import split_in, telling_words
 from augwise.errors import InputError, listing
-from augwise.storage.tables import plain_text
 
 _ANNOTATOR = re.compile(r"(annotator|rater|reader|grader|labell?er|worker)([ _-]?(id|name))?")
 # A table that names this share of the images is theirs, however many more it lists.
@@ -67,7 +66,7 @@ class MergedTables:
     def add(self, sheet: Sheet) -> None:
         """If the table is refused, nothing of it is added."""
         notices = _unmatched_notices(sheet, self.source)
-        vocabularies = {} if self.source.first_rules else _vocabularies(sheet)
+        vocabularies = {} if self.source.first_rules else vocabularies_of(sheet)
         if predictions.holds_predictions(sheet):
             corrected = set() if self.source.first_rules else predictions.corrected_lines(sheet)
             notices.append(predictions.notice(sheet, corrected))
@@ -177,35 +176,6 @@ def _majority(votes: list[tuple[int, str]]) -> list[tuple[int, str]]:
     """The votes for the commonest value, or none if two are level."""
     (winner, most), (_, second) = Counter(value for _, value in votes).most_common(2)
     return [vote for vote in votes if vote[1] == winner and most > second]
-
-
-def _vocabularies(sheet: Sheet) -> dict[str, Vocabulary]:
-    """For the columns that a program wrote, and that so need no guessing."""
-    if sheet.reading.kind != "table":
-        return {name: _as_written(sheet, name) for name in sheet.places}
-    if CHOSEN_BY not in sheet.places and not predictions.holds_predictions(sheet):
-        return {}
-    recorded = {}
-    companion = Companion.of(sheet.source) if isinstance(sheet.source, Path) else Companion()
-    for name, column in companion.columns.items():
-        # It may have outlived its table, and lie beside another.
-        cells = {plain_text(sheet.cell(cells, name)) for _, cells in sheet.rows} - {""}
-        in_use = {loosely(name) for cell in cells for name in (cell, *findings_in(cell))}
-        if cells <= {NO_FINDING} or not column.classes or not in_use.isdisjoint(map(loosely, column.classes)):
-            recorded[name] = Vocabulary(frozenset(column.classes), column.multilabel)
-    if predictions.holds_predictions(sheet):
-        own = predictions.vocabulary_of(sheet)
-        added = recorded.get(predictions.GIVEN, Vocabulary())
-        return {"label": Vocabulary(own.classes | added.classes, own.multilabel or added.multilabel)}
-    # Only the labelling page leaves these marks. A table from `suggest` is filled in by hand.
-    from_page = any(sheet.cell(cells, CHOSEN_BY) in (GRID, USER) for _, cells in sheet.rows)
-    unrecorded = [name for name in OWN_HEADERS if name in sheet.places and name not in recorded]
-    return recorded | {name: _as_written(sheet, name) if from_page else Vocabulary() for name in unrecorded}
-
-
-def _as_written(sheet: Sheet, column: str) -> Vocabulary:
-    cells = {tidy(plain_text(cell)) for cell in {sheet.cell(cells, column) for _, cells in sheet.rows}}
-    return Vocabulary(frozenset(name for cell in cells if cell.casefold() not in MISSING for name in findings_in(cell)))
 
 
 def _unmatched_notices(sheet: Sheet, catalog: Catalog) -> list[str]:

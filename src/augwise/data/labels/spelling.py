@@ -33,14 +33,14 @@ def without_decimal_zero(text: str) -> str:
 
 def loosely(name: str) -> str:
     """What is left of a name whatever a spreadsheet or a hasty typist has done to it."""
-    return without_decimal_zero(_without_case(name)).lstrip("0")
+    return without_decimal_zero(without_case(name)).lstrip("0")
 
 
 def _same_text(name: str) -> str:
     return without_decimal_zero(tidy(name))
 
 
-def _without_case(name: str) -> str:
+def without_case(name: str) -> str:
     return tidy(unicodedata.normalize("NFKC", name).casefold().replace("_", " "))
 
 
@@ -75,7 +75,7 @@ def class_name(typed: str, known: Collection[str]) -> str:
         raise InputError("A class's name needs a visible character, and no control character. Choose another name.")
     if name in known or _is_a_letter(name):
         return name
-    return next((each for each in known if _without_case(each) == _without_case(name)), name)
+    return next((each for each in known if without_case(each) == without_case(name)), name)
 
 
 def without_untagged(catalog: Catalog) -> Catalog:
@@ -146,7 +146,7 @@ def _usual_spellings(uses: Uses, known: Collection[str]) -> dict[str, str]:
                 usual[name] = first if first in known else first.strip() or first
             joined[usual[name]].update(uses[name])
     strays = {}
-    for family in _families(joined, _without_case):
+    for family in _families(joined, without_case):
         first = _commonest(family, joined, known)
         for name in family:
             if name not in known and not _is_a_letter(name) and _is_stray(joined[name], joined[first]):

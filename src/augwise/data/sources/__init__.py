@@ -21,7 +21,7 @@ from augwise.data.decode import ARRAY_SUFFIXES
 from augwise.data.imageset import evenly_spaced
 from augwise.data.labels.annotations import ANNOTATION_SUFFIXES
 from augwise.data.labels.columns import with_chosen_columns, with_indicators_joined
-from augwise.data.labels.discovery import with_own_labels
+from augwise.data.labels.discovery import with_own_groups, with_own_labels
 from augwise.data.labels.findings import with_findings
 from augwise.data.labels.formats import TABLE_SUFFIXES
 from augwise.data.labels.merging import with_labels_from
@@ -72,9 +72,9 @@ def open_catalog(
     if not tables:
         catalog = with_own_labels(source)
     elif [table.lower() for table in tables] == ["none"]:
-        catalog = replace(source, columns={})
+        catalog = replace(with_own_groups(source), columns={})
     else:
-        catalog = with_labels_from(source, [Path(table).expanduser() for table in tables])
+        catalog = with_labels_from(with_own_groups(source), [Path(table).expanduser() for table in tables])
     catalog = with_indicators_joined(catalog, target, group)
     catalog = with_chosen_columns(catalog, target, group, source if catalog.titles is not None else None)
     catalog = without_untagged(catalog)
