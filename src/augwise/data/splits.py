@@ -97,10 +97,10 @@ def _unlearnt_notices(catalog: Catalog, target: Labels, splits: np.ndarray) -> l
     product = catalog.columns.get("product", [None])[0]
     if product and (data / product).is_dir():  # each needs a detector of its own
         data /= product
+    command = f"augwise anomalies MODEL {shlex.quote(str(data))} --out scores.csv"
     return [
         f"All the training images are '{target.classes[learnt.pop()]}', and {listing(unlearnt)} are only in the images "
-        f"kept for scoring. To find defects from good images alone, run: augwise anomalies MODEL {shlex.quote(str(data))} "
-        "--out scores.csv"
+        f"kept for scoring. To find defects from good images alone, run: {command}"
     ]
 
 
