@@ -15,10 +15,10 @@ from common import hardware, remembered
 from matplotlib.figure import Figure
 from sklearn.linear_model import LogisticRegression
 
+from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.metric import NeighbourMetric
 from augwise.data.imageset import NO_LABEL, Labels
-from augwise.prediction.fitting import Fit
 from augwise.prediction.selection import choose
-from augwise.prediction.space import Space
 
 ROUNDS, SCORED, ESTIMATED = (25, 50, 100, 150, 225, 300), (50, 150, 300), 150
 RARE_SHARE, RARE_CLASSES = 0.02, 2
@@ -52,7 +52,7 @@ class Images:
         return np.random.default_rng(draw).permutation(self.train)[: ROUNDS[-1]]
 
 
-def loop(images, space, draw, suggested, scored):
+def loop(images, metric, draw, suggested, scored):
     """One person's rounds of labelling, with the classifier and the figures that `predict` would give."""
     codes, features = images.truth.codes, images.features[images.train]
     truth = codes[images.train]
@@ -61,7 +61,7 @@ def loop(images, space, draw, suggested, scored):
     for count in [count for count in ROUNDS if count <= scored[-1]]:
         if suggested:
             everything = np.arange(len(truth))
-            choices = choose(features, labels, everything, count - len(order), chosen_by=how, space=space, seed=draw)
+            choices = choose(features, labels, everything, count - len(order), chosen_by=how, metric=metric, seed=draw)
         else:
             choices = [(row, "random") for row in images.train.searchsorted(images.drawn(draw))[len(order) : count]]
         for row, way in choices:
@@ -70,15 +70,18 @@ def loop(images, space, draw, suggested, scored):
         if count not in scored:
             continue
         said = np.full(len(codes), truth[order[0]])  # until a second class turns up
-        if fit := Fit.of(space, features, labels, how, repeats=3 if count == ESTIMATED and suggested else 1):
-            places = np.array([labels.classes.index(name) for name in fit.classes])
+        fit = None
+        if len(set(truth[order])) > 1:
+            repeats = 3 if count == ESTIMATED and suggested else 1
+            fit = FewLabelClassifier(repeats).fit(features, labels, chosen_by=how, metric=metric)
+            places = np.array([labels.classes.index(name) for name in fit.classes_])
             said = places[fit.logits(images.features).argmax(dim=1).numpy()]
         found["accuracy"][count] = np.mean((said == codes)[images.test])
         found["by logistic regression"][count] = regression_accuracy(images, images.train[order])
         if fit and count == ESTIMATED:
-            found["expected"] = fit.expected.model_dump(include={"accuracy", "low", "high"})
+            found["expected"] = fit.expected_.model_dump(include={"accuracy", "low", "high"})
             found["unlabelled"] = np.mean((said[images.train] == truth)[labels.codes == NO_LABEL])
-            found["cross-validated"] = fit.evidence.answers[1].double().mean().item()
+            found["cross-validated"] = fit.out_of_fold_.accuracy.accuracy
     # A class that never turns up counts as found at the last label.
     found["labels to find"] = [
         int(np.append(truth[order], code).tolist().index(code)) + 1 for code in set(truth.tolist())
@@ -109,10 +112,10 @@ def summary(loops, key, scored):
 
 
 def study(name, images, rival, out, draws, scored):
-    space = Space(images.features[images.train])
+    metric = NeighbourMetric(images.features[images.train])
     arms = {
-        "suggested labels": lambda draw: loop(images, space, draw, True, scored),
-        "random labels": lambda draw: loop(images, space, draw, False, scored),
+        "suggested labels": lambda draw: loop(images, metric, draw, True, scored),
+        "random labels": lambda draw: loop(images, metric, draw, False, scored),
     }
     if rival:
         arms["frozen model"] = lambda draw: rival_loop(rival, draw)

@@ -20,6 +20,7 @@ from augwise.data.splits import ProbeSplit, probe_split
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation import corruptions, few_shot
+from augwise.evaluation.learners import PapersProbe, ShippedClassifier
 from augwise.evaluation.retrieval import retrieval
 from augwise.evaluation.rotation import rotation
 from augwise.evaluation.scores import Task
@@ -63,7 +64,8 @@ def test_few_shot_draws_its_shots_from_train_and_gives_students_interval(task):
     draws = [few_shot.support(task, 5, trial) for trial in range(10)]
     assert len(set(map(frozenset, draws))) == 10
     assert all(draw.max() < 600 and task.codes[draw].bincount().tolist() == [5] * 8 for draw in draws)
-    scores, trials = few_shot.few_shot(task, task, 5), few_shot.trial_accuracies(task, 5).numpy()
+    learner = ShippedClassifier(task, None)
+    scores, trials = few_shot.few_shot(learner, learner, 5), few_shot.trial_accuracies(task, learner, 5).numpy()
     expected = stats.t.interval(0.95, 9, trials.mean(), stats.sem(trials))
     assert (scores.low, scores.high) == pytest.approx(expected, abs=1e-4)
 
@@ -80,8 +82,10 @@ def test_a_refitted_probe_survives_a_shift_that_keeps_the_information(folder):
     embedder = embedder_of(lambda views: views.mean(dim=(2, 3)), folder)
     task = Task(embedder.features, embedder.images.target, probe_split(embedder.images, embedder.images.target))
     domains = {"same": "flip(p=1)", "negative": "solarize(threshold=0,p=1)"}
-    scores = shift(embedder, task, {name: augwise.Policy.parse(text) for name, text in domains.items()}, None)
-    assert [(domain.accuracy, domain.clean_probe) for domain in scores.values()] == [(1, 1), (1, 0)]
+    policies = {name: augwise.Policy.parse(text) for name, text in domains.items()}
+    for learner in (PapersProbe(task), ShippedClassifier(task, embedder)):
+        scores = shift(embedder, task, learner, policies, None)
+        assert [(domain.accuracy, domain.clean_probe) for domain in scores.values()] == [(1, 1), (1, 0)]
 
 
 @pytest.mark.parametrize("channels", [1, 3, 7])

@@ -8,13 +8,13 @@ import torch
 from support import read
 from werkzeug.serving import make_server
 
+from augwise.classifiers.metric import NeighbourMetric
 from augwise.data.sources import open_catalog
 from augwise.exploration.originals import Originals
 from augwise.labelling.learner import Learner
 from augwise.labelling.server import create_app
 from augwise.labelling.session import Session
 from augwise.labelling.table import LiveTable
-from augwise.prediction.space import Space
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def open_session(folder, table):
         images, _ = read(data)
         pixels = images.batch(np.arange(len(images)))
         features = torch.tensor([pixels.image(index).mean(axis=(0, 1)).tolist() for index in range(len(images))])
-        session = Session(labels, Learner(images, features, Space(features), seed=0), classes)
+        session = Session(labels, Learner(images, features, NeighbourMetric(features), seed=0), classes)
         return session, create_app(session, Originals(labels.catalog, images))
 
     return opened

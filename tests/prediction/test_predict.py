@@ -34,7 +34,7 @@ def test_few_labels_label_the_rest_and_a_wrong_one_is_found(folder, tmp_path):
     assert [each["path"] for each in result["likely_wrong"]] == ["reds/0.png"] and rows["reds/0.png"]["likely_wrong"]
     picks = [each["path"] for each in result["label_next"]]
     assert [rows[path]["label_next"] for path in picks] == list("12345") and not set(picks) & given.keys()
-    assert Path(result["report"]).read_text().count("<img") == 6 + result["unfamiliar"]
+    assert Path(result["report"]).read_text().count("<img") == 3 * 6 + 5 + 1 + result["unfamiliar"]
     expected = result["expected"]
     assert expected["low"] < expected["accuracy"] < expected["high"] and set(expected["recall"]) == set(names.values())
     assert any("taken as a random sample" in warning for warning in expected["warnings"])
@@ -49,7 +49,7 @@ def test_a_saved_classifier_repeats_its_predictions_for_its_own_encoder_only(tra
     data = write_classes(tmp_path / "new", count=3, seed=5)
     first = augwise.predict(trained.out, data, tmp_path / "a.csv", fit=folder, quiet=True)
     shown = cli("predict", trained.out, data, "--fit", first.classifier, "--out", tmp_path / "b.csv").stdout
-    assert rows_of(first.out) == rows_of(tmp_path / "b.csv") and "AUROC" in shown
+    assert rows_of(first.out) == rows_of(tmp_path / "b.csv") and "Expect about" in shown and "AUROC" not in shown
     with pytest.raises(augwise.InputError, match="another encoder"):
         augwise.predict(new_encoder(), data, tmp_path / "c.csv", fit=first.classifier)
     assert "no labels to learn from" in refusal("predict", trained.out, data / "reds", "--out", tmp_path / "c.csv")

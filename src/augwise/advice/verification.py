@@ -62,4 +62,4 @@ def cross_validated_knn(trainer: Trainer, column: Column) -> float:
     encoder, codes = copy.deepcopy(trainer.method.encoder), torch.from_numpy(column.codes)
     measure_statistics(encoder, trainer.images, trainer.machine.device)
     features = Embedder.of(encoder, trainer.images, trainer.machine, Progress(quiet=True), False).features[column.rows]
-    return float((Folded(features, codes, column.group_ids, ()).predictions("knn") == codes[:, None]).double().mean())
+    return float((Folded(features, codes, column.group_ids).predictions("knn") == codes[:, None]).double().mean())

@@ -3,16 +3,16 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from augwise.classifiers.scoring import Measure
 from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.models.registry import ModelLike
-from augwise.prediction.fitting import Measure
 from augwise.progress import Progress
 from augwise.report.comparison import ranking_sentences, write_comparison
 from augwise.result import Result
-from augwise.runs.comparison import Contenders
+from augwise.runs.comparison import ComparedModels
 from augwise.runs.results import RunResults
 from augwise.storage.outputs import Outputs
 
@@ -31,6 +31,8 @@ def compare(
     out: str | os.PathLike[str] = "compare.html",
     *,
     data: Data | None = None,
+    size: int | None = None,
+    frame: str | None = None,
     labels: LabelsOption = None,
     target: str | None = None,
     group: str | None = None,
@@ -64,21 +66,24 @@ def compare(
     >>> result = augwise.compare(["runs/first", "hf:facebook/dinov2-small"], data="images/")
     >>> sentences = result.summary
     """
-    path, progress = Outputs(data, labels, overwrite=overwrite).file(out, "--out", ".html"), Progress(quiet)
-    contenders = Contenders.of(runs)
-    if data is None and (labels or not contenders.all_have_results):
-        data = contenders.data_of_a_run(progress)
+    path = Outputs(data, labels, overwrite=overwrite).file(out, "--out", ".html")
+    progress = Progress(quiet)
+    compared = ComparedModels.of(runs)
+    if data is None and (labels or size or frame or not compared.all_have_results):
+        data = compared.data_of_a_run(progress)
     if data is None:
-        entries, same_data = contenders.stored_entries(), contenders.trained_on_the_same_data(progress)
+        entries = compared.stored_entries()
+        same_data = compared.trained_on_the_same_data(progress)
     else:
         catalog = open_catalog(data, labels, target, group, strict, read)
-        entries, same_data = contenders.entries_on(catalog, Machine.choose(device), progress), True
+        entries = compared.entries_on(catalog, size, frame, Machine.choose(device), progress)
+        same_data = True
     summary = ranking_sentences(entries) if same_data else []
     write_comparison(entries, summary, progress.notices, path)
     return CompareResult(
         out=str(path),
-        runs={name: report.results for name, report in contenders.reports.items()},
-        models={name: entry.measure for name, entry in zip(contenders.models, entries, strict=True) if entry.measure}
+        runs={name: report.results for name, report in compared.reports.items()},
+        models={name: entry.measure for name, entry in zip(compared.models, entries, strict=True) if entry.measure}
         or None,
         same_data=same_data,
         summary=summary,

@@ -4,13 +4,13 @@ import json
 import os
 from pathlib import Path
 
+from augwise.classifiers.module import AllOutputs, ImageClassifier
 from augwise.data.pixels import PixelRange
 from augwise.docstrings import documented
 from augwise.errors import InputError, unknown
 from augwise.models import hub
 from augwise.models.exports import write_onnx, write_timm
 from augwise.models.registry import Heads, ModelLike, as_encoder
-from augwise.prediction.classifier import AllOutputs, ImageClassifier
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.storage.files import require_writable
@@ -83,7 +83,7 @@ def export(
     spec = shipped.spec if shipped else encoder.spec
     with progress.if_slow(f"Exporting {spec.backbone}."):
         if shipped:
-            metadata = {"classes": json.dumps(shipped.classes), "task": shipped.classifier.card.task}
+            metadata = {"classes": json.dumps(shipped.classes), "task": shipped.classifier.info.task}
             write_onnx(AllOutputs(encoder, shipped.classifier).eval(), spec, path, AllOutputs.names, metadata)
         elif format == "onnx":
             write_onnx(encoder, spec, path)

@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.results import Expected
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.sources import Data, open_catalog
 from augwise.device import Machine
@@ -19,8 +21,6 @@ from augwise.labelling.server import create_app, listen, serve
 from augwise.labelling.session import Session
 from augwise.labelling.table import LiveTable
 from augwise.models.registry import Heads, ModelLike, as_encoder
-from augwise.prediction.expectation import Expected
-from augwise.prediction.space import Space
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.storage.outputs import Outputs
@@ -113,7 +113,7 @@ def label(
         encoder = as_encoder(model, heads, size, frame, table.catalog, progress)
         images = images_for(encoder.spec, table.catalog, progress)
         embedder = Embedder.of(encoder, images, machine, progress)
-        learner = Learner(images, embedder.features, Space.of_images(embedder, encoder.parts), seed)
+        learner = Learner(images, embedder.features, NeighbourMetric.of_images(embedder), seed)
         session, originals = Session(table, learner, names), Originals(table.catalog, images)
         if listener is None:
             write_tasks(session, originals, count, tasks_path, interface_path)

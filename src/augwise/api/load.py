@@ -3,10 +3,10 @@ from __future__ import annotations
 import os
 from typing import overload
 
+from augwise.classifiers.module import ImageClassifier
 from augwise.docstrings import documented
 from augwise.models.encoder import Encoder
 from augwise.models.registry import Heads, ModelLike, as_encoder
-from augwise.prediction.classifier import ImageClassifier
 
 
 @overload

@@ -1,21 +1,28 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
+from augwise.classifiers.changes import RobustOption, parse_robust
+from augwise.classifiers.module import ImageClassifier
+from augwise.classifiers.saved import SUFFIX
 from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption
 from augwise.device import Machine
 from augwise.docstrings import documented
+from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import Embedder, images_for
-from augwise.errors import require_within
+from augwise.errors import InputError, require_within
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
-from augwise.prediction.classifier import Classifier, ImageClassifier
-from augwise.prediction.label_table import LabelTable
+from augwise.prediction.answers import Answers, probabilities_for
+from augwise.prediction.decisions import DecisionRule, ThresholdOption
+from augwise.prediction.fitting import fit_classifier
 from augwise.prediction.results import Prediction
-from augwise.prediction.review import Review, fit_images
 from augwise.prediction.source import FitSource, without_foreign_classes
+from augwise.prediction.summary import summarise
+from augwise.prediction.table import write_predictions
 from augwise.progress import Progress
-from augwise.report.prediction import write_prediction
+from augwise.report.prediction_page import write_prediction
 from augwise.result import Result
 from augwise.runs.record import record_of, warn_of_omissions
 from augwise.storage.outputs import Outputs
@@ -34,6 +41,9 @@ def predict(
     out: str | os.PathLike[str],
     *,
     fit: Data | None = None,
+    robust: RobustOption = "auto",
+    threshold: ThresholdOption = None,
+    min_accuracy: float | None = None,
     suggest: int = 24,
     report: str | os.PathLike[str] | None = None,
     heads: Heads = None,
@@ -57,6 +67,13 @@ def predict(
     fit : str, path, array or data set, optional
         What to learn from: a table of labels for `data`, other labelled data, or a classifier that an earlier call
         saved. By default it is the labels of `data`. `labels`, `target` and `group` describe what is learnt from.
+    robust : str, path or Policy
+        The changes of the images that the classifier should learn to ignore: "auto" for everyday ones, "none", or
+        the ops of a policy. One that would hide the class is left out.
+    threshold : str, list of str or dict, optional
+        As "crack=0.2": an image gets that class exactly when its probability is at least that. The classifier keeps it.
+    min_accuracy : float, optional
+        Mark the least certain answers as `unsure`, so that the others have this accuracy. The classifier keeps it.
     suggest : int
         How many uncertain images to point out for labelling.
     report : str or path, optional
@@ -66,37 +83,64 @@ def predict(
     -------
     PredictResult
         `expected` has the `accuracy` to expect on the unlabelled images, its interval from `low` to `high`, and each
-        class's `recall`. `out`, `report` and `classifier` name the files.
+        class's `recall`. `robustness` has the accuracy under each change. For other images than those fitted on,
+        `drift` says whether they differ, and if they do there is no `expected`. `out`, `report` and `classifier`
+        name the files.
 
     Examples
     --------
     >>> result = augwise.predict("runs/first", "images/", "predictions.csv", fit="labels.csv", overwrite=True)
     >>> print(result.expected.accuracy, result.expected.recall)
     """
-    machine, progress, source = Machine.choose(device), Progress(quiet), FitSource.of(fit, data, labels)
+    machine = Machine.choose(device)
+    progress = Progress(quiet)
+    source = FitSource.of(fit, data, labels)
+    policy = parse_robust(robust)
+    rule = DecisionRule.parse(threshold, min_accuracy)
     require_within("suggest", suggest, 0, 10_000)
+    if source.classifier and policy is not None:
+        raise InputError("A saved classifier has been fitted already, so --robust cannot change it. Leave it out.")
+
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     table = outputs.file(out, "--out", ".csv", precious=True)  # people write their corrections into it
     page = outputs.file(report or table.with_suffix(".html"), "--report", ".html")
-    saved = source.classifier or outputs.file(table.with_suffix(".classifier.safetensors"), "--out", ".safetensors")
+    saved = source.classifier
+    if saved is None or rule.is_given:
+        saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors", precious=True)
     labelled, catalog = source.open(data, target, group, strict, read)
 
     if source.classifier:
-        shipped, fitted, learnt = ImageClassifier.load(model, saved, heads, size, frame, progress), None, None
+        shipped = ImageClassifier.load(model, source.classifier, heads, size, frame, progress)
+        rule.check(shipped.classes)
+        images = images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
+        embedder = Embedder.of(shipped.encoder, images, machine, progress)
+        fitted = None
+        classifier = shipped.classifier.cpu()
+        if rule.is_given:
+            classifier = rule.applied_to(classifier, probabilities_for(classifier, embedder.features))
     else:
         warn_of_omissions(record_of(model), labelled, source.labels, progress)
         encoder = as_encoder(model, heads, size, frame, labelled, progress)
-        embedder = Embedder.of(encoder, learnt := images_for(encoder.spec, labelled, progress), machine, progress)
-        fitted = fit_images(embedder, encoder, chosen_by := LabelTable.read(source.labels, learnt).chosen_by)
-        shipped = ImageClassifier(encoder, Classifier.of(fitted, encoder, learnt.value_range))
-        shipped.classifier.save(saved)
-    if source.classifier or catalog is not labelled:
-        images = images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
-        embedder = Embedder.of(shipped.encoder, images, machine, progress)
-        chosen_by = LabelTable.read(source.labels if catalog is labelled else None, images).chosen_by
+        embedder = Embedder.of(encoder, images_for(encoder.spec, labelled, progress), machine, progress)
+        fitted = fit_classifier(encoder, embedder, policy, rule)
+        classifier = fitted.classifier
+        shipped = ImageClassifier(encoder, classifier)
+        if catalog is not labelled:
+            images = images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
+            embedder = replace(embedder, images=images)
+    if fitted is not None and classifier.reference is not None:
+        remember_examples(classifier.reference, source.learnt_from(data), fitted.images)
 
-    review = Review.of(shipped.classifier, embedder, suggest, fitted, learnt)
-    write_prediction(prediction := review.prediction(), review, model_name(model), progress.notices, page)
-    review.write_table(table, chosen_by)  # last, so that a stopped command can simply be given again
-    files = {"out": str(table), "report": str(page), "classifier": str(saved)}
-    return PredictResult(**dict(prediction) | files, notices=progress.notices)
+    answers = Answers.of(classifier, embedder, fitted, suggest)
+    prediction = summarise(answers, fitted)
+    old_images = None
+    if classifier.reference is not None and prediction.drift and prediction.drift.detected:
+        old_images = fitted_examples(classifier.reference, shipped.spec, read)
+    write_prediction(prediction, answers, fitted, old_images, model_name(model), progress.notices, page)
+    # These two come last, so that a stopped command can simply be given again.
+    if saved != source.classifier:
+        classifier.save(saved)
+    write_predictions(answers, catalog.group_name, table)
+    return PredictResult(
+        **dict(prediction), out=str(table), report=str(page), classifier=str(saved), notices=progress.notices
+    )

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.targets import labels_of, own_test
 from augwise.data.choices import ReadOption
+from augwise.data.labels.table import LabelTable
+from augwise.data.sample import sampled
 from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within
 from augwise.models.registry import Heads, ModelLike, as_encoder
-from augwise.prediction.label_table import LabelTable
 from augwise.prediction.selection import choose
-from augwise.prediction.space import Space, own_test
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.storage.outputs import Outputs
@@ -35,6 +37,7 @@ def suggest(
     out: str | os.PathLike[str],
     *,
     count: int = 50,
+    sample: int | None = None,
     heads: Heads = None,
     size: int | None = None,
     frame: str | None = None,
@@ -57,6 +60,8 @@ def suggest(
         `chosen_by` says how each image was chosen, which `predict` needs for an honest figure.
     count : int
         How many images to add.
+    sample : int, optional
+        Choose among so many random images, so that not all of a large set must be embedded.
 
     Returns
     -------
@@ -68,7 +73,8 @@ def suggest(
     >>> result = augwise.suggest("runs/first", "images/", "to-label.csv", count=10, labels="none", overwrite=True)
     >>> print(result.suggested)
     """
-    machine, progress = Machine.choose(device), Progress(quiet)
+    machine = Machine.choose(device)
+    progress = Progress(quiet)
     require_within("count", count, 1, 100_000)
     outputs = Outputs(model, data, labels, overwrite=overwrite)
     path = outputs.file(out, "--out", ".csv", precious=True)  # people write their labels into it
@@ -77,17 +83,18 @@ def suggest(
         progress.notice(f"Every image in {catalog.name} has a label already, so those labels are ignored.")
         catalog = replace(catalog, columns={}, findings=None)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
-    images = images_for(encoder.spec, catalog, progress)
-    table, embedder = LabelTable.read(labels, images, group), Embedder.of(encoder, images, machine, progress)
+    table = LabelTable.copy_of(catalog, labels, path)
+    images = images_for(encoder.spec, sampled(catalog, sample, seed, progress, keep_labelled=True), progress)
+    embedder = Embedder.of(encoder, images, machine, progress)
 
     choices = choose(
         embedder.features,
-        images.findings or images.target,
+        labels_of(images),
         np.setdiff1d(np.arange(len(images)), own_test(images)),
         count,
-        chosen_by=table.chosen_by,
+        chosen_by=images.chosen_by,
         group_ids=images.group_ids,
-        space=Space.of_images(embedder, encoder.parts),
+        metric=NeighbourMetric.of_images(embedder),
         test=own_test(images),
         seed=seed,
     )
@@ -98,7 +105,7 @@ def suggest(
         )
     if len(choices) < count:
         progress.notice(f"Only {len(choices):,} images are left to label.")
-    table.write(path, choices)
+    table.ask({images.ids[choice.image]: choice.chosen_by for choice in choices})
     return SuggestResult(
         out=str(path),
         images=len(images),

@@ -116,16 +116,6 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return loss, log_probabilities.exp_().scatter_add_(1, own, -logits.new_ones(len(labels), 1))
 
 
-def few_label_probe(
-    features: Tensor, labels: Tensor, penalty: float, classes: int | None, recorrelation: Tensor | None
-) -> LinearProbe:
-    """Fitted on the features as they were before any decorrelation: a few labels do best along the broad directions."""
-    if recorrelation is None:
-        return LogisticProblem(features, labels, classes).solve(penalty)
-    probe = LogisticProblem(features @ recorrelation, labels, classes).solve(penalty)
-    return LinearProbe(recorrelation @ probe.weight, probe.bias)
-
-
 def choose_penalty(features: Tensor, labels: Tensor, tune_features: Tensor, tune_labels: Tensor) -> float:
     """From the strongest penalty down, until two in a row do no better on the tuning images."""
     if not len(tune_labels):

@@ -1,14 +1,14 @@
-"""What an accuracy hides where classes are uneven. Each takes weights [draw, image], so that it can be bootstrapped."""
+"""What an accuracy hides where classes are uneven. Weights [draw, image] let a score be bootstrapped."""
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Sequence
 
 import numpy as np
 from pydantic import BaseModel
+from torch import Tensor
 
-_DRAWS = 200
-_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+_DRAWS = 200  # of the bootstrap: enough to place the ends of an interval within a point
 
 
 class Bounded(BaseModel):
@@ -21,6 +21,23 @@ class Bounded(BaseModel):
         """From the sample's own value, then the bootstrap's."""
         low, high = np.percentile(draws[1:], (2.5, 97.5))
         return cls(value=draws[0], low=low, high=high)
+
+
+class FindingScores(BaseModel):
+    """A finding that every image has, or none, cannot be scored."""
+
+    positives: int
+    auroc: Bounded | None = None
+    average_precision: float | None = None
+
+
+class MultilabelScores(BaseModel):
+    """The means are over the findings that can be scored."""
+
+    images: int
+    auroc: float | None
+    average_precision: float | None
+    findings: dict[str, FindingScores]
 
 
 def bootstrap_weights(group_ids: np.ndarray) -> np.ndarray:
@@ -44,18 +61,47 @@ def auroc(scores: np.ndarray, present: np.ndarray, weights: np.ndarray) -> np.nd
 
     Sorting again for every draw would be slow, so a draw adds up each image's influence (DeLong et al. 1988).
     """
-    from scipy.stats import rankdata
-
-    areas, influence = [], np.zeros(len(scores))
+    areas = []
+    influence = np.zeros(len(scores))
     for column, own in zip(scores.T.copy(), present.T.copy(), strict=True):
         # Mann and Whitney's statistic: scikit-learn's roc_auc_score is too slow for a thousand classes.
-        areas.append(area := (rankdata(column)[own].mean() - (own.sum() + 1) / 2) / (~own).sum())
-        influence[own] += (_share_below(column[own], column[~own]) - area) / own.sum()
-        influence[~own] += (1 - _share_below(column[~own], column[own]) - area) / (~own).sum()
+        beaten = _share_below(column[own], column[~own])
+        beaten_by = 1 - _share_below(column[~own], column[own])
+        area = beaten.mean()
+        influence[own] += (beaten - area) / own.sum()
+        influence[~own] += (beaten_by - area) / (~own).sum()
+        areas.append(area)
     return (np.mean(areas) + (weights - 1) @ influence / len(areas)).clip(0, 1)
+
+
+def confusion_matrix(truth: np.ndarray, predictions: np.ndarray, class_count: int) -> np.ndarray:
+    """[true class, predicted class]"""
+    cells = truth * class_count + predictions
+    return np.bincount(cells, minlength=class_count**2).reshape(class_count, class_count)
+
+
+def multilabel_scores(
+    logits: Tensor, present: Tensor, classes: Sequence[str], group_ids: np.ndarray | None = None
+) -> MultilabelScores:
+    """From `logits` [image, finding], or [image, repeat, finding] for a mean over repeats."""
+    from sklearn.metrics import average_precision_score
+
+    repeats = logits.reshape(len(logits), -1, len(classes)).transpose(0, 1).numpy()
+    weights = bootstrap_weights(np.arange(len(logits)) if group_ids is None else group_ids)
+    findings = {}
+    for place, name in enumerate(classes):
+        own = present[:, place].numpy()
+        found = findings[name] = FindingScores(positives=int(own.sum()))
+        if 0 < found.positives < len(own):
+            areas = [auroc(each[:, [place]], own[:, None], weights) for each in repeats]
+            found.auroc = Bounded.of(np.mean(areas, axis=0))
+            found.average_precision = float(np.mean([average_precision_score(own, each[:, place]) for each in repeats]))
+    scored = [(found.auroc.value, found.average_precision) for found in findings.values() if found.auroc]
+    area, precision = np.array(scored).mean(axis=0) if scored else (None, None)
+    return MultilabelScores(images=len(logits), auroc=area, average_precision=precision, findings=findings)
 
 
 def _share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
     """A tie counts half."""
     others = np.sort(others)
-    return np.mean([others.searchsorted(scores, side) for side in _SIDES], axis=0) / len(others)
+    return (others.searchsorted(scores, "left") + others.searchsorted(scores, "right")) / (2 * len(others))

@@ -1,4 +1,4 @@
-"""A linear probe from a few labelled images per class, over repeated draws of them."""
+"""A classifier from a few labelled images per class, over repeated draws of them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from augwise.classifiers.intervals import Estimate, mean_interval, student
-from augwise.classifiers.linear import few_label_probe
+from augwise.evaluation.learners import Learner, ShippedClassifier
 from augwise.evaluation.scores import Task
 from augwise.views.draw import shuffled
 
 TRIALS = 10
-# Fixed, because tuning it would use more labels than the shots.
-_PENALTY = 0.1
 
 
 class FewShotScores(Estimate):
@@ -23,16 +21,16 @@ class FewShotScores(Estimate):
     trials: int = TRIALS
 
 
-def few_shot(task: Task, untrained: Task, shots: int) -> FewShotScores:
+def few_shot(trained: ShippedClassifier, untrained: ShippedClassifier, shots: int) -> FewShotScores:
     """A class with fewer images than `shots` gives all it has."""
-    accuracies = trial_accuracies(task, shots)
+    accuracies = trial_accuracies(trained.task, trained, shots)
     low, high = mean_interval(accuracies, student(TRIALS - 1))
     return FewShotScores(
         accuracy=float(accuracies.mean()),
         low=low,
         high=high,
-        test_images=len(task.truth),
-        untrained=float(trial_accuracies(untrained, shots).mean()),
+        test_images=len(trained.task.truth),
+        untrained=float(trial_accuracies(untrained.task, untrained, shots).mean()),
     )
 
 
@@ -42,9 +40,7 @@ def support(task: Task, shots: int, trial: int) -> np.ndarray:
     return np.concatenate([order[codes == code][:shots] for code in np.unique(codes)])
 
 
-def trial_accuracies(task: Task, shots: int) -> Tensor:
-    draws, queries = (support(task, shots, trial) for trial in range(TRIALS)), task.features[task.split.test]
-    probes = (
-        few_label_probe(task.features[rows], task.codes[rows], _PENALTY, None, task.recorrelation) for rows in draws
-    )
-    return torch.tensor([task.share_right(probe.predict(queries)) for probe in probes], dtype=torch.float64)
+def trial_accuracies(task: Task, learner: Learner, shots: int) -> Tensor:
+    queries = task.features[task.split.test]
+    predictors = (learner.from_few(support(task, shots, trial)) for trial in range(TRIALS))
+    return torch.tensor([task.share_right(predict(queries)) for predict in predictors], dtype=torch.float64)

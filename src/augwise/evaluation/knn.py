@@ -8,21 +8,9 @@ from torch.nn.functional import normalize
 
 from augwise.device import CPU
 from augwise.embeddings.chunks import ROWS
+from augwise.embeddings.neighbours import nearest
 
-_TEMPERATURE, _QUERIES_AT_ONCE = 0.1, 1024
-
-
-def nearest(queries: Tensor, bank: Tensor, k: int, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
-    """The cosines [query, k] and the rows of `bank` [query, k], nearest first. Chunks are compared on the device."""
-    cosines, rows = queries.new_full((len(queries), k), -torch.inf), torch.zeros(len(queries), k, dtype=torch.int64)
-    for first in range(0, len(bank), ROWS):
-        known = normalize(bank[first : first + ROWS].to(device))
-        for start in range(0, len(queries), _QUERIES_AT_ONCE):
-            part = slice(start, start + _QUERIES_AT_ONCE)
-            found, among = (normalize(queries[part].to(device)) @ known.T).topk(min(k, len(known)))
-            cosines[part], order = torch.cat([cosines[part], found.cpu()], dim=1).topk(k)
-            rows[part] = torch.cat([rows[part], first + among.cpu()], dim=1).gather(1, order)
-    return cosines, rows
+_TEMPERATURE = 0.1
 
 
 def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, k: int, device: torch.device = CPU) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from augwise.classifiers.intervals import effective_count, mean_interval, wilson
 from augwise.embeddings.chunks import rows_of
-from augwise.evaluation.knn import nearest
+from augwise.embeddings.neighbours import nearest
 from augwise.evaluation.scores import Task
 
 _NEIGHBOURS = 10

@@ -1,4 +1,4 @@
-"""The clean linear probe on corrupted test images."""
+"""A classifier that was fitted on clean images, on corrupted test images."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from augwise.classifiers.intervals import Estimate
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.corruptions import GROUPS, SEVERITIES, SUITE, corrupt
+from augwise.evaluation.learners import Learner
 from augwise.evaluation.scores import Task
 from augwise.views.draw import shuffled
 
@@ -29,12 +30,15 @@ class CorruptionScores(Estimate):
     groups: dict[str, GroupScores]
 
 
-def corruption(embedder: Embedder, task: Task, sample: int | None) -> CorruptionScores:
+def corruption(embedder: Embedder, task: Task, learner: Learner, sample: int | None) -> CorruptionScores:
     test = shuffled(task.split.test, "corruption")[: sample or _MOST_IMAGES]
-    random, groups, everything = torch.Generator().manual_seed(0), {}, []
+    random = torch.Generator().manual_seed(0)
+    predict = learner.clean
+    groups = {}
+    everything = []
 
     def right(features: Tensor) -> Tensor:
-        return task.probe.predict(features) == task.codes[test]
+        return predict(features) == task.codes[test]
 
     total = len(test) * len(SEVERITIES) * sum(map(len, GROUPS.values()))
     with embedder.progress.task("Corrupting", total) as advance:

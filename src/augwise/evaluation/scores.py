@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,19 +12,27 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from augwise.classifiers.intervals import effective_count
+from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.intervals import Estimate, effective_count
 from augwise.classifiers.linear import LinearProbe, LogisticProblem, choose_penalty
-from augwise.data.imageset import Findings, Labels, evenly_spaced, target_of
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.metrics import MultilabelScores, multilabel_scores
+from augwise.classifiers.results import CrossValidation
+from augwise.classifiers.scoring import estimate_of
+from augwise.classifiers.targets import targets_of
+from augwise.classifiers.training_set import Views
+from augwise.data.imageset import NO_LABEL, Findings, Labels, evenly_spaced, target_of
 from augwise.data.splits import FEW_LABELS, ProbeSplit
 from augwise.device import CPU, with_float64
 from augwise.embeddings.chunks import ROWS, rows_of
-from augwise.evaluation.cross_validation import CrossValidation, Folded
+from augwise.evaluation.cross_validation import Folded
 from augwise.evaluation.knn import knn_predict, nearest_centre
-from augwise.evaluation.multilabel import MultilabelScores, cross_validated_scores, multilabel_probe, multilabel_scores
 from augwise.result import Result
 
-_MOST_FOR_TUNING, _MOST_BYTES_ON_DEVICE = 50_000, 1 << 30
 COLUMN_PROTOCOLS = ("knn", "linear", "centers")
+_MOST_FOR_TUNING = 50_000  # images: more would not change the choice of a penalty
+_MOST_BYTES_ON_DEVICE = 1 << 30
+_TOP = 5  # the guesses that count in `top5`
 
 
 class Accuracy(BaseModel):
@@ -51,6 +60,8 @@ class ColumnScores(Accuracy):
     # Where labels are few. If the data has no test split of its own, the scores above are these, of all its labels.
     cross_validation: CrossValidation | None = None
     cross_validated: bool = False
+    # Those labels were suggested, and are no fair sample. So `linear` is `predict`'s expected accuracy, which this is.
+    expected: Estimate | None = None
     # Of a multi-label task, whose accuracies above are those of naming an image's exact set of findings.
     multilabel: MultilabelScores | None = None
     pretrained: bool = False  # the encoder is, so that `untrained` says little about it
@@ -84,10 +95,20 @@ class Task:
         group_ids: np.ndarray | None = None,
         recorrelation: Tensor | None = None,
         device: torch.device = CPU,
+        chosen_by: Sequence[str] | None = None,
+        parts: Sequence[tuple[str, int]] = (),
     ) -> None:
-        self.features, self.codes, self.recorrelation = features, torch.from_numpy(labels.codes), recorrelation
-        self.split, self.group_ids, self.device = split, group_ids, with_float64(device)
-        self.truth, self.names, self.classes = self.codes[split.test], labels.classes, len(labels.classes)
+        self.features = features
+        self.labels = labels
+        self.split = split
+        self.group_ids = group_ids
+        self.recorrelation = recorrelation
+        self.device = with_float64(device)
+        self.chosen_by = chosen_by
+        self.parts = parts
+        self.codes = torch.from_numpy(labels.codes)
+        self.truth = self.codes[split.test]
+        self.classes = len(labels.classes)
 
     def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
         return None if self.group_ids is None else self.group_ids[indices]
@@ -107,57 +128,123 @@ class Task:
         return features.to(self.device) if features.nbytes <= _MOST_BYTES_ON_DEVICE else features
 
     @cached_property
-    def folded(self) -> Folded | None:
+    def _metric(self) -> NeighbourMetric:
+        """Of every image but those that are scored."""
+        rows = np.setdiff1d(np.arange(len(self.features)), self.split.test)
+        return NeighbourMetric(self.features, rows, self.group_ids, self.parts, self.recorrelation)
+
+    def classifier_from(self, rows: np.ndarray, views: Views | None = None) -> FewLabelClassifier:
+        """`predict`'s classifier, from the labels of these images."""
+        labels = _only(self.labels, rows)
+        groups = self.group_ids if _can_be_folded(self.group_ids_of(rows)) else None
+        return FewLabelClassifier(repeats=1).fit(self.features, labels, groups, views=views, metric=self._metric)
+
+    @cached_property
+    def _pool(self) -> np.ndarray | None:
         """Where labels are few: all of them but the user's own test images."""
         split = self.split
         everything = np.unique(np.concatenate([split.fit, split.tune, split.test]))
         pool = everything if split.held_out else np.setdiff1d(everything, split.test)
-        folded = len(everything) < FEW_LABELS and Folded(
-            self.features[pool], self.codes[pool], self.group_ids_of(pool), self.names, self.recorrelation
-        )
-        return folded if folded and folded.fold_count > 1 else None
+        return pool if len(everything) < FEW_LABELS and _can_be_folded(self.group_ids_of(pool)) else None
+
+    @cached_property
+    def folded(self) -> Folded | None:
+        pool = self._pool
+        return None if pool is None else Folded(self.features[pool], self.codes[pool], self.group_ids_of(pool))
+
+    @cached_property
+    def validated(self) -> FewLabelClassifier:
+        """`predict`'s classifier on the images of `folded`."""
+        return self._validate(self.labels)
+
+    def _validate(self, labels: Labels | Findings) -> FewLabelClassifier:
+        if self.split.held_out:
+            test = None
+            metric = NeighbourMetric(self.features, None, self.group_ids, self.parts, self.recorrelation)
+        else:
+            test = self.split.test
+            metric = self._metric
+        assert self._pool is not None
+        labels = _only(labels, self._pool if test is None else np.union1d(self._pool, test))
+        return FewLabelClassifier().fit(self.features, labels, self.group_ids, self.chosen_by, test=test, metric=metric)
 
     @property
     def cross_validated(self) -> bool:
         return self.split.held_out and self.folded is not None
 
+    def cross_validation(self, protocols: Sequence[str], k: int) -> CrossValidation | None:
+        folded = self.folded
+        if folded is None:
+            return None
+        if "linear" in protocols:
+            found = self.validated.out_of_fold_.class_scores()
+        else:
+            found = CrossValidation(
+                images=len(folded.codes),
+                groups=None if folded.group_ids is None else len(np.unique(folded.group_ids)),
+                folds=len(np.unique(folded.assignments)),
+                repeats=len(folded.assignments),
+                accuracy={},
+                classes=list(self.labels.classes),
+            )
+        for protocol in protocols:
+            if protocol != "linear":
+                right = folded.predictions(protocol, k) == folded.codes[:, None]
+                found.accuracy[protocol] = Estimate.of(right, folded.group_ids)
+        return found
+
     def scored_by_finding(self, findings: Findings) -> MultilabelScores:
-        present, split = torch.from_numpy(findings.present), self.split
         if self.cross_validated:
-            pool = np.unique(np.concatenate([split.fit, split.tune, split.test]))
-            return cross_validated_scores(self.features[pool], present[pool], findings.classes, self.group_ids_of(pool))
-        logits = multilabel_probe(rows_of(self.features, split.fit), present[split.fit]).logits(
-            self.features[split.test]
-        )
-        return multilabel_scores(logits, present[split.test], findings.classes, self.group_ids_of(split.test))
+            return self._validate(findings).out_of_fold_.finding_scores()
+        fit, test = self.split.fit, self.split.test
+        groups = self.group_ids if _can_be_folded(self.group_ids_of(fit)) else None
+        classifier = FewLabelClassifier(repeats=1).fit(self.features, _only(findings, fit), groups, metric=self._metric)
+        classes = classifier.classes_.tolist()
+        logits = classifier.logits(self.features[test])
+        return multilabel_scores(logits, targets_of(findings, test, classes), classes, self.group_ids_of(test))
 
     def share_right(self, predictions: Tensor) -> float:
         return int((predictions == self.truth).sum()) / len(self.truth)
 
     def scored(self, protocols: Sequence[str], k: int) -> tuple[Accuracy, float]:
         """With as how many independent images the least certain of them counts."""
-        if self.cross_validated and self.folded:
-            truth, group_ids = self.folded.codes[:, None], self.folded.group_ids
-            guesses = {protocol: self.folded.predictions(protocol, k)[..., None] for protocol in protocols}
-            if "linear" in protocols:
-                guesses["linear"] = self.folded.logits.topk(min(5, self.classes)).indices
-        else:
-            truth, group_ids = self.truth[:, None], self.group_ids_of(self.split.test)
-            guesses = {protocol: self._guesses(protocol, k)[:, None] for protocol in protocols}
-        right = {protocol: ranked[..., 0] == truth for protocol, ranked in guesses.items()}
-        found = {protocol: int(hits.sum()) / hits.numel() for protocol, hits in right.items()}
-        if (ranked := guesses.get("linear")) is not None:
-            found["mean_per_class"] = mean_per_class(ranked[..., 0].flatten(), truth.expand(ranked.shape[:2]).flatten())
-            if len(self.codes[self.split.fit].unique()) > 5:
-                found["top5"] = int((ranked == truth[..., None]).sum()) / ranked[..., 0].numel()
-        return Accuracy(**found), min(effective_count(hits, group_ids) for hits in right.values())
+        found: dict[str, float] = {}
+        counts = []
+        for protocol in protocols:
+            guesses, truth, group_ids = self._guesses_and_truth(protocol, k)
+            right = guesses == truth[:, None, None]
+            found[protocol] = int(right[..., 0].sum()) / right[..., 0].numel()
+            counts.append(effective_count(right[..., 0], group_ids))
+            if protocol == "linear":
+                found["mean_per_class"] = mean_per_class(guesses[..., 0].T.flatten(), truth.repeat(right.shape[1]))
+                if len(self.codes[self.split.fit].unique()) > _TOP:
+                    found["top5"] = int(right.sum()) / right[..., 0].numel()
+        if "linear" in protocols and self.expected:
+            found["linear"] = self.expected.accuracy
+        return Accuracy(**found), min(counts)
+
+    @property
+    def expected(self) -> Estimate | None:
+        """`predict`'s figure, where the scores would be those of suggested labels."""
+        if self.cross_validated and not self.validated.labels_are_random_:
+            return estimate_of(self.validated)
+        return None
+
+    def _guesses_and_truth(self, protocol: str, k: int) -> tuple[Tensor, Tensor, np.ndarray | None]:
+        """[image, repeat, guess] with the best first, and those images' classes and groups."""
+        if not self.cross_validated or self.folded is None:
+            return self._guesses(protocol, k)[:, None], self.truth, self.group_ids_of(self.split.test)
+        if protocol != "linear":
+            return self.folded.predictions(protocol, k)[..., None], self.folded.codes, self.folded.group_ids
+        held_out = self.validated.out_of_fold_
+        return held_out.logits.topk(min(_TOP, len(held_out.classes))).indices, held_out.targets, held_out.groups
 
     def _guesses(self, protocol: str, k: int) -> Tensor:
         """[test image, guess], the best first."""
         fit, queries = self.split.fit, rows_of(self.features, self.split.test)
         if protocol == "linear":
             logits = map(self.probe.logits, queries.split(ROWS))
-            return torch.cat([part.topk(min(5, part.shape[1])).indices for part in logits])
+            return torch.cat([part.topk(min(_TOP, part.shape[1])).indices for part in logits])
         bank, labels = rows_of(self.features, fit), self.codes[fit]
         found = (
             knn_predict(bank, labels, queries, min(k, len(fit)), self.device)
@@ -165,6 +252,17 @@ class Task:
             else nearest_centre(bank, labels, queries)
         )
         return found[:, None]
+
+
+def _only(labels: Labels | Findings, rows: np.ndarray) -> Labels | Findings:
+    """The other images lose their labels."""
+    if isinstance(labels, Findings):
+        return replace(labels, known=labels.known & np.isin(np.arange(len(labels.known)), rows))
+    return replace(labels, codes=np.where(np.isin(np.arange(len(labels.codes)), rows), labels.codes, NO_LABEL))
+
+
+def _can_be_folded(group_ids: np.ndarray | None) -> bool:
+    return group_ids is None or len(np.unique(group_ids)) > 1
 
 
 def mean_per_class(predictions: Tensor, truth: Tensor) -> float:
@@ -185,6 +283,7 @@ def score_column(task: Task, untrained: Task, protocols: Sequence[str], k: int) 
         test_images=len(scored),
         k=k if "knn" in protocols else None,
         effective_images=None if task.group_ids is None else evidence,
-        cross_validation=task.folded.summary(protocols, k) if task.folded else None,
+        cross_validation=task.cross_validation(protocols, k),
+        expected=task.expected if "linear" in protocols else None,
         cross_validated=task.cross_validated,
     )

@@ -15,6 +15,7 @@ from augwise.data.splits import probe_split
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.few_shot import FewShotScores, few_shot
 from augwise.evaluation.finetune import FinetuneScores, finetune
+from augwise.evaluation.learners import ShippedClassifier
 from augwise.evaluation.retrieval import RetrievalScores, retrieval
 from augwise.evaluation.robustness import CorruptionScores, corruption
 from augwise.evaluation.rotation import RotationScores, rotation
@@ -78,6 +79,10 @@ class Suite:
     def untrained_tasks(self) -> dict[str, Task]:
         return tasks_of(self.untrained)
 
+    @cached_property
+    def _shipped(self) -> ShippedClassifier:
+        return ShippedClassifier(self.tasks[str(self.embedder.images.target_name)], self.embedder)
+
     @property
     def rival(self) -> tuple[str, Tensor]:
         return self.against or ("untrained", self.untrained.features)
@@ -93,8 +98,8 @@ class Suite:
         steps = {
             "rotation": lambda: rotation(self.embedder, self.untrained, self.sample),
             "few_shot": self._few_shot,
-            "shift": lambda: shift(self.embedder, target(), self.domains, self.sample),
-            "corruption": lambda: corruption(self.embedder, target(), self.sample),
+            "shift": lambda: shift(self.embedder, target(), self._shipped, self.domains, self.sample),
+            "corruption": lambda: corruption(self.embedder, target(), self._shipped, self.sample),
             "finetune": lambda: finetune(self.encoder, self.embedder, target(), self.finetune_steps),
             "retrieval": lambda: retrieval(target(), self.rival[1], self.rival[0]),
         }
@@ -103,17 +108,20 @@ class Suite:
         return Evaluation(columns=columns, rotation_probe=found.pop("rotation", None), **found)
 
     def _columns(self, protocols: Sequence[str]) -> dict[str, ColumnScores]:
-        columns, progress, tasks, baselines = (
-            {},
-            self.embedder.progress,
-            self.tasks,
-            self.tasks and self.untrained_tasks,
-        )
+        progress = self.embedder.progress
+        tasks = self.tasks
+        baselines = self.untrained_tasks if tasks else {}
+        columns = {}
         with progress.task("Probing", len(tasks)) as advance:
             for name, task in tasks.items():
                 columns[name] = score_column(task, baselines[name], protocols, self.k)
                 if columns[name].k not in (None, self.k):
                     progress.notice(f"k is {columns[name].k}, not {self.k}: only so many training images have a label.")
+                if columns[name].expected:
+                    progress.notice(
+                        "The labels were suggested, so they are no fair sample. The linear score is predict's expected "
+                        "accuracy, which allows for that. The other scores do not, and may be far off."
+                    )
                 advance()
         if (name := self.embedder.images.target_name or "") in columns:
             findings = self.embedder.images.findings
@@ -124,13 +132,14 @@ class Suite:
         return columns
 
     def _few_shot(self) -> dict[str, FewShotScores]:
-        task, untrained = (tasks[str(self.embedder.images.target_name)] for tasks in (self.tasks, self.untrained_tasks))
+        task = self._shipped.task
+        untrained = ShippedClassifier(self.untrained_tasks[str(self.embedder.images.target_name)], self.untrained)
         fewest = int(task.codes[task.split.fit].unique(return_counts=True)[1].min())
         if fewest < max(self.shots):
             self.embedder.progress.notice(
                 f"The smallest class has {fewest} training images, so it gives only those to {max(self.shots)}-shot."
             )
-        return {str(shots): few_shot(task, untrained, shots) for shots in self.shots}
+        return {str(shots): few_shot(self._shipped, untrained, shots) for shots in self.shots}
 
 
 def tasks_of(embedder: Embedder) -> dict[str, Task]:
@@ -139,11 +148,20 @@ def tasks_of(embedder: Embedder) -> dict[str, Task]:
     splits = {name: probe_split(images, labels) for name, labels in images.columns.items()}
     if target_of(splits) is None:
         return {}
-    return {
-        name: Task(embedder.features, images.columns[name], split, images.group_ids, embedder.recorrelation, device)
-        for name, split in splits.items()
-        if split
-    }
+    tasks = {}
+    for name, split in splits.items():
+        if split:
+            tasks[name] = Task(
+                embedder.features,
+                images.columns[name],
+                split,
+                images.group_ids,
+                embedder.recorrelation,
+                device,
+                images.chosen_by,
+                embedder.network.parts if isinstance(embedder.network, Encoder) else (),
+            )
+    return tasks
 
 
 def target_task(embedder: Embedder) -> Task | None:

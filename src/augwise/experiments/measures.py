@@ -15,6 +15,7 @@ from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
 from augwise.evaluation.few_shot import trial_accuracies
 from augwise.evaluation.finetune import finetune
+from augwise.evaluation.learners import PapersProbe
 from augwise.evaluation.robustness import corruption
 from augwise.evaluation.rotation import turns_told_right
 from augwise.evaluation.sampling import choose_sample
@@ -67,7 +68,9 @@ class Measures:
 
     def shifted(self, domain: str, sample: int | None, kind: str = "accuracy") -> Score:
         if (key := (domain, sample)) not in self._domains:
-            self._domains[key] = shift(self.embedder, self.task, {domain: DOMAINS[domain]}, sample)[domain]
+            self._domains[key] = shift(
+                self.embedder, self.task, PapersProbe(self.task), {domain: DOMAINS[domain]}, sample
+            )[domain]
         return self._share(getattr(self._domains[key], kind))
 
     def worst_pair(self, policy: str, views: int) -> Score:
@@ -84,14 +87,14 @@ class Measures:
         return self._share(getattr(finetune(self.encoder, self.embedder, self.task, steps, lr), kind))
 
     def few_shot(self, shots: int) -> Score:
-        return self._share(float(trial_accuracies(self.task, shots).mean()))
+        return self._share(float(trial_accuracies(self.task, PapersProbe(self.task), shots).mean()))
 
     def rotation(self, sample: int) -> Score:
         right = turns_told_right(self.embedder, sample)
         return Score(value=float(right.double().mean()), images=len(right))
 
     def corrupted(self, sample: int) -> Score:
-        found = corruption(self.embedder, self.task, sample)
+        found = corruption(self.embedder, self.task, PapersProbe(self.task), sample)
         return Score(value=found.accuracy, images=found.test_images)
 
     def centre_error(self, policy: str) -> Score:

@@ -10,19 +10,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.results import Expected
+from augwise.classifiers.targets import own_test
 from augwise.data.imageset import Findings, ImageSet, Labels
+from augwise.data.labels.chosen_by import RANDOM
 from augwise.labelling.table import Entry, Names
-from augwise.prediction.expectation import RANDOM, Expected
-from augwise.prediction.fitting import Fit
 from augwise.prediction.selection import choose
-from augwise.prediction.space import Space, own_test
 
 
 @dataclass(frozen=True)
 class Guesses:
     """All that the page shows of a fit, worked out beforehand so that no request waits for it."""
 
-    fit: Fit
+    fit: FewLabelClassifier
     probabilities: np.ndarray  # [image, class]
     doubted: list[str]
     expected: Expected | None
@@ -30,7 +32,7 @@ class Guesses:
     labelled: Mapping[str, Entry]  # what it was fitted on
 
     def likely(self, image: int) -> dict[str, float]:
-        return dict(zip(self.fit.classes, self.probabilities[image].tolist(), strict=True))
+        return dict(zip(self.fit.classes_, self.probabilities[image].tolist(), strict=True))
 
     def guess(self, image: int) -> Names:
         likely = self.likely(image)
@@ -40,17 +42,17 @@ class Guesses:
 
     def surest(self, name: str) -> np.ndarray:
         """The images that are taken for this class, the surest first."""
-        if name not in self.fit.classes:
+        if name not in self.fit.classes_:
             return np.zeros(0, np.int64)
         every = self.probabilities
-        own = every[:, self.fit.classes.index(name)]
+        own = every[:, self.fit.classes_.tolist().index(name)]
         # A batch confirms all of an image's findings, so the least certain one counts.
         taken, certainty = (own > 0.5, abs(every - 0.5).min(axis=1)) if self.multilabel else (own == every.max(1), own)
         return np.flatnonzero(taken)[np.argsort(-certainty[taken], kind="stable")]
 
 
 class Learner:
-    def __init__(self, images: ImageSet, features: Tensor, space: Space, seed: int) -> None:
+    def __init__(self, images: ImageSet, features: Tensor, space: NeighbourMetric, seed: int) -> None:
         self.ids, self.index_of = images.ids, {path: image for image, path in enumerate(images.ids)}
         # The user's own test split is for scoring: it is neither learnt from nor asked for.
         self.usable = ~np.isin(np.arange(len(images)), own_test(images))
@@ -61,20 +63,27 @@ class Learner:
         labels, chosen_by = self._arrays(entries, multilabel)
         if labels is None:
             return None
-        fit = Fit.of(self._space, self._features, labels, chosen_by, self._group_ids, repeats=1)
-        if fit is None:
+        try:
+            fit = FewLabelClassifier(repeats=1).fit(
+                self._features, labels, self._group_ids, chosen_by, metric=self._space
+            )
+        except TooFewLabelsError:
             return None
-        doubted = [self.ids[image] for image in fit.doubted]
-        return Guesses(fit, fit.probabilities.numpy(), doubted, fit.expected, multilabel, entries)
+        doubted = [self.ids[image] for image in fit.doubted_]
+        return Guesses(fit, fit.label_distributions_, doubted, fit.expected_, multilabel, entries)
 
     def choose(
         self, entries: Mapping[str, Entry], multilabel: bool, guesses: Guesses | None, count: int
     ) -> dict[str, str]:
         """Paths, each with how it was chosen. None has a label or a `chosen_by` in `entries`."""
         labels, chosen_by = self._arrays(entries, multilabel)
-        options: dict[str, Any] = {"chosen_by": chosen_by, "group_ids": self._group_ids, "fit": guesses and guesses.fit}
+        options: dict[str, Any] = {
+            "chosen_by": chosen_by,
+            "group_ids": self._group_ids,
+            "classifier": guesses and guesses.fit,
+        }
         choices = choose(
-            self._features, labels, np.flatnonzero(self.usable), count, space=self._space, seed=self._seed, **options
+            self._features, labels, np.flatnonzero(self.usable), count, metric=self._space, seed=self._seed, **options
         )
         return {self.ids[choice.image]: choice.chosen_by for choice in choices}
 

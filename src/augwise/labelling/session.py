@@ -20,12 +20,13 @@ from typing import Any, Literal
 from filelock import FileLock
 from pydantic import BaseModel
 
+from augwise.classifiers.results import Expected
 from augwise.data.imageset import Labels
+from augwise.data.labels.chosen_by import GRID, RANDOM, USER
 from augwise.data.labels.findings import findings_cell
 from augwise.errors import InputError
 from augwise.labelling.learner import Guesses, Learner
 from augwise.labelling.table import Entry, LiveTable, Names
-from augwise.prediction.expectation import GRID, RANDOM, USER, Expected
 
 Json = dict[str, Any]
 # Images are chosen a few at a time, and never dropped for a newer choice, which would skew the random share.
@@ -173,7 +174,7 @@ class Session:
 
     def _usable_guesses(self) -> Guesses | None:
         """None while they name a class that has since been renamed."""
-        return self._guesses if self._guesses and set(self._guesses.fit.classes) <= set(self.classes) else None
+        return self._guesses if self._guesses and set(self._guesses.fit.classes_) <= set(self.classes) else None
 
     def _labelled(self) -> dict[str, Entry]:
         known = self._learner.index_of

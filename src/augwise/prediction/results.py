@@ -1,56 +1,41 @@
-"""What `predict` finds, as it is reported and stored."""
+"""What `predict` finds, as it is reported."""
 
 from __future__ import annotations
 
-from typing import Literal
+from pydantic import BaseModel, Field
 
-from pydantic import BaseModel
-
-from augwise.classifiers.intervals import Estimate
-from augwise.evaluation.cross_validation import CrossValidation
-from augwise.evaluation.multilabel import MultilabelScores
-from augwise.prediction.expectation import Expected
-
-
-class Band(BaseModel):
-    """The cross-validated predictions whose confidence lies in one range."""
-
-    low: float
-    high: float
-    images: float
-    confidence: float
-    accuracy: float
+from augwise.classifiers.metrics import MultilabelScores
+from augwise.classifiers.results import AutomaticShare, Validation
+from augwise.classifiers.scoring import TestScores
+from augwise.drift.results import Drift
 
 
 class Flagged(BaseModel):
     """In a multi-label task, `label` and `other` are the two answers about one finding."""
 
     path: str
-    label: str  # the predicted one
+    label: str  # the likeliest one
     confidence: float
     other: str  # the runner-up, or for a doubted label the given one
     other_probability: float
 
 
-class Validation(BaseModel):
-    """What the labels say of a classifier."""
-
-    task: Literal["multiclass", "multilabel"] = "multiclass"
-    expected: Expected | None = None  # on the images that have no label
-    cross_validation: CrossValidation | None = None  # of a multiclass task
-    multilabel: MultilabelScores | None = None  # cross-validated
-    calibration: list[Band] = []
-    part_weights: dict[str, float] | None = None  # factors on the weights that a joined encoder gives its parts
-
-
 class Prediction(Validation):
-    images: int
+    images: int  # that were given a label
+    skipped: int = 0  # files that could not be: their rows give the reason
     counts: dict[str, int]  # of the predicted labels
+    fitted: bool = False  # the classifier is new. Else it was saved earlier, and so were its scores.
     # `expected` is of these very images. Else it is of images like those that the classifier was fitted on.
     expected_here: bool = False
-    unfamiliar: int = 0  # images unlike all the labelled ones
-    # On the labelled data's own test split.
-    test: Estimate | None = None
+    drift: Drift | None = None  # unless the classifier was fitted on these images
+    unfamiliar: int = 0  # images unlike those that it was fitted on
+    thresholds: dict[str, float] | None = None
+    min_accuracy: float | None = None
+    automatic: AutomaticShare | None = None  # what to expect of the answers that are not marked as unsure
+    unsure: int | None = None  # the images that are
+    # On the labelled data's own test split, or else on the labelled ones among new images.
+    test: TestScores | None = None
+    test_split: bool = False  # it is the first
     test_multilabel: MultilabelScores | None = None
-    label_next: list[Flagged] = []
-    likely_wrong: list[Flagged] = []
+    label_next: list[Flagged] = Field(default_factory=list)
+    likely_wrong: list[Flagged] = Field(default_factory=list)

@@ -11,25 +11,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.regression import choose_part_weights, fit_ridge
+from augwise.classifiers.targets import classes_among, differ, labelled_rows, targets_of
+from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.imageset import Findings, Labels
+from augwise.data.labels.chosen_by import COVERAGE, GRID, RANDOM, RARE, UNCERTAIN, USER
 from augwise.embeddings import chunks
-from augwise.evaluation.knn import nearest
-from augwise.prediction.expectation import COVERAGE, GRID, RANDOM, RARE, UNCERTAIN, USER
-from augwise.prediction.fitting import Fit
-from augwise.prediction.probe import Examples, labelled_rows
-from augwise.prediction.space import Space
+from augwise.embeddings.neighbours import nearest
 
-# The column of a table of labels that says how each image was chosen.
-CHOSEN_BY = "chosen_by"
-
-_ONE_RANDOM_IN, _ONE_RARE_IN = 5, 10
-_FEWEST_TO_FIT = 15
-# A class is rare while it has fewer labels than this, and than half of an even share.
-_RARE_BELOW = 10
-_MOST_COMPARED, _RECHECKED_AT_ONCE = 2500, 16
+_ONE_RANDOM_IN = 5  # of the chosen images: they keep the expected accuracy honest
+_ONE_RARE_IN = 10
+_FEWEST_TO_FIT = 15  # with fewer labels, a classifier's doubts say little
+_RARE_BELOW = 10  # a class is rare while it has fewer labels than this, and than half of an even share
+_MOST_COMPARED = 2500  # images, of which each is compared with every other
+_RECHECKED_AT_ONCE = 16  # of the images that promise most
 # An image's weight falls by a factor of e with each such share of the images that is less certain than it.
 _UNCERTAIN_SHARE = 0.2
-_SAME_GROUP_DISCOUNT = 0.8
+_SAME_GROUP_DISCOUNT = 0.8  # on an image's gain, for each of its group that is chosen
 
 
 class Choice(NamedTuple):
@@ -45,53 +45,70 @@ def choose(
     *,
     chosen_by: Sequence[str] | None = None,
     group_ids: np.ndarray | None = None,
-    space: Space | None = None,
-    fit: Fit | None = None,
+    metric: NeighbourMetric | None = None,
+    classifier: FewLabelClassifier | None = None,
     test: np.ndarray | None = None,
     seed: int = 0,
 ) -> list[Choice]:
     """The next `count` images among the indices `candidates`, or all that are left, in the order to label them.
 
     `features` [image, feature], `labels`, `chosen_by` ("" where nothing is recorded) and `group_ids` cover every
-    image. One that has a label or a `chosen_by` is never chosen again. Pass the `fit` of these labels if you have it,
-    or else the `space` if the encoder has parts. The labels of the indices `test` are not used.
+    image. One that has a label or a `chosen_by` is never chosen again. Pass the `classifier` of these labels if you
+    have it, or else the `metric` if the encoder has parts. The labels of the indices `test` are not used.
     """
     how = np.array([""] * len(features) if chosen_by is None else chosen_by, dtype=object)
-    known = np.zeros(0, np.int64) if labels is None else labelled_rows(labels, test)
+    known = labelled_rows(labels, test)
     taken = np.union1d(known, np.flatnonzero(how != ""))
     pool = np.random.default_rng([seed % 2**32, len(taken)]).permutation(np.setdiff1d(candidates, taken))
-    if not (count := min(count, len(pool))):
+    count = min(count, len(pool))
+    if not count:
         return []
+    metric = classifier.metric_ if classifier else metric or NeighbourMetric(features, None, group_ids)
+
     # Counted over all rounds, so that the shares hold even one image at a time.
     before = len(taken) - int(np.isin(how, (GRID, USER)).sum())
-    drawn, rare_count = ((before + count) // step - before // step for step in (_ONE_RANDOM_IN, _ONE_RARE_IN))
-    random, pool = pool[:drawn], pool[drawn:]
-    space = fit.examples.space if fit else space or Space(features, None, group_ids)
-    examples = fit.examples if fit else labels and Examples.of(space, features, labels, known, group_ids)
-    if examples and len(examples) >= _FEWEST_TO_FIT and len(pool):
-        scores = fit.probabilities[pool] if fit else _ridge_scores(examples, features, pool)
-        rare = pool[_likeliest_of_rare_classes(scores, examples, min(rare_count, count - drawn))]
-        kept = np.flatnonzero(~np.isin(pool, rare))
-        pool, weights, kind = pool[kept], uncertainty(scores, examples.multilabel)[kept], UNCERTAIN
+    random_count = (before + count) // _ONE_RANDOM_IN - before // _ONE_RANDOM_IN
+    rare_count = (before + count) // _ONE_RARE_IN - before // _ONE_RARE_IN
+    random = pool[:random_count]
+    pool = pool[random_count:]
+    left = count - random_count
+
+    training = classifier.training_set_ if classifier else _training_set(metric, features, labels, known, group_ids)
+    can_guess = training is not None and len(training) >= _FEWEST_TO_FIT and len(pool) > 0
+    if training is not None and can_guess:
+        if classifier:
+            scores = torch.from_numpy(classifier.label_distributions_[pool])
+        else:
+            scores = _ridge_scores(metric, training, features, pool)
+        rare = pool[_likeliest_of_rare_classes(scores, training, min(rare_count, left))]
+        weights = uncertainty(scores, training.multilabel)
+        kind = UNCERTAIN
     else:
         # Coverage prefers typical images, so it is the slowest way to a second class.
-        seeking = len(known) >= _FEWEST_TO_FIT and len(pool)
-        rare = _farthest(features, pool, known, math.ceil((count - drawn) / 2)) if seeking else pool[:0]
-        pool = pool[~np.isin(pool, rare)]
-        weights, kind = torch.ones(len(pool)), COVERAGE
-    taken, left = np.concatenate([taken, random, rare]), count - drawn - len(rare)
-    covering = cover(space, features, pool, weights, taken, left, group_ids)
+        seeks_second_class = len(known) >= _FEWEST_TO_FIT and len(pool) > 0
+        rare = _farthest(features, pool, known, math.ceil(left / 2)) if seeks_second_class else pool[:0]
+        weights = torch.ones(len(pool))
+        kind = COVERAGE
+
+    others = np.flatnonzero(~np.isin(pool, rare))
+    taken = np.concatenate([taken, random, rare])
+    covering = cover(metric, features, pool[others], weights[others], taken, left - len(rare), group_ids)
     return _interleaved({kind: covering, RARE: rare.tolist(), RANDOM: random.tolist()})
 
 
 def uncertainty(probabilities: Tensor, multilabel: bool) -> Tensor:
     """[image]: a weight from 0 to 1, by the ranking of its margin between the two likeliest answers."""
-    margins = (probabilities - 0.5).abs().amin(dim=1) if multilabel else -probabilities.topk(2).values.diff()[:, 0]
-    return (-margins.argsort(stable=True).argsort() / (_UNCERTAIN_SHARE * len(margins))).exp()
+    if multilabel:
+        margins = (probabilities - 0.5).abs().amin(dim=1)
+    else:
+        first, second = probabilities.topk(2).values.unbind(dim=1)
+        margins = first - second
+    ranks = margins.argsort(stable=True).argsort()
+    return (-ranks / (_UNCERTAIN_SHARE * len(margins))).exp()
 
 
 def cover(
-    space: Space,
+    metric: NeighbourMetric,
     features: Tensor,
     pool: np.ndarray,
     weights: Tensor,
@@ -106,15 +123,17 @@ def cover(
     picks: list[int] = []
     while (wanted := min(count - len(picks), len(pool), _MOST_COMPARED // 4)) > 0:
         compared = weights.argsort(descending=True, stable=True)[:_MOST_COMPARED].numpy()
-        found = compared[_cover(space, features, pool[compared], weights[compared], taken, wanted, group_ids)]
+        found = compared[_cover(metric, features, pool[compared], weights[compared], taken, wanted, group_ids)]
         picks += pool[found].tolist()
-        taken, kept = np.append(taken, pool[found]), np.delete(np.arange(len(pool)), found)
-        pool, weights = pool[kept], weights[kept]
+        taken = np.append(taken, pool[found])
+        kept = np.delete(np.arange(len(pool)), found)
+        pool = pool[kept]
+        weights = weights[kept]
     return picks
 
 
 def _cover(
-    space: Space,
+    metric: NeighbourMetric,
     features: Tensor,
     pool: np.ndarray,
     weights: Tensor,
@@ -125,13 +144,16 @@ def _cover(
     """Places in a `pool` that is small enough to compare each image with every other."""
 
     def points(rows: np.ndarray | Tensor) -> Tensor:
-        return normalize(space.unit(features[rows]) @ space.maps(space.given_weights)[0])
+        return normalize(metric.unit(features[rows]) @ metric.maps(metric.given_weights)[0])
 
     own = points(pool)
-    kernel, covered = (own @ own.T).sub_(1).mul_(2).exp_(), torch.zeros(len(pool))
+    kernel = (own @ own.T).sub_(1).mul_(2).exp_()
+    covered = torch.zeros(len(pool))
     for rows in torch.from_numpy(taken).split(_MOST_COMPARED) if len(taken) else ():
         covered = covered.maximum((2 * (own @ points(rows).T).amax(dim=1) - 2).exp())
-    gains, discounts, picks = (kernel - covered).clamp_(min=0) @ weights, torch.ones(len(pool)), list[int]()
+    gains = (kernel - covered).clamp_(min=0) @ weights
+    discounts = torch.ones(len(pool))
+    picks: list[int] = []
     while len(picks) < count:
         # Gains only ever fall, so one that is still the largest when it is brought up to date is the best.
         stale = gains.topk(min(_RECHECKED_AT_ONCE, len(pool) - len(picks)))
@@ -139,7 +161,8 @@ def _cover(
         best = int(stale.indices[gains[stale.indices].argmax()])
         if gains[best] >= stale.values[-1] or len(stale.indices) < _RECHECKED_AT_ONCE:
             picks.append(best)
-            covered, gains[best] = covered.maximum(kernel[best]), -1
+            covered = covered.maximum(kernel[best])
+            gains[best] = -1
             if group_ids is not None:
                 discounts[group_ids[pool] == group_ids[pool[best]]] *= _SAME_GROUP_DISCOUNT
     return picks
@@ -151,19 +174,40 @@ def _farthest(features: Tensor, pool: np.ndarray, known: np.ndarray, count: int)
     return pool[likeness.argsort(stable=True)[:count].numpy()]
 
 
-def _ridge_scores(examples: Examples, features: Tensor, pool: np.ndarray) -> Tensor:
-    """They rank the images as probabilities would, and need no cross-validation."""
-    probe = examples.ridge
+def _training_set(
+    metric: NeighbourMetric,
+    features: Tensor,
+    labels: Labels | Findings | None,
+    rows: np.ndarray,
+    group_ids: np.ndarray | None,
+) -> TrainingSet | None:
+    """None until the labels tell two images apart."""
+    if labels is None:
+        return None
+    classes = classes_among(labels, rows)
+    targets = targets_of(labels, rows, classes)
+    if not differ(targets):
+        return None
+    groups = None if group_ids is None else group_ids[rows]
+    return TrainingSet(metric.unit_rows(features, rows), targets, len(classes), groups, Views.none(features.shape[1]))
+
+
+def _ridge_scores(metric: NeighbourMetric, training: TrainingSet, features: Tensor, pool: np.ndarray) -> Tensor:
+    """The classifier's own regression. It ranks the images as probabilities would, without cross-validation."""
+    probe = fit_ridge(metric, training, choose_part_weights(metric, training))
     parts = torch.from_numpy(pool).split(chunks.ROWS)
-    return torch.cat([probe.logits(examples.space.unit(features[rows])) for rows in parts]) + 0.5 * examples.multilabel
+    scores = torch.cat([probe.logits(metric.unit(features[rows])) for rows in parts])
+    return scores + 0.5 if training.multilabel else scores
 
 
-def _likeliest_of_rare_classes(scores: Tensor, examples: Examples, count: int) -> list[int]:
+def _likeliest_of_rare_classes(scores: Tensor, training: TrainingSet, count: int) -> list[int]:
     """Rows of `scores`. Each goes to the class that has the fewest labels by then."""
-    counts, picks = examples.counts.clone(), list[int]()
-    enough = min(_RARE_BELOW, len(examples) / examples.classes / 2)
+    counts = training.counts.clone()
+    enough = min(_RARE_BELOW, len(training) / training.class_count / 2)
+    picks: list[int] = []
     while len(picks) < count and counts.min() < enough:
-        likeliest = scores[:, rarest := counts.argmin()].topk(len(picks) + 1).indices.tolist()
+        rarest = counts.argmin()
+        likeliest = scores[:, rarest].topk(len(picks) + 1).indices.tolist()
         picks.append(next(row for row in likeliest if row not in picks))
         counts[rarest] += 1
     return picks

@@ -5,14 +5,16 @@ from __future__ import annotations
 import io
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib import rc_context
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from augwise.diagnosis.results import CurvePoint
 from augwise.report.pictures import data_uri
+
+if TYPE_CHECKING:  # Matplotlib is slow to import, and many pages have no chart
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 PALETTE = (
     *("#1f6fb2", "#e8850c", "#2e9e44", "#d62f2f", "#8e5fbf", "#8c564b"),
@@ -64,7 +66,7 @@ def concentration_chart(curve: Sequence[CurvePoint], quoted_delta: float) -> str
 
 
 def scatter_chart(points: np.ndarray, colours: Sequence[str]) -> str:
-    figure = Figure(figsize=(5, 5))
+    figure = _figure(5, 5)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.03, 1.03), ylim=(1.03, -0.03))
     axes.set_axis_off()
     axes.scatter(points[:, 0], points[:, 1], c=colours, s=16 if len(points) > 200 else 50, linewidths=0, alpha=0.85)
@@ -81,6 +83,8 @@ def _marker(history: History) -> str:
 
 def _figure(width: float, height: float) -> Figure:
     """With margins of so many inches. A layout engine would draw the chart twice to find them."""
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(width, height))
     figure.subplots_adjust(left=0.6 / width, right=1 - 0.15 / width, bottom=0.5 / height, top=1 - 0.3 / height)
     return figure
@@ -98,6 +102,8 @@ def _curve_axes(history: History, title: str) -> tuple[Figure, Axes]:
 
 
 def _svg(figure: Figure) -> str:
+    from matplotlib import rc_context
+
     buffer = io.BytesIO()
     with rc_context({"svg.hashsalt": "augwise"}):
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})

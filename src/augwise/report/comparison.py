@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from augwise.classifiers.intervals import wilson
+from augwise.classifiers.scoring import Measure
 from augwise.diagnosis.results import Diagnosis
 from augwise.evaluation.scores import ColumnScores
 from augwise.evaluation.suite import Evaluation
-from augwise.prediction.fitting import Measure
 from augwise.report import charts
 from augwise.report.diagnosis import MEASURES
 from augwise.report.figures import Figures
@@ -22,7 +22,7 @@ from augwise.report.verdict import PROTOCOL_TITLES, accuracies, change
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModelScores:
     name: str
     settings: Mapping[str, str]
     columns: Mapping[str, ColumnScores] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Entry:
     measure: Measure | None = None
 
 
-def ranking_sentences(entries: Sequence[Entry]) -> list[str]:
+def ranking_sentences(entries: Sequence[ModelScores]) -> list[str]:
     """For models on the same data. A linear classifier decides, as that is what `predict` fits."""
     sentences = []
     if measured := {
@@ -58,8 +58,8 @@ def _leads(leader: str, best: float, measure: str, rival: str, second: float, cl
     )
 
 
-def score_table(entries: Sequence[Entry]) -> Table:
-    def cells(entry: Entry) -> dict[str, Cell]:
+def score_table(entries: Sequence[ModelScores]) -> Table:
+    def cells(entry: ModelScores) -> dict[str, Cell]:
         if entry.measure:
             found = {"test images": entry.measure.test, "cross-validated": entry.measure.cross_validated}
             return {f"predict, {name}": percent(s.accuracy, (s.low, s.high)) for name, s in found.items() if s}
@@ -74,16 +74,16 @@ def score_table(entries: Sequence[Entry]) -> Table:
     return _side_by_side("Accuracy", entries, cells, "On images that were not learnt from, with 95% intervals.")
 
 
-def write_comparison(entries: Sequence[Entry], headline: list[str], notices: list[str], path: Path) -> None:
-    def movements(entry: Entry) -> dict[str, Cell]:
+def write_comparison(entries: Sequence[ModelScores], headline: list[str], notices: list[str], path: Path) -> None:
+    def movements(entry: ModelScores) -> dict[str, Cell]:
         profiles = entry.diagnosis.invariance if entry.diagnosis else {}
         return {op: Cell(f"{profile.movement:.2f}", bar=min(1.0, profile.movement)) for op, profile in profiles.items()}
 
-    def measures(entry: Entry) -> dict[str, Cell]:
+    def measures(entry: ModelScores) -> dict[str, Cell]:
         values = {title: getattr(entry.diagnosis, name, None) for name, (title, _) in MEASURES.items()}
         return {title: Cell(f"{value:.3g}") for title, value in values.items() if value is not None}
 
-    def differing_settings(entry: Entry) -> dict[str, Cell]:
+    def differing_settings(entry: ModelScores) -> dict[str, Cell]:
         return {
             name: Cell(value)
             for name, value in entry.settings.items()
@@ -112,8 +112,8 @@ def write_comparison(entries: Sequence[Entry], headline: list[str], notices: lis
     )
 
 
-def _evaluated_on(subject: str) -> Callable[[Entry], dict[str, Cell]]:
-    def cells(entry: Entry) -> dict[str, Cell]:
+def _evaluated_on(subject: str) -> Callable[[ModelScores], dict[str, Cell]]:
+    def cells(entry: ModelScores) -> dict[str, Cell]:
         tables = evaluation_tables(entry.evaluations.get(subject, Evaluation(columns={})))
         return {f"{table.header[0]}: {name}": row[0] for table in tables for name, row in table.rows.items()}
 
@@ -121,7 +121,7 @@ def _evaluated_on(subject: str) -> Callable[[Entry], dict[str, Cell]]:
 
 
 def _side_by_side(
-    title: str, entries: Sequence[Entry], cells: Callable[[Entry], dict[str, Cell]], note: str = ""
+    title: str, entries: Sequence[ModelScores], cells: Callable[[ModelScores], dict[str, Cell]], note: str = ""
 ) -> Table:
     columns = [cells(entry) for entry in entries]
     rows = {name: [column.get(name, Cell("")) for column in columns] for column in columns for name in column}

@@ -1,21 +1,22 @@
-"""Predictions in plain words, as tables, and as a page with the images to look at."""
+"""Predictions in plain words and as tables, for the terminal and for the page."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 
-import numpy as np
-
-from augwise.evaluation.multilabel import MultilabelScores
-from augwise.prediction.expectation import CAUGHT, Expected
+from augwise.classifiers.metrics import Bounded, MultilabelScores
+from augwise.classifiers.results import AutomaticShare, CalibrationBin, ChangeScores, Expected, OperatingPoint, Sites
+from augwise.classifiers.scoring import TestScores
+from augwise.classifiers.thresholds import CAUGHT
+from augwise.errors import listing
+from augwise.prediction.decisions import largest_share, operating_point_at
 from augwise.prediction.results import Prediction
-from augwise.prediction.review import Review
-from augwise.report.figures import Figures, tiles
-from augwise.report.page import Page, write_html
-from augwise.report.tables import Cell, Table, cross_validation_tables, percent
+from augwise.report.drift import drift_sentences
+from augwise.report.tables import Cell, Table, confusion_table, cross_validation_tables, percent
 
-_MOST_CLASSES, _MOST_PICTURES = 30, 48
+MOST_CLASSES = 30  # rows of a table by class
+_COSTLY = 0.05  # a change that takes so much accuracy, or so much mean recall, is pointed out
+_ACCURACIES = (0.9, 0.95, 0.98, 0.99)  # for which the share that needs no person is tabled
 _MORE_LABELS = {
     "likely": "More labels are likely to help: with half of them, {:.0%} of the answers would differ.",
     "unlikely": "More labels are unlikely to help much: with half of them, only {:.0%} of the answers would differ.",
@@ -33,115 +34,249 @@ def expected_sentences(expected: Expected, images: str, multilabel: bool) -> lis
 
 
 def prediction_sentences(prediction: Prediction) -> list[str]:
-    sentences, test = [], prediction.test
+    """The most important comes first."""
+    drift = prediction.drift
+    if drift and drift.detected:
+        remedy = "To move it to these images, label a few with augwise suggest --fit, and run predict --update."
+        opening = [*drift_sentences(drift), remedy]
+    else:
+        opening = [*_accuracy_sentences(prediction), *(drift_sentences(drift) if drift else ())]
+    return [
+        *opening,
+        *_test_sentences(prediction),
+        *_decision_sentences(prediction),
+        *(_fit_sentences(prediction) if prediction.fitted else ()),
+        *_attention_sentences(prediction),
+    ]
+
+
+def _accuracy_sentences(prediction: Prediction) -> list[str]:
     if prediction.expected:
         images = "the unlabelled images" if prediction.expected_here else "images like those that it was fitted on"
-        sentences += expected_sentences(prediction.expected, images, prediction.task == "multilabel")
-    elif folded := prediction.cross_validation:  # all that a classifier of format version 1 knows
-        estimate = folded.accuracy["linear"]
-        sentences.append(
+        sentences = expected_sentences(prediction.expected, images, prediction.task == "multilabel")
+        return sentences if prediction.fitted else sentences[:-1]
+    if prediction.cross_validation:  # all that a classifier of format version 1 knows
+        estimate = prediction.cross_validation.accuracy["linear"]
+        return [
             f"Expect about {estimate.accuracy:.0%} of the labels to be right ({estimate.low:.0%} to "
-            f"{estimate.high:.0%}), on images like the {folded.images:,} labelled ones."
+            f"{estimate.high:.0%}), on images like the {estimate.test_images:,} labelled ones."
+        ]
+    return ["It has too few labels of these images to say how accurate it is. About 25 random ones would tell."]
+
+
+def _test_sentences(prediction: Prediction) -> Iterator[str]:
+    test = prediction.test
+    if test is None:
+        return
+    which = "test images, which were not learnt from," if prediction.test_split else "labelled images here,"
+    yield f"Of the {test.test_images:,} {which} {test.accuracy:.1%} are right ({test.low:.0%} to {test.high:.0%})."
+    if test.unlearnt:
+        named = listing(f"'{name}' ({test.labels[name]:,})" for name in test.unlearnt)
+        yield f"It never learnt these of their classes, whose images count as wrong: {named}."
+
+
+def _decision_sentences(prediction: Prediction) -> Iterator[str]:
+    for name, threshold in (prediction.thresholds or {}).items():
+        points = (prediction.operating_points or {}).get(name)
+        rule = f"An image is labelled {name} from a probability of {threshold:g}."
+        if points:
+            point = operating_point_at(points, threshold)
+            caught = 100 * (1 - point.misses.value)
+            alarms = 100 * point.false_alarms.value
+            rule += f" Expect {caught:.0f} of 100 to be caught, and {alarms:.0f} false alarms per 100 other images."
+        yield rule
+    if prediction.unsure is None:
+        return
+    automatic = prediction.automatic
+    left = f"{prediction.unsure:,} of the {prediction.images:,} images are marked as unsure"
+    if automatic is None:
+        yield f"{left}. After drift, the accuracy of the others is not known."
+    elif automatic.share == 0:
+        yield f"{left}: the labels cannot show that any answers are {prediction.min_accuracy:.1%} right. Add labels."
+    else:
+        yield f"{left}, for a person to label. Expect at least {prediction.min_accuracy:.1%} of the others to be right."
+
+
+def _fit_sentences(prediction: Prediction) -> Iterator[str]:
+    changes = prediction.changes or {}
+    costly = [name for name in sorted(changes, key=lambda name: -changes[name].cost) if _is_costly(changes[name])]
+    if costly:
+        yield f"These changes of the images would cost accuracy: {listing(costly)}."
+    elif changes:
+        yield f"It withstands each of the {len(changes)} changes of the images that were tried."
+    kept = [name for name, scores in changes.items() if not scores.learnt]
+    if kept:
+        yield f"It was not taught to ignore these changes, since that would hide the class: {listing(kept)}."
+    if prediction.sites:
+        yield from _site_sentences(prediction.sites)
+    weights = {name: weight for name, weight in (prediction.part_weights or {}).items() if weight != 1}
+    if weights:
+        changed = ", ".join(f"{name} by {weight:g}" for name, weight in weights.items())
+        yield f"The labels clearly favour other weights for the model's parts: it multiplies {changed}."
+
+
+def _site_sentences(sites: Sites) -> Iterator[str]:
+    accuracies = [estimate.accuracy for estimate in sites.accuracy.values()]
+    yield f"On a group that it has not learnt from, it gets {min(accuracies):.0%} to {max(accuracies):.0%} right."
+    if sites.confounded:
+        yield (
+            f"The class can be told from the group alone ({sites.from_site_alone:.0%} right, where chance is "
+            f"{sites.chance:.0%}), so the classifier may have learnt the site. Label every class at every site."
         )
-    if test:
-        sentences.append(
-            f"Of the {test.test_images:,} test images, which were not learnt from, {test.accuracy:.1%} are right."
-        )
-    if set((weights := prediction.part_weights or {}).values()) - {1}:
-        changed = ", ".join(f"{name} by {weight:g}" for name, weight in weights.items() if weight != 1)
-        sentences.append(f"The labels clearly favour other weights for the model's parts: it multiplies {changed}.")
+
+
+def _attention_sentences(prediction: Prediction) -> Iterator[str]:
+    if prediction.skipped:
+        yield f"Files that got no label: {prediction.skipped:,}. The column skipped has each one's reason."
     if prediction.unfamiliar:
-        sentences.append(
-            f"Images unlike all the labelled ones: {prediction.unfamiliar:,} "
-            f"({prediction.unfamiliar / prediction.images:.1%}; about 2% is usual). Their labels deserve less trust."
+        share = prediction.unfamiliar / prediction.images
+        yield (
+            f"Images unlike those that it was fitted on: {prediction.unfamiliar:,} ({share:.1%}; about 2% is usual). "
+            "Their labels deserve less trust."
         )
     if prediction.label_next:
-        sentences.append(f"Images worth labelling next: {len(prediction.label_next):,}.")
+        yield f"Images worth labelling next: {len(prediction.label_next):,}."
     if prediction.likely_wrong:
-        sentences.append(
-            f"Given labels that it doubts: {len(prediction.likely_wrong):,}. Often it is the classifier that errs."
-        )
-    return sentences
+        yield f"Given labels that it doubts: {len(prediction.likely_wrong):,}. Often it is the classifier that errs."
 
 
 def prediction_tables(prediction: Prediction) -> Iterator[Table]:
-    yield from _class_tables(prediction)
+    """For the terminal and the page. Those of a saved classifier are about the images at hand alone."""
+    yield _class_table(prediction)
+    if prediction.test and not prediction.test_split:
+        yield _test_table(prediction.test)
     if prediction.test_multilabel:
-        yield _findings_table("Test split", prediction.test_multilabel)
-    expected, bands = prediction.expected, prediction.calibration
+        yield _findings_table("Test split" if prediction.test_split else "Labelled here", prediction.test_multilabel)
+    if not prediction.fitted:
+        return
+    if prediction.changes:
+        yield _robustness_table(prediction.changes)
+    if prediction.sites:
+        yield _sites_table(prediction.sites)
+    for name, points in (prediction.operating_points or {}).items():
+        yield _threshold_table(name, points)
+
+
+def detail_tables(prediction: Prediction) -> Iterator[Table]:
+    """For the page of a new classifier."""
+    expected = prediction.expected
+    if not prediction.fitted or expected is None:
+        return
+    yield _catch_table(expected, _largest_classes(prediction))
+    if prediction.automatic_shares:
+        yield _automatic_table(prediction.automatic_shares)
+    folded = prediction.cross_validation
     # Where labels were suggested, these scores are of hard cases, and would only confuse.
-    if expected and prediction.cross_validation and expected.random_labels < prediction.cross_validation.images:
-        yield from list(cross_validation_tables(prediction.cross_validation))[1:]
+    if folded and expected.random_labels < folded.images:
+        yield confusion_table(folded)
         return
     if prediction.multilabel:
         yield _findings_table("Cross-validation", prediction.multilabel)
-    if prediction.cross_validation:
-        yield from cross_validation_tables(prediction.cross_validation)
-    yield Table(
-        ["Confidence", "Images", "Claimed", "Right"],
-        {
-            f"{band.low:.0%} to {band.high:.0%}": [
-                Cell(f"{band.images:,.0f}"),
-                percent(band.confidence),
-                percent(band.accuracy),
-            ]
-            for band in bands
-        },
-        "The cross-validated predictions, on which the confidence was also calibrated.",
-    )
+    if folded:
+        yield from cross_validation_tables(folded)
+    yield _calibration_table(prediction.calibration)
 
 
-def _class_tables(prediction: Prediction) -> Iterator[Table]:
-    counts = sorted(prediction.counts.items(), key=lambda item: -item[1])[:_MOST_CLASSES]
-    rows = {name: [Cell(f"{count:,}", bar=count / prediction.images)] for name, count in counts}
-    if (expected := prediction.expected) is None:
-        yield Table(["Class", "Predicted"], rows)
-        return
+def _largest_classes(prediction: Prediction) -> list[str]:
+    return sorted(prediction.counts, key=lambda name: -prediction.counts[name])[:MOST_CLASSES]
+
+
+def _class_table(prediction: Prediction) -> Table:
+    counts = prediction.counts
+    names = _largest_classes(prediction)
+    rows = {name: [Cell(f"{counts[name]:,}", bar=counts[name] / prediction.images)] for name in names}
+    cut = f"The {len(names)} largest of {len(counts):,} classes. " if len(names) < len(counts) else ""
+    expected = prediction.expected
+    if expected is None or not prediction.fitted:
+        return Table(["Class", "Predicted"], rows, cut)
     for name, cells in rows.items():
         cells += [Cell(f"{expected.labels[name]:,}"), percent(expected.recall[name], expected.recall_intervals[name])]
-    yield Table(
-        ["Class", "Predicted", "Labels", "Expected recall"], rows, "Recall is the share of a class that is found."
+    note = f"{cut}Recall is the share of a class that is found."
+    return Table(["Class", "Predicted", "Labels", "Expected recall"], rows, note)
+
+
+def _test_table(test: TestScores) -> Table:
+    names = sorted(test.recall, key=lambda name: -test.labels[name])[:MOST_CLASSES]
+    rows = {name: [Cell(f"{test.labels[name]:,}"), percent(test.recall[name])] for name in names}
+    note = f"The mean over the classes is {test.balanced_accuracy or 0:.1%}. A label that it learnt from flatters it."
+    return Table(["Labelled here", "Images", "Found"], rows, note)
+
+
+def _is_costly(scores: ChangeScores) -> bool:
+    return scores.clear and max(scores.cost, scores.balanced_cost) >= _COSTLY
+
+
+def _robustness_table(changes: dict[str, ChangeScores]) -> Table:
+    rows = {}
+    for name, scores in sorted(changes.items(), key=lambda item: item[1].accuracy):
+        tone = "loss" if _is_costly(scores) else "soft"
+        rows[name] = [
+            percent(scores.accuracy),
+            Cell(f"{-100 * scores.cost + 0:+.1f}", tone=tone),
+            Cell(f"{-100 * scores.balanced_cost + 0:+.1f}", tone=tone),
+        ]
+    images = max(scores.images for scores in changes.values())
+    note = (
+        f"Each change was tried on {images:,} labelled images, with a classifier that had not seen them. So a few "
+        "points either way are chance. The mean recall counts every class alike, and shows what a rare one loses."
     )
-    catches = {name: expected.catch[name] for name in rows}
-    yield Table(
-        [f"To catch {CAUGHT:.0%} of", "Threshold", "Images taken", "Of which right"],
-        {
-            name: [Cell(f"{catch.threshold:.3g}"), percent(catch.flagged), percent(catch.precision)]
-            for name, catch in catches.items()
-        },
-        "Take every image whose p_CLASS is at least the threshold. For a class with few labels it is a rough guide.",
+    return Table(["If the images were", "Accuracy", "Change", "Change in mean recall"], rows, note)
+
+
+def _sites_table(sites: Sites) -> Table:
+    rows = {
+        name: [Cell(f"{each.test_images:,}"), percent(each.accuracy, (each.low, each.high))]
+        for name, each in sites.accuracy.items()
+    }
+    return Table(
+        ["Group left out", "Labels", "Accuracy"], rows, "Each is scored by a classifier of the others' labels."
     )
+
+
+def _threshold_table(name: str, points: list[OperatingPoint]) -> Table:
+    rows = {f"{point.threshold:g}": [_per_hundred(point.misses), _per_hundred(point.false_alarms)] for point in points}
+    header = [f"Threshold for {name}", "Missed per 100", "False alarms per 100"]
+    note = f"Misses are per 100 images of {name}, and false alarms per 100 others. Choose with --threshold {name}=P."
+    return Table(header, rows, note)
+
+
+def _per_hundred(rate: Bounded) -> Cell:
+    return Cell(f"{100 * rate.value:.1f}", f"{100 * rate.low:.0f} to {100 * rate.high:.0f}")
+
+
+def _catch_table(expected: Expected, names: list[str]) -> Table:
+    rows = {}
+    for name in names:
+        found = expected.catch[name]
+        rows[name] = [Cell(f"{found.threshold:.3g}"), percent(found.flagged), percent(found.precision)]
+    header = [f"To find {100 * CAUGHT:.0f} of 100", "Threshold", "Images that reach it", "Of those, in the class"]
+    return Table(header, rows, "Set one with --threshold CLASS=P. For a class with few labels it is a rough guide.")
+
+
+def _automatic_table(shares: list[AutomaticShare]) -> Table:
+    rows = {f"{accuracy:.0%} right": [Cell(f"{largest_share(shares, accuracy).share:.0%}")] for accuracy in _ACCURACIES}
+    note = "The surest answers are kept, and a person labels the rest. Choose with --min-accuracy, as in 0.98."
+    return Table(["To be at least", "Images labelled without a person"], rows, note)
+
+
+def _calibration_table(bins: list[CalibrationBin]) -> Table:
+    rows = {}
+    for each in bins:
+        cells = [Cell(f"{each.images:,.0f}"), percent(each.confidence), percent(each.accuracy)]
+        rows[f"{each.low:.0%} to {each.high:.0%}"] = cells
+    note = "The cross-validated predictions, on which the confidence was also calibrated."
+    return Table(["Confidence", "Images", "Claimed", "Right"], rows, note)
 
 
 def _findings_table(title: str, scores: MultilabelScores) -> Table:
     rows = {}
-    for name, found in list(scores.findings.items())[:_MOST_CLASSES]:
-        area = Cell(f"{each.value:.3f}", f"{each.low:.3f} to {each.high:.3f}") if (each := found.auroc) else Cell("")
-        precision = Cell("" if found.average_precision is None else f"{found.average_precision:.3f}")
-        rows[name] = [Cell(f"{found.positives:,}"), area, precision]
-    note = f"Of {scores.images:,} labelled images. Suggested ones are hard cases, and lower the scores."
+    for name, found in list(scores.findings.items())[:MOST_CLASSES]:
+        area = found.auroc
+        rows[name] = [
+            Cell(f"{found.positives:,}"),
+            Cell(f"{area.value:.3f}", f"{area.low:.3f} to {area.high:.3f}") if area else Cell(""),
+            Cell("" if found.average_precision is None else f"{found.average_precision:.3f}"),
+        ]
+    cut = f" These are {len(rows)} of {len(scores.findings):,} findings." if len(rows) < len(scores.findings) else ""
+    note = f"Of {scores.images:,} labelled images. Suggested ones are hard cases, and lower the scores.{cut}"
     return Table([title, "Images", "AUROC", "Average precision"], rows, note)
-
-
-def write_prediction(prediction: Prediction, review: Review, model: str, notices: list[str], path: Path) -> None:
-    images = review.images
-    shown = {
-        "label_next": (images, review.label_next),
-        "likely_wrong": (review.learnt or images, review.doubted),
-        "unfamiliar": (images, np.flatnonzero(review.unfamiliar).tolist()),
-    }
-    pictures = {
-        name: tiles(owner, np.array(indices[:_MOST_PICTURES])) if indices else []
-        for name, (owner, indices) in shown.items()
-    }
-    title = f"Predictions for {Path(images.name).name or images.name}"
-    subtitle = f"{prediction.images:,} images, embedded by {model}."
-    write_html(
-        "prediction.html",
-        path,
-        page=Page(title, subtitle, prediction_sentences(prediction), Figures(), notices, {}),
-        tables=list(prediction_tables(prediction)),
-        label_next=list(zip(prediction.label_next, pictures["label_next"], strict=False)),
-        likely_wrong=list(zip(prediction.likely_wrong, pictures["likely_wrong"], strict=False)),
-        unfamiliar=pictures["unfamiliar"],
-    )

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from augwise.classifiers.intervals import Estimate, wilson
+from augwise.classifiers.results import CrossValidation
 from augwise.evaluation.corruptions import SEVERITIES
-from augwise.evaluation.cross_validation import CrossValidation
 from augwise.evaluation.retrieval import Precision
 from augwise.evaluation.scores import ColumnScores
 from augwise.evaluation.suite import Evaluation
 from augwise.report.verdict import PROTOCOL_TITLES, accuracies, change
 
-_MOST_CONFUSED, _WIDEST_HEADER = 20, 50
+_MOST_IN_MATRIX = 20  # classes: more fit on no screen, so only the commonest mistakes are listed
+_MOST_MISTAKES = 15
+_WIDEST_HEADER = 50  # letters of all class names, above which the columns are numbered
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,10 @@ def evaluation_tables(evaluation: Evaluation) -> Iterator[Table]:
         )
     if shift := evaluation.shift:
         yield Table(
-            ["Shifted domain", "Refitted probe", "Clean probe"],
+            ["Shifted domain", "Fitted on it", "Fitted on clean images"],
             {domain: [_estimate(scores), percent(scores.clean_probe)] for domain, scores in shift.items()},
-            f"Every image is changed once. One linear probe learns from {next(iter(shift.values())).train_images:,} "
-            "changed images, the other from all the clean ones.",
+            f"Every image is changed once. One classifier learns from {next(iter(shift.values())).train_images:,} "
+            "changed images. The other is the one that predict fits, on all the clean ones.",
         )
     if corruption := evaluation.corruption:
         groups = corruption.groups
@@ -68,7 +72,7 @@ def evaluation_tables(evaluation: Evaluation) -> Iterator[Table]:
             ["Corruption", "Mean", *map(str, SEVERITIES)],
             {name: [_estimate(group), *(Cell(f"{s:.0%}") for s in group.severities)] for name, group in groups.items()}
             | {"all": [_estimate(corruption), *(Cell("") for _ in SEVERITIES)]},
-            f"The clean linear probe at five severities, on {corruption.test_images:,} test images of which it gets "
+            f"predict's classifier at five severities, on {corruption.test_images:,} test images of which it gets "
             f"{corruption.clean:.1%} right unchanged. These are augwise's own corruptions, not ImageNet-C's.",
         )
     if finetune := evaluation.finetune:
@@ -91,8 +95,11 @@ def _probe_table(columns: Mapping[str, ColumnScores]) -> Table:
     for name, scores in columns.items():
         for protocol, (trained, untrained) in accuracies(scores).items():
             tone = ("loss", "soft", "gain")[1 + change(trained, untrained, scores.evidence)]
+            interval = None if protocol == "mean_per_class" else wilson(trained, scores.evidence)
+            if protocol == "linear" and scores.expected:
+                interval = (scores.expected.low, scores.expected.high)
             rows[f"{name}, " * (len(columns) > 1) + PROTOCOL_TITLES[protocol]] = [
-                percent(trained, None if protocol == "mean_per_class" else wilson(trained, scores.evidence)),
+                percent(trained, interval),
                 percent(untrained),
                 Cell(f"{100 * (trained - untrained):+.1f}", tone=tone),
             ]
@@ -114,7 +121,7 @@ def cross_validation_tables(folded: CrossValidation, with_accuracy: bool = True)
     balanced, area = folded.balanced_accuracy, folded.auroc
     groups = f" from {folded.groups:,} groups, each kept in one fold" if folded.groups else ""
     yield Table(
-        ["Cross-validation", "Linear probe"],
+        ["Cross-validation", "Score"],
         {
             **({"accuracy": [_estimate(folded.accuracy["linear"])]} if with_accuracy else {}),
             "balanced accuracy": [percent(balanced.value, (balanced.low, balanced.high))],
@@ -122,20 +129,34 @@ def cross_validation_tables(folded: CrossValidation, with_accuracy: bool = True)
         },
         f"{folded.repeats} x {folded.folds} stratified folds of {folded.images:,} labelled images{groups}.",
     )
-    if len(folded.classes) <= _MOST_CONFUSED:
-        short = sum(map(len, folded.classes)) <= _WIDEST_HEADER
-        names = [name if short else f"{number}. {name}" for number, name in enumerate(folded.classes, start=1)]
-        yield Table(
-            ["Is, taken for", *(names if short else (str(number + 1) for number in range(len(names))))],
-            {
-                names[true]: [
-                    Cell(f"{count:.0f}", tone="soft" if count <= 0.5 else "gain" if said == true else "loss")
-                    for said, count in enumerate(row)
-                ]
-                for true, row in enumerate(folded.confusion)
-            },
-            "Images of each class by what they were taken for, as a mean over the repeats.",
-        )
+    yield confusion_table(folded)
+
+
+def confusion_table(folded: CrossValidation) -> Table:
+    counts = np.rint(folded.confusion).astype(int)  # earlier versions stored means over the repeats
+    classes = folded.classes
+    if len(classes) > _MOST_IN_MATRIX:
+        return _commonest_mistakes(counts, classes)
+    names = titles = classes
+    if sum(map(len, classes)) > _WIDEST_HEADER:
+        titles = [str(number) for number in range(1, len(classes) + 1)]
+        names = [f"{number}. {name}" for number, name in zip(titles, classes, strict=True)]
+    rows = {}
+    for true, row in enumerate(counts.tolist()):
+        tones = ["gain" if said == true else "loss" for said in range(len(row))]
+        rows[names[true]] = [Cell(f"{n:,}", tone=tone if n else "soft") for n, tone in zip(row, tones, strict=True)]
+    note = "Confusion matrix: your label by row, the prediction by column. No image was learnt from for its prediction."
+    return Table(["Your label / predicted", *titles], rows, note)
+
+
+def _commonest_mistakes(counts: np.ndarray, classes: list[str]) -> Table:
+    pairs = np.argwhere((counts > 0) & ~np.eye(len(classes), dtype=bool))
+    commonest = pairs[np.argsort(-counts[pairs[:, 0], pairs[:, 1]], kind="stable")[:_MOST_MISTAKES]]
+    rows = {
+        f"{classes[true]}, predicted as {classes[said]}": [Cell(f"{counts[true, said]:,} of {counts[true].sum():,}")]
+        for true, said in commonest
+    }
+    return Table(["Most confused", "Images"], rows, f"{len(rows)} of the {len(pairs):,} pairs that were confused.")
 
 
 def _estimate(estimate: Estimate) -> Cell:

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from augwise.classifiers.scoring import measure_images
 from augwise.data.catalog import Catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError
 from augwise.models.registry import ModelLike, as_encoder, model_name
-from augwise.prediction.fitting import measure
-from augwise.prediction.space import own_test
 from augwise.progress import Progress
-from augwise.report.comparison import Entry
+from augwise.report.comparison import ModelScores
 from augwise.report.figures import embedding_figures
 from augwise.runs.adaptation import AdaptRecord
 from augwise.runs.results import RunReport
@@ -24,12 +23,12 @@ from augwise.storage.run import RunFolder, is_adaptation, is_run
 
 
 @dataclass(frozen=True)
-class Contenders:
+class ComparedModels:
     models: dict[str, ModelLike]  # by the name as given
     reports: dict[str, RunReport]  # of those that are runs of `train`
 
     @classmethod
-    def of(cls, given: Sequence[ModelLike]) -> Contenders:
+    def of(cls, given: Sequence[ModelLike]) -> ComparedModels:
         models: dict[str, ModelLike] = {}
         for model in [] if isinstance(given, str | os.PathLike) else given:
             name = model_name(model)
@@ -59,44 +58,36 @@ class Contenders:
             progress.notice("These runs differ in their images, splits or labels, so their accuracies do not compare.")
         return same
 
-    def stored_entries(self) -> list[Entry]:
+    def stored_entries(self) -> list[ModelScores]:
         return [self._stored(name, short) for name, short in self._short_names().items()]
 
-    def entries_on(self, catalog: Catalog, machine: Machine, progress: Progress) -> list[Entry]:
-        encoders = {name: as_encoder(each, catalog=catalog, progress=progress) for name, each in self.models.items()}
+    def entries_on(
+        self, catalog: Catalog, size: int | None, frame: str | None, machine: Machine, progress: Progress
+    ) -> list[ModelScores]:
+        # All are loaded first, so that a misspelt name costs no wait.
+        encoders = {name: as_encoder(each, None, size, frame, catalog, progress) for name, each in self.models.items()}
         entries = []
         for name, short in self._short_names().items():
-            images = images_for((encoder := encoders[name]).spec, catalog, progress)
-            embedder, labels = Embedder.of(encoder, images, machine, progress), images.findings or images.target
-            found = None
-            if labels:
-                found = measure(
-                    embedder.features,
-                    labels,
-                    test=own_test(images),
-                    group_ids=images.group_ids,
-                    parts=encoder.parts,
-                    basis=embedder.recorrelation,
-                )
-            if not found:
+            encoder = encoders[name]
+            embedder = Embedder.of(encoder, images_for(encoder.spec, catalog, progress), machine, progress)
+            measure = measure_images(embedder, encoder.parts)
+            if not measure:
                 progress.notice(f"{catalog.name} has no labels of two classes, so only the maps can be compared.")
-            stored = (
-                self._stored(name, short)
-                if name in self.reports
-                else Entry(short, {"backbone": describe_encoder(encoder)})
-            )
-            entries.append(
-                replace(stored, columns={}, measure=found, figures=embedding_figures(images, embedder.features))
-            )
+            if name in self.reports:
+                entry = self._stored(name, short)
+            else:
+                entry = ModelScores(short, {"backbone": describe_encoder(encoder)})
+            figures = embedding_figures(embedder.images, embedder.features)
+            entries.append(replace(entry, columns={}, measure=measure, figures=figures))
         return entries
 
     def _short_names(self) -> dict[str, str]:
         short = {name: Path(name).resolve().name if Path(name).exists() else name for name in self.models}
         return short if len(set(short.values())) == len(short) else {name: name for name in short}
 
-    def _stored(self, name: str, short: str) -> Entry:
+    def _stored(self, name: str, short: str) -> ModelScores:
         report = self.reports[name]
-        return Entry(
+        return ModelScores(
             short,
             report.record.summary,
             report.results.columns,

@@ -17,11 +17,11 @@ from augwise.storage.run import is_any_run
 EMBEDDING_ARRAYS = ("embeddings", "paths", "labels", "splits", "format_version")
 # What augwise's files of each kind hold near their start or their end.
 _MARKS = {
-    ".csv": (b"path,e0", b"path,label,confidence,"),
+    ".csv": (b"path,e0", b"path,label,confidence,", b"path,score,flagged,"),
     ".html": (b"<footer>Made by augwise ",),
     ".onnx": (b'"format": "augwise.export"',),
     ".png": (b"Software\0augwise",),
-    ".safetensors": (b"augwise.classifier",),
+    ".safetensors": (b"augwise.classifier", b"augwise.detector"),
 }
 _MARK_WITHIN = 1 << 16
 _NEVER_READ = (".html", ".onnx")

@@ -9,6 +9,8 @@ from augwise.cli.running import run
 if TYPE_CHECKING:
     from augwise.api.predict import PredictResult
 
+_DRIFT = 3  # the exit status
+
 
 @with_flags(ENCODING, LABELS, READING, OVERWRITE, DEVICE, OUTPUT)
 def predict(
@@ -20,11 +22,26 @@ def predict(
         str | None,
         option("LABELLED", "Labelled data, a CSV of labels for DATA, or a saved classifier. Default: DATA's labels."),
     ] = None,
+    robust: Annotated[
+        str | None, option("auto|none|POLICY", "Changes of the images to learn to ignore. Default: auto.")
+    ] = None,
+    threshold: Annotated[
+        list[str] | None, option("CLASS=P", "Give CLASS exactly when its probability is at least P.")
+    ] = None,
+    min_accuracy: Annotated[
+        float | None, option("SHARE", "Mark answers as unsure, so that the others have this accuracy.")
+    ] = None,
+    fail_on_drift: Annotated[
+        bool, typer.Option("--fail-on-drift", help="Exit with status 3 if the images differ from those fitted on.")
+    ] = False,
     suggest: Annotated[int | None, option("N", "Images to suggest for labelling. Default: 24.")] = None,
     report: Annotated[str | None, option("FILE.html", "Default: named after --out.")] = None,
 ) -> None:
     """Label every image from a few labels, and say how accurate to expect it."""
-    run("predict", context.params, summary)
+    options = {name: value for name, value in context.params.items() if name != "fail_on_drift"}
+    result = run("predict", options, summary)
+    if fail_on_drift and result.drift and result.drift.detected:
+        raise typer.Exit(_DRIFT)
 
 
 def summary(result: "PredictResult") -> list[str]:

@@ -3,44 +3,70 @@
 import numpy as np
 import pytest
 import torch
+from blobs import blobs, first
 from sklearn.linear_model import LogisticRegression, Ridge
-from support import new_encoder
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
 from torch.nn.functional import normalize
 
+from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.regression import left_out_errors
+from augwise.classifiers.scoring import measure
 from augwise.data.imageset import NO_LABEL, Labels
-from augwise.prediction.classifier import Classifier
-from augwise.prediction.fitting import Fit, measure
-from augwise.prediction.probe import _SHARPNESS, Examples, log_loss
 from augwise.prediction.selection import choose
-from augwise.prediction.space import Space
 
 
-def quick_fit(features, labels, chosen_by=None, parts=()):
-    return Fit.of(Space(features, parts=parts), features, labels, chosen_by, repeats=1)
+def quick_fit(features, labels, chosen_by=None, parts=(), views=None):
+    metric = NeighbourMetric(features, parts=parts)
+    return FewLabelClassifier(repeats=1).fit(features, labels, None, chosen_by, views=views, metric=metric)
 
 
-def blobs(count, shares, signal, dim=40, seed=0):
-    random = np.random.RandomState(seed)
-    codes = random.choice(len(shares), count, p=np.divide(shares, sum(shares)))
-    return torch.from_numpy(signal * random.randn(len(shares), dim)[codes] + random.randn(count, dim)).float(), codes
+@pytest.mark.filterwarnings("ignore:.*does not inherit from", "ignore::sklearn.exceptions.SkipTestWarning")
+def test_it_passes_scikit_learns_estimator_checks():
+    waived = {"check_classifiers_classes": "-1 means no label"}
+    results = check_estimator(FewLabelClassifier(repeats=1), expected_failed_checks=waived)
+    assert sum(result["status"] == "passed" for result in results) > 45
 
 
-def first(codes, count):
-    names = tuple(map(str, range(codes.max() + 1)))
-    return Labels(names, np.where(np.arange(len(codes)) < count, codes, NO_LABEL))
+def test_arrays_take_minus_one_for_no_label_whatever_the_classes_are():
+    features, codes = blobs(200, [1, 1], 1.0)
+    names = np.array(["crack", "good"], dtype=object)[codes]
+    for truth in (codes + 5, names, np.stack([codes, 1 - codes, 0 * codes], axis=1)):
+        given = truth.copy()
+        given[30:] = -1
+        classifier = FewLabelClassifier(repeats=1).fit(features.numpy(), given.tolist())
+        assert (classifier.predict(features[30:]) == truth[30:]).mean() > 0.97
+        assert classifier.score(features, given) == 1 and classifier.expected_.random_labels == 30
+    pipeline = make_pipeline(StandardScaler(), FewLabelClassifier(repeats=1))
+    assert cross_val_score(pipeline, features.numpy(), names, cv=2, scoring="roc_auc").min() > 0.99
+
+
+def test_a_refusal_names_its_own_cause():
+    features, codes = blobs(20, [1, 1], 1.0)
+    for labels, groups, cause in (
+        (0 * codes, None, "one class"),
+        (codes, [7] * 20, "one group"),
+        (0 * codes - 1, None, "no label"),
+    ):
+        with pytest.raises(TooFewLabelsError, match=cause):
+            FewLabelClassifier().fit(features, labels, groups)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-def test_the_closed_form_is_a_ridge_regression_without_each_group(grouped):
-    features, codes = blobs(24, [1, 1, 1], 0.5)
+def test_the_closed_form_is_a_weighted_ridge_regression_without_each_group(grouped):
+    points, codes = blobs(24, [1, 1, 1], 0.5)
     groups = np.arange(24) // (4 if grouped else 1)
-    examples = Examples.of(Space(features), features, first(codes, 24), np.arange(24), groups if grouped else None)
-    points, outputs = np.column_stack([examples.unit, np.ones(24)]), np.zeros((24, 3))
+    outputs, weights = torch.eye(3)[codes], torch.linspace(0.5, 2, 24)
+    predicted = np.zeros((24, 3))
     for group in set(groups):
-        model = Ridge(0.3, fit_intercept=False).fit(points[groups != group], np.eye(3)[codes[groups != group]])
-        outputs[groups == group] = model.predict(points[groups == group])
-    losses = min((log_loss(each * torch.tensor(outputs), examples.targets) for each in _SHARPNESS), key=torch.sum)
-    np.testing.assert_allclose(examples._left_out_losses(examples.unit, (0.3,))[0], losses, atol=1e-4)
+        kept = groups != group
+        model = Ridge(0.3, fit_intercept=False).fit(points[kept], outputs[kept], weights[kept])
+        predicted[~kept] = model.predict(points[~kept])
+    errors = left_out_errors(points @ points.T, outputs, 0.3 / weights, groups if grouped else None)
+    np.testing.assert_allclose(outputs - errors, predicted, atol=1e-3)
 
 
 @pytest.mark.parametrize("count", [50, 700])
@@ -56,12 +82,12 @@ def test_it_is_as_accurate_as_scikit_learns_logistic_regression(count):
 def test_confidence_warnings_and_thresholds_hold_on_the_unlabelled_images(signal):
     features, codes = blobs(1500, [1] * 4, signal)
     fit = quick_fit(features, first(codes, 300))
-    confidence, said = fit.probabilities[300:].max(dim=1)
-    accuracy, expected = np.mean(said.numpy() == codes[300:]), fit.expected
+    confidence, said = torch.from_numpy(fit.label_distributions_)[300:].max(dim=1)
+    accuracy, expected = np.mean(said.numpy() == codes[300:]), fit.expected_
     assert confidence.mean().item() == pytest.approx(accuracy, abs=0.06)
     assert any("largest class" in warning for warning in expected.warnings) == (signal == 0)
-    caught = fit.probabilities[300:, 0][codes[300:] == 0] >= expected.catch["0"].threshold
-    assert caught.double().mean() > 0.9
+    caught = fit.label_distributions_[300:, 0][codes[300:] == 0] >= expected.catch["0"].threshold
+    assert caught.mean() > 0.9
 
 
 def test_the_interval_holds_the_truth_after_suggested_labels():
@@ -73,8 +99,8 @@ def test_the_interval_holds_the_truth_after_suggested_labels():
             for image, way in choose(features, labels, np.arange(500), 40, chosen_by=how):
                 labels.codes[image], how[image] = codes[image], way
         fit = quick_fit(features, labels, chosen_by=how)
-        said = np.array(fit.classes, int)[fit.probabilities.argmax(dim=1)]
-        held.append(fit.expected.low < np.mean((said == codes)[labels.codes == NO_LABEL]) < fit.expected.high)
+        said = np.array(fit.classes_, int)[fit.label_distributions_.argmax(axis=1)]
+        held.append(fit.expected_.low < np.mean((said == codes)[labels.codes == NO_LABEL]) < fit.expected_.high)
     assert sum(held) >= 8
 
 
@@ -83,7 +109,8 @@ def test_parts_are_weighed_anew_only_when_the_labels_clearly_say_so():
     noise, also_useful = torch.randn(600, 40), torch.randn(4, 40)[codes] * 0.5 + torch.randn(600, 40)
 
     def weights(frozen, specialist):
-        return quick_fit(torch.cat([frozen, specialist], dim=1), first(codes, 150), parts=parts).examples.part_weights
+        fit = quick_fit(torch.cat([frozen, specialist], dim=1), first(codes, 150), parts=parts)
+        return tuple(fit.validation().part_weights.values())
 
     assert weights(useful, 3 * noise) == (1, 0) and weights(noise, useful / 2) == (1, 2)
     assert weights(useful, also_useful) == (1, 1)
@@ -101,14 +128,14 @@ def test_labels_confirmed_in_a_grid_do_not_flatter_the_figure():
     features, codes = blobs(1200, [1] * 3, 0.25)
     labels = first(codes, 100)
     before = quick_fit(features, labels)
-    confidence, said = before.probabilities.max(dim=1)
+    confidence, said = torch.from_numpy(before.label_distributions_).max(dim=1)
     confirmed = 100 + (confidence * (said == torch.from_numpy(codes)))[100:].topk(200).indices.numpy()
     labels.codes[confirmed] = codes[confirmed]
     fit = quick_fit(features, labels, chosen_by=np.where(np.arange(1200) < 100, "random", "grid").tolist())
     left = labels.codes == NO_LABEL
-    accuracy = np.mean((fit.probabilities.argmax(dim=1).numpy() == codes)[left])
+    accuracy = np.mean((fit.label_distributions_.argmax(axis=1) == codes)[left])
     assert measure(features, labels).cross_validated.accuracy > accuracy + 0.1
-    assert fit.expected.low < accuracy < fit.expected.high
+    assert fit.expected_.low < accuracy < fit.expected_.high
 
 
 def test_suggestions_find_a_rare_class_and_keep_a_random_share_one_image_at_a_time():
@@ -127,15 +154,6 @@ def test_while_all_labels_are_of_one_class_the_strangest_images_are_suggested():
     labels = Labels(["good"], np.where(np.arange(400) < 20, 0, NO_LABEL))
     choices = choose(features, labels, np.arange(400), 5)
     assert {image for image, how in choices if how == "rare"} == {398, 399} and len(set(choices)) == 5
-
-
-def test_labels_that_lie_far_apart_do_not_make_every_new_image_familiar():
-    features, codes = blobs(1200, [1] * 12, 3)
-    one_of_each = np.isin(np.arange(1000), np.unique(codes, return_index=True)[1])
-    fit = quick_fit(features[:1000], Labels(("a", "b"), np.where(one_of_each, codes[:1000] % 2, NO_LABEL)))
-    classifier = Classifier.of(fit, new_encoder(), None)
-    assert classifier.unfamiliar(blobs(200, [1] * 12, 3, seed=1)[0]).all()
-    assert classifier.unfamiliar(features[1000:]).float().mean() < 0.06
 
 
 def test_copies_are_not_suggested_twice_and_a_small_pool_is_used_up():

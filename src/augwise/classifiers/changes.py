@@ -1,0 +1,144 @@
+"""The everyday changes of lamp, lens and camera that a classifier should withstand, and their views of the labels."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from augwise.classifiers.training_set import Views
+from augwise.embeddings.embedder import Embedder
+from augwise.errors import InputError
+from augwise.views.draw import Draw
+from augwise.views.ops import Blur, Jpeg, Op
+from augwise.views.policy import AUTO, Policy, for_channels, stylised_source
+from augwise.views.renderers.torch import finish
+
+RobustOption = str | os.PathLike[str] | Policy
+
+_MOST_VIEWS = 768  # of all changes together: about two minutes of DINOv2-S on two cores
+_MOST_PER_CHANGE = 256
+_BLUR = 0.01  # the deviation of the Gaussian, as a share of the image's side
+_LEAST_BLUR = 0.6  # in pixels: less changes nothing
+_NOISE = 0.04  # its deviation, of values from 0 to 1
+_JPEG_QUALITY = 25
+_CLOSER = 0.85  # the share of each side that stays in view
+
+
+@dataclass(frozen=True)
+class Change:
+    """Either a fixed function of a batch [N,C,H,W], or one op of the user's policy."""
+
+    name: str
+    apply: Callable[[Tensor], Tensor] | None = None
+    policy: Policy | None = None
+    key: str = ""  # in the cache. A fixed change that is altered needs another.
+
+    def embed(self, embedder: Embedder, rows: np.ndarray) -> Tensor:
+        if self.apply is not None:
+            return embedder.changed(rows, self.key, self.apply)
+        assert self.policy is not None
+        return embedder.augmented(rows, self.policy, 1)[:, 0]
+
+
+def parse_robust(robust: RobustOption) -> Policy | None:
+    """None stands for `auto`."""
+    if isinstance(robust, str) and robust.strip().lower() == AUTO:
+        return None
+    policy = Policy.parse(robust)
+    if stylised_source(policy):
+        raise InputError("--robust cannot use texture's source. Leave the source out.")
+    return policy
+
+
+def changes_for(embedder: Embedder, policy: Policy | None = None) -> list[Change]:
+    """Each op of the `policy` alone and always on, or without one the everyday changes."""
+    images = embedder.images
+    if policy is not None:
+        ops = for_channels(policy, images.channels, embedder.progress).ops
+        return [Change(op.name, policy=Policy((op.model_copy(update={"p": 1.0}),))) for op in ops]
+
+    side = int(min(embedder.size, np.median(images.shapes.max(axis=1))))
+    sigma = max(_LEAST_BLUR, _BLUR * side)
+    blur = Blur(p=1, sigma=sigma, min_sigma=sigma)
+    jpeg = Jpeg(p=1, quality=_JPEG_QUALITY, min_quality=_JPEG_QUALITY)
+    functions: dict[str, Callable[[Tensor], Tensor]] = {
+        "a quarter darker": partial(_gain, factors=(0.75,)),
+        "a fifth brighter": partial(_gain, factors=(1.2,)),
+        "less contrast": _less_contrast,
+    }
+    if images.channels == 3:
+        functions["bluer"] = partial(_gain, factors=(0.88, 1.0, 1.12))
+        functions["warmer"] = partial(_gain, factors=(1.12, 1.0, 0.88))
+        functions["greener"] = partial(_gain, factors=(0.94, 1.08, 0.94))
+        functions["paler"] = _paler
+    functions["less sharp"] = partial(_at_side, side=side, change=partial(_with_op, op=blur))
+    functions["noisier"] = partial(_at_side, side=side, change=_noisier)
+    functions["heavily compressed"] = partial(_at_side, side=side, change=partial(_with_op, op=jpeg))
+    functions["upside down"] = partial(torch.flip, dims=(2, 3))
+    functions["closer"] = _closer
+    return [Change(name, function, key=f"{name} at {side}") for name, function in functions.items()]
+
+
+def embed_views(embedder: Embedder, changes: list[Change], rows: np.ndarray, classes: np.ndarray) -> Views | None:
+    """A bounded number of views of the labelled images `rows`, shared out evenly among their `classes` [row]."""
+    if not changes or not len(rows):
+        return None
+    count = min(_MOST_VIEWS // len(changes), _MOST_PER_CHANGE)
+    digests = embedder.images.digests[rows]
+    chosen = [rows[_choose(digests, classes, change.name, count)] for change in changes]
+    features = [change.embed(embedder, own) for change, own in zip(changes, chosen, strict=True)]
+    names = np.repeat([change.name for change in changes], len(chosen[0]))
+    return Views(torch.cat(features), np.concatenate(chosen), names)
+
+
+def _choose(digests: np.ndarray, classes: np.ndarray, name: str, count: int) -> np.ndarray:
+    """The classes take turns. An image's place in its queue follows from its pixels, so new labels displace few."""
+    salt = zlib.crc32(name.encode())
+    tickets = np.array([zlib.crc32(str(digest).encode(), salt) for digest in digests.tolist()])
+    by_class = np.lexsort((tickets, classes))
+    turns = np.arange(len(classes)) - classes[by_class].searchsorted(classes[by_class])
+    return np.sort(by_class[np.lexsort((tickets[by_class], turns))[:count]])
+
+
+def _gain(views: Tensor, factors: tuple[float, ...]) -> Tensor:
+    return (views * views.new_tensor(factors).view(-1, 1, 1)).clamp_(max=1)
+
+
+def _less_contrast(views: Tensor) -> Tensor:
+    return torch.lerp(views, views.mean(dim=(2, 3), keepdim=True), 1 / 3)
+
+
+def _paler(views: Tensor) -> Tensor:
+    return torch.lerp(views, views.mean(dim=1, keepdim=True), 0.4)
+
+
+def _noisier(views: Tensor) -> Tensor:
+    noise = torch.randn(views.shape[1:], generator=torch.Generator().manual_seed(0))
+    return views + _NOISE * noise.to(views)
+
+
+def _closer(views: Tensor) -> Tensor:
+    top, left = (round(length * (1 - _CLOSER) / 2) for length in views.shape[2:])
+    middle = views[..., top : views.shape[2] - top, left : views.shape[3] - left]
+    return interpolate(middle, views.shape[2:], mode="bicubic").clamp_(0, 1)
+
+
+def _with_op(views: Tensor, op: Op) -> Tensor:
+    shapes = np.tile(views.shape[2:], (len(views), 1))
+    plan = Policy((op,)).sample(Draw(0, 0, shapes), 1)
+    return finish(views.clone(), plan, [op.name])[:, 0]
+
+
+def _at_side(views: Tensor, side: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Blur, noise and compression befall a file's own pixels, which may be larger than those that the encoder sees."""
+    small = interpolate(views, (side, side), mode="bicubic", antialias=True).clamp_(0, 1)
+    difference = interpolate(change(small) - small, views.shape[2:], mode="bicubic")
+    return (views + difference).clamp_(0, 1)

@@ -1,0 +1,147 @@
+"""A saved classifier joined to its encoder."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+
+import torch
+from torch import Tensor, nn
+
+from augwise.classifiers.saved import Classifier
+from augwise.classifiers.thresholds import confidence_in
+from augwise.drift.detection import detect_drift
+from augwise.drift.reference import Reference
+from augwise.drift.results import Drift
+from augwise.drift.statistics import pixel_statistics
+from augwise.errors import InputError
+from augwise.models.encoder import Encoder
+from augwise.models.registry import Heads, ModelLike, as_encoder
+from augwise.models.spec import EncoderSpec
+from augwise.progress import Progress
+
+_IMAGES_AT_ONCE = 32  # of a batch that is checked for drift, which may be a whole day's images
+
+
+class ImageClassifier(nn.Module):
+    """A module from images to the probabilities that `predict` gives them.
+
+    Get one from `augwise.load(MODEL, classifier=FILE)`. It takes floats 0..1 [N,C,size,size] and returns [N,class].
+
+    Attributes
+    ----------
+    classes : list of str
+        The class of each column.
+    multilabel : bool
+        Each column is a finding with a probability of its own, so a row need not sum to 1.
+    thresholds : dict
+        By class, the probability from which `predict` gives an image that label. It is empty unless you set one.
+    spec : EncoderSpec
+        How images are prepared: `size`, `channels`, `frame`, `interpolation` and `value_range`.
+    encoder : Encoder
+        The module from images to embeddings.
+
+    Examples
+    --------
+    >>> result = augwise.predict("runs/first", "images/", "predictions.csv", fit="labels.csv", overwrite=True)
+    >>> model = augwise.load("runs/first", classifier=result.classifier)
+    >>> images = torch.rand(4, 3, model.spec.size, model.spec.size)
+    >>> names = [model.classes[place] for place in model.predict(images)]
+    >>> flags = model.unfamiliar(images)
+    >>> changed = model.drift(images).detected
+    """
+
+    def __init__(self, encoder: Encoder, classifier: Classifier) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.classifier = classifier
+        self.classes = classifier.info.classes
+        self.multilabel = classifier.multilabel
+        self.thresholds = classifier.info.thresholds
+
+    @property
+    def spec(self) -> EncoderSpec:
+        return self.encoder.spec.of_classifier(self.classifier.info.value_range, self.classifier.info.reading)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(self.encoder(images))
+
+    def predict(self, images: Tensor) -> Tensor:
+        """The labels under the `thresholds`: places in `classes` [N], or with several findings booleans [N,class]."""
+        return self.classifier.decide(self(images))
+
+    def unfamiliar(self, images: Tensor) -> Tensor:
+        """Booleans [N]: the image is unlike those that were fitted on, so its probabilities deserve no trust."""
+        return self.outputs(images)["unfamiliar"]
+
+    def outputs(self, images: Tensor) -> dict[str, Tensor]:
+        """From one pass: `probabilities`, `embeddings`, `unfamiliar`, `label`, and after `--min-accuracy` `unsure`."""
+        embeddings = self.encoder(images)
+        probabilities = self.classifier(embeddings)
+        unfamiliar = self.classifier.unfamiliar(embeddings, pixel_statistics(images))
+        label = self.classifier.decide(probabilities)
+        found = {"probabilities": probabilities, "embeddings": embeddings, "unfamiliar": unfamiliar, "label": label}
+        unsure = self.classifier.unsure(confidence_in(label, probabilities), unfamiliar)
+        return found if unsure is None else found | {"unsure": unsure}
+
+    @torch.no_grad()
+    def drift(self, images: Tensor) -> Drift:
+        """Whether these images, best 30 or more, differ from those that were fitted on: `detected` and `causes`."""
+        reference = self.classifier.reference
+        if reference is None:
+            return Drift.unchecked()
+        batches = images.split(_IMAGES_AT_ONCE)
+        embeddings = torch.cat([self.encoder(batch) for batch in batches])
+        statistics = torch.cat([pixel_statistics(batch) for batch in batches])
+        probabilities = self.classifier(embeddings)
+        on_cpu = Reference(reference.info, {name: each.cpu() for name, each in reference.state_dict().items()})
+        return detect_drift(on_cpu, embeddings.cpu(), statistics.cpu(), probabilities.cpu())
+
+    @classmethod
+    def load(
+        cls,
+        model: ModelLike,
+        path: str | os.PathLike[str],
+        heads: Heads,
+        size: int | None,
+        frame: str | None,
+        progress: Progress | None = None,
+    ) -> ImageClassifier:
+        """The classifier brings its own heads, size and frame, and is refused by any encoder but its own."""
+        classifier = Classifier.load(path)
+        info = classifier.info
+        encoder = as_encoder(model, heads, size or info.size, frame or info.frame, progress=progress)
+        if heads is None and info.heads is not None and set(info.heads) < set(encoder.spec.heads):
+            encoder = encoder.variant(info.heads or "none")
+        if classifier.mean is None:
+            encoder = encoder.as_released()
+            fits = info.encoder == _fingerprint_of_version_1(encoder)
+        else:
+            fits = encoder.has_fingerprint(info.encoder)
+        if not fits:
+            raise InputError(
+                f"{path} was fitted on another encoder, or on images prepared in another way. Give the MODEL, --heads, "
+                "--size and --frame that it was fitted with, or fit a new one on the labels."
+            )
+        return cls(encoder, classifier.to(encoder.mean.device)).eval()
+
+
+class AllOutputs(nn.Module):
+    """What an ONNX file gives, from one pass through the encoder."""
+
+    names = ("probabilities", "embeddings", "unfamiliar")
+
+    def __init__(self, encoder: Encoder, classifier: Classifier) -> None:
+        super().__init__()
+        self.model = ImageClassifier(encoder, classifier)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.model.outputs(images)
+        return tuple(outputs[name] for name in self.names)
+
+
+def _fingerprint_of_version_1(encoder: Encoder) -> str:
+    digest = hashlib.sha256(f"{encoder.spec.size} {encoder.spec.crop_fraction}".encode())
+    for _, tensor in sorted(encoder.state_dict().items()):
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,160 @@
+"""The two linear models: ridge regression, which needs fewer labels, and logistic regression.
+
+Whatever is chosen from labels here is chosen again inside each fold, so cross-validation is not flattered by it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from augwise.classifiers.linear import LinearProbe, LogisticProblem
+from augwise.classifiers.metric import NeighbourMetric, PartWeights
+from augwise.classifiers.targets import log_loss
+from augwise.classifiers.training_set import TrainingSet
+
+PENALTIES = (0.03, 0.1, 0.3, 1.0)  # of ridge regression, on embeddings of unit length
+USUAL_PENALTY = 0.2  # where something else is being chosen
+VIEW_WEIGHT = 0.3  # of a view, beside an image's 1: more costs accuracy on unchanged images
+_LOGISTIC_C = 30.0  # the inverse of its penalty, as in scikit-learn
+_MOST_FOR_CHOOSING = 600  # labels: leaving one out costs the cube of their number
+_LABELS_PER_CLASS = 10  # of those, so that an image that is left out still has company
+_SHARPNESS = torch.tensor([2.0, 3.0, 4.5, 7.0, 10.0, 15.0])  # factors that may turn ridge's outputs into logits
+_EVIDENCE = 0.5  # a label counts as this much in a choice, since leave-one-out losses are not independent
+_LEAST_SHARE = 0.01  # a map with less of the evidence is not worth solving for
+_PART_FACTORS = (0.0, 0.5, 2.0)  # other weights for a joined encoder's later parts
+_CLEARLY = 2.0  # standard errors by which a choice must beat the default
+
+
+def fit_ridge(metric: NeighbourMetric, training: TrainingSet, weights: PartWeights) -> LinearProbe:
+    """A mean over the metric's maps, each weighted by how well it predicts labels that are left out."""
+    maps = [*metric.maps(weights), metric.scale(weights).diag()]
+    few = enough_to_choose_by(training)
+    losses = torch.stack([left_out_losses(few, few.unit @ each, PENALTIES).sum(dim=1) for each in maps])
+    shares = (-_EVIDENCE * losses).flatten().softmax(dim=0).view(len(maps), len(PENALTIES))
+
+    weight = torch.zeros(training.unit.shape[1], training.class_count)
+    bias = torch.zeros(training.class_count)
+    for mapping, by_penalty in zip(maps, shares, strict=True):
+        share = by_penalty.sum()
+        if share > _LEAST_SHARE:
+            penalty = (by_penalty @ torch.tensor(PENALTIES).log() / share).exp()
+            probe = solve_ridge(training, mapping, float(penalty))
+            weight += share * probe.weight
+            bias += share * probe.bias
+    return LinearProbe(weight, bias)
+
+
+def solve_ridge(training: TrainingSet, mapping: Tensor, penalty: float) -> LinearProbe:
+    """On `unit @ mapping` and a constant, of the images and their views."""
+
+    def design(unit: Tensor, rows: np.ndarray, are_views: bool) -> tuple[Tensor, Tensor]:
+        root = VIEW_WEIGHT**0.5 if are_views else 1.0
+        return root * pad(unit @ mapping, (0, 1), value=1), root * training.outputs(rows)
+
+    batches = (design(*batch) for batch in training.batches())
+    columns = mapping.shape[1] + 1
+    if len(training) + len(training.views) < columns:  # then the dual problem is the smaller
+        points, outputs = map(torch.cat, zip(*batches, strict=True))
+        solution = points.T @ _solve(points @ points.T, outputs, penalty)
+    else:
+        gram = torch.zeros(columns, columns)
+        moments = torch.zeros(columns, training.class_count)
+        for points, outputs in batches:
+            gram.addmm_(points.T, points)
+            moments.addmm_(points.T, outputs)
+        solution = _solve(gram, moments, penalty)
+    return LinearProbe(mapping @ solution[:-1], solution[-1])
+
+
+def fit_logistic(metric: NeighbourMetric, training: TrainingSet, weights: PartWeights) -> LinearProbe:
+    unit, targets = training.unit, training.targets
+    if len(training.views):
+        unit = torch.cat([unit, training.views.features])
+        targets = torch.cat([targets, targets[training.views.rows]])
+    scale = torch.ones(unit.shape[1])
+    if weights != metric.given_weights:
+        scale = metric.scale(weights)
+        unit = unit * scale
+    problem = LogisticProblem(unit, targets, training.class_count, standardise=False)
+    probe = problem.solve(1 / (_LOGISTIC_C * len(unit)))
+    return LinearProbe(scale[:, None] * probe.weight, probe.bias)
+
+
+def choose_part_weights(metric: NeighbourMetric, training: TrainingSet) -> PartWeights:
+    """The given ones, unless others are clearly better. The first part, the frozen model, may stand alone."""
+    given = metric.given_weights
+    if len(given) == 1:
+        return given
+    few = enough_to_choose_by(training)
+
+    def losses(weights: PartWeights) -> Tensor:
+        return left_out_losses(few, few.unit * metric.scale(weights), (USUAL_PENALTY,))[0]
+
+    as_given = losses(given)
+    candidates = [(1.0, *[factor] * (len(given) - 1)) for factor in _PART_FACTORS]
+    gains = [clear_gain(as_given - losses(weights), few.group_numbers) for weights in candidates]
+    return candidates[int(np.argmax(gains))] if max(gains) > 0 else given
+
+
+def clear_gain(gains: Tensor, group_numbers: np.ndarray) -> float:
+    """The mean of `gains` [image] if it is clearly above zero, and else zero. A group counts as one observation."""
+    totals = np.bincount(group_numbers, gains.numpy())
+    if len(totals) < 3:
+        return 0.0
+    standard_error = totals.std(ddof=1) / np.sqrt(len(totals))
+    return float(gains.mean()) if totals.mean() > _CLEARLY * standard_error else 0.0
+
+
+def enough_to_choose_by(training: TrainingSet) -> TrainingSet:
+    """Where classes are many, whole ones are taken, so that each image keeps some company."""
+    if len(training) <= _MOST_FOR_CHOOSING:
+        return training
+    order = np.random.RandomState(0).permutation(len(training))
+    has_no_views = ~np.isin(order, training.views.rows)
+    order = order[has_no_views.argsort(kind="stable")]
+    if training.multilabel:
+        return training[order[:_MOST_FOR_CHOOSING]]
+    codes = training.targets.numpy()[order]
+    commonest = np.bincount(codes).argsort(kind="stable")[-_MOST_FOR_CHOOSING // _LABELS_PER_CLASS :]
+    few = training[order[np.isin(codes, commonest)][:_MOST_FOR_CHOOSING]]
+    present, targets = few.targets.unique(return_inverse=True)
+    return replace(few, targets=targets, class_count=len(present))
+
+
+def left_out_losses(training: TrainingSet, points: Tensor, penalties: tuple[float, ...]) -> Tensor:
+    """[penalty, image]: the log loss of ridge regression on `points`, fitted without the image's group."""
+    outputs = training.outputs(np.arange(len(training)))
+    kernel = points @ points.T + 1
+    losses = []
+    for penalty in penalties:
+        errors = left_out_errors(kernel, outputs, torch.full((len(kernel),), penalty), training.groups)
+        losses.append(losses_at_best_sharpness(outputs - errors, training.targets))
+    return torch.stack(losses)
+
+
+def losses_at_best_sharpness(predicted: Tensor, targets: Tensor) -> Tensor:
+    """[image]: the log loss of ridge regression's outputs, under the factor that suits them best."""
+    by_sharpness = log_loss(_SHARPNESS[:, None, None] * predicted, targets)
+    return by_sharpness[by_sharpness.sum(dim=1).argmin()]
+
+
+def left_out_errors(kernel: Tensor, outputs: Tensor, penalties: Tensor, groups: np.ndarray | None) -> Tensor:
+    """[row, output]: the residuals of ridge regressions that each lack one group. They have a closed form.
+
+    `penalties` [row] are the penalty divided by each row's weight.
+    """
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel + penalties.diag()))
+    if groups is None:
+        return inverse @ outputs / inverse.diag()[:, None]
+    together = torch.from_numpy(groups[:, None] == groups)
+    return torch.linalg.solve(inverse * together, inverse @ outputs)
+
+
+def _solve(gram: Tensor, aims: Tensor, penalty: float) -> Tensor:
+    penalised = gram.double() + penalty * torch.eye(len(gram))
+    return torch.linalg.solve(penalised, aims.double()).float()

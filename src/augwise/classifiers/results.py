@@ -1,0 +1,110 @@
+"""What the labels say of a classifier, as it is reported and stored."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from augwise.classifiers.intervals import Estimate
+from augwise.classifiers.metrics import Bounded, MultilabelScores
+
+
+class CrossValidation(BaseModel):
+    """Means over the repeats. All but `accuracy` are of the linear classifier."""
+
+    images: int
+    groups: int | None = None
+    folds: int
+    repeats: int
+    accuracy: dict[str, Estimate]  # by protocol
+    balanced_accuracy: Bounded | None = None
+    auroc: Bounded | None = None
+    classes: list[str]
+    confusion: list[list[float]] = []  # [true class, predicted class]
+
+
+class CalibrationBin(BaseModel):
+    """The cross-validated predictions whose confidence lies in one range."""
+
+    low: float
+    high: float
+    images: float
+    confidence: float
+    accuracy: float
+
+
+class RecallThreshold(BaseModel):
+    """How to find 95% of a class: take every image whose probability of it is at least `threshold`."""
+
+    threshold: float
+    flagged: float  # the share of all images that this takes
+    precision: float  # the share of those that have the class
+
+
+class OperatingPoint(BaseModel):
+    """What to expect if an image is given a class whenever its probability is at least `threshold`."""
+
+    threshold: float
+    misses: Bounded  # the share of the class's images that do not get it
+    false_alarms: Bounded  # the share of the other images that do
+
+
+class AutomaticShare(BaseModel):
+    """What to expect if only the answers with at least this `confidence` are kept, and a person labels the rest."""
+
+    confidence: float
+    share: float  # of the images, whose answers are kept
+    accuracy: float  # of those answers
+    low: float  # the lower end of its 95% interval
+
+
+class Expected(BaseModel):
+    """In a multi-label task, an image counts as right if all its findings are."""
+
+    accuracy: float
+    low: float
+    high: float
+    recall: dict[str, float]
+    recall_intervals: dict[str, tuple[float, float]] = {}
+    catch: dict[str, RecallThreshold] = {}
+    majority: float = 0  # the accuracy of always giving the commonest answer
+    labels: dict[str, int] = {}  # of each class
+    random_labels: int = 0
+    unsettled: float = 0  # the share of the answers that would differ with half of the labels
+    more_labels_help: Literal["likely", "unlikely", "unclear"] = "unclear"
+    warnings: list[str] = []  # whole sentences
+
+
+class ChangeScores(BaseModel):
+    """Cross-validated, on changed copies of some of the labelled images."""
+
+    images: int
+    accuracy: float
+    cost: float  # the accuracy that the change takes away
+    balanced_cost: float  # the same for the mean recall of the classes
+    clear: bool  # the loss is more than chance would give
+    learnt: bool  # the classifier learnt to ignore the change
+
+
+class Sites(BaseModel):
+    """Where the groups are few and large, such as hospitals or cameras."""
+
+    accuracy: dict[str, Estimate]  # on each site, of a classifier that learnt from the other sites alone
+    from_site_alone: float  # the balanced accuracy of guessing an image's class from its site
+    chance: float  # that of guessing blindly
+    confounded: bool  # the first is clearly the higher, so the class can be told from the site
+
+
+class Validation(BaseModel):
+    task: Literal["multiclass", "multilabel"] = "multiclass"
+    expected: Expected | None = None  # on the images that have no label
+    cross_validation: CrossValidation | None = None  # of a multiclass task
+    multilabel: MultilabelScores | None = None  # cross-validated
+    calibration: list[CalibrationBin] = []
+    part_weights: dict[str, float] | None = None  # factors on the weights that a joined encoder gives its parts
+    robustness: dict[str, float] | None = None  # the accuracy to expect under each change
+    changes: dict[str, ChangeScores] | None = None
+    sites: Sites | None = None
+    operating_points: dict[str, list[OperatingPoint]] | None = None  # by class, from the lowest threshold up
+    automatic_shares: list[AutomaticShare] | None = None  # from the highest confidence down

@@ -1,0 +1,131 @@
+"""Score a classifier on labels that it did not learn from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from pydantic import BaseModel, Field
+from torch import Tensor
+
+from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.intervals import Estimate
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.metrics import MultilabelScores, multilabel_scores
+from augwise.classifiers.targets import (
+    as_marks,
+    classes_among,
+    labelled_rows,
+    labels_of,
+    own_test,
+    probabilities_of,
+    targets_of,
+)
+from augwise.classifiers.thresholds import decide
+from augwise.data.imageset import Findings, Labels
+from augwise.embeddings.embedder import Embedder
+
+
+class TestScores(Estimate):
+    """In a multi-label task, an image counts as right if all its findings are."""
+
+    balanced_accuracy: float | None = None  # the mean of `recall`
+    recall: dict[str, float] = Field(default_factory=dict)  # of each class that the images have
+    labels: dict[str, int] = Field(default_factory=dict)
+    unlearnt: list[str] = Field(default_factory=list)  # those of these classes that the classifier does not know
+
+
+class Measure(BaseModel):
+    """Where labels were suggested, their own score would mislead, and `cross_validated` is the expected accuracy."""
+
+    cross_validated: Estimate
+    test: Estimate | None = None
+
+
+def score_answers(
+    answers: Tensor, classes: list[str], labels: Labels | Findings, rows: np.ndarray, groups: np.ndarray | None
+) -> TestScores:
+    """`answers` are for the labelled images `rows`, and `groups` cover every image."""
+    present = classes_among(labels, rows)
+    unlearnt = [name for name in present if name not in classes]
+    every_class = classes + unlearnt
+    truth = as_marks(targets_of(labels, rows, every_class), len(every_class))
+    said = torch.zeros_like(truth)
+    said[:, : len(classes)] = as_marks(answers, len(classes))
+    counts = dict(zip(every_class, truth.sum(dim=0).tolist(), strict=True))
+    found = dict(zip(every_class, (truth & said).sum(dim=0).tolist(), strict=True))
+    recall = {name: found[name] / counts[name] for name in present}
+    return TestScores.of(
+        (said == truth).all(dim=1),
+        None if groups is None else groups[rows],
+        balanced_accuracy=np.mean(list(recall.values())) if recall else None,
+        recall=recall,
+        labels={name: counts[name] for name in present},
+        unlearnt=unlearnt,
+    )
+
+
+def score_findings(
+    probabilities: Tensor, classes: list[str], labels: Findings, rows: np.ndarray, groups: np.ndarray | None
+) -> MultilabelScores:
+    present = targets_of(labels, rows, classes)
+    return multilabel_scores(probabilities, present, classes, None if groups is None else groups[rows])
+
+
+def estimate_of(estimator: FewLabelClassifier) -> Estimate:
+    """The cross-validated accuracy of random labels. If some were suggested, it is `predict`'s expected accuracy."""
+    held_out, expected = estimator.out_of_fold_, estimator.expected_
+    if estimator.labels_are_random_:
+        return held_out.accuracy
+    return Estimate(accuracy=expected.accuracy, low=expected.low, high=expected.high, test_images=len(held_out))
+
+
+def measure(
+    features: Tensor,
+    labels: Labels | Findings,
+    *,
+    test: np.ndarray | None = None,
+    group_ids: np.ndarray | None = None,
+    chosen_by: Sequence[str] | None = None,
+    parts: Sequence[tuple[str, int]] = (),
+    basis: Tensor | None = None,
+    scored: np.ndarray | None = None,
+) -> Measure | None:
+    """The accuracy of `predict`'s classifier, without views. None if the labels do not tell two classes apart.
+
+    `features`, `labels`, `group_ids` and `chosen_by` cover every image, and the unlabelled ones help. The indices
+    `test` are not learnt from, and those `scored` are by default the same. `parts` and `basis` are the encoder's.
+    """
+    test = np.zeros(0, np.int64) if test is None else test
+    metric = NeighbourMetric(features, np.setdiff1d(np.arange(len(features)), test), group_ids, parts, basis)
+    try:
+        estimator = FewLabelClassifier().fit(features, labels, group_ids, chosen_by, test=test, metric=metric)
+    except TooFewLabelsError:
+        return None
+    found = Measure(cross_validated=estimate_of(estimator))
+    rows = np.intersect1d(test if scored is None else scored, labelled_rows(labels))
+    if len(rows):
+        probabilities = probabilities_of(estimator.logits(features[rows]), estimator.multilabel_)
+        answers = decide(probabilities, estimator.multilabel_)
+        found.test = score_answers(answers, estimator.classes_.tolist(), labels, rows, group_ids)
+    return found
+
+
+def measure_images(embedder: Embedder, parts: Sequence[tuple[str, int]]) -> Measure | None:
+    """As `measure`, with all that the images know: their labels, groups, test split and `chosen_by`."""
+    images = embedder.images
+    labels = labels_of(images)
+    if labels is None:
+        return None
+    test = own_test(images)
+    return measure(
+        embedder.features,
+        labels,
+        test=test,
+        group_ids=images.group_ids,
+        chosen_by=images.chosen_by,
+        parts=parts,
+        basis=embedder.recorrelation,
+        scored=np.intersect1d(test, images.indices("test")),
+    )

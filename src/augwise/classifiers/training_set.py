@@ -1,0 +1,95 @@
+"""The labelled images that a regression learns from, each with its views."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.classifiers.targets import as_marks
+from augwise.embeddings import chunks
+
+
+@dataclass(frozen=True)
+class Views:
+    """Embeddings of changed copies of labelled images."""
+
+    features: Tensor  # [view, feature]
+    rows: np.ndarray  # [view]: the image that it shows
+    changes: np.ndarray  # [view]: the name of the change
+
+    @classmethod
+    def none(cls, dim: int) -> Views:
+        return cls(torch.zeros(0, dim), np.zeros(0, np.int64), np.zeros(0, str))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: np.ndarray) -> Views:
+        return Views(self.features[chosen], self.rows[chosen], self.changes[chosen])
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(self.changes.tolist()))
+
+    def under(self, changes: list[str]) -> Views:
+        return self[np.isin(self.changes, changes)]
+
+    def of_rows(self, rows: np.ndarray) -> Views:
+        """The views of these images, which are numbered anew by their place in `rows`."""
+        own = self[np.isin(self.rows, rows)]
+        order = rows.argsort()
+        return replace(own, rows=order[rows[order].searchsorted(own.rows)])
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """Embeddings are centred and of unit length. A subset takes its images' views along, so no fold parts them."""
+
+    unit: Tensor
+    targets: Tensor
+    class_count: int
+    groups: np.ndarray | None
+    views: Views
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, rows: np.ndarray) -> TrainingSet:
+        groups = None if self.groups is None else self.groups[rows]
+        unit = chunks.rows_of(self.unit, rows)
+        return TrainingSet(unit, self.targets[rows], self.class_count, groups, self.views.of_rows(rows))
+
+    @property
+    def multilabel(self) -> bool:
+        return self.targets.ndim == 2
+
+    @property
+    def counts(self) -> Tensor:
+        """[class]"""
+        return self.targets.sum(dim=0) if self.multilabel else self.targets.bincount(minlength=self.class_count)
+
+    @property
+    def group_numbers(self) -> np.ndarray:
+        """[image], from 0 without gaps. Without groups, each image is its own."""
+        return np.arange(len(self)) if self.groups is None else np.unique(self.groups, return_inverse=True)[1]
+
+    def under(self, changes: list[str]) -> TrainingSet:
+        """With the views of these changes alone."""
+        return replace(self, views=self.views.under(changes))
+
+    def outputs(self, rows: np.ndarray) -> Tensor:
+        """[row, class]: what ridge regression aims at. A finding is present above zero."""
+        marks = as_marks(self.targets[rows], self.class_count).float()
+        return marks - 0.5 if self.multilabel else marks
+
+    def batches(self) -> Iterator[tuple[Tensor, np.ndarray, bool]]:
+        """Embeddings, the images that they show, and whether they are views."""
+        for first in range(0, len(self), chunks.ROWS):
+            unit = self.unit[first : first + chunks.ROWS]
+            yield unit, first + np.arange(len(unit)), False
+        if len(self.views):
+            yield self.views.features, self.views.rows, True

@@ -1,0 +1,103 @@
+"""The page of `predict`, with the images to look at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from augwise.classifiers.targets import as_marks
+from augwise.data.imageset import ImageSet, evenly_spaced
+from augwise.prediction.answers import Answers
+from augwise.prediction.fitting import Fitted
+from augwise.prediction.results import Flagged, Prediction
+from augwise.report.drift import side_by_side
+from augwise.report.figures import Figures
+from augwise.report.page import Page, write_html
+from augwise.report.pictures import picture_uri, whole_picture
+from augwise.report.prediction import MOST_CLASSES, detail_tables, prediction_sentences, prediction_tables
+
+_MOST_PICTURES = 48  # of a list
+_PICTURES_PER_CLASS = 6  # a row of the page
+_LONGEST_SIDE = 192  # of a picture, in pixels
+_QUALITY = 80
+
+
+@dataclass(frozen=True)
+class Picture:
+    uri: str
+    path: str
+    confidence: float | None = None
+    flagged: Flagged | None = None
+
+
+@dataclass(frozen=True)
+class Gallery:
+    pictures: list[Picture]
+    total: int  # the images that it stands for
+
+
+def write_prediction(
+    prediction: Prediction,
+    answers: Answers,
+    fitted: Fitted | None,
+    old_images: tuple[ImageSet, np.ndarray] | None,
+    model: str,
+    notices: list[str],
+    path: Path,
+) -> None:
+    """`old_images` are some of those that the classifier was fitted on, to show beside the new ones on drift."""
+    images = answers.images
+    title = f"Predictions for {Path(images.name).name or images.name}"
+    subtitle = f"{prediction.images:,} images, embedded by {model}."
+    if fitted is not None and fitted.images is not images:
+        subtitle += f" The classifier and its scores are from the labels of {fitted.images.name}."
+    drifted = prediction.drift is not None and prediction.drift.detected
+    unfamiliar = np.flatnonzero(answers.unfamiliar.numpy())
+    write_html(
+        "prediction.html",
+        path,
+        page=Page(title, subtitle, prediction_sentences(prediction), Figures(), notices, {}),
+        side_by_side=side_by_side(old_images, images, answers.unfamiliar.numpy()) if drifted else None,
+        tables=list(prediction_tables(prediction)),
+        curves=(prediction.operating_points or {}) if prediction.fitted else {},
+        details=list(detail_tables(prediction)),
+        classes=_class_galleries(prediction, answers),
+        class_count=sum(count > 0 for count in prediction.counts.values()),
+        label_next=_flagged_gallery(images, answers.label_next, prediction.label_next),
+        likely_wrong=fitted and _flagged_gallery(fitted.images, fitted.estimator.doubted_, prediction.likely_wrong),
+        unfamiliar=_gallery(answers, evenly_spaced(unfamiliar, _MOST_PICTURES), len(unfamiliar)),
+    )
+
+
+def _class_galleries(prediction: Prediction, answers: Answers) -> dict[str, Gallery]:
+    """For each of the largest classes, images from the surest to the least sure."""
+    classes = answers.classifier.info.classes
+    largest = sorted(range(len(classes)), key=lambda place: -prediction.counts[classes[place]])[:MOST_CLASSES]
+    marks = as_marks(answers.labels, len(classes))
+    galleries = {}
+    for place in largest:
+        members = np.flatnonzero(marks[:, place].numpy())
+        if len(members):
+            ranked = members[answers.confidence[members].argsort(descending=True, stable=True).numpy()]
+            galleries[classes[place]] = _gallery(answers, evenly_spaced(ranked, _PICTURES_PER_CLASS), len(members))
+    return galleries
+
+
+def _gallery(answers: Answers, rows: np.ndarray, total: int) -> Gallery:
+    images = answers.images
+    return Gallery([Picture(_uri(images, row), images.ids[row], float(answers.confidence[row])) for row in rows], total)
+
+
+def _flagged_gallery(images: ImageSet, rows: Sequence[int], flagged: list[Flagged]) -> Gallery:
+    """The rows come with the most important first."""
+    shown = zip(rows[:_MOST_PICTURES], flagged, strict=False)
+    return Gallery([Picture(_uri(images, row), each.path, flagged=each) for row, each in shown], len(rows))
+
+
+def _uri(images: ImageSet, row: int) -> str:
+    picture = whole_picture(images.batch(np.array([row])), 0)
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return picture_uri(picture, _QUALITY)
