@@ -2,6 +2,7 @@
 
 import csv
 import io
+import random
 import shutil
 from functools import partial
 
@@ -10,6 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import noise_images
 
+import augwise
 from augwise import AugwiseError, InputError
 from augwise.data.labels.findings import label_cell
 from augwise.data.labels.spelling import class_name
@@ -80,6 +82,41 @@ def test_what_augwise_wrote_reads_back_exactly(tmp_path_factory, sets, multilabe
     cells = ([image, guess, 1, label_cell(names, multilabel), *probabilities] for image, names in labels.items())
     write_csv(folder / "predictions.csv", header, cells)
     assert labels_read(folder / "predictions.csv") == labels
+
+
+@pytest.mark.parametrize(
+    ("seed", "multilabel"),
+    [pytest.param(seed, bool(seed % 2), marks=[pytest.mark.slow] * (seed > 1)) for seed in range(8)],
+)
+def test_every_verb_hands_the_labels_on_unchanged(trained, folder, tmp_path, seed, multilabel):
+    draw = random.Random(seed)
+    classes = ["River", "Forest", "River Forest", "River, urban", "1.0"] if seed < 2 else draw.sample(AWKWARD, 6)
+    images = draw.sample(open_catalog(folder).ids, 4 * len(classes))
+    labels = {image: (classes[n % len(classes)],) for n, image in enumerate(images)}
+    if multilabel:
+        labels |= {image: tuple(sorted(draw.sample(classes, draw.choice([0, 2])))) for image in images[:4]}
+    table = opened(tmp_path / "labels.csv", folder, multilabel=multilabel)
+    table.write({image: LabelRow(names, "random") for image, names in labels.items()})
+
+    augwise.suggest(trained.out, folder, tmp_path / "next.csv", labels=table.path, count=3, quiet=True)
+    augwise.predict(trained.out, folder, tmp_path / "out.csv", fit=tmp_path / "next.csv", robust="none", quiet=True)
+    for name in ("next.csv", "out.csv"):
+        assert labels_read(tmp_path / name, folder) == labels
+    found = augwise.inspect(folder, labels=tmp_path / "out.csv", quiet=True)
+    assert (found.task == "multilabel", set(found.classes)) == (multilabel, set(classes))
+
+    header, *body = rows(tmp_path / "out.csv")
+    wrong = next(row for row in body if row[0] not in labels)
+    right = next((name,) for name in classes if label_cell((name,), multilabel) != wrong[1])
+    wrong[1] = label_cell(right, multilabel)
+    write_csv(tmp_path / "out.csv", header, body)
+    assert labels_read(tmp_path / "out.csv", folder) == labels | {wrong[0]: right}
+
+
+def test_predictions_keep_their_groups(path):
+    path.write_text("path,label,confidence,given_label,predicted,unsure,site\nimages/0,a,1,a,a,yes,north\n")
+    catalog = open_catalog(IMAGES, path, group="site")
+    assert (list(catalog.columns), catalog.groups[0]) == (["label"], "north")
 
 
 @pytest.mark.parametrize("chosen_by", ["user", "random"])

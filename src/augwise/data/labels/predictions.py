@@ -8,7 +8,6 @@ from dataclasses import replace
 from augwise.data.catalog import Vocabulary
 from augwise.data.labels.chosen_by import CHOSEN_BY, USER
 from augwise.data.labels.findings import findings_among, findings_in
-from augwise.data.labels.groups import may_name_groups
 from augwise.data.labels.sheet import Sheet, cell_at
 from augwise.data.labels.spelling import cell_reader, loosely
 from augwise.data.labels.text import Row
@@ -16,6 +15,11 @@ from augwise.errors import InputError
 
 GIVEN = "given_label"
 PREDICTED = "predicted"  # repeats what `predict` wrote into `label`
+# Any other column is the group, or the user's.
+_OWN_COLUMNS = {
+    *("label", "confidence", GIVEN, "likely_wrong", "label_next", "unfamiliar"),
+    *(CHOSEN_BY, PREDICTED, "skipped", "unsure", "x", "y"),
+}
 # The probabilities have six decimals, so a smaller lead is a tie.
 _ROUNDING = 2e-6
 # The probabilities of a single label add up to 1 more closely than this.
@@ -68,7 +72,9 @@ def notice(sheet: Sheet, corrected: set[int]) -> str:
 
 def as_labels(sheet: Sheet, corrected: set[int]) -> Sheet:
     """The same rows with the columns of a table of labels."""
-    groups = [name for name in sheet.places if may_name_groups(name) and not name.startswith("p_")]
+    groups = [name for name in sheet.places if name not in _OWN_COLUMNS and not name.startswith("p_")]
+    if PREDICTED not in sheet.places:  # the first releases wrote no group, and read no further column
+        groups = []
     rows = []
     for line, cells in sheet.rows:
         label = sheet.cell(cells, GIVEN)
