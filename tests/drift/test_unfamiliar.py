@@ -61,6 +61,16 @@ def test_a_change_that_is_withstood_flags_few_images():
     assert flagged(fit(old, {bluer: 0.3}), new) > 0.5
 
 
+def test_the_limit_is_set_without_an_images_changed_copies():
+    def mirrored(images):
+        return images.flip(2)
+
+    new = pictures(500, seed=99)[0]
+    assert (
+        np.mean([flagged(fit(pictures(40, seed=seed)[0], {mirrored: 0, rolled: 0}), new) for seed in range(3)]) < 0.04
+    )
+
+
 @pytest.mark.parametrize("count", [8, 30, 200])
 def test_the_conformal_limit_is_exceeded_as_often_as_asked(count):
     limits = torch.tensor([conformal_limit(torch.randn(count), 0.05) for _ in range(500)])

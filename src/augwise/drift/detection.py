@@ -18,6 +18,7 @@ from torch.distributions import Binomial
 from augwise.data.imageset import evenly_spaced
 from augwise.drift import causes
 from augwise.drift.clusters import TINY
+from augwise.drift.least_squares import bounded_least_squares
 from augwise.drift.reference import HARMLESS_COST, MOST_IMAGES, Reference, distinct_rows, group_size, predicted_shares
 from augwise.drift.results import Drift
 from augwise.drift.statistics import Statistic, channel_columns
@@ -51,6 +52,8 @@ _HARDLY_SEEN_CAST = 0.04
 _HARDLY_SEEN_TEXTURE = 0.12
 # This share of the images may be unfamiliar, beyond the share among fitted images of the same classes.
 _UNFAMILIAR_TOLERANCE = 0.05
+# Under a known change this share more may be, since the copies that it was measured on were also learnt from.
+_UNFAMILIAR_IF_CHANGED = 0.2
 # More are drift if chance would give as many this rarely.
 _UNFAMILIAR_CHANCE = 0.002
 # The mean probability of a class may differ by this much from what the embeddings lead one to expect.
@@ -185,21 +188,17 @@ def _nearest_mixture_with_changes(reference: Reference, folder: _Folder) -> _Mix
 
 def _mix(components: Tensor, limits: Tensor, changes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The weights of the components and the strengths of the changes that come nearest to the target."""
-    from scipy.optimize import lsq_linear
-
     sums = torch.cat([torch.full((len(components), 1), _SUM_WEIGHT), torch.zeros(len(changes), 1)])
     matrix = torch.cat([torch.cat([components, changes]), sums], dim=1).T.double().numpy()
     upper = np.append(limits.numpy(), np.full(len(changes), np.inf))
-    # The triangular factor has the same solution, and only as many rows as there are unknowns.
-    orthogonal, triangular = np.linalg.qr(matrix)
-    solution = lsq_linear(triangular, np.append(target.numpy(), _SUM_WEIGHT) @ orthogonal, (0, upper), "bvls").x
+    solution = bounded_least_squares(matrix, np.append(target.numpy(), _SUM_WEIGHT), upper)
     weights, strengths = torch.from_numpy(solution.round(6)).float().split([len(components), len(changes)])
     return weights / weights.sum(), strengths
 
 
 def _remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> _Remainder:
     usual = float(mixture.weights @ reference.component_unfamiliar)
-    if_changed = float((mixture.strengths.clamp(max=1) * reference.change_unfamiliar).sum())
+    if_changed = float(mixture.strengths.clamp(max=1) @ (reference.change_unfamiliar + _UNFAMILIAR_IF_CHANGED))
     return _Remainder(
         embeddings=_embedding_remainder(reference, folder, mixture),
         statistics=_statistic_remainder(reference, folder, mixture),

@@ -107,18 +107,23 @@ class Reference(nn.Module):
         `labelled` are the rows that a person has looked at; by default all. `groups` number the patients or parts.
         """
         everything = np.arange(len(embeddings))
+        groups = everything if groups is None else groups
         labelled = everything if labelled is None else np.asarray(labelled)
         probabilities = torch.zeros(len(embeddings), 0) if probabilities is None else probabilities.float()
         changes = [change for change in changes if len(change.rows) >= _FEWEST_PER_MEAN]
         rows = _rows_to_learn_from(embeddings, labelled)
-        sample = Sample(embeddings[rows].float(), statistics[rows], rows if groups is None else groups[rows])
+        sample = Sample(embeddings[rows].float(), statistics[rows], groups[rows])
 
         # How far each change moved its images.
         moved = [normalize(change.embeddings) - normalize(embeddings[change.rows]) for change in changes]
         shifts = _stacked([change.statistics - statistics[change.rows] for change in changes], statistics.shape[1])
         harmless = [place for place, change in enumerate(changes) if change.cost <= HARMLESS_COST]
-        allowed = torch.cat([sample.embeddings[:0], *(moved[place] for place in harmless)])
-        unfamiliar, flagged = fit_unfamiliar(sample, np.isin(rows, labelled), Allowance(allowed, shifts[harmless]))
+        allowance = Allowance(
+            embeddings=torch.cat([sample.embeddings[:0], *(moved[place] for place in harmless)]),
+            groups=np.concatenate([groups[:0], *(groups[changes[place].rows] for place in harmless)]),
+            statistics=shifts[harmless],
+        )
+        unfamiliar, flagged = fit_unfamiliar(sample, np.isin(rows, labelled), allowance)
 
         unit = normalize(sample.embeddings)
         clusters = clusters_of(unit, min(_MOST_CLUSTERS, len(unit) // _IMAGES_PER_CLUSTER))

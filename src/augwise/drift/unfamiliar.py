@@ -81,7 +81,12 @@ class Allowance:
     """How far the changes that do no harm move an image. Nothing is flagged for such a move."""
 
     embeddings: Tensor  # [changed image, feature], between embeddings of unit length
+    groups: np.ndarray  # [changed image]
     statistics: Tensor  # [change, statistic]
+
+    def without(self, groups: np.ndarray) -> Allowance:
+        kept = ~np.isin(self.groups, groups)
+        return Allowance(self.embeddings[kept], self.groups[kept], self.statistics)
 
 
 class Distances(nn.Module):
@@ -202,7 +207,9 @@ def _cross_validated(sample: Sample, allowance: Allowance) -> Tensor:
     found = torch.empty(len(sample), 2)
     for fold in np.unique(fold_of):
         held = fold_of == fold
-        found[held] = Distances.fit(sample[~held], allowance)(sample.embeddings[held], sample.statistics[held])
+        # How an image moves under a change gives away much of the image itself.
+        distances = Distances.fit(sample[~held], allowance.without(sample.groups[held]))
+        found[held] = distances(sample.embeddings[held], sample.statistics[held])
     return found
 
 
