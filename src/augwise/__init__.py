@@ -1,4 +1,4 @@
-"""Contrastive self-supervised learning on your own images.
+"""From a folder of unlabelled images to a classifier that you can ship, by contrastive self-supervised learning.
 
 The names in `__all__` are the public interface; everything else may change. They load on first use,
 so that importing the package, and `augwise --help`, do not wait for torch.
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from augwise.api.preview import preview
     from augwise.api.suggest import suggest
     from augwise.api.train import train
+    from augwise.classifiers.estimator import FewLabelClassifier
     from augwise.errors import AugwiseError, InputError
     from augwise.experiments.reproduce import reproduce
     from augwise.models.encoder import Encoder
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AugwiseError",
     "Encoder",
+    "FewLabelClassifier",
     "InputError",
     "Policy",
     "__version__",
@@ -70,6 +72,7 @@ _HOMES = {
     "AugwiseError": "errors",
     "InputError": "errors",
     "Encoder": "models.encoder",
+    "FewLabelClassifier": "classifiers.estimator",
     "Policy": "views.policy",
     "register_op": "views.custom",
     "reproduce": "experiments.reproduce",
