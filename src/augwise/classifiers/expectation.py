@@ -36,6 +36,7 @@ _ADDED_DOUBT = 0.25  # in log odds, if all labels were suggested; from the same 
 _NEWTON_STEPS = 25
 _FEW_LABELS = 10  # below this, a class's recall is hardly known
 _FEW_RANDOM = 10  # below this, little anchors the relation
+_ROUGH = 0.1  # an interval that reaches this far down is pointed out
 _SETTLED = 0.03  # if half the labels change fewer answers than this, more are unlikely to help
 _SHARE_STEPS = 40  # at which the accuracy of the surest answers is given
 
@@ -167,6 +168,12 @@ def _warnings(expected: Expected, held_out: OutOfFold) -> list[str]:
         verdict = "is no better" if expected.accuracy <= expected.majority else "may be no better"
         answer = "giving the commonest answer" if held_out.multilabel else "guessing the largest class"
         warnings.append(f"The classifier {verdict} than always {answer} (about {expected.majority:.0%} right).")
+
+    if expected.accuracy - expected.low > _ROUGH:
+        warnings.append(
+            f"That is a rough figure: from {len(held_out):,} labels it can be "
+            f"{100 * (expected.accuracy - expected.low):.0f} points too high. Plan with the lower end, or add labels."
+        )
 
     validated = as_marks(held_out.targets, len(held_out.classes)).sum(dim=0).tolist()
     few = []

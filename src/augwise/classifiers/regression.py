@@ -10,16 +10,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from augwise.classifiers.linear import LinearProbe, LogisticProblem
 from augwise.classifiers.metric import NeighbourMetric, PartWeights
 from augwise.classifiers.targets import log_loss
 from augwise.classifiers.training_set import TrainingSet
+from augwise.embeddings import chunks
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0)  # of ridge regression, on embeddings of unit length
 USUAL_PENALTY = 0.2  # where something else is being chosen
-VIEW_WEIGHT = 0.3  # of a view, beside an image's 1: more costs accuracy on unchanged images
 _LOGISTIC_C = 30.0  # the inverse of its penalty, as in scikit-learn
 _MOST_FOR_CHOOSING = 600  # labels: leaving one out costs the cube of their number
 _LABELS_PER_CLASS = 10  # of those, so that an image that is left out still has company
@@ -51,12 +50,7 @@ def fit_ridge(metric: NeighbourMetric, training: TrainingSet, weights: PartWeigh
 
 def solve_ridge(training: TrainingSet, mapping: Tensor, penalty: float) -> LinearProbe:
     """On `unit @ mapping` and a constant, of the images and their views."""
-
-    def design(unit: Tensor, rows: np.ndarray, are_views: bool) -> tuple[Tensor, Tensor]:
-        root = VIEW_WEIGHT**0.5 if are_views else 1.0
-        return root * pad(unit @ mapping, (0, 1), value=1), root * training.outputs(rows)
-
-    batches = (design(*batch) for batch in training.batches())
+    batches = ((mapped(points, mapping), outputs) for points, outputs in training.batches())
     columns = mapping.shape[1] + 1
     if len(training) + len(training.views) < columns:  # then the dual problem is the smaller
         points, outputs = map(torch.cat, zip(*batches, strict=True))
@@ -71,18 +65,25 @@ def solve_ridge(training: TrainingSet, mapping: Tensor, penalty: float) -> Linea
     return LinearProbe(mapping @ solution[:-1], solution[-1])
 
 
+def mapped(points: Tensor, mapping: Tensor) -> Tensor:
+    """Rows that end in a constant, which stays as it is."""
+    return torch.cat([points[:, :-1] @ mapping, points[:, -1:]], dim=1)
+
+
 def fit_logistic(metric: NeighbourMetric, training: TrainingSet, weights: PartWeights) -> LinearProbe:
-    unit, targets = training.unit, training.targets
-    if len(training.views):
-        unit = torch.cat([unit, training.views.features])
-        targets = torch.cat([targets, targets[training.views.rows]])
-    scale = torch.ones(unit.shape[1])
-    if weights != metric.given_weights:
-        scale = metric.scale(weights)
-        unit = unit * scale
-    problem = LogisticProblem(unit, targets, training.class_count, standardise=False)
-    probe = problem.solve(1 / (_LOGISTIC_C * len(unit)))
-    return LinearProbe(scale[:, None] * probe.weight, probe.bias)
+    """The directions in which views move their images are shrunk, by as much as ridge regression penalises them."""
+    mapping = metric.scale(weights).diag() if weights != metric.given_weights else None
+    views = training.views
+    if len(views):
+        mapping = torch.eye(views.features.shape[1]) if mapping is None else mapping
+        moves = ((views.features - training.unit[views.rows]) @ mapping).double()
+        penalty = torch.eye(len(mapping)) + training.view_weight / USUAL_PENALTY * moves.T @ moves
+        mapping = torch.linalg.solve_triangular(torch.linalg.cholesky(penalty), mapping.T.double(), upper=False)
+        mapping = mapping.T.float()
+    points = training.unit if mapping is None else _times(training.unit, mapping)
+    problem = LogisticProblem(points, training.targets, training.class_count, standardise=False)
+    probe = problem.solve(1 / (_LOGISTIC_C * len(training)))
+    return probe if mapping is None else LinearProbe(mapping @ probe.weight, probe.bias)
 
 
 def choose_part_weights(metric: NeighbourMetric, training: TrainingSet) -> PartWeights:
@@ -153,6 +154,14 @@ def left_out_errors(kernel: Tensor, outputs: Tensor, penalties: Tensor, groups: 
         return inverse @ outputs / inverse.diag()[:, None]
     together = torch.from_numpy(groups[:, None] == groups)
     return torch.linalg.solve(inverse * together, inverse @ outputs)
+
+
+def _times(unit: Tensor, mapping: Tensor) -> Tensor:
+    """For more rows than memory may hold."""
+    product = chunks.empty(len(unit), mapping.shape[1])
+    for chunk, part in zip(product.split(chunks.ROWS), unit.split(chunks.ROWS), strict=True):
+        chunk.copy_(part @ mapping)
+    return product
 
 
 def _solve(gram: Tensor, aims: Tensor, penalty: float) -> Tensor:

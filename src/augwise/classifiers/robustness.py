@@ -10,10 +10,10 @@ from augwise.classifiers.cross_validation import OutOfFold
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.regression import (
     USUAL_PENALTY,
-    VIEW_WEIGHT,
     clear_gain,
     enough_to_choose_by,
     left_out_errors,
+    mapped,
 )
 from augwise.classifiers.results import ChangeScores
 from augwise.classifiers.targets import are_right, strata
@@ -31,11 +31,10 @@ def harmless_changes(metric: NeighbourMetric, training: TrainingSet) -> list[str
         return []
     few = enough_to_choose_by(training)
     shown = np.concatenate([np.arange(len(few)), few.views.rows])
-    points = torch.cat([few.unit, few.views.features]) @ metric.maps(metric.given_weights)[0]
-    kernel = points @ points.T + 1
-    outputs = few.outputs(shown)
+    points, outputs = map(torch.cat, zip(*few.batches(), strict=True))
+    points = mapped(points, metric.maps(metric.given_weights)[0])
+    kernel = points @ points.T
     penalties = torch.full((len(shown),), USUAL_PENALTY)
-    penalties[len(few) :] /= VIEW_WEIGHT
 
     def squared_errors(changes: list[str]) -> Tensor:
         used = np.flatnonzero(np.concatenate([np.ones(len(few), bool), np.isin(few.views.changes, changes)]))

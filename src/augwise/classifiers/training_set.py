@@ -8,9 +8,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from augwise.classifiers.targets import as_marks
 from augwise.embeddings import chunks
+
+# A view's least and greatest weight, and the labels at which it is 1. More costs accuracy on unchanged images.
+_VIEW_WEIGHTS = (0.25, 2.0)
+_LABELS_PER_WEIGHT = 800
 
 
 @dataclass(frozen=True)
@@ -86,10 +91,27 @@ class TrainingSet:
         marks = as_marks(self.targets[rows], self.class_count).float()
         return marks - 0.5 if self.multilabel else marks
 
-    def batches(self) -> Iterator[tuple[Tensor, np.ndarray, bool]]:
-        """Embeddings, the images that they show, and whether they are views."""
+    @property
+    def view_weight(self) -> float:
+        """Beside an image's weight of 1. The views are bounded in number, so it grows with the labels."""
+        return float(np.clip(len(self) / _LABELS_PER_WEIGHT, *_VIEW_WEIGHTS))
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Ridge regression's rows, each ending in a constant, and their outputs. The views come last, weighted.
+
+        Where only some images have views, those would count several times over. So a view's row is taken less its
+        image's, which asks only that the change should not move the answer.
+        """
         for first in range(0, len(self), chunks.ROWS):
-            unit = self.unit[first : first + chunks.ROWS]
-            yield unit, first + np.arange(len(unit)), False
-        if len(self.views):
-            yield self.views.features, self.views.rows, True
+            rows = np.arange(first, min(len(self), first + chunks.ROWS))
+            yield _with_constant(self.unit[rows]), self.outputs(rows)
+        views = self.views
+        if len(views):
+            share_with_views = len(views) / len(views.names) / len(self)
+            points = _with_constant(views.features) - (1 - share_with_views) * _with_constant(self.unit[views.rows])
+            root = self.view_weight**0.5
+            yield root * points, root * share_with_views * self.outputs(views.rows)
+
+
+def _with_constant(unit: Tensor) -> Tensor:
+    return pad(unit, (0, 1), value=1)
