@@ -116,16 +116,20 @@ def test_preview_draws_the_policy(folder, tmp_path):
     assert colourfulness("gray(p=1)") == 0 and colourfulness("flip") > 100
 
 
-def test_the_demo_scores_each_known_factor_and_spares_an_earlier_demo(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_the_demo_ships_a_classifier_notices_drift_and_spares_an_earlier_demo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("runs/demo").mkdir(parents=True)
-    monkeypatch.setattr("augwise.data.shapes._REPEATS", {"train": 4, "test": 1})
+    monkeypatch.setattr("augwise.data.shapes._REPEATS", {"train": 4, "test": 4})
     monkeypatch.setattr("augwise.advice.space.MOST_POLICIES", 6)
     result = cli_json("demo", "--minutes", 0.01)
     assert Path(result["out"]) == Path("runs/demo-2")
     assert list(result["columns"]) == ["shape", "colour", "orientation"]
     assert result["method"] == result["advice"]["recommended"]["method"] and result["findings"]
     assert "generated" in Path(result["report"]).read_text()
+    assert sum(result["prediction"]["expected"]["labels"].values()) == 100
+    assert result["later"]["drift"]["detected"] and "expected" not in result["later"]
+    assert Path(result["export"]["out"]).is_file()
 
 
 def test_an_encoders_range_is_kept_and_other_units_get_a_notice(tmp_path):
