@@ -2,7 +2,7 @@
 
 DATA has train/ and test/, and nothing sees a label before the probe. Embeddings are centred and scaled to unit length,
 and scikit-learn's LogisticRegression(C=30) learns from 50 or 300 labels, drawn ten times from 1,000 training images.
-Each contender's scores are kept in OUT, so a stopped benchmark goes on. So are the adapted and the frozen embeddings,
+Each contender's scores are kept in OUT, so a stopped benchmark goes on. So are its embeddings,
 for labelling.py.
 """
 
@@ -77,33 +77,36 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--contenders", nargs="+", default=["adapt", "resnet50", "lightly"])
+    parser.add_argument("--contenders", nargs="+", default=["adapt", "dinov2", "resnet50", "lightly"])
     parser.add_argument("--student")
     parser.add_argument("--minutes", type=float)
+    parser.add_argument("--fast", action="store_true")
+    parser.add_argument("--run", type=Path, help="the folder of a run of adapt to score, or to make")
     arguments = parser.parse_args()
     data, out, catalog = arguments.data, arguments.out / arguments.data.name, scored_images(arguments.data)
 
+    def scored(name, encoder):
+        features = embedded(encoder, catalog).numpy()
+        labels = np.array(catalog.target().classes)[catalog.target().codes]
+        out.mkdir(parents=True, exist_ok=True)
+        np.savez(out / f"{name}.npz", embeddings=features, labels=labels, splits=catalog.splits)
+        return {name: probe(features, catalog)}
+
     def adapt():
-        options = {"student": arguments.student, "minutes": arguments.minutes, "labels": "none", "resume": True}
-        result = augwise.adapt(data, out / "run", **options)
-        joined = augwise.load(out / "run/joined.safetensors" if result.student else result.out)
-        features = {"adapt": embedded(joined, catalog)}
-        features |= {"student": embedded(augwise.load(result.out), catalog)} if result.student else {}
-        # The first part is the frozen model's embedding, centred and scaled as the probe would anyway.
-        parts = features["adapt"].split([part.dim for part in joined.parts], dim=1)
-        features |= {"DINOv2": parts[0], "adapt without the specialist": torch.cat(parts[:2], dim=1)}
-        features["the specialist alone"] = parts[2]
-        for name in ("adapt", "DINOv2"):
-            labels = np.array(catalog.target().classes)[catalog.target().codes]
-            np.savez(out / f"{name}.npz", embeddings=features[name], labels=labels, splits=catalog.splits)
-        scores = {name: probe(each.numpy(), catalog) for name, each in features.items()}
+        options = {"student": arguments.student, "minutes": arguments.minutes, "fast": arguments.fast}
+        result = augwise.adapt(data, arguments.run or out / "run", labels="none", resume=True, **options)
+        files = {"adapt": "joined", "student": "student"} if result.student else {"adapt": "encoder"}
+        scores = {}
+        for name, file in files.items():
+            scores |= scored(name, augwise.load(Path(result.out, f"{file}.safetensors")))
         return {"scores": scores, "hardware": hardware(), "result": result.to_dict()}
 
     def other(name, encoder):
-        return {"scores": {name: probe(embedded(encoder, catalog).numpy(), catalog)}}
+        return {"scores": scored(name, encoder)}
 
     contenders = {
         "adapt": adapt,
+        "dinov2": lambda: other("DINOv2", augwise.load(DINOV2)),
         "resnet50": lambda: other("ResNet-50", augwise.load(RESNET)),
         "lightly": lambda: other("DINOv2 continued by lightly", continued_by_lightly(data, arguments.minutes or 10)),
     }

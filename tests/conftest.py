@@ -48,7 +48,7 @@ def real_model():
 @pytest.fixture
 def default_teacher(teacher, monkeypatch):
     """A small model takes DINOv2's place. Without this fixture the default teacher is out of reach."""
-    monkeypatch.setattr("augwise.adaptation.teacher.DEFAULT_TEACHER", teacher)
+    monkeypatch.setattr("augwise.adaptation.pretrained.DEFAULT_MODEL", teacher)
 
 
 @pytest.fixture(autouse=True)

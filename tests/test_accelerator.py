@@ -52,7 +52,7 @@ VERBS = {
         lambda result: [each.score for each in result.ranking],
     ),
     "adapt": (
-        lambda at: {"data": at.data, "out": at.out, "from_": at.teacher, "minutes": 0.01, "student": "test_resnet"},
+        lambda at: {"data": at.data, "out": at.out, "from_": at.teacher, "minutes": 1e-5, "student": "test_resnet"},
         lambda result: result.frozen.knn,
     ),
 }
@@ -107,10 +107,7 @@ def verb_on_both(name, counts, out, folder, run, teacher):
         return figure(getattr(augwise, name)(**call(places), device=device, quiet=True))
 
     counts.clear()
-    with (
-        mock.patch("augwise.advice.verification.STAGES", (1, 2, 3)),
-        mock.patch("augwise.runs.adaptation._MOST_SEEN", 60),
-    ):
+    with mock.patch("augwise.advice.verification.STAGES", (1, 2, 3)):
         return {"sim": on("sim"), "kernels": counts["kernels"], "cpu": on("cpu")}
 
 

@@ -57,7 +57,7 @@ def quickly(monkeypatch, default_teacher):
 
     monkeypatch.setattr(timm, "create_model", without_downloads)
     monkeypatch.setattr("augwise.training.recipe._epochs", lambda *_: 1)
-    monkeypatch.setattr("augwise.runs.adaptation._MINUTES", 0.01)
+    monkeypatch.setattr("augwise.adaptation.plan.MINUTES", 0.01)
     monkeypatch.setattr("augwise.advice.space.MOST_POLICIES", 4)
     monkeypatch.setattr("augwise.advice.verification.STAGES", (1, 2, 3))
     shrink_experiments(monkeypatch)

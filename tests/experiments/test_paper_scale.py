@@ -6,8 +6,8 @@ from support import noise_images
 
 from augwise.experiments.design import SUPERVISED
 from augwise.experiments.index import EXPERIMENTS
+from augwise.experiments.runner import supervised_trainer
 from augwise.experiments.scales import SCALES
-from augwise.experiments.supervised import supervised_trainer
 from augwise.experiments.verdicts import Measured, judge
 from augwise.models.registry import save_encoder
 from augwise.progress import Progress
@@ -15,9 +15,9 @@ from augwise.runs.setup import new_start
 from augwise.training.options import read_options
 from augwise.training.trainer import Trainer
 
-DESIGNS = {name: build(SCALES["paper"]) for name, (build, _) in EXPERIMENTS.items()}
-# One run stands for those that differ only in these, or in their data. Building a ResNet is what takes the time.
-ALIKE = {"epochs": 1, "batch_size": 2, "policy": "", "views": 0, "temperature": 0, "heads": ""}
+DESIGNS = {name: build(SCALES["paper"]) for name, (build, _) in EXPERIMENTS.items() if name != "adapt-methods"}
+# One run stands for those that differ only in these, which the test sets itself, or in their data.
+ALIKE = {"epochs": 1, "batch_size": 2}
 RUNS = {
     (str(sorted((run.options | ALIKE).items())), bool(run.init)): run
     for design in DESIGNS.values()
@@ -37,6 +37,7 @@ def start(run, data, **more):
     return new_start(data, read_options(None, options | {"method": method}), Progress(quiet=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS.values(), ids=[run.name(0) for run in RUNS.values()])
 def test_a_run_takes_a_step(run, data, tmp_path):
     init = None
@@ -54,6 +55,7 @@ def test_a_run_takes_a_step(run, data, tmp_path):
     assert (spec.size, spec.small_stem) in ((32, spec.backbone != "plain"), (224, False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DESIGNS)
 def test_every_run_has_valid_options(name, data):
     for run in DESIGNS[name].runs():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 from PIL import Image
-from support import cli, cli_json, refusal, shrink_experiments, write_copies
+from support import cli, cli_json, refusal, shrink_experiments, write_classes, write_copies
 
 import augwise
 from augwise.data.sources import open_catalog
@@ -40,7 +40,8 @@ def reproduce(name, **options):
     return augwise.reproduce(name, **{"data": "copies", "seeds": 1, "device": "cpu", "quiet": True} | options)
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "adapt-methods"])
 def test_an_experiment_fills_its_tables_judges_its_claims_and_draws_its_figures(name, monkeypatch):
     monkeypatch.setattr("augwise.experiments.concentration._METHODS", {"SimCLR": "simclr"})
     result = cli_json("reproduce", name, "--data", "copies", "--seeds", 1, "--device", "cpu")
@@ -57,6 +58,21 @@ def test_an_experiment_fills_its_tables_judges_its_claims_and_draws_its_figures(
     )
     page = html.unescape(Path(result["report"]).read_text())
     assert result["results"]["claims"] and all(claim["claim"] in page for claim in result["results"]["claims"])
+
+
+@pytest.mark.slow
+def test_the_methods_adapt_a_pretrained_model_for_equal_work(default_teacher, monkeypatch):
+    monkeypatch.setattr("augwise.experiments.adapting.LABELS", 24)
+    monkeypatch.setattr("augwise.adaptation.plan._SPEEDS", {"cpu": 4e8})
+    for seed, place in enumerate(("blood/train", "blood/test", "other-labs/bccd")):
+        write_classes(Path("copies", place), seed=seed)
+    result = reproduce("adapt-methods")
+    (table,) = result.results.tables
+    assert list(table.rows) == ["no training", "SimCLR", "ArCL", "AAL", "LooC"] and len(table.columns) == 4
+    assert "other-labs/jtsc are left out" in " ".join(result.notices) and len(result.results.claims) == 7
+    planned = reproduce("adapt-methods", dry_run=True).runs
+    steps = [cli_json(*shlex.split(run.command)[1:])["steps"] for run in planned]
+    assert all(run.done for run in planned) and steps[0] == 0 and steps[2] == steps[3] == steps[1] // 2 > 0
 
 
 def test_a_stopped_experiment_goes_on_to_the_same_result_and_its_runs_are_ordinary(monkeypatch):

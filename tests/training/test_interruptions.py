@@ -18,7 +18,7 @@ from augwise.storage.tensors import read_tensors
 from augwise.training.loader import BatchLoader
 from augwise.training.trainer import Trainer
 
-OPTIONS = QUICK | {"method": "moco", "epochs": 10, "checkpoint_seconds": 0}
+OPTIONS = QUICK | {"method": "moco", "epochs": 15, "checkpoint_seconds": 0}
 FLAGS = [part for name, value in OPTIONS.items() if name != "quiet" for part in ("--" + name.replace("_", "-"), value)]
 
 
@@ -53,6 +53,7 @@ def saved_step(run):
     return read_tensors(run.checkpoint, "checkpoint")[1]["position"]["steps"]
 
 
+@pytest.mark.slow
 def test_sigkill_at_several_moments_changes_no_bit(folder, uninterrupted, tmp_path):
     run = RunFolder(tmp_path / "run")
     for step, delay in ((1, 0), (12, 0.007)):

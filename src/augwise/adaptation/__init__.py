@@ -1,1 +1,1 @@
-"""From a pretrained model and unlabelled images to an encoder that has what the model lacked."""
+"""From a pretrained model and unlabelled images to an encoder that suits them. `pipeline` lists the stages."""

@@ -1,25 +1,127 @@
-"""Contrastive learning of a linear map, in closed form, with nearest neighbours as the positive pairs.
+"""Stage 4: project the features to the parts of the embedding, by linear maps that are fitted without labels.
 
-Neighbours mostly share a class, and differ in pose, lighting and noise. So a direction is scaled down by as much as
-neighbours differ along it (locality preserving projections, He and Niyogi 2003).
+This is contrastive learning in closed form. Its positive pairs are an image and its nearest neighbours, which mostly
+share a class, and an image and its view. A direction is scaled down by as much as such pairs differ along it.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from augwise.embeddings.neighbours import nearest
-from augwise.models.backbones.joined import Projection
+from augwise.adaptation.job import Job
+from augwise.adaptation.plan import AdaptationPlan
+from augwise.adaptation.pretrained import with_inner_layers
+from augwise.adaptation.survey import spread
+from augwise.data.imageset import evenly_spaced
+from augwise.embeddings.neighbours import nearest_others
+from augwise.embeddings.whitening import neighbour_whitening
+from augwise.models.backbones.joined import Joined, Projection, join, joined_encoder
+from augwise.models.encoder import Encoder
+from augwise.training.loader import squashed_plan
+from augwise.views.draw import Draw
+from augwise.views.policy import Policy
 
-NEIGHBOURS = 5
-# A component with more than this share of the variance is damped, or it alone would choose the neighbours.
-_BROAD_SHARE = 0.01
-# No direction is stretched more than one whose neighbours differ by this share of the mean.
-_FLOOR = 1.0
+NEIGHBOURS = 5  # so few mostly share the image's class
+_ROUNDS = 2  # the second finds better neighbours under the maps of the first
+_LAYER_COMPONENTS = 256
+_SPECIALIST_COMPONENTS = 128
+_APPEARANCE_COMPONENTS = 16
+_BROAD_SHARE = 0.01  # a component with more of the variance is damped, or it alone would choose the neighbours
+
+# The lengths of the parts. That of the inner layers is 1.
+_TRAINED_WEIGHT = 0.4
+_COPY_WEIGHT = 1.0
+_TINY_WEIGHT = 0.5
+_APPEARANCE_WEIGHT = 0.25  # enough for labels to find, and too little for a change of light to mislead them
+_SPREADS = (0.55, 0.85)  # between these, the frozen part's weight rises
+_FROZEN_WEIGHTS = (0.3, 3.0)  # from the first of these to the second
+_FEW_IMAGES = 80  # a projection of so few misses much, so the frozen part then weighs at least 1
+_GRAY_FROZEN_WEIGHT = 1.0  # most of what a model loses is colour, so on gray images it is trusted more
+
+
+def project(job: Job, plan: AdaptationPlan, model: Encoder, specialist: Encoder | None) -> Encoder:
+    """The adapted encoder."""
+    images = job.load(job.training_rows[: plan.projected_images], model.spec.stored_side)
+    embedder = job.embedder(with_inner_layers(model, images, job.bands, specialist), images)
+    features = embedder.features
+
+    rows = evenly_spaced(np.arange(len(images)), plan.projected_views)
+    policy = Policy.parse(plan.policy)
+    view_plan = embedder.plan(rows, policy, seed=job.options.seed)
+    if model.spec.framing.squash:
+        view_plan = squashed_plan(lambda draw: policy.sample(draw, 1), Draw(job.options.seed, 0, images.shapes[rows]))
+    with job.progress.task("Embedding views", len(rows)) as advance:
+        views = Views(rows, embedder.planned(rows, view_plan, advance)[:, 0])
+
+    width = features.shape[1] - (specialist.dim if specialist else 0)
+    if plan.trained == "model":
+        parts = {"trained": Projection(features[:, : model.dim].mean(dim=0), None, _TRAINED_WEIGHT)}
+    else:
+        parts = {"frozen": frozen_part(features[:, : model.dim], plan.survey.gray)}
+    specialist_weight = _TINY_WEIGHT if plan.trained == "tiny" else _COPY_WEIGHT
+    parts = fit_parts(parts, features, width, images.group_ids, views, specialist_weight)
+
+    adapted = joined_encoder(Joined(model, job.bands, specialist, parts), images)
+    # A later command finds these embeddings made.
+    job.embedder(adapted, images).remember(join(parts, features[:, :width], features[:, width:]))
+    return adapted
+
+
+@dataclass(frozen=True)
+class Views:
+    """The features of one view each of the images at `rows`."""
+
+    rows: np.ndarray
+    features: Tensor
+
+    def columns(self, columns: slice) -> Views:
+        return Views(self.rows, self.features[:, columns])
+
+
+def frozen_part(embeddings: Tensor, gray: bool = False) -> Projection:
+    """The frozen model's own embedding, which weighs as much as it can be trusted."""
+    trust = float(np.exp(np.interp(spread(embeddings), _SPREADS, np.log(_FROZEN_WEIGHTS))))
+    weight = max(trust, _FEW_IMAGES / len(embeddings), _GRAY_FROZEN_WEIGHT if gray else 0)
+    return Projection(embeddings.mean(dim=0), None, min(weight, _FROZEN_WEIGHTS[1]))
+
+
+def fit_parts(
+    first: dict[str, Projection],
+    features: Tensor,
+    width: int | None = None,
+    groups: np.ndarray | None = None,
+    views: Views | None = None,
+    specialist_weight: float = 1.0,
+) -> dict[str, Projection]:
+    """The parts of the embedding, after those in `first`.
+
+    The first `width` features are the model's, and any others a specialist's. An image's neighbours are sought outside
+    its group, which would show the patient or the scene, and not the class.
+    """
+    of_model = slice(0, width)
+    of_specialist = slice(features[:, of_model].shape[1], None)
+    layers = Components.of(features[:, of_model], _LAYER_COMPONENTS, views and views.columns(of_model))
+    specialist = None
+    if features[:, of_specialist].numel():
+        specialist_views = views and views.columns(of_specialist)
+        specialist = Components.of(features[:, of_specialist], _SPECIALIST_COMPONENTS, specialist_views)
+
+    parts = dict(first)
+    embeddings = layers.evened()
+    for _ in range(_ROUNDS):
+        neighbours = nearest_others(embeddings, NEIGHBOURS, groups)[1]
+        parts["layers"] = layers.projection(neighbours)
+        if specialist:
+            parts["specialist"] = specialist.projection(neighbours, specialist_weight)
+        embeddings = join(parts, features[:, of_model], features[:, of_specialist])
+    if views:
+        parts["appearance"] = layers.moved_by_views(_APPEARANCE_WEIGHT)
+    return parts
 
 
 @dataclass(frozen=True)
@@ -29,17 +131,21 @@ class Components:
     centre: Tensor
     axes: Tensor  # [feature, component]
     scores: Tensor  # [image, component]
+    moves: Tensor | None = None  # [view, component]: from an image to its view
 
     @classmethod
-    def of(cls, features: Tensor, count: int) -> Components:
-        centre, scale = features.mean(dim=0), features.std(dim=0, correction=0)
+    def of(cls, features: Tensor, count: int, views: Views | None = None) -> Components:
+        centre = features.mean(dim=0)
+        scale = features.std(dim=0, correction=0)
         scale = torch.where(scale > 1e-6 * centre.abs().clamp(min=1e-3), scale, torch.inf)  # constant features go
         standard = (features - centre) / scale
         count = max(1, min(count, len(features) // 2, features.shape[1]))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            axes = torch.svd_lowrank(standard, min(count + 16, *standard.shape), niter=3)[2][:, :count]
-        return cls(centre, axes / scale[:, None], standard @ axes)
+            directions = torch.svd_lowrank(standard, min(count + 16, *standard.shape), niter=3)[2][:, :count]
+        axes = directions / scale[:, None]
+        moves = None if views is None else (views.features - features[views.rows]) @ axes
+        return cls(centre, axes, standard @ directions, moves)
 
     def evened(self) -> Tensor:
         """Unit embeddings in which to look for the first neighbours."""
@@ -48,12 +154,13 @@ class Components:
 
     def projection(self, neighbours: Tensor, weight: float = 1.0) -> Projection:
         """`neighbours` [image, k] are rows of the same images."""
-        differences = (self.scores[:, None] - self.scores[neighbours]).flatten(0, 1).double()
-        variances, directions = torch.linalg.eigh(differences.T @ differences / len(differences))
-        scales = (variances.clamp(min=0) + _FLOOR * variances.mean() + 1e-12).rsqrt()
-        return Projection(self.centre, self.axes @ (directions * scales).float(), weight)
+        return Projection(self.centre, self.axes @ neighbour_whitening(self.scores, neighbours, self.moves), weight)
 
+    def moved_by_views(self, weight: float) -> Projection:
+        """The directions that views move most, such as colour. The other parts drop them, and they may be the class.
 
-def neighbours_of(embeddings: Tensor, count: int = NEIGHBOURS) -> Tensor:
-    """[image, neighbour]: the rows of the nearest other images."""
-    return nearest(embeddings, embeddings, min(count + 1, len(embeddings)))[1][:, 1:]
+        So they are kept apart, as in LooC's spaces, for the labels to use or to ignore.
+        """
+        assert self.moves is not None
+        directions = torch.linalg.svd(self.moves, full_matrices=False).Vh[:_APPEARANCE_COMPONENTS]
+        return Projection(self.centre, self.axes @ directions.T, weight)

@@ -20,7 +20,7 @@ class SideBySide(BaseModel):
     adapted: float
 
 
-class Worth(BaseModel):
+class UnlabelledComparison(BaseModel):
     """Adapted against frozen, by no label."""
 
     # By property of the pixels: the share of its variance that an image has in common with its nearest neighbours.
@@ -31,30 +31,42 @@ class Worth(BaseModel):
 
 
 class LabelledScores(Accuracy):
-    # The accuracy of `predict`'s classifier, by the number of labels drawn at random.
+    # The accuracy of `FewLabelClassifier`, by the number of labels drawn at random.
     few_labels: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
 
 
-class StudentScores(BaseModel):
+class StudentCheck(BaseModel):
+    """The student against the large model, on images of groups that it never saw."""
+
+    agreement: float  # the mean cosine of the two embeddings
+    seen_agreement: float | None = None  # the same on images that it learnt from
+    balanced_accuracy: dict[str, float] = {}  # where there are labels: of the `student` and of the `large` model
+    shortfall: str | None = None  # why the large model was kept; None if the student is the run's encoder
+
+
+class StudentScores(StudentCheck):
     backbone: str
     size: int
     images_per_second: float
-    speedup: float  # over the joined encoder
-    agreement: float  # the mean cosine of the two embeddings, on images that the student did not learn from
-    joined: LabelledScores | None = None  # what it was distilled from
+    speedup: float  # over the large model
+    joined: LabelledScores | None = None  # of the large model
 
 
 class Adaptation(LabelledScores):
     """The accuracies, where there are labels, are those of the run's encoder."""
 
     model: str
+    method: str | None = None  # "none" if no network was trained
+    reason: str | None = None  # for what was trained
+    steps: int | None = None
+    size: int | None = None
     policy: str
     parts: list[WeightedPart]
-    images: int  # that the teacher saw, besides those it is scored on
+    images: int  # that the projection was fitted on
     available: int
-    specialist_size: int
-    seconds: float
-    worth: Worth
+    specialist_size: int  # 0 without a specialist
+    seconds: float = 0.0
+    worth: UnlabelledComparison
     frozen: LabelledScores | None = None
     train_images: int | None = None
     test_images: int | None = None

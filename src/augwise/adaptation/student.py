@@ -1,4 +1,4 @@
-"""Distil an adapted encoder into one small timm network, which learns to give the same embeddings."""
+"""Stage 5: distil the adapted encoder into one small timm network, and check it on groups that it never saw."""
 
 from __future__ import annotations
 
@@ -8,92 +8,177 @@ import time
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import cosine_similarity, normalize
 
-from augwise.data.imageset import ImageSet
+from augwise.adaptation.job import Job
+from augwise.adaptation.plan import PASSES_PER_STEP, AdaptationPlan, flop_per_image, work_allowed
+from augwise.adaptation.results import StudentCheck
+from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.data.sources import typical_side
+from augwise.data.splits import folds
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError, ModelUnavailableError
+from augwise.evaluation.scores import mean_per_class
+from augwise.methods.supervised import Distillation
 from augwise.models.backbones.timm import PREFIX, TimmBackbone
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 from augwise.models.statistics import measure_batch_norm
 from augwise.progress import Progress
-from augwise.training.optimizers import build_optimizers, lr_factor
-from augwise.views.draw import Draw, shuffled
+from augwise.training.loop import fit
+from augwise.training.recipe import Recipe
+from augwise.training.trainer import Trainer
 from augwise.views.ops import Crop
-from augwise.views.policy import Policy
-from augwise.views.render import render
+from augwise.views.policy import Policy, without
 
-_SMALLEST_SIZE, _CPU_SIZE = 32, 96
-_BATCH_SIZE, _LEARNING_RATE, _WEIGHT_DECAY, _MOST_EPOCHS = 32, 1.5e-3, 0.05, 100
-_RIDGE, _SCHEDULE_STEPS = 1e-3, 1000
-# A view has the whole image's embedding as its target, so only what leaves that alone may change.
-_MILD_CROP, _SYMMETRIES = Crop(scale=0.7, ratio=1.15), ("flip", "vflip", "rotate")
+STAGE = "student"
+_SMALLEST_SIZE = 32  # most networks halve an image five times
+_CPU_SIZE = 96  # at most
+_ENLARGEMENT = 1.5  # a pretrained network does better on small images that are enlarged
+_WORK_SHARE = 0.75  # of the budget: a small network does not reach a processor's speed
+_BATCH_SIZE = 32
+_LEARNING_RATE = 1.5e-3
+_WEIGHT_DECAY = 0.05
+_MOST_EPOCHS = 100
+_RIDGE = 0.1  # of the last layer's refit, as a share of the features' variance
+_MILD_CROP = Crop(scale=0.7, ratio=1.15)  # a view's target is the whole image's embedding
+
+_FOLDS = 5  # one of them is kept from the student
+_MOST_UNSEEN = 300  # more would sharpen the check little
+_LEAST_AGREEMENT = 0.5  # below this the student gives another embedding than the large model
+_LEAST_CARRIED_OVER = 0.8  # of its agreement on its own images. Below this it has learnt them by heart
+_MOST_ACCURACY_LOST = 0.05  # more than the noise of a few hundred images
 
 
-def student_spec(backbone: str, channels: int, image_size: int, machine: Machine, progress: Progress) -> EncoderSpec:
+def student_spec(job: Job) -> EncoderSpec:
+    backbone = job.options.student
+    assert backbone is not None and job.conversion.channels is not None
     if backbone == "tiny" or backbone.startswith("hf:"):
         raise InputError(f"A student is a timm network, which {backbone} is not. Give one such as resnet18.")
-    spec = TimmBackbone.find(PREFIX + backbone.removeprefix(PREFIX), channels, progress)
+    spec = TimmBackbone.find(PREFIX + backbone.removeprefix(PREFIX), job.conversion.channels, job.progress)
     assert spec is not None
-    largest = spec.size if machine.accelerated else _CPU_SIZE
-    size = max(_SMALLEST_SIZE, min(math.ceil(1.5 * image_size / 32) * 32, largest))
-    prepared = {"size": size, "stored_side": math.ceil(size / _MILD_CROP.scale**0.5), "interpolation": "bilinear"}
-    return spec.model_copy(update=prepared | {"crop_fraction": 1.0, "crop_mode": "center"})
+    wanted = math.ceil(_ENLARGEMENT * typical_side(job.catalog) / _SMALLEST_SIZE) * _SMALLEST_SIZE
+    size = min(wanted, spec.size if job.machine.accelerated else _CPU_SIZE)
+    preparation = {
+        "size": size,
+        "stored_side": math.ceil(size / math.sqrt(_MILD_CROP.scale)),
+        "interpolation": "bilinear",
+        "crop_fraction": 1.0,
+        "crop_mode": "center",
+        "fixed_statistics": False,
+        "seed": job.options.seed,
+    }
+    return spec.model_copy(update=preparation)
 
 
-def distil(
-    spec: EncoderSpec,
-    images: ImageSet,
-    indices: np.ndarray,
-    targets: Tensor,
-    policy: Policy,
-    seconds: float,
-    machine: Machine,
-    progress: Progress,
-) -> Encoder:
-    """`targets` [image, feature] are the embeddings of these images. The learning rate follows the clock."""
-    architecture = spec.architecture | {"outputs": targets.shape[1]}
-    spec = spec.model_copy(update={"architecture": architecture, "value_range": images.value_range})
+def untrained_student(job: Job, large: Encoder) -> Encoder:
+    spec = student_spec(job)
+    own = {
+        "architecture": spec.architecture | {"outputs": large.dim},
+        "value_range": large.spec.value_range,
+        "reading": large.spec.reading,
+    }
+    spec = spec.model_copy(update=own)
     try:
-        student = Encoder(spec, pretrained=True)
+        return Encoder(spec, pretrained=True)
     except ModelUnavailableError:
-        progress.notice(f"There are no pretrained weights of {spec.backbone} at hand, so the student will learn less.")
-        student = Encoder(spec)
-    policy = Policy((_MILD_CROP, *(op for op in policy.ops if op.name in _SYMMETRIES)))
-    machine.place(student.train())
-    (optimizer,), scaler = build_optimizers("adamw", student, _LEARNING_RATE, _WEIGHT_DECAY), machine.scaler()
-    targets, batch_size = normalize(targets), min(_BATCH_SIZE, len(indices))
-    per_epoch, started, step, done = len(indices) // batch_size, time.perf_counter(), 0, 0.0
-    with progress.task("Distilling", _SCHEDULE_STEPS) as advance, machine.seeded(spec.seed):
-        while done < 1:
-            epoch, position = divmod(step, per_epoch)
-            order = shuffled(np.arange(len(indices)), f"{spec.seed}/student/{epoch}")
-            rows = order[position * batch_size : (position + 1) * batch_size]
-            pixels = images.batch(indices[rows])
-            views = render(pixels, policy.sample(Draw(spec.seed, step, pixels.shapes), 1), spec.size, machine.device)
-            with machine.autocast():
-                outputs = student(views[:, 0])
-            loss = 1 - (normalize(outputs.float()) * targets[rows].to(machine.device)).sum(dim=1).mean()
-            for group in optimizer.param_groups:
-                group["lr"] = _LEARNING_RATE * lr_factor(int(done * _SCHEDULE_STEPS), _SCHEDULE_STEPS)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            step, before = step + 1, int(done * _SCHEDULE_STEPS)
-            done = max((time.perf_counter() - started) / seconds, step / (_MOST_EPOCHS * per_epoch))
-            advance(int(min(done, 1) * _SCHEDULE_STEPS) - before)
-    measure_batch_norm(student, images, machine.device)
-    _refit_head(student.eval(), images, indices, targets, machine, progress)
+        job.progress.notice(
+            f"There are no pretrained weights of {spec.backbone} at hand, so the student will learn less."
+        )
+        return Encoder(spec)
+
+
+class Lesson:
+    """The images, the large model's embeddings of them, and which of them the student may see."""
+
+    def __init__(self, job: Job, plan: AdaptationPlan, large: Encoder) -> None:
+        rows = job.training_rows[: plan.projected_images]
+        self.images = job.load(rows, student_spec(job).stored_side)
+        large_images = job.load(rows, large.spec.stored_side)
+        self.targets = job.embedder(large, large_images).features
+        self.unseen = _unseen(large_images, job.options.seed)
+        self.seen = np.setdiff1d(np.arange(len(self.images)), self.unseen)
+
+
+def student_recipe(job: Job, plan: AdaptationPlan, student: Encoder, images: int) -> Recipe:
+    """Under the adapted encoder's own views, so that the student ignores what that ignores."""
+    work = _WORK_SHARE * work_allowed(job.options, job.machine)
+    affordable = int(work / flop_per_image(student, student.spec.size) / PASSES_PER_STEP)
+    batch_size = min(_BATCH_SIZE, images)
+    return Recipe(
+        method="distillation",
+        method_settings={},
+        policy=str(Policy((_MILD_CROP, *without(Policy.parse(plan.policy), "crop").ops))),
+        view_sizes=(student.spec.size,),
+        batch_size=batch_size,
+        steps=max(1, min(affordable, _MOST_EPOCHS * images) // batch_size),
+        optimizer="adamw",
+        lr=_LEARNING_RATE,
+        weight_decay=_WEIGHT_DECAY,
+        seed=job.options.seed,
+        squash=student.spec.framing.squash,
+    )
+
+
+def distil(job: Job, student: Encoder, lesson: Lesson, recipe: Recipe) -> Encoder:
+    job.progress.say(f"Distilling into {job.options.student}: {recipe.steps:,} steps on {len(lesson.seen):,} images.")
+    trainer = Trainer(Distillation(student, lesson.targets), lesson.images, recipe, job.machine, lesson.seen)
+    fit(trainer, job.folder.stage(STAGE), job.progress)
+    measure_batch_norm(student, lesson.images, job.machine.device)
+    _refit_head(job, student.eval(), lesson)
     return student.cpu()
 
 
+def check_student(job: Job, student: Encoder, lesson: Lesson) -> StudentCheck:
+    embeddings = job.embedder(student, lesson.images).features
+    agreements = cosine_similarity(embeddings, lesson.targets)
+    seen = float(agreements[lesson.seen].mean())
+    if not len(lesson.unseen):
+        return StudentCheck(agreement=seen, shortfall="There are too few images or groups to check the small model")
+    unseen = float(agreements[lesson.unseen].mean())
+    accuracy = _balanced_accuracies(lesson, {"student": embeddings, "large": lesson.targets})
+    shortfall = None
+    if accuracy and accuracy["student"] < accuracy["large"] - _MOST_ACCURACY_LOST:
+        shortfall = (
+            f"On images that it has not seen, the small model's balanced accuracy is {accuracy['student']:.0%}, "
+            f"and the large one's {accuracy['large']:.0%}"
+        )
+    elif unseen < _LEAST_CARRIED_OVER * seen:
+        shortfall = "The small model is much worse on images that it has not seen than on those that it learnt from"
+    elif unseen < _LEAST_AGREEMENT:
+        shortfall = "The small model has not learnt to give the large one's embeddings"
+    return StudentCheck(agreement=unseen, seen_agreement=seen, balanced_accuracy=accuracy, shortfall=shortfall)
+
+
+def _unseen(images: ImageSet, seed: int) -> np.ndarray:
+    """Whole groups. None of them, if the rest would be too few to train on."""
+    count = max(_FOLDS, len(images) // _MOST_UNSEEN)
+    unseen = np.flatnonzero(folds(np.zeros(len(images), int), images.group_ids, count, seed % 2**32) == count - 1)
+    return unseen if len(images) - len(unseen) >= 2 else unseen[:0]
+
+
+def _balanced_accuracies(lesson: Lesson, embeddings: dict[str, Tensor]) -> dict[str, float]:
+    """Of a classifier that is fitted on the seen images. A rare class, such as a defect, counts like any other."""
+    target = lesson.images.target
+    if target is None:
+        return {}
+    scored = target.among(lesson.unseen)
+    labels = target.codes.copy()
+    labels[lesson.unseen] = NO_LABEL
+    if not len(scored) or len(np.unique(labels[labels != NO_LABEL])) < 2:
+        return {}
+    accuracies = {}
+    for name, features in embeddings.items():
+        classifier = FewLabelClassifier().fit(features[lesson.seen].numpy(), labels[lesson.seen])
+        predictions = torch.from_numpy(classifier.predict(features[scored].numpy()))
+        accuracies[name] = mean_per_class(predictions, torch.from_numpy(target.codes[scored]))
+    return accuracies
+
+
 @torch.no_grad()
-def _refit_head(
-    student: Encoder, images: ImageSet, indices: np.ndarray, targets: Tensor, machine: Machine, progress: Progress
-) -> None:
+def _refit_head(job: Job, student: Encoder, lesson: Lesson) -> None:
     """A short run leaves the last layer far from its optimum, which ridge regression gives at once."""
     network = student.backbone
     head = network.get_classifier()  # type: ignore[operator]
@@ -103,20 +188,20 @@ def _refit_head(
     def pooled(views: Tensor) -> Tensor:
         return network.forward_head(network.forward_features(student.normalise(views)), pre_logits=True)  # type: ignore[operator]
 
-    features = (
-        Embedder(pooled, images, student.spec.size, student.spec.framing, machine, progress).clean(indices).double()
-    )
-    centre, mean = features.mean(dim=0), targets.double().mean(dim=0)
-    gram = (features - centre).T @ (features - centre)
-    ridge = (_RIDGE * gram.trace() + 1e-9) * torch.eye(len(gram)) * 100 / len(features)
-    weight = torch.linalg.solve(gram + ridge, (features - centre).T @ (targets - mean))
+    embedder = Embedder(pooled, lesson.images, student.spec.size, student.spec.framing, job.machine, job.progress)
+    features = embedder.clean(lesson.seen).double()
+    targets = normalize(lesson.targets[lesson.seen]).double()
+    centred = features - features.mean(dim=0)
+    gram = centred.T @ centred
+    ridge = (_RIDGE * gram.trace() / len(features) + 1e-9) * torch.eye(len(gram))
+    weight = torch.linalg.solve(gram + ridge, centred.T @ (targets - targets.mean(dim=0)))
     head.weight.copy_(weight.T)
-    head.bias.copy_(mean - centre @ weight)
+    head.bias.copy_(targets.mean(dim=0) - features.mean(dim=0) @ weight)
 
 
 @torch.no_grad()
-def images_per_second(encoder: Encoder, images: ImageSet, machine: Machine, seconds: float = 1.0) -> float:
-    """Of embedding, images' preparation included."""
+def images_per_second(encoder: Encoder, images: ImageSet, machine: Machine, seconds: float = 0.5) -> float:
+    """Of embedding, images' preparation included. It is reported, and decides nothing."""
     embedder = Embedder.of(encoder, images, machine, Progress(quiet=True), cached=False)
     some = np.arange(min(64 if machine.accelerated else 8, len(images)))
     timings: list[float] = []

@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from augwise.adaptation import teacher as teachers
-from augwise.adaptation.joining import fit_projections
+from augwise.adaptation import pretrained
+from augwise.adaptation.projection import fit_parts, frozen_part
 from augwise.advice.results import Guidance
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, ImageSet, Labels
@@ -48,7 +48,7 @@ class Guide:
     @classmethod
     def of(cls, teacher: Encoder, name: str, sample: Catalog, device: str | None, progress: Progress) -> Guide:
         images = load_images(sample, teacher.spec.stored_side, progress)
-        encoder = teachers.with_inner_layers(teacher, images, None, progress)
+        encoder = pretrained.with_inner_layers(teacher, images, pretrained.bands_seen(teacher, images, None, progress))
         return cls(
             name, images.ids, Embedder.of(encoder, images, Machine.choose(device), progress).features, teacher.dim
         )
@@ -62,8 +62,10 @@ class Guide:
         from sklearn.model_selection import cross_val_score
 
         row_of = {name: row for row, name in enumerate(self.ids)}
-        embeddings = normalize(join(fit_projections(self.features, self.frozen_dim), self.features, None)).numpy()
-        embeddings, target = embeddings[[row_of[name] for name in images.ids]], images.target
+        parts = fit_parts({"frozen": frozen_part(self.features[:, : self.frozen_dim])}, self.features)
+        embeddings = normalize(join(parts, self.features, None)).numpy()
+        embeddings = embeddings[[row_of[name] for name in images.ids]]
+        target = images.target
         codes = np.full(len(images), NO_LABEL) if target is None else target.codes
         counts = np.bincount(codes[codes != NO_LABEL], minlength=1)
         known = (codes != NO_LABEL) & (counts[codes] >= _FEWEST_PER_CLASS)
@@ -91,7 +93,7 @@ def open_teacher(teacher: ModelLike | None, catalog: Catalog, progress: Progress
     if isinstance(teacher, str) and teacher.lower() == "none":
         progress.notice("No teacher is used, so the advice rests on your labels alone, and they are few or none.")
         return None
-    model = teachers.DEFAULT_TEACHER if teacher is None else teacher
+    model = pretrained.DEFAULT_MODEL if teacher is None else teacher
     try:
         encoder = as_encoder(model, catalog=catalog, progress=progress)
     except ModelUnavailableError as error:

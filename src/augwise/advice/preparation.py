@@ -41,24 +41,22 @@ def advice_for(
     size: int | None = None,
     verify: int = 0,
     training: Training | None = None,
-    teacher: ModelLike | Guide | None = None,
+    teacher: ModelLike | None = None,
     device: str | None = None,
-    most: int = _IMAGES,
 ) -> tuple[Advice, ImageSet]:
-    """With the sample, and the labels that it was judged by. A `Guide` is a teacher that has already embedded it."""
+    """With the sample, and the labels that it was judged by."""
     if any(map(native_side, given.values())):
         raise InputError("The advisor judges shrunk images, so it cannot judge crop(side=...). Give a scale instead.")
     if np.isin(catalog.splits, ("train", "unlabeled")).sum() < 2:
         raise InputError(f"{catalog.name} has fewer than two images to train on. Add more of them.")
     size = size or max(8, min(_SIZE, typical_side(sample_of(catalog, 32, seed)[0])))
-    most, guide = int(np.clip(_IMAGES * (32 / size) ** 2, _FEWEST_LARGE_IMAGES, most)), None
+    most = int(np.clip(_IMAGES * (32 / size) ** 2, _FEWEST_LARGE_IMAGES, _IMAGES))
+    guide = None
     sample, available = sample_of(catalog, most, seed)
-    if not has_enough_labels(catalog):
-        fewer = sample_of(catalog, min(most, GUIDED_IMAGES), seed)[0]
-        if isinstance(teacher, Guide):
-            sample, guide = fewer, teacher
-        elif opened := open_teacher(teacher, catalog, progress):
-            sample, guide = fewer, Guide.of(*opened, fewer, device, progress)
+    opened = None if has_enough_labels(catalog) else open_teacher(teacher, catalog, progress)
+    if opened:
+        sample = sample_of(catalog, min(most, GUIDED_IMAGES), seed)[0]
+        guide = Guide.of(*opened, sample, device, progress)
     proxy, images = proxy_for(sample, list(given.values()), progress, seed, size, training or Training(), device)
     given = {name: for_channels(policy, images.channels, progress) for name, policy in given.items()}
     if guided := guide and guide.labels_for(images, seed):

@@ -2,19 +2,21 @@ from __future__ import annotations
 
 import os
 
+from augwise.adaptation.job import AdaptOptions
+from augwise.adaptation.pipeline import run_stages
+from augwise.adaptation.pretrained import Bands, parse_bands
 from augwise.adaptation.results import Adaptation
-from augwise.adaptation.teacher import Bands, parse_bands
 from augwise.advice.results import Advice
-from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.data.choices import ReadChoices, ReadOption
+from augwise.data.sources import Data, LabelsOption, label_files
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.errors import validated
-from augwise.models.registry import ModelLike, as_encoder, model_name
+from augwise.models.registry import ModelLike, model_name
 from augwise.progress import Progress
 from augwise.report.adaptation import write_adaptation
 from augwise.result import Result
-from augwise.runs.adaptation import AdaptOptions, AdaptRun, options_to_use
+from augwise.runs.adaptation import open_adaptation
 from augwise.storage.run import RunFolder
 from augwise.views.policy import Policy
 
@@ -32,6 +34,8 @@ def adapt(
     *,
     from_: ModelLike | None = None,
     minutes: float | None = None,
+    method: str | None = None,
+    fast: bool = False,
     student: str | None = None,
     bands: Bands = None,
     policy: str | os.PathLike[str] | Policy | None = None,
@@ -50,7 +54,7 @@ def adapt(
 ) -> AdaptResult:
     """Adapt a pretrained model to `data`, without labels, and write the run folder `out`.
 
-    Labels, where there are some, guide the choice of augmentations and score the result.
+    Labels, where there are some, only score the result.
 
     Parameters
     ----------
@@ -59,43 +63,77 @@ def adapt(
     from_ : str, path or nn.Module, optional
         The pretrained model. By default it is `hf:facebook/dinov2-small`.
     minutes : float, optional
-        About how long to take in all. By default it is 10, or 20 with a student.
+        How much work to do: about what two cores do in so many minutes. By default it is 10, or 20 with a student.
+    method : {"simclr", "arcl", "aal", "looc", "none"}, optional
+        How to train the model. By default it is simclr, or none where training would not help.
+    fast : bool
+        Make an encoder that is about four times as fast as the pretrained model, even where that costs accuracy.
     student : str, optional
-        A timm network, such as "resnet18", to distil the result into. The run's encoder is then that network.
+        A timm network, such as "resnet18", to distil the result into. If it passes its check, it is the encoder.
     bands : str or list of int, optional
         The bands, counted from 1, that the pretrained model sees as red, green and blue.
     policy : str, path or Policy, optional
-        The specialist's augmentations. By default the advisor chooses them.
+        The augmentations. By default they are changes of camera and light, and the turns that the images allow.
     resume : bool
-        Continue the run in `out`.
+        Continue the run in `out`. A finished run only gives its result again.
 
     Returns
     -------
     AdaptResult
-        The `policy`, the embedding's `parts`, the `seconds` taken, and whether it was `worth` it. With labels it has
-        the accuracies `knn`, `linear` and `few_labels`, and the same of the `frozen` model.
+        The `method` and the `reason` for it, the `policy`, the embedding's `parts` and the `seconds` taken. `worth`
+        compares it with the frozen model without labels. With labels it has the accuracies `knn`, `linear` and
+        `few_labels`, and the same of the `frozen` model.
 
     Examples
     --------
     >>> result = augwise.adapt("images/", "runs/adapted", minutes=10)
     >>> encoder = augwise.load(result.out)
     """
-    given: dict[str, object] = {"model": None if from_ is None else model_name(from_), "minutes": minutes}
-    given |= {"bands": parse_bands(bands), "policy": policy and str(Policy.parse(policy))}
-    given |= {"student": student, "size": size, "frame": frame, "seed": seed}
+    given = {
+        "model": None if from_ is None else model_name(from_),
+        "minutes": minutes,
+        "method": method,
+        "fast": fast or None,
+        "student": student,
+        "bands": parse_bands(bands),
+        "policy": policy and str(Policy.parse(policy)),
+        "size": size,
+        "frame": frame,
+        "seed": seed,
+        "labels": tuple(label_files(labels)) or None,
+        "target": target,
+        "group": group,
+        "read": str(ReadChoices.parse(read)) or None,
+    }
     options = validated(AdaptOptions, {name: value for name, value in given.items() if value is not None}, "option")
-    folder, machine, progress = RunFolder(out), Machine.choose(device), Progress(quiet)
-    options = options_to_use(folder, options, resume, overwrite)
-    catalog = open_catalog(data, labels, target, group, strict, read)
-    teacher = as_encoder(
-        options.model if from_ is None else from_, None, options.size, options.frame, catalog, progress
-    )
+    folder = RunFolder(out)
+    progress = Progress(quiet)
+    machine = Machine.choose(device)
 
-    with AdaptRun.claimed(folder, catalog, teacher, options, overwrite, machine, progress) as run:
-        policy = run.choose_policy()
-        joined = run.join(run.train_specialist(policy))
-        found = run.finish(joined, run.distil(joined, policy))
-        advice = run.record.advice
-        write_adaptation(found, advice, run.images, run.frozen_features, run.features, progress.notices, folder.report)
-    files = {"out": str(folder.path), "report": str(folder.report)}
-    return AdaptResult(**dict(found) | files, advice=advice, notices=progress.notices)
+    with open_adaptation(
+        data,
+        folder,
+        options,
+        from_,
+        resume=resume,
+        overwrite=overwrite,
+        strict=strict,
+        machine=machine,
+        progress=progress,
+    ) as run:
+        record = run.record
+        if run.job is not None:
+            outcome = run_stages(run.job, record, run.save)
+            results = outcome.results.model_copy(update={"seconds": run.seconds})
+            write_adaptation(results, outcome.frozen, outcome.encoder, progress.notices, folder.report)
+            record.results = results
+            record.notices = progress.notices
+            run.save()
+    assert record.results is not None
+    return AdaptResult(
+        **dict(record.results),
+        out=str(folder.path),
+        report=str(folder.report),
+        advice=record.advice,
+        notices=record.notices,
+    )

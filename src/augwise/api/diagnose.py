@@ -10,7 +10,7 @@ from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
 from augwise.data.imageset import target_of
 from augwise.data.loading import check_every_file
-from augwise.data.sources import Data, LabelsOption, open_catalog, source_fingerprint
+from augwise.data.sources import Data, LabelsOption, source_fingerprint
 from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine, keep_freed_memory
 from augwise.diagnosis.examine import examine
@@ -26,7 +26,8 @@ from augwise.report.diagnosis import diagnosis_figures
 from augwise.report.figures import Figures
 from augwise.report.page import Page
 from augwise.result import Result
-from augwise.runs.record import RunRecord, record_of, warn_of_omissions
+from augwise.runs.own_data import open_data_for
+from augwise.runs.record import RunRecord, record_of
 from augwise.runs.results import RunReport, own_page, record_results
 from augwise.runs.summaries import describe_encoder
 from augwise.storage.outputs import Outputs
@@ -94,8 +95,7 @@ def diagnose(
     require_within("views", views, 2, 64)
     require_within("sample", 2 if sample is None else sample, 2, _LARGEST_SAMPLE)
     page_path = own_page(model, report, Outputs(data, labels, overwrite=overwrite))
-    catalog = open_catalog(data, labels, target, group, strict, read)
-    warn_of_omissions(record, catalog, labels, progress)
+    catalog = open_data_for(model, data, labels, target, group, strict, read, progress, same_holdout=True)
     some = sample_of(catalog, min(sample or _FEW, _FEW), seed)[0]  # so that a module is sized by no test image
     encoder, machine = as_encoder(model, heads, size, frame, some, progress), Machine.choose(device)
     policy = given or _own_policy(record, catalog, progress)

@@ -10,7 +10,7 @@ from torch import Tensor
 from augwise.data.catalog import Catalog
 from augwise.data.checks import concerns
 from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.data.sources import Data, LabelsOption
 from augwise.data.splits import probe_split
 from augwise.device import Machine, keep_freed_memory
 from augwise.docstrings import documented
@@ -25,7 +25,7 @@ from augwise.progress import Progress
 from augwise.report.figures import embedding_figures, rival_neighbours
 from augwise.report.page import Page
 from augwise.report.verdict import verdict
-from augwise.runs.record import record_of, warn_of_omissions
+from augwise.runs.own_data import open_data_for
 from augwise.runs.results import RunReport, own_page, record_results
 from augwise.runs.summaries import describe_data, describe_encoder
 from augwise.storage.outputs import Outputs
@@ -113,8 +113,8 @@ def evaluate(
     if sample is not None:
         require_within("sample", sample, 2)
     page_path = own_page(model, report, Outputs(data, labels, overwrite=overwrite))
-    catalog, needs_labels = open_catalog(data, labels, target, group, strict, read), set(protocols) != {"rotation"}
-    warn_of_omissions(record_of(model), catalog, labels, progress)
+    catalog = open_data_for(model, data, labels, target, group, strict, read, progress, same_holdout=True)
+    needs_labels = set(protocols) != {"rotation"}
     if needs_labels and not catalog.columns:
         raise _unscorable(catalog)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)

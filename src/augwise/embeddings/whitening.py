@@ -16,16 +16,19 @@ _SHRINKAGE = 1.0
 _LEAST_VARIANCE = 1e-3
 
 
-def neighbour_whitening(points: Tensor, neighbours: Tensor) -> Tensor:
+def neighbour_whitening(points: Tensor, neighbours: Tensor, moves: Tensor | None = None) -> Tensor:
     """[feature, feature]: in `points @ whitening`, neighbours differ about equally in every direction.
 
-    `neighbours` [image, k] are rows of `points`. The columns are orthogonal, and the most stretched comes first.
+    `neighbours` [image, k] are rows of `points`. `moves` [pair, feature] are more differences that should not count,
+    such as those between an image and its view. The columns are orthogonal, and the most stretched comes first.
     """
-    variances, directions = torch.linalg.eigh(_covariance_of_differences(points, neighbours))
-    variances = variances.clamp(min=0)
+    covariance = _covariance_of_differences(points, neighbours)
     least = _LEAST_VARIANCE * points.var(dim=0, correction=0).mean()
-    floor = _SHRINKAGE * variances.mean().maximum(least) + 1e-12
-    return directions * (variances + floor).rsqrt()
+    floor = _SHRINKAGE * covariance.diagonal().mean().maximum(least) + 1e-12
+    if moves is not None:
+        covariance = covariance + moves.T @ moves / len(moves)
+    variances, directions = torch.linalg.eigh(covariance)
+    return directions * (variances.clamp(min=0) + floor).rsqrt()
 
 
 def mean_of_neighbours(points: Tensor, neighbours: Tensor) -> Tensor:

@@ -23,7 +23,14 @@ from augwise.storage.files import atomic_writer, read_model, write_json, writing
 from augwise.views.render import as_bytes, render_clean
 
 _SIDE = 32
-_TO_BRING = {"flowers": "TensorFlow's flower photos", "cars": "Stanford Cars"}
+# A pretrained model is adapted to the first and tried on the others. They keep their size at every scale.
+BLOOD = "blood"
+OTHER_LABS = ("other-labs/bccd", "other-labs/jtsc")
+_TO_BRING = {
+    "flowers": "TensorFlow's flower photos",
+    "cars": "Stanford Cars",
+    BLOOD: "the blood cells of Acevedo et al.",
+}
 _STACKED = (mnist_cifar.AGREEING, mnist_cifar.INDEPENDENT)
 
 
@@ -51,6 +58,8 @@ class DataSets:
 
     def made(self, name: str) -> Path | None:
         """The file that runs read, unless they read the source itself."""
+        if name == BLOOD or name in OTHER_LABS:
+            return None
         return self.folder / f"{name}.npz" if self.scale.images or name in _STACKED else None
 
     def ready(self, name: str) -> str:

@@ -17,9 +17,15 @@ from augwise.views.policy import Policy
 
 # The modules whose constants shape the weights, beyond what a recipe records, and those whose constants shape a score.
 _TRAINING = ("training.optimizers", "models.statistics", "models.backbones.tiny", "models.backbones.plain")
+_ADAPTING = ("adaptation.survey", "adaptation.policy", "adaptation.plan", "adaptation.projection")
 _PROBING = (
-    *("evaluation.linear", "evaluation.knn", "evaluation.shift", "evaluation.finetune", "evaluation.few_shot"),
-    *("evaluation.corruptions", "experiments.measures"),
+    "classifiers.linear",
+    "evaluation.knn",
+    "evaluation.shift",
+    "evaluation.finetune",
+    "evaluation.few_shot",
+    "evaluation.corruptions",
+    "experiments.measures",
 )
 _SIZE = 32
 _PLAIN = (int, float, tuple, range, dict, Policy)
@@ -38,6 +44,10 @@ def of_training(given: Mapping[str, Any]) -> dict[str, str]:
 def of_recipe(recipe: Recipe) -> dict[str, str]:
     settings = recipe.model_dump(mode="json", include={"policy", "view_sizes", "optimizer", "lr", "weight_decay"})
     return {name: str(value) for name, value in (settings | recipe.method_settings).items()}
+
+
+def of_adapting() -> dict[str, str]:
+    return _constants(_ADAPTING)
 
 
 def of_probing() -> dict[str, str]:

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 SUPERVISED = "supervised"
 _SEED_STRIDE = 100
@@ -14,11 +14,12 @@ _SEED_STRIDE = 100
 
 @dataclass(frozen=True)
 class Run:
-    """A run of `augwise train`, less its seed."""
+    """A run of `augwise train` or `augwise adapt`, less its seed."""
 
     data: str
     options: Mapping[str, Any]
     init: Run | None = None
+    verb: Literal["train", "adapt"] = "train"
 
     def name(self, seed: int) -> str:
         """The same settings give the same name, so experiments share their runs."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from augwise.experiments import arcl, arcl_controls, concentration, looc
+from augwise.experiments import adapting, arcl, arcl_controls, concentration, looc
 from augwise.experiments.design import Experiment
 from augwise.experiments.scales import Scale
 
@@ -26,4 +26,5 @@ EXPERIMENTS: dict[str, tuple[Callable[[Scale], Experiment], str]] = {
     "looc-rotation": (looc.rotation, "Does LooC keep the orientation that rotated views erase?"),
     "looc-transfer": (looc.transfer, "Does LooC transfer better than MoCo? Linear, few-shot and retrieval"),
     "looc-heads": (looc.heads, "What does each head of LooC++ add? With corruptions"),
+    "adapt-methods": (adapting.methods, "Which method adapts a pretrained model best? SimCLR, ArCL, AAL and LooC"),
 }

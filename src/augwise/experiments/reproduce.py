@@ -168,8 +168,10 @@ def _planned(design: Experiment, workspace: Workspace, sets: DataSets) -> list[P
     planned, probes = [], probes_by_run(design)
     for run in design.runs():
         folder, data = workspace.run_folder(run, 0).path, sets.made(run.data) or sets.source(run.data) or run.data
-        flags = [str(word) for name, value in workspace.options(run, 0).items() for word in (flag(name), value)]
-        command = shlex.join(["augwise", "train", str(data), "--out", str(folder), *flags, "--resume"])
+        flags = ["--labels", "none"] if run.verb == "adapt" else []
+        for name, value in workspace.options(run, 0).items():
+            flags += [flag(name)] if value is True else [flag(name), str(value)]
+        command = shlex.join(["augwise", run.verb, str(data), "--out", str(folder), *flags, "--resume"])
         planned.append(
             PlannedRun(
                 folder=str(folder),

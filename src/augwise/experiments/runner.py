@@ -10,6 +10,7 @@ from itertools import groupby
 import torch
 from filelock import FileLock, Timeout
 
+from augwise.api.adapt import adapt
 from augwise.api.train import train
 from augwise.data.checks import concerns
 from augwise.data.imageset import ImageSet
@@ -17,6 +18,7 @@ from augwise.data.sources import open_catalog
 from augwise.device import Machine, keep_freed_memory
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import AugwiseError
+from augwise.experiments.adapting import AdaptedMeasures
 from augwise.experiments.datasets import DataSets
 from augwise.experiments.design import SUPERVISED, Probe, Run
 from augwise.experiments.embedders import Concatenated, projecting
@@ -96,6 +98,12 @@ class Runner:
     def _train(self, run: Run, seed: int) -> None:
         """Without the report, which would cost as much as a short run. `train --resume` adds it."""
         folder, data = self.workspace.run_folder(run, seed), self.sets.ready(run.data)
+        if run.verb == "adapt":
+            options = self.workspace.options(run, seed)
+            adapt(
+                data, folder.path, labels="none", resume=True, device=self.device, quiet=self.progress.quiet, **options
+            )
+            return
         options = {} if is_run(folder.path) else self.workspace.options(run, seed)
         options["device"] = self.device
         if self.devices > 1 and run.options["method"] != SUPERVISED:
@@ -104,7 +112,7 @@ class Runner:
         with self._training_bar(run.options["epochs"]) as listener:
             if run.options["method"] == SUPERVISED:
                 given, quiet = read_options(None, options | {"method": None}), Progress(quiet=True)
-                trainer = _supervised_trainer(new_start(data, given, quiet))
+                trainer = supervised_trainer(new_start(data, given, quiet))
                 fit(trainer, folder, quiet, given.checkpoint_seconds, [listener])
                 finish_encoder(trainer, folder)
                 return
@@ -133,6 +141,11 @@ class Runner:
         keep_freed_memory()
         folder, scores = self.workspace.run_folder(run, seed), self.workspace.scores(run, seed)
         left = sorted((probe for probe in probes if str(probe) not in scores), key=_what_is_probed)
+        if run.verb == "adapt":
+            adapted = AdaptedMeasures(as_encoder(folder.path), self.sets, Machine.choose(self.device))
+            for probe in left:
+                self.workspace.add_score(run, seed, probe, getattr(adapted, probe.measure)(*probe.arguments))
+            return
         for _, (first, *rest) in groupby(left, key=_what_is_probed):
             encoders = [as_encoder(self.workspace.run_folder(run, s).path, first.heads) for s in first.seeds(seed)]
             parts = [self.embedder(encoder, first.data) for encoder in encoders]
@@ -142,7 +155,7 @@ class Runner:
                 self.workspace.add_score(run, seed, probe, getattr(measures, probe.measure)(*probe.arguments))
 
 
-def _supervised_trainer(start: Start) -> Trainer:
+def supervised_trainer(start: Start) -> Trainer:
     """On the batches and with the optimiser that a run would have."""
     assert start.images.target is not None
     codes = torch.from_numpy(start.images.target.codes)

@@ -38,7 +38,7 @@ class Workspace:
 
     def options(self, run: Run, seed: int) -> dict[str, Any]:
         # The papers average their features, and score a policy that flips as they score one that does not.
-        pooling = {"pooling": "mean"} if run.options["backbone"] == TINY else {}
+        pooling = {"pooling": "mean"} if run.options.get("backbone") == TINY else {}
         return {**run.options, **pooling, "seed": seed} | (
             {"init": self.run_folder(run.init, seed).path} if run.init else {}
         )
@@ -51,7 +51,7 @@ class Workspace:
     def add_score(self, run: Run, seed: int, probe: Probe, score: Score) -> None:
         scores = _Scores(
             probes=self.scores(run, seed) | {str(probe): score},
-            training=self._stored(run, seed).training or defaults.of_training(self.options(run, seed)),
+            training=self._stored(run, seed).training or self._defaults(run, seed),
             probing=defaults.of_probing(),
         )
         write_json(self.run_folder(run, seed).scores, "scores", scores.model_dump(exclude_none=True))
@@ -81,7 +81,7 @@ class Workspace:
         if not stored:
             return []
         inherited = self.outdated(run.init, seed) if run.init else []
-        return defaults.changed(stored, defaults.of_training(self.options(run, seed))) or inherited
+        return defaults.changed(stored, self._defaults(run, seed)) or inherited
 
     def set_aside(self, run: Run, seed: int) -> Path:
         """Returns where its files went. The folder stays, as another process may be waiting on its lock."""
@@ -92,6 +92,9 @@ class Workspace:
             for file in folder.glob("[!.]*"):
                 file.rename(place / file.name)
         return place
+
+    def _defaults(self, run: Run, seed: int) -> dict[str, str]:
+        return defaults.of_adapting() if run.verb == "adapt" else defaults.of_training(self.options(run, seed))
 
     def _stored(self, run: Run, seed: int) -> _Scores:
         path = self.run_folder(run, seed).scores

@@ -58,7 +58,8 @@ class LooC(MomentumMethod):
         """The views are the query, key 0, then key i, which has the query's parameters for head i's op."""
         plan = super().plan(policy, draw)
         for view, head in enumerate(self.settings.heads, start=2):
-            plan = plan.sharing(head, [view])
+            for op in head.split("+"):  # `adapt` gives one head all its ops of colour
+                plan = plan.sharing(op, [view])
         return plan
 
     def loss(self, batch: Batch) -> Tensor:

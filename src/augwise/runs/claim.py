@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from augwise.data.choices import ReadChoices, ReadOption
 from augwise.errors import InputError
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training.options import flag
+
+_FIRST_RELEASES = "0.1.0"  # both of them
 
 
 @dataclass
@@ -71,3 +74,10 @@ def require_same_options(given: Mapping[str, Any], asked: Mapping[str, Any], cho
             f"Cannot resume with other settings: {'; '.join(differences)}. "
             "Leave those options out, or start a new run with another --out."
         )
+
+
+def read_as_recorded(read: ReadOption, release: str) -> ReadOption:
+    """The reading choices under which a run's data gets the groups and the splits that it had in that release."""
+    if release != _FIRST_RELEASES:
+        return read
+    return str(ReadChoices.parse(read).model_copy(update={"rules": "0.1"}))

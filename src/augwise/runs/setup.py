@@ -18,6 +18,7 @@ from augwise.evaluation.suite import DEFAULT_PROTOCOLS, target_task
 from augwise.models.backbones.module import Function
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
+from augwise.runs.claim import read_as_recorded
 from augwise.runs.init_weights import empty_encoder, initial_encoder, starting_point
 from augwise.runs.policy_trials import needs_trials, trial_length, try_policies
 from augwise.runs.record import DataRecord, RunRecord
@@ -115,7 +116,9 @@ def recorded_start(
     data: Data, record: RunRecord, options: Options, progress: Progress, module: Function | None = None
 ) -> Start:
     """The record's images, checked to be the same, and its encoder, whose weights are still to be filled in."""
-    images = images_for(record.encoder, _catalog(data, options), progress, embedding=False)
+    read = read_as_recorded(options.read, record.augwise)
+    catalog = _catalog(data, options.model_copy(update={"read": read}))
+    images = images_for(record.encoder, catalog, progress, embedding=False)
     images = with_stylised_copies(images, stylised_source(Policy.parse(record.recipe.policy)), progress)
     record.require_same_data(images)
     spec = record.encoder

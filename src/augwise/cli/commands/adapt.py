@@ -19,12 +19,18 @@ def adapt(
     from_: Annotated[
         str | None, Option("--from", metavar="MODEL", help="The model to adapt. Default: hf:facebook/dinov2-small.")
     ] = None,
-    minutes: Annotated[float | None, option("M", "About how long to take. Default: 10, or 20 with --student.")] = None,
+    minutes: Annotated[
+        float | None, option("M", "The work, in minutes of two cores. Default: 10, or 20 with --student.")
+    ] = None,
+    method: Annotated[
+        str | None, option("NAME", "simclr, arcl, aal, looc or none. Default: simclr, where training helps.")
+    ] = None,
+    fast: Annotated[bool, Option("--fast", help="Make a fast encoder, even where that costs accuracy.")] = False,
     student: Annotated[
         str | None, option("BACKBONE", "Distil the result into this timm network, e.g. resnet18.")
     ] = None,
     bands: Annotated[str | None, option("R,G,B", "The bands, counted from 1, that the pretrained model sees.")] = None,
-    policy: Annotated[str | None, option("POLICY", "The specialist's augmentations. Default: the advisor's.")] = None,
+    policy: Annotated[str | None, option("POLICY", "The augmentations. Default: chosen from the images.")] = None,
     size: Size = None,
     frame: Frame = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,

@@ -1,7 +1,7 @@
-"""What `adapt` makes: a frozen teacher and a small specialist side by side, each with its own image size and bands.
+"""What `adapt` makes: a pretrained model, any specialist beside it, and the projections of their features.
 
-The embedding has up to three parts: the teacher's own embedding, a projection of its inner layers, and a projection
-of the specialist's features. Each part is centred, and scaled to a length that is its weight.
+The embedding is a row of parts. Each is centred, and scaled to a length that is its weight. In the stored names of
+the weights, and so here, the pretrained model is called `teacher`, whether it was trained further or not.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, layer_norm, normalize
 
-from augwise.data.pixels import PixelRange
+from augwise.data.imageset import ImageSet
 from augwise.models.backbones.base import Backbone, Intermediate, Part
 from augwise.models.backbones.released_layers import released_features, watch_layers
 from augwise.models.encoder import Encoder
@@ -47,7 +47,7 @@ class Projection(nn.Module):
 
 
 class Joined(nn.Module):
-    """Without projections it gives the teacher's features as they come: its embedding, then its pooled layers."""
+    """Without projections it gives the features as they come: the embedding, the pooled layers, the specialist's."""
 
     resampling: Tensor
 
@@ -61,7 +61,9 @@ class Joined(nn.Module):
     ) -> None:
         """`layers` are those of the teacher that are pooled. By default a few are chosen."""
         super().__init__()
-        self.teacher, self.bands, self.specialist = teacher, list(bands), specialist
+        self.teacher = teacher
+        self.bands = list(bands)
+        self.specialist = specialist
         # None in a file of format version 2, which pooled them in another way.
         self.layers: list[int] | None = _some_layers(teacher.num_layers) if layers is None else list(layers)
         self.projections = nn.ModuleDict(projections)
@@ -96,15 +98,16 @@ class Joined(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         teacher = self.teacher_features(images)
-        if not self.projections:
-            return teacher
-        return join(self.projections, teacher, self.specialist_features(images) if self.specialist else None)
+        specialist = self.specialist_features(images) if self.specialist else None
+        if self.projections:
+            return join(self.projections, teacher, specialist)
+        return teacher if specialist is None else torch.cat([teacher, specialist], dim=1)
 
 
 def join(projections: dict[str, Projection] | nn.ModuleDict, teacher: Tensor, specialist: Tensor | None) -> Tensor:
     """The embeddings, from the teacher's features and the specialist's."""
-    sources = {"frozen": teacher, "layers": teacher, "specialist": specialist}
-    return torch.cat([projection(sources[name]) for name, projection in projections.items()], dim=1)
+    parts = [projection(specialist if name == "specialist" else teacher) for name, projection in projections.items()]
+    return torch.cat(parts, dim=1)
 
 
 def _some_layers(count: int) -> list[int]:
@@ -115,7 +118,7 @@ def _some_layers(count: int) -> list[int]:
 
 
 def _pooled(layer: Intermediate, normalised: bool) -> Tensor:
-    """Two statistics of each channel: its class token or else its mean, and its spread over the image."""
+    """For each channel: its class token if it has one, its mean, and its spread over the image."""
     patches = layer.patches.flatten(2).transpose(1, 2)
     class_token = layer.class_token
     if normalised:
@@ -123,7 +126,7 @@ def _pooled(layer: Intermediate, normalised: bool) -> Tensor:
         class_token = None if class_token is None else layer_norm(class_token, class_token.shape[-1:], eps=1e-6)
     mean = patches.mean(dim=1)
     spread = ((patches - mean[:, None]).square().mean(dim=1) + 1e-12).sqrt()
-    return torch.cat([mean if class_token is None else class_token, spread], dim=1)
+    return torch.cat([mean, spread] if class_token is None else [class_token, mean, spread], dim=1)
 
 
 def _resampling(length: int, size: int) -> Tensor:
@@ -131,12 +134,19 @@ def _resampling(length: int, size: int) -> Tensor:
     return interpolate(torch.eye(length)[None, None], (size, length), mode="bicubic", antialias=True)[0, 0]
 
 
-def joined_encoder(network: Joined, channels: int, value_range: PixelRange | None) -> Encoder:
-    """Its images are prepared as the teacher's are, but with every band."""
-    own = {"backbone": JOINED, "channels": channels, "mean": (0.0,) * channels, "std": (1.0,) * channels}
-    own |= {"heads": (), "small_stem": False, "fixed_statistics": True, "value_range": value_range}
-    architecture = _architecture(network, network.teacher.spec)
-    spec = network.teacher.spec.model_copy(update=own | {"architecture": architecture})
+def joined_encoder(network: Joined, images: ImageSet) -> Encoder:
+    """It reads files as these images were read, with every band, and frames them as the teacher does."""
+    own = {
+        "backbone": JOINED,
+        "architecture": _architecture(network, network.teacher.spec, network.specialist and network.specialist.spec),
+        "channels": images.channels,
+        "mean": (0.0,) * images.channels,
+        "std": (1.0,) * images.channels,
+        "heads": (),
+        "small_stem": False,
+        "fixed_statistics": True,
+    }
+    spec = network.teacher.spec.model_copy(update=own).fitted_on(images)
     return Encoder(spec, network=network, family=JoinedBackbone(JOINED))
 
 
@@ -145,12 +155,12 @@ def build_encoder(spec: EncoderSpec) -> Encoder:
     return Encoder(spec, family=JoinedBackbone(JOINED) if spec.backbone == JOINED else None)
 
 
-def _architecture(network: Joined, teacher: EncoderSpec) -> dict[str, Any]:
+def _architecture(network: Joined, teacher: EncoderSpec, specialist: EncoderSpec | None) -> dict[str, Any]:
     return {
         "teacher": teacher.model_dump(mode="json"),
         "bands": network.bands,
         "layers": network.layers,
-        "specialist": network.specialist and network.specialist.spec.model_dump(mode="json"),
+        "specialist": specialist and specialist.model_dump(mode="json"),
         "projections": {name: projection.shape for name, projection in network.projections.items()},
     }
 
@@ -210,7 +220,11 @@ class JoinedBackbone(Backbone):
 
     def stored(self, spec: EncoderSpec, network: nn.Module) -> tuple[EncoderSpec, dict[str, Tensor]]:
         assert isinstance(network, Joined)
-        teacher, weights = network.teacher.family.stored(network.teacher.spec, network.teacher.backbone)
-        others = {name: each for name, each in network.state_dict().items() if not name.startswith("teacher.")}
-        weights = others | {f"teacher.backbone.{name}": each for name, each in weights.items()}
-        return spec.model_copy(update={"architecture": _architecture(network, teacher)}), weights
+        weights = {f"projections.{name}": each for name, each in network.projections.state_dict().items()}
+        specs = {}
+        for role, encoder in (("teacher", network.teacher), ("specialist", network.specialist)):
+            if encoder is not None:
+                specs[role], own = encoder.family.stored(encoder.spec, encoder.backbone)
+                weights |= {f"{role}.backbone.{name}": each for name, each in own.items()}
+        architecture = _architecture(network, specs["teacher"], specs.get("specialist"))
+        return spec.model_copy(update={"architecture": architecture}), weights

@@ -1,0 +1,39 @@
+"""The views that `adapt` learns from: what varies between cameras and days, and the turns that these images allow."""
+
+from __future__ import annotations
+
+from augwise.adaptation.survey import Survey
+from augwise.errors import InputError
+from augwise.progress import Progress
+from augwise.views.policy import Policy, for_channels, native_side, stylised_source, suited
+
+_CAMERAS_AND_DAYS = (
+    "jitter(brightness=0.25,contrast=0.35,saturation=0.4,hue=0.08)",
+    "gain(strength=0.15)",
+    "gamma(strength=0.2,per_channel=0.3,p=0.8)",
+    "blur(sigma=1.2,p=0.25)",
+    "jpeg(min_quality=20,quality=80,p=0.3)",
+)
+# Bands are measurements, whose ratios are often the class. Only their common brightness varies.
+_MANY_BANDS = ("jitter(strength=0.125)",)
+_CROP = "crop(scale=0.3,ratio=1.15)"
+# Where fine detail matters, the class may be a small spot that a tight crop would miss.
+_MILD_CROP = "crop(scale=0.6,ratio=1.15)"
+_TURNS = {"flip": "flip", "vflip": "vflip", "rotate": "rotate(p=0.75)"}
+_MOST_ASYMMETRY = 0.05  # above this, the images have an upright, or a left and a right
+
+
+def advised_policy(survey: Survey, details_matter: bool) -> Policy:
+    crop = _MILD_CROP if details_matter else _CROP
+    turns = [term for op, term in _TURNS.items() if survey.asymmetry[op] <= _MOST_ASYMMETRY]
+    appearance = _CAMERAS_AND_DAYS if survey.channels <= 3 else _MANY_BANDS
+    return suited(Policy.parse("+".join([crop, *turns, *appearance])), survey.channels)
+
+
+def given_policy(text: str, channels: int, progress: Progress) -> Policy:
+    policy = Policy.parse(text)
+    if stylised_source(policy):
+        raise InputError("adapt cannot use texture's source. Leave it out of --policy.")
+    if native_side(policy):
+        raise InputError("adapt learns from whole images, so it cannot use crop(side=...). Give a scale instead.")
+    return for_channels(policy, channels, progress)

@@ -1,0 +1,111 @@
+"""Stage 6: set the adapted encoder beside the frozen model, with labels if there are any, and without."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+from torch import Tensor
+
+from augwise.adaptation.job import Job
+from augwise.adaptation.plan import FAMILIAR_SPREAD, FEWEST_IMAGES, AdaptationPlan
+from augwise.adaptation.projection import NEIGHBOURS
+from augwise.adaptation.results import LabelledScores, SideBySide, UnlabelledComparison
+from augwise.adaptation.survey import SURVEYED_IMAGES, spread
+from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.data.splits import ProbeSplit, probe_split
+from augwise.embeddings.embedder import Embedder
+from augwise.embeddings.neighbours import nearest_others
+from augwise.evaluation.scores import Task
+from augwise.models.encoder import Encoder
+from augwise.models.framing import Framing
+from augwise.views.draw import shuffled
+from augwise.views.properties import properties
+
+_TEST_SHARE = 0.45  # of the scored images. The rest must hold the largest number of labels
+_FEW_LABELS = (50, 300)
+DRAWS = 5  # of those labels
+_K = 20  # neighbours that vote
+_PIXEL_SIZE = 32  # the properties of the pixels are measured this small
+
+
+def scored_rows(job: Job, plan: AdaptationPlan) -> np.ndarray:
+    """Of the catalogue: the surveyed images, and where there are labels, some to fit on and some to test on."""
+    surveyed = job.training_rows[:SURVEYED_IMAGES]
+    target = job.catalog.target()
+    if target is None:
+        return surveyed
+    splits = np.array(job.catalog.splits)
+    held_out = target.among(np.flatnonzero(splits == ("test" if "test" in splits else "val")))
+    test = shuffled(held_out, f"{job.options.seed}/adapt test")[: int(_TEST_SHARE * plan.scored_images)]
+    labelled = target.among(job.training_rows)[: plan.scored_images - len(test)]
+    return np.unique(np.concatenate([surveyed, labelled, test]))
+
+
+def scored_split(images: ImageSet) -> ProbeSplit | None:
+    """None if the labels are too few to score with."""
+    return images.target and probe_split(images, images.target)
+
+
+def labelled_scores(embedder: Embedder) -> LabelledScores | None:
+    """Every score is on the same test images, and none is cross-validated."""
+    images = embedder.images
+    split = scored_split(images)
+    if split is None or images.target is None:
+        return None
+    fixed_split = ProbeSplit(split.fit, split.test, split.tune_fit, split.tune)
+    task = Task(embedder.features, images.target, fixed_split, images.group_ids)
+    with_all_labels = task.scored(("knn", "linear"), min(_K, len(split.fit)))[0]
+    return LabelledScores(**dict(with_all_labels), few_labels=_few_label_accuracies(embedder, split))
+
+
+def _few_label_accuracies(embedder: Embedder, split: ProbeSplit) -> dict[str, float]:
+    images, features = embedder.images, embedder.features
+    assert images.target is not None and isinstance(embedder.network, Encoder)
+    codes = images.target.codes
+    known = images.training_indices
+    groups = images.group_ids_of(known)
+    metric = NeighbourMetric(features[known], groups=groups, parts=embedder.network.parts)
+    accuracies = {}
+    for count in _FEW_LABELS:
+        scores = []
+        for draw in range(DRAWS if count <= len(split.fit) else 0):
+            drawn = shuffled(split.fit, f"few labels/{draw}")[:count]
+            labels = np.where(np.isin(known, drawn), codes[known], NO_LABEL)
+            with suppress(TooFewLabelsError):  # a draw may hold one class only
+                classifier = FewLabelClassifier(repeats=1).fit(features[known], labels, groups, metric=metric)
+                scores.append(np.mean(classifier.predict(features[split.test]) == codes[split.test]))
+        if scores:
+            accuracies[str(count)] = float(np.mean(scores))
+    return accuracies
+
+
+def unlabelled_comparison(frozen: Tensor, adapted: Tensor, images: ImageSet) -> UnlabelledComparison:
+    """From the two encoders' embeddings of the images."""
+    training = images.training_indices
+    pixels = Framing(squash=True).render(images.batch(training), _PIXEL_SIZE)
+    by_frozen = _neighbours(frozen[training])
+    by_adapted = _neighbours(adapted[training])
+    shared = {
+        name: SideBySide(frozen=_shared_variance(values, by_frozen), adapted=_shared_variance(values, by_adapted))
+        for name, values in properties(pixels).items()
+        if values.var(dim=0, correction=0).sum() > 1e-8
+    }
+    if len(training) < FEWEST_IMAGES:
+        return UnlabelledComparison(properties=shared, verdict="unknown")
+    found = spread(frozen[training])
+    verdict = "likely" if found < FAMILIAR_SPREAD else "small"
+    return UnlabelledComparison.model_validate({"properties": shared, "spread": found, "verdict": verdict})
+
+
+def _neighbours(embeddings: Tensor) -> Tensor:
+    return nearest_others(embeddings - embeddings.mean(dim=0), NEIGHBOURS)[1]
+
+
+def _shared_variance(values: Tensor, neighbours: Tensor) -> float:
+    """1 if an image's neighbours have its `values` [image, number], and 0 if they are no closer than any others."""
+    between_neighbours = (values[:, None] - values[neighbours]).square().sum(dim=2).mean()
+    between_any = 2 * values.var(dim=0, correction=0).sum()
+    return max(0.0, 1 - float(between_neighbours / between_any))

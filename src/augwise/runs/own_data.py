@@ -1,0 +1,83 @@
+"""A run remembers how it read its data, for the later commands that are given both."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from augwise.data.catalog import Catalog
+from augwise.data.choices import ReadOption
+from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
+from augwise.errors import InputError
+from augwise.progress import Progress
+from augwise.runs.adaptation import AdaptRecord
+from augwise.runs.claim import read_as_recorded
+from augwise.runs.record import RunRecord
+from augwise.storage.run import RunFolder, is_adaptation, is_run
+
+
+@dataclass(frozen=True)
+class _OwnData:
+    name: str
+    labels: list[str]
+    group: str | None
+    release: str
+
+
+def open_data_for(
+    model: object,
+    data: Data,
+    labels: LabelsOption,
+    target: str | None,
+    group: str | None,
+    strict: bool,
+    read: ReadOption,
+    progress: Progress,
+    *,
+    same_holdout: bool = False,
+) -> Catalog:
+    """As `open_catalog`. If `model` is a run and `data` its own, the run's `--group` applies unless another is given.
+
+    With `same_holdout` the data is split by the rules that the run had, so that it is scored on images it never saw.
+    """
+    own = _own_data(model)
+    if own is None or not isinstance(data, str | os.PathLike) or not _is_same_place(own.name, data):
+        return open_catalog(data, labels, target, group, strict, read)
+    if same_holdout:
+        read = read_as_recorded(read, own.release)
+    tables = [table for table in own.labels if table.lower() != "none"]
+    if tables and not label_files(labels):
+        flags = " ".join(f"--labels {table}" for table in tables)
+        progress.notice(f"The run was trained with {flags}. Give that here too, or the scores will differ.")
+    if group is None and own.group:
+        with suppress(InputError):  # these labels may lack the column
+            catalog = open_catalog(data, labels, target, own.group, strict, read)
+            progress.notice(f"The run was trained with --group {own.group}, so that applies here too.")
+            return catalog
+        progress.notice(
+            f"The run was trained with --group {own.group}, which these labels lack, so the scores may be too high. "
+            "Add the table that has it with another --labels."
+        )
+    return open_catalog(data, labels, target, group, strict, read)
+
+
+def _own_data(model: object) -> _OwnData | None:
+    if not isinstance(model, str | os.PathLike):
+        return None
+    folder = RunFolder(model)
+    if is_run(folder.path):
+        run = RunRecord.read(folder)
+        return _OwnData(run.data.name, label_files(run.options.labels), run.options.group, run.augwise)
+    if is_adaptation(folder.path):
+        adapted = AdaptRecord.read(folder)
+        return _OwnData(adapted.data, label_files(adapted.options.labels), adapted.options.group, adapted.augwise)
+    return None
+
+
+def _is_same_place(recorded: str, given: str | os.PathLike[str]) -> bool:
+    """A relative path was recorded from another working folder, perhaps, so only its end can be compared."""
+    place = Path(given).expanduser().resolve()
+    own = Path(recorded).expanduser()
+    return own.resolve() == place or (bool(own.parts) and place.parts[-len(own.parts) :] == own.parts)

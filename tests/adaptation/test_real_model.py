@@ -1,0 +1,69 @@
+"""The product's main claim, with the real DINOv2 on real blood cells. It takes some minutes."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+
+import augwise
+
+pytestmark = pytest.mark.slow
+COOL = torch.tensor([0.88, 0.97, 1.1])[:, None, None]
+
+
+@pytest.fixture(scope="module")
+def cells(real_data, tmp_path_factory):
+    """Sixty training images and thirty test images of each of the eight classes."""
+    root = tmp_path_factory.mktemp("cells")
+    for split, count in (("train", 60), ("test", 30)):
+        for source in sorted((real_data / "blood" / split).iterdir()):
+            (root / split / source.name).mkdir(parents=True)
+            for file in sorted(source.iterdir())[:count]:
+                shutil.copy(file, root / split / source.name)
+    return root
+
+
+@pytest.fixture(scope="module")
+def adapted(cells, real_model, tmp_path_factory):
+    return augwise.adapt(cells, tmp_path_factory.mktemp("run"), from_=real_model, minutes=2.5, quiet=True)
+
+
+def test_it_trains_the_model_and_beats_the_frozen_one_from_few_labels(adapted):
+    assert (adapted.method, adapted.size, adapted.parts[0].name) == ("simclr", 126, "trained")
+    assert adapted.few_labels["50"] > adapted.frozen.few_labels["50"] + 0.05
+    assert adapted.few_labels["300"] > adapted.frozen.few_labels["300"]
+
+
+def test_a_colour_cast_costs_a_plain_probe_little(adapted, cells):
+    encoder = augwise.load(adapted.out)
+
+    @torch.no_grad()
+    def embedded(split, gains=1):
+        files = sorted((cells / split).glob("*/*"))
+        pixels = np.stack([Image.open(file).convert("RGB").resize((126, 126), Image.BICUBIC) for file in files])
+        images = (torch.from_numpy(pixels).movedim(-1, 1) / 255 * gains).clamp(max=1)
+        return normalize(torch.cat([encoder(part) for part in images.split(32)])), [file.parent.name for file in files]
+
+    probe = LogisticRegression(C=30, max_iter=1000).fit(*embedded("train"))
+    clean, cool = probe.score(*embedded("test")), probe.score(*embedded("test", COOL))
+    assert clean > 0.85 and cool > clean - 0.1
+
+
+def test_the_exported_classifier_agrees_with_predict(adapted, cells, tmp_path):
+    predicted = augwise.predict(adapted.out, cells, tmp_path / "p.csv", robust="none", quiet=True)
+    exported = augwise.export(adapted.out, tmp_path / "c.onnx", classifier=predicted.classifier)
+    session = onnxruntime.InferenceSession(exported.out)
+    with Path(predicted.out).open(newline="", encoding="utf-8-sig") as file:
+        rows = [row for row in csv.DictReader(file) if row["path"].startswith("test/")][::10]
+    assert len(rows) == 24
+    for row in rows:
+        pixels = np.asarray(Image.open(cells / row["path"]).convert("RGB"))[None]
+        (found,) = session.run(["probabilities"], {"pixels": pixels})[0]
+        np.testing.assert_allclose(found, [float(row[f"p_{name}"]) for name in predicted.classes], atol=0.02)
