@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import tifffile
 import torch
@@ -43,6 +44,7 @@ np.savez("found.npz", **found)
 """
 
 
+@pytest.mark.slow
 def test_exports_give_augwises_embeddings_from_rgb_and_from_thirteen_deep_bands(tmp_path):
     def embedded(model, data):
         return np.load(augwise.embed(model, tmp_path / data, tmp_path / "e.npz", quiet=True).out)["embeddings"]
@@ -99,11 +101,21 @@ def test_what_timm_cannot_build_is_refused_with_what_to_do(tmp_path, fields, rem
     assert not (tmp_path / "out").exists()
 
 
-def test_only_an_export_is_replaced_and_only_when_asked(trained, tmp_path, monkeypatch):
+def test_only_an_export_is_replaced_and_only_when_asked(trained, tmp_path):
     augwise.export(new_encoder("test_resnet"), tmp_path / "ours")
     before = snapshot(trained.out)
     assert "--overwrite" in refusal("export", tmp_path / "ours", "--out", tmp_path / "ours")
     assert "left alone" in refusal("export", tmp_path / "ours", "--out", trained.out, "--overwrite")
     assert snapshot(trained.out) == before
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    assert "augwise[onnx]" in refusal("export", trained.out, "--out", tmp_path / "a.onnx")
+
+
+def test_weights_too_large_for_one_file_go_into_a_second(tmp_path, monkeypatch):
+    monkeypatch.setattr("augwise.exporting.onnx_file._MOST_BYTES_INSIDE", 100_000)
+    encoder, views = new_encoder("plain"), torch.rand(2, 3, 16, 16)
+    result = augwise.export(encoder, tmp_path / "made" / "a.onnx", quiet=True)
+    moved = (tmp_path / "made").rename(tmp_path / "moved")
+    sizes = {file.name: file.stat().st_size for file in moved.iterdir()}
+    assert sizes.keys() == {"a.onnx", "a.onnx.data"} and sizes["a.onnx"] < 100_000
+    assert result.bytes == sum(sizes.values()) and result.weights.endswith("a.onnx.data")
+    (found,) = onnxruntime.InferenceSession(moved / "a.onnx").run(None, {"images": views.numpy()})
+    np.testing.assert_allclose(found, encoder(views).detach(), atol=1e-5)

@@ -1,0 +1,113 @@
+"""What goes into an ONNX file: a module from prepared images to named outputs, and what is known of it."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from augwise.classifiers.module import ImageClassifier
+from augwise.classifiers.saved import Classifier, ClassifierInfo
+from augwise.data.pixels import Pixels
+from augwise.drift.clusters import clusters_of
+from augwise.drift.unfamiliar import FLAGGED_ANYWAY
+from augwise.models.encoder import Encoder
+from augwise.models.spec import EncoderSpec
+from augwise.progress import Progress
+
+# What a classifier gives for floats, in this order, since programs unpack them.
+_OUTPUTS_FOR_FLOATS = ("probabilities", "embeddings", "unfamiliar")
+_EXAMPLES_PER_CENTRE = 10
+_MOST_CENTRES = 64
+
+
+class NamedOutputs(nn.Module):
+    """The entries `names` of what `model.outputs` returns."""
+
+    def __init__(self, model: nn.Module, names: tuple[str, ...]) -> None:
+        super().__init__()
+        self.model = model
+        self.names = names
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        outputs: Callable[[Tensor], Any] = self.model.outputs  # type: ignore[assignment]
+        found = outputs(images)
+        return tuple(found[name] for name in self.names)
+
+
+@dataclass(frozen=True)
+class Shipped:
+    module: nn.Module  # from floats 0..1 [N,C,size,size]
+    outputs: tuple[str, ...]
+    encoder: Encoder
+    spec: EncoderSpec
+    info: ClassifierInfo | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The height and width of what the module takes."""
+        return self.spec.size, self.spec.size
+
+    def views(self, pixels: Pixels) -> Tensor:
+        """What the module takes, as the verb that fitted it makes that."""
+        return self.spec.framing.render(pixels, self.spec.size)
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self.info.classes if isinstance(self.info, ClassifierInfo) else None
+
+    @classmethod
+    def of_encoder(cls, encoder: Encoder) -> Shipped:
+        encoder = encoder.variant().cpu()  # a copy, so that the caller's own module keeps its mode and its device
+        return cls(encoder, ("embeddings",), encoder, encoder.spec)
+
+    @classmethod
+    def of_classifier(cls, model: ImageClassifier, takes_floats: bool, progress: Progress) -> Shipped:
+        model = copy.deepcopy(model).cpu().eval()
+        info = model.classifier.info
+        if model.classifier.examples is not None:
+            _summarise_examples(model.classifier)
+            progress.notice(
+                "This classifier is of an older format, which holds the embeddings of its labelled images. The export "
+                "holds only their clusters, so its 'unfamiliar' may differ from predict's. Fit it again to mend that."
+            )
+        outputs: tuple[str, ...] = _OUTPUTS_FOR_FLOATS
+        if not takes_floats:
+            unsure = () if info.min_accuracy is None else ("unsure",)
+            outputs = ("probabilities", "label", "unfamiliar", *unsure, "embeddings")
+        metadata = {"classes": json.dumps(info.classes), "task": info.task, "thresholds": json.dumps(info.thresholds)}
+        return cls(NamedOutputs(model, outputs).eval(), outputs, model.encoder, model.spec, info, metadata)
+
+    def labels(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
+        """From what the file gives. A classifier's file for floats has no `label`."""
+        if "label" in outputs:
+            return outputs["label"]
+        classifier = self.module.get_submodule("model.classifier")
+        assert isinstance(classifier, Classifier)
+        return classifier.decide(torch.from_numpy(outputs["probabilities"])).numpy()
+
+    def computed(self, images: Tensor) -> dict[str, Tensor]:
+        found = self.module(images)
+        return dict(zip(self.outputs, found if isinstance(found, tuple) else [found], strict=True))
+
+
+def _summarise_examples(classifier: Classifier) -> None:
+    """Replace a version 2 classifier's examples by their clusters' centres, and set the limit of likeness anew."""
+    examples = classifier.examples
+    assert examples is not None
+    clusters = clusters_of(examples, min(_MOST_CENTRES, len(examples) // _EXAMPLES_PER_CENTRE))
+    centres = clusters @ examples
+    # A new image had no part in the centres, so each example is taken out of its own.
+    without_itself = centres[clusters.argmax(dim=0)] - clusters.amax(dim=0)[:, None] * examples
+    cosines = (normalize(without_itself) * examples).sum(dim=1)
+    least_similarity = float(cosines.quantile(FLAGGED_ANYWAY, interpolation="lower"))
+    classifier.examples = normalize(centres)
+    classifier.info = classifier.info.model_copy(update={"least_similarity": least_similarity})

@@ -1,0 +1,108 @@
+"""The preprocessing inside an ONNX file, against what `predict` does to the same file."""
+
+import numpy as np
+import pytest
+import tifffile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from augwise.data.pixels import PixelRange
+from augwise.data.reading import OtherDepth, Reading
+from augwise.data.sources import open_catalog
+from augwise.embeddings.embedder import images_for
+from augwise.exporting.onnx_file import Session
+from augwise.exporting.preprocessing import PixelInput, preprocessing_alone
+from augwise.models.spec import EncoderSpec
+from augwise.progress import Progress
+
+ONE_STEP = 1 / 255  # Pillow rounds between its two passes, and the graph only after both
+
+
+def spec_of(channels=3, reading=None, **fields):
+    fields = {"size": 16, "stored_side": 20, "frame": "whole", "interpolation": "bicubic"} | fields
+    statistics = {"mean": (0,) * channels, "std": (1,) * channels}
+    return EncoderSpec(backbone="tiny", channels=channels, reading=reading or Reading(), **statistics, **fields)
+
+
+def as_predict_sees(image, spec, folder):
+    if image.shape[2] == 1:
+        tifffile.imwrite(folder / "image.tif", image[..., 0])
+    else:
+        photometric = "rgb" if image.shape[2] == 3 else "minisblack"
+        tifffile.imwrite(folder / "image.tif", image, photometric=photometric, planarconfig="contig")
+    images = images_for(spec, open_catalog(folder), Progress(quiet=True))
+    return spec.framing.render(images.batch(np.arange(1)), spec.size).numpy()
+
+
+def as_onnx_sees(image, spec, bgr=False):
+    pixels = PixelInput(image.dtype.name, image.shape[2], bgr)
+    (floats,) = Session(preprocessing_alone(spec, pixels, (spec.size, spec.size)))(pixels.arranged(image)).values()
+    return floats
+
+
+def noise(shape, highest=255, dtype=np.uint8):
+    return np.random.default_rng(0).uniform(0, highest, shape).astype(dtype)
+
+
+@settings(max_examples=20)
+@given(
+    height=st.integers(4, 400),
+    width=st.integers(4, 400),
+    frame=st.sampled_from(["whole", "center"]),
+    crop_mode=st.sampled_from(["center", "squash"]),
+    crop_fraction=st.sampled_from([1.0, 0.875, 0.7]),
+    interpolation=st.sampled_from(["bilinear", "bicubic"]),
+    stored_side=st.sampled_from([16, 23, 10_000]),
+)
+def test_any_shape_is_framed_as_predict_frames_it(tmp_path_factory, height, width, **fields):
+    spec = spec_of(value_range=PixelRange((0,) * 3, (1,) * 3), **fields)
+    image = noise((height, width, 3), 1, np.float32)
+    expected = as_predict_sees(image, spec, tmp_path_factory.mktemp("image"))
+    np.testing.assert_allclose(as_onnx_sees(image, spec), expected, atol=2e-4)
+
+
+def with_gaps(image, fill):
+    image[10:40, 5:30] = fill
+    image[50::3, ::2, 0] = fill
+    return image
+
+
+RANGE = PixelRange((100.0, 200.0, 0.0), (3000.0, 3500.0, 4000.0))
+SIXTEEN_BITS = {"value_range": PixelRange((0.0,) * 3, (60000.0,) * 3)}
+DARKER = Reading(other_depth=OtherDepth(above=1000, up_to=4095, gain=16))
+SHAPE = (70, 95, 3)
+CASES = {
+    "8 bits": (noise(SHAPE), {}),
+    "8 bits, bilinear": (noise(SHAPE), {"interpolation": "bilinear"}),
+    "8 bits, smaller than the input": (noise((5, 9, 3)), {}),
+    "gray for a colour model": (noise((70, 95, 1)), {}),
+    "colour for a gray model": (noise(SHAPE), {"channels": 1}),
+    "8 bits for a deep model": (noise(SHAPE), {"value_range": RANGE}),
+    "16 bits": (noise(SHAPE, 4095, np.uint16), {"value_range": RANGE}),
+    "seven bands for a colour model": (noise((70, 95, 7), 4095, np.uint16), {"value_range": RANGE}),
+    "12 bits for a model of 16": (noise(SHAPE, 4095, np.uint16), SIXTEEN_BITS | {"reading": DARKER}),
+    "16 bits for a model of 16": (noise(SHAPE, 60000, np.uint16), SIXTEEN_BITS | {"reading": DARKER}),
+    "12 bits for a model of 8": (noise(SHAPE, 4095, np.uint16), {}),
+    "floats for a model of 8": (noise(SHAPE, 1, np.float32), {}),
+    "NaN": (with_gaps(noise(SHAPE, 4000, np.float32), np.nan), {"value_range": RANGE}),
+    "the usual fill": (with_gaps(noise(SHAPE, 4000, np.float32), -9999), {"value_range": RANGE}),
+    "a named fill": (
+        with_gaps(noise(SHAPE, 4000, np.uint16), 65535),
+        {"value_range": RANGE, "reading": Reading(choices="nodata=65535")},
+    ),
+    "a named fill in 8 bits": (with_gaps(noise(SHAPE), 255), {"reading": Reading(choices="nodata=255")}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_any_depth_and_channels_are_read_as_predict_reads_them(name, tmp_path):
+    image, fields = CASES[name]
+    spec = spec_of(**fields)
+    tolerance = 1.5 * ONE_STEP if image.dtype == np.uint8 else 1e-3
+    np.testing.assert_allclose(as_onnx_sees(image, spec), as_predict_sees(image, spec, tmp_path), atol=tolerance)
+
+
+def test_bgr_is_turned_into_rgb():
+    image = noise(SHAPE, 4095, np.uint16)
+    spec = spec_of(value_range=RANGE)
+    np.testing.assert_allclose(as_onnx_sees(image, spec, bgr=True), as_onnx_sees(image, spec), atol=1e-6)
