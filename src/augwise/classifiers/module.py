@@ -126,20 +126,6 @@ class ImageClassifier(nn.Module):
         return cls(encoder, classifier.to(encoder.mean.device)).eval()
 
 
-class AllOutputs(nn.Module):
-    """What an ONNX file gives, from one pass through the encoder."""
-
-    names = ("probabilities", "embeddings", "unfamiliar")
-
-    def __init__(self, encoder: Encoder, classifier: Classifier) -> None:
-        super().__init__()
-        self.model = ImageClassifier(encoder, classifier)
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.model.outputs(images)
-        return tuple(outputs[name] for name in self.names)
-
-
 def _fingerprint_of_version_1(encoder: Encoder) -> str:
     digest = hashlib.sha256(f"{encoder.spec.size} {encoder.spec.crop_fraction}".encode())
     for _, tensor in sorted(encoder.state_dict().items()):
