@@ -16,5 +16,7 @@ find_package(nlohmann_json REQUIRED)
 
 add_executable(classify classify.cpp)
 target_include_directories(classify PRIVATE ${ONNXRUNTIME_INCLUDE} ${OPENCV_INCLUDE})
+# conda-forge's ONNX Runtime needs the C++ library that lies beside it.
+target_link_directories(classify PRIVATE ${ONNXRUNTIME_ROOT}/lib)
 target_link_libraries(classify PRIVATE
     ${ONNXRUNTIME} ${OPENCV_CORE} ${OPENCV_IMGCODECS} ${OPENCV_IMGPROC} nlohmann_json::nlohmann_json)

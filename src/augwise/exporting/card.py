@@ -108,7 +108,7 @@ def _accuracy(info: ClassifierInfo) -> list[str]:
             f"The answers with a probability of {info.automatic.confidence:.3g} or more, {info.automatic.share:.0%} "
             f"of all, should be {info.automatic.accuracy:.0%} right."
         )
-    return lines + [_text(warning) for warning in expected.warnings]
+    return [f"- {line}" for line in (*lines, *map(_text, expected.warnings))]
 
 
 def _weaknesses(info: ClassifierInfo) -> list[str]:

@@ -53,11 +53,11 @@ def summary(result: "ExportResult") -> list[str]:
         lines.append(f"Input: 'images', floats 0..1 [N,{','.join(map(str, result.input_shape))}].")
     lines.append(f"Outputs: {', '.join(result.outputs or ())}.")
     if result.int8:
-        lines.append(
-            f"With {result.int8.layers:.0%} of its layers in int8, it runs at {result.int8.speedup:.2f} times the float "
-            f"file's speed. It gives the same label for {result.int8.agreement:.1%} of {result.int8.images} images "
-            "that were left out."
-        )
+        int8 = result.int8
+        lines += [
+            f"With {int8.layers:.0%} of its layers in int8, it runs at {int8.speedup:.2f} times the speed of floats.",
+            f"It gives the float file's label for {int8.agreement:.1%} of {int8.images} images that were left out.",
+        ]
     if result.card:
         lines.append(f"Ship it with its card, {result.card}, and check your program on {result.test_vectors}.")
     return lines
