@@ -30,8 +30,9 @@ _FREELY_CHOSEN = 1.0  # the same for labels that the user picked
 # Cross-validated answers share their training images, so their mean varies more than that of independent ones.
 _SHARED_VARIANCE = 1.5
 # An uncertain image was chosen to fill a gap, which opens again when it is held out. So its confidence says less than
-# an unlabelled image's does, and the slope grows by this much with the share of such labels. It is from simulations.
-_STEEPER = 0.5
+# an unlabelled image's does, and the slope grows by this much with the share of such labels. Where classes overlap,
+# a hard image fills no gap, and twice this was three points too hopeful in simulations.
+_STEEPER = 0.25
 _ADDED_DOUBT = 0.25  # in log odds, if all labels were suggested; from the same simulations
 _NEWTON_STEPS = 25
 _FEW_LABELS = 10  # below this, a class's recall is hardly known
@@ -125,6 +126,10 @@ def automatic_shares(held_out: OutOfFold, before: Tensor, after: Tensor) -> list
     shares = []
     for count in counts.tolist():
         accuracy, low, _ = reliability.accuracy_at(confidence[:count])
+        # The line reaches 100%, and a task whose classes overlap does not. Its labels' own mistakes show that.
+        as_sure = held_out.right[held_out.confidence >= confidence[count - 1]]
+        if len(as_sure):
+            low = min(low, wilson(float(as_sure.double().mean()), len(held_out))[0])
         least = float(shown[count - 1])
         shares.append(AutomaticShare(confidence=least, share=count / len(order), accuracy=accuracy, low=low))
     return shares

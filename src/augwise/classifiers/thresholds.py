@@ -121,5 +121,9 @@ class ErrorRates:
 
 
 def _bounded(rate: Tensor, count: Tensor) -> Bounded:
-    low, high = wilson(float(rate), float(count))
-    return Bounded(value=float(rate), low=low, high=high)
+    """Wilson's interval, widened by a label either way, since a rate near 0 rests on very few."""
+    value = float(rate)
+    labels = float(count)
+    low = wilson(max(0, value - 1 / labels), labels)[0]
+    high = wilson(min(1, value + 1 / labels), labels)[1]
+    return Bounded(value=value, low=min(low, value), high=high)
