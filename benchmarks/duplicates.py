@@ -38,7 +38,7 @@ def measure(data, folder):
         planted[f"{number}.jpg"] = f"own/{path}"
     catalog = open_catalog(folder, "none")
     images = load_images(catalog, 8, progress)
-    originals = Originals(catalog, images)
+    originals = Originals(images.ids, images.original)
     survey = survey_images(originals, images.native_shapes, progress)
     groups = [
         {images.ids[index] for index in group}

@@ -12,7 +12,6 @@ from sklearn.metrics import adjusted_rand_score
 from support import cli_json, new_encoder, noise_images, read, refusal, save_image
 
 import augwise
-from augwise.data.sources import open_catalog
 from augwise.embeddings.neighbours import nearest_others
 from augwise.exploration.clusters import find_clusters
 from augwise.exploration.originals import Originals
@@ -135,7 +134,8 @@ def test_deep_images_of_many_bands_are_made_visible(tmp_path):
     for number, bands in enumerate(([0] * 7, [0] * 6 + [1])):  # the second is turned round in its last band
         pixels = np.where(bands, ramp[::-1], ramp).astype(np.uint16)
         tifffile.imwrite(tmp_path / f"{number}.tif", pixels, photometric="minisblack", planarconfig="contig")
-    originals = Originals(open_catalog(tmp_path), read(tmp_path)[0])
+    images, _ = read(tmp_path)
+    originals = Originals(images.ids, images.original)
     usual, turned = np.asarray(originals.picture(0, 64)), np.asarray(originals.picture(1, 64, [6]))
     assert usual[0].max() < 10 and usual[-1].min() > 245
     assert np.abs(usual.astype(int) - turned[::-1]).max() <= 1

@@ -2,19 +2,32 @@ import threading
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-import numpy as np
 import pytest
-import torch
-from support import read
 from werkzeug.serving import make_server
 
-from augwise.classifiers.metric import NeighbourMetric
+from augwise.data.labels.table import LabelTable
 from augwise.data.sources import open_catalog
+from augwise.device import Machine
 from augwise.exploration.originals import Originals
+from augwise.labelling.background import Background
+from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.learner import Learner
 from augwise.labelling.server import create_app
 from augwise.labelling.session import Session
-from augwise.labelling.table import LiveTable
+from augwise.models.registry import as_encoder
+from augwise.progress import Progress
+
+
+def mean_colour(images):
+    """It gives away the class of the tests' images."""
+    return images.mean(dim=(2, 3))
+
+
+@pytest.fixture(autouse=True)
+def _usual_priority(monkeypatch):
+    """Or the other tests would starve the work in the background."""
+    monkeypatch.setattr("augwise.labelling.background._NICENESS", 0)
+    monkeypatch.setattr("augwise.labelling.job._PRIORITY", 0)
 
 
 @pytest.fixture
@@ -23,30 +36,53 @@ def table(tmp_path):
 
 
 @pytest.fixture
-def open_session(folder, table):
-    """A session and its app. An image's features are its mean colour, which gives its class away."""
-
-    def opened(data=folder, classes=(), target=None, group=None, multilabel=False):
-        labels = LiveTable(table, partial(open_catalog, data, group=group), target, multilabel)
-        images, _ = read(data)
-        pixels = images.batch(np.arange(len(images)))
-        features = torch.tensor([pixels.image(index).mean(axis=(0, 1)).tolist() for index in range(len(images))])
-        session = Session(labels, Learner(images, features, NeighbourMetric(features), seed=0), classes)
-        return session, create_app(session, Originals(labels.catalog, images))
+def embeddings_of():
+    def opened(catalog, network=mean_colour):
+        return GrowingEmbeddings(as_encoder(network, None, 16, None, catalog), catalog, Machine.choose("cpu"))
 
     return opened
 
 
 @pytest.fixture
-def serve(open_session):
+def open_session(folder, table, embeddings_of):
+    """With every image embedded, unless `embedded` is False."""
+
+    def opened(data=folder, classes=(), multilabel=False, embedded=True):
+        labels = LabelTable.open(table, partial(open_catalog, data), multilabel=multilabel)
+        session = Session(labels, Learner(labels.catalog, seed=0), classes)
+        if embedded:
+            embeddings = embeddings_of(labels.catalog)
+            embeddings.add(session.learner.order, Progress(quiet=True))
+            session.use(embeddings.embedded, embeddings.unreadable)
+        return session
+
+    return opened
+
+
+@pytest.fixture
+def app_of(embeddings_of):
+    """Its token is `token`."""
+
+    def made(session):
+        catalog = session.table.catalog
+        originals = Originals(catalog.ids, lambda index, size: catalog.decode(index, size).pixels)
+        background = Background(session, "colour", lambda _: embeddings_of(catalog), Progress(quiet=True))
+        return create_app(session, originals, background, "token")
+
+    return made
+
+
+@pytest.fixture
+def serve(open_session, app_of):
     """Starts a server in this process, and gives its port and a function that stops it."""
 
     @contextmanager
     def serving(port, **options):
-        session, app = open_session(**options)
-        server = make_server("127.0.0.1", port, app, threaded=True)
+        session = open_session(**options)
+        server = make_server("127.0.0.1", port, app_of(session), threaded=True)
         with session.learning():
-            (thread := threading.Thread(target=server.serve_forever, args=[0.02])).start()
+            thread = threading.Thread(target=server.serve_forever, args=[0.02])
+            thread.start()
             try:
                 yield server.port
             finally:

@@ -6,41 +6,83 @@ import logging
 import signal
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from support import cli, cli_json, new_encoder, noise_images, read, refusal, write_classes
+from support import cli, cli_json, new_encoder, noise_images, read, refusal, snapshot, write_classes
 
 import augwise
-from augwise.labelling.session import Change
+from augwise.labelling.access import token_for
+from augwise.progress import Progress
 
 
-def test_the_command_serves_on_loopback_until_ctrl_c_and_others_take_its_table(trained, folder, table, tmp_path):
-    def label_twelve(url):
-        try:
-            state = json.load(urlopen(url + "state"))["state"]
-            for _ in range(12):
-                item = state["queue"][0]
-                change = item | {"labels": [item["path"].split("/")[0]], "was": None}
-                body, headers = json.dumps({"changes": [change]}).encode(), {"Content-Type": "application/json"}
-                state = json.load(urlopen(Request(f"{url}labels?table={state['table']}", body, headers)))["state"]
-        finally:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+class Page:
+    """A program that uses the address which the command prints."""
 
-    def when_announced(record):
-        threading.Thread(target=label_twelve, args=[record.getMessage()]).start()
-        return True
+    def __init__(self, url):
+        self.url = url
 
-    logging.getLogger("augwise.address").addFilter(when_announced)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        result = cli("label", trained.out, folder, "--labels", table, "--port", 0, "--no-browser")
-    finally:
-        signal.signal(signal.SIGINT, before)
-        logging.getLogger("augwise.address").removeFilter(when_announced)
-    assert result.exit_code == 0 and result.stdout.startswith("http://127.0.0.1:") and "12 of the 60" in result.stdout
+    def state(self):
+        return json.load(urlopen(self.url + "state"))["state"]
+
+    def post(self, action, body):
+        address = f"{self.url}{action}?table={self.state()['table']}"
+        return json.load(urlopen(Request(address, json.dumps(body).encode(), {"Content-Type": "application/json"})))
+
+    def label(self, count):
+        for _ in range(count):
+            item = self.state()["queue"][0]
+            answer = self.post("labels", {"changes": [item | {"labels": [item["path"].split("/")[0]], "was": None}]})
+        return answer["state"]
+
+    def wait_for(self, condition):
+        while not condition(background := self.state()["background"]):
+            assert background["failures"] == []
+            time.sleep(0.2)
+
+
+@pytest.fixture
+def labelling():
+    """Runs the command until `use` has done with its page, and then presses Ctrl-C."""
+
+    def run(use, *arguments):
+        def use_and_stop(url):
+            try:
+                use(Page(url))
+            finally:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+        def when_announced(record):
+            users.append(pool.submit(use_and_stop, record.getMessage()))
+            return True
+
+        users, address = [], logging.getLogger("augwise.address")
+        address.addFilter(when_announced)
+        address.setLevel(logging.INFO)
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                result = cli("label", *arguments, "--port", 0, "--no-browser")
+            finally:
+                signal.signal(signal.SIGINT, before)
+                address.removeFilter(when_announced)
+                address.handlers = []
+        assert result.exit_code == 0, result.stderr
+        users[0].result()
+        return result
+
+    return run
+
+
+def test_the_command_serves_on_loopback_until_ctrl_c_and_others_take_its_table(
+    trained, folder, table, tmp_path, labelling
+):
+    result = labelling(lambda page: page.label(12), trained.out, folder, "--labels", table)
+    assert result.stdout.startswith("http://127.0.0.1:") and "12 of the 60" in result.stdout
     assert augwise.predict(trained.out, folder, tmp_path / "out.csv", labels=table, quiet=True).images == 60
     assert len(augwise.suggest(trained.out, folder, tmp_path / "next.csv", labels=table, count=5).suggested) == 5
 
@@ -55,45 +97,83 @@ def test_bad_options_are_refused_before_any_work(folder, table, tmp_path):
     assert "labels no image" in refusal(*command, table)
 
 
-def test_only_the_page_itself_is_answered_and_only_with_images(open_session, table):
-    session, app = open_session()
-    client, body = app.test_client(), {"changes": [{"path": "reds/0.png", "labels": ["a"], "was": None}]}
-    address = f"/labels?table={session.key}"
+def test_only_the_page_itself_is_answered_and_only_with_images(open_session, app_of, table):
+    session = open_session()
+    client, body = app_of(session).test_client(), {"changes": [{"path": "reds/0.png", "labels": ["a"], "was": None}]}
+    address = f"/token/labels?table={session.key}"
     for headers in ({"Host": "example.test"}, {"Origin": "http://localhost:1"}, {"Sec-Fetch-Site": "same-site"}):
         answers = [client.post(address, json=body, headers=headers)]
-        answers += [client.get(path, headers=headers) for path in ("/state", "/image?path=reds/0.png")]
+        answers += [client.get(path, headers=headers) for path in ("/token/state", "/token/image?path=reds/0.png")]
         assert {answer.status_code for answer in answers} <= {400, 403}
     assert client.post(address, data=json.dumps(body)).status_code == 415
-    assert client.post("/labels?table=another", json=body).status_code == 409
+    assert client.post("/token/labels?table=another", json=body).status_code == 409
     assert client.post(address, json={"changes": 3}).status_code == 409
     assert not table.exists()
     assert client.post(address, json=body).json["state"]["labelled"] == 1
-    for path in (f"/image?path={table}", "/image?path=reds/../reds/0.png", "/page/../server.py", "/labels.csv"):
-        assert client.get(path).status_code == 404
-    assert client.get("/image?path=reds/0.png").mimetype == "image/png"
+    for path in (f"image?path={table}", "image?path=reds/../reds/0.png", "page/../server.py", "labels.csv"):
+        assert client.get(f"/token/{path}").status_code == 404
+    assert client.get("/token/image?path=reds/0.png").mimetype == "image/png"
 
 
-def test_the_whole_folder_is_asked_for_once_except_its_test_split(open_session, tmp_path):
-    write_classes(tmp_path / "images/train", count=8)
-    write_classes(tmp_path / "images/test", count=2)
-    (session, _), asked = open_session(tmp_path / "images"), []
-    while queue := session.state()["queue"]:
-        asked.append(item := queue[0])
-        assert item["chosen_by"] != "random" or "guess" not in item
-        session.label([Change(**item | {"labels": [item["path"].split("/")[1]], "was": None})])
-        session.learn()
-    assert len({item["path"] for item in asked}) == len(asked) == 24
-    assert all(item["path"].startswith("train/") for item in asked)
-    assert {"random"} < {item["chosen_by"] for item in asked}
+def test_nothing_is_served_without_the_token(open_session, app_of, table):
+    session = open_session()
+    app = app_of(session)
+    client, body = app.test_client(), {"changes": [{"path": "reds/0.png", "labels": ["a"], "was": None}]}
+    for start in ("/", "/tokem/", "/é/"):
+        answers = [client.get(start + path) for path in ("", "state", "image?path=reds/0.png", "list/labelled")]
+        answers.append(client.post(f"{start}labels?table={session.key}", json=body))
+        assert {answer.status_code for answer in answers} == {403}
+    assert not table.exists()
+    for_the_browser = f"/{app.config['ONE_TIME_TOKEN']}/"
+    assert client.get(for_the_browser).location == "/token/"
+    assert client.get(for_the_browser).status_code == 403
 
 
-def test_labelling_goes_on_when_the_classifier_fails(open_session, monkeypatch):
-    session, _ = open_session()
-    session.label([Change(path="reds/0.png", labels=["reds"], was=None)])
-    monkeypatch.setattr("augwise.labelling.learner.Fit.of", lambda *_, **__: 1 / 0)
-    with session.learning():
-        state = session.state()
-    assert len(state["queue"]) >= 3 and "division by zero" in state["notes"][0]
+def test_a_table_keeps_its_token_and_only_its_owner_can_read_it(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("AUGWISE_CACHE", str(tmp_path / "cache"))
+    token = token_for(table, Progress())
+    assert token_for(table, Progress()) == token != token_for(tmp_path / "other.csv", Progress())
+    assert {file.stat().st_mode & 0o777 for file in (tmp_path / "cache/tokens").iterdir()} == {0o600}
+
+
+def test_media_types_do_not_come_from_the_system(open_session, app_of, monkeypatch):
+    monkeypatch.setattr("mimetypes.guess_type", lambda *_, **__: ("text/plain", None))
+    client = app_of(open_session()).test_client()
+    types = [client.get(f"/token/{name}").mimetype for name in ("", "page/label.js", "page/label.css")]
+    assert types == ["text/html", "text/javascript", "text/css"]
+
+
+def test_the_default_table_is_not_given_to_another_folder(trained, folder, tmp_path, monkeypatch, labelling):
+    monkeypatch.chdir(tmp_path)
+    labelling(lambda page: page.label(1), trained.out, folder)
+    other = write_classes(tmp_path / "other")
+    assert "holds the labels of" in refusal("label", trained.out, other)
+    assert "Give the images" in refusal("label", trained.out)
+
+
+@pytest.mark.slow
+def test_one_command_adapts_and_writes_what_the_separate_verbs_would(
+    default_teacher, folder, tmp_path, monkeypatch, labelling
+):
+    def whole_job(page):
+        assert page.label(24)["background"]["model"].startswith("The pretrained model is in use")
+        page.wait_for(lambda background: "Cross-validated on 24 of your labels" in background["model"])
+        page.post("write", {})
+        page.wait_for(lambda background: len(background["written"]) == 4)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "predictions.csv").write_text("mine")
+    first = json.loads(labelling(whole_job, folder, "--minutes", 0.2, "--json").stdout)
+    names = ["predictions-2.csv", "predictions-2.html", "predictions-2.classifier.safetensors", "classifier-2.onnx"]
+    assert first["written"] == names and (tmp_path / "classifier-2.onnx").is_file()
+    assert (tmp_path / "predictions.csv").read_text() == "mine"
+    augwise.predict(first["model"], folder, "separate.csv", labels="labels.csv", quiet=True)
+    assert (tmp_path / "separate.csv").read_text() == (tmp_path / "predictions-2.csv").read_text()
+
+    run = snapshot(tmp_path / "runs/adapted")
+    again = labelling(lambda page: page.wait_for(lambda found: "Cross-validated" in found["model"]), folder, "--json")
+    assert [json.loads(again.stdout)[key] for key in ("model", "labelled")] == [first["model"], 24]
+    assert snapshot(tmp_path / "runs/adapted") == run and augwise.load("runs/adapted").dim > 0
 
 
 def test_label_studio_gets_the_next_images_and_its_export_reads_back(trained, folder, table, tmp_path):

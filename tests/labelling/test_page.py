@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 from playwright.sync_api import expect, sync_playwright
+from support import write_classes
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 CLASSES, HOSTILE = ("reds", "greens", "blues"), "<img src=x onerror=alert(1)>"
@@ -26,7 +27,7 @@ def visit(browser):
     context, events = browser.new_context(viewport={"width": 900, "height": 600}), []
 
     def opened(port):
-        page, url = context.new_page(), f"http://127.0.0.1:{port}/"
+        page, url = context.new_page(), f"http://127.0.0.1:{port}/token/"
         page.on("pageerror", lambda error: events.append(error))
         page.on("request", lambda request: request.url.startswith(url) or events.append(request.url))
         page.goto(url)
@@ -39,7 +40,7 @@ def visit(browser):
 
 
 def shown(page):
-    page.wait_for_selector("#picture[src]:not(.loading)")
+    page.wait_for_selector("#picture.seen:not(.loading)")
     return page.inner_text("#path")
 
 
@@ -84,6 +85,7 @@ def test_by_mouse_through_a_batch_a_doubt_and_a_renaming(serve, visit, table):
     page.click("[data-view=batch]")
     page.click(".class:has-text('greens')")
     expect(page.locator("#heading")).to_have_text("Are these all greens?")
+    expect(page.locator("#confirm")).to_be_enabled()
     page.locator(".card").first.click()
     left_out, *others = [card.get_attribute("title") for card in page.locator(".card").all()]
     page.click("#confirm")
@@ -139,3 +141,80 @@ def test_several_findings_on_deep_images_of_many_bands(serve, visit, table, tmp_
         page.keyboard.type(keys)
     assert labels(page, table) == dict(zip(paths, ["blues|reds", "(no finding)", "greens"], strict=True))
     expect(page.locator("#done")).to_be_visible()
+
+
+def twice(page, selector=None, key="Enter"):
+    """A second click or key 100 ms after the first. The page's clock decides, since the test's machine may be busy."""
+    page.evaluate(
+        """async ([selector, key]) => {
+            const event = () => selector
+                ? new MouseEvent("click", { bubbles: true })
+                : new KeyboardEvent("keydown", { key, code: key, bubbles: true });
+            const target = () => document.querySelector(selector ?? "body");
+            const [first, second] = [event(), event()];
+            Object.defineProperty(second, "timeStamp", { value: first.timeStamp + 100 });
+            target().dispatchEvent(first);
+            await new Promise((resolve) => setTimeout(resolve, 900)); // by when the next images show
+            target().dispatchEvent(second);
+        }""",
+        [selector, key],
+    )
+
+
+def test_a_double_click_or_key_counts_once_in_every_view(serve, visit, table, tmp_path):
+    rows = [f"{name}/{number}.png,{name}" for name in CLASSES for number in range(8)]
+    table.write_text("\n".join(["path,label", *rows, "reds/8.png,blues", "greens/8.png,reds"]))
+    page = visit(serve(data=write_classes(tmp_path / "images", count=90), classes=CLASSES)[0])
+    twice(page, key="1")
+    expect(page.locator("#too-quick")).to_be_visible()
+    shown(page)
+    twice(page, ".class")
+    assert len(labels(page, table)) == 28
+    page.keyboard.type("uu")
+    expect(page.locator("#count")).to_have_text("26")
+
+    page.click("[data-view=batch]")
+    for selector, count in (("#confirm", 50), (None, 74)):
+        expect(page.locator("#confirm")).to_be_enabled()
+        twice(page, selector)
+        assert len(labels(page, table)) == count
+
+    page.click("[data-view=doubted]")
+    expect(page.locator(".choice").last).to_be_enabled()
+    doubted = page.locator(".card").count()
+    twice(page, ".choice")
+    expect(page.locator(".card")).to_have_count(doubted - 1)
+
+
+@pytest.mark.slow
+def test_a_batch_confirms_only_what_has_been_in_view_and_lists_go_on(serve, visit, table, tmp_path):
+    rows = [f"{name}/{number}.png,{name}" for name in CLASSES for number in range(45)]
+    table.write_text("\n".join(["path,label", *rows]))
+    page = visit(serve(data=write_classes(tmp_path / "images", count=80), classes=CLASSES)[0])
+    page.click("[data-view=labelled]")
+    expect(page.locator("#more")).to_contain_text("120 of 135")
+    page.click("#show-more")
+    expect(page.locator(".card")).to_have_count(135)
+
+    page.set_viewport_size({"width": 375, "height": 600})
+    page.click("[data-view=batch]")
+    expect(page.locator("#confirm")).to_be_enabled()
+    bottom = page.evaluate("document.getElementById('cards').getBoundingClientRect().bottom")
+    in_view = {card.get_attribute("title") for card in page.locator(".card").all() if card.bounding_box()["y"] < bottom}
+    page.click("#confirm")
+    confirmed = {path for path, (_, how) in saved(page, table).items() if how == "grid"}
+    assert confirmed and confirmed <= in_view and len(in_view) < 24
+
+
+def test_a_table_that_is_moved_is_named_and_nothing_is_lost(serve, visit, table):
+    page = visit(serve(classes=CLASSES)[0])
+    first = shown(page)
+    page.keyboard.press("1")
+    assert labels(page, table) == {first: "reds"}
+    table.rename(table.with_name("moved.csv"))
+    second = shown(page)
+    page.keyboard.press("2")
+    expect(page.locator("#alert")).to_contain_text("is gone")
+    assert not table.exists()
+    page.click("#restore")
+    assert labels(page, table) == {first: "reds", second: "greens"}

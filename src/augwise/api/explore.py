@@ -69,7 +69,7 @@ def explore(
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
     images = images_for(encoder.spec, catalog, progress)
     features = Embedder.of(encoder, images, machine, progress).features
-    originals = Originals(catalog, images)
+    originals = Originals(images.ids, images.original)
     overview = overview_of(images, originals, features, seed, progress)
     with progress.if_slow("Drawing the map."):
         write_exploration(overview, images, originals, features, model_name(model), progress.notices, page)

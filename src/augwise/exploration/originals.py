@@ -2,46 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
 
-from augwise.data.catalog import Catalog, UnreadableError
-from augwise.data.imageset import ImageSet, evenly_spaced
+from augwise.data.cache.scan import in_parallel
+from augwise.data.catalog import UnreadableError
+from augwise.data.imageset import evenly_spaced
 from augwise.data.values import measure_range, with_channels
 from augwise.errors import AugwiseError
 
 FULL_SIZE = 1 << 20
-_IMAGES_FOR_RANGE, _SIZE_FOR_RANGE = 100, 64
+_IMAGES_FOR_RANGE = 48  # the labelling page waits for them, and each may be a large file
+_SIZE_FOR_RANGE = 64
 _STRETCH_PERCENTILES = (0.5, 99.5)
 
 
 class Originals:
-    """Numbers the images as `images` does, which leaves out the catalogue's unreadable files."""
+    """`decode` gives the pixels of an image by its place in `ids`, with a short side of at most the given size."""
 
-    def __init__(self, catalog: Catalog, images: ImageSet) -> None:
-        places = {path: place for place, path in enumerate(catalog.ids)}
-        self._catalog, self._places = catalog, [places[path] for path in images.ids]
-        self.index_of = {path: index for index, path in enumerate(images.ids)}
-        sampled = evenly_spaced(np.arange(len(images)), _IMAGES_FOR_RANGE)
-        sample = [self.pixels(index, _SIZE_FOR_RANGE) for index in sampled]
-        self.bands = max(pixels.shape[2] for pixels in sample)
+    def __init__(self, ids: Sequence[str], decode: Callable[[int, int], np.ndarray]) -> None:
+        self.index_of = {path: index for index, path in enumerate(ids)}
+        self._ids = ids
+        self._decode = decode
+        sampled = evenly_spaced(np.arange(len(ids)), _IMAGES_FOR_RANGE).tolist()
+        sample = [pixels for pixels in in_parallel(self._small_if_readable, sampled) if pixels is not None]
+        self.bands = max((pixels.shape[2] for pixels in sample), default=3)
         # One range for all, so that a dark image looks darker than a bright one.
         deep = [with_channels(pixels, self.bands) for pixels in sample if pixels.dtype != np.uint8]
         self.deep = bool(deep)
         self._range = measure_range(deep) if deep else None
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._ids)
+
+    def _small_if_readable(self, index: int) -> np.ndarray | None:
+        try:
+            return self._decode(index, _SIZE_FOR_RANGE)
+        except UnreadableError:
+            return None
 
     def pixels(self, index: int, size: int) -> np.ndarray:
         """[height, width, band] in the file's own units, with a short side of at most `size`."""
-        place = self._places[index]
         try:
-            return self._catalog.decode(place, size).pixels
+            return self._decode(int(index), size)
         except UnreadableError as error:
-            raise AugwiseError(f"{self._catalog.ids[place]} can no longer be read: {error}. Restore it.") from None
+            raise AugwiseError(f"{self._ids[index]} cannot be read: {error}. Restore it.") from None
 
     def picture(self, index: int, size: int, bands: Sequence[int] = (), stretch: bool = False) -> Image.Image:
         """In 8-bit RGB, from one of the `bands` or three. With `stretch`, the image's own values span black to white.

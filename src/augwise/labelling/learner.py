@@ -3,101 +3,136 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
-from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.results import Expected
-from augwise.classifiers.targets import own_test
-from augwise.data.imageset import Findings, ImageSet, Labels
+from augwise.data.catalog import Catalog
+from augwise.data.imageset import NO_LABEL, Findings, Labels
 from augwise.data.labels.chosen_by import RANDOM
-from augwise.labelling.table import Entry, Names
+from augwise.data.labels.findings import Names
+from augwise.data.labels.table import LabelRow
+from augwise.data.sample import random_order
+from augwise.labelling.embedding import NOT_EMBEDDED, Embedded
 from augwise.prediction.selection import choose
+
+Rows = Mapping[str, LabelRow]  # by path
 
 
 @dataclass(frozen=True)
 class Guesses:
-    """All that the page shows of a fit, worked out beforehand so that no request waits for it."""
+    """All that the page shows of a classifier, worked out beforehand so that no request waits for it."""
 
-    fit: FewLabelClassifier
-    probabilities: np.ndarray  # [image, class]
+    classifier: FewLabelClassifier
+    embedded: Embedded
+    labelled: Rows  # what it was fitted on
     doubted: list[str]
-    expected: Expected | None
-    multilabel: bool
-    labelled: Mapping[str, Entry]  # what it was fitted on
+
+    @property
+    def classes(self) -> list[str]:
+        return self.classifier.classes_.tolist()
 
     def likely(self, image: int) -> dict[str, float]:
-        return dict(zip(self.fit.classes_, self.probabilities[image].tolist(), strict=True))
+        """Empty for an image that is not embedded yet."""
+        row = self.embedded.rows[image]
+        if row == NOT_EMBEDDED:
+            return {}
+        return dict(zip(self.classes, self.classifier.label_distributions_[row].tolist(), strict=True))
 
     def guess(self, image: int) -> Names:
         likely = self.likely(image)
-        if self.multilabel:
+        if self.classifier.multilabel_:
             return tuple(sorted(name for name, probability in likely.items() if probability > 0.5))
         return (max(likely, key=likely.__getitem__),)
 
     def surest(self, name: str) -> np.ndarray:
         """The images that are taken for this class, the surest first."""
-        if name not in self.fit.classes_:
+        if name not in self.classes:
             return np.zeros(0, np.int64)
-        every = self.probabilities
-        own = every[:, self.fit.classes_.tolist().index(name)]
-        # A batch confirms all of an image's findings, so the least certain one counts.
-        taken, certainty = (own > 0.5, abs(every - 0.5).min(axis=1)) if self.multilabel else (own == every.max(1), own)
-        return np.flatnonzero(taken)[np.argsort(-certainty[taken], kind="stable")]
+        probabilities = self.classifier.label_distributions_
+        own = probabilities[:, self.classes.index(name)]
+        if self.classifier.multilabel_:
+            rows = np.flatnonzero(own > 0.5)
+            # A batch confirms all of an image's findings, so the least certain one counts.
+            certainty = np.abs(probabilities[rows] - 0.5).min(axis=1)
+        else:
+            rows = np.flatnonzero(own == probabilities.max(axis=1))
+            certainty = own[rows]
+        return self.embedded.images[rows[np.argsort(-certainty, kind="stable")]]
 
 
 class Learner:
-    def __init__(self, images: ImageSet, features: Tensor, space: NeighbourMetric, seed: int) -> None:
-        self.ids, self.index_of = images.ids, {path: image for image, path in enumerate(images.ids)}
+    def __init__(self, catalog: Catalog, seed: int) -> None:
+        self.ids = catalog.ids
+        self.index_of = {path: image for image, path in enumerate(catalog.ids)}
         # The user's own test split is for scoring: it is neither learnt from nor asked for.
-        self.usable = ~np.isin(np.arange(len(images)), own_test(images))
-        self._features, self._space, self._group_ids, self._seed = features, space, images.group_ids, seed
-        self._shuffled = np.random.default_rng(seed % 2**32).permutation(np.flatnonzero(self.usable))
+        self._usable = catalog.held_out | (np.array(catalog.splits) != "test")
+        order = random_order(len(catalog.ids), seed)
+        # Images are embedded and drawn in this order, so those embedded so far are a random sample of the folder.
+        self.order = order[self._usable[order]]
+        self._seed = seed
 
-    def fit(self, entries: Mapping[str, Entry], multilabel: bool) -> Guesses | None:
-        labels, chosen_by = self._arrays(entries, multilabel)
+    def usable_among(self, paths: Rows | Mapping[str, str]) -> np.ndarray:
+        images = np.array([self.index_of[path] for path in paths if path in self.index_of], np.int64)
+        return images[self._usable[images]]
+
+    def fit(self, embedded: Embedded, labelled: Rows, multilabel: bool) -> Guesses | None:
+        labels, chosen_by = self._by_row(embedded, labelled, multilabel)
         if labels is None:
             return None
+        classifier = FewLabelClassifier(repeats=1)
         try:
-            fit = FewLabelClassifier(repeats=1).fit(
-                self._features, labels, self._group_ids, chosen_by, metric=self._space
-            )
+            classifier.fit(embedded.features, labels, embedded.groups, chosen_by, metric=embedded.metric)
         except TooFewLabelsError:
             return None
-        doubted = [self.ids[image] for image in fit.doubted_]
-        return Guesses(fit, fit.label_distributions_, doubted, fit.expected_, multilabel, entries)
+        doubted = [self.ids[embedded.images[row]] for row in classifier.doubted_]
+        return Guesses(classifier, embedded, labelled, doubted)
 
     def choose(
-        self, entries: Mapping[str, Entry], multilabel: bool, guesses: Guesses | None, count: int
+        self, embedded: Embedded, taken: Rows, multilabel: bool, guesses: Guesses | None, count: int
     ) -> dict[str, str]:
-        """Paths, each with how it was chosen. None has a label or a `chosen_by` in `entries`."""
-        labels, chosen_by = self._arrays(entries, multilabel)
-        options: dict[str, Any] = {
-            "chosen_by": chosen_by,
-            "group_ids": self._group_ids,
-            "classifier": guesses and guesses.fit,
-        }
+        """Paths, each with how it was chosen. None has a label or a `chosen_by` in `taken`."""
+        labels, chosen_by = self._by_row(embedded, taken, multilabel)
         choices = choose(
-            self._features, labels, np.flatnonzero(self.usable), count, metric=self._space, seed=self._seed, **options
+            embedded.features,
+            labels,
+            np.arange(len(embedded)),
+            count,
+            chosen_by=chosen_by,
+            group_ids=embedded.groups,
+            metric=embedded.metric,
+            classifier=guesses.classifier if guesses else None,
+            seed=self._seed,
         )
-        return {self.ids[choice.image]: choice.chosen_by for choice in choices}
+        return {self.ids[embedded.images[choice.image]]: choice.chosen_by for choice in choices}
 
-    def draw(self, entries: Mapping[str, Entry], count: int) -> dict[str, str]:
-        """As `choose`, but at random and at once."""
-        free = (self.ids[image] for image in self._shuffled if entries.get(self.ids[image], Entry()) == Entry())
+    def draw(self, taken: Rows, unreadable: Container[str], count: int) -> dict[str, str]:
+        """As `choose`, but at random and at once, with no need for embeddings."""
+        paths = (self.ids[image] for image in self.order)
+        free = (path for path in paths if path not in taken and path not in unreadable)
         return dict.fromkeys(itertools.islice(free, count), RANDOM)
 
-    def _arrays(self, entries: Mapping[str, Entry], multilabel: bool) -> tuple[Labels | Findings | None, list[str]]:
-        nothing = Entry()
-        rows = [entries.get(path, nothing) if use else nothing for path, use in zip(self.ids, self.usable, strict=True)]
-        chosen_by = [row.chosen_by.casefold() for row in rows]
-        if not any(row.labels for row in rows):
+    def _by_row(self, embedded: Embedded, given: Rows, multilabel: bool) -> tuple[Labels | Findings | None, list[str]]:
+        """The labels and `chosen_by` of the embedded images. It loops over `given` alone, which is far shorter."""
+        chosen_by = [""] * len(embedded)
+        names_of: dict[int, Names] = {}
+        for path, (labels, how) in given.items():
+            row = embedded.rows[self.index_of[path]] if path in self.index_of else NOT_EMBEDDED
+            if row != NOT_EMBEDDED:
+                chosen_by[row] = how.casefold()
+                if labels is not None:
+                    names_of[row] = labels
+        if not any(names_of.values()):
             return None, chosen_by
+        rows = list(names_of)
         if multilabel:
-            return Findings.from_sets([row.labels for row in rows]), chosen_by
-        return Labels.from_names([row.labels[0] if row.labels else None for row in rows]), chosen_by
+            findings = Findings.from_sets(list(names_of.values()))
+            present = np.zeros((len(embedded), len(findings.classes)), bool)
+            present[rows] = findings.present
+            return Findings(findings.classes, present, np.isin(np.arange(len(embedded)), rows)), chosen_by
+        own = Labels.from_names([names[0] for names in names_of.values()])
+        codes = np.full(len(embedded), NO_LABEL)
+        codes[rows] = own.codes
+        return Labels(own.classes, codes), chosen_by

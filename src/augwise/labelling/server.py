@@ -1,62 +1,73 @@
-"""Serve a session to this machine's browser, and to no other page in it."""
+"""Serve a session to whoever has its address on this machine, and to no other page in their browser."""
 
 from __future__ import annotations
 
 import io
 import logging
+import secrets
 import socket
 import threading
 import time
 import webbrowser
 from collections.abc import Callable
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
-from flask import Flask, Response, abort, request
+from flask import Blueprint, Flask, Response, abort, redirect, request, send_from_directory
 from pydantic import ValidationError, validate_call
 from waitress import create_server
 from werkzeug.exceptions import HTTPException
 
+from augwise.data.labels.table import TableGoneError
 from augwise.errors import AugwiseError, InputError
 from augwise.exploration.originals import Originals
+from augwise.labelling.background import Background
 from augwise.labelling.session import Json, Session
 from augwise.progress import Progress
 
-# A port that stays the same lets an open page carry on after a restart.
-_LOOPBACK, _USUAL_PORT = "127.0.0.1", 8642
-_LARGEST_IMAGE, _MOST_LOSSLESS_PIXELS, _MOST_REQUEST_BYTES = 2048, 512**2, 64 << 20
+_LOOPBACK = "127.0.0.1"
+_USUAL_PORT = 8642  # a port that stays the same lets an open page carry on after a restart
+_THREADS = 6  # as many requests as a browser makes at once
+_SMALLEST_IMAGE = 8
+_LARGEST_IMAGE = 2048
+_MOST_LOSSLESS_PIXELS = 512**2  # a larger PNG takes too long to write
+_MOST_REQUEST_BYTES = 64 << 20  # the undo of a renaming lists every row of the class
+_CARDS_AT_FIRST = 120
+# Stated here, since the system's own table may be wrong: some Windows programs map .js to text/plain.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
+_WRONG_ADDRESS = "This is not the page's whole address. Open the one that augwise label printed in its terminal."
 
 
-def create_app(session: Session, originals: Originals) -> Flask:
-    app = Flask(__name__, static_folder="page")
+def create_app(session: Session, originals: Originals, background: Background, token: str) -> Flask:
+    """Everything lies below /TOKEN/."""
+    app = Flask(__name__, static_folder=None)
     # Another site can point its own name at this machine, but cannot make the browser send one of these.
     app.config.update(TRUSTED_HOSTS=[_LOOPBACK, "localhost"], MAX_CONTENT_LENGTH=_MOST_REQUEST_BYTES)
-    methods: dict[str, Callable[..., Any]] = {
-        "labels": session.label,
-        "skips": session.skip,
-        "classes": session.edit_classes,
-        "arrange": session.arrange,
-        "rename": session.rename,
-    }
-    actions = {name: validate_call(method) for name, method in methods.items()}
-
-    started = time.time()  # in every image's address, so that no earlier server's image comes from the cache
-
-    def state() -> Json:
-        return session.state() | {"bands": originals.bands, "started": started}
+    # Other users can read a browser's command line, so it is started with an address that works only once.
+    app.config.update(TOKEN=token, ONE_TIME_TOKEN=secrets.token_hex())
+    app.register_blueprint(_routes(session, originals, background), url_prefix=f"/{token}")
 
     @app.before_request
-    def refuse_other_origins() -> None:
+    def refuse_strangers() -> Any:
         own = request.host_url.rstrip("/")
-        followed_link = request.path == "/" and request.headers.get("Sec-Fetch-Mode") == "navigate"
+        followed_link = request.endpoint == "label.page" and request.headers.get("Sec-Fetch-Mode") == "navigate"
         foreign = request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin") and not followed_link
         if foreign or (request.origin or own) != own:
             abort(403, "Only augwise's own page may ask this.")
+        given = request.path.split("/")[1].encode(errors="replace")
+        if secrets.compare_digest(given, app.config["ONE_TIME_TOKEN"].encode()):
+            app.config["ONE_TIME_TOKEN"] = secrets.token_hex()
+            return redirect(f"/{token}/")
+        if not secrets.compare_digest(given, token.encode()):
+            abort(403, _WRONG_ADDRESS)
+        return None
 
     @app.after_request
     def add_headers(response: Response) -> Response:
@@ -64,23 +75,60 @@ def create_app(session: Session, originals: Originals) -> Flask:
         response.headers.setdefault("Cache-Control", "no-store")
         return response
 
-    @app.get("/")
-    def page() -> Response:
-        return app.send_static_file("index.html")
+    @app.errorhandler(HTTPException)
+    def refusal(error: HTTPException) -> Any:
+        status = error.code or 500
+        if request.headers.get("Sec-Fetch-Mode") == "navigate":
+            return Response(error.description, status, mimetype="text/plain")
+        return {"error": error.description}, status
 
-    @app.get("/state")
+    @app.errorhandler(AugwiseError)
+    def failure(error: AugwiseError) -> tuple[Json, int]:
+        """Such as a full disk, or a table that a spreadsheet holds open. The page keeps its change and tries again."""
+        return {"error": str(error), "gone": isinstance(error, TableGoneError)}, 503
+
+    return app
+
+
+def _routes(session: Session, originals: Originals, background: Background) -> Blueprint:
+    routes = Blueprint("label", __name__)
+    methods: dict[str, Callable[..., Any]] = {
+        "labels": session.label,
+        "skips": session.skip,
+        "classes": session.edit_classes,
+        "rename": session.rename,
+        "restore": session.restore,
+        "write": background.write,
+    }
+    actions = {name: validate_call(method) for name, method in methods.items()}
+    started = time.time()  # in every image's address, so that no earlier server's image comes from the cache
+
+    def state() -> Json:
+        return session.state() | {"background": background.state(), "bands": originals.bands, "started": started}
+
+    @routes.get("/")
+    def page() -> Response:
+        return page_file("index.html")
+
+    @routes.get("/page/<name>")
+    def page_file(name: str) -> Response:
+        media_type = _MEDIA_TYPES.get(Path(name).suffix) or abort(404)
+        return send_from_directory(Path(__file__).with_name("page"), name, mimetype=media_type)
+
+    @routes.get("/state")
     def current_state() -> Json:
         return {"state": state()}
 
-    @app.get("/list/<any(batch, doubted, labelled):view>")
+    @routes.get("/list/<any(batch, doubted, labelled):view>")
     def listing(view: str) -> Json:
-        return session.listing(view, request.args.get("class"))
+        return session.listing(view, request.args.get("class"), request.args.get("most", _CARDS_AT_FIRST, int))
 
-    @app.post("/<any(labels, skips, classes, arrange, rename):action>")
+    @routes.post(f"/<any({', '.join(actions)}):action>")
     def change(action: str) -> Json:
         if request.args.get("table") != session.key:
             abort(409, "This address now serves another table, so your change was not saved.")
-        if not isinstance(body := request.get_json(), dict):
+        body = request.get_json()
+        if not isinstance(body, dict):
             abort(400, "Send a JSON object.")
         try:
             undo = actions[action](**body)
@@ -88,29 +136,23 @@ def create_app(session: Session, originals: Originals) -> Flask:
             abort(409, str(error))
         return {"undo": undo, "state": state()}
 
-    @app.get("/image")
+    @routes.get("/image")
     def image() -> Response:
         """A path is only looked up among the images, never opened, and what is sent is always encoded anew."""
-        bands, size = request.args.getlist("band", int), request.args.get("size", _LARGEST_IMAGE, int)
-        if (index := originals.index_of.get(request.args.get("path", ""))) is None:
+        index = originals.index_of.get(request.args.get("path", ""))
+        if index is None:
             abort(404, "There is no such image.")
+        bands = request.args.getlist("band", int)
         if len(bands) not in (0, 1, 3) or not set(bands) <= set(range(originals.bands)):
             abort(400, f"Choose one band or three, from 0 to {originals.bands - 1}.")
-        picture = originals.picture(index, min(max(size, 8), _LARGEST_IMAGE), bands, request.args.get("stretch") == "1")
+        size = min(max(request.args.get("size", _LARGEST_IMAGE, int), _SMALLEST_IMAGE), _LARGEST_IMAGE)
+        picture = originals.picture(index, size, bands, stretch=request.args.get("stretch") == "1")
         kind = "png" if picture.width * picture.height <= _MOST_LOSSLESS_PIXELS else "jpeg"
-        picture.save(content := io.BytesIO(), kind, quality=95, subsampling=0, compress_level=1)
+        content = io.BytesIO()
+        picture.save(content, kind, quality=95, subsampling=0, compress_level=1)
         return Response(content.getvalue(), mimetype=f"image/{kind}", headers={"Cache-Control": "private, max-age=600"})
 
-    @app.errorhandler(HTTPException)
-    def refusal(error: HTTPException) -> tuple[Json, int]:
-        return {"error": error.description}, error.code or 500
-
-    @app.errorhandler(AugwiseError)
-    def failure(error: AugwiseError) -> tuple[Json, int]:
-        """Such as a full disk, or a table that a spreadsheet holds open. The page keeps its change and tries again."""
-        return {"error": str(error)}, 503
-
-    return app
+    return routes
 
 
 def listen(port: int | None) -> socket.socket:
@@ -126,12 +168,14 @@ def listen(port: int | None) -> socket.socket:
 def serve(app: Flask, listener: socket.socket, browse: bool) -> str:
     """Until Ctrl-C. Returns the address."""
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a grid of images always queues
-    server = create_server(app, sockets=[listener], threads=6, max_request_body_size=_MOST_REQUEST_BYTES)
-    url = f"http://{_LOOPBACK}:{listener.getsockname()[1]}/"
+    server = create_server(app, sockets=[listener], threads=_THREADS, max_request_body_size=_MOST_REQUEST_BYTES)
+    origin = f"http://{_LOOPBACK}:{listener.getsockname()[1]}"
+    url = f"{origin}/{app.config['TOKEN']}/"
     with suppress(KeyboardInterrupt), closing(server):
         Progress().say(f"Label at {url} and stop with Ctrl-C.", "bold")  # even when quiet: nothing else gives the port
         if browse:  # a browser in the terminal would not return until it is closed
-            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+            one_time_url = f"{origin}/{app.config['ONE_TIME_TOKEN']}/"
+            threading.Thread(target=webbrowser.open, args=[one_time_url], daemon=True).start()
         logging.getLogger("augwise.address").info(url)
         server.run()
     return url

@@ -10,10 +10,9 @@ import hashlib
 import itertools
 import tempfile
 import threading
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,15 +22,21 @@ from pydantic import BaseModel
 from augwise.classifiers.results import Expected
 from augwise.data.imageset import Labels
 from augwise.data.labels.chosen_by import GRID, RANDOM, USER
-from augwise.data.labels.findings import findings_cell
-from augwise.errors import InputError
+from augwise.data.labels.findings import Names
+from augwise.data.labels.spelling import class_name
+from augwise.data.labels.table import LabelRow, LabelTable, TableGoneError
+from augwise.errors import AugwiseError, InputError
+from augwise.labelling.embedding import Embedded
 from augwise.labelling.learner import Guesses, Learner
-from augwise.labelling.table import Entry, LiveTable, Names
 
 Json = dict[str, Any]
+
 # Images are chosen a few at a time, and never dropped for a newer choice, which would skew the random share.
-_CHOSEN_AT_ONCE, _QUEUE_LOW, _QUEUE_LEAST, _QUEUE_SENT = 5, 5, 3, 12
-_BATCH, _MOST_LISTED = 24, 120
+_CHOSEN_AT_ONCE = 5
+_QUEUE_LOW = 5  # with this many left, more are chosen
+_QUEUE_LEAST = 3  # with fewer left, the user is quicker than the classifier, and images are drawn at random
+_QUEUE_SENT = 12  # so that the page can go on while its changes are on their way
+_BATCH = 24  # about what fits on a screen
 
 
 class Change(BaseModel):
@@ -39,26 +44,54 @@ class Change(BaseModel):
     labels: Names | None
     was: Names | None  # as the tab last saw it
     chosen_by: str = USER
+    kept: bool | None = None  # of an undo: whether the user had stood by the label
+
+
+class Notes(BaseModel):
+    """What a restart must remember, and the table's rows do not say."""
+
+    classes: list[str] = []  # in the order of their keys
+    kept: dict[str, Names] = {}  # by path, the labels that the user has looked at again, and that are doubted no more
+    renamed: dict[str, str] = {}  # each former name of a class, with its name now
+    data: str | None = None  # the images, as seen from the table's folder
+    adapted: bool = False  # the run beside the table was adapted to these images
+    uses_adapted: bool = False  # and cross-validation chose it
 
 
 class Session:
-    def __init__(self, table: LiveTable, learner: Learner, classes: Iterable[str] = ()) -> None:
-        self.table, self._learner = table, learner
+    def __init__(self, table: LabelTable, learner: Learner, classes: Iterable[str] = ()) -> None:
+        self.table = table
+        self.learner = learner
         # A page that outlives its server must not write to another table.
         self.key = _digest(table.path, table.column, table.catalog.name)
-        self.classes: list[str] = []
+        self.notes = Notes.model_validate(table.notes)
+        self.guesses: Guesses | None = None
+        self._embedded: Embedded | None = None
+        self._unreadable: Collection[str] = ()
         self._queue: dict[str, str] = {}  # paths, with how each was chosen
         self._skipped: dict[str, str] = {}
-        self._kept: set[str] = set()  # doubted labels that the user has stood by
-        self._guesses: Guesses | None = None
-        self._fits, self._failure = 0, ""
+        self._fits = 0
+        self._failure = ""
+        self._gone = ""  # that the table's file is gone, in words
         self._lock = threading.RLock()
         self._file_lock = FileLock(Path(tempfile.gettempdir(), f"augwise-{_digest(Path.home(), table.path)}.lock"))
-        self._changed, self._closed = threading.Event(), False
+        self._changed = threading.Event()
+        self._closed = False
+
+        in_table = Labels.from_names([name for row in self.labelled().values() for name in row.labels or ()]).classes
+        known = [*self.notes.classes, *in_table]
+        self.classes = _distinct([*(class_name(name, known) for name in classes), *known])
         self._take_in_table()
-        given = [_class_name(name, self.classes) for name in classes]
-        self.classes = list(dict.fromkeys([*given, *Labels.from_names(self.classes).classes]))
-        self._arranged = bool(given)
+
+    # Learning
+
+    def use(self, embedded: Embedded | None, unreadable: Collection[str] = ()) -> None:
+        """Learn from these embeddings from now on: of more images, or by another model."""
+        with self._lock:
+            self._embedded = embedded
+            self._unreadable = unreadable
+            self._take_in_table()
+        self._changed.set()
 
     @contextmanager
     def learning(self) -> Iterator[None]:
@@ -72,21 +105,31 @@ class Session:
             self._closed = True
             self._changed.set()
             thread.join()
+        self._learn_or_say_why_not()  # so that the last figures are of all the labels
 
-    def learn(self, queued: int = 0) -> None:
-        """Refit if the labels have changed, and top the queue up: by default a little, else to `queued` images."""
+    def learn(self, queued: int | None = None) -> None:
+        """Refit if there is anything new, and top the queue up: by default a little, else to `queued` images."""
         with self._lock:
-            labelled, guesses = self._labelled(), self._guesses
-        if guesses is None or guesses.labelled != labelled:
-            guesses = self._learner.fit(labelled, self.table.multilabel)
+            embedded = self._embedded
+            labelled = self.labelled()
+            guesses = self.guesses
+        if embedded is None:
+            return
+        if guesses is None or guesses.embedded is not embedded or guesses.labelled != labelled:
+            guesses = self.learner.fit(embedded, labelled, self.table.multilabel)
         with self._lock:
-            self._guesses, self._fits = guesses, self._fits + 1
+            self.guesses = guesses
+            self._fits += 1
             taken = self._taken()
-            count = queued - len(self._queue) if queued else _CHOSEN_AT_ONCE * (len(self._queue) <= _QUEUE_LOW)
-        chosen = self._learner.choose(taken, self.table.multilabel, guesses, count) if count > 0 else {}
-        with self._lock:
-            taken = self._taken()
-            self._queue |= {path: how for path, how in chosen.items() if taken.get(path, Entry()) == Entry()}
+            if queued is None:
+                count = _CHOSEN_AT_ONCE if len(self._queue) <= _QUEUE_LOW else 0
+            else:
+                count = queued - len(self._queue)
+        if count > 0:
+            chosen = self.learner.choose(embedded, taken, self.table.multilabel, guesses, count)
+            with self._lock:
+                taken = self._taken()
+                self._queue |= {path: how for path, how in chosen.items() if path not in taken}
 
     def _keep_learning(self) -> None:
         while self._changed.wait() and not self._closed:
@@ -103,121 +146,202 @@ class Session:
     # What the page shows
 
     def state(self) -> Json:
-        with self._current():
-            if len(self._queue) < _QUEUE_LEAST:  # the user is quicker than the classifier
-                self._queue |= self._learner.draw(self._taken(), _QUEUE_LEAST - len(self._queue))
-            counts, expected = self.counts(), self.expected
+        with self._reading():
+            if len(self._queue) < _QUEUE_LEAST:
+                self._queue |= self.learner.draw(self._taken(), self._unreadable, _QUEUE_LEAST - len(self._queue))
+            labelled = self.labelled()
+            counts = self.counts()
+            guesses = self._usable_guesses()
+            expected = guesses and guesses.classifier.expected_
             recall = expected.recall if expected else {}
             return {
                 "table": self.key,
                 "name": Path(self.table.catalog.name).name,
                 "file": self.table.path.name,
+                "gone": self._gone,
                 "multilabel": self.table.multilabel,
-                "images": len(self._learner.ids),
-                "labelled": self.labelled,
+                "images": self.images,
+                "labelled": len(labelled),
+                "in_batches": sum(row.chosen_by == GRID for row in labelled.values()),
                 "skipped": len(self._skipped),
                 "doubted": len(self._doubted()),
                 "classes": [{"name": name, "count": counts[name], "recall": recall.get(name)} for name in self.classes],
-                "arranged": self._arranged,
                 "queue": self.queue(_QUEUE_SENT),
                 "expected": expected and expected.model_dump(),
+                "covered": guesses and len(guesses.embedded),
+                "coverable": self.coverable,
+                "whole_folder": self.whole_folder,
                 "notes": [self._failure] if self._failure else expected.warnings if expected else [],
                 "fits": self._fits,
             }
 
     @property
-    def labelled(self) -> int:
-        return len(self._labelled())
+    def images(self) -> int:
+        return len(self.learner.ids) - len(self._unreadable)
+
+    @property
+    def coverable(self) -> int:
+        """The images that will be embedded in the end."""
+        return len(self.learner.order) - len(self._unreadable)
 
     @property
     def expected(self) -> Expected | None:
-        return self._guesses.expected if self._guesses else None
+        return self.guesses.classifier.expected_ if self.guesses else None
+
+    @property
+    def whole_folder(self) -> float | None:
+        """The share of all images that will have the right label, if the user's own are right."""
+        if self.guesses is None:
+            return None
+        unlabelled = max(0, self.images - len(self.guesses.labelled))
+        return 1 - (1 - self.guesses.classifier.expected_.accuracy) * unlabelled / self.images
+
+    def labelled(self) -> dict[str, LabelRow]:
+        """Without the rows whose image is missing."""
+        with self._lock:
+            known = self.learner.index_of
+            return {path: row for path, row in self.table.entries.items() if row.labels is not None and path in known}
+
+    def needed(self) -> dict[str, LabelRow]:
+        """The images that are labelled or asked for, and so should be embedded first."""
+        with self._lock:
+            return self._taken()
 
     def counts(self) -> dict[str, int]:
-        counts = Counter(name for entry in self._labelled().values() for name in entry.labels or ())
+        counts = Counter(name for row in self.labelled().values() for name in row.labels or ())
         return {name: counts[name] for name in self.classes}
 
     def queue(self, most: int) -> list[Json]:
+        first = itertools.islice(self._queue.items(), most)
         # A guess sways the answer, so the images that measure the accuracy come without one.
-        return [self._item(path, how, how != RANDOM) for path, how in itertools.islice(self._queue.items(), most)]
+        return [self._item(path, how, with_guess=how != RANDOM) for path, how in first]
 
-    def listing(self, view: str, name: str | None) -> Json:
-        """The cards of the view `batch`, `doubted` or `labelled`, of one class if it is named."""
-        with self._current():
+    def listing(self, view: str, name: str | None, most: int) -> Json:
+        """The first cards of the view `batch`, `doubted` or `labelled`, of one class if it is named."""
+        with self._reading():
+            name = name and self._name_now(name)
             if view == "batch":
-                counts = self.counts()
-                names = sorted(counts, key=counts.__getitem__) if name is None else [name]
-                name, paths = next(((each, batch) for each in names if (batch := self._batch(each))), (name, []))
+                name, paths = self._first_batch(name)
             else:
-                entries = self._labelled()
-                paths = self._doubted() if view == "doubted" else list(entries)[::-1]
-                paths = [path for path in paths if name is None or name in (entries[path].labels or ())]
-            return {"name": name, "items": [self._item(path) for path in paths[:_MOST_LISTED]], "fits": self._fits}
+                labelled = self.labelled()
+                paths = self._doubted() if view == "doubted" else list(reversed(labelled))
+                paths = [path for path in paths if name is None or name in (labelled[path].labels or ())]
+            items = [self._item(path) for path in paths[:most]]
+            return {"name": name, "items": items, "total": len(paths), "fits": self._fits}
 
     def _item(self, path: str, chosen_by: str = USER, with_guess: bool = True) -> Json:
-        item: Json = {"path": path, "chosen_by": chosen_by, "labels": self.table.entries.get(path, Entry()).labels}
-        if with_guess and (guesses := self._usable_guesses()):
-            image = self._learner.index_of[path]
-            item |= {"guess": guesses.guess(image), "likely": list(guesses.likely(image).items())}
+        item: Json = {"path": path, "chosen_by": chosen_by, "labels": self._row(path).labels}
+        guesses = self._usable_guesses() if with_guess else None
+        image = self.learner.index_of[path]
+        if guesses and (likely := guesses.likely(image)):
+            item |= {"guess": guesses.guess(image), "likely": list(likely.items())}
         return item
 
-    def _batch(self, name: str) -> list[str]:
-        guesses, taken, learner = self._usable_guesses(), self._taken(), self._learner
-        paths = (learner.ids[image] for image in (guesses.surest(name) if guesses else ()) if learner.usable[image])
-        return list(itertools.islice((path for path in paths if taken.get(path, Entry()) == Entry()), _BATCH))
+    def _first_batch(self, name: str | None) -> tuple[str | None, list[str]]:
+        """Without a name, it is of the class with the fewest labels that has a batch."""
+        guesses = self._usable_guesses()
+        if guesses is None:
+            return name, []
+        taken = self._taken()
+        counts = self.counts()
+        for each in sorted(counts, key=counts.__getitem__) if name is None else [name]:
+            paths = (self.learner.ids[image] for image in guesses.surest(each))
+            batch = list(itertools.islice((path for path in paths if path not in taken), _BATCH))
+            if batch:
+                return each, batch
+        return name, []
 
     def _doubted(self) -> list[str]:
-        if not (guesses := self._usable_guesses()):
+        guesses = self._usable_guesses()
+        if guesses is None:
             return []
-        unchanged = (path for path in guesses.doubted if self.table.entries.get(path) == guesses.labelled[path])
-        return [path for path in unchanged if path not in self._kept]
+        unchanged = (path for path in guesses.doubted if self._row(path) == guesses.labelled[path])
+        return [path for path in unchanged if not self._is_kept(path)]
 
     def _usable_guesses(self) -> Guesses | None:
         """None while they name a class that has since been renamed."""
-        return self._guesses if self._guesses and set(self._guesses.fit.classes_) <= set(self.classes) else None
+        return self.guesses if self.guesses and set(self.guesses.classes) <= set(self.classes) else None
 
-    def _labelled(self) -> dict[str, Entry]:
-        known = self._learner.index_of
-        return {path: entry for path, entry in self.table.entries.items() if entry.labels is not None and path in known}
+    def _row(self, path: str) -> LabelRow:
+        return self.table.entries.get(path, LabelRow())
 
-    def _taken(self) -> dict[str, Entry]:
-        return self.table.entries | {path: Entry(None, how) for path, how in (self._queue | self._skipped).items()}
+    def _is_kept(self, path: str) -> bool:
+        return path in self.notes.kept and self.notes.kept[path] == self._row(path).labels
+
+    def _taken(self) -> dict[str, LabelRow]:
+        in_table = {path: row for path, row in self.table.entries.items() if row != LabelRow()}
+        return in_table | {path: LabelRow(None, how) for path, how in (self._queue | self._skipped).items()}
+
+    def _name_now(self, name: str) -> str:
+        """A tab may still show the name that a class had before another tab renamed it."""
+        return class_name(name if name in self.classes else self.notes.renamed.get(name, name), self.classes)
 
     # What the page changes
 
     def label(self, changes: Sequence[Change], ask: Sequence[str] = (), classes: Sequence[str] | None = None) -> Json:
-        """All of the changes, or none. `ask` goes to the front of the queue. A renaming gives `classes`."""
+        """All of the changes, or none. `ask` goes to the front of the queue, also after a restart.
+
+        The undo of a renaming gives the `classes` as they were.
+        """
         with self._changing():
             self._require_images([*(change.path for change in changes), *ask])
             known = self.classes if classes is None else list(classes)
-            before = {change.path: self.table.entries.get(change.path, Entry()) for change in changes}
-            after = {change.path: self._entry_after(change, before[change.path], known) for change in changes}
-            if after != before:
-                self.table.write(after)
-            if classes is None:
-                self._kept = (self._kept - after.keys()) | {path for path in after if before[path].labels is not None}
-            again = {path: entry.chosen_by for path, entry in after.items() if entry.labels is None and entry.chosen_by}
-            again |= {path: USER for path, entry in before.items() if entry.chosen_by == USER}
-            self._queue = dict.fromkeys(ask, USER) | again | self._queue
-            self.classes = known
-            self._take_in_table()
-            undone = [
-                Change(path=path, labels=before[path].labels, was=entry.labels).model_dump()
-                for path, entry in after.items()
-            ]
-            return {"action": "labels", "body": {"changes": undone}}
+            rows = {path: LabelRow(None, USER) for path in ask if self._row(path) == LabelRow()}
+            rows |= {change.path: self._row_after(change, known) for change in changes}
+            was_labelled = {path for path in rows if self._row(path).labels is not None}
+            undo = self._write(rows)
 
-    def _entry_after(self, change: Change, entry: Entry, known: Sequence[str]) -> Entry:
-        labels = change.labels and tuple(sorted({_class_name(name, known) for name in change.labels}))
+            for change in changes:
+                stands_by_it = change.path in was_labelled if change.kept is None else change.kept
+                self._keep(change.path, stands_by_it)
+            if classes is not None:
+                new_names = [name for name in self.classes if name not in known]
+                former_names = [name for name in known if name not in self.classes]
+                self.classes = known
+                for new, former in zip(new_names, former_names, strict=False):
+                    self._note_renaming(new, former)
+            asked = {path: row.chosen_by for path, row in rows.items() if row.labels is None and row.chosen_by}
+            self._queue = asked | {path: how for path, how in self._queue.items() if path not in rows}
+            return {"action": "labels", "body": {"changes": undo}}
+
+    def _row_after(self, change: Change, known: Sequence[str]) -> LabelRow:
+        def now(names: Names | None) -> Names | None:
+            if names is None:
+                return None
+            return tuple(sorted({name if name in known else self._name_now(name) for name in names}))
+
+        row = self._row(change.path)
+        labels = now(change.labels)
         if labels is not None and len(labels) != 1 and not self.table.multilabel:
             raise InputError("An image has one class here. For several, start again with --multilabel.")
-        if entry.labels not in (change.was, labels):
-            now = "unlabelled" if entry.labels is None else f"labelled {findings_cell(entry.labels)}"
-            raise InputError(f"{change.path} was {now} elsewhere in the meantime, so your change was not saved.")
+        if row.labels not in (change.was, now(change.was), labels):
+            found = "unlabelled" if row.labels is None else f"labelled {', '.join(row.labels) or 'with no finding'}"
+            raise InputError(f"{change.path} was {found} elsewhere in the meantime, so your change was not saved.")
         if labels is None:
-            return Entry(None, "" if entry.chosen_by in (GRID, USER) else entry.chosen_by)
-        # A correction does not change how an image came to be labelled.
-        return Entry(labels, entry.chosen_by or (change.chosen_by if entry.labels is None else ""))
+            return LabelRow(None, change.chosen_by)
+        if row.labels is None:
+            return LabelRow(labels, row.chosen_by or change.chosen_by)
+        return LabelRow(labels, row.chosen_by)  # a correction does not change how an image came to be labelled
+
+    def _write(self, rows: dict[str, LabelRow]) -> list[Json]:
+        """Returns the changes that undo it."""
+        undo = []
+        for path, row in rows.items():
+            before = self._row(path)
+            # An image from the queue returns to it. One from a batch is free again.
+            chosen_by = before.chosen_by or ("" if row.chosen_by in (GRID, USER) else row.chosen_by)
+            kept = self._is_kept(path)
+            undo.append(Change(path=path, labels=before.labels, was=row.labels, chosen_by=chosen_by, kept=kept))
+        if any(row != self._row(path) for path, row in rows.items()):
+            self.table.write(rows)
+        return [change.model_dump() for change in undo]
+
+    def _keep(self, path: str, kept: bool) -> None:
+        labels = self._row(path).labels
+        if kept and labels is not None:
+            self.notes.kept[path] = labels
+        else:
+            self.notes.kept.pop(path, None)
 
     def skip(self, skip: Sequence[str] = (), restore: Sequence[str] | Literal["all"] = ()) -> Json:
         with self._changing():
@@ -229,70 +353,108 @@ class Session:
     def edit_classes(self, add: Sequence[str] = (), remove: Sequence[str] = ()) -> Json:
         """A class is removed only if it has no label."""
         with self._changing():
-            names = dict.fromkeys(_class_name(typed, self.classes) for typed in add)
-            new = [name for name in names if name not in self.classes]
+            typed = _distinct(class_name(name, self.classes) for name in add)
+            new = [name for name in typed if name not in self.classes]
             self.classes = [name for name, count in self.counts().items() if count or name not in remove] + new
             return {"action": "classes", "body": {"remove": new}}
-
-    def arrange(self, names: Sequence[str]) -> None:
-        """Take up the classes, and so their keys, as the first tab remembers them from the last sitting."""
-        with self._lock:
-            if self.labelled and not self._arranged:  # without labels, the user has started afresh
-                self.classes = list(dict.fromkeys([*(_class_name(n, self.classes) for n in names), *self.classes]))
-            self._arranged = True
 
     def rename(self, old: str, name: str) -> Json:
         """The name of another class merges the two."""
         with self._changing():
-            before, name = self.classes, _class_name(name, [each for each in self.classes if each != old])
-            changes = [
-                Change(path=path, labels=tuple(name if each == old else each for each in labels), was=labels)
-                for path, (labels, _) in self._labelled().items()
-                if labels and old in labels
-            ]
-            undo = self.label(changes, classes=list(dict.fromkeys(name if each == old else each for each in before)))
-            return {"action": "labels", "body": undo["body"] | {"classes": before}}
+            old = self._name_now(old)
+            before = self.classes
+            new = class_name(name, [each for each in before if each != old])
+            undo = self._write(self.table.renamed(old, new))
+            for change in undo:
+                self._keep(change["path"], change["kept"])
+            self.classes = _distinct(new if each == old else each for each in before)
+            self._note_renaming(old, new)
+            return {"action": "labels", "body": {"changes": undo, "classes": before}}
+
+    def _note_renaming(self, old: str, new: str) -> None:
+        earlier = {former: new if name == old else name for former, name in self.notes.renamed.items()}
+        self.notes.renamed = earlier | {old: new}
+
+    def note(self, **values: Any) -> None:
+        """Change these fields of the notes."""
+        with self._lock, self._file_lock, self._reading():
+            self.notes = self.notes.model_copy(update=values)
+            self._save_notes()
+
+    def restore(self) -> bool:
+        """Write a table that is gone back to its place. False if it is there."""
+        with self._lock, self._file_lock, self._reading():
+            if not self._gone:
+                return False
+            self.table.save()
+            self._gone = ""
+            self._save_notes()
+            return True
 
     def _require_images(self, paths: Iterable[str]) -> None:
-        if strange := [path for path in paths if path not in self._learner.index_of]:
-            raise InputError(f"{strange[0]} is not among the images. Reload the page.")
+        for path in paths:
+            if path not in self.learner.index_of and path not in self.table.entries:
+                raise InputError(f"{path} is not among the images. Reload the page.")
+
+    # Keeping in step with the file
 
     def _take_in_table(self) -> None:
-        labelled = self._labelled()
-        self.classes = list(dict.fromkeys([*self.classes, *(n for e in labelled.values() for n in e.labels or ())]))
-        waiting = {path: how for path, how in self.table.waiting().items() if path in self._learner.index_of}
+        labelled = self.labelled()
+        self.classes = _distinct([*self.classes, *(name for row in labelled.values() for name in row.labels or ())])
         self._skipped = {path: how for path, how in self._skipped.items() if path not in labelled}
+        waiting = {path: how for path, how in self.table.waiting().items() if path in self.learner.index_of}
         self._queue = {
             path: how
             for path, how in (self._queue | waiting).items()
-            if not (path in labelled or path in self._skipped)
+            if not (path in labelled or path in self._skipped or path in self._unreadable)
         }
 
+    def _refresh(self) -> None:
+        saved = self.table.notes
+        if not self.table.refresh():
+            return
+        if self.table.notes and self.table.notes != saved:  # another augwise serves the same table
+            self.notes = Notes.model_validate(self.table.notes)
+            self.classes = _distinct([*self.notes.classes, *map(self._renamed_elsewhere, self.classes)])
+        self._take_in_table()
+        self._changed.set()
+
+    def _renamed_elsewhere(self, name: str) -> str:
+        return name if name in self.notes.classes else self.notes.renamed.get(name, name)
+
+    def _save_notes(self) -> None:
+        """They wait for the table's first row. If they cannot be written, the next change tries again."""
+        self.notes.classes = self.classes
+        self.notes.renamed = {old: new for old, new in self.notes.renamed.items() if old not in self.classes}
+        if self.table.path.exists():
+            with suppress(AugwiseError):
+                self.table.save_notes(self.notes.model_dump(mode="json"))
+
     @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Alone, and with the table as it is on disk."""
+    def _reading(self) -> Iterator[None]:
+        """Alone, and with the table as it is on disk, or as it was before it went."""
         with self._lock:
-            if self.table.refresh():
-                self._take_in_table()
-                self._changed.set()
+            try:
+                self._refresh()
+                self._gone = ""
+            except TableGoneError as error:
+                self._gone = str(error)
             yield
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """The file's lock keeps out a second augwise between reading the table and writing it."""
-        with self._lock, self._file_lock, self._current():
+        with self._lock, self._file_lock:
+            self._refresh()
             yield
+            self._take_in_table()
+            self._save_notes()
         self._changed.set()
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
-
-
-def _class_name(typed: str, known: Sequence[str]) -> str:
-    """As the table will give it back, and in the spelling of a class that is known."""
-    if (name := " ".join(unicodedata.normalize("NFC", typed).split())) in known:
-        return name
-    if not name.isprintable() or findings_cell([name]) != name:
-        raise InputError(f"In a table, '{name}' would be read as no label or as a list. Choose another name.")
-    return next((each for each in known if each.casefold() == name.casefold()), name)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import DEVICE, ENCODING, OUTPUT, OVERWRITE, READING, SEED, Data, Model, option, with_flags
+from augwise.cli.flags import DEVICE, ENCODING, OUTPUT, OVERWRITE, READING, SEED, option, with_flags
 from augwise.cli.running import run
 
 if TYPE_CHECKING:
@@ -14,11 +14,20 @@ if TYPE_CHECKING:
 @with_flags(ENCODING, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
 def label(
     context: typer.Context,
-    model: Model,
-    data: Data,
-    labels: Annotated[str, option("FILE.csv", "The table that every label is saved to. It need not exist yet.")],
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="Leave it out to adapt the default model while you label."),
+    ] = None,
+    data: Annotated[str | None, typer.Argument(metavar="DATA", help="A folder or archive of images.")] = None,
+    labels: Annotated[
+        str | None, option("FILE.csv", "The table that labels are saved to. Default: labels.csv.")
+    ] = None,
     classes: Annotated[str | None, option("NAME,...", "Classes to start with. The page can add more.")] = None,
     multilabel: Annotated[bool, typer.Option("--multilabel", help="An image may have several classes.")] = False,
+    out: Annotated[
+        str | None, option("FOLDER", "For the adapted model, the predictions and the ONNX file. Default: the table's.")
+    ] = None,
+    minutes: Annotated[float | None, option("N", "About how long to adapt for, without a MODEL.")] = None,
     port: Annotated[int | None, option("N", "Default: 8642, or any if that is taken.")] = None,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the address.")] = False,
     tasks: Annotated[str | None, option("FILE.json", "Serve nothing, and write tasks for Label Studio.")] = None,
@@ -28,7 +37,8 @@ def label(
     # A script that reads the output gets the address as its first line.
     if not context.params["as_json"] and not sys.stdout.isatty():
         address = logging.getLogger("augwise.address")
-        address.handlers, address.propagate = [logging.StreamHandler(sys.stdout)], False
+        address.handlers = [logging.StreamHandler(sys.stdout)]
+        address.propagate = False
         address.setLevel(logging.INFO)
     run("label", context.params, summary)
 
@@ -37,9 +47,16 @@ def summary(result: "LabelResult") -> list[str]:
     if result.tasks:
         return [f"Wrote {result.tasks}, to import into Label Studio", f"Labelling interface: {result.interface}"]
     counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())
-    lines = [
-        f"{result.labels} labels {result.labelled:,} of the {result.images:,} images" + f": {counts}" * bool(counts)
-    ]
-    if found := result.expected:
-        lines.append(f"Expect {found.accuracy:.0%} ({found.low:.0%} to {found.high:.0%}) of the rest to be right.")
-    return lines + [f"Next: augwise predict MODEL DATA --labels {result.labels} --out predictions.csv"] * bool(found)
+    labelled = f"{result.labels} labels {result.labelled:,} of the {result.images:,} images"
+    lines = [f"{labelled}: {counts}" if counts else labelled]
+    if expected := result.expected:
+        lines.append(
+            f"Expect {expected.accuracy:.0%} ({expected.low:.0%} to {expected.high:.0%}) of the rest to be right."
+        )
+        if result.expected_on and result.expected_on < result.images:
+            lines.append(f"That is judged from {result.expected_on:,} of the images.")
+    if result.written:
+        lines.append(f"Wrote {', '.join(result.written)}")
+    elif expected:
+        lines.append(f"Next: augwise predict {result.model} DATA --labels {result.labels} --out predictions.csv")
+    return lines

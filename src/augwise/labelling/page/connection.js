@@ -1,10 +1,13 @@
 // The server's state, and the changes on their way to it. A change waits in the outbox, through a reload or a lost
 // server, until the server says that it is on disk.
-const POLL_MS = 1000, STALLED_MS = 15000;
+const POLL_MS = 1000;
+const STALLED_MS = 15000;
+const MOST_UNDONE = 200;
 
 export class Connection {
   state = null;
   problem = ""; // why nothing can be saved for now
+  tableIsGone = false; // if that is why
   outbox = [];
   history = []; // what this tab can undo, the latest last
   #busy = false;
@@ -29,6 +32,12 @@ export class Connection {
     this.send(action, body);
   }
 
+  // It passes the outbox, whose changes are waiting for it.
+  async restoreTable() {
+    await this.#post({ action: "restore", body: {} }).catch(() => null);
+    this.sync();
+  }
+
   // One request at a time, so that changes arrive in order and no older state replaces a newer one.
   async sync() {
     if (this.#busy) return;
@@ -47,7 +56,9 @@ export class Connection {
   async #exchange(change) {
     const response = await (change ? this.#post(change) : fetch("state", { signal: AbortSignal.timeout(STALLED_MS) }));
     const answer = await response.json();
-    if (response.status >= 500 || (!change && !response.ok)) throw new Error(answer.error);
+    this.tableIsGone = Boolean(answer.gone || answer.state?.gone);
+    // 403: this address is no longer the page's, which is no reason to drop the change.
+    if (response.status >= 500 || response.status === 403 || (!change && !response.ok)) throw new Error(answer.error);
     if (change) {
       this.outbox.shift();
       if (!response.ok) this.onRefusal(answer.error);
@@ -57,9 +68,8 @@ export class Connection {
     if (response.ok) {
       if (this.state?.table !== answer.state.table) this.#recall(answer.state.table);
       this.state = answer.state;
-      this.#keepKeys();
     }
-    this.problem = "";
+    this.problem = answer.state?.gone ?? "";
     this.onChange();
   }
 
@@ -69,20 +79,11 @@ export class Connection {
   }
 
   #remember() {
-    this.history = this.history.slice(-200);
+    this.history = this.history.slice(-MOST_UNDONE);
     try {
       sessionStorage.setItem(this.state.table, JSON.stringify([this.outbox, this.history]));
     } catch {
       // The browser's storage is full. Undo then lasts only until a reload.
-    }
-  }
-
-  // A table does not hold the order of its classes, which gives them their keys. So the browser does.
-  #keepKeys() {
-    const { table, classes, arranged } = this.state;
-    if (arranged) localStorage.setItem(table, JSON.stringify(classes.map(({ name }) => name)));
-    else if (!this.outbox.some(({ action }) => action === "arrange")) {
-      this.outbox.unshift({ action: "arrange", body: { names: JSON.parse(localStorage.getItem(table) ?? "[]") } });
     }
   }
 

@@ -1,10 +1,19 @@
-// The labelling page. Names are only ever set as text.
+// The labelling page: its four views, and the keys and clicks that act on them.
 import { Connection } from "./connection.js";
+import { $, element, number, percent, rebuild } from "./elements.js";
+import { renderProgress } from "./progress.js";
+import { CardSights, Sight } from "./seen.js";
 
-const $ = (id) => document.getElementById(id);
 const VIEWS = ["one", "batch", "doubted", "labelled"];
 const CLASS_KEYS = [..."1234567890qwertyiopadfghjklxbm"]; // without the letters of the commands
-const LARGE = 1200, SMALL = 320, PRELOADED = 4;
+const LARGE = 1200; // px, the short side of the one image
+const SMALL = 320; // and of a card
+const PRELOADED = 4; // images of the queue, so that the next shows at once
+const CARDS_AT_ONCE = 120;
+const SMALLEST_CARD = 72; // px. A batch shrinks to fit the screen, but no further than this.
+const CARD_GAP = 10;
+const WARNING_MS = 8000;
+const HINT_MS = 1500;
 const REASONS = {
   random: "Drawn at random, to measure accuracy",
   coverage: "Typical of images not yet covered",
@@ -14,29 +23,31 @@ const REASONS = {
 
 const server = new Connection(render, warn);
 const display = { stretch: false, bands: [] };
+const imageSight = new Sight(render);
+const guessSight = new Sight(render);
+const cardSights = new CardSights(render);
+
 let view = "one";
 let opened = null; // an image that was opened from a list, in place of the queue's
-let ticked = { path: null, names: [] }; // of a multi-label task: the classes chosen so far for this image
-let list = { items: [], name: null }; // the cards of the other views, and the class that they are of
+let shown = null; // the large image, with the guess that it had when it appeared
+let ticked = []; // of a multi-label task: the classes chosen so far for that image
+let list = emptyList(); // the cards of the other views
 let leftOut = new Set(); // of a batch
-let warning = "", warningTimer, listRequests = 0, listIsStale = false, undosWanted = 0;
+let listIsStale = false;
+let listRequests = 0;
+let knownClasses = [];
+let undosWanted = 0;
+let warning = "";
+let warningTimer, hintTimer;
 
-function element(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
+function emptyList(name = null) {
+  return { items: [], name, total: 0, most: CARDS_AT_ONCE };
 }
 
-// A part is rebuilt only when what it shows has changed, so that polling takes neither the focus nor a click.
-function rebuild(node, shows, children) {
-  const key = JSON.stringify(shows);
-  if (node.shows !== key) node.replaceChildren(...children());
-  node.shows = key;
-}
-
-const percent = (share) => `${Math.round(100 * share)}%`;
 const inWords = (names) => names.join(", ") || "no finding";
+const fileName = (item) => item.path.split("/").pop();
 const classNames = () => server.state.classes.map(({ name }) => name);
+const cardPictures = () => [...$("cards").querySelectorAll("img")];
 
 function imageUrl(path, size) {
   const bands = display.bands.map((band) => ["band", band]);
@@ -46,103 +57,145 @@ function imageUrl(path, size) {
 
 // A class named by one digit has that digit for its key.
 function classKeys() {
-  const names = classNames(), free = CLASS_KEYS.filter((key) => !(/\d/.test(key) && names.includes(key)));
+  const names = classNames();
+  const free = CLASS_KEYS.filter((key) => !(/\d/.test(key) && names.includes(key)));
   return names.map((name) => (/^\d$/.test(name) ? name : free.shift()));
 }
 
 // The queue as it will be once the outbox is empty, so that the next image never waits for the server.
 function upcoming() {
-  const gone = new Set(server.outbox.flatMap(({ body }) => [
-    ...(body.changes ?? []).map(({ path }) => path), ...(body.skip ?? []),
-  ]));
+  const pathsIn = ({ changes = [], skip = [] }) => [...changes.map(({ path }) => path), ...skip];
+  const gone = new Set(server.outbox.flatMap(({ body }) => pathsIn(body)));
   return server.state.queue.filter(({ path }) => !gone.has(path));
 }
-
-const current = () => opened ?? (view === "one" ? upcoming()[0] : undefined);
 
 // Drawing
 
 function render() {
-  const { state, outbox, history, problem } = server;
-  $("alert").textContent = problem || warning;
-  $("alert").hidden = !$("alert").textContent;
+  const { state, outbox, history } = server;
+  renderAlert();
   if (!state) return;
-  if (undosWanted && !outbox.length) return undo(undosWanted--);
-  const waiting = outbox.length ? (problem ? `Not saved: ${outbox.length} waiting` : "Saving…") : "";
-  $("saved").textContent = waiting || (problem ? "Not connected" : `${state.labelled ? "Saved in" : "Labels go to"} ${state.file}`);
-  $("saved").className = problem ? "bad" : outbox.length ? "" : "good";
+  if (undosWanted && !outbox.length) {
+    undosWanted--;
+    return undo();
+  }
+  followRenaming();
+  renderSaved();
   $("name").textContent = state.name;
   $("doubted-count").textContent = state.doubted || "";
   $("last").textContent = history.at(-1)?.summary ?? "";
   $("undo").disabled = !history.length;
   for (const button of $("views").children) button.setAttribute("aria-current", button.dataset.view === view);
 
-  const item = current();
-  if (item && ticked.path !== item.path) ticked = { path: item.path, names: item.labels ?? [] };
-  $("one").hidden = !item;
-  $("many").hidden = Boolean(item) || view === "one";
-  $("done").hidden = Boolean(item) || view !== "one" || outbox.length > 0;
+  follow(opened ?? (view === "one" ? upcoming()[0] : null));
+  $("one").hidden = !shown;
+  $("many").hidden = Boolean(shown) || view === "one";
+  $("done").hidden = Boolean(shown) || view !== "one" || outbox.length > 0;
   $("unskip").hidden = !state.skipped;
   $("unskip").textContent = `Bring back the ${state.skipped} that you skipped`;
-  if (item) renderImage(item);
+  if (shown) renderImage();
   else if (view !== "one") renderList();
-  renderClasses(item);
+  renderClasses();
   renderProgress(state);
-  if (!outbox.length && (listIsStale || (view !== "one" && !list.items.length && list.fits < state.fits))) loadList();
+
+  const mayHaveFilled = view !== "one" && !list.items.length && list.fits < state.fits;
+  if (!outbox.length && (listIsStale || mayHaveFilled)) loadList();
 }
 
-function renderImage(item) {
-  const { multilabel, classes, bands } = server.state, url = imageUrl(item.path, LARGE);
-  if ($("picture").getAttribute("src") !== url) {
-    Object.assign($("picture"), { src: url, alt: item.path });
-    $("picture").classList.toggle("loading", !$("picture").complete);
+function renderAlert() {
+  $("alert-text").textContent = server.problem || warning;
+  $("alert").hidden = !$("alert-text").textContent;
+  $("restore").hidden = !server.tableIsGone;
+}
+
+function renderSaved() {
+  const { state, outbox, problem } = server;
+  let text = `${state.labelled ? "Saved in" : "Labels go to"} ${state.file}`;
+  if (outbox.length) text = problem ? `Not saved: ${outbox.length} waiting` : "Saving…";
+  else if (problem) text = server.tableIsGone ? `${state.file} is gone` : "Not connected";
+  $("saved").textContent = text;
+  $("saved").className = problem ? "bad" : outbox.length ? "" : "good";
+}
+
+// When a class is renamed or merged, perhaps in another tab, what is on screen is out of date and the keys may move.
+function followRenaming() {
+  const names = classNames();
+  if (knownClasses.some((name) => !names.includes(name))) {
+    opened = shown = null;
+    list = emptyList(list.name);
+    listIsStale = true;
+  }
+  knownClasses = names;
+}
+
+// A guess does not change once it shows, since Enter would then accept what nobody has read.
+function follow(item) {
+  if (item && item.path === shown?.path) {
+    if (!shown.guess) shown = item;
+    return;
+  }
+  shown = item ?? null;
+  ticked = shown?.labels ?? [];
+  imageSight.reset();
+  guessSight.reset();
+}
+
+function renderImage() {
+  const { multilabel, classes } = server.state;
+  const picture = $("picture");
+  const url = imageUrl(shown.path, LARGE);
+  if (picture.getAttribute("src") !== url) {
+    Object.assign(picture, { src: url, alt: shown.path });
     for (const { path } of upcoming().slice(0, PRELOADED)) new Image().src = imageUrl(path, LARGE);
   }
-  $("path").textContent = $("path").title = item.path;
-  const reason = item.labels ? `Labelled ${inWords(item.labels)}` : REASONS[item.chosen_by] ?? "Chosen by you";
+  const loaded = picture.complete && picture.naturalWidth > 0;
+  picture.classList.toggle("loading", !loaded);
+  if (loaded) imageSight.start();
+  if (loaded && shown.guess) guessSight.start();
+  picture.classList.toggle("seen", imageSight.seen());
+
+  $("path").textContent = $("path").title = shown.path;
+  const reason = shown.labels ? `Labelled ${inWords(shown.labels)}` : REASONS[shown.chosen_by] ?? "Chosen by you";
   $("why").textContent = classes.length ? reason : "Add a class, then press its key";
   $("skip").firstChild.textContent = opened ? "Back" : "Skip";
-  $("accept").disabled = !multilabel && !item.guess;
-  $("accept").firstChild.textContent = multilabel ? `Save ${inWords(ticked.names)}` : item.guess ?? "No guess";
-  $("bands").hidden = bands === 1 || bands === 3;
-  rebuild($("bands"), bands, () => ["Bands", ...["Red", "Green", "Blue"].map((colour) => {
-    const options = Array.from({ length: bands }, (_, band) => element("option", { value: band }, `${colour[0]} ${band + 1}`));
-    return element("select", { ariaLabel: `${colour} band` }, element("option", { value: "" }, `${colour[0]} auto`), ...options);
-  })]);
+  $("accept").disabled = !multilabel && !shown.guess;
+  $("accept").ariaDisabled = !(multilabel ? imageSight : guessSight).seen();
+  $("accept").firstChild.textContent = multilabel ? `Save ${inWords(ticked)}` : shown.guess ?? "No guess";
+  renderBands();
 }
 
-function renderClasses(item) {
-  const { classes } = server.state, keys = classKeys();
-  rebuild($("classes"), classNames(), () => classNames().map((name, place) => element("li", {},
-    element("button", { className: "class", onclick: () => pick(name) },
+function renderBands() {
+  const { bands } = server.state;
+  const choice = (colour) => {
+    const options = Array.from({ length: bands }, (_, band) => element("option", { value: band }, `${colour[0]} ${band + 1}`));
+    return element("select", { ariaLabel: `${colour} band` }, element("option", { value: "" }, `${colour[0]} auto`), ...options);
+  };
+  $("bands").hidden = bands === 1 || bands === 3;
+  rebuild($("bands"), bands, () => ["Bands", ...["Red", "Green", "Blue"].map(choice)]);
+}
+
+function renderClasses() {
+  const { classes } = server.state;
+  const keys = classKeys();
+  const row = (name, place) => element("li", {},
+    element("button", { className: "class", onclick: (event) => pick(name, event) },
       element("kbd", {}, keys[place] ?? "·"), element("span", {}, name), element("small")),
     element("button", { className: "edit", title: "Rename", ariaLabel: `Rename ${name}`, onclick: () => askName(name) }, "✎"),
-  )));
+  );
+  rebuild($("classes"), classNames(), () => classNames().map(row));
   $("classes").style.setProperty("--rows", classes.length);
   document.querySelectorAll(".class").forEach((button, place) => {
     const { name, count, recall } = classes[place];
     button.lastChild.textContent = count;
     button.title = recall === null ? name : `${name}: about ${percent(recall)} are found`;
-    button.style.setProperty("--likely", percent(new Map(item?.likely).get(name) ?? 0));
-    button.setAttribute("aria-pressed", item ? ticked.names.includes(name) : view !== "one" && list.name === name);
+    button.style.setProperty("--likely", percent(new Map(shown?.likely).get(name) ?? 0));
+    button.ariaPressed = shown ? ticked.includes(name) : view !== "one" && list.name === name;
+    button.ariaDisabled = Boolean(shown) && !imageSight.seen();
   });
 }
 
-function renderProgress({ labelled, images, expected, notes }) {
-  $("count").textContent = labelled.toLocaleString("en");
-  $("total").textContent = `of ${images.toLocaleString("en")} labelled`;
-  $("expected").hidden = !expected;
-  rebuild($("warnings"), notes, () => notes.map((text) => element("p", {}, text)));
-  if (!expected) return;
-  const { accuracy, low, high } = expected;
-  $("accuracy").textContent = percent(accuracy);
-  $("interval").textContent = `${percent(low)} to ${percent(high)}, on the unlabelled images`;
-  Object.assign($("meter").firstChild.style, { left: percent(low), width: percent(high - low) });
-  $("meter").lastChild.style.left = percent(accuracy);
-}
-
 function renderList() {
-  const { items, name } = list;
+  const { items, name, total } = list;
   const [heading, hint, ifEmpty] = {
     batch: [
       name === null ? "Batch" : `Are these all ${name}?`,
@@ -158,35 +211,74 @@ function renderList() {
   }[view];
   $("heading").textContent = heading;
   $("hint").textContent = items.length || list.fits === undefined ? hint : ifEmpty;
-  $("confirm").hidden = view !== "batch" || !items.length;
-  $("confirm").firstChild.textContent = `Confirm ${items.length - leftOut.size}`;
+  $("more").hidden = items.length >= total;
+  $("listed").textContent = `${number(items.length)} of ${number(total)}`;
+
   $("cards").className = view;
-  rebuild($("cards"), [view, items, display], () => items.map(card));
-  if (view !== "batch") return;
-  document.querySelectorAll(".card").forEach((node, place) => node.setAttribute("aria-checked", !leftOut.has(items[place].path)));
+  rebuild($("cards"), [view, items.map(({ path, labels, guess }) => [path, labels, guess]), display], () => {
+    cardSights.clear();
+    return items.map(card);
+  });
+  for (const picture of cardPictures()) {
+    for (const button of picture.closest("div").querySelectorAll(".choice")) button.ariaDisabled = !cardSights.seen(picture);
+  }
+  $("confirm").hidden = view !== "batch" || !items.length;
+  if (view === "batch") renderBatch();
+}
+
+function renderBatch() {
+  const settled = cardSights.settled();
+  $("confirm").disabled = !settled;
+  $("confirm").firstChild.textContent = `Confirm ${settled ? confirmable().length : list.items.length - leftOut.size}`;
+  document.querySelectorAll(".card").forEach((node, place) => (node.ariaChecked = !leftOut.has(list.items[place].path)));
+
+  // The fewest columns, and so the largest cards, with which the whole batch is in view.
+  const { clientWidth: width, clientHeight: height } = $("cards");
+  const pitch = (columns) => (width + CARD_GAP) / columns;
+  const caption = server.state.multilabel ? 24 : 0;
+  const fits = (columns) => Math.ceil(list.items.length / columns) * (pitch(columns) + caption) <= height + CARD_GAP;
+  let columns = 3;
+  while (!fits(columns) && pitch(columns + 1) - CARD_GAP >= SMALLEST_CARD) columns++;
+  $("cards").style.setProperty("--columns", columns);
+}
+
+// Those of the batch that have been in view, and that the user has not clicked away.
+function confirmable(event) {
+  const pictures = cardPictures();
+  return list.items.filter(({ path }, place) => !leftOut.has(path) && cardSights.seen(pictures[place], event));
 }
 
 function card(item) {
-  const onclick = () => {
+  const onclick = ({ detail: clicks }) => {
     if (view !== "batch") opened = item;
-    else if (!leftOut.delete(item.path)) leftOut.add(item.path);
+    else if (clicks < 2 && !leftOut.delete(item.path)) leftOut.add(item.path);
     render();
   };
-  const button = element("button", { className: "card", title: item.path, role: view === "batch" ? "checkbox" : null, onclick },
-    element("img", { src: imageUrl(item.path, SMALL), alt: item.path }));
+  const picture = element("img", { loading: view === "batch" ? "eager" : "lazy", src: imageUrl(item.path, SMALL), alt: item.path });
+  cardSights.watch(picture);
+  const button = element("button", { className: "card", title: item.path, role: view === "batch" ? "checkbox" : null, onclick }, picture);
   if (view === "labelled" || (view === "batch" && server.state.multilabel)) {
     button.append(element("span", {}, inWords(item.labels ?? item.guess)));
   }
-  const choices = view !== "doubted" ? [] : [["Keep", item.labels], ["Change to", item.guess]].map(([verb, names]) =>
-    element("button", { onclick: () => save(item, names) }, `${verb} ${inWords(names)}`));
+  const choice = (verb, names) => {
+    const choose = (event) => (cardSights.seen(picture, event) ? save(item, names) : tooQuick());
+    return element("button", { className: "choice", onclick: choose }, `${verb} ${inWords(names)}`);
+  };
+  const choices = view === "doubted" ? [choice("Keep", item.labels), choice("Change to", item.guess)] : [];
   return element("div", {}, button, ...choices);
 }
 
 function warn(text) {
   warning = text;
   clearTimeout(warningTimer);
-  if (text) warningTimer = setTimeout(warn, 8000, "");
-  render();
+  if (text) warningTimer = setTimeout(warn, WARNING_MS, "");
+  renderAlert();
+}
+
+function tooQuick() {
+  $("too-quick").hidden = false;
+  clearTimeout(hintTimer);
+  hintTimer = setTimeout(() => ($("too-quick").hidden = true), HINT_MS);
 }
 
 // Actions
@@ -194,18 +286,33 @@ function warn(text) {
 async function loadList() {
   listIsStale = false;
   if (view === "one") return;
-  const request = ++listRequests, query = new URLSearchParams(list.name === null ? {} : { class: list.name });
+  const request = ++listRequests;
+  const query = new URLSearchParams({ most: list.most, ...(list.name === null ? {} : { class: list.name }) });
   list.fits = undefined;
-  const response = await fetch(`list/${view}?${query}`).catch(() => null), found = response?.ok && await response.json();
+  const response = await fetch(`list/${view}?${query}`).catch(() => null);
+  const found = response?.ok && (await response.json());
   if (request !== listRequests) return;
-  [list, leftOut] = [found || { ...list, fits: -1 }, new Set()];
-  if (found) render();
+  if (!found) {
+    list.fits = -1; // so that the next poll tries again
+    return;
+  }
+  list = { ...list, ...found };
+  leftOut = new Set();
+  render();
 }
 
 function show(next, name = null) {
-  [view, opened, list, listIsStale] = [next, null, { items: [], name }, true];
+  view = next;
+  opened = null;
+  list = emptyList(name);
+  listIsStale = true;
   listRequests++;
   render();
+}
+
+function showMore() {
+  list.most += CARDS_AT_ONCE;
+  loadList();
 }
 
 // While nothing can be saved, one change may wait, and no more are taken on.
@@ -213,48 +320,66 @@ const online = (action) => (...values) => (server.problem && server.outbox.lengt
 
 const save = online((item, labels) => {
   const change = { path: item.path, labels, was: item.labels, chosen_by: item.chosen_by };
-  [opened, ticked, listIsStale] = [null, { path: null, names: [] }, true];
-  server.send("labels", { changes: [change] }, `${inWords(labels)} ← ${item.path.split("/").pop()}`);
+  opened = null;
+  if (view === "doubted") {
+    list.items = list.items.filter(({ path }) => path !== item.path);
+    list.total--;
+  }
+  listIsStale = true;
+  listRequests++;
+  $("too-quick").hidden = true;
+  server.send("labels", { changes: [change] }, `${inWords(labels)} ← ${fileName(item)}`);
 });
 
-function pick(name) {
-  const item = current();
-  if (!item) return view === "one" || show(view, view === "labelled" && list.name === name ? null : name);
-  if ($("picture").classList.contains("loading")) return; // nobody has seen this image yet
-  if (!server.state.multilabel) return save(item, [name]);
-  ticked.names = classNames().filter((each) => ticked.names.includes(each) !== (each === name));
-  render();
+function pick(name, event) {
+  if (!shown) {
+    if (view !== "one") show(view, view === "labelled" && list.name === name ? null : name);
+  } else if (!imageSight.seen(event)) {
+    tooQuick();
+  } else if (server.state.multilabel) {
+    ticked = classNames().filter((each) => ticked.includes(each) !== (each === name));
+    render();
+  } else {
+    save(shown, [name]);
+  }
 }
 
-const accept = online(() => {
-  const item = current();
-  if (item) {
-    const names = server.state.multilabel ? ticked.names : item.guess;
-    return names && !$("picture").classList.contains("loading") && save(item, names);
-  }
-  if (view !== "batch" || !list.items.length) return;
-  const changes = list.items.filter(({ path }) => !leftOut.has(path))
-    .map(({ path, guess }) => ({ path, labels: guess, was: null, chosen_by: "grid" }));
-  [list, listIsStale] = [{ items: [], name: list.name }, true];
+function accept(event) {
+  if (!shown) return view === "batch" && list.items.length && confirmBatch(event);
+  const { multilabel } = server.state;
+  if (!multilabel && !shown.guess) return;
+  if ((multilabel ? imageSight : guessSight).seen(event)) save(shown, multilabel ? ticked : shown.guess);
+  else tooQuick();
+}
+
+const confirmBatch = online((event) => {
+  if (!cardSights.settled(event)) return tooQuick();
+  const changes = confirmable(event).map(({ path, guess }) => ({ path, labels: guess, was: null, chosen_by: "grid" }));
+  list = emptyList(list.name);
+  listIsStale = true;
   server.send("labels", { changes, ask: [...leftOut] }, `${list.name} ← ${changes.length} images`);
 });
 
-const skip = online(() => {
-  const item = current();
+// An image that does not load can be skipped unseen.
+const skip = online((event) => {
   if (opened) return back();
-  if (item) server.send("skips", { skip: [item.path] }, `Skipped ${item.path.split("/").pop()}`);
+  if (!shown) return;
+  if (imageSight.waiting && !imageSight.seen(event)) return tooQuick();
+  server.send("skips", { skip: [shown.path] }, `Skipped ${fileName(shown)}`);
 });
 
 // What is still on its way is undone once it has arrived.
 const undo = online(() => {
   if (server.outbox.length) return undosWanted++;
-  [opened, listIsStale] = [null, true];
-  server.history.length ? server.undo() : render();
+  opened = null;
+  listIsStale = true;
+  if (server.history.length) server.undo();
+  else render();
 });
 
 function back() {
   if (!opened) return show("one");
-  [opened, ticked] = [null, { path: null, names: [] }];
+  opened = null;
   render();
 }
 
@@ -265,14 +390,17 @@ function askName(name) {
 }
 
 function toggleStretch() {
-  $("stretch").setAttribute("aria-pressed", (display.stretch = !display.stretch));
+  $("stretch").ariaPressed = display.stretch = !display.stretch;
   render();
 }
 
-const toggleZoom = () => $("zoom").setAttribute("aria-pressed", $("picture").classList.toggle("zoomed"));
+function toggleZoom() {
+  $("zoom").ariaPressed = $("picture").classList.toggle("zoomed");
+}
 
 function moveAmongCards(right, down) {
-  const cards = [...document.querySelectorAll(".card")], at = cards.indexOf(document.activeElement);
+  const cards = [...document.querySelectorAll(".card")];
+  const at = cards.indexOf(document.activeElement);
   const columns = getComputedStyle($("cards")).gridTemplateColumns.split(" ").length;
   cards[at < 0 ? 0 : at + right + down * columns]?.focus();
 }
@@ -295,22 +423,30 @@ const COMMANDS = new Map(Object.entries({
   ArrowDown: () => moveAmongCards(0, 1),
 }));
 
-addEventListener("keydown", (event) => {
-  const { target, ctrlKey, metaKey, altKey, repeat } = event;
-  if (!server.state || $("rename").open || altKey) return;
-  if (target.matches("input, select")) return event.key === "Escape" && target.blur();
-  if (event.key === "Enter" && target.matches("button:not([role=checkbox])")) return;
-  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key, keys = classKeys();
+function actionOf({ key, code, ctrlKey, metaKey }) {
+  const pressed = key.length === 1 ? key.toLowerCase() : key;
+  if (ctrlKey || metaKey) return pressed === "z" && undo;
   // The digit row counts as digits also where the layout puts other signs on it.
-  const name = classNames()[keys.indexOf(event.code.startsWith("Digit") ? event.code.at(-1) : key)];
-  const action = ctrlKey || metaKey ? key === "z" && undo : name === undefined ? COMMANDS.get(key) : () => pick(name);
+  const name = classNames()[classKeys().indexOf(code.startsWith("Digit") ? code.at(-1) : pressed)];
+  return name === undefined ? COMMANDS.get(pressed) : (event) => pick(name, event);
+}
+
+addEventListener("keydown", (event) => {
+  const { target, key, altKey, repeat } = event;
+  if (!server.state || $("rename").open || altKey) return;
+  if (target.matches("input, select")) return key === "Escape" && target.blur();
+  // A held key must not label a run of images, also not by pressing a button again and again.
+  if (key === "Enter" && target.matches("button:not([role=checkbox])")) return repeat && event.preventDefault();
+  const action = actionOf(event);
   if (!action) return;
   event.preventDefault();
-  if (!repeat || key.startsWith("Arrow")) action(); // a held key must not label a run of images
+  if (!repeat || key.startsWith("Arrow")) action(event);
 });
 
 // After a click, Enter should still accept, and not press the same button again.
 addEventListener("click", ({ target, detail }) => detail && target.closest("button")?.blur());
+addEventListener("resize", render);
+document.addEventListener("visibilitychange", render);
 
 $("new-class").onsubmit = (event) => {
   event.preventDefault();
@@ -321,10 +457,9 @@ $("new-class").onsubmit = (event) => {
   server.send("classes", { add: [name] }, `Added ${name}`);
 };
 $("rename").onsubmit = online(() => {
-  const [old, name] = [$("old-name").textContent, $("renamed").value.trim()];
-  if (!name || name === old) return;
-  [opened, ticked, list, listIsStale] = [null, { path: null, names: [] }, { items: [], name: null }, true];
-  server.send("rename", { old, name }, `Renamed ${old} to ${name}`);
+  const old = $("old-name").textContent;
+  const name = $("renamed").value.trim();
+  if (name && name !== old) server.send("rename", { old, name }, `Renamed ${old} to ${name}`);
 });
 $("rename").onclose = () => document.activeElement.blur();
 $("bands").onchange = ({ target }) => {
@@ -335,12 +470,11 @@ $("bands").onchange = ({ target }) => {
   target.blur();
   render();
 };
-$("picture").onload = () => $("picture").classList.remove("loading");
+$("picture").onload = render;
 $("picture").onerror = () => {
   $("picture").classList.add("loading");
   $("picture").removeAttribute("src"); // so that the next poll tries again
-  $("alert").textContent = server.problem || `${$("picture").alt} cannot be shown. Skip it.`;
-  $("alert").hidden = false;
+  $("why").textContent = "This image cannot be shown. Skip it.";
 };
 $("stage").onpointermove = ({ clientX, clientY }) => {
   const { left, top } = $("stage").getBoundingClientRect();
@@ -349,8 +483,11 @@ $("stage").onpointermove = ({ clientX, clientY }) => {
 $("views").onclick = ({ target }) => target.closest("button") && show(target.closest("button").dataset.view);
 $("cancel").onclick = () => $("rename").close();
 $("unskip").onclick = () => server.send("skips", { restore: "all" });
+$("restore").onclick = () => server.restoreTable();
+$("write").onclick = online(() => server.send("write", {}));
 $("picture").onclick = $("zoom").onclick = toggleZoom;
 $("accept").onclick = $("confirm").onclick = accept;
+$("show-more").onclick = showMore;
 $("stretch").onclick = toggleStretch;
 $("skip").onclick = skip;
 $("undo").onclick = undo;

@@ -1,0 +1,321 @@
+"""The slow work behind the page: embedding the images, adapting the model, and writing the predictions.
+
+One thread does one of them at a time, since two would only halve each other's speed. The order is that of `_step`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from augwise.data.catalog import Catalog
+from augwise.errors import InputError, listing
+from augwise.labelling.comparison import FEWEST_LABELS, Comparison
+from augwise.labelling.embedding import GrowingEmbeddings
+from augwise.labelling.job import Job
+from augwise.labelling.session import Json, Session
+from augwise.progress import Advance, Progress
+
+_SECONDS_BEFORE_SERVING = 5  # a small or cached folder is embedded by then, and a large one is not waited for
+_FIRST_PART = 32  # images: a few seconds of a large model on one core
+_LARGEST_PART = 32_768  # bounds the decoded pixels that are held
+_SECONDS_PER_PART = 20  # each part costs a look through the caches and a refit, so parts double until they take this
+_SAMPLE = 1000  # images that are embedded before adapting starts, and on which two models are compared
+_GROWTH_FOR_COMPARISON = 1.2  # the models are compared again once the labels have grown by this factor
+_IDLE_SECONDS = 0.25
+_NICENESS = 5  # so that a request or a refit goes first
+
+
+@dataclass(frozen=True)
+class Verbs:
+    """The arguments that `predict` and `export` get from the page's button, apart from the model and the outputs."""
+
+    predict: Mapping[str, Any]
+    export: Mapping[str, Any]
+    folder: Path
+    overwrite: bool
+
+    def outputs(self) -> tuple[Path, Path]:
+        """The table of predictions and the ONNX file. Without `overwrite` they are numbered, so that none is lost."""
+        for number in itertools.count(1):
+            suffix = f"-{number}" if number > 1 else ""
+            table = self.folder / f"predictions{suffix}.csv"
+            onnx = self.folder / f"classifier{suffix}.onnx"
+            files = [table, table.with_suffix(".html"), table.with_suffix(".classifier.safetensors"), onnx]
+            if self.overwrite or not any(file.exists() for file in files):
+                break
+        return table, onnx
+
+
+@dataclass(frozen=True)
+class Adapting:
+    """The default model, and the arguments of `adapt` that make the run `run` from it."""
+
+    pretrained: str
+    run: str
+    arguments: Mapping[str, Any]
+
+
+class _InterruptedError(Exception):
+    """Something more urgent than embedding has come up."""
+
+
+class _InterruptibleProgress(Progress):
+    def __init__(self, interrupted: Callable[[], bool]) -> None:
+        super().__init__(quiet=True)
+        self._interrupted = interrupted
+
+    @contextmanager
+    def task(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
+        def advance(amount: int = 1, status: str = "") -> None:
+            if self._interrupted():
+                raise _InterruptedError
+
+        yield advance
+
+
+class Background:
+    """`open_model` gives the embeddings of a model by its name. `model` is the name of the one in use."""
+
+    def __init__(
+        self,
+        session: Session,
+        model: str,
+        open_model: Callable[[str], GrowingEmbeddings],
+        progress: Progress,
+        verbs: Verbs | None = None,
+        adapting: Adapting | None = None,
+    ) -> None:
+        self.model = model
+        self.written: list[str] = []  # by the latest press of the button
+        self._session = session
+        self._open_model = open_model
+        self._progress = progress
+        self._verbs = verbs
+        self._adapting = adapting
+        self._embeddings = {model: open_model(model)}
+        self._part_size = _FIRST_PART
+        self._kinds_of_notice: set[str] = set()
+        self._job: Job | None = None
+        self._adapted = bool(adapting and session.notes.adapted)
+        self._comparison: Comparison | None = None
+        self._labels_compared = 0
+        self._writing = False
+        self._serving = False
+        self._closed = False
+        self._ready = threading.Event()
+        self._failures: dict[str, Exception] = {}  # by the work that failed, which is not tried again by itself
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._embeddings[self.model].catalog
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Work while inside. Entering waits a moment for the first embeddings, and raises if they cannot be made."""
+        thread = threading.Thread(target=self._work, daemon=True)
+        thread.start()
+        try:
+            self._ready.wait(_SECONDS_BEFORE_SERVING)
+            if "Embedding" in self._failures:
+                raise self._failures["Embedding"]
+            self._serving = True
+            yield
+        finally:
+            self._closed = True
+            with self._progress.if_slow("Stopping the work in the background."):
+                thread.join()
+        if unreadable := self._embeddings[self.model].unreadable:
+            named = listing(f"{path} ({reason})" for path, reason in unreadable.items())
+            self._progress.notice(f"Skipped {len(unreadable):,} of the files: {named}.")
+
+    # What the page shows and asks for
+
+    def state(self) -> Json:
+        embedded = self._embeddings[self.model].embedded
+        job = self._job
+        return {
+            "embedded": len(embedded or ()),
+            "model": self._model_in_words(),
+            "doing": job.said if job else "",
+            "can_write": self._verbs is not None,
+            "writing": self._writing,
+            "written": self.written,
+            "failures": [f"{work} failed: {reason}" for work, reason in self._failures.copy().items()],
+        }
+
+    def write(self) -> None:
+        """Start writing the predictions and the ONNX file."""
+        if self._verbs is None:
+            raise InputError("These images or this model have no file. Call augwise.predict and augwise.export.")
+        self._failures.pop("Writing", None)
+        self._writing = True
+
+    def _model_in_words(self) -> str:
+        if self._adapting is None or "Adapting" in self._failures:
+            return ""
+        if not self._adapted:
+            if self._job is None or self._job.verb != "adapt":
+                return "The pretrained model is in use. Adapting it to your images comes next."
+            return "The pretrained model is in use, while a copy adapts to your images."
+        in_use, other = ("adapted", "pretrained") if self.model == self._adapting.run else ("pretrained", "adapted")
+        found = self._comparison
+        if found is None:
+            return f"The {in_use} model is in use. From {FEWEST_LABELS} labels on, it is compared with the {other} one."
+        return (
+            f"The {in_use} model is in use. Cross-validated on {found.labels:,} of your labels, it gets "
+            f"{found.accuracy:.0%} right, and the {other} one {found.rival_accuracy:.0%}."
+        )
+
+    # The thread
+
+    def _work(self) -> None:
+        if sys.platform == "linux":  # where each thread has its own priority
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+        while not self._closed:
+            if not self._step():
+                self._ready.set()
+                time.sleep(_IDLE_SECONDS)
+        self._stop_job()
+
+    def _step(self) -> bool:
+        """Do a little of the most urgent work. False if there is none but to wait."""
+        if self._writing:
+            self._try("Writing", self._write)
+            self._writing = False
+            return True
+        if self._try("Embedding", lambda: self._embed(self.model, _SAMPLE)):
+            return True
+        self._ready.set()
+        if self._adapting and not self._adapted and self._try("Adapting", self._adapt):
+            return False
+        if self._adapted and self._try("Comparing the models", self._compare):
+            return True
+        return self._try("Embedding", lambda: self._embed(self.model, None))
+
+    def _try(self, work: str, step: Callable[[], bool]) -> bool:
+        if work in self._failures:
+            return False
+        try:
+            return step()
+        except _InterruptedError:
+            return True
+        except Exception as error:  # labelling goes on without it
+            self._failures[work] = error
+            if self._serving:
+                self._progress.notice(f"{work} failed: {error}")
+            return False
+
+    def _embed(self, model: str, sample: int | None) -> bool:
+        """The next part of the images that are labelled or asked for, and then of a `sample` or of all."""
+        embeddings = self._embeddings[model]
+        learner = self._session.learner
+        needed = embeddings.missing(learner.usable_among(self._session.needed()))
+        others = embeddings.missing(learner.order[:sample])
+        part = np.concatenate([needed, others[~np.isin(others, needed)]])[: self._part_size]
+        if not len(part):
+            return False
+
+        progress = _InterruptibleProgress(lambda: self._closed or self._writing)
+        started = time.monotonic()
+        embeddings.add(part, progress, last=len(part) == len(embeddings.missing(learner.order)))
+        affordable = len(part) * _SECONDS_PER_PART / max(time.monotonic() - started, 1e-3)
+        self._part_size = int(np.clip(min(affordable, 2 * self._part_size), _FIRST_PART, _LARGEST_PART))
+        self._pass_on(progress.notices, len(part))
+        if model == self.model:
+            self._session.use(embeddings.embedded, embeddings.unreadable)
+        return True
+
+    def _pass_on(self, notices: list[str], images: int) -> None:
+        """Every part gives the same notices with other figures, so each kind is said once."""
+        for notice in notices:
+            kind = re.sub(r"[\d,]", "", notice.partition(":")[0])
+            if kind not in self._kinds_of_notice:
+                self._kinds_of_notice.add(kind)
+                whole = images == len(self._session.learner.order)
+                self._progress.notice(notice if whole else f"In a sample of {images:,} images: {notice}")
+
+    def _adapt(self) -> bool:
+        """True while it runs."""
+        assert self._adapting
+        if self._job is None:
+            self._job = Job("adapt", {**self._adapting.arguments, "out": self._adapting.run, "resume": True})
+        if self._job.running:
+            return True
+        job = self._job
+        self._job = None
+        job.result()
+        self._adapted = True
+        self._session.note(adapted=True)
+        self._progress.say(f"Adapted the model, in {self._adapting.run}.")
+        return False
+
+    def _compare(self) -> bool:
+        assert self._adapting
+        session = self._session
+        current = session.guesses
+        if current is None or current.embedded is not self._embeddings[self.model].embedded:
+            return False
+        labels = len(current.classifier.out_of_fold_.rows)
+        if labels < max(FEWEST_LABELS, _GROWTH_FOR_COMPARISON * self._labels_compared):
+            return False
+        rival = self._adapting.pretrained if self.model == self._adapting.run else self._adapting.run
+        if rival not in self._embeddings:
+            self._embeddings[rival] = self._open_model(rival)
+            self._part_size = _FIRST_PART
+        if self._embed(rival, _SAMPLE):
+            return True
+
+        self._labels_compared = labels
+        embeddings = self._embeddings[rival]
+        assert embeddings.embedded  # it holds the labelled images
+        guesses = session.learner.fit(embeddings.embedded, current.labelled, session.table.multilabel)
+        found = Comparison.of(current, guesses) if guesses else None
+        if guesses and found and found.rival_wins:
+            found = Comparison.of(guesses, current)
+            self.model = rival
+            session.use(embeddings.embedded, embeddings.unreadable)
+            session.note(uses_adapted=rival == self._adapting.run)
+            self._progress.say(f"Changed to {rival}, which does better on your labels.")
+        self._comparison = found
+        return True
+
+    def _write(self) -> bool:
+        """Adapting gives way, and is resumed afterwards."""
+        assert self._verbs
+        self._stop_job()
+        self.written = []
+        table, onnx = self._verbs.outputs()
+        shared = {"model": self.model, "overwrite": self._verbs.overwrite}
+        predicted = self._run("predict", {**self._verbs.predict, **shared, "out": table})
+        self.written = [predicted["out"], predicted["report"], predicted["classifier"]]
+        self._run("export", {**self._verbs.export, **shared, "out": onnx, "classifier": predicted["classifier"]})
+        self.written = [*self.written, str(onnx)]
+        self._progress.say(f"Wrote {', '.join(self.written)}")
+        return True
+
+    def _run(self, verb: str, arguments: Mapping[str, Any]) -> Json:
+        job = self._job = Job(verb, arguments)
+        while job.running:
+            if self._closed:
+                raise _InterruptedError
+            time.sleep(_IDLE_SECONDS)
+        self._job = None
+        return job.result()
+
+    def _stop_job(self) -> None:
+        if self._job:
+            self._job.stop()
+            self._job = None

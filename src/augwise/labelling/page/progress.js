@@ -1,0 +1,41 @@
+// The panel that says how far the labelling is, and what goes on in the background.
+import { $, number, paragraphs, percent } from "./elements.js";
+
+export function renderProgress(state) {
+  $("count").textContent = number(state.labelled);
+  $("total").textContent = `of ${number(state.images)} labelled`;
+  $("expected").hidden = !state.expected;
+  if (state.expected) renderExpected(state);
+  paragraphs($("warnings"), state.notes);
+  renderBackground(state);
+}
+
+function renderExpected({ expected, covered, coverable, labelled, images, in_batches: inBatches, whole_folder: whole }) {
+  const { accuracy, low, high } = expected;
+  $("accuracy").textContent = percent(accuracy);
+  Object.assign($("meter").firstChild.style, { left: percent(low), width: percent(high - low) });
+  $("meter").lastChild.style.left = percent(accuracy);
+
+  let which = `the ${number(images - labelled)} unlabelled images`;
+  if (labelled === images) which = "new images like these";
+  else if (covered < coverable) which = `the unlabelled ones of a random sample of ${number(covered)} images`;
+  paragraphs($("interval"), [
+    `${percent(low)} to ${percent(high)}, on ${which}.`,
+    labelled < images && `With your labels, ${percent(whole)} of the whole folder.`,
+    labelled < images && inBatches > 0 && "Batches take the easy images, so the figure for the rest can fall.",
+  ]);
+}
+
+function renderBackground({ background, coverable, expected }) {
+  const { embedded, model, doing, failures, writing, written } = background;
+  $("embedding").hidden = embedded >= coverable;
+  $("embedded").textContent = `The model has seen ${number(embedded)} of ${number(coverable)} images.`;
+  Object.assign($("embedded-bar"), { max: coverable, value: embedded });
+  paragraphs($("model"), [model, !writing && doing]);
+  paragraphs($("failures"), failures);
+
+  $("write").hidden = !background.can_write;
+  $("write").disabled = writing || !expected;
+  $("write").textContent = writing ? "Writing…" : "Write predictions and ONNX file";
+  paragraphs($("written"), [written.length > 0 && `Wrote ${written.join(", ")}`, writing && doing]);
+}

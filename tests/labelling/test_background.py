@@ -1,0 +1,121 @@
+"""Embedding in parts, and changing over to a better model."""
+
+import time
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from support import new_encoder, write_classes
+
+import augwise
+from augwise.data.sources import open_catalog
+from augwise.device import Machine
+from augwise.labelling.background import Adapting, Background
+from augwise.labelling.embedding import GrowingEmbeddings
+from augwise.labelling.job import Job
+from augwise.labelling.session import Change
+from augwise.progress import Progress
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.05)
+
+
+def label_truly(session, paths):
+    session.label([Change(path=path, labels=[path.split("/")[0]], was=None, chosen_by="random") for path in paths])
+
+
+def test_parts_give_the_embeddings_of_the_whole_folder(tmp_path):
+    (data := tmp_path / "images").mkdir()
+    for number in range(12):  # each part alone would measure another range
+        pixels = np.random.default_rng(number).integers(0, 500 * (number + 1), (16, 16), np.uint16)
+        tifffile.imwrite(data / f"{number:02}.tif", pixels)
+    (data / "broken.tif").write_bytes(b"no image")
+    encoder = new_encoder(channels=1)
+    embeddings = GrowingEmbeddings(encoder, open_catalog(data), Machine.choose("cpu"))
+    for part in ([11, 3], [12], [0, 1, 2], range(4, 11)):
+        embeddings.add(np.array(part), Progress(quiet=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUGWISE_CACHE", str(tmp_path / "another cache"))
+        whole = np.load(augwise.embed(encoder, data, tmp_path / "whole.npz", quiet=True).out)["embeddings"]
+    embedded = embeddings.embedded
+    assert embedded.features[embedded.rows[:12]].numpy() == pytest.approx(whole, abs=1e-4)
+    assert list(embeddings.unreadable) == ["broken.tif"]
+
+
+def test_labelling_starts_before_any_embedding_and_the_accuracy_names_its_sample(open_session, embeddings_of):
+    session = open_session(embedded=False)
+    for _ in range(12):
+        item = session.state()["queue"][0]
+        assert item["chosen_by"] == "random"
+        label_truly(session, [item["path"]])
+        session.learn()
+    embeddings = embeddings_of(session.table.catalog)
+    for part, covered in ((slice(30), 30), (slice(30, None), 60)):
+        embeddings.add(session.learner.order[part], Progress(quiet=True))
+        session.use(embeddings.embedded)
+        session.learn()
+        state = session.state()
+        assert (state["covered"], state["coverable"], sum(state["expected"]["labels"].values())) == (covered, 60, 12)
+
+
+def test_every_image_is_embedded_in_the_background_and_bad_files_leave_the_queue(open_session, embeddings_of, tmp_path):
+    data = write_classes(tmp_path / "images", count=40)
+    (data / "reds/broken.png").write_bytes(b"no image")
+    session, progress = open_session(data, embedded=False), Progress(quiet=True)
+    session.label([], ask=["reds/broken.png"])
+    background = Background(session, "colour", lambda _: embeddings_of(session.table.catalog), progress)
+    with background.working():
+        wait_until(lambda: background.state()["embedded"] == 120)
+    state = session.state()
+    assert state["images"] == 120 and "reds/broken.png" not in [item["path"] for item in state["queue"]]
+    assert "Skipped 1 of the files: reds/broken.png" in progress.notices[-1]
+
+
+@pytest.mark.parametrize("better", ["pretrained", "adapted"])
+def test_the_model_changes_only_if_cross_validation_prefers_the_other(open_session, embeddings_of, better):
+    def brightness_of_corners(images):  # which says nothing of the class
+        return images.mean(dim=1)[:, :3, 0]
+
+    def open_model(name):
+        catalog = session.table.catalog
+        return embeddings_of(catalog) if name == better else embeddings_of(catalog, brightness_of_corners)
+
+    session = open_session(embedded=False)
+    label_truly(session, session.learner.ids[::2])
+    session.note(adapted=True)
+    adapting = Adapting("pretrained", "adapted", {})
+    background = Background(session, "pretrained", open_model, Progress(quiet=True), adapting=adapting)
+    with background.working(), session.learning():
+        wait_until(lambda: "Cross-validated on 30" in background.state()["model"])
+    assert background.model == better and session.expected.accuracy > 0.9
+    assert f"The {better} model is in use" in background.state()["model"]
+    assert open_session(embedded=False).notes.uses_adapted == (better == "adapted")
+
+
+def test_a_model_that_cannot_embed_is_refused_before_the_page_is_served(open_session, embeddings_of):
+    session = open_session(embedded=False)
+    embeddings = embeddings_of(session.table.catalog, lambda images: images.mean(dim=(2, 3)) * torch.nan)
+    background = Background(session, "broken", lambda _: embeddings, Progress(quiet=True))
+    with pytest.raises(augwise.AugwiseError, match="not finite"), background.working():
+        wait_until(lambda: background.state()["failures"])  # only if the machine is too busy for the first wait
+        raise augwise.AugwiseError(background.state()["failures"][0])
+
+
+@pytest.mark.slow
+def test_a_job_reports_its_error_and_adapting_resumes_after_a_stop(teacher, folder, tmp_path):
+    failing = Job("inspect", {"data": tmp_path / "absent"})
+    wait_until(lambda: not failing.running)
+    with pytest.raises(augwise.AugwiseError, match="absent does not exist"):
+        failing.result()
+
+    arguments = {"data": folder, "out": tmp_path / "run", "from_": teacher, "minutes": 0.2, "resume": True}
+    first = Job("adapt", arguments)
+    wait_until(lambda: (tmp_path / "run/adaptation.json").exists() or not first.running)
+    first.stop()
+    assert not (tmp_path / "run/encoder.safetensors").exists()
+    second = Job("adapt", arguments)
+    wait_until(lambda: not second.running)
+    assert augwise.load(second.result()["out"]).dim > 0
