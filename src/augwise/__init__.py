@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from augwise import losses, theory
     from augwise.api.adapt import adapt
     from augwise.api.advise import advise
+    from augwise.api.anomalies import anomalies
     from augwise.api.cache import cache
     from augwise.api.compare import compare
     from augwise.api.demo import demo
@@ -46,6 +47,7 @@ __all__ = [
     "__version__",
     "adapt",
     "advise",
+    "anomalies",
     "cache",
     "compare",
     "demo",

@@ -9,7 +9,7 @@ from typer import Option
 from augwise._version import __version__
 
 _COMMANDS = (
-    *("demo", "inspect", "adapt", "explore", "suggest", "label", "predict", "export", "embed"),
+    *("demo", "inspect", "adapt", "explore", "suggest", "label", "predict", "anomalies", "export", "embed"),
     *("advise", "preview", "train", "evaluate", "diagnose", "compare", "reproduce", "cache"),
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from augwise.views.ops import Crop
 from augwise.views.plan import Plan
 from augwise.views.render import CPU, render
 
+# Of a longer image, the central square's surroundings alone are resized.
 LONGEST_RATIO = 8
 
 
@@ -47,8 +49,7 @@ class Framing:
 
     def _bicubic(self, pixels: Pixels, index: int, size: int) -> Tensor:
         """Resized and then cropped, as timm and transformers do: a small image has no exact box in its own pixels."""
-        low, high = np.array([pixels.range.low, pixels.range.high], np.float32)
-        image = torch.from_numpy(((pixels.image(index) - low) / (high - low)).clip(0, 1)).permute(2, 0, 1)[None]
+        image = _as_floats(pixels, index)
         side = int(size / self.fraction + 1e-6)
         if self.squash:
             shape = [side, side]
@@ -58,6 +59,22 @@ class Framing:
                 kept = min(length, LONGEST_RATIO * short)
                 image = image.narrow(axis, (length - kept) // 2, kept)
             shape = [length * side // short for length in image.shape[2:]]
-        image = interpolate(image, shape, mode="bicubic", antialias=True).clamp_(0, 1)
+        image = _resized(image, shape)
         top, left = ((length - size) // 2 for length in shape)
         return image[..., top : top + size, left : left + size]
+
+
+def render_whole(pixels: Pixels, shape: Sequence[int]) -> Tensor:
+    """Floats 0..1 [image, channel, height, width]: all of each image, resized bicubically."""
+    return torch.cat([_resized(_as_floats(pixels, index), shape) for index in range(len(pixels))])
+
+
+def _as_floats(pixels: Pixels, index: int) -> Tensor:
+    """0..1 [1, channel, height, width]"""
+    low, high = np.array([pixels.range.low, pixels.range.high], np.float32)
+    unit = ((pixels.image(index) - low) / (high - low)).clip(0, 1)
+    return torch.from_numpy(unit).permute(2, 0, 1)[None]
+
+
+def _resized(image: Tensor, shape: Sequence[int]) -> Tensor:
+    return interpolate(image, list(shape), mode="bicubic", antialias=True).clamp_(0, 1)

@@ -1,0 +1,153 @@
+"""What `anomalies` found, in sentences and as a page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from augwise.anomaly.detector import Detector
+from augwise.anomaly.results import Anomalies
+from augwise.anomaly.scoring import Scored
+from augwise.anomaly.truth import Check
+from augwise.data.imageset import ImageSet, evenly_spaced
+from augwise.report.drift import drift_sentences, side_by_side
+from augwise.report.figures import Figures
+from augwise.report.maps import map_picture
+from augwise.report.page import Page, write_html
+from augwise.report.pictures import picture_uri
+
+_MOST_FLAGGED = 48
+_NEAR_MISSES = 12
+_ORDINARY = 6
+_BINS = 40
+# A picture on the page has about this area, whatever its shape.
+_PICTURE_PIXELS = 320 * 320
+# An image this much wider than high gets a row to itself.
+_WIDE = 2.5
+# Colour starts this share of the way from a typical good image's score to the threshold, and is full this far on.
+_FIRST_COLOUR = 0.4
+_FULL_COLOUR = 1.6
+# Good images may all score nearly the same. Colours still spread over this much.
+_LEAST_SPREAD = 0.05
+
+
+@dataclass(frozen=True)
+class _Card:
+    uri: str
+    path: str
+    score: float
+    point: tuple[int, int]
+    label: str | None
+
+
+@dataclass(frozen=True)
+class _Bar:
+    height: float  # from 0 to 1
+    flagged: bool
+    title: str
+
+
+def heat_of(scored: Scored, detector: Detector, index: int) -> np.ndarray:
+    """One scale serves all images, so a good one stays without colour."""
+    spread = max(detector.threshold - 1, _LEAST_SPREAD)
+    progress = 1 + (scored.maps[index].numpy() - detector.threshold) / spread
+    return (progress - _FIRST_COLOUR) / (_FULL_COLOUR - _FIRST_COLOUR)
+
+
+def anomaly_sentences(found: Anomalies) -> list[str]:
+    source = (
+        f"the {found.good_images:,} least unusual images"
+        if found.presumed_good
+        else f"{found.good_images:,} good images"
+    )
+    sentences = [
+        f"{found.flagged:,} of {found.images:,} images are flagged.",
+        f"It learnt from {source}, and flags a score above {found.threshold:.2f}, where a typical good image has 1. "
+        f"That should raise about {100 * found.false_alarms:.3g} false alarms per 100 good images.",
+    ]
+    if found.skipped:
+        sentences.append(f"{found.skipped:,} more files have no score. The table's column 'skipped' says why.")
+    if found.check:
+        sentences += _check_sentences(found.check)
+    if found.drift:
+        sentences += drift_sentences(found.drift, "so it may raise more false alarms than that")
+    return sentences
+
+
+def _check_sentences(check: Check) -> list[str]:
+    counts = []
+    if check.faulty:
+        counts.append(f"{check.caught:,} of {check.faulty:,} faulty images are caught")
+    if check.good:
+        counts.append(f"{check.false_alarms:,} of {check.good:,} good images that it did not learn from are flagged")
+    sentences = [f"Checked: {', and '.join(counts)}."]
+    if area := check.auroc:
+        sentences.append(
+            f"The AUROC is {area.value:.3f} ({area.low:.2f} to {area.high:.2f}): the chance that a faulty image "
+            "scores above a good one."
+        )
+    if check.masks:
+        sentences.append(f"The hottest point is on or beside the mask in {check.pointed:,} of {check.masks:,} images.")
+    return sentences
+
+
+def write_anomalies(
+    found: Anomalies,
+    scored: Scored,
+    detector: Detector,
+    old_images: tuple[ImageSet, np.ndarray] | None,
+    model: str,
+    notices: Sequence[str],
+    path: Path,
+) -> None:
+    """`old_images` are some that the detector was fitted on, to show beside these if they have drifted."""
+    images = scored.images
+    height, width = detector.info.layout.shape
+    longest = round(np.sqrt(_PICTURE_PIXELS * max(height / width, width / height)))
+
+    def cards(indices: np.ndarray) -> list[_Card]:
+        return [
+            _Card(
+                uri=picture_uri(map_picture(images, index, heat_of(scored, detector, index), longest), quality=80),
+                path=images.ids[index],
+                score=float(scored.scores[index]),
+                point=tuple(scored.points[index].tolist()),
+                label=images.target.name(index) if images.target else None,
+            )
+            for index in indices.tolist()
+        ]
+
+    order = np.argsort(-scored.scores, kind="stable")
+    flagged, unflagged = order[: found.flagged], order[found.flagged :]
+    drifted = found.drift is not None and found.drift.detected
+    title = f"Anomalies in {Path(images.name).name or images.name}"
+    write_html(
+        "anomalies.html",
+        path,
+        page=Page(title, f"{model} at {width} x {height} px", anomaly_sentences(found), Figures(), notices, {}),
+        found=found,
+        wide=width > _WIDE * height,
+        bars=_histogram(scored.scores, detector.threshold),
+        lowest=float(scored.scores.min()),
+        highest=float(scored.scores.max()),
+        flagged=cards(flagged[:_MOST_FLAGGED]),
+        near_misses=cards(unflagged[:_NEAR_MISSES]),
+        ordinary=cards(evenly_spaced(unflagged[max(_NEAR_MISSES, len(unflagged) // 2) :], _ORDINARY)),
+        side_by_side=side_by_side(old_images, images, scored.unfamiliar(detector)) if drifted else None,
+    )
+
+
+def _histogram(scores: np.ndarray, threshold: float) -> list[_Bar]:
+    """The threshold is an edge between two bars. Heights are square roots, so that a single image shows."""
+    step = max(float(np.ptp(scores)), _LEAST_SPREAD) / _BINS
+    bins = np.ceil((scores - threshold) / step).astype(np.int64)
+    counts = np.bincount(bins - bins.min())
+    bars = []
+    for number, count in enumerate(counts.tolist(), int(bins.min())):
+        top = threshold + number * step
+        title = f"{count:,} images from {top - step:.2f} to {top:.2f}"
+        bars.append(_Bar(float(np.sqrt(count / counts.max())), number > 0, title))
+    return bars
