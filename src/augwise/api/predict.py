@@ -21,6 +21,7 @@ from augwise.prediction.results import Prediction
 from augwise.prediction.source import FitSource, without_foreign_classes
 from augwise.prediction.summary import summarise
 from augwise.prediction.table import write_predictions
+from augwise.prediction.updating import update_classifier
 from augwise.progress import Progress
 from augwise.report.prediction_page import write_prediction
 from augwise.result import Result
@@ -41,6 +42,7 @@ def predict(
     out: str | os.PathLike[str],
     *,
     fit: Data | None = None,
+    update: bool = False,
     robust: RobustOption = "auto",
     threshold: ThresholdOption = None,
     min_accuracy: float | None = None,
@@ -67,6 +69,9 @@ def predict(
     fit : str, path, array or data set, optional
         What to learn from: a table of labels for `data`, other labelled data, or a classifier that an earlier call
         saved. By default it is the labels of `data`. `labels`, `target` and `group` describe what is learnt from.
+    update : bool
+        Make a new classifier from the saved one that `fit` names, from `data` and from any labels that it has. The
+        old images are not needed.
     robust : str, path or Policy
         The changes of the images that the classifier should learn to ignore: "auto" for everyday ones, "none", or
         the ops of a policy. One that would hide the class is left out.
@@ -98,25 +103,31 @@ def predict(
     policy = parse_robust(robust)
     rule = DecisionRule.parse(threshold, min_accuracy)
     require_within("suggest", suggest, 0, 10_000)
-    if source.classifier and policy is not None:
+    if update and not source.classifier:
+        raise InputError(f"--update starts from a saved classifier. Give its {SUFFIX} file as --fit.")
+    if source.classifier and policy is not None and not update:
         raise InputError("A saved classifier has been fitted already, so --robust cannot change it. Leave it out.")
 
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     table = outputs.file(out, "--out", ".csv", precious=True)  # people write their corrections into it
     page = outputs.file(report or table.with_suffix(".html"), "--report", ".html")
     saved = source.classifier
-    if saved is None or rule.is_given:
+    if saved is None or rule.is_given or update:
         saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors", precious=True)
     labelled, catalog = source.open(data, target, group, strict, read)
 
     if source.classifier:
         shipped = ImageClassifier.load(model, source.classifier, heads, size, frame, progress)
-        rule.check(shipped.classes)
+        if not update:
+            rule.check(shipped.classes)
         images = images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
         embedder = Embedder.of(shipped.encoder, images, machine, progress)
         fitted = None
         classifier = shipped.classifier.cpu()
-        if rule.is_given:
+        if update:
+            fitted = update_classifier(shipped, embedder, policy, rule)
+            classifier = fitted.classifier
+        elif rule.is_given:
             classifier = rule.applied_to(classifier, probabilities_for(classifier, embedder.features))
     else:
         warn_of_omissions(record_of(model), labelled, source.labels, progress)
@@ -128,7 +139,7 @@ def predict(
         if catalog is not labelled:
             images = images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
             embedder = replace(embedder, images=images)
-    if fitted is not None and classifier.reference is not None:
+    if fitted is not None and classifier.reference is not None and (not fitted.update or fitted.update.new_site):
         remember_examples(classifier.reference, source.learnt_from(data), fitted.images)
 
     answers = Answers.of(classifier, embedder, fitted, suggest)

@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.targets import labels_of, own_test
+from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.choices import ReadOption
 from augwise.data.labels.table import LabelTable
 from augwise.data.sample import sampled
@@ -18,6 +20,8 @@ from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.prediction.selection import choose
+from augwise.prediction.source import without_foreign_classes
+from augwise.prediction.updating import start_from
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.storage.outputs import Outputs
@@ -37,6 +41,7 @@ def suggest(
     out: str | os.PathLike[str],
     *,
     count: int = 50,
+    fit: str | os.PathLike[str] | None = None,
     sample: int | None = None,
     heads: Heads = None,
     size: int | None = None,
@@ -60,6 +65,8 @@ def suggest(
         `chosen_by` says how each image was chosen, which `predict` needs for an honest figure.
     count : int
         How many images to add.
+    fit : str or path, optional
+        A saved classifier to start from, for `predict` with `update` afterwards.
     sample : int, optional
         Choose among so many random images, so that not all of a large set must be embedded.
 
@@ -76,25 +83,38 @@ def suggest(
     machine = Machine.choose(device)
     progress = Progress(quiet)
     require_within("count", count, 1, 100_000)
-    outputs = Outputs(model, data, labels, overwrite=overwrite)
+    outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     path = outputs.file(out, "--out", ".csv", precious=True)  # people write their labels into it
     catalog = open_catalog(data, labels, target, group, strict, read)
     if not label_files(labels) and all(next(iter(catalog.columns.values()), [None])):
         progress.notice(f"Every image in {catalog.name} has a label already, so those labels are ignored.")
         catalog = replace(catalog, columns={}, findings=None)
-    encoder = as_encoder(model, heads, size, frame, catalog, progress)
+    if fit is None:
+        shipped = None
+        encoder = as_encoder(model, heads, size, frame, catalog, progress)
+    else:
+        shipped = ImageClassifier.load(model, fit, heads, size, frame, progress)
+        encoder = shipped.encoder
+        catalog = without_foreign_classes(catalog, shipped.classes)
     table = LabelTable.copy_of(catalog, labels, path)
-    images = images_for(encoder.spec, sampled(catalog, sample, seed, progress, keep_labelled=True), progress)
+    spec = shipped.spec if shipped else encoder.spec
+    images = images_for(spec, sampled(catalog, sample, seed, progress, keep_labelled=True), progress)
     embedder = Embedder.of(encoder, images, machine, progress)
 
+    known = labels_of(images, shipped is not None and shipped.multilabel)
+    updated = None
+    if shipped:
+        updated = UpdatedClassifier(start_from(shipped.classifier.cpu(), embedder).prior, repeats=1)
+        updated.fit(embedder.features, known, images.group_ids, images.chosen_by, test=own_test(images))
     choices = choose(
         embedder.features,
-        labels_of(images),
+        known,
         np.setdiff1d(np.arange(len(images)), own_test(images)),
         count,
         chosen_by=images.chosen_by,
         group_ids=images.group_ids,
-        metric=NeighbourMetric.of_images(embedder),
+        metric=None if updated else NeighbourMetric.of_images(embedder),
+        classifier=updated,
         test=own_test(images),
         seed=seed,
     )

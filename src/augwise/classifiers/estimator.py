@@ -109,7 +109,7 @@ class FewLabelClassifier(ScikitLearnClassifier):
         rows = labelled_rows(labels, without=test)
         unlabelled = np.setdiff1d(np.arange(len(features)), labelled_rows(labels))
 
-        names = classes_among(labels, rows) if values is None else list(labels.classes)
+        names = self._classes_for(labels, rows) if values is None else list(labels.classes)
         targets = targets_of(labels, rows, names)
         labelled_groups = None if group_ids is None else group_ids[rows]
         require_enough_labels(targets, names, labelled_groups)
@@ -133,7 +133,7 @@ class FewLabelClassifier(ScikitLearnClassifier):
             self._fit_members, validated.under(learnt_changes), validated.views, assignments
         )
         judged = can_be_judged(validated)
-        self._blend = choose_blend(members[judged].unflatten(2, (-1, len(names))), validated.targets[judged])
+        self._blend = self._choose_blend(members[judged].unflatten(2, (-1, len(names))), validated.targets[judged])
         self.out_of_fold_ = OutOfFold(
             rows=rows[places],
             logits=self._blended(members),
@@ -191,6 +191,12 @@ class FewLabelClassifier(ScikitLearnClassifier):
             found.robustness = {name: scores.accuracy for name, scores in self.changes_.items()}
         found.automatic_shares = self.automatic_shares_
         return found
+
+    def _classes_for(self, labels: Labels | Findings, rows: np.ndarray) -> list[str]:
+        return classes_among(labels, rows)
+
+    def _choose_blend(self, held_out: Tensor, targets: Tensor) -> Tensor:
+        return choose_blend(held_out, targets)
 
     def _fit_members(self, training: TrainingSet) -> LinearProbe:
         """The regressions as one probe: the outputs of one, then those of the next."""
@@ -252,11 +258,15 @@ class FewLabelClassifier(ScikitLearnClassifier):
 
     def _label_distributions(self, features: Tensor) -> np.ndarray:
         """A fitted image would only be told its own label, so it has the probabilities of cross-validation."""
+        found = self._probabilities(features)
+        found[self.out_of_fold_.rows] = self.out_of_fold_.probabilities.mean(dim=1)
+        return found.numpy()
+
+    def _probabilities(self, features: Tensor) -> Tensor:
         found = chunks.empty(len(features), len(self.classes_))
         for chunk, part in zip(found.split(chunks.ROWS), features.split(chunks.ROWS), strict=True):
             chunk.copy_(probabilities_of(self.logits(part), self.multilabel_))
-        found[self.out_of_fold_.rows] = self.out_of_fold_.probabilities.mean(dim=1)
-        return found.numpy()
+        return found
 
 
 def _per_row(values: Any, features: Tensor, name: str) -> np.ndarray:

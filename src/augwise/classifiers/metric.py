@@ -47,7 +47,7 @@ class NeighbourMetric:
         self.parts = list(parts) or [("all", features.shape[1])]
         self._basis = basis
         sample = np.random.RandomState(0).permutation(rows)[:_MOST_SAMPLED]
-        self._sample = self.unit(features[sample])
+        self.sample = self.unit(features[sample])
         self._groups = None if groups is None else groups[sample]
         self._maps: dict[PartWeights, list[Tensor]] = {}
 
@@ -77,17 +77,17 @@ class NeighbourMetric:
         """[feature]: it weighs the parts anew, and keeps the mean length."""
         lengths = torch.tensor([dim for _, dim in self.parts])
         scale = torch.tensor(weights).repeat_interleave(lengths)
-        return scale / _typical_length(self._sample * scale)
+        return scale / _typical_length(self.sample * scale)
 
     def maps(self, weights: PartWeights) -> list[Tensor]:
         """[feature, feature] each: other ways to measure the distance between images. The neighbours' is first."""
         if weights not in self._maps:
             scale = self.scale(weights)
-            found = [_neighbour_map(self._sample * scale, self._groups)]
+            found = [_neighbour_map(self.sample * scale, self._groups)]
             if self._basis is not None:
                 found.append(self._basis)
             scaled = [scale[:, None] * each for each in found]
-            self._maps[weights] = [each / _typical_length(self._sample @ each) for each in scaled]
+            self._maps[weights] = [each / _typical_length(self.sample @ each) for each in scaled]
         return self._maps[weights]
 
 

@@ -45,6 +45,7 @@ class ClassifierInfo(Validation):
     value_range: PixelRange | None = None
     reading: Reading | None = None
     reference: ReferenceInfo | None = None
+    labels: int | None = None  # that it has learnt from: how firmly an update holds on to its weights
     # Of format version 2: an image is unfamiliar if its cosine with each of the examples is below this.
     least_similarity: float | None = None
 
@@ -57,6 +58,7 @@ class Classifier(nn.Module):
     mean: Tensor | None  # format version 1 has none, and takes embeddings as they come
     examples: Tensor | None  # [example, feature], of format version 2 alone: labelled images, centred and of length 1
     thresholds: Tensor | None  # [class]
+    spread: Tensor | None  # [axis, feature]: the directions in which the fitted images varied, for an update
 
     def __init__(
         self,
@@ -66,6 +68,7 @@ class Classifier(nn.Module):
         mean: Tensor | None = None,
         examples: Tensor | None = None,
         reference: Reference | None = None,
+        spread: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.info = info
@@ -75,6 +78,7 @@ class Classifier(nn.Module):
         self.register_buffer("bias", bias)
         self.register_buffer("mean", mean)
         self.register_buffer("examples", examples)
+        self.register_buffer("spread", spread)
         thresholds = torch.tensor([info.thresholds.get(name, NO_THRESHOLD) for name in info.classes])
         self.register_buffer("thresholds", thresholds if info.thresholds else None, persistent=False)
 
@@ -122,8 +126,7 @@ class Classifier(nn.Module):
         try:
             info = ClassifierInfo.model_validate(stored)
             reference = None if info.reference is None else Reference(info.reference, within(tensors, "reference"))
-            return cls(
-                info, tensors["weight"], tensors["bias"], tensors.get("mean"), tensors.get("examples"), reference
-            )
+            optional = {name: tensors.get(name) for name in ("mean", "examples", "spread")}
+            return cls(info, tensors["weight"], tensors["bias"], reference=reference, **optional)
         except (ValidationError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Restore it from a copy, or fit a new one on the labels.") from None

@@ -64,6 +64,8 @@ _STRONGEST_KNOWN = 1.35
 _LEAST_COST = 0.015
 # Under this share of unfamiliar images, it may be that only they have changed.
 _MOST_OF_A_FOLDER = 0.6
+# A ridge on the changes' strengths. Without it, one that hardly moves an image is used to explain chance.
+_STRENGTH_PENALTY = 0.7
 # The weight of the row that makes a mixture's weights sum to 1.
 _SUM_WEIGHT = 100.0
 
@@ -191,7 +193,9 @@ def _mix(components: Tensor, limits: Tensor, changes: Tensor, target: Tensor) ->
     sums = torch.cat([torch.full((len(components), 1), _SUM_WEIGHT), torch.zeros(len(changes), 1)])
     matrix = torch.cat([torch.cat([components, changes]), sums], dim=1).T.double().numpy()
     upper = np.append(limits.numpy(), np.full(len(changes), np.inf))
-    solution = bounded_least_squares(matrix, np.append(target.numpy(), _SUM_WEIGHT), upper)
+    sparing = _STRENGTH_PENALTY * np.eye(len(upper))[len(components) :]
+    aims = np.concatenate([target.numpy(), [_SUM_WEIGHT], np.zeros(len(changes))])
+    solution = bounded_least_squares(np.vstack([matrix, sparing]), aims, upper)
     weights, strengths = torch.from_numpy(solution.round(6)).float().split([len(components), len(changes)])
     return weights / weights.sum(), strengths
 

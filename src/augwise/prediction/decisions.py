@@ -62,7 +62,14 @@ class DecisionRule:
                 )
             info.automatic = largest_share(info.automatic_shares, info.min_accuracy)
         # The examples of format version 2 are images' own embeddings, which no new file holds.
-        changed = Classifier(info, classifier.weight, classifier.bias, classifier.mean, reference=classifier.reference)
+        changed = Classifier(
+            info,
+            classifier.weight,
+            classifier.bias,
+            classifier.mean,
+            reference=classifier.reference,
+            spread=classifier.spread,
+        )
         if info.expected is not None and info.thresholds != classifier.info.thresholds:
             before, after = classifier.decide(probabilities), changed.decide(probabilities)
             _move_expected(info.expected, info, probabilities, before, after)

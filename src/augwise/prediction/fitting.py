@@ -10,11 +10,12 @@ import torch
 from augwise.classifiers.changes import Change, changes_for, embed_views
 from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError, require_enough_labels
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.results import OperatingPoint
+from augwise.classifiers.results import OperatingPoint, Validation
 from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.classifiers.sites import score_sites
 from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, own_test, strata, targets_of
 from augwise.classifiers.training_set import Views
+from augwise.classifiers.update import spread_of
 from augwise.data.imageset import Findings, ImageSet, Labels, evenly_spaced
 from augwise.drift.reference import MOST_IMAGES, KnownChange, Reference
 from augwise.drift.statistics import measure_changed, measure_statistics
@@ -22,6 +23,7 @@ from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError, listing
 from augwise.models.encoder import Encoder
 from augwise.prediction.decisions import DecisionRule
+from augwise.prediction.results import Update
 from augwise.views.policy import Policy
 
 _MOST_WITH_OPERATING_POINTS = 30  # classes, the rarest first: they are the ones that get a threshold
@@ -32,6 +34,7 @@ class Fitted:
     images: ImageSet
     estimator: FewLabelClassifier
     classifier: Classifier
+    update: Update | None = None  # if it started from a saved one
 
 
 def fit_classifier(encoder: Encoder, embedder: Embedder, policy: Policy | None, rule: DecisionRule) -> Fitted:
@@ -44,7 +47,7 @@ def fit_classifier(encoder: Encoder, embedder: Embedder, policy: Policy | None, 
 
     metric = NeighbourMetric.of_images(embedder)
     changes = changes_for(embedder, policy)
-    views = _views_of(embedder, changes, labels, rows)
+    views = views_of(embedder, changes, labels, rows)
     estimator = FewLabelClassifier().fit(
         embedder.features, labels, images.group_ids, images.chosen_by, views=views, test=test, metric=metric
     )
@@ -53,7 +56,7 @@ def fit_classifier(encoder: Encoder, embedder: Embedder, policy: Policy | None, 
         embedder.progress.notice(
             f"These classes have one labelled image or group, so they cannot be validated: {lonely}."
         )
-    reference = _describe_images(embedder, estimator, changes, views)
+    reference = describe_images(embedder, estimator, changes, views)
     return Fitted(images, estimator, _pack(estimator, encoder, images, reference, rule))
 
 
@@ -73,12 +76,12 @@ def _checked_labels(images: ImageSet) -> Labels | Findings:
     return labels
 
 
-def _views_of(embedder: Embedder, changes: list[Change], labels: Labels | Findings, rows: np.ndarray) -> Views | None:
+def views_of(embedder: Embedder, changes: list[Change], labels: Labels | Findings, rows: np.ndarray) -> Views | None:
     targets = targets_of(labels, rows, list(labels.classes))
     return embed_views(embedder, changes, rows, strata(targets))
 
 
-def _describe_images(
+def describe_images(
     embedder: Embedder, estimator: FewLabelClassifier, changes: list[Change], views: Views | None
 ) -> Reference:
     """The summaries that later images are compared with, from a bounded sample."""
@@ -108,12 +111,17 @@ def _describe_images(
     )
 
 
+def validation_of(estimator: FewLabelClassifier, images: ImageSet, thresholds: dict[str, float]) -> Validation:
+    validation = estimator.validation()
+    validation.sites = score_sites(estimator, images.groups)
+    validation.operating_points = _operating_points(estimator, thresholds)
+    return validation
+
+
 def _pack(
     estimator: FewLabelClassifier, encoder: Encoder, images: ImageSet, reference: Reference, rule: DecisionRule
 ) -> Classifier:
-    validation = estimator.validation()
-    validation.sites = score_sites(estimator, images.groups)
-    validation.operating_points = _operating_points(estimator, rule.thresholds or {})
+    validation = validation_of(estimator, images, rule.thresholds or {})
     info = ClassifierInfo(
         **dict(validation),
         classes=estimator.classes_.tolist(),
@@ -124,9 +132,13 @@ def _pack(
         value_range=images.value_range,
         reading=images.reading,
         reference=reference.info,
+        labels=len(estimator.labelled_rows_),
     )
     probe = estimator.probe_
-    classifier = Classifier(info, probe.weight, probe.bias, estimator.metric_.mean, reference=reference)
+    metric = estimator.metric_
+    classifier = Classifier(
+        info, probe.weight, probe.bias, metric.mean, reference=reference, spread=spread_of(metric.sample)
+    )
     return rule.applied_to(classifier, estimator.error_rates_.pool)
 
 

@@ -20,11 +20,21 @@ class Flagged(BaseModel):
     other_probability: float
 
 
+class Update(BaseModel):
+    """How a saved classifier was brought up to date."""
+
+    labels: int  # the new ones
+    new_site: bool  # it was moved to these images. Else it is still for images like the old ones.
+    validated: bool  # the new labels were enough to say how accurate it is
+    drift: Drift  # of these images from the old ones
+
+
 class Prediction(Validation):
     images: int  # that were given a label
     skipped: int = 0  # files that could not be: their rows give the reason
     counts: dict[str, int]  # of the predicted labels
     fitted: bool = False  # the classifier is new. Else it was saved earlier, and so were its scores.
+    update: Update | None = None
     # `expected` is of these very images. Else it is of images like those that the classifier was fitted on.
     expected_here: bool = False
     drift: Drift | None = None  # unless the classifier was fitted on these images

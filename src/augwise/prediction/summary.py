@@ -24,6 +24,7 @@ def summarise(answers: Answers, fitted: Fitted | None) -> Prediction:
     images, classifier = answers.images, answers.classifier
     info = classifier.info
     fitted_here = fitted is not None and fitted.images is images
+    update = None if fitted is None else fitted.update
     has_unlabelled = len(labelled_rows(labels_of(images))) < len(images)
     counts = as_marks(answers.labels, len(info.classes)).sum(dim=0)
     found = Prediction(
@@ -32,7 +33,8 @@ def summarise(answers: Answers, fitted: Fitted | None) -> Prediction:
         skipped=len(images.skipped),
         counts=dict(zip(info.classes, counts.tolist(), strict=True)),
         fitted=fitted is not None,
-        expected_here=fitted_here and has_unlabelled,
+        update=update,
+        expected_here=fitted_here and has_unlabelled and (update is None or update.validated),
         drift=answers.drift,
         unfamiliar=int(answers.unfamiliar.sum()),
         thresholds=info.thresholds or None,
@@ -43,7 +45,9 @@ def summarise(answers: Answers, fitted: Fitted | None) -> Prediction:
     )
     points = info.operating_points or {}
     found.operating_points = {name: points[name] for name in points if _matters(name, found)} or None
-    if answers.drift is not None and answers.drift.detected:
+    # An update that could not be validated keeps the old scores, which are not for images that have drifted.
+    drift = update.drift if update and not update.validated else answers.drift
+    if drift is not None and drift.detected:
         for name in _PROMISES:
             setattr(found, name, None)
 

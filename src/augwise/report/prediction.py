@@ -10,7 +10,7 @@ from augwise.classifiers.scoring import TestScores
 from augwise.classifiers.thresholds import CAUGHT
 from augwise.errors import listing
 from augwise.prediction.decisions import largest_share, operating_point_at
-from augwise.prediction.results import Prediction
+from augwise.prediction.results import Prediction, Update
 from augwise.report.drift import drift_sentences
 from augwise.report.tables import Cell, Table, confusion_table, cross_validation_tables, percent
 
@@ -43,6 +43,7 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
         opening = [*_accuracy_sentences(prediction), *(drift_sentences(drift) if drift else ())]
     return [
         *opening,
+        *(_update_sentences(prediction.update) if prediction.update else ()),
         *_test_sentences(prediction),
         *_decision_sentences(prediction),
         *(_fit_sentences(prediction) if prediction.fitted else ()),
@@ -55,13 +56,25 @@ def _accuracy_sentences(prediction: Prediction) -> list[str]:
         images = "the unlabelled images" if prediction.expected_here else "images like those that it was fitted on"
         sentences = expected_sentences(prediction.expected, images, prediction.task == "multilabel")
         return sentences if prediction.fitted else sentences[:-1]
-    if prediction.cross_validation:  # all that a classifier of format version 1 knows
+    if prediction.cross_validation and not prediction.update:  # all that a classifier of format version 1 knows
         estimate = prediction.cross_validation.accuracy["linear"]
         return [
             f"Expect about {estimate.accuracy:.0%} of the labels to be right ({estimate.low:.0%} to "
             f"{estimate.high:.0%}), on images like the {estimate.test_images:,} labelled ones."
         ]
     return ["It has too few labels of these images to say how accurate it is. About 25 random ones would tell."]
+
+
+def _update_sentences(update: Update) -> Iterator[str]:
+    labels = {0: "without any new label", 1: "with 1 new label"}.get(
+        update.labels, f"with {update.labels:,} new labels"
+    )
+    if update.new_site:
+        yield f"The saved classifier was moved to these images, {labels}. Keep the old one for images like the old."
+    elif update.labels:
+        yield f"The saved classifier was updated {labels}, and is still for images like those that it was fitted on."
+    else:
+        yield "There is no new label, and no new site to move to, so the classifier gives the same answers as before."
 
 
 def _test_sentences(prediction: Prediction) -> Iterator[str]:

@@ -22,6 +22,9 @@ def predict(
         str | None,
         option("LABELLED", "Labelled data, a CSV of labels for DATA, or a saved classifier. Default: DATA's labels."),
     ] = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Make a new classifier from the saved one, DATA and any labels of DATA.")
+    ] = False,
     robust: Annotated[
         str | None, option("auto|none|POLICY", "Changes of the images to learn to ignore. Default: auto.")
     ] = None,

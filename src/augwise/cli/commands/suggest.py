@@ -28,6 +28,7 @@ def suggest(
     data: Data,
     out: Annotated[str, option("FILE.csv", "The table to fill in: the rows of --labels, then the new ones.")],
     count: Annotated[int | None, option("N", "Images to add. Default: 50.")] = None,
+    fit: Annotated[str | None, option("CLASSIFIER", "Start from what this saved classifier knows.")] = None,
     sample: Annotated[int | None, option("N", "Choose among so many random images. Default: all.")] = None,
 ) -> None:
     """Choose the images most worth labelling."""

@@ -1,0 +1,137 @@
+"""Accuracy under shift and at other laboratories: python benchmarks/shift.py DATA_FOLDER OUT_FOLDER --model RUN
+
+The classifier that `predict` ships is fitted on 300 labels of blood cells, beside logistic regression on frozen DINOv2.
+It is then updated for each laboratory from a few labels. Every figure is a balanced accuracy.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from new_images import arrays, balanced_accuracy, changed, embedder_for, fit, read
+from sklearn.linear_model import LogisticRegression
+from torch.nn.functional import normalize
+
+import augwise
+from augwise.classifiers.update import UpdatedClassifier
+from augwise.data.imageset import Labels
+from augwise.drift.detection import detect_drift
+from augwise.prediction.selection import choose
+from augwise.prediction.updating import start_from
+
+LABELS = 300
+NEW_LABELS = 25
+LABORATORIES = ["bccd", "jtsc"]
+
+
+def show(title, values):
+    print(f"{title:<44}" + "".join(f"{value:>8}" for value in values), flush=True)
+
+
+def percent(shares):
+    return [f"{100 * share:.0f}" for share in shares]
+
+
+def logistic_regression(model, size, train, folders):
+    encoder = augwise.load(model, size=size)
+    features = embedder_for(encoder, train.pixels[:LABELS]).features
+    mean = features.mean(dim=0)
+    probe = LogisticRegression(C=30, max_iter=1000).fit(normalize(features - mean), train.labels[:LABELS])
+    return [
+        balanced_accuracy(probe.predict(normalize(embedder_for(encoder, pixels).features - mean)), labels)
+        for pixels, labels in folders.values()
+    ]
+
+
+def updated(prior, features, truth, chosen_by):
+    """The estimator of `predict --update --robust none`, from the labels of the images that have a `chosen_by`."""
+    labels = Labels.from_names([name if how else None for name, how in zip(truth, chosen_by, strict=True)])
+    return UpdatedClassifier(prior).fit(features, labels, chosen_by=chosen_by)
+
+
+def label_at_random(prior, features, truth, seed):
+    drawn = np.random.RandomState(seed).permutation(len(truth)) < NEW_LABELS
+    return np.where(drawn, "random", "").tolist()
+
+
+def label_as_suggested(prior, features, truth, seed):
+    """In one round, as `suggest --fit` gives them."""
+    chosen_by = [""] * len(truth)
+    start = updated(prior, features, truth, chosen_by)
+    for choice in choose(features, None, np.arange(len(truth)), NEW_LABELS, classifier=start, seed=seed):
+        chosen_by[choice.image] = choice.chosen_by
+    return chosen_by
+
+
+def update(shipped, name, pixels, truth, draws):
+    embedder = embedder_for(shipped.encoder, pixels)
+    features = embedder.features
+    prior = start_from(shipped.classifier, embedder).prior
+    alone = updated(prior, features, truth, [""] * len(truth))
+    print(f"\n{name}: {balanced_accuracy(alone.predict(features), truth):.0%} after an update without labels")
+    common = np.isin(truth, [each for each in set(truth) if (truth == each).sum() >= 5])
+    for label in (label_at_random, label_as_suggested):
+        rows = []
+        for seed in range(draws):
+            chosen_by = label(prior, features, truth, seed)
+            estimator = updated(prior, features, truth, chosen_by)
+            rest = np.array(chosen_by) == ""
+            right = estimator.predict(features) == truth
+            recalls = [right[rest & (truth == each)].mean() for each in set(truth[common & rest])]
+            expected = estimator.expected_
+            accuracy = right[rest].mean()
+            rows.append([np.mean(recalls), accuracy, expected.accuracy, expected.low <= accuracy <= expected.high])
+        balanced, accuracy, promised, inside = np.mean(rows, axis=0)
+        print(
+            f"  {NEW_LABELS} labels, {label.__name__.removeprefix('label_').replace('_', ' ')}: {balanced:.1%}. "
+            f"Plain accuracy {accuracy:.0%}, expected {promised:.0%}, in its interval in {inside:.0%} of {draws} draws",
+            flush=True,
+        )
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--model", default="hf:facebook/dinov2-small")
+    parser.add_argument("--baseline", default="hf:facebook/dinov2-small", help="or none")
+    parser.add_argument("--size", type=int, help="of both models")
+    parser.add_argument("--fitted", type=int, default=1000, help="images that are fitted on, with or without a label")
+    parser.add_argument("--tested", type=int, default=320)
+    parser.add_argument("--changes", nargs="*", default=["cool", "JPEG", "dark"])
+    parser.add_argument("--draws", type=int, default=20)
+    arguments = parser.parse_args()
+
+    train = read(arguments.data, "blood", "train", arguments.fitted)
+    test = read(arguments.data, "blood", "test", arguments.tested)
+    folders = {"clean": (test.pixels, test.labels)}
+    folders |= {name: (changed(test.pixels, name), test.labels) for name in arguments.changes}
+    for name in LABORATORIES:
+        pictures = read(arguments.data, "other-labs", name, 1000)
+        folders[name] = (pictures.pixels, pictures.labels)
+
+    shipped = fit(arguments.model, arguments.size, train, LABELS, arguments.out)
+    reference = shipped.classifier.reference
+    found = {name: arrays(shipped, pixels) for name, (pixels, _) in folders.items()}
+    answers = {name: np.array(shipped.classes)[each[2].argmax(dim=1)] for name, each in found.items()}
+    drifts = {name: detect_drift(reference, *each) for name, each in found.items()}
+    show("", folders)
+    show("predict", percent(balanced_accuracy(answers[name], labels) for name, (_, labels) in folders.items()))
+    show("  drift reported", ["yes" if drift.detected else "no" for drift in drifts.values()])
+    show("  unfamiliar", percent(reference.unfamiliar(*each[:2]).float().mean() for each in found.values()))
+    for name, drift in drifts.items():
+        print(f"  {name}:", *drift.causes, *drift.notes)
+    for name in LABORATORIES:
+        update(shipped, name, *folders[name], arguments.draws)
+    if arguments.baseline != "none":
+        print()
+        show(
+            "frozen, with logistic regression",
+            percent(logistic_regression(arguments.baseline, arguments.size, train, folders)),
+        )
+
+
+if __name__ == "__main__":
+    main()
