@@ -64,12 +64,12 @@ def test_an_experiment_fills_its_tables_judges_its_claims_and_draws_its_figures(
 def test_the_methods_adapt_a_pretrained_model_for_equal_work(default_teacher, monkeypatch):
     monkeypatch.setattr("augwise.experiments.adapting.LABELS", 24)
     monkeypatch.setattr("augwise.adaptation.plan._SPEEDS", {"cpu": 4e8})
-    for seed, place in enumerate(("blood/train", "blood/test", "other-labs/bccd")):
+    for seed, place in enumerate(("blood/train", "blood/test", "other-labs/bccd", "other-labs/jtsc")):
         write_classes(Path("copies", place), seed=seed)
     result = reproduce("adapt-methods")
     (table,) = result.results.tables
     assert list(table.rows) == ["no training", "SimCLR", "ArCL", "AAL", "LooC"] and len(table.columns) == 4
-    assert "other-labs/jtsc are left out" in " ".join(result.notices) and len(result.results.claims) == 7
+    assert len(result.results.claims) == 7
     planned = reproduce("adapt-methods", dry_run=True).runs
     steps = [cli_json(*shlex.split(run.command)[1:])["steps"] for run in planned]
     assert all(run.done for run in planned) and steps[0] == 0 and steps[2] == steps[3] == steps[1] // 2 > 0
