@@ -114,7 +114,7 @@ def test_the_run_is_a_model_like_any_other(adapted, folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "stage"),
-    [(pipeline, "survey"), (Trainer, "learn"), (pipeline, "project"), (pipeline, "scored_rows")],
+    [(pipeline, "survey"), (Trainer, "learn"), (pipeline, "project"), (pipeline, "score")],
     ids=["survey", "training", "projection", "scoring"],
 )
 def test_a_run_stopped_in_any_stage_resumes_to_the_same_encoder(

@@ -201,7 +201,8 @@ def _recipe(job: Job, policy: Policy, view_sizes: tuple[int, ...], work: float) 
     """To go on training the pretrained weights, for equally many steps at each of the sizes."""
     accelerated = job.machine.accelerated
     method = job.options.method or _DEFAULT_METHOD
-    settings, passes_per_image = _METHODS[method]
+    own_settings, passes_per_image = _METHODS[method]
+    settings = own_settings | {"temperature": _TEMPERATURE}
     available = len(job.training_rows)
     batch_size = min(_ACCELERATOR_BATCH_SIZE if accelerated else _CPU_BATCH_SIZE, max(2, available // 2))
     most_seen = available * _MOST_EPOCHS * (4 if accelerated else 1)
@@ -209,7 +210,7 @@ def _recipe(job: Job, policy: Policy, view_sizes: tuple[int, ...], work: float) 
     seen = min(most_seen, int(work / work_per_image))
     return Recipe(
         method=method,
-        method_settings=METHODS[method].Settings(**settings, temperature=_TEMPERATURE).model_dump(mode="json"),
+        method_settings=METHODS[method].Settings(**settings).model_dump(mode="json"),
         policy=str(policy),
         view_sizes=view_sizes,
         batch_size=batch_size,

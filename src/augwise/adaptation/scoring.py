@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from augwise.adaptation.job import Job
 from augwise.adaptation.plan import FAMILIAR_SPREAD, FEWEST_IMAGES, AdaptationPlan
+from augwise.adaptation.pretrained import on_bands
 from augwise.adaptation.projection import NEIGHBOURS
-from augwise.adaptation.results import LabelledScores, SideBySide, UnlabelledComparison
+from augwise.adaptation.results import (
+    Adaptation,
+    LabelledScores,
+    SideBySide,
+    StudentCheck,
+    StudentScores,
+    UnlabelledComparison,
+    WeightedPart,
+)
+from augwise.adaptation.student import images_per_second
 from augwise.adaptation.survey import SURVEYED_IMAGES, spread
 from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
 from augwise.classifiers.metric import NeighbourMetric
@@ -19,8 +30,10 @@ from augwise.data.splits import ProbeSplit, probe_split
 from augwise.embeddings.embedder import Embedder
 from augwise.embeddings.neighbours import nearest_others
 from augwise.evaluation.scores import Task
+from augwise.models.backbones.joined import Joined
 from augwise.models.encoder import Encoder
 from augwise.models.framing import Framing
+from augwise.models.registry import as_encoder
 from augwise.views.draw import shuffled
 from augwise.views.properties import properties
 
@@ -29,6 +42,71 @@ _FEW_LABELS = (50, 300)
 DRAWS = 5  # of those labels
 _K = 20  # neighbours that vote
 _PIXEL_SIZE = 32  # the properties of the pixels are measured this small
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: Adaptation
+    # Of the same sample of images, for the report's pictures.
+    frozen: Embedder
+    encoder: Embedder
+
+
+def score(job: Job, plan: AdaptationPlan, adapted: Encoder, check: StudentCheck | None) -> Outcome:
+    rows = scored_rows(job, plan)
+    images = job.load(rows, job.model.spec.stored_side)
+    frozen = job.embedder(on_bands(job.model, images, job.bands), images)
+    large = job.embedder(adapted, job.load(rows, adapted.spec.stored_side))
+    own = large
+    scores = labelled_scores(large)
+    parts = _parts(adapted)
+
+    student_scores = None
+    if check:
+        student = as_encoder(job.folder.student if check.shortfall else job.folder.encoder)
+        small = job.embedder(student, job.load(rows, student.spec.stored_side))
+        speed = images_per_second(student, small.images, job.machine)
+        student_scores = StudentScores(
+            **dict(check),
+            backbone=student.spec.backbone,
+            size=student.spec.size,
+            images_per_second=speed,
+            speedup=speed / images_per_second(adapted, large.images, job.machine),
+            joined=scores,
+        )
+        if not check.shortfall:
+            own = small
+            scores = labelled_scores(small)
+            parts = [WeightedPart(name="student", dim=student.dim, weight=1)]
+
+    split = scored_split(images)
+    results = Adaptation(
+        **dict(scores or {}),
+        model=job.options.model,
+        method=plan.recipe.method if plan.recipe else "none",
+        reason=plan.reason,
+        steps=plan.recipe.steps if plan.recipe else 0,
+        size=own.size,
+        policy=plan.policy,
+        parts=parts,
+        images=plan.projected_images,
+        available=len(job.training_rows),
+        specialist_size=plan.specialist_size,
+        worth=unlabelled_comparison(frozen.features, large.features, images),
+        frozen=labelled_scores(frozen),
+        train_images=len(split.fit) if split else None,
+        test_images=len(split.test) if split else None,
+        student=student_scores,
+    )
+    return Outcome(results, frozen, own)
+
+
+def _parts(adapted: Encoder) -> list[WeightedPart]:
+    assert isinstance(adapted.backbone, Joined)
+    return [
+        WeightedPart(name=name, dim=projection.shape[-1], weight=float(projection.weight))
+        for name, projection in adapted.backbone.named_projections
+    ]
 
 
 def scored_rows(job: Job, plan: AdaptationPlan) -> np.ndarray:
@@ -46,7 +124,7 @@ def scored_rows(job: Job, plan: AdaptationPlan) -> np.ndarray:
 
 def scored_split(images: ImageSet) -> ProbeSplit | None:
     """None if the labels are too few to score with."""
-    return images.target and probe_split(images, images.target)
+    return None if images.target is None else probe_split(images, images.target)
 
 
 def labelled_scores(embedder: Embedder) -> LabelledScores | None:

@@ -90,7 +90,7 @@ def untrained_student(job: Job, large: Encoder) -> Encoder:
         return Encoder(spec)
 
 
-class Lesson:
+class StudentData:
     """The images, the large model's embeddings of them, and which of them the student may see."""
 
     def __init__(self, job: Job, plan: AdaptationPlan, large: Encoder) -> None:
@@ -122,23 +122,23 @@ def student_recipe(job: Job, plan: AdaptationPlan, student: Encoder, images: int
     )
 
 
-def distil(job: Job, student: Encoder, lesson: Lesson, recipe: Recipe) -> Encoder:
-    job.progress.say(f"Distilling into {job.options.student}: {recipe.steps:,} steps on {len(lesson.seen):,} images.")
-    trainer = Trainer(Distillation(student, lesson.targets), lesson.images, recipe, job.machine, lesson.seen)
+def distil(job: Job, student: Encoder, data: StudentData, recipe: Recipe) -> Encoder:
+    job.progress.say(f"Distilling into {job.options.student}: {recipe.steps:,} steps on {len(data.seen):,} images.")
+    trainer = Trainer(Distillation(student, data.targets), data.images, recipe, job.machine, data.seen)
     fit(trainer, job.folder.stage(STAGE), job.progress)
-    measure_batch_norm(student, lesson.images, job.machine.device)
-    _refit_head(job, student.eval(), lesson)
+    measure_batch_norm(student, data.images, job.machine.device)
+    _refit_head(job, student.eval(), data)
     return student.cpu()
 
 
-def check_student(job: Job, student: Encoder, lesson: Lesson) -> StudentCheck:
-    embeddings = job.embedder(student, lesson.images).features
-    agreements = cosine_similarity(embeddings, lesson.targets)
-    seen = float(agreements[lesson.seen].mean())
-    if not len(lesson.unseen):
+def check_student(job: Job, student: Encoder, data: StudentData) -> StudentCheck:
+    embeddings = job.embedder(student, data.images).features
+    agreements = cosine_similarity(embeddings, data.targets)
+    seen = float(agreements[data.seen].mean())
+    if not len(data.unseen):
         return StudentCheck(agreement=seen, shortfall="There are too few images or groups to check the small model")
-    unseen = float(agreements[lesson.unseen].mean())
-    accuracy = _balanced_accuracies(lesson, {"student": embeddings, "large": lesson.targets})
+    unseen = float(agreements[data.unseen].mean())
+    accuracy = _balanced_accuracies(data, {"student": embeddings, "large": data.targets})
     shortfall = None
     if accuracy and accuracy["student"] < accuracy["large"] - _MOST_ACCURACY_LOST:
         shortfall = (
@@ -159,26 +159,26 @@ def _unseen(images: ImageSet, seed: int) -> np.ndarray:
     return unseen if len(images) - len(unseen) >= 2 else unseen[:0]
 
 
-def _balanced_accuracies(lesson: Lesson, embeddings: dict[str, Tensor]) -> dict[str, float]:
+def _balanced_accuracies(data: StudentData, embeddings: dict[str, Tensor]) -> dict[str, float]:
     """Of a classifier that is fitted on the seen images. A rare class, such as a defect, counts like any other."""
-    target = lesson.images.target
+    target = data.images.target
     if target is None:
         return {}
-    scored = target.among(lesson.unseen)
+    scored = target.among(data.unseen)
     labels = target.codes.copy()
-    labels[lesson.unseen] = NO_LABEL
+    labels[data.unseen] = NO_LABEL
     if not len(scored) or len(np.unique(labels[labels != NO_LABEL])) < 2:
         return {}
     accuracies = {}
     for name, features in embeddings.items():
-        classifier = FewLabelClassifier().fit(features[lesson.seen].numpy(), labels[lesson.seen])
+        classifier = FewLabelClassifier().fit(features[data.seen].numpy(), labels[data.seen])
         predictions = torch.from_numpy(classifier.predict(features[scored].numpy()))
         accuracies[name] = mean_per_class(predictions, torch.from_numpy(target.codes[scored]))
     return accuracies
 
 
 @torch.no_grad()
-def _refit_head(job: Job, student: Encoder, lesson: Lesson) -> None:
+def _refit_head(job: Job, student: Encoder, data: StudentData) -> None:
     """A short run leaves the last layer far from its optimum, which ridge regression gives at once."""
     network = student.backbone
     head = network.get_classifier()  # type: ignore[operator]
@@ -188,9 +188,9 @@ def _refit_head(job: Job, student: Encoder, lesson: Lesson) -> None:
     def pooled(views: Tensor) -> Tensor:
         return network.forward_head(network.forward_features(student.normalise(views)), pre_logits=True)  # type: ignore[operator]
 
-    embedder = Embedder(pooled, lesson.images, student.spec.size, student.spec.framing, job.machine, job.progress)
-    features = embedder.clean(lesson.seen).double()
-    targets = normalize(lesson.targets[lesson.seen]).double()
+    embedder = Embedder(pooled, data.images, student.spec.size, student.spec.framing, job.machine, job.progress)
+    features = embedder.clean(data.seen).double()
+    targets = normalize(data.targets[data.seen]).double()
     centred = features - features.mean(dim=0)
     gram = centred.T @ centred
     ridge = (_RIDGE * gram.trace() / len(features) + 1e-9) * torch.eye(len(gram))

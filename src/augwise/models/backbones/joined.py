@@ -136,9 +136,10 @@ def _resampling(length: int, size: int) -> Tensor:
 
 def joined_encoder(network: Joined, images: ImageSet) -> Encoder:
     """It reads files as these images were read, with every band, and frames them as the teacher does."""
+    specialist = None if network.specialist is None else network.specialist.spec
     own = {
         "backbone": JOINED,
-        "architecture": _architecture(network, network.teacher.spec, network.specialist and network.specialist.spec),
+        "architecture": _architecture(network, network.teacher.spec, specialist),
         "channels": images.channels,
         "mean": (0.0,) * images.channels,
         "std": (1.0,) * images.channels,
