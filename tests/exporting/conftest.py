@@ -11,7 +11,7 @@ def fitted(teacher, folder, tmp_path_factory):
     root = tmp_path_factory.mktemp("fitted")
     shutil.copytree(folder, root / "images")
     (root / "images/reds").rename(root / "images/<b>reds*")
-    return augwise.predict(teacher, root / "images", root / "p.csv", threshold="greens=0.001", quiet=True)
+    return augwise.predict(teacher, root / "images", root / "p.csv", threshold="greens=0.02", quiet=True)
 
 
 @pytest.fixture(scope="session")

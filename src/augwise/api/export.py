@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from augwise.anomaly.detector import ImageDetector
 from augwise.classifiers.module import ImageClassifier
 from augwise.data.imageset import evenly_spaced
 from augwise.data.sources import Data, open_catalog
@@ -24,6 +25,7 @@ from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 from augwise.storage.outputs import Outputs
+from augwise.storage.tensors import format_of
 
 _FORMATS = ("timm", "onnx")
 _INPUTS = ("pixels", "floats")
@@ -101,6 +103,10 @@ def export(
     require_room_beside(path)
     if classifier is None:
         shipped = Shipped.of_encoder(as_encoder(model, heads, size, frame, progress=progress))
+    elif _is_detector(Path(classifier).expanduser()):
+        if heads or size or frame:
+            raise InputError("A detector brings its own image size. Leave out --heads, --size and --frame.")
+        shipped = Shipped.of_detector(ImageDetector.load(model, classifier, progress))
     else:
         fitted = ImageClassifier.load(model, classifier, heads, size, frame, progress)
         shipped = Shipped.of_classifier(fitted, not takes_pixels, progress)
@@ -134,6 +140,11 @@ def _require_fitting_options(
         raise InputError("--int8 is checked by the labels that it gives, so it needs a --classifier.")
     if not has_classifier and test_images is not None:
         raise InputError("Only the export of a classifier has test vectors. Give --classifier, or no --test-images.")
+
+
+def _is_detector(path: Path) -> bool:
+    """For a table of `predict` or `anomalies`, `format_of` names the file that was saved beside it."""
+    return path.is_file() and format_of(path) == "detector"
 
 
 def _export_timm(encoder: Encoder, folder: Path, progress: Progress) -> ExportResult:

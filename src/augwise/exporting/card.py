@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from augwise._version import __version__
+from augwise.anomaly.detector import DetectorInfo
 from augwise.classifiers.saved import ClassifierInfo
 from augwise.exporting.licences import pretrained_models
 from augwise.exporting.results import ExportResult
@@ -15,6 +16,7 @@ from augwise.exporting.vectors import INDEX
 from augwise.progress import amount
 
 SIGNATURE = "Made by augwise "
+_UNFAMILIAR = "bool [N]: the image is unlike those that were fitted on, so do not trust its label"
 _MOST_CLASSES = 20  # more would not fit on a page
 _MOST_CHANGES = 5
 _NOTABLE_COST = 0.05  # of accuracy: less than that is within the error of its measurement
@@ -25,10 +27,7 @@ def card(shipped: Shipped, result: ExportResult, instructions: Sequence[str]) ->
     assert info is not None and result.test_vectors is not None
     sections = {
         "Input": [f"{number}. {step}" for number, step in enumerate(instructions, 1)],
-        "Outputs": _outputs(shipped.outputs, info),
-        "Classes": _classes(info),
-        "Expected accuracy": _accuracy(info),
-        "What breaks it": _weaknesses(info),
+        **(_of_detector(info) if isinstance(info, DetectorInfo) else _of_classifier(info, shipped.outputs)),
         "Check your program": [
             f"Run it on the images in {_text(Path(result.test_vectors).name)}, and compare its outputs with those in "
             f"{INDEX} there. If only turned.jpg is off, it ignores the EXIF orientation. If all are, look at the "
@@ -62,12 +61,43 @@ def _summary(result: ExportResult) -> list[str]:
     return lines
 
 
+def _of_classifier(info: ClassifierInfo, outputs: Sequence[str]) -> dict[str, list[str]]:
+    return {
+        "Outputs": _outputs(outputs, info),
+        "Classes": _classes(info),
+        "Expected accuracy": _accuracy(info),
+        "What breaks it": _weaknesses(info),
+    }
+
+
+def _of_detector(info: DetectorInfo) -> dict[str, list[str]]:
+    height, width = info.layout.shape
+    good = "the least unusual of a folder that nobody had checked" if info.presumed_good else "given as good"
+    return {
+        "Outputs": [
+            "- `score`: float32 [N]: how unusual the image is. A typical good image has 1.",
+            f"- `label`: int64 [N]: 1 for an anomaly, which is a score above {info.threshold:.4g}, and 0 for good.",
+            "- `map`: float32 [N, rows, columns]: the score of each patch. Stretch it over the whole image.",
+            f"- `unfamiliar`: {_UNFAMILIAR}.",
+        ],
+        "What to expect": [
+            f"- About {info.false_alarms:.1%} of good images are flagged, if they come from the same source as the "
+            f"{info.good_images:,} images that it was fitted on. Those were {good}.",
+            "- It was fitted without any faulty image, so this page cannot say how many faults it finds.",
+        ],
+        "What breaks it": [
+            "- Any change of camera, light or product looks like a fault. `augwise anomalies --fit` checks for drift.",
+            f"- It sees an image at {width} x {height} px, and misses what is too small to show there.",
+        ],
+    }
+
+
 def _outputs(names: Sequence[str], info: ClassifierInfo) -> list[str]:
     several = info.task == "multilabel"
     meanings = {
         "probabilities": "float32 [N, classes]" + (", each finding by itself" if several else ", which sum to 1"),
         "label": "bool [N, classes]: the findings" if several else "int64 [N]: the index of the class",
-        "unfamiliar": "bool [N]: the image is unlike those that were fitted on, so do not trust its label",
+        "unfamiliar": _UNFAMILIAR,
         "unsure": "bool [N]: leave this image to a person",
         "embeddings": "float32 [N, features]: the encoder's output",
     }

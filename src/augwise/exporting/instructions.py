@@ -7,7 +7,7 @@ from typing import Any
 
 from augwise.data.choices import ReadChoices
 from augwise.exporting.onnx_file import FLOATS
-from augwise.exporting.preprocessing import PIXELS, PixelInput
+from augwise.exporting.preprocessing import PIXELS, PixelInput, Sizes
 from augwise.models.backbones.huggingface import PREFIX
 from augwise.models.backbones.timm import FOLDER
 from augwise.models.spec import EncoderSpec
@@ -22,8 +22,8 @@ def for_pixels(spec: EncoderSpec, given: PixelInput) -> list[str]:
     ]
 
 
-def for_floats(spec: EncoderSpec, given: PixelInput) -> list[str]:
-    size = spec.size
+def for_floats(spec: EncoderSpec, given: PixelInput, sizes: Sizes) -> list[str]:
+    height, width = sizes
     framing = spec.framing
     if spec.frame == "whole":
         part = "the whole image, without cropping it or keeping its shape,"
@@ -37,11 +37,11 @@ def for_floats(spec: EncoderSpec, given: PixelInput) -> list[str]:
             "and clip it."
         )
     steps = [
-        f"The input '{FLOATS}' is float32 from 0 to 1, [N, {spec.channels}, {size}, {size}], "
+        f"The input '{FLOATS}' is float32 from 0 to 1, [N, {spec.channels}, {height}, {width}], "
         f"{_channels(spec.channels, False)}.",
         *_decoding(spec, given),
         f"If the short side is over {spec.stored_side} px, first shrink the image to that, by bilinear interpolation.",
-        f"Resize {part} to {size} x {size} px by {framing.interpolation} interpolation.",
+        f"Resize {part} to {height} rows and {width} columns by {framing.interpolation} interpolation.",
         "Antialias when you resize, as Pillow does. OpenCV's INTER_LINEAR and INTER_CUBIC do not, and change answers.",
         scaling,
     ]
@@ -62,10 +62,11 @@ def settings_for_pixels(spec: EncoderSpec, given: PixelInput) -> dict[str, Any]:
     }
 
 
-def settings_for_floats(spec: EncoderSpec) -> dict[str, Any]:
-    own = {"channels", "size", "stored_side", "frame", "interpolation", "value_range", "heads"}
+def settings_for_floats(spec: EncoderSpec, sizes: Sizes) -> dict[str, Any]:
+    own = {"channels", "stored_side", "frame", "interpolation", "value_range", "heads"}
     return spec.model_dump(mode="json", include=own) | {
         "input": "floats",
+        "size": sizes[0] if sizes[0] == sizes[1] else sizes,
         "backbone": public_name(spec.backbone),
         "crop_fraction": spec.framing.fraction,
         "crop_mode": "squash" if spec.framing.squash else "center",

@@ -101,11 +101,12 @@ class OnnxExport:
     def _settings(self) -> dict[str, object]:
         if self.takes_pixels:
             return instructions.settings_for_pixels(self.shipped.spec, self.given)
-        return instructions.settings_for_floats(self.shipped.spec)
+        return instructions.settings_for_floats(self.shipped.spec, self.shipped.sizes)
 
     def _instructions(self) -> list[str]:
-        write = instructions.for_pixels if self.takes_pixels else instructions.for_floats
-        return write(self.shipped.spec, self.given)
+        if self.takes_pixels:
+            return instructions.for_pixels(self.shipped.spec, self.given)
+        return instructions.for_floats(self.shipped.spec, self.given, self.shipped.sizes)
 
     def _measure_and_explain(self, finished: Path, out: Path, int8: Int8 | None) -> ExportResult:
         """Time the file, and write the test vectors and the card of a classifier or a detector beside it."""

@@ -13,17 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from augwise.anomaly.detector import DetectorInfo, ImageDetector
 from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.data.pixels import Pixels
 from augwise.drift.clusters import clusters_of
 from augwise.drift.unfamiliar import FLAGGED_ANYWAY
 from augwise.models.encoder import Encoder
+from augwise.models.framing import render_whole
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 
 # What a classifier gives for floats, in this order, since programs unpack them.
 _OUTPUTS_FOR_FLOATS = ("probabilities", "embeddings", "unfamiliar")
+_DETECTOR_CLASSES = ("good", "anomaly")
 _EXAMPLES_PER_CENTRE = 10
 _MOST_CENTRES = 64
 
@@ -42,27 +45,43 @@ class NamedOutputs(nn.Module):
         return tuple(found[name] for name in self.names)
 
 
+class _LabellingDetector(nn.Module):
+    """Its flag is a `label`, so that a program reads a detector's file as it does a classifier's."""
+
+    def __init__(self, detector: ImageDetector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def outputs(self, images: Tensor) -> dict[str, Tensor]:
+        found = self.detector.outputs(images)
+        return found | {"label": found["flagged"].long()}
+
+
 @dataclass(frozen=True)
 class Shipped:
     module: nn.Module  # from floats 0..1 [N,C,size,size]
     outputs: tuple[str, ...]
     encoder: Encoder
     spec: EncoderSpec
-    info: ClassifierInfo | None = None
+    info: ClassifierInfo | DetectorInfo | None = None
     metadata: dict[str, str] = field(default_factory=dict)
 
     @property
     def sizes(self) -> tuple[int, int]:
         """The height and width of what the module takes."""
+        if isinstance(self.info, DetectorInfo):
+            return self.info.layout.shape
         return self.spec.size, self.spec.size
 
     def views(self, pixels: Pixels) -> Tensor:
         """What the module takes, as the verb that fitted it makes that."""
+        if isinstance(self.info, DetectorInfo):
+            return render_whole(pixels, self.sizes)
         return self.spec.framing.render(pixels, self.spec.size)
 
     @property
     def classes(self) -> list[str] | None:
-        return self.info.classes if isinstance(self.info, ClassifierInfo) else None
+        return json.loads(self.metadata["classes"]) if self.metadata else None
 
     @classmethod
     def of_encoder(cls, encoder: Encoder) -> Shipped:
@@ -85,6 +104,18 @@ class Shipped:
             outputs = ("probabilities", "label", "unfamiliar", *unsure, "embeddings")
         metadata = {"classes": json.dumps(info.classes), "task": info.task, "thresholds": json.dumps(info.thresholds)}
         return cls(NamedOutputs(model, outputs).eval(), outputs, model.encoder, model.spec, info, metadata)
+
+    @classmethod
+    def of_detector(cls, model: ImageDetector) -> Shipped:
+        model = copy.deepcopy(model).cpu().eval()
+        outputs = ("score", "label", "map", "unfamiliar")
+        metadata = {
+            "classes": json.dumps(_DETECTOR_CLASSES),
+            "task": "anomaly",
+            "thresholds": json.dumps({_DETECTOR_CLASSES[1]: model.threshold}),
+        }
+        module = NamedOutputs(_LabellingDetector(model), outputs).eval()
+        return cls(module, outputs, model.encoder, model.spec, model.detector.info, metadata)
 
     def labels(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
         """From what the file gives. A classifier's file for floats has no `label`."""
