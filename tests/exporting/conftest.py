@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from exporting.shipping import predicted
 
 import augwise
 
@@ -11,7 +12,11 @@ def fitted(teacher, folder, tmp_path_factory):
     root = tmp_path_factory.mktemp("fitted")
     shutil.copytree(folder, root / "images")
     (root / "images/reds").rename(root / "images/<b>reds*")
-    return augwise.predict(teacher, root / "images", root / "p.csv", threshold="greens=0.02", quiet=True)
+    plain = augwise.predict(teacher, root / "images", root / "plain.csv", quiet=True)
+    # Halfway between two images' probabilities, so that it overrules five labels and rounding decides none.
+    greens = sorted(float(row["p_greens"]) for row in predicted(teacher, folder, plain).values())
+    threshold = f"greens={(greens[-25] + greens[-26]) / 2:.6f}"
+    return augwise.predict(teacher, root / "images", root / "p.csv", threshold=threshold, quiet=True)
 
 
 @pytest.fixture(scope="session")

@@ -93,8 +93,9 @@ def test_the_card_and_the_metadata_say_what_to_do_and_list_nothing_to_apply_twic
     for text in (metadata["instructions"], card):
         assert all(words in text for words in ("RGB order", "EXIF orientation", "ICC colour profile", "Do not resize"))
     assert not {"mean", "std", "crop_fraction", "size"} & json.loads(metadata["augwise"]).keys()
-    assert json.loads(metadata["thresholds"]) == {"greens": 0.02}
-    assert f"{fitted.expected.accuracy:.0%} (95% interval" in card and "at least 0.02" in card
+    thresholds = Classifier.load(fitted.classifier).info.thresholds
+    assert json.loads(metadata["thresholds"]) == thresholds
+    assert f"{fitted.expected.accuracy:.0%} (95% interval" in card and f"at least {thresholds['greens']:g}" in card
     assert r"| \<b\>reds\* |" in card and "<b>" not in card
     assert exported.bytes == Path(exported.out).stat().st_size and exported.milliseconds > 0
 

@@ -29,7 +29,7 @@ def test_a_long_image_gets_the_score_of_anomalies_and_a_map_of_its_fault(teacher
     assert len(rows) == 4
     for row in rows:
         outputs = model(decoded(tmp_path / "new" / row["path"]))
-        assert outputs["score"] == pytest.approx(float(row["score"]), rel=0.05)
+        assert outputs["score"] == pytest.approx(float(row["score"]), rel=0.02)
         assert result.classes[outputs["label"]] == ("anomaly" if row["flagged"] else "good")
 
     faulty = model(images[-1])

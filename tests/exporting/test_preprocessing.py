@@ -15,7 +15,7 @@ from augwise.exporting.preprocessing import PixelInput, preprocessing_alone
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 
-ONE_STEP = 1 / 255  # Pillow rounds between its two passes, and the graph only after both
+ONE_STEP = 1 / 255  # a value halfway between two steps may be rounded either way
 
 
 def spec_of(channels=3, reading=None, **fields):
@@ -99,7 +99,8 @@ def test_any_depth_and_channels_are_read_as_predict_reads_them(name, tmp_path):
     image, fields = CASES[name]
     spec = spec_of(**fields)
     tolerance = 1.5 * ONE_STEP if image.dtype == np.uint8 else 1e-3
-    np.testing.assert_allclose(as_onnx_sees(image, spec), as_predict_sees(image, spec, tmp_path), atol=tolerance)
+    errors = np.abs(as_onnx_sees(image, spec) - as_predict_sees(image, spec, tmp_path))
+    assert errors.max() < tolerance and errors.mean() < 0.05 * ONE_STEP
 
 
 def test_bgr_is_turned_into_rgb():

@@ -101,12 +101,13 @@ def _prepared(op: Operators, pixels: ir.Value, spec: EncoderSpec, given: PixelIn
     shrinking = [_Axis(0, length, kept, 0, kept) for length, kept in zip(shape, stored, strict=True)]
 
     raw, measured = _without_fill(op, pixels, spec, given)
-    image = _resized(op, raw, shrinking, _TRIANGLE)
-    if measured is not None:
+    if given.dtype == "uint8" and given.channels == 3:
+        image = _shrunk_as_rgb(op, raw, shrinking)
+    elif measured is None:
+        image = op.Round(_resized(op, raw, shrinking, _TRIANGLE))
+    else:
         measured = _resized(op, measured, shrinking, _TRIANGLE)
-        image = op.Div(image, op.Max(measured, _LEAST_MEASURED_SHARE))
-    elif given.dtype != "float32":
-        image = op.Round(image)
+        image = op.Div(_resized(op, raw, shrinking, _TRIANGLE), op.Max(measured, _LEAST_MEASURED_SHARE))
 
     mixing = with_channels(np.eye(given.channels, dtype=np.float32)[None], spec.channels)[0]
     mixing = np.ascontiguousarray(mixing[::-1] if given.bgr else mixing)
@@ -253,12 +254,27 @@ _CUBIC = _Filter(2.0, _cubic)
 def _resized(op: Operators, image: ir.Value, axes: list[_Axis], kernel: _Filter) -> ir.Value:
     """[N,H,W,C] of any type to float32. Rows are cheap to gather, so the columns are made rows in their turn."""
     for axis in axes:
-        sources, weights = _taps(op, axis, kernel)
-        rows = op.Gather(op.Reshape(image, [0, 0, -1]), sources, axis=1)  # [N, kept, tap, W*C]
-        summed = op.MatMul(op.Unsqueeze(weights, [1]), op.Cast(rows, to=FLOAT))
-        shape = op.Concat([0, 0], op.Shape(image, start=2), axis=0)
-        image = op.Transpose(op.Reshape(summed, shape), perm=[0, 2, 1, 3])
+        image = _transposed(op, _with_rows_resized(op, image, axis, kernel))
     return image
+
+
+def _shrunk_as_rgb(op: Operators, image: ir.Value, axes: list[_Axis]) -> ir.Value:
+    """As Pillow shrinks 8-bit colour: the width first, and with rounding after each axis."""
+    for axis in reversed(axes):
+        image = _with_rows_resized(op, _transposed(op, image), axis, _TRIANGLE)
+        image = op.Floor(op.Add(image, 0.5))
+    return image
+
+
+def _transposed(op: Operators, image: ir.Value) -> ir.Value:
+    return op.Transpose(image, perm=[0, 2, 1, 3])
+
+
+def _with_rows_resized(op: Operators, image: ir.Value, axis: _Axis, kernel: _Filter) -> ir.Value:
+    sources, weights = _taps(op, axis, kernel)
+    rows = op.Gather(op.Reshape(image, [0, 0, -1]), sources, axis=1)  # [N, kept, tap, W*C]
+    summed = op.MatMul(op.Unsqueeze(weights, [1]), op.Cast(rows, to=FLOAT))
+    return op.Reshape(summed, op.Concat([0, 0], op.Shape(image, start=2), axis=0))
 
 
 def _taps(op: Operators, axis: _Axis, kernel: _Filter) -> tuple[ir.Value, ir.Value]:
