@@ -24,6 +24,7 @@ WRITERS = [
     ("embed RUN DATA --out", ".csv"),
     ("predict RUN DATA --out", ".csv"),
     ("predict RUN DATA --out TABLE --report", ".html"),
+    ("anomalies RUN DATA --out", ".csv"),
     ("explore RUN DATA --out", ".html"),
     ("suggest RUN DATA --count 3 --out", ".csv"),
     ("export RUN --out", ".onnx"),
@@ -77,12 +78,13 @@ def test_augwises_own_file_is_replaced_and_any_other_when_asked(command, suffix,
     assert [cli(*words(command), path, *flags).exit_code for flags in (["--overwrite"], [])] == [0, 0]
 
 
-def test_predict_runs_again_after_a_stop_between_its_files(folder, trained, tmp_path):
-    augwise.predict(trained.out, folder, tmp_path / "a.csv", quiet=True)
-    table = (tmp_path / "a.csv").read_text()
-    (tmp_path / "a.csv").unlink()  # it is written last
-    augwise.predict(trained.out, folder, tmp_path / "a.csv", quiet=True)
-    assert (tmp_path / "a.csv").read_text() == table
+def test_a_classifier_is_never_replaced_unasked(folder, trained, tmp_path):
+    result = augwise.predict(trained.out, folder, tmp_path / "a.csv", robust="none", quiet=True)
+    (tmp_path / "a.csv").unlink()
+    before = snapshot(tmp_path)
+    assert "a.classifier.safetensors exists" in refusal("predict", trained.out, folder, "--out", result.out)
+    flags = ("--fit", result.classifier, "--threshold", "reds=0.2", "--out", result.out, "--overwrite")
+    assert "inputs" in refusal("predict", trained.out, folder, *flags) and snapshot(tmp_path) == before
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])

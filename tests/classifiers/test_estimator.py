@@ -16,7 +16,9 @@ from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.regression import left_out_errors
 from augwise.classifiers.scoring import measure
 from augwise.data.imageset import NO_LABEL, Labels
+from augwise.embeddings.cache import CachedModel, EmbeddingCache
 from augwise.prediction.selection import choose
+from augwise.progress import Progress
 
 
 def quick_fit(features, labels, chosen_by=None, parts=(), views=None):
@@ -161,3 +163,19 @@ def test_copies_are_not_suggested_twice_and_a_small_pool_is_used_up():
     covering = [image // 10 for image, how in choose(features, None, np.arange(80), 8) if how == "coverage"]
     assert len(set(covering)) == len(covering) == 7
     assert sorted(image for image, _ in choose(torch.zeros(9, 4), None, np.arange(7), 20)) == list(range(7))
+
+
+def test_a_cached_map_is_the_one_that_was_learnt_and_only_for_the_same_images(monkeypatch):
+    cache = EmbeddingCache("test", CachedModel(model="test", size=16), Progress(quiet=True))
+    features, others = blobs(200, [1, 1], 1.0)[0], blobs(200, [1, 1], 1.0, seed=1)[0]
+    learnt = NeighbourMetric(features, cache=cache).maps((1.0,))[0]
+    for each, groups in ((others, None), (features, np.arange(200) // 20)):
+        assert not torch.equal(NeighbourMetric(each, groups=groups, cache=cache).maps((1.0,))[0], learnt)
+    monkeypatch.delattr("augwise.classifiers.metric._neighbour_map")
+    assert torch.equal(NeighbourMetric(features, cache=cache).maps((1.0,))[0], learnt)
+
+
+def test_a_few_images_with_many_constant_features_can_be_fitted():
+    features, codes = blobs(18, [1, 1], 1.0, dim=512)
+    features[:, np.random.RandomState(0).rand(512) < 0.7] = 0
+    assert (FewLabelClassifier(repeats=1).fit(features, codes).predict(features) == codes).all()

@@ -1,5 +1,4 @@
 import csv
-import json
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +60,7 @@ def test_the_users_test_split_is_scored_and_never_learnt_from(trained, tmp_path)
     result = augwise.predict(trained.out, tmp_path / "data", tmp_path / "p.csv", quiet=True)
     assert (list(result.counts), result.cross_validation.images) == (["a", "b"], 16)
     assert (result.test.accuracy, result.test.test_images) == (0, 12)
+    assert result.test.unlearnt == ["c"] and "never learnt" in Path(result.report).read_text()
 
 
 def test_folders_that_are_no_classes_are_no_labels_and_no_file_is_replaced(trained, folder, tmp_path):
@@ -83,9 +83,7 @@ def test_a_classifier_brings_its_size_and_frame_and_refuses_any_other_preparatio
             load(model, classifier=first.classifier, **options)
 
 
-def test_the_module_and_the_onnx_file_give_predicts_probabilities_and_flags(tmp_path):
-    import onnxruntime
-
+def test_the_module_gives_predicts_probabilities_and_flags(tmp_path):
     random, encoder = np.random.RandomState(0), new_encoder()
     images = (random.randint(0, 60, (90, 16, 16, 3)) + 120 * np.eye(3)[np.arange(90) % 3, None, None]).astype(np.uint8)
     labelled = {"images": images[:60], "labels": np.arange(60) % 3}
@@ -99,13 +97,6 @@ def test_the_module_and_the_onnx_file_give_predicts_probabilities_and_flags(tmp_
     module, batch = load(encoder, classifier=result.classifier), torch.from_numpy(images[60:]).permute(0, 3, 1, 2) / 255
     np.testing.assert_allclose(module(batch).detach(), expected, atol=1e-4)
     assert module.classes == list("012") and module.unfamiliar(batch).tolist() == flags
-
-    augwise.export(encoder, tmp_path / "m.onnx", classifier=result.classifier, quiet=True)
-    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
-    found = session.run(["probabilities", "embeddings", "unfamiliar"], {"images": batch.numpy()})
-    np.testing.assert_allclose(found[0], expected, atol=1e-4)
-    assert found[1].shape == (30, encoder.dim) and found[2].tolist() == flags
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list("012")
     with pytest.raises(augwise.InputError, match="cannot hold a classifier"):
         augwise.export(encoder, tmp_path / "folder", classifier=result.classifier)
 

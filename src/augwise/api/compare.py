@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from augwise.classifiers.scoring import Measure
 from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.data.sources import Data, LabelsOption
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.models.registry import ModelLike
@@ -13,6 +13,7 @@ from augwise.progress import Progress
 from augwise.report.comparison import ranking_sentences, write_comparison
 from augwise.result import Result
 from augwise.runs.comparison import ComparedModels
+from augwise.runs.own_data import open_data_for
 from augwise.runs.results import RunResults
 from augwise.storage.outputs import Outputs
 
@@ -75,7 +76,7 @@ def compare(
         entries = compared.stored_entries()
         same_data = compared.trained_on_the_same_data(progress)
     else:
-        catalog = open_catalog(data, labels, target, group, strict, read)
+        catalog = open_data_for(compared.first_run, data, labels, target, group, strict, read, progress)
         entries = compared.entries_on(catalog, size, frame, Machine.choose(device), progress)
         same_data = True
     summary = ranking_sentences(entries) if same_data else []

@@ -1,12 +1,16 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import overload
 
+from augwise.anomaly.detector import ImageDetector
 from augwise.classifiers.module import ImageClassifier
 from augwise.docstrings import documented
+from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.registry import Heads, ModelLike, as_encoder
+from augwise.storage.tensors import format_of
 
 
 @overload
@@ -23,7 +27,7 @@ def load(
     classifier: str | os.PathLike[str],
     size: int | None = None,
     frame: str | None = None,
-) -> ImageClassifier: ...
+) -> ImageClassifier | ImageDetector: ...
 
 
 @documented
@@ -34,17 +38,18 @@ def load(
     classifier: str | os.PathLike[str] | None = None,
     size: int | None = None,
     frame: str | None = None,
-) -> Encoder | ImageClassifier:
+) -> Encoder | ImageClassifier | ImageDetector:
     """Load a model as an `nn.Module` in evaluation mode, which takes floats 0..1 [N,C,H,W].
 
     Parameters
     ----------
     classifier : str or path, optional
         The `.classifier.safetensors` that `predict` wrote for this model. It brings its own heads, size and frame.
+        Or the `.detector.safetensors` that `anomalies` wrote.
 
     Returns
     -------
-    Encoder or ImageClassifier
+    Encoder, ImageClassifier or ImageDetector
         A module that returns embeddings [N,dim]. With a classifier it returns `predict`'s probabilities [N,class],
         and names their columns in `classes`.
 
@@ -58,4 +63,9 @@ def load(
     """
     if classifier is None:
         return as_encoder(model, heads, size, frame)
+    path = Path(classifier).expanduser()
+    if path.suffix == ".safetensors" and path.is_file() and format_of(path) == "detector":
+        if heads is not None or size is not None or frame is not None:
+            raise InputError("A detector brings its own way of preparing images. Leave out heads, size and frame.")
+        return ImageDetector.load(model, path)
     return ImageClassifier.load(model, classifier, heads, size, frame)

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from augwise.classifiers.changes import RobustOption, parse_robust
 from augwise.classifiers.module import ImageClassifier
-from augwise.classifiers.saved import SUFFIX
+from augwise.classifiers.saved import SUFFIX, Classifier
+from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption
+from augwise.data.imageset import ImageSet
+from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import Embedder, images_for
-from augwise.errors import InputError, require_within
+from augwise.errors import require_within
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
 from augwise.prediction.answers import Answers, probabilities_for
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
@@ -25,7 +27,7 @@ from augwise.prediction.updating import update_classifier
 from augwise.progress import Progress
 from augwise.report.prediction_page import write_prediction
 from augwise.result import Result
-from augwise.runs.record import record_of, warn_of_omissions
+from augwise.runs.own_data import open_data_for
 from augwise.storage.outputs import Outputs
 
 
@@ -103,10 +105,7 @@ def predict(
     policy = parse_robust(robust)
     rule = DecisionRule.parse(threshold, min_accuracy)
     require_within("suggest", suggest, 0, 10_000)
-    if update and not source.classifier:
-        raise InputError(f"--update starts from a saved classifier. Give its {SUFFIX} file as --fit.")
-    if source.classifier and policy is not None and not update:
-        raise InputError("A saved classifier has been fitted already, so --robust cannot change it. Leave it out.")
+    source.check(update, policy)
 
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     table = outputs.file(out, "--out", ".csv", precious=True)  # people write their corrections into it
@@ -114,39 +113,35 @@ def predict(
     saved = source.classifier
     if saved is None or rule.is_given or update:
         saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors", precious=True)
-    labelled, catalog = source.open(data, target, group, strict, read)
+
+    labelled = open_data_for(model, source.learnt_from(data), source.labels, target, group, strict, read, progress)
+    source.require_labels(labelled)
+    catalog = labelled if source.other_data is None else open_catalog(data, strict=strict, read=read)
 
     if source.classifier:
         shipped = ImageClassifier.load(model, source.classifier, heads, size, frame, progress)
         if not update:
             rule.check(shipped.classes)
-        images = images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
-        embedder = Embedder.of(shipped.encoder, images, machine, progress)
-        fitted = None
-        classifier = shipped.classifier.cpu()
-        if update:
-            fitted = update_classifier(shipped, embedder, policy, rule)
-            classifier = fitted.classifier
-        elif rule.is_given:
-            classifier = rule.applied_to(classifier, probabilities_for(classifier, embedder.features))
+        embedder = Embedder.of(shipped.encoder, _read_for(shipped, catalog, progress), machine, progress)
+        fitted = update_classifier(shipped, embedder, policy, rule) if update else None
     else:
-        warn_of_omissions(record_of(model), labelled, source.labels, progress)
         encoder = as_encoder(model, heads, size, frame, labelled, progress)
         embedder = Embedder.of(encoder, images_for(encoder.spec, labelled, progress), machine, progress)
         fitted = fit_classifier(encoder, embedder, policy, rule)
-        classifier = fitted.classifier
-        shipped = ImageClassifier(encoder, classifier)
+        shipped = ImageClassifier(encoder, fitted.classifier)
         if catalog is not labelled:
-            images = images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
-            embedder = replace(embedder, images=images)
-    if fitted is not None and classifier.reference is not None and (not fitted.update or fitted.update.new_site):
-        remember_examples(classifier.reference, source.learnt_from(data), fitted.images)
+            embedder = replace(embedder, images=_read_for(shipped, catalog, progress))
+    classifier = fitted.classifier if fitted else _saved_under(rule, shipped.classifier.cpu(), embedder)
 
     answers = Answers.of(classifier, embedder, fitted, suggest)
     prediction = summarise(answers, fitted)
+
     old_images = None
-    if classifier.reference is not None and prediction.drift and prediction.drift.detected:
-        old_images = fitted_examples(classifier.reference, shipped.spec, read)
+    if classifier.reference is not None:
+        if fitted and (not fitted.update or fitted.update.new_site):
+            remember_examples(classifier.reference, source.learnt_from(data), fitted.images)
+        if prediction.drift and prediction.drift.detected:
+            old_images = fitted_examples(classifier.reference, shipped.spec, read)
     write_prediction(prediction, answers, fitted, old_images, model_name(model), progress.notices, page)
     # These two come last, so that a stopped command can simply be given again.
     if saved != source.classifier:
@@ -155,3 +150,19 @@ def predict(
     return PredictResult(
         **dict(prediction), out=str(table), report=str(page), classifier=str(saved), notices=progress.notices
     )
+
+
+def _read_for(shipped: ImageClassifier, catalog: Catalog, progress: Progress) -> ImageSet:
+    """As the images were read that the classifier was fitted on."""
+    return images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
+
+
+def _saved_under(rule: DecisionRule, saved: Classifier, embedder: Embedder) -> Classifier:
+    if not rule.is_given:
+        return saved
+    if saved.examples is not None:
+        embedder.progress.notice(
+            "This classifier tells unfamiliar images by the labelled images' own embeddings, which a new file does "
+            "not hold. So the new one flags none. Fit it again on its labels to get that back."
+        )
+    return rule.applied_to(saved, probabilities_for(saved, embedder.features))

@@ -13,7 +13,7 @@ from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.choices import ReadOption
 from augwise.data.labels.table import LabelTable
 from augwise.data.sample import sampled
-from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
+from augwise.data.sources import Data, LabelsOption, label_files
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
@@ -24,6 +24,7 @@ from augwise.prediction.source import without_foreign_classes
 from augwise.prediction.updating import start_from
 from augwise.progress import Progress
 from augwise.result import Result
+from augwise.runs.own_data import open_data_for
 from augwise.storage.outputs import Outputs
 
 
@@ -85,7 +86,7 @@ def suggest(
     require_within("count", count, 1, 100_000)
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     path = outputs.file(out, "--out", ".csv", precious=True)  # people write their labels into it
-    catalog = open_catalog(data, labels, target, group, strict, read)
+    catalog = open_data_for(model, data, labels, target, group, strict, read, progress)
     if not label_files(labels) and all(next(iter(catalog.columns.values()), [None])):
         progress.notice(f"Every image in {catalog.name} has a label already, so those labels are ignored.")
         catalog = replace(catalog, columns={}, findings=None)

@@ -74,7 +74,7 @@ def changes_for(embedder: Embedder, policy: Policy | None = None) -> list[Change
         "a fifth brighter": partial(_gain, factors=(1.2,)),
         "less contrast": _less_contrast,
     }
-    if images.channels == 3:
+    if images.channels == 3 and images.reading.channels != (1,):  # a gray camera has no tint
         functions["bluer"] = partial(_gain, factors=(0.88, 1.0, 1.12))
         functions["warmer"] = partial(_gain, factors=(1.12, 1.0, 0.88))
         functions["greener"] = partial(_gain, factors=(0.94, 1.08, 0.94))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn.functional import normalize
 
 from augwise.classifiers.targets import own_test
 from augwise.embeddings import chunks
+from augwise.embeddings.cache import EmbeddingCache
 from augwise.embeddings.embedder import Embedder
 from augwise.embeddings.neighbours import nearest_others
 from augwise.embeddings.whitening import mean_of_neighbours, neighbour_whitening
@@ -30,7 +32,8 @@ class NeighbourMetric:
     """Embeddings are centred and scaled to unit length. Every map of them is linear, so a classifier can absorb it.
 
     It is learnt from the images `rows`, by default all. `parts` are the encoder's runs of features, and `basis` is its
-    own map for few labels, if it has one. `mean` replaces the images' own centre.
+    own map for few labels, if it has one. `mean` replaces the images' own centre. The maps need no label, so a
+    `cache` spares every later round of labelling their cost.
     """
 
     def __init__(
@@ -41,11 +44,13 @@ class NeighbourMetric:
         parts: Sequence[tuple[str, int]] = (),
         basis: Tensor | None = None,
         mean: Tensor | None = None,
+        cache: EmbeddingCache | None = None,
     ) -> None:
         rows = np.arange(len(features)) if rows is None or not len(rows) else rows
         self.mean = mean_of(features, rows) if mean is None else mean
         self.parts = list(parts) or [("all", features.shape[1])]
         self._basis = basis
+        self._cache = cache and cache.of_changed_images("neighbour maps")
         sample = np.random.RandomState(0).permutation(rows)[:_MOST_SAMPLED]
         self.sample = self.unit(features[sample])
         self._groups = None if groups is None else groups[sample]
@@ -57,7 +62,7 @@ class NeighbourMetric:
         images = embedder.images
         rows = np.setdiff1d(np.arange(len(images)), own_test(images))
         parts = embedder.network.parts if isinstance(embedder.network, Encoder) else ()
-        return cls(embedder.features, rows, images.group_ids, parts, embedder.recorrelation, mean)
+        return cls(embedder.features, rows, images.group_ids, parts, embedder.recorrelation, mean, embedder.cache)
 
     @property
     def given_weights(self) -> PartWeights:
@@ -83,12 +88,26 @@ class NeighbourMetric:
         """[feature, feature] each: other ways to measure the distance between images. The neighbours' is first."""
         if weights not in self._maps:
             scale = self.scale(weights)
-            found = [_neighbour_map(self.sample * scale, self._groups)]
+            found = [self._cached_neighbour_map(self.sample * scale)]
             if self._basis is not None:
                 found.append(self._basis)
             scaled = [scale[:, None] * each for each in found]
             self._maps[weights] = [each / _typical_length(self.sample @ each) for each in scaled]
         return self._maps[weights]
+
+    def _cached_neighbour_map(self, points: Tensor) -> Tensor:
+        """Each row of the map is cached like an embedding, under a key that follows from the points."""
+        if self._cache is None:
+            return _neighbour_map(points, self._groups)
+        digest = hashlib.sha256(points.numpy().tobytes())
+        if self._groups is not None:
+            digest.update(self._groups.tobytes())
+        keys = np.frombuffer(digest.digest()[:8], np.uint64) + np.arange(points.shape[1], dtype=np.uint64)
+        for places, rows in list(self._cache.read(keys)):
+            return torch.from_numpy(rows[places.argsort()])
+        found = _neighbour_map(points, self._groups).contiguous()
+        self._cache.write(keys, found.numpy())
+        return found
 
 
 def mean_of(features: Tensor, rows: np.ndarray) -> Tensor:

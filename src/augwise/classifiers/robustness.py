@@ -17,41 +17,72 @@ from augwise.classifiers.regression import (
 )
 from augwise.classifiers.results import ChangeScores
 from augwise.classifiers.targets import are_right, strata
-from augwise.classifiers.training_set import TrainingSet, Views
+from augwise.classifiers.training_set import TrainingSet, Views, with_constant
 
-_TOLERATED = 0.1  # views may raise the squared error on unchanged images by this share
+# Views may raise the squared error on unchanged images by this share of it. Few labels could not prove the harm that
+# a view does, so no proof is asked for.
+_TOLERATED = 0.03
+_PRICE = 0.06  # and by this share of the error that they remove from changed images
+_NOT_LEARNT = 1e4  # the penalty of a row that is only scored
 
 
 def harmless_changes(metric: NeighbourMetric, training: TrainingSet) -> list[str]:
-    """Those whose views do not clearly harm the unchanged images, when an image is left out with its views and group.
+    """Those whose views do little harm to the unchanged images, when each is left out with its views and its group.
 
     Where the class is a tint or a brightness, a view that changes it looks like another class (Xiao et al. 2021).
     """
     if not len(training.views):
         return []
-    few = enough_to_choose_by(training)
-    shown = np.concatenate([np.arange(len(few)), few.views.rows])
-    points, outputs = map(torch.cat, zip(*few.batches(), strict=True))
-    points = mapped(points, metric.maps(metric.given_weights)[0])
-    kernel = points @ points.T
-    penalties = torch.full((len(shown),), USUAL_PENALTY)
-
-    def squared_errors(changes: list[str]) -> Tensor:
-        used = np.flatnonzero(np.concatenate([np.ones(len(few), bool), np.isin(few.views.changes, changes)]))
-        errors = left_out_errors(kernel[used][:, used], outputs[used], penalties[used], few.group_numbers[shown[used]])
-        return errors[: len(few)].square().sum(dim=1)
-
-    without_views = squared_errors([])
-
-    def is_harmful(errors: Tensor) -> bool:
-        return clear_gain(errors - without_views, few.group_numbers) > _TOLERATED * without_views.mean().item()
-
-    alone = {name: squared_errors([name]) for name in training.views.names}
-    kept = [name for name, errors in alone.items() if not is_harmful(errors)]
+    errors = _LeftOutErrors(enough_to_choose_by(training), metric.maps(metric.given_weights)[0])
+    without_views = errors.clean([])
+    harms = {}
+    allowances = {}
+    for name in training.views.names:
+        gain = errors.changed(name, learnt=[]) - errors.changed(name, learnt=[name])
+        harms[name] = errors.clean([name]) - without_views
+        allowances[name] = _TOLERATED * without_views + _PRICE * max(0, gain)
+    kept = [name for name in harms if harms[name] <= allowances[name]]
     # Changes that do little harm alone may do much together.
-    while kept and is_harmful(squared_errors(kept)):
-        kept.remove(max(kept, key=lambda name: float(alone[name].mean())))
+    while kept and errors.clean(kept) - without_views > max(allowances[name] for name in kept):
+        kept.remove(max(kept, key=lambda name: harms[name] - allowances[name]))
     return kept
+
+
+class _LeftOutErrors:
+    """Mean squared errors of ridge regressions that learn from the images, and from the views of some changes."""
+
+    def __init__(self, training: TrainingSet, mapping: Tensor) -> None:
+        views = training.views
+        points, outputs = map(torch.cat, zip(*training.batches(), strict=True))
+        # The rows are the images, the views as they are learnt from, and the views as they are scored.
+        self._points = mapped(torch.cat([points, with_constant(views.features)]), mapping)
+        self._outputs = torch.cat([outputs, training.outputs(views.rows)])
+        self._groups = training.group_numbers[np.concatenate([np.arange(len(training)), views.rows, views.rows])]
+        self._penalties = torch.full((len(self._points),), USUAL_PENALTY)
+        self._penalties[len(points) :] = _NOT_LEARNT
+        self._training = training
+
+    def clean(self, learnt: list[str]) -> float:
+        images = np.arange(len(self._training))
+        return self._error(np.concatenate([self._views_under(learnt), images]), len(images))
+
+    def changed(self, name: str, learnt: list[str]) -> float:
+        images = np.arange(len(self._training))
+        scored = self._views_under([name]) + len(self._training.views)
+        return self._error(np.concatenate([self._views_under(learnt), images, scored]), len(scored))
+
+    def _views_under(self, changes: list[str]) -> np.ndarray:
+        return len(self._training) + np.flatnonzero(np.isin(self._training.views.changes, changes))
+
+    def _error(self, rows: np.ndarray, count: int) -> float:
+        """Of the last `count` of the `rows`. An output that overshoots its aim is no error."""
+        if not count:
+            return 0.0
+        points = self._points[rows]
+        outputs = self._outputs[rows]
+        errors = left_out_errors(points @ points.T, outputs, self._penalties[rows], self._groups[rows])
+        shortfalls = torch.where(outputs > 0, errors, -errors).clamp(min=0)
+        return float(shortfalls[-count:].square().sum(dim=1).mean())
 
 
 def score_changes(

@@ -104,14 +104,14 @@ class TrainingSet:
         """
         for first in range(0, len(self), chunks.ROWS):
             rows = np.arange(first, min(len(self), first + chunks.ROWS))
-            yield _with_constant(self.unit[rows]), self.outputs(rows)
+            yield with_constant(self.unit[rows]), self.outputs(rows)
         views = self.views
         if len(views):
             share_with_views = len(views) / len(views.names) / len(self)
-            points = _with_constant(views.features) - (1 - share_with_views) * _with_constant(self.unit[views.rows])
+            points = with_constant(views.features) - (1 - share_with_views) * with_constant(self.unit[views.rows])
             root = self.view_weight**0.5
             yield root * points, root * share_with_views * self.outputs(views.rows)
 
 
-def _with_constant(unit: Tensor) -> Tensor:
+def with_constant(unit: Tensor) -> Tensor:
     return pad(unit, (0, 1), value=1)

@@ -27,8 +27,9 @@ def neighbour_whitening(points: Tensor, neighbours: Tensor, moves: Tensor | None
     floor = _SHRINKAGE * covariance.diagonal().mean().maximum(least) + 1e-12
     if moves is not None:
         covariance = covariance + moves.T @ moves / len(moves)
-    variances, directions = torch.linalg.eigh(covariance)
-    return directions * (variances.clamp(min=0) + floor).rsqrt()
+    # In float32, and with the floor added afterwards, the decomposition can fail where many features are constant.
+    variances, directions = torch.linalg.eigh(covariance.double() + floor * torch.eye(len(covariance)).to(covariance))
+    return (directions * variances.maximum(floor).rsqrt()).to(points.dtype)
 
 
 def mean_of_neighbours(points: Tensor, neighbours: Tensor) -> Tensor:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from augwise.classifiers.saved import SUFFIX
 from augwise.data.catalog import Catalog
-from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption, is_label_file, label_files, open_catalog
+from augwise.data.sources import Data, LabelsOption, is_label_file, label_files
 from augwise.errors import InputError
+from augwise.views.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,18 @@ class FitSource:
     def learnt_from(self, data: Data) -> Data:
         return data if self.other_data is None else self.other_data
 
-    def open(
-        self, data: Data, target: str | None, group: str | None, strict: bool, read: ReadOption
-    ) -> tuple[Catalog, Catalog]:
-        """What is learnt from, and what is to be labelled. They are one object unless there is other data."""
-        learnt = open_catalog(self.learnt_from(data), self.labels, target, group, strict, read)
-        if not self.classifier and not learnt.columns:
+    def check(self, update: bool, policy: Policy | None) -> None:
+        if update and not self.classifier:
+            raise InputError(f"--update starts from a saved classifier. Give its {SUFFIX} file as --fit.")
+        if self.classifier and policy is not None and not update:
+            raise InputError("A saved classifier has been fitted already, so --robust cannot change it. Leave it out.")
+
+    def require_labels(self, catalog: Catalog) -> None:
+        if not self.classifier and not catalog.columns:
             raise InputError(
-                f"{learnt.name} has no labels to learn from. Give --fit class folders or a CSV of labels; "
+                f"{catalog.name} has no labels to learn from. Give --fit class folders or a CSV of labels; "
                 "augwise suggest chooses the images to label first."
             )
-        return learnt, learnt if self.other_data is None else open_catalog(data, strict=strict, read=read)
 
 
 def without_foreign_classes(catalog: Catalog, classes: Sequence[str]) -> Catalog:

@@ -119,7 +119,7 @@ def _fit_sentences(prediction: Prediction) -> Iterator[str]:
         yield f"It withstands each of the {len(changes)} changes of the images that were tried."
     kept = [name for name, scores in changes.items() if not scores.learnt]
     if kept:
-        yield f"It was not taught to ignore these changes, since that would hide the class: {listing(kept)}."
+        yield f"It was not taught to ignore these changes, as that cost accuracy on your own images: {listing(kept)}."
     if prediction.sites:
         yield from _site_sentences(prediction.sites)
     weights = {name: weight for name, weight in (prediction.part_weights or {}).items() if weight != 1}

@@ -19,7 +19,7 @@ from augwise.report.figures import embedding_figures
 from augwise.runs.adaptation import AdaptRecord
 from augwise.runs.results import RunReport
 from augwise.runs.summaries import describe_encoder
-from augwise.storage.run import RunFolder, is_adaptation, is_run
+from augwise.storage.run import RunFolder, is_adaptation, is_any_run, is_run
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,11 @@ class ComparedModels:
     @property
     def all_have_results(self) -> bool:
         return len(self.reports) == len(self.models)
+
+    @property
+    def first_run(self) -> str | None:
+        """Of `train` or `adapt`. It remembers the groups of its own data."""
+        return next((name for name in self.models if is_any_run(RunFolder(name).path)), None)
 
     def data_of_a_run(self, progress: Progress) -> str:
         adapted = [AdaptRecord.read(run).data for run in map(RunFolder, self.models) if is_adaptation(run.path)]

@@ -9,13 +9,10 @@ from pydantic import BaseModel
 
 from augwise._version import __version__
 from augwise.advice.results import Advice
-from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
-from augwise.data.sources import LabelsOption, label_files
 from augwise.errors import InputError
 from augwise.evaluation.scores import Accuracy
 from augwise.models.spec import EncoderSpec
-from augwise.progress import Progress
 from augwise.runs.claim import require_same_options
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder, is_run
@@ -82,13 +79,3 @@ def record_of(model: object) -> RunRecord | None:
     if isinstance(model, str | os.PathLike) and is_run((run := RunFolder(model)).path):
         return RunRecord.read(run)
     return None
-
-
-def warn_of_omissions(record: RunRecord | None, catalog: Catalog, labels: LabelsOption, progress: Progress) -> None:
-    """A run's own data, read without the labels or the groups that it had, would give other scores in silence."""
-    if record is None or record.data.name != catalog.name:
-        return
-    own = record.options
-    flags = [] if label_files(labels) else [f"--labels {table}" for table in label_files(own.labels)]
-    if flags := flags + [f"--group {own.group}"] * bool(own.group and catalog.groups is None):
-        progress.notice(f"The run was trained with {' '.join(flags)}. Give that here too, or the scores will differ.")
