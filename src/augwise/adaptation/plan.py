@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from torch.utils.flop_counter import FlopCounterMode
 
 from augwise.adaptation.job import AdaptOptions, Job
-from augwise.adaptation.policy import advised_policy, given_policy
+from augwise.adaptation.policy import advised_policy, given_policy, harsher
 from augwise.adaptation.pretrained import at_size
 from augwise.adaptation.survey import SMALL_SIZE, SURVEYED_IMAGES, Survey
 from augwise.data.sources import typical_side
@@ -87,6 +87,7 @@ class AdaptationPlan(BaseModel):
     size: int  # of the encoder
     specialist_size: int  # of a network beside the frozen model; 0 if there is none
     policy: str
+    harsh_policy: str | None = None  # for more views in the projection
     recipe: Recipe | None
     projected_images: int
     projected_views: int
@@ -148,6 +149,7 @@ def make_plan(job: Job, survey: Survey) -> AdaptationPlan:
     most = _FAMILIAR_PROJECTED if familiar else _MOST_PROJECTED
     projected = min(available, most, max(_FEWEST_PROJECTED, int(affordable)))
     scored = max(_FEWEST_SCORED, int(_SCORING_SHARE * work / flop_per_image(job.model, full_size)) + SURVEYED_IMAGES)
+    takes_harsh_views = trained == "model" and options.policy is None and not details_matter
     return AdaptationPlan(
         survey=survey,
         trained=trained,
@@ -155,6 +157,7 @@ def make_plan(job: Job, survey: Survey) -> AdaptationPlan:
         size=size,
         specialist_size=specialist_size,
         policy=str(policy),
+        harsh_policy=str(harsher(policy, survey.channels)) if takes_harsh_views else None,
         recipe=recipe,
         projected_images=projected,
         projected_views=min(projected, max(FEWEST_IMAGES, int(_VIEWS_PER_PROJECTED * projected))),

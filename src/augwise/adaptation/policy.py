@@ -14,13 +14,22 @@ _CAMERAS_AND_DAYS = (
     "blur(sigma=1.2,p=0.25)",
     "jpeg(min_quality=20,quality=80,p=0.3)",
 )
+# Too harsh to train on, but the projection can learn from them at no cost in accuracy.
+_OTHER_SITES = (
+    "crop(scale=0.12,max_scale=0.7,ratio=1.15)",
+    "jitter(brightness=0.4,contrast=0.5,saturation=0.8,hue=0.25,p=1)",
+    "gain(strength=0.25)",
+    "gamma(strength=0.4,per_channel=0.4,p=0.8)",
+    "gray(p=0.1)",
+    "blur(sigma=2.5,p=0.5)",
+)
 # Bands are measurements, whose ratios are often the class. Only their common brightness varies.
 _MANY_BANDS = ("jitter(strength=0.125)",)
 _CROP = "crop(scale=0.3,ratio=1.15)"
 # Where fine detail matters, the class may be a small spot that a tight crop would miss.
 _MILD_CROP = "crop(scale=0.6,ratio=1.15)"
 _TURNS = {"flip": "flip", "vflip": "vflip", "rotate": "rotate(p=0.75)"}
-_MOST_ASYMMETRY = 0.05  # above this, the images have an upright, or a left and a right
+_MOST_ASYMMETRY = 0.02  # above this, the images have an upright, or a left and a right
 
 
 def advised_policy(survey: Survey, details_matter: bool) -> Policy:
@@ -28,6 +37,14 @@ def advised_policy(survey: Survey, details_matter: bool) -> Policy:
     turns = [term for op, term in _TURNS.items() if survey.asymmetry[op] <= _MOST_ASYMMETRY]
     appearance = _CAMERAS_AND_DAYS if survey.channels <= 3 else _MANY_BANDS
     return suited(Policy.parse("+".join([crop, *turns, *appearance])), survey.channels)
+
+
+def harsher(policy: Policy, channels: int) -> Policy:
+    """With the changes of scale, stain and focus that another laboratory or factory may bring."""
+    harsh = Policy.parse("+".join(_OTHER_SITES))
+    replaced = {op.name for op in harsh.ops}
+    kept = [str(op) for op in policy.ops if op.name not in replaced]
+    return suited(Policy.parse("+".join([*kept, *_OTHER_SITES])), channels)
 
 
 def given_policy(text: str, channels: int, progress: Progress) -> Policy:

@@ -7,6 +7,7 @@ share a class, and an image and its view. A direction is scaled down by as much 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from augwise.adaptation.plan import AdaptationPlan
 from augwise.adaptation.pretrained import with_inner_layers
 from augwise.adaptation.survey import spread
 from augwise.data.imageset import evenly_spaced
+from augwise.embeddings.embedder import Embedder
 from augwise.embeddings.neighbours import nearest_others
 from augwise.embeddings.whitening import neighbour_whitening
 from augwise.models.backbones.joined import Joined, Projection, join, joined_encoder
@@ -34,7 +36,7 @@ _APPEARANCE_COMPONENTS = 16
 _BROAD_SHARE = 0.01  # a component with more of the variance is damped, or it alone would choose the neighbours
 
 # The lengths of the parts. That of the inner layers is 1.
-_TRAINED_WEIGHT = 0.4
+_TRAINED_WEIGHT = 0.7
 _COPY_WEIGHT = 1.0
 _TINY_WEIGHT = 0.5
 _APPEARANCE_WEIGHT = 0.25  # enough for labels to find, and too little for a change of light to mislead them
@@ -50,13 +52,7 @@ def project(job: Job, plan: AdaptationPlan, model: Encoder, specialist: Encoder 
     embedder = job.embedder(with_inner_layers(model, images, job.bands, specialist), images)
     features = embedder.features
 
-    rows = evenly_spaced(np.arange(len(images)), plan.projected_views)
-    policy = Policy.parse(plan.policy)
-    view_plan = embedder.plan(rows, policy, seed=job.options.seed)
-    if model.spec.framing.squash:
-        view_plan = squashed_plan(lambda draw: policy.sample(draw, 1), Draw(job.options.seed, 0, images.shapes[rows]))
-    with job.progress.task("Embedding views", len(rows)) as advance:
-        views = Views(rows, embedder.planned(rows, view_plan, advance)[:, 0])
+    views = _views(embedder, plan, job.options.seed)
 
     width = features.shape[1] - (specialist.dim if specialist else 0)
     if plan.trained == "model":
@@ -74,13 +70,26 @@ def project(job: Job, plan: AdaptationPlan, model: Encoder, specialist: Encoder 
 
 @dataclass(frozen=True)
 class Views:
-    """The features of one view each of the images at `rows`."""
+    """The features of views of the images at `rows`."""
 
     rows: np.ndarray
     features: Tensor
 
     def columns(self, columns: slice) -> Views:
         return Views(self.rows, self.features[:, columns])
+
+
+def _views(embedder: Embedder, plan: AdaptationPlan, seed: int) -> Views:
+    rows = evenly_spaced(np.arange(len(embedder.images)), plan.projected_views)
+    policies = [Policy.parse(text) for text in (plan.policy, plan.harsh_policy) if text]
+    features = []
+    with embedder.progress.task("Embedding views", len(policies) * len(rows)) as advance:
+        for number, policy in enumerate(policies):
+            draw = Draw(seed, number, embedder.images.shapes[rows])
+            sample = partial(policy.sample, views=1)
+            view_plan = squashed_plan(sample, draw) if embedder.framing.squash else sample(draw)
+            features.append(embedder.planned(rows, embedder.framing.applied_to(view_plan, draw.shapes), advance)[:, 0])
+    return Views(np.tile(rows, len(policies)), torch.cat(features))
 
 
 def frozen_part(embeddings: Tensor, gray: bool = False) -> Projection:
