@@ -8,6 +8,7 @@ from support import new_encoder, read, save_image
 
 import augwise
 from augwise.device import Machine
+from augwise.embeddings.cache import EmbeddingCache
 from augwise.embeddings.embedder import Embedder
 from augwise.progress import Progress
 
@@ -90,6 +91,8 @@ def test_changes_runtimes_and_other_networks_are_kept_apart(embedded, folder):
     def means(images):
         return images.mean(dim=(2, 3))
 
-    assert embedder_of(folder, network=means, runtime="other").features_of(some).shape == (4, 3)
+    keys = embedder.images.keys[some]
+    found = [EmbeddingCache.of(new_encoder(), runtime, embedder.progress) for runtime in ("torch on cpu", "other")]
+    assert [len(list(cache.read(keys))) for cache in found] == [1, 0]
     assert replace(embedder, network=means).features_of(np.arange(8)).shape == (8, 3)
     assert embedder.features_of(np.arange(8)).shape == (8, clean.shape[1])

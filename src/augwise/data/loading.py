@@ -57,8 +57,6 @@ def load_images(
     catalog: Catalog,
     image_size: int,
     progress: Progress,
-    channels: int | None = None,
-    value_range: PixelRange | None = None,
     *,
     like: Conversion | None = None,
     embedding: bool = False,
@@ -68,7 +66,7 @@ def load_images(
     `like` is the conversion of a model, or of another ImageSet. What it leaves open comes from these images. When
     `embedding`, a range that does not suit the images gets a notice.
     """
-    like = like or Conversion(channels, value_range)
+    like = like or Conversion()
     for notice in catalog.notices:
         progress.notice(notice)
     catalog = replace(catalog, choices=like.applied_to(catalog.choices))

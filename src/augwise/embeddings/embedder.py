@@ -76,19 +76,15 @@ class Embedder:
         machine: Machine,
         progress: Progress,
         cached: bool = True,
-        *,
-        network: Network | None = None,
-        runtime: str = "torch",
     ) -> Embedder:
-        """It works on a copy, so that no probe can change the encoder. Or `network` computes it, by that `runtime`."""
+        """It works on a copy, so that no probe can change the encoder."""
         if machine.notice:
             progress.notice(machine.notice)
-        if network is None:
-            network = copy.deepcopy(encoder).eval()
-            machine.place(network)
+        network = copy.deepcopy(encoder).eval()
+        machine.place(network)
         cache = None
         if cached and encoder.family.cacheable(encoder.backbone) and distributed.size() == 1:
-            cache = EmbeddingCache.of(encoder, f"{runtime} on {machine.device.type}", progress)
+            cache = EmbeddingCache.of(encoder, f"torch on {machine.device.type}", progress)
         size = encoder.spec.size
         framing = encoder.spec.framing
         return cls(network, images, size, framing, machine, progress, cache, (network, size, framing))
