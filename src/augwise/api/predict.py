@@ -25,6 +25,7 @@ from augwise.prediction.summary import summarise
 from augwise.prediction.table import write_predictions
 from augwise.prediction.updating import update_classifier
 from augwise.progress import Progress
+from augwise.report.maps import reserve_maps, write_maps
 from augwise.report.prediction_page import write_prediction
 from augwise.result import Result
 from augwise.runs.own_data import open_data_for
@@ -48,6 +49,7 @@ def predict(
     robust: RobustOption = "auto",
     threshold: ThresholdOption = None,
     min_accuracy: float | None = None,
+    maps: str | os.PathLike[str] | None = None,
     suggest: int = 24,
     report: str | os.PathLike[str] | None = None,
     heads: Heads = None,
@@ -81,6 +83,9 @@ def predict(
         As "crack=0.2": an image gets that class exactly when its probability is at least that. The classifier keeps it.
     min_accuracy : float, optional
         Mark the least certain answers as `unsure`, so that the others have this accuracy. The classifier keeps it.
+    maps : str or path, optional
+        A folder for a picture of each image under a map of where the classifier sees its label. The report then shows
+        the maps too, and the table has each one's hottest point as `x` and `y`.
     suggest : int
         How many uncertain images to point out for labelling.
     report : str or path, optional
@@ -117,6 +122,7 @@ def predict(
     labelled = open_data_for(model, source.learnt_from(data), source.labels, target, group, strict, read, progress)
     source.require_labels(labelled)
     catalog = labelled if source.other_data is None else open_catalog(data, strict=strict, read=read)
+    pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs, data, fit)
 
     if source.classifier:
         shipped = ImageClassifier.load(model, source.classifier, heads, size, frame, progress)
@@ -134,6 +140,10 @@ def predict(
     classifier = fitted.classifier if fitted else _saved_under(rule, shipped.classifier.cpu(), embedder)
 
     answers = Answers.of(classifier, embedder, fitted, suggest)
+    if pictures is not None:
+        answers = answers.with_maps(shipped.encoder, machine, progress)
+        assert answers.maps is not None
+        write_maps(pictures, answers.images, answers.maps.heat, progress)
     prediction = summarise(answers, fitted)
 
     old_images = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,16 +11,20 @@ from torch import Tensor
 
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.saved import Classifier
-from augwise.classifiers.targets import labelled_rows, labels_of, own_test
+from augwise.classifiers.targets import as_marks, labelled_rows, labels_of, own_test
 from augwise.classifiers.thresholds import confidence_in
 from augwise.data.imageset import ImageSet
+from augwise.device import Machine
 from augwise.drift.detection import detect_drift
 from augwise.drift.results import Drift
 from augwise.drift.statistics import measure_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder
+from augwise.models.encoder import Encoder
 from augwise.prediction.fitting import Fitted
+from augwise.prediction.maps import ClassMaps
 from augwise.prediction.selection import cover, uncertainty
+from augwise.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Answers:
     drift: Drift | None  # None if the classifier was fitted on these images
     label_next: list[int]
     doubted: list[int]
+    maps: ClassMaps | None = None
 
     @classmethod
     def of(cls, classifier: Classifier, embedder: Embedder, fitted: Fitted | None, suggest: int) -> Answers:
@@ -51,6 +56,12 @@ class Answers:
             drift = detect_drift(classifier.reference, features, statistics, probabilities, images.group_ids)
         label_next = _label_next(embedder, NeighbourMetric.of_images(embedder), probabilities, classifier, suggest)
         return cls(images, classifier, probabilities, unfamiliar, drift, label_next, [])
+
+    def with_maps(self, encoder: Encoder, machine: Machine, progress: Progress) -> Answers:
+        """Of each image's label. Of several findings, of the likeliest."""
+        given = as_marks(self.labels, len(self.classifier.info.classes))
+        classes = (self.probabilities + given).argmax(dim=1)
+        return replace(self, maps=ClassMaps.of(encoder, self.classifier, self.images, classes, machine, progress))
 
     @cached_property
     def labels(self) -> Tensor:

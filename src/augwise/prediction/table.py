@@ -22,6 +22,8 @@ def write_predictions(answers: Answers, group_name: str | None, path: Path) -> N
     header += ["unfamiliar", CHOSEN_BY, "predicted", "skipped"]
     if answers.unsure is not None:
         header.append("unsure")
+    if answers.maps is not None:
+        header += ["x", "y"]
     if group_name is None or answers.images.groups is None or group_name in header:
         group_name = None
     else:
@@ -51,6 +53,8 @@ def _rows(answers: Answers, header: list[str], with_groups: bool) -> Iterator[li
         row += [_yes(unfamiliar[image]), UNCERTAIN if image in place_of else chosen_by, label, ""]
         if unsure is not None:
             row.append(_yes(unsure[image]))
+        if answers.maps is not None:
+            row += answers.maps.points[image].tolist()
         if with_groups and images.groups is not None:
             row.append(text_cell(images.groups.name(image) or ""))
         yield row

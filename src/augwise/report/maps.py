@@ -25,8 +25,8 @@ _HOT = np.array([230, 20, 20])
 _MOST_OPACITY = 0.55
 # A smaller image is enlarged to this long side, so that the ring does not cover it.
 _SMALLEST_SIDE = 224
-# The ring round the hottest point, in patches.
-_RING_RADIUS = 1.5
+# The ring round the hottest point, as a share of the side of a square as large as the picture.
+_RING_RADIUS = 0.06
 
 
 def map_picture(images: ImageSet, index: int, heat: np.ndarray, longest: int | None = None) -> Image.Image:
@@ -47,7 +47,7 @@ def map_picture(images: ImageSet, index: int, heat: np.ndarray, longest: int | N
 
     row, column = np.unravel_index(heat.argmax(), heat.shape)
     centre = ((column + 0.5) * size[0] / heat.shape[1], (row + 0.5) * size[1] / heat.shape[0])
-    radius = _RING_RADIUS * min(size[0] / heat.shape[1], size[1] / heat.shape[0], min(size) / 12)
+    radius = _RING_RADIUS * np.sqrt(size[0] * size[1])
     draw = ImageDraw.Draw(picture)
     draw.circle(centre, radius + 1, outline="black", width=3)
     draw.circle(centre, radius, outline="white", width=1)

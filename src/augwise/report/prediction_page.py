@@ -12,9 +12,11 @@ from augwise.classifiers.targets import as_marks
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.prediction.answers import Answers
 from augwise.prediction.fitting import Fitted
+from augwise.prediction.maps import ClassMaps
 from augwise.prediction.results import Flagged, Prediction
 from augwise.report.drift import side_by_side
 from augwise.report.figures import Figures
+from augwise.report.maps import map_picture
 from augwise.report.page import Page, write_html
 from augwise.report.pictures import picture_uri, whole_picture
 from augwise.report.prediction import MOST_CLASSES, detail_tables, prediction_sentences, prediction_tables
@@ -54,6 +56,8 @@ def write_prediction(
     subtitle = f"{prediction.images:,} images, embedded by {model}."
     if fitted is not None and fitted.images is not images:
         subtitle += f" The classifier and its scores are from the labels of {fitted.images.name}."
+    if answers.maps is not None:
+        subtitle += " Colour marks where the classifier sees an image's label, and the ring is the hottest point."
     drifted = prediction.drift is not None and prediction.drift.detected
     unfamiliar = np.flatnonzero(answers.unfamiliar.numpy())
     write_html(
@@ -88,7 +92,10 @@ def _class_galleries(prediction: Prediction, answers: Answers) -> dict[str, Gall
 
 def _gallery(answers: Answers, rows: np.ndarray, total: int) -> Gallery:
     images = answers.images
-    return Gallery([Picture(_uri(images, row), images.ids[row], float(answers.confidence[row])) for row in rows], total)
+    pictures = [
+        Picture(_uri(images, row, answers.maps), images.ids[row], float(answers.confidence[row])) for row in rows
+    ]
+    return Gallery(pictures, total)
 
 
 def _flagged_gallery(images: ImageSet, rows: Sequence[int], flagged: list[Flagged]) -> Gallery:
@@ -97,7 +104,7 @@ def _flagged_gallery(images: ImageSet, rows: Sequence[int], flagged: list[Flagge
     return Gallery([Picture(_uri(images, row), each.path, flagged=each) for row, each in shown], len(rows))
 
 
-def _uri(images: ImageSet, row: int) -> str:
-    picture = whole_picture(images.batch(np.array([row])), 0)
+def _uri(images: ImageSet, row: int, maps: ClassMaps | None = None) -> str:
+    picture = map_picture(images, row, maps.heat(row)) if maps else whole_picture(images.batch(np.array([row])), 0)
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return picture_uri(picture, _QUALITY)

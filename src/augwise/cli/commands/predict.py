@@ -37,6 +37,9 @@ def predict(
     fail_on_drift: Annotated[
         bool, typer.Option("--fail-on-drift", help="Exit with status 3 if the images differ from those fitted on.")
     ] = False,
+    maps: Annotated[
+        str | None, option("FOLDER", "Draw where the classifier sees each image's label, and add the columns x and y.")
+    ] = None,
     suggest: Annotated[int | None, option("N", "Images to suggest for labelling. Default: 24.")] = None,
     report: Annotated[str | None, option("FILE.html", "Default: named after --out.")] = None,
 ) -> None:

@@ -1,0 +1,198 @@
+"""Where in each image the classifier sees the class that it gives: class activation maps (Zhou et al. 2016).
+
+Near an image, the classifier is linear in the pooled features. Its weights there are applied to each patch, as if that
+patch were the whole image. Where the embedding is not pooled from patches, each region is covered in turn instead.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, cosine_similarity, interpolate, layer_norm, one_hot
+
+from augwise.classifiers.saved import Classifier
+from augwise.data.imageset import ImageSet
+from augwise.device import Machine
+from augwise.embeddings import chunks
+from augwise.embeddings.embedder import WHOLE_IMAGE_REMEDY
+from augwise.embeddings.maps import hottest_points
+from augwise.models.backbones.base import Intermediate
+from augwise.models.backbones.joined import Joined, join
+from augwise.models.encoder import Encoder
+from augwise.progress import Progress
+
+# Every map is resampled to this side, which places a point more finely than its patch does.
+_SIDE = 64
+# A patch is blended with its neighbours by this share, so that one odd token is not the hottest point.
+_NEIGHBOURS_SHARE = 0.5
+# An embedding is taken to be a layer's class token, or the mean of its patches, from this cosine.
+_SAME_DIRECTION = 0.99
+# Where regions are covered, the image has this many cells a side, and a region is two by two of them.
+_CELLS = 8
+# A picture shows what is over this share of the way from a map's median to its top.
+_FIRST_COLOUR = 0.25
+_IMAGES_AT_ONCE = 8
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class ClassMaps:
+    maps: Tensor  # [image, rows, columns], over the whole image
+    points: np.ndarray  # [image, (x, y)]: the hottest, in the file's own pixels
+
+    @classmethod
+    def of(
+        cls,
+        encoder: Encoder,
+        classifier: Classifier,
+        images: ImageSet,
+        classes: Tensor,
+        machine: Machine,
+        progress: Progress,
+    ) -> ClassMaps:
+        """For the class of each image that `classes` [image] gives."""
+        encoder = copy.deepcopy(encoder).eval().requires_grad_(False)
+        machine.place(encoder)
+        classifier = copy.deepcopy(classifier).to(machine.device)
+        spec = encoder.spec
+        maps = chunks.empty(len(images), _SIDE, _SIDE)
+        memory = machine.explaining_memory(f"Images of {spec.size} px", WHOLE_IMAGE_REMEDY)
+        with progress.task("Mapping", len(images)) as advance, memory:
+            for first in range(0, len(images), _IMAGES_AT_ONCE):
+                rows = np.arange(first, min(first + _IMAGES_AT_ONCE, len(images)))
+                views = spec.framing.render(images.batch(rows), spec.size, machine.device)
+                found = class_maps(encoder, classifier, views, classes[rows].to(machine.device))
+                maps[rows] = _over_whole_images(found.cpu(), encoder, images, rows)
+                advance(len(rows))
+        return cls(maps, hottest_points(maps, images.native_shapes))
+
+    def heat(self, index: int) -> np.ndarray:
+        """For a picture: 1 at the hottest point, and at most 0 wherever little is seen."""
+        values = self.maps[index].numpy()
+        median = np.median(values)
+        share = (values - median) / (values.max() - median + _TINY)
+        return (share - _FIRST_COLOUR) / (1 - _FIRST_COLOUR)
+
+
+@torch.no_grad()
+def class_maps(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor:
+    """[N, rows, columns] over floats 0..1 [N,C,size,size]: the evidence for each image's class in `classes` [N]."""
+    network = encoder.backbone
+    if isinstance(network, Joined) and network.projections and network.teacher.num_layers:
+        found = _of_adapted(network, classifier, views, classes)
+    else:
+        found = _of_plain(encoder, classifier, views, classes)
+    return _by_covering(encoder, classifier, views, classes) if found is None else found
+
+
+def _of_plain(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor | None:
+    last = _last_layer(encoder, views)
+    if last is None:
+        return None
+    embeddings, patches = last
+    with torch.enable_grad():
+        embeddings = embeddings.clone().requires_grad_()
+        (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), embeddings)
+    return _resampled(_weighted(patches, weights))
+
+
+def _of_adapted(network: Joined, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor | None:
+    """The evidence in the pretrained model's embedding, and in the means and spreads of its inner layers."""
+    features = network.teacher_features(views)
+    specialist = network.specialist_features(views) if network.specialist else None
+    with torch.enable_grad():
+        features = features.clone().requires_grad_()
+        embeddings = join(network.projections, features, specialist)
+        (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), features)
+
+    views = views[:, network.bands]
+    start = network.teacher.dim
+    found = []
+    if last := _last_layer(network.teacher, views):
+        found.append(_weighted(last[1], weights[:, :start]))
+    layers = network.teacher.intermediates(views, network.layers or [])
+    are_tokens = len(layers) > 1 and layers[0].patches.shape[1:] == layers[-1].patches.shape[1:]
+    for layer in layers:
+        channels = layer.patches.shape[1]
+        if layer.class_token is not None:  # which stands for no place
+            start += channels
+        of_means, of_spreads = weights[:, start : start + 2 * channels].chunk(2, dim=1)
+        found.append(_pooled_evidence(layer, are_tokens, of_means, of_spreads))
+        start += 2 * channels
+    return torch.stack([_resampled(each) for each in found]).sum(dim=0) if found else None
+
+
+def _last_layer(encoder: Encoder, views: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The embeddings and the last patches, if the two lie in one space."""
+    if not encoder.num_layers:
+        return None
+    embeddings, (layer,) = encoder.forward_intermediates(views, [-1], norm=True)
+    if layer.patches.shape[1] != embeddings.shape[1]:
+        return None
+    for pooled in (layer.class_token, layer.patches.mean(dim=(2, 3))):
+        if pooled is not None and (cosine_similarity(pooled, embeddings) > _SAME_DIRECTION).all():
+            return embeddings, layer.patches
+    return None
+
+
+def _pooled_evidence(layer: Intermediate, are_tokens: bool, of_means: Tensor, of_spreads: Tensor) -> Tensor:
+    """[N, rows, columns]: how each patch pulls at the channels' means and spreads, under their weights."""
+    patches = layer.patches
+    if are_tokens:
+        patches = layer_norm(patches.movedim(1, -1), patches.shape[1:2], eps=1e-6).movedim(-1, 1)
+    deviations = patches - patches.mean(dim=(2, 3), keepdim=True)
+    spreads = (deviations.square().mean(dim=(2, 3), keepdim=True) + _TINY).sqrt()
+    return _weighted(deviations, of_means) + _weighted(deviations.square() / (2 * spreads), of_spreads)
+
+
+def _by_covering(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor:
+    """How far the log odds fall when a region is painted in the image's mean colour."""
+    edges = np.linspace(0, views.shape[2], _CELLS + 1).round().astype(int).tolist()
+    whole = _log_odds(classifier, encoder(views), classes)
+    falls = views.new_zeros(len(views), _CELLS, _CELLS)
+    counts = views.new_zeros(_CELLS, _CELLS)
+    for row, column in np.ndindex(_CELLS - 1, _CELLS - 1):
+        covered = views.clone()
+        region = covered[:, :, edges[row] : edges[row + 2], edges[column] : edges[column + 2]]
+        region.copy_(views.mean(dim=(2, 3), keepdim=True))
+        fall = whole - _log_odds(classifier, encoder(covered), classes)
+        falls[:, row : row + 2, column : column + 2] += fall[:, None, None]
+        counts[row : row + 2, column : column + 2] += 1
+    # Halfway between the sum and the mean. The mean would favour the edges, which fewer regions cover.
+    return interpolate((falls / counts.sqrt())[:, None], (_SIDE, _SIDE), mode="bicubic")[:, 0]
+
+
+def _log_odds(classifier: Classifier, embeddings: Tensor, classes: Tensor) -> Tensor:
+    """[N]: of each image's class. Unlike a probability, they still move when the classifier is sure."""
+    logits = classifier.logits(embeddings)
+    own = one_hot(classes, logits.shape[1]).bool()
+    if classifier.multilabel:
+        return logits[own]
+    return logits[own] - logits.masked_fill(own, -torch.inf).logsumexp(dim=1)
+
+
+def _weighted(patches: Tensor, weights: Tensor) -> Tensor:
+    return torch.einsum("ncij,nc->nij", patches, weights)
+
+
+def _resampled(maps: Tensor) -> Tensor:
+    maps = (maps - maps.mean(dim=(1, 2), keepdim=True))[:, None]
+    maps = (1 - _NEIGHBOURS_SHARE) * maps + _NEIGHBOURS_SHARE * avg_pool2d(maps, 3, stride=1, padding=1)
+    return interpolate(maps, (_SIDE, _SIDE), mode="bicubic")[:, 0]
+
+
+def _over_whole_images(maps: Tensor, encoder: Encoder, images: ImageSet, rows: np.ndarray) -> Tensor:
+    """A model may see the centre of an image alone. The rest then gets the map's lowest value."""
+    shapes = images.shapes[rows]
+    whole = maps.amin(dim=(1, 2), keepdim=True).repeat(1, _SIDE, _SIDE)
+    for place, box in enumerate(encoder.spec.framing.boxes(shapes)[:, 0]):
+        scale = _SIDE / shapes[place]
+        top, left = (np.array([box["top"], box["left"]]) * scale).astype(int).tolist()
+        height, width = np.rint(np.array([box["height"], box["width"]]) * scale).clip(min=1).astype(int).tolist()
+        seen = whole[place, top : top + height, left : left + width]
+        seen.copy_(interpolate(maps[place][None, None], seen.shape, mode="bilinear")[0, 0])
+    return whole
