@@ -75,7 +75,8 @@ def markdown(table):
 
 
 def page():
-    results = {name: read_model(RESULTS / f"{name}.json", "reproduction", Reproduction) for name in EXPERIMENTS}
+    files = {name: RESULTS / f"{name}.json" for name in EXPERIMENTS}
+    results = {name: read_model(file, "reproduction", Reproduction) for name, file in files.items() if file.exists()}
     title, rest = PAGE.read_text().split(MARK)[0].split(HEADLINES_MARK)
     parts = [title + HEADLINES_MARK, markdown(headlines(results)), rest.strip().split("\n\n", 1)[1], MARK]
     said = set()

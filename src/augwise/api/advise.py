@@ -11,7 +11,8 @@ from augwise.data.loading import check_every_file
 from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.docstrings import documented
 from augwise.errors import InputError, require_within
-from augwise.models.registry import ModelLike, backbone_named
+from augwise.models.backbones import backbone_named
+from augwise.models.registry import ModelLike
 from augwise.progress import Progress
 from augwise.report.page import write_advice
 from augwise.result import Result
