@@ -26,7 +26,9 @@ from augwise.errors import InputError, TrainingError, unknown
 CPU = torch.device("cpu")
 # What a step's activations may take on a CPU. Larger batches are no faster there.
 _CPU_ACTIVATION_BYTES = 2 << 30
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The numbers of two options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _UNUSABLE_GPU = "This machine has an NVIDIA GPU that torch cannot use. Update its driver, or install a torch for it."
 
 
@@ -65,15 +67,16 @@ class Machine:
         precision = precision or _fast_precision(chosen)
         # cuDNN gains from channels-last only with tensor cores, and MPS not at all.
         channels_last = chosen.type == "cpu" or (chosen.type == "cuda" and precision != "float32")
-        notice = (
-            f"{_UNUSABLE_GPU} Until then the CPU does the work." if device is None and _has_unusable_gpu() else None
-        )
+        notice = None
+        if device is None and _has_unusable_gpu():
+            notice = f"{_UNUSABLE_GPU} Until then the CPU does the work."
         return cls(chosen, precision, channels_last, notice=notice)
 
     @classmethod
     def for_training(cls, options: Placement) -> Machine:
         """Under torchrun, each process takes the GPU of its local rank."""
-        machine, processes = cls.choose(options.device, options.precision), 1
+        machine = cls.choose(options.device, options.precision)
+        processes = 1
         if distributed.launched():
             processes = int(os.environ["WORLD_SIZE"])
             if machine.device.type == "cuda":

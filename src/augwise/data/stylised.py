@@ -21,7 +21,8 @@ def with_stylised_copies(images: ImageSet, source: str | None, progress: Progres
     """A copy has its image's path below `source`, with any suffix and at any size. Only training needs them."""
     if source is None:
         return images
-    if not (folder := Path(source).expanduser()).is_dir():
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
         raise InputError(f"texture's source {source} is no folder. Give the folder of the stylised copies.")
     wanted = {_stem(path) for path in images.ids}
     catalog = catalog_folder(folder, ReadChoices())

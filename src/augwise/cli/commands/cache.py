@@ -30,6 +30,7 @@ def summary(result: "CacheResult") -> list[str]:
         f"{amount(each.bytes):>9}  {each.images:,} embeddings by {each.model} at {each.size} px"
         for each in result.embeddings
     ]
-    lines += [f"Freed {amount(result.freed)}."] * bool(result.freed)
-    advice = " To delete them: augwise cache --clear" * bool(result.bytes)
+    if result.freed:
+        lines.append(f"Freed {amount(result.freed)}.")
+    advice = " To delete them: augwise cache --clear" if result.bytes else ""
     return [*lines, f"{amount(result.bytes)} of decoded images and embeddings in {result.folder}.{advice}"]
