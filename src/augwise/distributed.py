@@ -20,7 +20,8 @@ Value = TypeVar("Value")
 
 RENDEZVOUS = "AUGWISE_RENDEZVOUS"
 # Rank 0 may decode for hours while the others wait. In a step, a long silence means that a machine is gone.
-_PATIENCE, _STEP_PATIENCE = timedelta(days=2), timedelta(minutes=10)
+_PATIENCE = timedelta(days=2)
+_STEP_PATIENCE = timedelta(minutes=10)
 _BUCKET_BYTES = 16 << 20
 
 
@@ -64,7 +65,8 @@ def joined(device_backend: str | None = None) -> Iterator[None]:
         if own := not dist.is_initialized():
             place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
             dist.init_process_group("gloo", os.environ.get(RENDEZVOUS), _STEP_PATIENCE, **place)  # type: ignore[arg-type]
-        waiting, host = (dist.new_group(backend="gloo", timeout=limit) for limit in (_PATIENCE, _STEP_PATIENCE))
+        waiting = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        host = dist.new_group(backend="gloo", timeout=_STEP_PATIENCE)
         devices = dist.new_group(backend=device_backend, timeout=_STEP_PATIENCE) if device_backend else host
     try:
         with _as(_World(dist.get_rank(), dist.get_world_size(), waiting, host, devices)):

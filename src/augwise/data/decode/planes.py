@@ -111,7 +111,8 @@ def without(pixels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, Note]:
 
 def over_white(pixels: np.ndarray, premultiplied: bool = False) -> np.ndarray:
     """The last channel is the opacity."""
-    colours, opacity = pixels[..., :-1], pixels[..., -1:]
+    colours = pixels[..., :-1]
+    opacity = pixels[..., -1:]
     if pixels.dtype.kind != "u":
         return colours
     white = np.iinfo(pixels.dtype).max
@@ -147,9 +148,11 @@ def _contrast(plane: np.ndarray) -> float:
 
 def upright(image: Decoded, orientation: object) -> Decoded:
     """Undo an EXIF orientation, 1 to 8."""
-    pixels, shape = image.pixels, image.native_shape
+    pixels = image.pixels
+    shape = image.native_shape
     if orientation in (5, 6, 7, 8):
-        pixels, shape = pixels.swapaxes(0, 1), (shape[1], shape[0])
+        pixels = pixels.swapaxes(0, 1)
+        shape = (shape[1], shape[0])
     if orientation in (2, 3, 6, 7):
         pixels = pixels[:, ::-1]
     if orientation in (3, 4, 7, 8):

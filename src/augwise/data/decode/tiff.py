@@ -93,7 +93,8 @@ def _axes(series: Any, choices: ReadChoices) -> tuple[str, Note]:
     axes = series.axes
     *above, height, width = series.shape
     if axes[-3:] in ("QYX", "IYX") and above[-1] > 1 and np.prod(above[:-1]) == 1:
-        pages, rest = above[-1], axes[:-3]
+        pages = above[-1]
+        rest = axes[:-3]
         if width < min(pages, height, MAX_CHANNELS + 1) or (axes[-3] == "Q" and pages == height != width):
             return rest + "YXC", Note.NONE
         # Bands are nearly always deeper than 8 bits.
