@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from new_images import CHANGES, HELD_OUT, arrays, balanced_accuracy, changed, fit, read
 
+from augwise.data.sources import open_catalog
 from augwise.drift.detection import detect_drift
 
 SETS = ["blood", "eurosat", "flowers", "cifar10", "mnist", "kolektor"]
@@ -56,6 +57,9 @@ def measure(name, tests, arguments):
     def detected(found, rows):
         return detect_drift(reference, *(each[rows] for each in found)).detected
 
+    def arrays_of(pixels):
+        return arrays(shipped, open_catalog(pixels))
+
     def accuracy(found):
         answers = np.array(shipped.classes)[found[2][: arguments.changed].argmax(dim=1)]
         return balanced_accuracy(answers, test.labels[: arguments.changed])
@@ -63,14 +67,14 @@ def measure(name, tests, arguments):
     def unfamiliar(found):
         return reference.unfamiliar(*found[:2]).float().mean().item()
 
-    clean = arrays(shipped, test.pixels)
+    clean = arrays_of(test.pixels)
     alarms = {kind: [detected(clean, rows) for rows in each] for kind, each in unchanged_folders(test, random).items()}
     reported = {"tuned on": [], "held out": []}
     print(f"\n{name}: {accuracy(clean):.0%} right, from {len(train.labels)} images")
     for change in arguments.changes:
         kept = arguments.out / name / f"{change}.pt"
         if not kept.exists():
-            torch.save(arrays(shipped, changed(test.pixels[: arguments.changed], change)), kept)
+            torch.save(arrays_of(changed(test.pixels[: arguments.changed], change)), kept)
         found = torch.load(kept)
         count = len(found[0])
         cost = accuracy(clean) - accuracy(found)
@@ -82,8 +86,8 @@ def measure(name, tests, arguments):
         said = " ".join(whole.causes[:1] or whole.notes)
         print(f"  {change:<21} costs {100 * cost:3.0f}  reported {np.mean(small):4.0%} {np.mean(large):4.0%}  {said}")
 
-    junk = arrays(shipped, blank_and_noise(test.pixels.shape[1]))
-    others = {other: unfamiliar(arrays(shipped, tests[other].pixels[:100])) for other in tests if other != name}
+    junk = arrays_of(blank_and_noise(test.pixels.shape[1]))
+    others = {other: unfamiliar(arrays_of(tests[other].pixels[:100])) for other in tests if other != name}
     print("  false alarms:", ", ".join(f"{kind} {sum(each)} of {len(each)}" for kind, each in alarms.items()))
     print(f"  unfamiliar: own {unfamiliar(clean):.1%}, blank and noise {unfamiliar(junk):.0%},", end=" ")
     print(", ".join(f"{other} {share:.0%}" for other, share in others.items()), flush=True)

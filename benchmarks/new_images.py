@@ -9,7 +9,6 @@ from PIL import Image
 from torch.nn.functional import avg_pool2d, interpolate
 
 import augwise
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.drift.statistics import measure_statistics
 from augwise.embeddings.embedder import Embedder, images_for
@@ -63,16 +62,16 @@ def fit(model, size, pictures, labels, folder):
     return augwise.load(model, classifier=saved)
 
 
-def embedder_for(encoder, pixels):
+def embedder_for(encoder, catalog):
     """Its embeddings and statistics are cached, so a second run is quick."""
     progress = Progress(quiet=True)
-    images = images_for(encoder.spec, open_catalog(pixels), progress)
+    images = images_for(encoder.spec, catalog, progress)
     return Embedder.of(encoder, images, Machine.choose(), progress)
 
 
-def arrays(shipped, pixels):
+def arrays(shipped, catalog):
     """The embeddings, pixel statistics and probabilities."""
-    embedder = embedder_for(shipped.encoder, pixels)
+    embedder = embedder_for(shipped.encoder, catalog)
     return embedder.features, measure_statistics(embedder), shipped.classifier(embedder.features)
 
 

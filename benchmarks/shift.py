@@ -1,7 +1,7 @@
-"""Accuracy under shift and at other laboratories: python benchmarks/shift.py DATA_FOLDER OUT_FOLDER --model RUN
+"""Drift and the update at other laboratories: python benchmarks/shift.py MODEL DATA OUT
 
-The classifier that `predict` ships is fitted on 300 labels of blood cells, beside logistic regression on frozen DINOv2.
-It is then updated for each laboratory from a few labels. Every figure is a balanced accuracy.
+Run benchmarks/other_labs.py with the same arguments first: this takes its classifier and its folders. Logistic
+regression on frozen DINOv2 gets the same labels. Accuracies are balanced unless they are called plain.
 """
 
 import argparse
@@ -9,18 +9,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from new_images import arrays, balanced_accuracy, changed, embedder_for, fit, read
+from new_images import arrays, balanced_accuracy, embedder_for
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import normalize
 
 import augwise
+from augwise.classifiers.targets import labelled_rows
 from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.imageset import Labels
+from augwise.data.sources import open_catalog
 from augwise.drift.detection import detect_drift
 from augwise.prediction.selection import choose
 from augwise.prediction.updating import start_from
 
-LABELS = 300
+CHANGES = ["clean", "cool", "JPEG", "dark"]
 NEW_LABELS = 25
 LABORATORIES = ["bccd", "jtsc"]
 
@@ -33,15 +35,17 @@ def percent(shares):
     return [f"{100 * share:.0f}" for share in shares]
 
 
-def logistic_regression(model, size, train, folders):
-    encoder = augwise.load(model, size=size)
-    features = embedder_for(encoder, train.pixels[:LABELS]).features
+def names_of(catalog):
+    return np.array(catalog.columns[catalog.target_name])
+
+
+def logistic_regression(encoder, labelled, folders):
+    features = embedder_for(encoder, labelled).features
     mean = features.mean(dim=0)
-    probe = LogisticRegression(C=30, max_iter=1000).fit(normalize(features - mean), train.labels[:LABELS])
-    return [
-        balanced_accuracy(probe.predict(normalize(embedder_for(encoder, pixels).features - mean)), labels)
-        for pixels, labels in folders.values()
-    ]
+    probe = LogisticRegression(C=30, max_iter=1000).fit(normalize(features - mean), names_of(labelled))
+    for folder in folders.values():
+        answers = probe.predict(normalize(embedder_for(encoder, folder).features - mean))
+        yield balanced_accuracy(answers, names_of(folder))
 
 
 def updated(prior, features, truth, chosen_by):
@@ -64,8 +68,9 @@ def label_as_suggested(prior, features, truth, seed):
     return chosen_by
 
 
-def update(shipped, name, pixels, truth, draws):
-    embedder = embedder_for(shipped.encoder, pixels)
+def update(shipped, name, folder, draws):
+    truth = names_of(folder)
+    embedder = embedder_for(shipped.encoder, folder)
     features = embedder.features
     prior = start_from(shipped.classifier, embedder).prior
     alone = updated(prior, features, truth, [""] * len(truth))
@@ -93,44 +98,33 @@ def update(shipped, name, pixels, truth, draws):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--model", default="hf:facebook/dinov2-small")
     parser.add_argument("--baseline", default="hf:facebook/dinov2-small", help="or none")
-    parser.add_argument("--size", type=int, help="of both models")
-    parser.add_argument("--fitted", type=int, default=1000, help="images that are fitted on, with or without a label")
-    parser.add_argument("--tested", type=int, default=320)
-    parser.add_argument("--changes", nargs="*", default=["cool", "JPEG", "dark"])
+    parser.add_argument("--baseline-size", type=int)
     parser.add_argument("--draws", type=int, default=20)
     arguments = parser.parse_args()
 
-    train = read(arguments.data, "blood", "train", arguments.fitted)
-    test = read(arguments.data, "blood", "test", arguments.tested)
-    folders = {"clean": (test.pixels, test.labels)}
-    folders |= {name: (changed(test.pixels, name), test.labels) for name in arguments.changes}
-    for name in LABORATORIES:
-        pictures = read(arguments.data, "other-labs", name, 1000)
-        folders[name] = (pictures.pixels, pictures.labels)
-
-    shipped = fit(arguments.model, arguments.size, train, LABELS, arguments.out)
+    folders = {name: open_catalog(arguments.out / "new" / name) for name in (*CHANGES, *LABORATORIES)}
+    shipped = augwise.load(arguments.model, classifier=arguments.out / "fitted.classifier.safetensors")
     reference = shipped.classifier.reference
-    found = {name: arrays(shipped, pixels) for name, (pixels, _) in folders.items()}
+    found = {name: arrays(shipped, folder) for name, folder in folders.items()}
     answers = {name: np.array(shipped.classes)[each[2].argmax(dim=1)] for name, each in found.items()}
     drifts = {name: detect_drift(reference, *each) for name, each in found.items()}
     show("", folders)
-    show("predict", percent(balanced_accuracy(answers[name], labels) for name, (_, labels) in folders.items()))
+    show("predict", percent(balanced_accuracy(answers[name], names_of(folder)) for name, folder in folders.items()))
     show("  drift reported", ["yes" if drift.detected else "no" for drift in drifts.values()])
     show("  unfamiliar", percent(reference.unfamiliar(*each[:2]).float().mean() for each in found.values()))
     for name, drift in drifts.items():
         print(f"  {name}:", *drift.causes, *drift.notes)
     for name in LABORATORIES:
-        update(shipped, name, *folders[name], arguments.draws)
+        update(shipped, name, folders[name], arguments.draws)
     if arguments.baseline != "none":
-        print()
-        show(
-            "frozen, with logistic regression",
-            percent(logistic_regression(arguments.baseline, arguments.size, train, folders)),
-        )
+        train = open_catalog(arguments.data / "blood/train", arguments.out / "labels.csv")
+        labelled = train.subset(labelled_rows(train.target()).tolist(), labelled=True)
+        frozen = augwise.load(arguments.baseline, size=arguments.baseline_size)
+        show("frozen, with logistic regression", percent(logistic_regression(frozen, labelled, folders)))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import csv
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from scenes import CLASSES, darker, pictures, rolled
 from support import cli, new_encoder, refusal, save_image
 
@@ -76,7 +78,7 @@ def test_an_update_moves_to_a_new_site_and_says_what_to_expect_there(line, site,
     assert moved.expected.low < accuracy(moved, classes) < moved.expected.high
     assert Path(saved).read_bytes() == Path(fitted.classifier).read_bytes()
 
-    images, later_classes = pictures(40, seed=2)
+    images, later_classes = pictures(40, (5, 2, 1), seed=2)
     later = write(tmp_path / "later", darker(rolled(images), 0.5))
     again = augwise.predict(model, later, tmp_path / "later.csv", fit=moved.classifier, quiet=True)
     assert not again.drift.detected
@@ -110,6 +112,21 @@ def test_suggest_starts_from_a_saved_classifier(line, site, tmp_path):
     more = augwise.suggest(model, site[0], tmp_path / "more.csv", labels=labels, **options)
     assert len(first.suggested) == len(more.suggested) == 10
     assert "uncertain" in more.chosen_by and min(more.suggested) > "015.png"
+
+
+def test_a_classifier_of_the_second_release_is_updated_and_one_of_the_first_says_why_not(tmp_path):
+    def update(version):
+        with tarfile.open(Path(__file__).parents[1] / "stored" / f"{version}.tar.xz") as archive:
+            archive.extractall(home := tmp_path / version, filter="data")
+        options = {"fit": home / "predictions.classifier.safetensors", "labels": home / "labels.csv", "robust": "none"}
+        return augwise.predict(home / "finished", home / "images", home / "new.csv", update=True, **options)
+
+    result = update("v2")
+    assert not result.update.drift.checked
+    assert result.expected is not None
+    assert "examples" not in load_file(result.classifier)
+    with pytest.raises(augwise.InputError, match="first release"):
+        update("v1")
 
 
 def test_an_update_needs_a_saved_classifier_and_labels_of_its_kind(line, site, tmp_path):

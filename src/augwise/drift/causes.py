@@ -66,6 +66,15 @@ def looks_of(differences: Tensor, evidence: Tensor) -> list[str]:
     colours = channel_columns(differences)[0]
     found[_colour(differences[colours], evidence[colours])] = float(evidence[colours].max())
 
+    # Less contrast also evens out the light across an image.
+    for statistic in (Statistic.EDGE_LIGHT, Statistic.LEFT_LIGHT, Statistic.TOP_LIGHT):
+        if found.get("lower in contrast", 0) > evidence[statistic]:
+            found.pop(_WORDS[statistic][bool(differences[statistic] > 0)])
+
+    # Noise and a cast both put colour into an image that had little.
+    if found.get("noisier or sharper", 0) >= _WORTH_NAMING or evidence[colours].max() >= 1:
+        found.pop("more vivid in colour", None)
+
     least = max(_WORTH_NAMING, min(2.0, _SIDE_EFFECT * max(found.values())))
     clearest = sorted(found, key=lambda words: -found[words])[:_MOST_LOOKS]
     return [words for words in clearest if found[words] >= least]

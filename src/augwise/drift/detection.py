@@ -27,16 +27,16 @@ from augwise.drift.unfamiliar import FEWEST_IMAGES, FLAGGED_ANYWAY
 # A difference must exceed its tolerance by this many standard errors.
 _STANDARD_ERRORS = 2.5
 # The squared distance of the mean embedding that is let pass, as a share of the variance between images.
-_EMBEDDING_TOLERANCE = 0.008
+_EMBEDDING_TOLERANCE = 0.004
 # Components and changes are rough, so this share of the squared distance that they explain is let pass as well.
 _UNEXPLAINED_BY_SHARES = 0.1
 _UNEXPLAINED_BY_CHANGES = 0.15
 # The components of few images are rougher still: this over their number is added to the first share.
 _ROUGH_IMAGES = 30
 # The same for a statistic, whose distance is not squared.
-_UNEXPLAINED_STATISTIC = 0.3
+_UNEXPLAINED_STATISTIC = 0.4
 # A statistic may move by this share of its spread between images, and further by what a person would hardly see.
-_SPREAD_TOLERANCE = 0.3
+_SPREAD_TOLERANCE = 0.12
 _HARDLY_SEEN: dict[int, float] = {
     Statistic.BRIGHTNESS: 0.08,
     Statistic.CONTRAST: 0.15,

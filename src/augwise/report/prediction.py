@@ -141,7 +141,7 @@ def _site_sentences(sites: Sites) -> Iterator[str]:
 def _attention_sentences(prediction: Prediction) -> Iterator[str]:
     if prediction.skipped:
         yield f"Files that got no label: {prediction.skipped:,}. The column skipped has each one's reason."
-    if prediction.unfamiliar:
+    if prediction.unfamiliar and not (prediction.drift and prediction.drift.detected):  # its causes say so
         share = prediction.unfamiliar / prediction.images
         yield (
             f"Images unlike those that it was fitted on: {prediction.unfamiliar:,} ({share:.1%}; about 2% is usual). "
