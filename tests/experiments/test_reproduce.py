@@ -99,6 +99,7 @@ def test_a_stopped_experiment_goes_on_to_the_same_result_and_its_runs_are_ordina
     assert cli_json(*words)["linear"] == pytest.approx(whole.results.tables[0].rows["MoCo"]["top-1"].ours, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_that_another_process_holds_is_passed_over_and_then_waited_for():
     first, *others = (Path(run.folder) for run in reproduce("looc-rotation", dry_run=True).runs)
     with ThreadPoolExecutor(1) as pool, FileLock(first / ".claim") as claim:
@@ -110,6 +111,7 @@ def test_a_run_that_another_process_holds_is_passed_over_and_then_waited_for():
         assert "supervised" in result.result().results.tables[0].rows
 
 
+@pytest.mark.slow
 def test_runs_near_the_noise_get_more_seeds_and_are_shared():
     rows = reproduce("looc-rotation", seeds=2).results.tables[0].rows
     assert {len(entry.seeds) for row in rows.values() for entry in row.values()} == {2}
@@ -121,6 +123,7 @@ def test_runs_near_the_noise_get_more_seeds_and_are_shared():
     ("default", "value", "trained_again"),
     [("training.recipe._TINY_VIEW_SHARES", (1, 1), True), ("experiments.measures._VIEWS_FOR_SIGMA", 2, False)],
 )
+@pytest.mark.slow
 def test_scores_are_not_reused_once_a_default_has_changed(default, value, trained_again, monkeypatch):
     monkeypatch.setattr("augwise.experiments.arcl._STACKED", {"ArCL": {3: 86.0, 4: 87.2}, "AAL": {3: 85.4, 4: 86.1}})
     first = Path(reproduce("mnist-cifar", dry_run=True).runs[0].folder)
@@ -138,6 +141,7 @@ def test_scores_are_not_reused_once_a_default_has_changed(default, value, traine
     assert Path("reproduced/cpu/superseded", f"{first.name}-1", "encoder.safetensors").exists() == trained_again
 
 
+@pytest.mark.slow
 def test_long_scores_count_without_their_weights_and_with_every_seed(monkeypatch):
     whole = reproduce("looc-heads", scale="long", seeds=2).results
     for file in list(Path("reproduced/long/runs").glob("*/*")):
@@ -167,6 +171,7 @@ def test_arcl_continues_the_head_of_the_moco_run_that_it_starts_from():
     np.testing.assert_allclose(after["method/projector.0.weight"], before["method/projector.0.0.weight"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_missing_transfer_set_loses_its_columns_and_a_missing_source_is_refused_before_any_run():
     for name in ("flowers", "eurosat"):
         Path(f"copies/{name}.npz").unlink()

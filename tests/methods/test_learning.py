@@ -34,6 +34,7 @@ def untrained(images):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_short_run_beats_the_untrained_network(images, untrained, method):
     # LooC's usual head would learn colour even if space 0 learnt nothing, and the usual queue outlasts this run.
     own = {"heads": "flip", "queue_size": 64}

@@ -75,6 +75,7 @@ def one_and_two(folder, tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_two_processes_have_one_processs_loss_gradients_and_queue(one_and_two, method):
     alone, first, second = (each[method] for each in one_and_two)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
@@ -83,10 +84,12 @@ def test_two_processes_have_one_processs_loss_gradients_and_queue(one_and_two, m
     assert (found - expected).norm() < 5e-3 * expected.norm()
 
 
+@pytest.mark.slow
 def test_the_last_layers_gradients_are_sent_before_the_first_layers_are_known(one_and_two):
     assert one_and_two[1]["exchange"] == one_and_two[2]["exchange"] == (["sent", "first layer", "sent"], None, 1.5, 1.5)
 
 
+@pytest.mark.slow
 def test_every_process_has_the_same_teacher(one_and_two):
     torch.testing.assert_close(one_and_two[1]["teacher"], one_and_two[2]["teacher"], atol=0, rtol=0)
 
@@ -96,11 +99,13 @@ def test_an_error_of_nccl_is_shown_whole():
         raise RuntimeError("NCCL error in: NCCLUtils.cpp:77, unhandled system error\nLast error:\nno space in /dev/shm")
 
 
+@pytest.mark.slow
 def test_each_image_is_embedded_once(one_and_two):
     assert [each["seen"] for each in one_and_two] == [60, 30, 30]
     torch.testing.assert_close(one_and_two[2]["features"], one_and_two[0]["features"], atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_without_a_shared_folder_choose_one_policy(folder, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -126,6 +131,7 @@ def test_two_torchrun_agents_without_a_shared_folder_choose_one_policy(folder, t
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds the processes in /proc")
+@pytest.mark.slow
 def test_a_job_ends_with_a_killed_rank_stops_politely_and_resumes_with_fewer(folder, tmp_path):
     run = RunFolder(tmp_path)
     flags = ("--out", run.path, *QUICK_FLAGS, "--epochs", 10, "--method", "moco", "--devices", 2, "--resume")
@@ -143,7 +149,7 @@ def test_a_job_ends_with_a_killed_rank_stops_politely_and_resumes_with_fewer(fol
         return job.returncode, message
 
     assert interrupted(4, lambda job, ranks: os.kill(ranks[1], signal.SIGKILL), "--checkpoint-seconds", 0)[0] == 1
-    assert "Stopped and saved" in interrupted(9, lambda job, ranks: job.send_signal(signal.SIGINT))[1]
+    assert "Saved after step" in interrupted(9, lambda job, ranks: job.send_signal(signal.SIGINT))[1]
     stopped, record = run.read_metrics(), RunRecord.read(run)
     replay = Trainer(Encoder(record.encoder), read(folder)[0], record.recipe, Machine.choose("cpu"))
     assert load_checkpoint(run.checkpoint, replay).steps == len(stopped)
@@ -153,6 +159,7 @@ def test_a_job_ends_with_a_killed_rank_stops_politely_and_resumes_with_fewer(fol
     assert rows[len(stopped)]["loss"] == pytest.approx(replay.step(len(stopped)).item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_refusal_in_a_job_is_one_plain_message(folder, tmp_path):
     flags = ("--out", tmp_path / "run", *QUICK_FLAGS, "--batch-size", 3, "--devices", 2)
     assert "fewer than two images" in refusal("train", folder, *flags) and not (tmp_path / "run").exists()
