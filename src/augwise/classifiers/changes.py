@@ -25,6 +25,7 @@ RobustOption = str | os.PathLike[str] | Policy
 
 _MOST_VIEWS = 768  # of all changes together: about two minutes of DINOv2-S on two cores
 _MOST_PER_CHANGE = 256
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)  # a large odd factor, so that each change orders the images anew
 _BLUR = 0.01  # the deviation of the Gaussian, as a share of the image's side
 _LEAST_BLUR = 0.6  # in pixels: less changes nothing
 _NOISE = 0.04  # its deviation, of values from 0 to 1
@@ -101,8 +102,8 @@ def embed_views(embedder: Embedder, changes: list[Change], rows: np.ndarray, cla
 
 def _choose(digests: np.ndarray, classes: np.ndarray, name: str, count: int) -> np.ndarray:
     """The classes take turns. An image's place in its queue follows from its pixels, so new labels displace few."""
-    salt = zlib.crc32(name.encode())
-    tickets = np.array([zlib.crc32(str(digest).encode(), salt) for digest in digests.tolist()])
+    salt = np.uint64(zlib.crc32(name.encode()))
+    tickets = (digests.astype(np.uint64) ^ salt) * _SCRAMBLER
     by_class = np.lexsort((tickets, classes))
     turns = np.arange(len(classes)) - classes[by_class].searchsorted(classes[by_class])
     return np.sort(by_class[np.lexsort((tickets[by_class], turns))[:count]])

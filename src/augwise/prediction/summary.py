@@ -9,7 +9,7 @@ from torch import Tensor
 from augwise.classifiers.results import Validation
 from augwise.classifiers.saved import Classifier
 from augwise.classifiers.scoring import score_answers, score_findings
-from augwise.classifiers.targets import as_marks, labelled_rows, labels_of, own_test, targets_of
+from augwise.classifiers.targets import labelled_rows, labels_of, own_test, targets_of
 from augwise.data.imageset import Findings, ImageSet
 from augwise.data.labels.chosen_by import RANDOM
 from augwise.prediction.answers import Answers
@@ -26,7 +26,9 @@ def summarise(answers: Answers, fitted: Fitted | None) -> Prediction:
     fitted_here = fitted is not None and fitted.images is images
     update = None if fitted is None else fitted.update
     has_unlabelled = len(labelled_rows(labels_of(images))) < len(images)
-    counts = as_marks(answers.labels, len(info.classes)).sum(dim=0)
+    counts = (
+        answers.labels.sum(dim=0) if classifier.multilabel else answers.labels.bincount(minlength=len(info.classes))
+    )
     found = Prediction(
         **{name: getattr(info, name) for name in Validation.model_fields},
         images=len(images),
