@@ -72,8 +72,7 @@ def loop(images, metric, draw, suggested, scored):
         said = np.full(len(codes), truth[order[0]])  # until a second class turns up
         fit = None
         if len(set(truth[order])) > 1:
-            repeats = 3 if count == ESTIMATED and suggested else 1
-            fit = FewLabelClassifier(repeats).fit(features, labels, chosen_by=how, metric=metric)
+            fit = FewLabelClassifier(repeats=1).fit(features, labels, chosen_by=how, metric=metric)
             places = np.array([labels.classes.index(name) for name in fit.classes_])
             said = places[fit.logits(images.features).argmax(dim=1).numpy()]
         found["accuracy"][count] = np.mean((said == codes)[images.test])

@@ -19,8 +19,8 @@ FEATURES, CODES = torch.from_numpy(X).float(), torch.from_numpy(Y)
 
 
 def test_every_score_is_scikit_learns_of_the_same_predictions():
-    held_out = FewLabelClassifier().fit(X[:180], Y[:180], np.arange(180) // 3).out_of_fold_
-    found, truth = held_out.class_scores(), Y[:180]
+    held_out = FewLabelClassifier().fit(X[:90], Y[:90], np.arange(90) // 3).out_of_fold_
+    found, truth = held_out.class_scores(), Y[:90]
     repeats = held_out.probabilities.transpose(0, 1).numpy()
     assert len({tuple(each) for each in held_out.assignments}) == found.repeats == 3
 

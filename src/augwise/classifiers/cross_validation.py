@@ -21,7 +21,7 @@ from augwise.data.labels.chosen_by import RANDOM
 from augwise.data.splits import folds
 
 _FOLDS = 5
-_MOST_REPEATED = 200  # with more labels, one repeat is steady enough
+_MOST_REPEATED = 99  # with more labels, one repeat is steady enough
 _BIN_EDGES = (0.0, 0.5, 0.7, 0.9, 0.97, 1.0)  # of confidence: most answers lie near 1
 
 

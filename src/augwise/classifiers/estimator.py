@@ -37,7 +37,7 @@ from augwise.data.labels.chosen_by import GRID, RANDOM
 from augwise.embeddings import chunks
 from augwise.errors import InputError
 
-_FEWEST_FOR_LOGISTIC = 400  # with fewer labels, logistic regression adds nothing to ridge regression
+_FEWEST_FOR_LOGISTIC = 100  # with fewer labels, logistic regression adds nothing to ridge regression
 _LARGEST_LOGISTIC = 2_000_000  # labels times classes: beyond it, logistic regression would take minutes
 _MOST_CROSS_VALIDATED = 20_000  # labels: more would hardly narrow an interval
 _MOST_EXPECTED = 10_000  # unlabelled images whose confidence is looked at
@@ -58,7 +58,7 @@ class FewLabelClassifier(ScikitLearnClassifier):
     Parameters
     ----------
     repeats : int
-        How often the five folds are drawn, where there are at most 200 labels.
+        How often the five folds are drawn, where there are under 100 labels.
 
     Attributes
     ----------

@@ -76,10 +76,9 @@ def fit_logistic(metric: NeighbourMetric, training: TrainingSet, weights: PartWe
     views = training.views
     if len(views):
         mapping = torch.eye(views.features.shape[1]) if mapping is None else mapping
-        moves = ((views.features - training.unit[views.rows]) @ mapping).double()
+        moves = (views.features - training.unit[views.rows]) @ mapping
         penalty = torch.eye(len(mapping)) + training.view_weight / USUAL_PENALTY * moves.T @ moves
-        mapping = torch.linalg.solve_triangular(torch.linalg.cholesky(penalty), mapping.T.double(), upper=False)
-        mapping = mapping.T.float()
+        mapping = torch.linalg.solve_triangular(torch.linalg.cholesky(penalty), mapping.T, upper=False).T
     points = training.unit if mapping is None else _times(training.unit, mapping)
     problem = LogisticProblem(points, training.targets, training.class_count, standardise=False)
     probe = problem.solve(1 / (_LOGISTIC_C * len(training)))
