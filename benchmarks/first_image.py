@@ -2,7 +2,7 @@
 
     python benchmarks/first_image.py DATA [--images 5000 100000] [--model MODEL]
 
-DATA is a folder of class folders. Its files are copied over and over until the new folder has enough. Every run has an
+DATA is a folder of class folders. Its files are repeated until the new folder has enough. Every run has an
 empty cache, but the model must be downloaded already. A label is given each second, while the embedding goes on.
 """
 
@@ -31,11 +31,15 @@ SECONDS_PER_LABEL = 1
 def fill(folder, data, count):
     """Each file's name ends in its class."""
     folder.mkdir()
-    for number, path in zip(
-        range(count), itertools.cycle(np.random.default_rng(0).permutation(open_catalog(data).ids))
-    ):
+    paths = np.random.default_rng(0).permutation(open_catalog(data).ids)
+    copies = {}
+    for number, path in zip(range(count), itertools.cycle(paths)):
         file = data / path
-        shutil.copyfile(file, folder / f"{number}-{file.parent.name}{file.suffix}")
+        new = folder / f"{number}-{file.parent.name}{file.suffix}"
+        if path in copies:
+            new.hardlink_to(copies[path])  # far quicker to make and to delete than a copy
+        else:
+            copies[path] = shutil.copyfile(file, new)
 
 
 def show_next(url, state):

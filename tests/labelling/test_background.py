@@ -95,13 +95,13 @@ def test_the_model_changes_only_if_cross_validation_prefers_the_other(open_sessi
     assert open_session(embedded=False).notes.uses_adapted == (better == "adapted")
 
 
-def test_a_model_that_cannot_embed_is_refused_before_the_page_is_served(open_session, embeddings_of):
+def test_a_model_that_cannot_embed_is_refused_before_the_page_is_served(open_session, embeddings_of, monkeypatch):
+    monkeypatch.setattr("augwise.labelling.background._SECONDS_BEFORE_SERVING", None)
     session = open_session(embedded=False)
     embeddings = embeddings_of(session.table.catalog, lambda images: images.mean(dim=(2, 3)) * torch.nan)
     background = Background(session, "broken", lambda _: embeddings, Progress(quiet=True))
     with pytest.raises(augwise.AugwiseError, match="not finite"), background.working():
-        wait_until(lambda: background.state()["failures"])  # only if the machine is too busy for the first wait
-        raise augwise.AugwiseError(background.state()["failures"][0])
+        pytest.fail("The page would have been served.")
 
 
 @pytest.mark.slow

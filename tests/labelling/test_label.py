@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 from xml.etree import ElementTree
 
@@ -97,6 +98,13 @@ def test_bad_options_are_refused_before_any_work(folder, table, tmp_path):
     assert "labels no image" in refusal(*command, table)
 
 
+def test_a_folder_without_a_readable_image_is_refused(trained, table, tmp_path, monkeypatch):
+    monkeypatch.setattr("augwise.labelling.background._SECONDS_BEFORE_SERVING", None)
+    (data := tmp_path / "images").mkdir()
+    (data / "broken.png").write_bytes(b"no image")
+    assert "No image" in refusal("label", trained.out, data, "--labels", table, "--port", 0, "--no-browser")
+
+
 def test_only_the_page_itself_is_answered_and_only_with_images(open_session, app_of, table):
     session = open_session()
     client, body = app_of(session).test_client(), {"changes": [{"path": "reds/0.png", "labels": ["a"], "was": None}]}
@@ -149,6 +157,24 @@ def test_the_default_table_is_not_given_to_another_folder(trained, folder, tmp_p
     other = write_classes(tmp_path / "other")
     assert "holds the labels of" in refusal("label", trained.out, other)
     assert "Give the images" in refusal("label", trained.out)
+
+
+def test_a_saved_classifier_guesses_before_the_first_label(trained, folder, table, tmp_path, labelling):
+    def use(page):
+        page.wait_for(lambda background: background["embedded"] == 60)
+        while (state := page.state())["covered"] != 60:
+            assert state["notes"] == []
+        assert [each["name"] for each in state["classes"]] == ["blues", "greens", "reds"] and not state["expected"]
+        batch = json.load(urlopen(page.url + "list/batch?class=reds"))["items"]
+        assert batch[0]["path"].startswith("reds/")
+        with pytest.raises(HTTPError, match="409"):
+            page.post("rename", {"old": "reds", "name": "pinks"})
+        page.label(12)
+
+    saved = augwise.predict(trained.out, folder, tmp_path / "old.csv", robust="none", quiet=True).classifier
+    new = write_classes(tmp_path / "new", seed=1)
+    result = labelling(use, trained.out, new, "--fit", saved, "--labels", table)
+    assert "of the rest to be right" in result.stdout and f"--fit {saved} --update" in result.stdout
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ def test_rejections_kept_labels_and_keys_survive_a_restart(open_session, started
     session = open_session()
     session.learn()
     assert paths(session, "doubted") == [] and rejected not in paths(session, "batch", "greens")
-    assert session.queue(1)[0]["path"] == rejected
+    assert session.queue(1) == [{"path": rejected, "chosen_by": "user", "labels": None}]
     assert session.classes == ["greens", "unused", "blues", "reds"]
 
 

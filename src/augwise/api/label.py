@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from augwise.adaptation import pretrained
+from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.results import Expected
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadChoices, ReadOption
@@ -57,6 +58,7 @@ def label(
     *,
     classes: str | Sequence[str] = (),
     multilabel: bool = False,
+    fit: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     minutes: float | None = None,
     port: int | None = None,
@@ -87,6 +89,8 @@ def label(
         Classes to start with, in the order of their keys. A string lists them with commas. The page can add more.
     multilabel : bool
         An image may have several classes, or none. A table that already lists findings implies it.
+    fit : str or path, optional
+        A saved classifier to start from. It guesses from the first image on, and your labels update it.
     out : str or path, optional
         The folder for the adapted model, the predictions and the ONNX file. By default it is that of `labels`.
     minutes : float, optional
@@ -112,6 +116,8 @@ def label(
     >>> augwise.label("runs/first", "images/", "labels.csv", tasks="tasks.json", count=20)
     """
     given_model, data = _model_and_data(model, data)
+    if given_model is None and fit is not None:  # a classifier fits only the model that it was made with
+        given_model = pretrained.DEFAULT_MODEL
     machine = Machine.choose(device)
     progress = Progress(quiet)
     require_within("port", port or 0, 0, 65535)
@@ -121,23 +127,25 @@ def label(
     table_path = Path(labels or _DEFAULT_TABLE).expanduser()
     folder = Path(out).expanduser() if out else table_path.parent
     if tasks is not None:
-        outputs = Outputs(given_model, data, table_path, overwrite=overwrite)
+        outputs = Outputs(given_model, data, table_path, fit, overwrite=overwrite)
         tasks_path = outputs.file(tasks, "--tasks", ".json")
         interface_path = outputs.file(tasks_path.with_suffix(".xml"), "--tasks", ".xml")
     elif out:
         require_writable(folder, "--out")
 
+    shipped = None if fit is None else ImageClassifier.load(given_model, fit, heads, size, frame, progress)
     choices = ReadChoices.parse(read).model_dump(exclude_none=True)
-    if multilabel:
+    if multilabel or (shipped and shipped.multilabel):
         choices["task"] = "multilabel"
     reading: dict[str, Any] = {"group": group, "strict": strict, "read": choices}
     open_data = partial(open_catalog, data, **reading)
     table = LabelTable.open(table_path, open_data, target, choices.get("task") == "multilabel", tasks is not None)
     catalog = table.catalog
     names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes
-    session = Session(table, Learner(catalog, seed), names)
-    if labels is None:
-        _require_same_images(session, data)
+    session = Session(table, Learner(catalog, seed), names, shipped.classes if shipped else ())
+    if shipped and table.multilabel and not shipped.multilabel:
+        raise InputError(f"{fit} gives each image one class, and cannot learn findings. Leave out --fit.")
+    _note_images(session, data, table_is_named=labels is not None)
     if tasks is not None and not session.classes:
         raise InputError("Label Studio needs the classes beforehand. Name them with --classes.")
     for notice in (*catalog.notices, *table.notices):
@@ -153,6 +161,8 @@ def label(
         first_model = pretrained.DEFAULT_MODEL
 
     def open_model(name: str) -> GrowingEmbeddings:
+        if shipped:
+            return GrowingEmbeddings(shipped, catalog, machine)
         encoder = as_encoder(name if given_model is None else given_model, heads, size, frame, catalog, progress)
         return GrowingEmbeddings(encoder, catalog, machine)
 
@@ -169,6 +179,8 @@ def label(
     if _is_path(data) and _is_path(first_model):  # another process can open them
         column = None if table.column == predictions.GIVEN else table.column
         predicting = {"data": data, "labels": table_path, "target": column, "device": device, **reading}
+        if fit is not None:
+            predicting |= {"fit": fit, "update": True}
         verbs = Verbs(predicting | encoding | {"heads": heads}, encoding | {"heads": heads}, folder, overwrite)
     if given_model is None and _is_path(data):
         options = {"data": data, "from_": pretrained.DEFAULT_MODEL, "minutes": minutes, "seed": seed, "device": device}
@@ -201,14 +213,14 @@ def _is_path(given: object) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
-def _require_same_images(session: Session, data: Data) -> None:
+def _note_images(session: Session, data: Data, table_is_named: bool) -> None:
     """Two folders may both hold a 001.jpg, and the table that nobody named must not mix their labels."""
     if not isinstance(data, str | os.PathLike):
         return
     path = Path(data).expanduser().resolve()
     home = session.table.path.parent
     own = path.relative_to(home).as_posix() if path.is_relative_to(home) else path.as_posix()
-    if session.notes.data not in (None, own):
+    if not table_is_named and session.notes.data not in (None, own):
         raise InputError(
             f"{session.table.name} holds the labels of {session.notes.data}. Name another table with --labels, "
             "or name this one if the images have only moved."
@@ -240,7 +252,7 @@ def _result(session: Session, model: str, progress: Progress, written: list[str]
         labelled=len(session.labelled()),
         counts=session.counts(),
         expected=session.expected,
-        expected_on=len(session.guesses.embedded) if session.guesses else None,
+        expected_on=len(session.guesses.embedded) if session.guesses and session.expected else None,
         written=written,
         notices=progress.notices,
         **places,

@@ -50,12 +50,11 @@ class Verbs:
         """The table of predictions and the ONNX file. Without `overwrite` they are numbered, so that none is lost."""
         for number in itertools.count(1):
             suffix = f"-{number}" if number > 1 else ""
-            table = self.folder / f"predictions{suffix}.csv"
-            onnx = self.folder / f"classifier{suffix}.onnx"
-            files = [table, table.with_suffix(".html"), table.with_suffix(".classifier.safetensors"), onnx]
-            if self.overwrite or not any(file.exists() for file in files):
+            # Each verb writes further files that differ only in their endings.
+            earlier = [*self.folder.glob(f"predictions{suffix}.*"), *self.folder.glob(f"classifier{suffix}.*")]
+            if self.overwrite or not earlier:
                 break
-        return table, onnx
+        return self.folder / f"predictions{suffix}.csv", self.folder / f"classifier{suffix}.onnx"
 
 
 @dataclass(frozen=True)
@@ -135,6 +134,8 @@ class Background:
         finally:
             self._closed = True
             with self._progress.if_slow("Stopping the work in the background."):
+                if job := self._job:  # it may hold a cache that the thread is waiting for
+                    job.stop()
                 thread.join()
         if unreadable := self._embeddings[self.model].unreadable:
             named = listing(f"{path} ({reason})" for path, reason in unreadable.items())
@@ -214,7 +215,7 @@ class Background:
             return True
         except Exception as error:  # labelling goes on without it
             self._failures[work] = error
-            if self._serving:
+            if self._serving and not self._closed:
                 self._progress.notice(f"{work} failed: {error}")
             return False
 

@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.module import ImageClassifier
+from augwise.classifiers.update import Prior
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, group_ids_from
 from augwise.data.loading import NoUsableImageError
@@ -16,6 +18,7 @@ from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder, images_for, settled_spec
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
+from augwise.prediction.updating import start_from
 from augwise.progress import Progress
 
 NOT_EMBEDDED = -1
@@ -31,6 +34,7 @@ class Embedded:
     features: Tensor  # [row, feature]
     groups: np.ndarray | None  # [row]
     metric: NeighbourMetric
+    prior: Prior | None  # what a saved classifier knows of them
 
     def __len__(self) -> int:
         return len(self.images)
@@ -39,11 +43,13 @@ class Embedded:
 class GrowingEmbeddings:
     """Each part goes through the cache, so a restart and `predict` find it there. Only one thread may add."""
 
-    def __init__(self, encoder: Encoder, catalog: Catalog, machine: Machine) -> None:
+    def __init__(self, model: Encoder | ImageClassifier, catalog: Catalog, machine: Machine) -> None:
         self.embedded: Embedded | None = None
         self.unreadable: dict[str, str] = {}  # paths, with the reasons
-        self._encoder = encoder
-        reading = encoder.spec.reading
+        self._encoder = model.encoder if isinstance(model, ImageClassifier) else model
+        self._saved = model.classifier.cpu() if isinstance(model, ImageClassifier) else None
+        self._own_spec = model.spec
+        reading = model.spec.reading
         choices = reading.applied_to(catalog.choices) if reading else catalog.choices
         # As the model reads it, and without what concerns the whole and no part.
         self.catalog = replace(catalog, choices=choices, notices=[], left_out=[])
@@ -55,17 +61,21 @@ class GrowingEmbeddings:
         self._embedder: Embedder | None = None
         self._features: Tensor | None = None  # with room for every image
         self._rows_in_metric = 0
+        self._new_site = False  # the images differ from those of the saved classifier
+        self._rows_tested = 0  # for that
 
     def missing(self, images: np.ndarray) -> np.ndarray:
         return images[~self._tried[images]]
 
     def add(self, part: np.ndarray, progress: Progress, last: bool = False) -> None:
         """Embed these images of the catalogue. With `last`, no more are to come."""
-        self._spec = self._spec or settled_spec(self._encoder.spec, self.catalog)
+        self._spec = self._spec or settled_spec(self._own_spec, self.catalog)
         catalog = self.catalog.subset(part.tolist())
         try:
             images = images_for(self._spec, catalog, progress, embedding=False)
         except NoUsableImageError:
+            if self.embedded is None:
+                raise
             self.unreadable = self.unreadable | dict.fromkeys(catalog.ids, "it cannot be read like the others")
         else:
             place_of = dict(zip(catalog.ids, part.tolist(), strict=True))
@@ -76,7 +86,12 @@ class GrowingEmbeddings:
     def _append(self, places: np.ndarray, images: ImageSet, progress: Progress, last: bool) -> None:
         if self._embedder is None:
             self._embedder = Embedder.of(self._encoder, images, self._machine, progress)
-        new_features = replace(self._embedder, images=images, progress=progress).features
+        embedder = replace(self._embedder, images=images, progress=progress)
+        new_features = embedder.features
+        was_new_site = self._new_site
+        if self._saved is not None and len(images) > self._rows_tested:  # the largest part says most
+            self._new_site = start_from(self._saved, embedder).prior.new_site
+            self._rows_tested = len(images)
         if self._features is None:
             self._features = chunks.empty(len(self.catalog.ids), new_features.shape[1])
 
@@ -90,9 +105,13 @@ class GrowingEmbeddings:
         named_groups = None if self._named_groups is None else self._named_groups[known]
         groups = group_ids_from(named_groups, self._digests[known])
 
-        if before is None or last or len(known) >= _GROWTH_FOR_NEW_METRIC * self._rows_in_metric:
-            metric = NeighbourMetric(features, None, groups, self._encoder.parts, self._embedder.recorrelation)
-            self._rows_in_metric = len(known)
-        else:
-            metric = before.metric
-        self.embedded = Embedded(known, rows, features, groups, metric)
+        outgrown = last or len(known) >= _GROWTH_FOR_NEW_METRIC * self._rows_in_metric
+        if before is not None and not outgrown and self._new_site == was_new_site:
+            self.embedded = Embedded(known, rows, features, groups, before.metric, before.prior)
+            return
+        saved = self._saved
+        mean = None if saved is None or self._new_site else saved.mean
+        metric = NeighbourMetric(features, None, groups, self._encoder.parts, self._embedder.recorrelation, mean)
+        prior = None if saved is None else Prior.of(saved, features, metric, self._new_site)
+        self._rows_in_metric = len(known)
+        self.embedded = Embedded(known, rows, features, groups, metric, prior)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.results import Expected
+from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, Findings, Labels
 from augwise.data.labels.chosen_by import RANDOM
@@ -33,6 +35,11 @@ class Guesses:
     @property
     def classes(self) -> list[str]:
         return self.classifier.classes_.tolist()
+
+    @property
+    def expected(self) -> Expected | None:
+        """A saved classifier guesses before there are enough labels to say how well."""
+        return self.classifier.expected_
 
     def likely(self, image: int) -> dict[str, float]:
         """Empty for an image that is not embedded yet."""
@@ -80,9 +87,9 @@ class Learner:
 
     def fit(self, embedded: Embedded, labelled: Rows, multilabel: bool) -> Guesses | None:
         labels, chosen_by = self._by_row(embedded, labelled, multilabel)
-        if labels is None:
+        if labels is None and embedded.prior is None:
             return None
-        classifier = FewLabelClassifier(repeats=1)
+        classifier = UpdatedClassifier(embedded.prior, repeats=1) if embedded.prior else FewLabelClassifier(repeats=1)
         try:
             classifier.fit(embedded.features, labels, embedded.groups, chosen_by, metric=embedded.metric)
         except TooFewLabelsError:
@@ -124,7 +131,7 @@ class Learner:
                 chosen_by[row] = how.casefold()
                 if labels is not None:
                     names_of[row] = labels
-        if not any(names_of.values()):
+        if not names_of or not (embedded.prior or any(names_of.values())):
             return None, chosen_by
         rows = list(names_of)
         if multilabel:

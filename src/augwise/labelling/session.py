@@ -59,13 +59,17 @@ class Notes(BaseModel):
 
 
 class Session:
-    def __init__(self, table: LabelTable, learner: Learner, classes: Iterable[str] = ()) -> None:
+    def __init__(
+        self, table: LabelTable, learner: Learner, classes: Iterable[str] = (), saved_classes: Sequence[str] = ()
+    ) -> None:
+        """`classes` get the first keys. `saved_classes` are those of a saved classifier, and keep their names."""
         self.table = table
         self.learner = learner
         # A page that outlives its server must not write to another table.
         self.key = _digest(table.path, table.column, table.catalog.name)
         self.notes = Notes.model_validate(table.notes)
         self.guesses: Guesses | None = None
+        self._saved_classes = saved_classes
         self._embedded: Embedded | None = None
         self._unreadable: Collection[str] = ()
         self._queue: dict[str, str] = {}  # paths, with how each was chosen
@@ -79,7 +83,7 @@ class Session:
         self._closed = False
 
         in_table = Labels.from_names([name for row in self.labelled().values() for name in row.labels or ()]).classes
-        known = [*self.notes.classes, *in_table]
+        known = [*self.notes.classes, *saved_classes, *in_table]
         self.classes = _distinct([*(class_name(name, known) for name in classes), *known])
         self._take_in_table()
 
@@ -152,7 +156,7 @@ class Session:
             labelled = self.labelled()
             counts = self.counts()
             guesses = self._usable_guesses()
-            expected = guesses and guesses.classifier.expected_
+            expected = guesses.expected if guesses else None
             recall = expected.recall if expected else {}
             return {
                 "table": self.key,
@@ -186,15 +190,16 @@ class Session:
 
     @property
     def expected(self) -> Expected | None:
-        return self.guesses.classifier.expected_ if self.guesses else None
+        return self.guesses.expected if self.guesses else None
 
     @property
     def whole_folder(self) -> float | None:
         """The share of all images that will have the right label, if the user's own are right."""
-        if self.guesses is None:
+        guesses = self.guesses
+        if guesses is None or guesses.expected is None:
             return None
-        unlabelled = max(0, self.images - len(self.guesses.labelled))
-        return 1 - (1 - self.guesses.classifier.expected_.accuracy) * unlabelled / self.images
+        unlabelled = max(0, self.images - len(guesses.labelled))
+        return 1 - (1 - guesses.expected.accuracy) * unlabelled / self.images
 
     def labelled(self) -> dict[str, LabelRow]:
         """Without the rows whose image is missing."""
@@ -212,9 +217,13 @@ class Session:
         return {name: counts[name] for name in self.classes}
 
     def queue(self, most: int) -> list[Json]:
-        first = itertools.islice(self._queue.items(), most)
-        # A guess sways the answer, so the images that measure the accuracy come without one.
-        return [self._item(path, how, with_guess=how != RANDOM) for path, how in first]
+        items = []
+        for path, how in itertools.islice(self._queue.items(), most):
+            # A guess sways the answer, so the images that measure the accuracy come without one. So do those whose
+            # guess the user has rejected in a batch.
+            with_guess = how != RANDOM and self._row(path).chosen_by != USER
+            items.append(self._item(path, how, with_guess))
+        return items
 
     def listing(self, view: str, name: str | None, most: int) -> Json:
         """The first cards of the view `batch`, `doubted` or `labelled`, of one class if it is named."""
@@ -362,6 +371,8 @@ class Session:
         """The name of another class merges the two."""
         with self._changing():
             old = self._name_now(old)
+            if old in self._saved_classes:
+                raise InputError(f"The saved classifier knows this class as '{old}', so it cannot be renamed here.")
             before = self.classes
             new = class_name(name, [each for each in before if each != old])
             undo = self._write(self.table.renamed(old, new))

@@ -1,5 +1,6 @@
 import logging
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -24,6 +25,7 @@ def label(
     ] = None,
     classes: Annotated[str | None, option("NAME,...", "Classes to start with. The page can add more.")] = None,
     multilabel: Annotated[bool, typer.Option("--multilabel", help="An image may have several classes.")] = False,
+    fit: Annotated[str | None, option("CLASSIFIER", "A saved classifier to start from, and to update.")] = None,
     out: Annotated[
         str | None, option("FOLDER", "For the adapted model, the predictions and the ONNX file. Default: the table's.")
     ] = None,
@@ -40,10 +42,10 @@ def label(
         address.handlers = [logging.StreamHandler(sys.stdout)]
         address.propagate = False
         address.setLevel(logging.INFO)
-    run("label", context.params, summary)
+    run("label", context.params, partial(summary, fit=fit))
 
 
-def summary(result: "LabelResult") -> list[str]:
+def summary(result: "LabelResult", fit: str | None) -> list[str]:
     if result.tasks:
         return [f"Wrote {result.tasks}, to import into Label Studio", f"Labelling interface: {result.interface}"]
     counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())
@@ -58,5 +60,7 @@ def summary(result: "LabelResult") -> list[str]:
     if result.written:
         lines.append(f"Wrote {', '.join(result.written)}")
     elif expected:
-        lines.append(f"Next: augwise predict {result.model} DATA --labels {result.labels} --out predictions.csv")
+        updating = f" --fit {fit} --update" if fit else ""
+        command = f"augwise predict {result.model} DATA{updating} --labels {result.labels} --out predictions.csv"
+        lines.append(f"Next: {command}")
     return lines

@@ -26,7 +26,7 @@ function renderExpected({ expected, covered, coverable, labelled, images, in_bat
   ]);
 }
 
-function renderBackground({ background, coverable, expected }) {
+function renderBackground({ background, coverable, covered, labelled }) {
   const { embedded, model, doing, failures, writing, written } = background;
   $("embedding").hidden = embedded >= coverable;
   $("embedded").textContent = `The model has seen ${number(embedded)} of ${number(coverable)} images.`;
@@ -35,7 +35,7 @@ function renderBackground({ background, coverable, expected }) {
   paragraphs($("failures"), failures);
 
   $("write").hidden = !background.can_write;
-  $("write").disabled = writing || !expected;
+  $("write").disabled = writing || !covered || !labelled;
   $("write").textContent = writing ? "Writing…" : "Write predictions and ONNX file";
   paragraphs($("written"), [written.length > 0 && `Wrote ${written.join(", ")}`, writing && doing]);
 }
