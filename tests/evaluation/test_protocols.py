@@ -43,10 +43,10 @@ def embedder_of(network, data):
 
 def test_centres_top5_and_mean_per_class_match_scikit_learn(task):
     found, unit = task.scored(["linear", "centers"], 1)[0].model_dump(), normalize(task.features)
-    logits = task.probe.logits(task.features[600:])
-    assert found["centers"] == NearestCentroid().fit(unit[:600], task.codes[:600]).score(unit[600:], task.truth)
-    assert found["top5"] == metrics.top_k_accuracy_score(task.truth, logits, k=5)
-    assert found["mean_per_class"] == pytest.approx(metrics.balanced_accuracy_score(task.truth, logits.argmax(1)))
+    logits, codes = task.probe.logits(task.features[600:]).numpy(), task.codes.numpy()
+    assert found["centers"] == NearestCentroid().fit(unit[:600], codes[:600]).score(unit[600:], codes[600:])
+    assert found["top5"] == metrics.top_k_accuracy_score(codes[600:], logits, k=5)
+    assert found["mean_per_class"] == pytest.approx(metrics.balanced_accuracy_score(codes[600:], logits.argmax(1)))
 
 
 def test_top5_is_left_out_with_five_classes_or_fewer(trained):

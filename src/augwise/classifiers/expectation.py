@@ -31,7 +31,7 @@ _FREELY_CHOSEN = 1.0  # the same for labels that the user picked
 _SHARED_VARIANCE = 1.5
 # An uncertain image was chosen to fill a gap, which opens again when it is held out. So its confidence says less than
 # an unlabelled image's does, and the slope grows by this much with the share of such labels. Where classes overlap,
-# a hard image fills no gap, and twice this was three points too hopeful in simulations.
+# a hard image fills no gap, and this is too hopeful. It is the compromise that did best in simulations.
 _STEEPER = 0.25
 _ADDED_DOUBT = 0.25  # in log odds, if all labels were suggested; from the same simulations
 _NEWTON_STEPS = 25
