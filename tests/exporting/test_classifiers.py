@@ -153,7 +153,10 @@ def test_floats_are_the_released_input_and_outputs(teacher, fitted, tmp_path):
 @pytest.mark.slow
 def test_bgr_with_the_users_own_test_images_from_the_shell(teacher, fitted, exported, folder, tmp_path):
     flags = ("--classifier", fitted.classifier, "--bgr", "--test-images", folder, "--out", tmp_path / "a.onnx")
+    shutil.copytree(exported.test_vectors, tmp_path / "a.vectors")
+    added = save_image(tmp_path / "a.vectors/added.png")
     result = cli("export", teacher, *flags)
+    assert added.exists()
     assert result.exit_code == 0 and "[N,H,W,3], BGR" in result.stdout and "ms an image" in result.stdout
     image = decoded(tmp_path / "a.vectors/own-1.png")
     np.testing.assert_array_equal(image, decoded(folder / "blues/0.png"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,7 +88,7 @@ class OnnxExport:
         model = ir.load(source)
         if self.takes_pixels:
             take_pixels(model, spec, self.given, self.shipped.sizes)
-        if self.shipped.info is None:
+        if self.shipped.info is None and not self.takes_pixels:
             settings = spec.model_dump(mode="json", exclude={"architecture"})
         else:
             settings = self._settings()
@@ -160,9 +159,12 @@ class OnnxExport:
 def _move_into_place(finished: Path, out: Path) -> None:
     """The model goes last, so that it is never found without the rest."""
     card_path(out).unlink(missing_ok=True)
-    if vectors_path(out).exists():
-        shutil.rmtree(vectors_path(out))
-    for place_of in (weights_file, card_path, vectors_path):
-        if place_of(finished).exists():
-            place_of(finished).replace(place_of(out))
+    for file in vectors.files_in(vectors_path(out)):
+        file.unlink()
+    for file in sorted(finished.parent.rglob("*")):
+        target = out.parent / file.relative_to(finished.parent)
+        if file.is_dir():
+            target.mkdir(exist_ok=True)
+        elif file != finished:
+            file.replace(target)
     finished.replace(out)

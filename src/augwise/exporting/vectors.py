@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from augwise.models.spec import EncoderSpec
 from augwise.storage.files import stamp
 
 INDEX = "vectors.json"
+_OWN_NAMES = re.compile(r"vectors\.json|small\.bin|(photograph|turned)\.jpg|(small|large|own-\d)\.(png|tif)")
 
 _SMALL = (96, 128)  # it is written as raw numbers too
 PHOTOGRAPH = (768, 1024)  # large enough that every usual model shrinks it
@@ -27,6 +30,11 @@ _TURNED_CLOCKWISE = 6  # the EXIF orientation of a phone that was held upright
 _PROBABILITY_TOLERANCE = 0.01
 _RELATIVE_TOLERANCE = 0.02  # of the largest value of any other output
 _INT8_TOLERANCE = 4  # times as much, since a rounding that tips is passed on to every later layer
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those of an earlier export, without any that the user has put there since."""
+    return [file for file in folder.glob("*") if _OWN_NAMES.fullmatch(file.name)]
 
 
 class Vector(NamedTuple):

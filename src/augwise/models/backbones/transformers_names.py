@@ -68,7 +68,7 @@ def with_published_names(weights: Mapping[str, Tensor], model_type: str) -> Weig
 
 def with_later_names(weights: Mapping[str, Tensor], model_type: str) -> Weights:
     """From the published names to those of transformers 5.27."""
-    renamed = {}
+    renamed: Weights = {}
     for name, tensor in weights.items():
         for published, later in _RENAMED.get(model_type, ()):
             name = name.replace(published, later)
