@@ -13,7 +13,6 @@ from augwise.data.sources import sample_catalog, typical_side
 from augwise.errors import InputError, require_within
 from augwise.models import hub
 from augwise.models.backbones import BACKBONES
-from augwise.models.backbones import backbone_named as backbone_named
 from augwise.models.backbones.joined import build_encoder
 from augwise.models.backbones.module import Function, Wrapped, module_spec
 from augwise.models.encoder import Encoder, Heads
