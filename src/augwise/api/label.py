@@ -116,14 +116,12 @@ def label(
     >>> augwise.label("runs/first", "images/", "labels.csv", tasks="tasks.json", count=20)
     """
     given_model, data = _model_and_data(model, data)
-    if given_model is None and fit is not None:  # a classifier fits only the model that it was made with
-        given_model = pretrained.DEFAULT_MODEL
     machine = Machine.choose(device)
     progress = Progress(quiet)
     require_within("port", port or 0, 0, 65535)
     require_within("count", count, 1)
-    if minutes is not None and (given_model is not None or minutes <= 0):
-        raise InputError("--minutes is the time for adapting the default model. Give a number above 0, and no MODEL.")
+    if minutes is not None and (given_model is not None or fit is not None or minutes <= 0):
+        raise InputError("--minutes is for adapting the default model. Give a number above 0, and no MODEL or --fit.")
     table_path = Path(labels or _DEFAULT_TABLE).expanduser()
     folder = Path(out).expanduser() if out else table_path.parent
     if tasks is not None:
@@ -133,7 +131,11 @@ def label(
     elif out:
         require_writable(folder, "--out")
 
-    shipped = None if fit is None else ImageClassifier.load(given_model, fit, heads, size, frame, progress)
+    shipped = None
+    if fit is not None:
+        if given_model is None:  # nothing is adapted, since a classifier fits only the model that it was made with
+            given_model = pretrained.DEFAULT_MODEL
+        shipped = ImageClassifier.load(given_model, fit, heads, size, frame, progress)
     choices = ReadChoices.parse(read).model_dump(exclude_none=True)
     if multilabel or (shipped and shipped.multilabel):
         choices["task"] = "multilabel"

@@ -87,11 +87,16 @@ class Learner:
 
     def fit(self, embedded: Embedded, labelled: Rows, multilabel: bool) -> Guesses | None:
         labels, chosen_by = self._by_row(embedded, labelled, multilabel)
-        if labels is None and embedded.prior is None:
-            return None
-        classifier = UpdatedClassifier(embedded.prior, repeats=1) if embedded.prior else FewLabelClassifier(repeats=1)
+        classifier: FewLabelClassifier
         try:
-            classifier.fit(embedded.features, labels, embedded.groups, chosen_by, metric=embedded.metric)
+            if embedded.prior is not None:
+                updated = UpdatedClassifier(embedded.prior, repeats=1)
+                classifier = updated.fit(embedded.features, labels, embedded.groups, chosen_by)
+            elif labels is not None:
+                new = FewLabelClassifier(repeats=1)
+                classifier = new.fit(embedded.features, labels, embedded.groups, chosen_by, metric=embedded.metric)
+            else:
+                return None
         except TooFewLabelsError:
             return None
         doubted = [self.ids[embedded.images[row]] for row in classifier.doubted_]

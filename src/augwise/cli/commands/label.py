@@ -59,6 +59,7 @@ def summary(result: "LabelResult", fit: str | None) -> list[str]:
             lines.append(f"That is judged from {result.expected_on:,} of the images.")
     if result.written:
         lines.append(f"Wrote {', '.join(result.written)}")
+        lines.append(f"The model in use was {result.model}.")
     elif expected:
         updating = f" --fit {fit} --update" if fit else ""
         command = f"augwise predict {result.model} DATA{updating} --labels {result.labels} --out predictions.csv"
