@@ -13,7 +13,7 @@ from exporting.shipping import Exported, decoded, predicted, probabilities_in, v
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
-from support import cli, new_encoder, noise_images, refusal, save_image, snapshot
+from support import cli, new_encoder, noise_images, read, refusal, save_image, snapshot
 from torch.nn.functional import normalize
 
 import augwise
@@ -71,10 +71,10 @@ def test_an_image_gets_one_answer_from_predict_the_module_and_onnx_whatever_lies
 def test_the_vectors_pass_when_read_rightly_and_catch_each_slip(exported):
     model, index, folder = Exported(exported.out), vectors_of(exported), Path(exported.test_vectors)
 
-    def failures(read):
+    def failures(decode):
         failed = []
         for vector in index["vectors"]:
-            found = model(read(folder / vector["file"]))
+            found = model(decode(folder / vector["file"]))
             if any(np.abs(found[name] - vector[name]).max() > most for name, most in index["tolerances"].items()):
                 failed.append(vector["file"])
         return failed
@@ -230,9 +230,11 @@ def test_the_licence_comes_from_the_models_own_card_or_from_timm(teacher, tmp_pa
     (tmp_path / "mine/README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
     student = new_encoder("resnet18.a1_in1k", size=32, fixed_statistics=True)
     network = Joined(augwise.load(tmp_path / "mine"), [0, 1, 2], student, {})
-    found = pretrained_models(joined_encoder(network, 3, None).spec)
+    found = pretrained_models(joined_encoder(network, read(noise_images(2))[0]).spec)
     assert [model[:2] for model in found] == [("mine", "cc-by-nc-4.0"), ("resnet18.a1_in1k", "apache-2.0")]
     assert pretrained_models(new_encoder().spec) == []
+    distilled = student.spec.model_copy(update={"fixed_statistics": False, "architecture": {"outputs": 16}})
+    assert pretrained_models(distilled) == found[1:]
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
-from support import new_encoder, save_dinov2
+from support import new_encoder, noise_images, read, save_dinov2
 from torch import nn
 
 import augwise
@@ -58,7 +58,7 @@ def encoder_of(name):
     if name == "dinov2":
         return new_encoder("hf:dinov2", size=32, architecture={"model_type": "dinov2", **SMALL})
     if name == "joined":
-        return joined_encoder(Joined(encoder_of("dinov2"), [0, 1, 2], None, {}), 3, None)
+        return joined_encoder(Joined(encoder_of("dinov2"), [0, 1, 2], None, {}), read(noise_images(2))[0])
     if name == "timm_registers":
         return new_encoder("test_vit", size=32, architecture=REGISTERS)
     if name == "mirrored":

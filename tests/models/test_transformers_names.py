@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from support import noise_images, read
 
 import augwise
 from augwise.models.backbones.joined import Joined, joined_encoder
@@ -65,7 +66,7 @@ def test_published_names_are_stored_and_both_released_spellings_load(kind, sizes
         assert loaded.has_fingerprint(released_fingerprint(encoder.spec, weights))
         assert not loaded.variant(size=48).has_fingerprint(released_fingerprint(encoder.spec, weights))
 
-    joined = joined_encoder(Joined(encoder, [0, 1, 2], None, {}), 3, None)
+    joined = joined_encoder(Joined(encoder, [0, 1, 2], None, {}), read(noise_images(2))[0])
     save_encoder(joined, tmp_path / "joined.safetensors")
     assert any(name.endswith(published_name) for name in load_file(tmp_path / "joined.safetensors"))
     assert augwise.load(tmp_path / "joined.safetensors").fingerprint() == joined.fingerprint()

@@ -9,7 +9,7 @@ from pathlib import Path
 from augwise._version import __version__
 from augwise.anomaly.detector import DetectorInfo
 from augwise.classifiers.saved import ClassifierInfo
-from augwise.exporting.licences import pretrained_models
+from augwise.exporting.licences import is_student, pretrained_models
 from augwise.exporting.results import ExportResult
 from augwise.exporting.shipped import Shipped
 from augwise.exporting.vectors import INDEX
@@ -162,4 +162,6 @@ def _licences(shipped: Shipped) -> list[str]:
         licence = f"the licence {_text(model.licence)}" if model.licence else "a licence that augwise does not know"
         source = f"<{model.page}>" if model.page else "its publisher's page"
         lines.append(f"- It holds weights of {_text(model.name)}, under {licence}. Read the terms at {source}.")
+    if is_student(shipped.encoder.spec):
+        lines.append("- It learnt to copy the pretrained model that `adapt` started from, whose terms may apply too.")
     return lines or ["augwise knows of no pretrained model in it."]

@@ -28,12 +28,17 @@ def pretrained_models(spec: EncoderSpec) -> list[Pretrained]:
     inner = [EncoderSpec.model_validate(each) for each in spec.architecture.values() if _is_spec(each)]
     if inner:
         return list(dict.fromkeys(model for each in inner for model in pretrained_models(each)))
-    if not spec.fixed_statistics:  # it was trained from random weights
+    if not spec.fixed_statistics and not is_student(spec):  # it was trained from random weights
         return []
     for prefix in (huggingface.PREFIX, timm.HUB, timm.FOLDER):
         if spec.backbone.startswith(prefix):
             return [_published(spec.backbone, spec.backbone.removeprefix(prefix))]
     return _of_timm(spec.backbone)
+
+
+def is_student(spec: EncoderSpec) -> bool:
+    """It started from timm's weights, and learnt to copy a larger model that its file does not name."""
+    return bool(spec.architecture.get("outputs"))
 
 
 def _is_spec(value: Any) -> bool:
