@@ -24,7 +24,8 @@ COMMANDS = {command.callback.__name__: command.callback for command in app.regis
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_and_its_function_take_the_same_options(name):
-    flags = set(inspect.signature(COMMANDS[name]).parameters) - {"context", "as_json"}
+    shell_only = {"context", "as_json", "fail_on_drift"}  # they decide the output's form and the exit status
+    flags = set(inspect.signature(COMMANDS[name]).parameters) - shell_only
     keywords = set(inspect.signature(getattr(augwise, name)).parameters)
     assert flags == keywords - {"misspelt", "callback"}
 
