@@ -134,7 +134,7 @@ def test_only_a_bounded_sample_of_training_images_is_decoded(tmp_path, monkeypat
     for split in ("train", "test", "unlabeled"):
         write_classes(tmp_path / split, count=6 if split == "train" else 20)
     paths, decode = set(), folders.decode_file
-    monkeypatch.setattr(folders, "decode_file", lambda path, side: paths.add(path) or decode(path, side))
+    monkeypatch.setattr(folders, "decode_file", lambda path, *rest: paths.add(path) or decode(path, *rest))
     monkeypatch.setattr("augwise.advice.preparation._FEWEST_LARGE_IMAGES", 40)
     monkeypatch.setattr("augwise.advice.preparation._IMAGES", 10)
     found = augwise.advise(tmp_path, policy="crop", teacher="none", quiet=True)

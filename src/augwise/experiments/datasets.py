@@ -123,8 +123,10 @@ def cut(images: ImageSet, most: dict[str, int]) -> dict[str, np.ndarray]:
     """The classes take turns, in an order that the pixels alone decide, whatever the files are called."""
     assert images.target is not None
     arrays, codes = {}, images.target.codes
-    for split, candidates in (("train", images.indices("train")), ("test", images.scored_indices)):
-        candidates = images.target.among(candidates)
+    scored = "test" if "test" in images.splits else "val"
+    for split, source in (("train", "train"), ("test", scored)):
+        # A published split is taken whole, even where it repeats a training image.
+        candidates = images.target.among(np.flatnonzero(images.splits == source))
         by_class = candidates[np.lexsort((images.digests[candidates], codes[candidates]))]
         turns = np.arange(len(by_class)) - np.searchsorted(codes[by_class], codes[by_class])
         chosen = by_class[turns.argsort(kind="stable")[: most[split]]]

@@ -37,7 +37,8 @@ def stack(digits: ImageSet, vehicles: ImageSet, agreeing: bool, side: int) -> di
 
 def _members(images: ImageSet, split: str, name: str) -> np.ndarray:
     """In an order that the pixels alone decide. torchvision calls a digit "0 - zero"."""
-    target, candidates = images.target, images.indices(split)
+    target = images.target
+    candidates = np.flatnonzero(images.splits == split)
     found = candidates[[bool(target and (target.name(i) or "").split(" ")[0] == name) for i in candidates]]
     if not len(found):
         raise InputError(

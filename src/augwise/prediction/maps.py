@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, cosine_similarity, interpolate, layer_norm, one_hot
+from torch.nn.functional import avg_pool2d, cosine_similarity, interpolate, layer_norm, normalize, one_hot
 
 from augwise.classifiers.saved import Classifier
 from augwise.data.imageset import ImageSet
@@ -86,7 +86,21 @@ def class_maps(encoder: Encoder, classifier: Classifier, views: Tensor, classes:
         found = _of_adapted(network, classifier, views, classes)
     else:
         found = _of_plain(encoder, classifier, views, classes)
-    return _by_covering(encoder, classifier, views, classes) if found is None else found
+    if found is None:
+        return _by_covering(encoder, classifier, views, classes)
+    if encoder.num_prefix_tokens:
+        # A transformer keeps what it knows of an object in background patches too, so those count for less.
+        return found * _distinctness(encoder, views).square()
+    return found
+
+
+def _distinctness(encoder: Encoder, views: Tensor) -> Tensor:
+    """[N, rows, columns]: each patch's squared distance from the image's median patch, in the middle layer."""
+    (layer,) = encoder.intermediates(views, [(encoder.num_layers - 1) // 2])
+    patches = normalize(layer.patches, dim=1)
+    median = patches.flatten(2).median(dim=2).values[:, :, None, None]
+    squares = (patches - median).square().sum(dim=1)
+    return (_resampled(squares) + squares.mean(dim=(1, 2), keepdim=True)).clamp(min=0)
 
 
 def _of_plain(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor | None:

@@ -146,10 +146,11 @@ def test_dicom_is_rescaled_and_bright_where_it_is_dense(tmp_path):
 
 
 def test_dicom_needs_no_suffix_and_names_its_patient(tmp_path, monkeypatch):
-    for index, scan in enumerate(noise_images(4, 8, 8, 1)):
-        write_dicom(tmp_path / "ab"[index // 2] / f"1.2.{index}", scan[..., 0], PatientID=f"p{index // 2}")
-    assert "--group PatientID" in read(tmp_path)[1]
-    assert read(tmp_path, group="PatientID")[0].groups.codes.tolist() == [0, 0, 1, 1]
+    for index, scan in enumerate(noise_images(12, 8, 8, 1)):
+        write_dicom(tmp_path / "ab"[index // 6] / f"1.2.{index}", scan[..., 0], PatientID=f"p{index // 2}")
+    images, notices = read(tmp_path)
+    assert "'PatientID' is the group" in notices
+    assert [images.groups.name(row) for row in range(12)] == [f"p{int(path.split('.')[2]) // 2}" for path in images.ids]
     monkeypatch.setitem(sys.modules, "pydicom", None)
     assert "augwise[dicom]" in refusal("inspect", tmp_path)
 
