@@ -88,7 +88,7 @@ class Prior:
         unit = metric.unit(sample)
         weight = saved.weight / info.temperature
         bias = saved.bias / info.temperature
-        if new_site:
+        if new_site and saved.mean is not None:
             # The same logits from the new centre, as nearly as a linear probe can give them.
             logits = saved.logits(sample)
             lengths = [(sample - centre).norm(dim=1).mean() for centre in (metric.mean, saved.mean)]

@@ -86,7 +86,7 @@ class Allowance:
 
     def without(self, groups: np.ndarray) -> Allowance:
         kept = ~np.isin(self.groups, groups)
-        return Allowance(self.embeddings[kept], self.groups[kept], self.statistics)
+        return Allowance(self.embeddings[torch.from_numpy(kept)], self.groups[kept], self.statistics)
 
 
 class Distances(nn.Module):
