@@ -135,8 +135,8 @@ def test_only_a_bounded_sample_of_training_images_is_decoded(tmp_path, monkeypat
         write_classes(tmp_path / split, count=6 if split == "train" else 20)
     paths, decode = set(), folders.decode_file
     monkeypatch.setattr(folders, "decode_file", lambda path, *rest: paths.add(path) or decode(path, *rest))
-    monkeypatch.setattr("augwise.advice.preparation._FEWEST_LARGE_IMAGES", 40)
-    monkeypatch.setattr("augwise.advice.preparation._IMAGES", 10)
+    monkeypatch.setattr("augwise.advice.preparation._FEWEST_LARGE_IMAGES", 10)
+    monkeypatch.setattr("augwise.advice.preparation._IMAGES", 40)
     found = augwise.advise(tmp_path, policy="crop", teacher="none", quiet=True)
     assert (found.images, found.labelled, found.available, len(paths)) == (40, 18, 78, 40)
     assert {path.parts[-3] for path in paths} == {"train", "unlabeled"}
