@@ -34,7 +34,7 @@ def test_a_few_labels_go_further_on_new_images():
     (features, codes), (new, truth) = classes_behind_noise(1000), classes_behind_noise(1000, seed=1)
     project = fit_parts({}, features)["layers"]
     before, after = (
-        LogisticRegression(C=30).fit(f(features[:8]), codes[:8]).score(f(new), truth)
+        LogisticRegression(C=30).fit(f(features[:8]).numpy(), codes[:8].numpy()).score(f(new).numpy(), truth.numpy())
         for f in (torch.nn.functional.normalize, project)
     )
     assert after > before + 0.03
@@ -50,8 +50,8 @@ def test_what_views_change_leaves_the_layers_and_is_kept_in_a_part_of_its_own():
         return (part(features + shift) - part(features)).norm(dim=1).mean() / part.weight
 
     assert moved(parts["layers"]) < 0.7 * moved(without["layers"]) < moved(parts["appearance"])
-    kept = LogisticRegression(C=1e4).fit(parts["appearance"](features), features[:, 0] > 0)
-    assert kept.score(parts["appearance"](features), features[:, 0] > 0) > 0.95
+    kept, sides = parts["appearance"](features).numpy(), (features[:, 0] > 0).numpy()
+    assert LogisticRegression(C=1e4).fit(kept, sides).score(kept, sides) > 0.95
 
 
 def test_neighbours_are_sought_outside_an_images_group():

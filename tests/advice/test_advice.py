@@ -230,4 +230,6 @@ def test_for_another_network_auto_takes_the_winner_of_real_trials(folder, tmp_pa
 @pytest.mark.parametrize("images", [np.zeros((12, 8, 8, 1), np.uint8), noise_images(12, 1, 1)], ids=["blank", "dots"])
 def test_degenerate_images_get_finite_advice(images):
     found = augwise.advise({"images": images, "labels": np.arange(12) % 2}, policy=["none", "standard"], quiet=True)
-    assert np.isfinite([(each.score, each.class_distance) for each in found.ranking]).all()
+    scores = [(each.score, each.class_distance) for each in found.ranking if each.score is not None]
+    # Identical images are one group, which leaves nothing to cross-validate.
+    assert np.isfinite(scores).all() and len(scores) == (2 if images.any() else 0) and found.recommended.policy
