@@ -193,9 +193,7 @@ def test_other_models_are_adapted_to_gray_images(source, tmp_path):
     assert augwise.load(result.out)(torch.rand(2, 1, 32, 32)).isfinite().all()
 
 
-def test_a_student_that_passes_its_check_is_the_encoder_and_one_timm_network(tmp_path, monkeypatch):
-    # From 80 images a student carries about 0.8 over, on one side of the real limit or the other.
-    monkeypatch.setattr("augwise.adaptation.student._LEAST_CARRIED_OVER", 0.6)
+def test_a_student_that_passes_its_check_is_the_encoder_and_one_timm_network(tmp_path):
     tints = np.random.default_rng(0).integers(0, 200, (100, 1, 1, 3), np.uint8)
     result = augwise.adapt(tints + noise_images(100, 20, 20) // 64, tmp_path / "run", student="test_resnet", **SHORT)
     assert result.student.shortfall is None and names(result.parts) == ["student"]

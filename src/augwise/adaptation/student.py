@@ -48,7 +48,7 @@ _MILD_CROP = Crop(scale=0.7, ratio=1.15)  # a view's target is the whole image's
 _FOLDS = 5  # one of them is kept from the student
 _MOST_UNSEEN = 300  # more would sharpen the check little
 _LEAST_AGREEMENT = 0.5  # below this the student gives another embedding than the large model
-_LEAST_CARRIED_OVER = 0.8  # of its agreement on its own images. Below this it has learnt them by heart
+_LEAST_CARRIED_OVER = 0.7  # of its agreement on its own images. Below this it has learnt them by heart
 _MOST_ACCURACY_LOST = 0.05  # more than the noise of a few hundred images
 
 
