@@ -67,7 +67,7 @@ def adapt(
     method : {"simclr", "arcl", "aal", "looc", "none"}, optional
         How to train the model. By default it is simclr, or none where training would not help.
     fast : bool
-        Make an encoder that is about four times as fast as the pretrained model, even where that costs accuracy.
+        Make an encoder that is about three times as fast as the pretrained model, even where that costs accuracy.
     student : str, optional
         A timm network, such as "resnet18", to distil the result into. If it passes its check, it is the encoder.
     bands : str or list of int, optional
