@@ -92,7 +92,7 @@ class TimmBackbone(Backbone):
         outputs = spec.architecture.get("outputs", 0)  # a student's embedding comes from timm's linear head
         try:
             if not pretrained:
-                network = timm.create_model(name, **arguments, num_classes=outputs)
+                network = timm.create_model(name, False, **arguments, num_classes=outputs)
             elif self._listed:
                 network = timm.create_model(self.name, True, **arguments, **self._cached(), num_classes=outputs)
             else:
