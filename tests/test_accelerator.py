@@ -24,6 +24,8 @@ from augwise.methods import METHODS
 from augwise.training.trainer import Trainer
 from augwise.views.ops import OPS
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"policy": "standard", "batch_size": 8, "head_width": 16, "head_dim": 16, "optimizer": "sgd"}
 SMALL |= {"backbone": "tiny", "size": 8, "epochs": 1, "precision": "float32", "quiet": True}
 COMPARED = ["moco", "dino"]

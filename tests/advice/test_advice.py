@@ -75,6 +75,7 @@ def test_an_op_that_erases_the_label_ranks_last(striped, target, harmful, harmle
     assert found["recommended"]["policy"] == typed[harmless] and found["size"] == 16
 
 
+@pytest.mark.slow
 def test_a_head_is_recommended_where_the_policy_erases_a_column_and_its_command_runs(striped, tmp_path):
     flags = ("--target", "tint", "--policy", "crop(scale=0.5)+rotate(p=0.75)", "--report", tmp_path / "a.html")
     chosen = cli_json("advise", *striped, *flags)["recommended"]
@@ -209,6 +210,7 @@ def test_trials_are_a_small_share_of_a_long_run_and_never_longer_than_a_short_on
 
 
 @pytest.mark.parametrize(("lead", "winner"), [(0, "crop"), (0.02, str(space.STANDARD))])
+@pytest.mark.slow
 def test_for_another_network_auto_takes_the_winner_of_real_trials(folder, tmp_path, monkeypatch, lead, winner):
     def judged(trainer, column):
         assert trainer.method.encoder.spec.backbone == "plain" and 0 <= knn(trainer, column) <= 1

@@ -33,6 +33,7 @@ def table(clinic, split=lambda index: ""):
     return clinic / "labels.csv"
 
 
+@pytest.mark.slow
 def test_the_score_falls_to_chance_and_the_shortcut_is_named(clinic, tmp_path):
     data, labels = clinic / "scans.npy", table(clinic)
     run = augwise.train(data, tmp_path, labels=labels, group="patient", **QUICK)

@@ -57,6 +57,7 @@ def test_a_callable_that_is_blind_by_construction_is_found_out(folder):
         ("crop(scale=0.5)+rotate(p=0.75)", "orientation", "colour"),
     ],
 )
+@pytest.mark.slow
 def test_it_finds_which_factor_of_the_shapes_an_encoder_was_trained_to_ignore(tmp_path, policy, lost, kept):
     trained = augwise.train("shapes", tmp_path, **QUICK | {"policy": policy, "epochs": 4, "batch_size": 64})
     unlabelled = augwise.diagnose(tmp_path, "shapes", labels="none", sample=300, quiet=True)

@@ -75,6 +75,7 @@ def test_the_methods_adapt_a_pretrained_model_for_equal_work(default_teacher, mo
     assert all(run.done for run in planned) and steps[0] == 0 and steps[2] == steps[3] == steps[1] // 2 > 0
 
 
+@pytest.mark.slow
 def test_a_stopped_experiment_goes_on_to_the_same_result_and_its_runs_are_ordinary(monkeypatch):
     whole, step, steps = reproduce("looc-rotation", out="whole"), Trainer.step, []
 

@@ -111,7 +111,8 @@ def test_a_job_reports_its_error_and_adapting_resumes_after_a_stop(teacher, fold
     with pytest.raises(augwise.AugwiseError, match="absent does not exist"):
         failing.result()
 
-    arguments = {"data": folder, "out": tmp_path / "run", "from_": teacher, "minutes": 0.2, "resume": True}
+    arguments = {"data": folder, "out": tmp_path / "run", "from_": teacher, "resume": True}
+    arguments |= {"method": "simclr", "size": 336}  # some seconds of work, so that the stop finds it unfinished
     first = Job("adapt", arguments)
     wait_until(lambda: (tmp_path / "run/adaptation.json").exists() or not first.running)
     first.stop()

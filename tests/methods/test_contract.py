@@ -17,6 +17,7 @@ def images(folder):
 
 
 @every_method
+@pytest.mark.slow
 def test_the_loss_falls_on_one_batch_and_every_weight_learns(images, method):
     # DINO's targets are nearly uniform until its teacher has the BatchNorm statistics.
     trainer = new_trainer(images, method=method, epochs=16 if method == "dino" else 8, lr=0.02)
@@ -51,6 +52,7 @@ def test_a_checkpoint_continues_bit_for_bit(images, method, tmp_path):
 
 
 @every_method
+@pytest.mark.slow
 def test_bfloat16_gives_about_the_float32_loss(images, method):
     exact, reduced = (new_trainer(images, method=method, precision=p).step(0) for p in ("float32", "bfloat16"))
     assert reduced.dtype == torch.float32

@@ -65,6 +65,7 @@ def test_each_space_of_looc_plus_trains_only_its_own_last_stage(images):
 
 
 @pytest.mark.parametrize(("backbone", "width"), [("tiny", 512), ("test_resnet", 96)])
+@pytest.mark.slow
 def test_heads_chooses_the_concatenated_spaces(folder, tmp_path, backbone, width):
     run, views = tmp_path / "run", torch.rand(2, 3, 16, 16)
     augwise.train(folder, run, method="looc++", backbone=backbone, **QUICK)
@@ -78,6 +79,7 @@ def test_heads_chooses_the_concatenated_spaces(folder, tmp_path, backbone, width
     assert augwise.train(folder, run, resume=True, heads="color,rotate", quiet=True).steps == 6
 
 
+@pytest.mark.slow
 def test_looc_plus_starts_every_last_stage_from_a_plain_runs(folder, tmp_path):
     # Without flips, since a plain run under them averages with the mirror image, and LooC never does.
     augwise.train(folder, tmp_path / "plain", **QUICK | {"policy": "crop"})

@@ -37,6 +37,7 @@ def browser():
 
 @pytest.mark.parametrize("name", ["report", "evaluation", "diagnosis", "comparison", "advice", "prediction"])
 @pytest.mark.parametrize("width", [1200, 375])
+@pytest.mark.slow
 def test_a_page_is_quiet_offline_whole_and_shows_names_as_text(browser, pages, name, width):
     page, events = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
     for kind in ("console", "pageerror", "dialog", "request"):
@@ -50,6 +51,7 @@ def test_a_page_is_quiet_offline_whole_and_shows_names_as_text(browser, pages, n
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+@pytest.mark.slow
 def test_an_experiments_page_fits_a_phone_and_shows_its_chart(browser, tmp_path, monkeypatch):
     shrink_experiments(monkeypatch)
     result = augwise.reproduce("looc-rotation", out=tmp_path, data=write_copies(tmp_path / "copies"), seeds=1)

@@ -69,6 +69,7 @@ def test_sigkill_at_several_moments_changes_no_bit(folder, uninterrupted, tmp_pa
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_polite_signal_saves_the_step_in_progress(folder, uninterrupted, tmp_path, monkeypatch, number):
     run, step = RunFolder(tmp_path), Trainer.step
 
@@ -89,6 +90,7 @@ def test_a_polite_signal_saves_the_step_in_progress(folder, uninterrupted, tmp_p
     assert_same_run(run, uninterrupted)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, uninterrupted, tmp_path, monkeypatch):
     run = RunFolder(tmp_path)
 

@@ -4,6 +4,7 @@ import sys
 
 import numba
 import numpy as np
+import pytest
 import torch
 
 from augwise.views.renderers.numba import jit
@@ -24,6 +25,7 @@ for name in OPS:
 """
 
 
+@pytest.mark.slow
 def test_kernels_give_the_same_bits_when_just_compiled_and_when_loaded_from_the_cache(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     if torch.backends.cpu.get_cpu_capability() == "AVX512":

@@ -42,6 +42,7 @@ def compare_with_the_cpus_renderer():
         torch.testing.assert_close(found, torch.from_numpy(render_numba(pixels, plan, size)), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_interpreted_kernels_give_the_cpus_views():
     # Triton chooses the interpreter when it is imported.
     script = f"import runpy; runpy.run_path({__file__!r})['compare_with_the_cpus_renderer']()"

@@ -82,6 +82,7 @@ def test_readers_share_one_copy_and_a_damaged_one_is_made_again(data, home):
         np.testing.assert_array_equal(pixels(read(data)[0]), each)
 
 
+@pytest.mark.slow
 def test_without_room_images_are_decoded_for_each_batch_to_the_same_weights(data, tmp_path, monkeypatch, home):
     cached = augwise.train(data, tmp_path / "cached", **QUICK)
     shutil.rmtree(home)
