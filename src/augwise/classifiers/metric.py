@@ -62,7 +62,7 @@ class NeighbourMetric:
         images = embedder.images
         rows = np.setdiff1d(np.arange(len(images)), own_test(images))
         parts = embedder.network.parts if isinstance(embedder.network, Encoder) else ()
-        return cls(embedder.features, rows, images.group_ids, parts, embedder.recorrelation, mean, embedder.cache)
+        return cls(embedder.features, rows, images.group_ids, parts, embedder.few_label_basis, mean, embedder.cache)
 
     @property
     def given_weights(self) -> PartWeights:

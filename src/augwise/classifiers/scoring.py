@@ -126,6 +126,6 @@ def measure_images(embedder: Embedder, parts: Sequence[tuple[str, int]]) -> Meas
         group_ids=images.group_ids,
         chosen_by=images.chosen_by,
         parts=parts,
-        basis=embedder.recorrelation,
+        basis=embedder.few_label_basis,
         scored=np.intersect1d(test, images.indices("test")),
     )

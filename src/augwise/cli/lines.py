@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from augwise.diagnosis.results import Finding
+    from augwise.diagnosis.results import Observation
     from augwise.report.tables import Table
 
 
-def finding_lines(findings: Iterable[Finding]) -> list[str]:
+def finding_lines(findings: Iterable[Observation]) -> list[str]:
     return [f"- {finding.text} {finding.remedy or ''}".rstrip() for finding in findings]
 
 

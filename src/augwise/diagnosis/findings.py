@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from functools import partial
 
-from augwise.diagnosis.results import Cue, Diagnosis, Finding
+from augwise.diagnosis.results import Cue, Diagnosis, Observation
 from augwise.theory.measures import NO_MOVEMENT
 from augwise.views.ops import ops_named
 from augwise.views.policy import Policy
@@ -34,10 +34,10 @@ def with_findings(diagnosis: Diagnosis, heads: Collection[str] = ()) -> Diagnosi
     return diagnosis.model_copy(update={"findings": [finding for check in checks for finding in check(diagnosis)]})
 
 
-def _collapse(diagnosis: Diagnosis) -> Iterator[Finding]:
+def _collapse(diagnosis: Diagnosis) -> Iterator[Observation]:
     rank, possible = diagnosis.effective_rank, min(diagnosis.features, diagnosis.sample.images)
     if rank is not None and rank < min(_FEW_DIRECTIONS, possible / 4):
-        yield Finding(
+        yield Observation(
             topic="collapse",
             text=f"The embeddings use only about {rank:.0f} of {diagnosis.features} directions.",
             remedy="Train for longer, with a lower `--lr`, or with `--method simclr`.",
@@ -45,9 +45,9 @@ def _collapse(diagnosis: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def _shortcut(diagnosis: Diagnosis) -> Iterator[Finding]:
+def _shortcut(diagnosis: Diagnosis) -> Iterator[Observation]:
     if (group := diagnosis.group) and group.accuracy > group.chance + _NOTABLE_SHORTCUT * (1 - group.chance):
-        yield Finding(
+        yield Observation(
             topic="shortcut",
             text=(
                 f"The embeddings reveal the group: {group.accuracy:.0%} of the images have their nearest neighbour in "
@@ -58,7 +58,7 @@ def _shortcut(diagnosis: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Finding]:
+def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Observation]:
     for kind, (op, head) in _KINDS.items():
         profile = diagnosis.invariance.get(op)
         if profile is None or profile.pixel_movement < NO_MOVEMENT or profile.movement > _SENSITIVE_ABOVE:
@@ -82,10 +82,10 @@ def _blind_spots(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Findi
                 f"{cue.encoder:.0%} to {cue.together:.0%}."
             )
             topic = f"{'ignores' if ignored else 'misses'} {kind}"
-            yield Finding(topic=topic, text=text, remedy=f"Try {remedy}.", figure="cues")
+            yield Observation(topic=topic, text=text, remedy=f"Try {remedy}.", figure="cues")
         elif ignored:
             harmless = f" Simple {kind} statistics add nothing clear for your labels." if cue else ""
-            yield Finding(
+            yield Observation(
                 topic=f"ignores {kind}",
                 text=f"This encoder {verb} {kind}: {moves}.{harmless}",
                 remedy=f"If {kind} matters to you, try {remedy}.",
@@ -97,10 +97,10 @@ def _classes_of(cue: Cue) -> str:
     return "your classes" if cue.column == "label" else f"the classes of '{cue.column}'"
 
 
-def _confusion(diagnosis: Diagnosis) -> Iterator[Finding]:
+def _confusion(diagnosis: Diagnosis) -> Iterator[Observation]:
     pair = max(diagnosis.closest_classes, key=lambda pair: pair.confusion, default=None)
     if pair is not None and pair.confusion > _NOTABLE_CONFUSION:
-        yield Finding(
+        yield Observation(
             topic="close classes",
             text=(
                 f"{' and '.join(pair.classes)} lie close together: {pair.confusion:.0%} of their images are nearer "
@@ -111,11 +111,11 @@ def _confusion(diagnosis: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def _sensitivity(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Finding]:
+def _sensitivity(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Observation]:
     wanted = {op for head in heads for op in ops_named(head)}
     strong = [op for op, each in diagnosis.invariance.items() if each.movement > _SENSITIVE_ABOVE and op not in wanted]
     if strong:
-        yield Finding(
+        yield Observation(
             topic="sensitive",
             text=f"Under {' or '.join(strong)}, an image looks to the encoder much like a different image.",
             remedy="Where such a change should not matter in your data, train with that op in the `--policy`.",
@@ -123,7 +123,7 @@ def _sensitivity(diagnosis: Diagnosis, heads: Collection[str]) -> Iterator[Findi
         )
 
 
-def _bound(diagnosis: Diagnosis) -> Iterator[Finding]:
+def _bound(diagnosis: Diagnosis) -> Iterator[Observation]:
     if (bound := diagnosis.bound) is None:
         return
     measured = f"The nearest-centre classifier errs on {bound.measured_error:.1%} of the sample"
@@ -134,4 +134,4 @@ def _bound(diagnosis: Diagnosis) -> Iterator[Finding]:
             f"{measured}. Theorem 1 gives no bound, as is usual on real images. Most to blame is {BLAMES[bound.blame]}."
         )
         remedy = "Compare encoders by the measured error."
-    yield Finding(topic="bound", text=text, remedy=remedy, figure="bound")
+    yield Observation(topic="bound", text=text, remedy=remedy, figure="bound")

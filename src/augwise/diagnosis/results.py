@@ -71,7 +71,7 @@ class ClassPair(_Frozen):
     borderline: tuple[list[str], list[str]]  # of each class, the images most like the other
 
 
-class Finding(_Frozen):
+class Observation(_Frozen):
     topic: str
     text: str
     remedy: str | None = None
@@ -82,7 +82,7 @@ class Diagnosis(_Frozen):
     policy: str
     sample: Sample
     gaps: list[str] = []
-    findings: list[Finding] = []
+    findings: list[Observation] = []
 
     alignment: float | None = None
     worst_alignment: float | None = None

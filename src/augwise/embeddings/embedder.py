@@ -97,7 +97,7 @@ class Embedder:
         return replace(self, size=side, framing=Framing(fraction))
 
     @cached_property
-    def recorrelation(self) -> Tensor | None:
+    def few_label_basis(self) -> Tensor | None:
         """[feature, feature]: the backbone's `few_label_basis`."""
         return self.network.family.few_label_basis(self.network.backbone) if isinstance(self.network, Encoder) else None
 

@@ -56,7 +56,7 @@ class ShippedClassifier:
         if len(np.unique(task.labels.codes[rows])) == 1:
             return lambda queries: task.codes[rows[:1]].expand(len(queries))
         labels = Labels(task.labels.classes, task.labels.codes[rows])
-        metric = NeighbourMetric(features, None, task.group_ids_of(rows), task.parts, task.recorrelation)
+        metric = NeighbourMetric(features, None, task.group_ids_of(rows), task.parts, task.few_label_basis)
         return self._predictor(FewLabelClassifier(repeats=1).fit(features, labels, metric=metric))
 
     def _predictor(self, classifier: FewLabelClassifier) -> Predictor:
@@ -77,7 +77,7 @@ class PapersProbe:
     def from_few(self, rows: np.ndarray) -> Predictor:
         """On the features as they were before any decorrelation: a few labels do best along the broad directions."""
         task = self.task
-        basis = torch.eye(task.features.shape[1]) if task.recorrelation is None else task.recorrelation
+        basis = torch.eye(task.features.shape[1]) if task.few_label_basis is None else task.few_label_basis
         probe = LogisticProblem(task.features[rows] @ basis, task.codes[rows]).solve(_FEW_SHOT_PENALTY)
         return LinearProbe(basis @ probe.weight, probe.bias).predict
 

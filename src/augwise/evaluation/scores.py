@@ -93,7 +93,7 @@ class Task:
         labels: Labels,
         split: ProbeSplit,
         group_ids: np.ndarray | None = None,
-        recorrelation: Tensor | None = None,
+        few_label_basis: Tensor | None = None,
         device: torch.device = CPU,
         chosen_by: Sequence[str] | None = None,
         parts: Sequence[tuple[str, int]] = (),
@@ -102,7 +102,7 @@ class Task:
         self.labels = labels
         self.split = split
         self.group_ids = group_ids
-        self.recorrelation = recorrelation
+        self.few_label_basis = few_label_basis
         self.device = with_float64(device)
         self.chosen_by = chosen_by
         self.parts = parts
@@ -131,7 +131,7 @@ class Task:
     def _metric(self) -> NeighbourMetric:
         """Of every image but those that are scored."""
         rows = np.setdiff1d(np.arange(len(self.features)), self.split.test)
-        return NeighbourMetric(self.features, rows, self.group_ids, self.parts, self.recorrelation)
+        return NeighbourMetric(self.features, rows, self.group_ids, self.parts, self.few_label_basis)
 
     def classifier_from(self, rows: np.ndarray, views: Views | None = None) -> FewLabelClassifier:
         """`predict`'s classifier, from the labels of these images."""
@@ -160,7 +160,7 @@ class Task:
     def _validate(self, labels: Labels | Findings) -> FewLabelClassifier:
         if self.split.held_out:
             test = None
-            metric = NeighbourMetric(self.features, None, self.group_ids, self.parts, self.recorrelation)
+            metric = NeighbourMetric(self.features, None, self.group_ids, self.parts, self.few_label_basis)
         else:
             test = self.split.test
             metric = self._metric

@@ -156,7 +156,7 @@ def tasks_of(embedder: Embedder) -> dict[str, Task]:
                 images.columns[name],
                 split,
                 images.group_ids,
-                embedder.recorrelation,
+                embedder.few_label_basis,
                 device,
                 images.chosen_by,
                 embedder.network.parts if isinstance(embedder.network, Encoder) else (),

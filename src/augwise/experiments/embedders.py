@@ -42,6 +42,6 @@ class Concatenated(Embedder):
         return cls(network, first.images, first.size, first.framing, first.machine, first.progress, parts=parts)
 
     @cached_property
-    def recorrelation(self) -> Tensor | None:
-        bases = [basis for part in self.parts if (basis := part.recorrelation) is not None]
+    def few_label_basis(self) -> Tensor | None:
+        bases = [basis for part in self.parts if (basis := part.few_label_basis) is not None]
         return torch.block_diag(*bases) if bases else None

@@ -50,8 +50,8 @@ def _maps(embedders: dict[str, Embedder]) -> Figure:
         shown, target = _test_images(embedder, _MAP_POINTS), embedder.images.target
         assert target is not None
         # Before the last layer of `tiny`, which evens out the very directions that a map shows.
-        features, recorrelation = embedder.clean(shown), embedder.recorrelation
-        points = tsne(features if recorrelation is None else features @ recorrelation)
+        features, few_label_basis = embedder.clean(shown), embedder.few_label_basis
+        points = tsne(features if few_label_basis is None else features @ few_label_basis)
         for code, (label, colour) in enumerate(zip(target.classes, PALETTE, strict=False)):
             axes.scatter(*points[target.codes[shown] == code].T, s=7, color=colour, linewidths=0, label=label)
         axes.set_title(name, fontsize=11)

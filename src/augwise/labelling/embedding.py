@@ -111,7 +111,7 @@ class GrowingEmbeddings:
             return
         saved = self._saved
         mean = None if saved is None or self._new_site else saved.mean
-        metric = NeighbourMetric(features, None, groups, self._encoder.parts, self._embedder.recorrelation, mean)
+        metric = NeighbourMetric(features, None, groups, self._encoder.parts, self._embedder.few_label_basis, mean)
         prior = None if saved is None else Prior.of(saved, features, metric, self._new_site)
         self._rows_in_metric = len(known)
         self.embedded = Embedded(known, rows, features, groups, metric, prior)

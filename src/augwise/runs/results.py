@@ -9,7 +9,7 @@ from pathlib import Path
 
 from augwise.data.catalog import Catalog
 from augwise.data.sources import ARRAY_NAME, source_fingerprint
-from augwise.diagnosis.results import Diagnosis, Finding
+from augwise.diagnosis.results import Diagnosis, Observation
 from augwise.errors import AugwiseError
 from augwise.evaluation.scores import Accuracy, ScoredResult
 from augwise.evaluation.suite import Evaluation
@@ -38,7 +38,7 @@ class RunResults(ScoredResult):
     before: Accuracy | None = None  # of the weights of --init
     loss: float
     chance_loss: float
-    findings: list[Finding]
+    findings: list[Observation]
 
 
 class StoredResults(RunResults):
