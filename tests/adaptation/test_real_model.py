@@ -38,7 +38,7 @@ def adapted(cells, real_model, tmp_path_factory):
 def test_it_trains_the_model_and_beats_the_frozen_one_from_few_labels(adapted):
     assert (adapted.method, adapted.size, adapted.parts[0].name) == ("simclr", 126, "trained")
     assert adapted.few_labels["50"] > adapted.frozen.few_labels["50"] + 0.05
-    assert adapted.few_labels["300"] > adapted.frozen.few_labels["300"]
+    assert adapted.linear > adapted.frozen.linear  # with all the labels
 
 
 def test_a_colour_cast_costs_a_plain_probe_little(adapted, cells):
@@ -66,4 +66,4 @@ def test_the_exported_classifier_agrees_with_predict(adapted, cells, tmp_path):
     for row in rows:
         pixels = np.asarray(Image.open(cells / row["path"]).convert("RGB"))[None]
         (found,) = session.run(["probabilities"], {"pixels": pixels})[0]
-        np.testing.assert_allclose(found, [float(row[f"p_{name}"]) for name in predicted.classes], atol=0.02)
+        np.testing.assert_allclose(found, [float(row[f"p_{name}"]) for name in exported.classes], atol=0.01)
