@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import lzma
-import math
 import os
 import re
 import shutil
@@ -38,9 +37,7 @@ _MOST_UNPACKED_BYTES = 500e9
 # Past this many bytes, an archive may unpack to no more than this many times its size.
 _ANY_RATIO_BYTES = 1e9
 _MOST_RATIO = 200
-# Flags of an entry in a zip.
-_ENCRYPTED = 0x1
-_UTF8 = 0x800
+_ENCRYPTED = 0x1  # a flag of an entry in a zip
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, NotImplementedError)
 
 
@@ -186,33 +183,23 @@ def _require_bounded(path: Path, entries: int, unpacked: int) -> None:
 
 
 def _zip_members(path: Path) -> list[Member]:
-    archive = zipfile.ZipFile(path)
+    try:
+        archive = zipfile.ZipFile(path, metadata_encoding="utf-8")  # macOS writes UTF-8 without saying so
+    except UnicodeDecodeError:
+        archive = zipfile.ZipFile(path)
     entries = [entry for entry in archive.infolist() if not entry.is_dir()]
     _require_bounded(path, len(entries), sum(entry.file_size for entry in entries))
     if any(entry.flag_bits & _ENCRYPTED for entry in entries):
         raise InputError(f"{path} has a password. Unpack it, and give the folder.")
     return [
-        Member(path, name, entry.file_size, partial(_read_entry, archive, entry))
-        for name, entry in zip(_zip_names(entries), entries, strict=True)
+        Member(path, entry.filename.replace("\\", "/"), entry.file_size, partial(_read_entry, archive, entry))
+        for entry in entries
     ]
 
 
 def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
     with archive.open(entry) as stream:
         return stream.read(entry.file_size)
-
-
-def _zip_names(entries: list[zipfile.ZipInfo]) -> list[str]:
-    """Names that are not marked as UTF-8 should be in code page 437, but macOS writes UTF-8 without saying so."""
-    from charset_normalizer import from_bytes  # slow to import
-
-    unmarked = [
-        entry.orig_filename for entry in entries if not entry.flag_bits & _UTF8 and not entry.filename.isascii()
-    ]
-    content = "\n".join(unmarked).encode("cp437")
-    text = from_bytes(content, cp_isolation=["utf_8", "cp437"], threshold=math.inf, preemptive_behaviour=False).best()
-    decoded = dict(zip(unmarked, str(text).split("\n"), strict=False))
-    return [decoded.get(entry.filename, entry.filename).replace("\\", "/") for entry in entries]
 
 
 def _tar_members(path: Path) -> tuple[list[Member], list[str]]:
