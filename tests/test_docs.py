@@ -8,8 +8,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tifffile
 import timm
-from support import QUICK, cli, shrink_experiments, write_classes, write_copies
+from support import QUICK, cli, noise_images, shrink_experiments, write_classes, write_copies
 
 import augwise
 from augwise.views.ops import OPS
@@ -37,6 +38,7 @@ def material(tmp_path_factory):
     root = tmp_path_factory.mktemp("material")
     write_classes(root / "images", count=10)
     write_copies(root / "copies")
+    tifffile.imwrite(root / "scene.tif", noise_images(1, 256, 320)[0])
     for name in ("DATA", "more-images"):
         (root / name).symlink_to("images")
     files = sorted(path.relative_to(root / "images") for path in (root / "images").glob("*/*.png"))

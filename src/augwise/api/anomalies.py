@@ -15,17 +15,19 @@ from augwise.anomaly.truth import check_scores, find_masks, good_images, mask_fo
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
 from augwise.data.labels.table import LabelRow, LabelTable, label_files
-from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.data.sources import Data, LabelsOption, open_catalog, reading_like
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import images_for
 from augwise.errors import InputError, require_within
 from augwise.models.registry import ModelLike, as_encoder, model_name
+from augwise.prediction.scene_maps import rasters_of, reserve_scene_maps, write_scene_map
 from augwise.progress import Progress
 from augwise.report.anomalies import heat_of, write_anomalies
 from augwise.report.maps import reserve_maps, write_maps
 from augwise.result import Result
+from augwise.runs.own_data import stored_reading
 from augwise.storage.outputs import Outputs
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 
@@ -37,6 +39,7 @@ class AnomaliesResult(Result, Anomalies):
     report: str
     detector: str
     maps: str | None = None
+    scene_maps: list[str]
     to_label: str | None = None
 
 
@@ -112,14 +115,18 @@ def anomalies(
     if fit is None or false_alarms is not None:
         saved = outputs.file(table.with_suffix(".detector.safetensors"), "--out", ".safetensors", precious=True)
     asked = None if to_label is None else outputs.file(to_label, "--to-label", ".csv", precious=True)
-    catalog = _open(data, labels, target, group, strict, read)
+    like = stored_reading(model, fit)
+    if isinstance(good, str | os.PathLike) and Path(good).expanduser().exists():
+        like = reading_like(open_catalog(good, "none", read=read, like=like, progress=progress))
+    catalog = _open(data, labels, target, group, strict, read, like=like, progress=progress)
+    scene_maps = reserve_scene_maps(catalog.tiles, table, outputs)
     pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs, data, good, masks)
     folders_of_masks = mask_folders(data, masks)
 
     sample = None
     good_class = None
     if fit is None:
-        source = good_images(catalog, good, partial(_open, strict=strict, read=read), progress)
+        source = good_images(catalog, good, partial(_open, strict=strict, read=read, like=like), progress)
         good_class = source.named
         encoder = as_encoder(model, catalog=source.catalog, progress=progress)
         extractor = PatchExtractor.of(encoder, Layout.choose(encoder, source.catalog, size), machine, progress)
@@ -143,6 +150,9 @@ def anomalies(
     write_anomalies(found, scored, detector, old_images, model_name(model), progress.notices, page)
     if pictures is not None:
         write_maps(pictures, scored.images, partial(heat_of, scored, detector), progress)
+    rasters = rasters_of(scored.images.tiles, scored.scores.astype("float32"))
+    for grid, raster in rasters.items():
+        write_scene_map(scene_maps[grid], grid, raster, ["score"])
     write_scores(scored, table)
     # These two come last, so that a stopped command can simply be given again.
     if asked is not None:
@@ -155,6 +165,7 @@ def anomalies(
         report=str(page),
         detector=str(saved or fit),
         maps=None if maps is None else str(maps),
+        scene_maps=[str(scene_maps[grid]) for grid in rasters],
         to_label=None if asked is None else str(asked),
         notices=progress.notices,
     )

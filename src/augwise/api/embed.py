@@ -11,6 +11,7 @@ from augwise.embeddings.files import write_embeddings
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.progress import Progress
 from augwise.result import Result
+from augwise.runs.own_data import stored_reading
 from augwise.storage.outputs import Outputs
 
 
@@ -58,7 +59,7 @@ def embed(
     path = Outputs(model, data, labels, overwrite=overwrite).file(out, "--out", ".npz", ".csv")
     machine = Machine.choose(device)
     progress = Progress(quiet)
-    catalog = open_catalog(data, labels, target, group, strict, read)
+    catalog = open_catalog(data, labels, target, group, strict, read, like=stored_reading(model), progress=progress)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
     images = images_for(encoder.spec, catalog, progress)
     features = Embedder.of(encoder, images, machine, progress).features.numpy()

@@ -14,6 +14,7 @@ from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
 from augwise.progress import Progress
 from augwise.report.exploration import write_exploration
 from augwise.result import Result
+from augwise.runs.own_data import stored_reading
 from augwise.storage.outputs import Outputs
 
 
@@ -64,7 +65,7 @@ def explore(
     """
     machine, progress = Machine.choose(device), Progress(quiet)
     page = Outputs(model, data, labels, overwrite=overwrite).file(out, "--out", ".html")
-    catalog = open_catalog(data, labels, target, group, strict, read)
+    catalog = open_catalog(data, labels, target, group, strict, read, like=stored_reading(model), progress=progress)
     catalog = sampled(catalog, sample, seed, progress)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
     images = images_for(encoder.spec, catalog, progress)

@@ -115,7 +115,9 @@ def export(
     given = PixelInput.of(spec, dtype, bgr)
     if not takes_pixels:
         _mention_range(spec, progress)
-    calibration = None if int8 is None else Calibration(open_catalog(int8, "none"), shipped, progress)
+    calibration = (
+        None if int8 is None else Calibration(open_catalog(int8, "none", like=spec.reading), shipped, progress)
+    )
     own_images = [] if test_images is None else _test_images(test_images, spec, given, progress)
     return OnnxExport(shipped, given, takes_pixels, progress, calibration, own_images).write(path)
 
@@ -173,7 +175,7 @@ def _mention_range(spec: EncoderSpec, progress: Progress) -> None:
 
 def _test_images(data: Data, spec: EncoderSpec, given: PixelInput, progress: Progress) -> list[np.ndarray]:
     """Their pixels alone, without their names or any other metadata."""
-    catalog = open_catalog(data, "none")
+    catalog = open_catalog(data, "none", like=spec.reading)
     chosen = evenly_spaced(np.arange(len(catalog.ids)), _MOST_TEST_IMAGES)
     images = images_for(spec, catalog.subset(chosen.tolist()), progress)
     pixels = [images.original(index, _TEST_IMAGE_SIDE) for index in range(len(images))]

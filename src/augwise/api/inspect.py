@@ -59,7 +59,7 @@ def inspect(
     >>> print(found.task, found.class_counts)
     """
     progress = Progress(quiet)
-    catalog = open_catalog(data, labels, target, group, strict, read)
+    catalog = open_catalog(data, labels, target, group, strict, read, progress=progress)
     images = load_images(catalog, _SIDE, progress)
     for concern in concerns(images):
         progress.notice(concern)

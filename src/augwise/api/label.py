@@ -29,6 +29,7 @@ from augwise.labelling.session import Session
 from augwise.models.registry import Heads, ModelLike, as_encoder, encoder_file, model_name
 from augwise.progress import Progress
 from augwise.result import Result
+from augwise.runs.own_data import stored_reading
 from augwise.storage.files import require_writable
 from augwise.storage.outputs import Outputs
 
@@ -140,9 +141,11 @@ def label(
     if multilabel or (shipped and shipped.multilabel):
         choices["task"] = "multilabel"
     reading: dict[str, Any] = {"group": group, "strict": strict, "read": choices}
-    open_data = partial(open_catalog, data, **reading)
+    open_data = partial(open_catalog, data, **reading, like=stored_reading(given_model, fit), progress=progress)
     table = LabelTable.open(table_path, open_data, target, choices.get("task") == "multilabel", tasks is not None)
     catalog = table.catalog
+    if catalog.tiles and catalog.choices.tile:
+        choices["tile"] = catalog.choices.tile  # adapting does not see the table, which may have settled it
     names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes
     session = Session(table, Learner(catalog, seed), names, shipped.classes if shipped else ())
     if shipped and table.multilabel and not shipped.multilabel:

@@ -9,7 +9,7 @@ from augwise.classifiers.saved import SUFFIX, Classifier
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
 from augwise.data.imageset import ImageSet
-from augwise.data.sources import Data, LabelsOption, open_catalog
+from augwise.data.sources import Data, LabelsOption, open_catalog, reading_like
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
@@ -20,6 +20,7 @@ from augwise.prediction.answers import Answers, probabilities_for
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
 from augwise.prediction.fitting import fit_classifier
 from augwise.prediction.results import Prediction
+from augwise.prediction.scene_maps import reserve_scene_maps
 from augwise.prediction.source import FitSource, without_foreign_classes
 from augwise.prediction.summary import summarise
 from augwise.prediction.table import write_predictions
@@ -27,6 +28,7 @@ from augwise.prediction.updating import update_classifier
 from augwise.progress import Progress
 from augwise.report.maps import reserve_maps, write_maps
 from augwise.report.prediction_page import write_prediction
+from augwise.report.scenes import write_class_maps
 from augwise.result import Result
 from augwise.runs.own_data import open_data_for
 from augwise.storage.outputs import Outputs
@@ -36,6 +38,7 @@ class PredictResult(Result, Prediction):
     out: str
     report: str
     classifier: str
+    scene_maps: list[str]
 
 
 @documented
@@ -97,7 +100,7 @@ def predict(
         `expected` has the `accuracy` to expect on the unlabelled images, its interval from `low` to `high`, and each
         class's `recall`. `robustness` has the accuracy under each change. For other images than those fitted on,
         `drift` says whether they differ, and if they do there is no `expected`. `out`, `report` and `classifier`
-        name the files.
+        name the files, and `scene_maps` a GeoTIFF of the classes for each scene in `data`.
 
     Examples
     --------
@@ -119,9 +122,14 @@ def predict(
     if saved is None or rule.is_given or update:
         saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors", precious=True)
 
-    labelled = open_data_for(model, source.learnt_from(data), source.labels, target, group, strict, read, progress)
+    labelled = open_data_for(
+        model, source.learnt_from(data), source.labels, target, group, strict, read, progress, fit=source.classifier
+    )
     source.require_labels(labelled)
-    catalog = labelled if source.other_data is None else open_catalog(data, strict=strict, read=read)
+    catalog = labelled
+    if source.other_data is not None:
+        catalog = open_catalog(data, strict=strict, read=read, like=reading_like(labelled), progress=progress)
+    scene_maps = reserve_scene_maps(catalog.tiles, table, outputs)
     pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs, data, fit)
 
     if source.classifier:
@@ -153,12 +161,18 @@ def predict(
         if prediction.drift and prediction.drift.detected:
             old_images = fitted_examples(classifier.reference, shipped.spec, read)
     write_prediction(prediction, answers, fitted, old_images, model_name(model), progress.notices, page)
+    mapped = write_class_maps(scene_maps, answers)
     # These two come last, so that a stopped command can simply be given again.
     if saved != source.classifier:
         classifier.save(saved)
     write_predictions(answers, catalog.group_name, table)
     return PredictResult(
-        **dict(prediction), out=str(table), report=str(page), classifier=str(saved), notices=progress.notices
+        **dict(prediction),
+        out=str(table),
+        report=str(page),
+        classifier=str(saved),
+        scene_maps=mapped,
+        notices=progress.notices,
     )
 
 

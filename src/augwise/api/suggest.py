@@ -86,7 +86,7 @@ def suggest(
     require_within("count", count, 1, 100_000)
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     path = outputs.file(out, "--out", ".csv", precious=True)  # people write their labels into it
-    catalog = open_data_for(model, data, labels, target, group, strict, read, progress)
+    catalog = open_data_for(model, data, labels, target, group, strict, read, progress, fit=fit)
     if not label_files(labels) and all(next(iter(catalog.columns.values()), [None])):
         progress.notice(f"Every image in {catalog.name} has a label already, so those labels are ignored.")
         catalog = replace(catalog, columns={}, findings=None)

@@ -40,7 +40,10 @@ def with_flags(*groups: Flags) -> Callable[[Command], Command]:
 
 Data = Annotated[
     str,
-    Argument(metavar="DATA", help="A folder or archive of images, a .parquet or .npz file, or a name like cifar10."),
+    Argument(
+        metavar="DATA",
+        help="A folder or archive of images, a scene as a TIFF, a .parquet or .npz file, or a name like cifar10.",
+    ),
 ]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run or an export, hf:OWNER/NAME, timm:NAME, or a transformers folder.")

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from augwise.errors import InputError, validated
 
 ReadOption = str | Sequence[str] | Mapping[str, object] | None
+SMALLEST_TILE = 16
+LARGEST_TILE = 4096
+TileSide = Annotated[int, Field(ge=SMALLEST_TILE, le=LARGEST_TILE)] | Literal["none"]
 
 
 class ReadChoices(BaseModel):
@@ -25,6 +28,7 @@ class ReadChoices(BaseModel):
     spelling: Literal["exact"] | None = None
     paths: Literal["loose"] | None = None
     rules: Literal["0.1"] | None = None
+    tile: TileSide | None = None
     # The rest decide what a file decodes to.
     alpha: Literal["transparency", "band"] | None = None
     pages: Literal["first", "middle", "max", "channels"] | None = None

@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from augwise.data.grid import Tile
 from augwise.data.pixels import PixelRange, Pixels
 from augwise.data.reading import Conversion, Reading
 
@@ -111,6 +112,7 @@ class ImageSet:
     _store: Store
     # Of a multi-label task. `target` then has one class for each combination.
     findings: Findings | None = None
+    tiles: list[Tile | None] | None = None  # if there are scenes: where each image lies in its own
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -173,7 +175,8 @@ class ImageSet:
     @cached_property
     def group_ids(self) -> np.ndarray | None:
         """[image]: a number that a group's images share, as do identical ones. None if there are neither."""
-        return group_ids_from(None if self.groups is None else self.groups.group_ids(), self.digests)
+        named = None if self.groups is None else self.groups.group_ids()
+        return group_ids_from(named, self.digests, tiled=self.tiles is not None)
 
     def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
         return None if self.group_ids is None else self.group_ids[indices]
@@ -188,11 +191,14 @@ class ImageSet:
         return digest.hexdigest()[:16]
 
 
-def group_ids_from(named: np.ndarray | None, digests: np.ndarray) -> np.ndarray | None:
+def group_ids_from(named: np.ndarray | None, digests: np.ndarray, tiled: bool = False) -> np.ndarray | None:
     """[image]: the named groups, joined wherever images are identical."""
-    distinct, by_pixels = np.unique(digests, return_inverse=True)
-    if len(distinct) == len(digests):
+    _, firsts, by_pixels = np.unique(digests, return_index=True, return_inverse=True)
+    if len(firsts) == len(digests):
         return named
+    if tiled and named is not None:
+        # Flat sea or cloud is the same everywhere, and would join all the groups. So a copy moves to the first's.
+        return named[firsts[by_pixels]]
     return by_pixels if named is None else _joined(named, by_pixels)
 
 

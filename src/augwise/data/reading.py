@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from augwise.data.choices import ReadChoices
+from augwise.data.choices import ReadChoices, TileSide
 from augwise.data.pixels import PixelRange
 from augwise.errors import InputError
 
@@ -60,6 +60,10 @@ class Reading(BaseModel):
     # The keys of --read that were not given, and whose defaults shaped some of the files.
     defaults: tuple[str, ...] = ()
     other_depth: OtherDepth | None = None
+    # Their median short side, which the tiles of a scene then get.
+    side: int | None = None
+    # What --read tile was, if it was given.
+    tile: TileSide | None = None
 
     def applied_to(self, given: ReadChoices) -> ReadChoices:
         """The stored choices, and those of the user's that do not conflict with them."""

@@ -53,7 +53,7 @@ def fitted_examples(
     """Images, and the indices of those that are still as they were fitted on. None if no such image is found."""
     try:
         note = read_model(_note_path(reference), "cache", _Note)
-        catalog = open_catalog(note.data, labels="none", read=read)
+        catalog = open_catalog(note.data, labels="none", read=read, like=spec.reading)
         noted = [index for index, name in enumerate(catalog.ids) if name in note.digests]
         if not noted:
             return None

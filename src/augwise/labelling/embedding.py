@@ -103,7 +103,7 @@ class GrowingEmbeddings:
         rows[known] = np.arange(len(known))
         self._digests[places] = images.digests
         named_groups = None if self._named_groups is None else self._named_groups[known]
-        groups = group_ids_from(named_groups, self._digests[known])
+        groups = group_ids_from(named_groups, self._digests[known], tiled=self.catalog.tiles is not None)
 
         outgrown = last or len(known) >= _GROWTH_FOR_NEW_METRIC * self._rows_in_metric
         if before is not None and not outgrown and self._new_site == was_new_site:

@@ -20,6 +20,7 @@ from augwise.report.maps import map_picture
 from augwise.report.page import Page, write_html
 from augwise.report.pictures import picture_uri, whole_picture
 from augwise.report.prediction import MOST_CLASSES, detail_tables, prediction_sentences, prediction_tables
+from augwise.report.scenes import scene_pictures
 
 _MOST_PICTURES = 48  # of a list
 _PICTURES_PER_CLASS = 6  # a row of the page
@@ -68,6 +69,7 @@ def write_prediction(
         tables=list(prediction_tables(prediction)),
         curves=(prediction.operating_points or {}) if prediction.fitted else {},
         details=list(detail_tables(prediction)),
+        scenes=scene_pictures(answers),
         classes=_class_galleries(prediction, answers),
         class_count=sum(count > 0 for count in prediction.counts.values()),
         label_next=_flagged_gallery(images, answers.label_next, prediction.label_next),

@@ -100,7 +100,7 @@ def open_adaptation(
         record = AdaptRecord.read(folder) if claimed.resuming else None
         options = record.options_to_resume(given) if record else given
         read = read_as_recorded(options.read, record.augwise) if record else options.read
-        catalog = open_catalog(data, options.labels, options.target, options.group, strict, read)
+        catalog = open_catalog(data, options.labels, options.target, options.group, strict, read, progress=progress)
         data_fingerprint = source_fingerprint(catalog)
         if record and record.data_fingerprint != data_fingerprint:
             raise InputError(

@@ -5,17 +5,24 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
+from augwise.data.reading import Reading
 from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.errors import InputError
+from augwise.models.encoder import Encoder
+from augwise.models.registry import encoder_file
 from augwise.progress import Progress
 from augwise.runs.adaptation import AdaptRecord
 from augwise.runs.claim import read_as_recorded
 from augwise.runs.record import RunRecord
 from augwise.storage.run import RunFolder, is_adaptation, is_run
+from augwise.storage.tensors import read_info
 
 
 @dataclass(frozen=True)
@@ -37,14 +44,17 @@ def open_data_for(
     progress: Progress,
     *,
     same_holdout: bool = False,
+    fit: object = None,
 ) -> Catalog:
     """As `open_catalog`. If `model` is a run and `data` its own, the run's `--group` applies unless another is given.
 
     With `same_holdout` the data is split by the rules that the run had, so that it is scored on images it never saw.
+    `fit` may be a saved classifier.
     """
+    open_data = partial(open_catalog, like=stored_reading(model, fit), progress=progress)
     own = _own_data(model)
     if own is None or not isinstance(data, str | os.PathLike) or not _is_same_place(own.name, data):
-        return open_catalog(data, labels, target, group, strict, read)
+        return open_data(data, labels, target, group, strict, read)
     if same_holdout:
         read = read_as_recorded(read, own.release)
     tables = [table for table in own.labels if table.lower() != "none"]
@@ -53,14 +63,25 @@ def open_data_for(
         progress.notice(f"The run was trained with {flags}. Give that here too, or the scores will differ.")
     if group is None and own.group:
         with suppress(InputError):  # these labels may lack the column
-            catalog = open_catalog(data, labels, target, own.group, strict, read)
+            catalog = open_data(data, labels, target, own.group, strict, read)
             progress.notice(f"The run was trained with --group {own.group}, so that applies here too.")
             return catalog
         progress.notice(
             f"The run was trained with --group {own.group}, which these labels lack, so the scores may be too high. "
             "Add the table that has it with another --labels."
         )
-    return open_catalog(data, labels, target, group, strict, read)
+    return open_data(data, labels, target, group, strict, read)
+
+
+def stored_reading(model: object, fit: object = None) -> Reading | None:
+    """That of the classifier or detector `fit`, or else the model's. Scenes are cut by it before either is loaded."""
+    files = [Path(fit).expanduser()] if isinstance(fit, str | os.PathLike) else []
+    if isinstance(model, str | os.PathLike):
+        files += filter(None, [encoder_file(model)])
+    for file in files:
+        with suppress(InputError, ValidationError):  # whoever loads it says what is wrong
+            return Reading.model_validate(read_info(file).get("reading"))
+    return model.spec.reading if isinstance(model, Encoder) else None
 
 
 def _own_data(model: object) -> _OwnData | None:

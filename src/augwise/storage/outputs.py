@@ -22,6 +22,7 @@ _MARKS = {
     ".onnx": (b'"format": "augwise.export"',),
     ".png": (b"Software\0augwise",),
     ".safetensors": (b"augwise.classifier", b"augwise.detector"),
+    ".tif": (b"augwise map\0",),
 }
 _MARK_WITHIN = 1 << 16
 _NEVER_READ = (".html", ".onnx")

@@ -54,6 +54,14 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, torch.Tensor], dict[s
     return tensors, info
 
 
+def read_info(path: Path) -> dict[str, Any]:
+    """What a file in any of augwise's formats holds beside its tensors. Nothing, if it is in none."""
+    with _opened(path) as file:
+        header = (file.metadata() or {}).get(_METADATA_KEY, "")
+    kind = format_of(path)
+    return unstamp(kind, header, path) if kind in _CONTENTS and kind else {}
+
+
 def read_plain_tensors(path: Path) -> dict[str, torch.Tensor]:
     """Of any safetensors file."""
     with _opened(path) as file:

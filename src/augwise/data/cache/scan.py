@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import warnings
 from collections import deque
@@ -24,6 +25,8 @@ _IMAGES_FOR_ESTIMATE = 16
 # More threads would only wait for each other in Python.
 _MOST_THREADS = 16
 _BYTES_WORTH_MENTIONING = 20e6
+# Reading one byte of a mapped file may bring in this much around it.
+_BYTES_MAPPED_AT_ONCE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Scan:
         shape = (*record["shape"].tolist(), int(record["channels"]))
         start = int(record["offset"])
         if start >= 0:
-            return np.ndarray(shape, DTYPES[record["dtype"]], self.buffer, start)
+            pixels = np.ndarray(shape, DTYPES[record["dtype"]], self.buffer, start)
+            return pixels if self.catalog.tiles is None else self._taken_out(pixels, start)
         decoded = _decoded(self.catalog, index, self.image_size)
         if isinstance(decoded, str) or decoded.pixels.shape != shape:
             raise AugwiseError(
@@ -47,6 +51,15 @@ class Scan:
                 "Restore it and go on (a run continues with --resume)."
             )
         return decoded.pixels
+
+    def _taken_out(self, pixels: np.ndarray, start: int) -> np.ndarray:
+        """A copy. The pages of a mapped cache count as the process's memory until it gives them back."""
+        copy = pixels.copy()
+        mapping = getattr(self.buffer.base, "obj", None)
+        if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            before = start % _BYTES_MAPPED_AT_ONCE
+            mapping.madvise(mmap.MADV_DONTNEED, start - before, before + pixels.nbytes + _BYTES_MAPPED_AT_ONCE)
+        return copy
 
 
 def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:

@@ -14,6 +14,8 @@ from augwise.data.reading import Conversion
 from augwise.data.values import deepened, with_channels
 
 _IMAGES_PER_JOB = 16
+# More of a scene than this is fetched a batch at a time, so that memory does not grow with the scene.
+_MOST_BYTES_OF_TILES = 32e6
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class LazyPixels:
 
     def select(self, indices: np.ndarray) -> Pixels:
         jobs = [indices[first : first + _IMAGES_PER_JOB] for first in range(0, len(indices), _IMAGES_PER_JOB)]
-        parts = in_parallel(lambda job: [self.image(index) for index in job], jobs)
+        fetch = in_parallel if len(jobs) > 1 else map
+        parts = fetch(lambda job: [self.image(index) for index in job], jobs)
         return replace(Pixels.from_images([image for part in parts for image in part]), range=self.range)
 
 
@@ -43,7 +46,9 @@ def build_store(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np
     value_range = conversion.value_range if deep and conversion.value_range else full_range
     raw = bool((records["dtype"] == DTYPES.index(dtype)).all() and (gains == 1).all())
     stored_range = value_range if raw else full_range
-    if raw and (records["channels"] == channels).all() and (records["offset"] >= 0).all():
+    size = shapes.prod(axis=1).sum() * channels * dtype.itemsize
+    in_batches = found.catalog.tiles is not None and size > _MOST_BYTES_OF_TILES
+    if raw and not in_batches and (records["channels"] == channels).all() and (records["offset"] >= 0).all():
         buffer = found.buffer[: len(found.buffer) // 4 * 4].view(dtype)
         return Pixels(buffer, records["offset"] // dtype.itemsize, shapes, channels, stored_range)
 
@@ -53,5 +58,5 @@ def build_store(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np
 
     store = LazyPixels(image, shapes, channels, stored_range)
     # Packing holds the images twice for a moment.
-    small = MemoryCache().has_room(2 * shapes.prod(axis=1).sum() * channels * dtype.itemsize)
+    small = MemoryCache().has_room(2 * size) and not in_batches
     return store.select(np.arange(len(kept))) if small else store

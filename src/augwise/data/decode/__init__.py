@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
@@ -12,7 +14,7 @@ from augwise.data.catalog import Decoded, File, UnreadableError
 from augwise.data.choices import ReadChoices
 from augwise.data.decode.dicom import decode_dicom, is_dicom
 from augwise.data.decode.pictures import decode_picture
-from augwise.data.decode.planes import MAX_PIXELS, require_bounded, stored, with_channel_axis, without_fill
+from augwise.data.decode.planes import AS_A_SCENE, MAX_PIXELS, require_bounded, stored, with_channel_axis, without_fill
 from augwise.data.decode.tiff import TIFF_MAGIC, decode_tiff
 from augwise.errors import InputError
 
@@ -33,22 +35,28 @@ _NO_CHOICES = ReadChoices()
 def decode_file(file: File, size: int, choices: ReadChoices = _NO_CHOICES) -> Decoded:
     """Decode by content, whatever the file is named, to a short side of at most `size`."""
     name = file.name.lower()
+    with explaining_damage(), file.open("rb") as stream:
+        if not (head := stream.read(HEAD_BYTES)):
+            raise UnreadableError("the file is empty")
+        stream.seek(0)
+        if is_dicom(head, name.endswith(DICOM_SUFFIXES)):  # first, since its preamble may be a TIFF's header
+            return decode_dicom(stream, size, choices)
+        if head.startswith(TIFF_MAGIC):
+            return decode_tiff(stream, size, choices)
+        if head.startswith(_NPY_MAGIC) or (head.startswith(_ZIP_MAGIC) and name.endswith(".npz")):
+            return _decode_array(stream, size, choices)
+        return decode_picture(stream, head, name, size, choices)
+
+
+@contextmanager
+def explaining_damage() -> Iterator[None]:
+    """Whatever a decoder raises becomes an UnreadableError."""
     try:
-        with file.open("rb") as stream:
-            if not (head := stream.read(HEAD_BYTES)):
-                raise UnreadableError("the file is empty")
-            stream.seek(0)
-            if is_dicom(head, name.endswith(DICOM_SUFFIXES)):  # first, since its preamble may be a TIFF's header
-                return decode_dicom(stream, size, choices)
-            if head.startswith(TIFF_MAGIC):
-                return decode_tiff(stream, size, choices)
-            if head.startswith(_NPY_MAGIC) or (head.startswith(_ZIP_MAGIC) and name.endswith(".npz")):
-                return _decode_array(stream, size, choices)
-            return decode_picture(stream, head, name, size, choices)
+        yield
     except (UnreadableError, InputError):
         raise
     except Image.DecompressionBombError:
-        raise UnreadableError(f"it is over {MAX_PIXELS:,} pixels; cut it into tiles") from None
+        raise UnreadableError(f"it is over {MAX_PIXELS:,} pixels; {AS_A_SCENE}") from None
     except UnidentifiedImageError:
         raise UnreadableError("not an image") from None
     except Exception as error:  # decoders raise all kinds of error on damaged files

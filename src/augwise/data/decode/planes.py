@@ -16,6 +16,7 @@ from augwise.data.pixels import MAX_CHANNELS
 # An image is decoded whole, so these two bound the memory that one file can take.
 MAX_PIXELS = 150_000_000
 _MAX_BYTES = 4_000_000_000
+AS_A_SCENE = "to read it in tiles, give it as a TIFF outside any archive, with --read tile=256"
 # A strip more elongated than this is shrunk below the wanted short side, to bound its memory.
 MAX_ELONGATION = 8
 # What stands for no data in files that do not say, and is never a measurement.
@@ -28,7 +29,7 @@ _PLANES_COMPARED = 7
 
 def require_bounded(height: int, width: int, channels: int = 1, value_bytes: int = 1) -> None:
     if height * width > MAX_PIXELS:
-        raise UnreadableError(f"{width} x {height} is over {MAX_PIXELS:,} pixels; cut it into tiles")
+        raise UnreadableError(f"{width} x {height} is over {MAX_PIXELS:,} pixels; {AS_A_SCENE}")
     if channels > MAX_CHANNELS:
         raise UnreadableError(f"{channels} channels; at most {MAX_CHANNELS} are read")
     require_bytes(height * width * channels * value_bytes)
@@ -36,7 +37,7 @@ def require_bounded(height: int, width: int, channels: int = 1, value_bytes: int
 
 def require_bytes(count: int) -> None:
     if count > _MAX_BYTES:
-        raise UnreadableError(f"{count / 1e9:.1f} GB of pixels, over {_MAX_BYTES / 1e9:g}; cut it up")
+        raise UnreadableError(f"{count / 1e9:.1f} GB of pixels, over {_MAX_BYTES / 1e9:g}; {AS_A_SCENE}")
 
 
 def stored(

@@ -35,41 +35,56 @@ _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 
 def decode_tiff(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
     with tifffile.TiffFile(stream) as tiff:
-        pictures = [each for each in tiff.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)]
-        series = _readable_level((pictures or tiff.series)[0])
+        pictures = pictures_of(tiff)
+        series = _readable_level(pictures[0])
         page = series.keyframe
-        axes, notes = _axes(series, choices)
+        axes, notes = axes_of(series, choices)
         plane, count = _planes(series, axes, stream)
         if count == 1 and len(pictures) > 1 and all(each.shape == series.shape for each in pictures):
             plane, count = _appended_planes(pictures, axes, stream)
 
-        pixels, stack_notes = from_stack(lambda index: _colours(plane(index), page, choices), count, choices.pages)
+        pixels, stack_notes = from_stack(lambda index: colours_of(plane(index), page, choices), count, choices.pages)
         if len(pictures) > 1 and not choices.pages:
             stack_notes = stack_notes or Note.FIRST_PAGE
-        if count == 1 or choices.pages != "channels":
-            if pixels.shape[2] in (2, 4):
-                notes |= Note.TRANSPARENCY
-            pixels, alpha_notes = _without_alpha(pixels, page, series.kind == "shaped", choices)
-            notes |= alpha_notes
-        pixels, fill_notes = without_fill(pixels, _declared_fill(page), choices)
-        if page.iccprofile:
-            notes |= Note.COLOUR_PROFILE
-        if page.photometric == PHOTOMETRIC.RGB and pixels.dtype == np.uint8 and pixels.shape[2] == 3:
-            pixels = in_srgb(pixels, None if choices.icc else page.iccprofile)
-        if choices.nodata != "none" and (mask := _internal_mask(tiff, page)) is not None:
-            pixels, mask_notes = without(pixels, mask[..., None] == 0)
-            notes |= mask_notes
-        image = stored(pixels, size, notes=notes | stack_notes | fill_notes)
+        mask = None if choices.nodata == "none" else mask_of(tiff, page)
+        stacked = count > 1 and choices.pages == "channels"
+        valid = None if mask is None else mask.asarray()
+        pixels, more_notes = in_colour_and_data(pixels, page, valid, series.kind == "shaped", stacked, choices)
+        image = stored(pixels, size, notes=notes | stack_notes | more_notes)
         return upright(image, page.tags.valueof("Orientation", 1))
 
 
-def _internal_mask(tiff: tifffile.TiffFile, page: Any) -> np.ndarray | None:
-    """[height, width], 0 where there is no data. GDAL writes it as a page of its own, for each overview too."""
+def pictures_of(tiff: tifffile.TiffFile) -> list[Any]:
+    """Its series, without thumbnails and masks unless there is nothing else."""
+    return [each for each in tiff.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)] or tiff.series[:1]
+
+
+def in_colour_and_data(
+    pixels: np.ndarray, page: Any, mask: np.ndarray | None, from_array: bool, stacked: bool, choices: ReadChoices
+) -> tuple[np.ndarray, Note]:
+    """Apply transparency, no-data and the colour profile. `stacked` says that the channels were pages."""
+    notes = Note.NONE
+    if not stacked:
+        if pixels.shape[2] in (2, 4):
+            notes |= Note.TRANSPARENCY
+        pixels, alpha_notes = without_alpha(pixels, page, from_array, choices)
+        notes |= alpha_notes
+    pixels, fill_notes = without_fill(pixels, _declared_fill(page), choices)
+    if page.iccprofile:
+        notes |= Note.COLOUR_PROFILE
+    if page.photometric == PHOTOMETRIC.RGB and pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        pixels = in_srgb(pixels, None if choices.icc else page.iccprofile)
+    if choices.nodata != "none" and mask is not None:
+        pixels, mask_notes = without(pixels, mask[..., None] == 0)
+        notes |= mask_notes
+    return pixels, notes | fill_notes
+
+
+def mask_of(tiff: tifffile.TiffFile, page: Any) -> Any | None:
+    """The page that is 0 where `page` has no data. GDAL writes one for each overview too."""
     levels = (level.keyframe for series in tiff.series for level in series.levels)
-    for other in levels:
-        if other.is_mask and other is not page and other.shape == (page.imagelength, page.imagewidth):
-            return other.asarray()
-    return None
+    shape = (page.imagelength, page.imagewidth)
+    return next((other for other in levels if other.is_mask and other is not page and other.shape == shape), None)
 
 
 def _appended_planes(pictures: list[Any], axes: str, stream: IO[bytes]) -> tuple[Callable[[int], np.ndarray], int]:
@@ -88,7 +103,7 @@ def _readable_level(series: Any) -> Any:
     return next(small, series)
 
 
-def _axes(series: Any, choices: ReadChoices) -> tuple[str, Note]:
+def axes_of(series: Any, choices: ReadChoices) -> tuple[str, Note]:
     """tifffile's letters for the axes, mended where an array was saved without saying which of them are bands."""
     axes = series.axes
     *above, height, width = series.shape
@@ -112,29 +127,29 @@ def _planes(series: Any, axes: str, stream: IO[bytes]) -> tuple[Callable[[int], 
     shape = (lengths["Y"], lengths["X"], lengths.get("C", 1) * lengths.get("S", 1))
     require_bounded(*shape, series.dtype.itemsize)
     count = series.size // int(np.prod(shape))
-    if _needs_libtiff(page):
+    if needs_libtiff(page):
         stream.seek(0)
         content = stream.read()
         return lambda index: imagecodecs.tiff_decode(content, series.pages[index].index, asrgb=True)[..., :3], count
     if axes.endswith(page.axes) and np.prod(shape) == page.size and len(series.pages) == count:
-        return lambda index: series.pages[index].asarray().transpose(_order(page.axes)).reshape(shape), count
+        return lambda index: series.pages[index].asarray().transpose(axis_order(page.axes)).reshape(shape), count
     require_bytes(series.nbytes)
-    return series.asarray().transpose(_order(axes)).reshape(count, *shape).__getitem__, count
+    return series.asarray().transpose(axis_order(axes)).reshape(count, *shape).__getitem__, count
 
 
-def _order(axes: str) -> list[int]:
+def axis_order(axes: str) -> list[int]:
     """The stack's axes first, then height, width and channels."""
     return sorted(range(len(axes)), key=lambda place: "YXCS".find(axes[place]))
 
 
-def _needs_libtiff(page: Any) -> bool:
+def needs_libtiff(page: Any) -> bool:
     """tifffile leaves YCbCr as it is, except in JPEG, and cannot read it subsampled."""
     return (
         page.photometric == PHOTOMETRIC.YCBCR and page.compression not in _JPEG_COMPRESSIONS and page.dtype == np.uint8
     )
 
 
-def _colours(pixels: np.ndarray, page: Any, choices: ReadChoices) -> np.ndarray:
+def colours_of(pixels: np.ndarray, page: Any, choices: ReadChoices) -> np.ndarray:
     """As gray, RGB or bands, whatever the file's colour space."""
     kind = page.photometric
     channels = pixels.shape[2]
@@ -153,7 +168,7 @@ def _colours(pixels: np.ndarray, page: Any, choices: ReadChoices) -> np.ndarray:
 
     if kind == PHOTOMETRIC.SEPARATED and channels >= 4:
         return in_srgb(eight_bits(4), None if choices.icc else page.iccprofile)
-    if kind == PHOTOMETRIC.YCBCR and not _needs_libtiff(page) and (pixels.itemsize > 1 or page.planarconfig == 2):
+    if kind == PHOTOMETRIC.YCBCR and not needs_libtiff(page) and (pixels.itemsize > 1 or page.planarconfig == 2):
         return np.asarray(as_picture(eight_bits(3), "YCbCr").convert("RGB"))
     if kind in (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB):
         signed = eight_bits(3) ^ np.array([0, 128, 128] if kind == PHOTOMETRIC.ICCLAB else 0, np.uint8)
@@ -161,7 +176,7 @@ def _colours(pixels: np.ndarray, page: Any, choices: ReadChoices) -> np.ndarray:
     return pixels
 
 
-def _without_alpha(pixels: np.ndarray, page: Any, from_array: bool, choices: ReadChoices) -> tuple[np.ndarray, Note]:
+def without_alpha(pixels: np.ndarray, page: Any, from_array: bool, choices: ReadChoices) -> tuple[np.ndarray, Note]:
     """Writers call any fourth band alpha, near infrared too, so the tag alone is not believed."""
     if pixels.shape[2] not in (2, 4) or choices.alpha == "band":
         return pixels, Note.NONE

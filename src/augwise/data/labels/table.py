@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from augwise.data.catalog import Catalog, Vocabulary
+from augwise.data.grid import GROUPINGS
 from augwise.data.labels import predictions
 from augwise.data.labels.chosen_by import CHOSEN_BY, USER
 from augwise.data.labels.columns import LABEL_LIKE, OWN_HEADERS, column_name
@@ -246,7 +247,7 @@ class LabelTable:
         """Start from the catalogue alone, with a row for each image of which it knows something."""
         catalog = self.catalog
         others = dict(list(catalog.columns.items())[1:])
-        if catalog.group_name and catalog.groups:
+        if catalog.group_name and catalog.groups and not (catalog.tiles and catalog.group_name in GROUPINGS):
             others[catalog.group_name] = catalog.groups
         if with_splits and not catalog.held_out and len(set(catalog.splits)) > 1:
             others["split"] = list(catalog.splits)

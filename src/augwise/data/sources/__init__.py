@@ -27,14 +27,23 @@ from augwise.data.labels.formats import TABLE_SUFFIXES
 from augwise.data.labels.merging import with_labels_from
 from augwise.data.labels.spelling import with_spellings_joined, without_untagged
 from augwise.data.labels.table import LabelsOption, label_files
+from augwise.data.reading import Reading
 from augwise.data.sources.arrays import catalog_array_file, catalog_arrays
 from augwise.data.sources.datasets import as_array, catalog_datasets
 from augwise.data.sources.files import ARCHIVE_SUFFIXES
 from augwise.data.sources.folders import catalog_archive, catalog_folder
 from augwise.data.sources.named import NAMED, catalog_named
 from augwise.data.sources.parquet import catalog_parquet_file, holds_images
+from augwise.data.sources.scenes import (
+    catalog_scene,
+    is_tiff,
+    with_scenes_cut,
+    with_tiles_grouped,
+    without_copied_groups,
+)
 from augwise.data.splits import with_final_splits
 from augwise.errors import InputError, listing
+from augwise.progress import Progress
 
 
 class MapStyle(Protocol):
@@ -62,22 +71,32 @@ def open_catalog(
     group: str | None = None,
     strict: bool = False,
     read: ReadOption = None,
+    *,
+    like: Reading | None = None,
+    progress: Progress | None = None,
 ) -> Catalog:
-    """Every command reads its DATA through this. The columns all hold labels, and `target` comes first."""
+    """Every command reads its DATA through this. The columns all hold labels, and `target` comes first.
+
+    Scenes are cut into tiles `like` the images that a model was fitted on.
+    """
     choices = ReadChoices.parse(read)
     tables = label_files(labels)
     source = replace(_catalog(data, choices), strict=strict, choices=choices)
     if strict and source.damage:
         raise InputError(f"{source.damage[0]} Or leave out --strict to use what is there.")
+    if isinstance(data, str | os.PathLike):
+        source = with_scenes_cut(source, Path(data).expanduser(), tables, like, progress or Progress(quiet=True))
     if not tables:
         catalog = with_own_labels(source)
     elif [table.lower() for table in tables] == ["none"]:
         catalog = replace(with_own_groups(source), columns={})
     else:
         catalog = with_labels_from(with_own_groups(source), [Path(table).expanduser() for table in tables])
+    catalog = without_copied_groups(catalog)
     catalog = with_indicators_joined(catalog, target, group)
     catalog = with_chosen_columns(catalog, target, group, source if catalog.titles is not None else None)
     catalog = without_untagged(catalog)
+    catalog = with_tiles_grouped(catalog, group)
     catalog = with_findings(catalog)
     catalog = with_spellings_joined(catalog)
     return with_final_splits(catalog)
@@ -118,6 +137,11 @@ def typical_side(catalog: Catalog) -> int:
     return int(np.median([min(image.native_shape) for image in _thumbnails(catalog)] or [_UNKNOWN_SIDE]))
 
 
+def reading_like(catalog: Catalog) -> Reading:
+    """Under it `open_catalog` cuts scenes into tiles like these images, before anything is fitted on them."""
+    return Reading(side=typical_side(catalog), tile=catalog.choices.tile)
+
+
 def _catalog(data: Any, choices: ReadChoices) -> Catalog:
     if not isinstance(data, str | os.PathLike):
         return _catalog_in_memory(data, choices)
@@ -128,12 +152,14 @@ def _catalog(data: Any, choices: ReadChoices) -> Catalog:
         return catalog_named(str(data))
     if path.is_dir():
         return catalog_folder(path, choices)
-    kinds = "a folder of images, a zip or tar archive, a .parquet, .npz or .npy file"
+    kinds = "a folder of images, a zip or tar archive, a scene as a TIFF, a .parquet, .npz or .npy file"
     if not path.exists():
         raise InputError(f"{path} does not exist. Give {kinds}, or one of: {listing([shapes.NAME, *NAMED], 20)}.")
     for suffixes, source in _FILE_SOURCES.items():
         if path.name.lower().endswith(suffixes):
             return source(path, choices)
+    if is_tiff(path):
+        return catalog_scene(path)
     raise InputError(f"{path} is a single file. Give {kinds}.")
 
 

@@ -1,0 +1,81 @@
+"""A scene's map of classes, as a file and on the page of `predict`."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageColor
+
+from augwise.data.grid import Grid
+from augwise.data.imageset import ImageSet
+from augwise.prediction.answers import Answers
+from augwise.prediction.scene_maps import rasters_of, write_scene_map
+from augwise.report.exploration import distinct_colours
+from augwise.report.pictures import data_uri, picture_uri, whole_picture
+
+_MOST_SCENES = 6  # on a page
+_LONGEST_SIDE = 900  # of a scene's picture, in pixels
+_QUALITY = 80
+
+
+@dataclass(frozen=True)
+class ScenePictures:
+    name: str
+    scene: str  # the URI of its picture
+    classes: str  # and of its map
+    legend: dict[str, tuple[str, float]]  # by class, its colour and its share of the tiles
+
+
+def write_class_maps(paths: Mapping[Grid, Path], answers: Answers) -> list[str]:
+    """With several findings, there is a band of 0 and 1 for each. Returns the files."""
+    classes = answers.classifier.info.classes
+    colours = None if answers.classifier.multilabel else distinct_colours(len(classes))
+    rasters = _class_rasters(answers)
+    for grid, raster in rasters.items():
+        write_scene_map(paths[grid], grid, raster, classes, colours)
+    return [str(paths[grid]) for grid in rasters]
+
+
+def _class_rasters(answers: Answers) -> dict[Grid, np.ndarray]:
+    dtype = np.min_scalar_type(len(answers.classifier.info.classes))  # its largest value is left for no data
+    return rasters_of(answers.images.tiles, answers.labels.numpy().astype(dtype))
+
+
+def scene_pictures(answers: Answers) -> list[ScenePictures]:
+    """Of the first few scenes. Several findings have no one colour, so they get none."""
+    if answers.images.tiles is None or answers.classifier.multilabel:
+        return []
+    classes = answers.classifier.info.classes
+    colours = distinct_colours(len(classes))
+    opaque = [ImageColor.getcolor(colour, "RGBA") for colour in colours]
+    palette = np.array([*opaque, (0, 0, 0, 0)], np.uint8)
+    pictures = []
+    for grid, raster in list(_class_rasters(answers).items())[:_MOST_SCENES]:
+        numbers = np.minimum(raster, len(classes))
+        counts = np.bincount(numbers.ravel(), minlength=len(classes))[: len(classes)]
+        present = [code for code in np.argsort(-counts, kind="stable") if counts[code]]
+        content = io.BytesIO()
+        Image.fromarray(palette[numbers]).save(content, "PNG")
+        found = ScenePictures(
+            name=grid.scene,
+            scene=picture_uri(_overview(answers.images, grid), _QUALITY),
+            classes=data_uri(content.getvalue(), "image/png"),
+            legend={classes[code]: (colours[code], counts[code] / counts.sum()) for code in present},
+        )
+        pictures.append(found)
+    return pictures
+
+
+def _overview(images: ImageSet, grid: Grid) -> Image.Image:
+    """The tiles, small and side by side."""
+    side = max(1, _LONGEST_SIDE // max(grid.rows, grid.columns))
+    overview = Image.new("RGBA", (grid.columns * side, grid.rows * side))
+    for index, tile in enumerate(images.tiles or ()):
+        if tile and tile.grid is grid:
+            picture = whole_picture(images.batch(np.array([index])), 0)
+            overview.paste(picture.resize((side, side), Image.Resampling.BOX), (tile.column * side, tile.row * side))
+    return overview
