@@ -26,9 +26,12 @@ from augwise.errors import InputError, TrainingError, unknown
 CPU = torch.device("cpu")
 # What a step's activations may take on a CPU. Larger batches are no faster there.
 _CPU_ACTIVATION_BYTES = 2 << 30
-# The numbers of two options of glibc's mallopt.
+# The numbers of three options of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
+_THREAD_HEAP_BYTES = 64 << 20  # glibc unmaps a thread's empty heap, unless it is to keep so much in reserve
+_PRECISIONS = ("float32", "bfloat16", "float16")
 _UNUSABLE_GPU = "This machine has an NVIDIA GPU that torch cannot use. Update its driver, or install a torch for it."
 
 
@@ -60,6 +63,8 @@ class Machine:
     micro_batch: int | None = None
     compiles: bool = False
     notice: str | None = None  # why a faster device was passed over
+    # `precision` is that of training. None lets a GPU embed in float16 wherever a trial finds it harmless.
+    embedding_precision: str | None = "float32"
 
     @classmethod
     def choose(cls, device: str | None = None, precision: str | None = None) -> Machine:
@@ -70,23 +75,41 @@ class Machine:
         notice = None
         if device is None and _has_unusable_gpu():
             notice = f"{_UNUSABLE_GPU} Until then the CPU does the work."
-        return cls(chosen, precision, channels_last, notice=notice)
+        has_half = chosen.type == "cuda" and _fast_precision(chosen) != "float32"
+        return cls(chosen, precision, channels_last, notice=notice, embedding_precision=None if has_half else "float32")
 
     @classmethod
-    def for_training(cls, options: Placement) -> Machine:
+    def for_embedding(cls, device: str | None, precision: str | None) -> Machine:
+        machine = cls.choose(device)
+        if precision is None:
+            return machine
+        if precision not in _PRECISIONS:
+            raise unknown("precision", precision, _PRECISIONS)
+        if machine.device.type == "cpu" and precision not in ("float32", machine.precision):
+            slower = f"This processor would be slower in {precision}, so it embeds in float32."
+            return replace(machine, notice=machine.notice or slower)
+        return replace(machine, embedding_precision=precision)
+
+    @classmethod
+    def for_job(cls, device: str | None, devices: int, precision: str | None = None) -> Machine:
         """Under torchrun, each process takes the GPU of its local rank."""
-        machine = cls.choose(options.device, options.precision)
+        machine = cls.choose(device, precision)
         processes = 1
         if distributed.launched():
             processes = int(os.environ["WORLD_SIZE"])
             if machine.device.type == "cuda":
-                machine = cls.choose(f"cuda:{os.environ.get('LOCAL_RANK', '0')}", options.precision)
-        divisible = machine.device.type in ("cpu", "cuda") and ":" not in (options.device or "")
-        if max(processes, options.devices) > 1 and not divisible:
+                machine = cls.choose(f"cuda:{os.environ.get('LOCAL_RANK', '0')}", precision)
+        divisible = machine.device.type in ("cpu", "cuda") and ":" not in (device or "")
+        if max(processes, devices) > 1 and not divisible:
             raise InputError(f"Several processes cannot share {machine.device}. Give --device cuda or cpu.")
-        if machine.device.type == "cuda" and options.devices > torch.cuda.device_count():
+        if machine.device.type == "cuda" and not distributed.launched() and devices > torch.cuda.device_count():
             raise InputError(f"This machine has {torch.cuda.device_count()} GPUs. Give no more --devices than that.")
-        return replace(machine, processes=processes, micro_batch=options.micro_batch, compiles=options.compile)
+        return replace(machine, processes=processes)
+
+    @classmethod
+    def for_training(cls, options: Placement) -> Machine:
+        machine = cls.for_job(options.device, options.devices, options.precision)
+        return replace(machine, micro_batch=options.micro_batch, compiles=options.compile)
 
     def __str__(self) -> str:
         place = str(self.device)
@@ -102,6 +125,12 @@ class Machine:
     @property
     def accelerated(self) -> bool:
         return is_accelerator(self.device)
+
+    @property
+    def runtime(self) -> str:
+        """What makes the embeddings. A float16 that has passed its trial rounds no more than TF32 does."""
+        asked_for = "" if self.embedding_precision in (None, "float32") else f" in {self.embedding_precision}"
+        return f"torch on {self.device.type}{asked_for}"
 
     def prefetches(self, decoded: bool) -> bool:
         """Whether a thread should make the next batch, of images that are `decoded` already or are not."""
@@ -145,8 +174,10 @@ class Machine:
         tuned = self.device.type == "cuda" and not repeatable
         return _setting(torch.backends.cudnn, "benchmark", True) if tuned else nullcontext()
 
-    def inference(self) -> AbstractContextManager[Any]:
-        """Fast matrix products. Embeddings stay float32, since a classifier must fit them on any device."""
+    def inference(self, precision: str = "float32") -> AbstractContextManager[Any]:
+        """The fastest matrix products of this precision."""
+        if precision != "float32":
+            return replace(self, precision=precision).autocast()
         if self.device.type == "cuda":
             return _setting(torch.backends.cuda.matmul, "fp32_precision", "tf32")
         on_x86 = self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -245,16 +276,23 @@ class _SmallInputsInFloat32(TorchFunctionMode):
 
 
 class _LinearByOneDNN(TorchFunctionMode):
-    """torch gives a linear layer to MKL, which on AMD's processors has half the speed of oneDNN's 1x1 convolution."""
+    """torch gives a linear layer to MKL, which on AMD's processors is slower than oneDNN's 1x1 convolution."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if function is torch.nn.functional.linear and not kwargs and args[0].ndim > 2 and args[1].ndim == 2:
-            tokens, weight, *bias = args
-            grid = tokens.reshape(1, -1, 1, tokens.shape[-1]).movedim(-1, 1)
-            return torch.conv2d(grid, weight[..., None, None], *bias).movedim(1, -1).reshape(*tokens.shape[:-1], -1)
+            return self._linear(*args)
         return function(*args, **kwargs or {})
+
+    @staticmethod
+    def _linear(tokens: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if tokens.dtype != torch.float32:
+            return torch.nn.functional.linear(tokens, weight, bias)
+        grid = tokens.reshape(1, -1, 1, tokens.shape[-1]).movedim(-1, 1)
+        # Not torch.conv2d, which goes back to MKL in a thread that has one core.
+        outputs = torch.mkldnn_convolution(grid, weight[..., None, None], bias, (0, 0), (1, 1), (1, 1), 1)
+        return outputs.movedim(1, -1).reshape(*tokens.shape[:-1], -1)
 
 
 @contextmanager
@@ -272,6 +310,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(setting, 1 << 30)
+        ctypes.CDLL(None).mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)
 
 
 def _device_counts() -> dict[str, int]:

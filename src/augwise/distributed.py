@@ -1,12 +1,14 @@
-"""The processes of one training job. Outside `joined`, there is one, and every function here does the obvious."""
+"""The processes of one job. Outside `joined`, there is one, and every function here does the obvious."""
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import accumulate, chain, groupby
 from typing import Any, TypeVar
 
@@ -17,12 +19,15 @@ from torch import Tensor
 from augwise.errors import AugwiseError, LostProcessError
 
 Value = TypeVar("Value")
+Helper = Callable[[Any], Any]  # it sends a request to another process, and waits for the answer
 
 RENDEZVOUS = "AUGWISE_RENDEZVOUS"
 # Rank 0 may decode for hours while the others wait. In a step, a long silence means that a machine is gone.
 _PATIENCE = timedelta(days=2)
 _STEP_PATIENCE = timedelta(minutes=10)
 _BUCKET_BYTES = 16 << 20
+_STDOUT = 1  # its file descriptor
+GO_ON = "Give the command again, with --resume if it makes a run."
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class _World:
     waiting: Any = None  # the groups: on the host with patience, on the host in a step, and on the devices
     host: Any = None
     devices: Any = None
+    helpers: tuple[Helper, ...] = ()
 
 
 _world = _World()
@@ -50,6 +56,11 @@ def is_main_process() -> bool:
     return _world.rank == 0
 
 
+def helpers() -> tuple[Helper, ...]:
+    """Within `run_with_helpers`, one for each other process. Each takes one request at a time."""
+    return _world.helpers
+
+
 def launched() -> bool:
     """By torchrun or the like."""
     return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
@@ -61,7 +72,7 @@ def joined(device_backend: str | None = None) -> Iterator[None]:
     if not launched():
         yield
         return
-    with _contact():
+    with _contact(), _without_stdout():
         if own := not dist.is_initialized():
             place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
             dist.init_process_group("gloo", os.environ.get(RENDEZVOUS), _STEP_PATIENCE, **place)  # type: ignore[arg-type]
@@ -74,6 +85,18 @@ def joined(device_backend: str | None = None) -> Iterator[None]:
     finally:
         if own:
             dist.destroy_process_group()
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    """The gloo of torch 2.9 reports each connection there, past Python's streams, which would spoil --json."""
+    sys.stdout.flush()
+    with open(os.dup(_STDOUT)) as kept, open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), _STDOUT)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), _STDOUT)
 
 
 @contextmanager
@@ -96,7 +119,7 @@ def _contact() -> Iterator[None]:
         if "nccl" in str(error).lower():  # its advice is on the later lines, and the fault is often not a lost process
             raise LostProcessError(f"The GPUs could not exchange data: {' '.join(str(error).split())}") from None
         cause = str(error).splitlines()[0].rpartition("] ")[2][:120]
-        raise LostProcessError(f"Another process of this job is gone ({cause}). Continue with --resume.") from None
+        raise LostProcessError(f"Another process of this job is gone ({cause}). {GO_ON}") from None
 
 
 def run_on_rank0(work: Callable[[], Value]) -> Value:
@@ -116,6 +139,59 @@ def run_on_rank0(work: Callable[[], Value]) -> Value:
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
+
+
+def run_with_helpers(work: Callable[[], Value], answer: Callable[[Any], Any]) -> Value:
+    """As `run_on_rank0`, but meanwhile the other processes `answer` what the work asks of its `helpers`."""
+    world = _world
+    others = range(1, world.size)
+    if not is_main_process():
+        _answer_rank0(answer)
+
+    def dismiss() -> None:
+        for other in others:
+            _send(None, other, world.waiting)
+
+    def work_with_helpers() -> Value:
+        try:
+            with _as(_World(helpers=tuple(partial(_ask, world, other) for other in others))):
+                result = work()
+        except AugwiseError:
+            dismiss()
+            raise
+        dismiss()
+        return result
+
+    return run_on_rank0(work_with_helpers)
+
+
+def _ask(world: _World, other: int, request: Any) -> Any:
+    _send(request, other, world.waiting)
+    reply = _receive(other, world.host)
+    if isinstance(reply, AugwiseError):
+        raise reply
+    return reply
+
+
+def _answer_rank0(answer: Callable[[Any], Any]) -> None:
+    while (request := _receive(0, _world.waiting)) is not None:
+        try:
+            reply = answer(request)
+        except AugwiseError as error:
+            reply = error
+        _send(reply, 0, _world.host)
+
+
+def _send(value: Any, receiver: int, group: Any) -> None:
+    with _contact():
+        dist.send_object_list([value], receiver, group, torch.device("cpu"))
+
+
+def _receive(sender: int, group: Any) -> Any:
+    values: list[Any] = [None]
+    with _contact():
+        dist.recv_object_list(values, sender, group, torch.device("cpu"))
+    return values[0]
 
 
 def share(count: int) -> slice:

@@ -39,6 +39,16 @@ _SHARED = {
         "    choice, and any other model sees the whole image.",
     ),
     "device": ("str, optional", "cpu, cuda, cuda:N or mps. By default it is the fastest there is."),
+    "devices": (
+        "int",
+        "The number of processes to start on this machine, one for each GPU. They share the embedding. Under\n"
+        "    torchrun, any number above 1 shares it among the job's processes, which must then all make this call.",
+    ),
+    "precision": (
+        '{"float32", "bfloat16", "float16"}, optional',
+        "Of the network's arithmetic. By default it is float32, or on a GPU float16 if a trial finds that harmless.\n"
+        "    A classifier takes embeddings of any precision.",
+    ),
     "seed": ("int", "Decides every random choice."),
     "overwrite": ("bool", "Replace an output that exists. An input is never replaced."),
     "quiet": ("bool", "Show no progress. The result still has the notices."),

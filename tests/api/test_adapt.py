@@ -94,7 +94,7 @@ def test_images_with_an_upright_are_not_turned(tmp_path):
 def test_the_embeddings_that_it_cached_are_those_of_the_saved_encoder(folder, tmp_path, monkeypatch):
     run = augwise.adapt(folder, tmp_path / "run", labels="none", **TRAINED).out
     with monkeypatch.context() as patch:
-        patch.setattr(Embedder, "clean", interrupt)
+        patch.setattr(Embedder, "_batches", interrupt)
         cached = embeddings(run, folder, tmp_path)
     monkeypatch.setenv("AUGWISE_CACHE", str(tmp_path / "empty"))
     np.testing.assert_allclose(cached, embeddings(run, folder, tmp_path), atol=2e-3)

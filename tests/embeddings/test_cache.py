@@ -17,9 +17,11 @@ from augwise.progress import Progress
 def embedded(monkeypatch, tmp_path):
     """A function that gives a folder's embeddings, how many of them the network made, and the notices."""
     monkeypatch.setenv("AUGWISE_CACHE", str(tmp_path / "cache"))
-    counts, clean = [], Embedder.clean
+    counts, batches = [], Embedder._batches
     monkeypatch.setattr(
-        Embedder, "clean", lambda self, rows, *rest: counts.append(len(rows)) or clean(self, rows, *rest)
+        Embedder,
+        "_batches",
+        lambda self, rows, *rest, **more: counts.append(len(rows)) or batches(self, rows, *rest, **more),
     )
 
     def embed(encoder, data, **options):
@@ -77,7 +79,7 @@ def test_an_images_views_are_cached_and_the_same_in_any_company(embedded, folder
     assert views.shape[:2] == (6, 2) and not torch.allclose(views[:, 0], views[:, 1])
     torch.testing.assert_close(embedder_of(folder, cached=False).augmented(np.array([4, 1]), policy, 2), views[[4, 1]])
     assert not torch.allclose(embedder.augmented(np.arange(6), policy, 2, seed=1), views)
-    monkeypatch.setattr(Embedder, "planned", None)
+    monkeypatch.setattr(Embedder, "_batches", None)
     assert torch.equal(embedder_of(folder).augmented(np.array([5, 0, 5]), policy, 2), views[[5, 0, 5]])
 
 

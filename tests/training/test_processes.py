@@ -18,10 +18,8 @@ from torch import multiprocessing
 import augwise
 from augwise import distributed
 from augwise.device import Machine
-from augwise.embeddings.embedder import Embedder
 from augwise.methods import METHODS
 from augwise.models.encoder import Encoder
-from augwise.progress import Progress
 from augwise.runs.record import RunRecord
 from augwise.storage.run import RunFolder
 from augwise.training.checkpoint import load_checkpoint
@@ -38,9 +36,7 @@ def outcomes(folder):
         gradients = {name: p.grad for name, p in trainer.method.named_parameters() if p.requires_grad}
         queue = trainer.method.queue.state_dict() if hasattr(trainer.method, "queue") else {}
         found[method] = {"loss": loss, "gradients": gradients, "queue": queue}
-    embedder, seen = Embedder.of(trainer.method.encoder, images, trainer.machine, Progress(quiet=True)), []
-    embedder.network.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
-    return found | {"features": embedder.features, "seen": sum(seen)}
+    return found
 
 
 def exchange():
@@ -100,12 +96,6 @@ def test_an_error_of_nccl_is_shown_whole():
 
 
 @pytest.mark.slow
-def test_each_image_is_embedded_once(one_and_two):
-    assert [each["seen"] for each in one_and_two] == [60, 30, 30]
-    torch.testing.assert_close(one_and_two[2]["features"], one_and_two[0]["features"], atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.slow
 def test_two_torchrun_agents_without_a_shared_folder_choose_one_policy(folder, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -127,6 +117,7 @@ def test_two_torchrun_agents_without_a_shared_folder_choose_one_policy(folder, t
     result = json.loads(out)
     assert (result["steps"], result["policy"]) == (6, result["advice"]["recommended"]["policy"])
     assert "2 processes" in said and "Choosing" in said and "Choosing" not in other_said and not other_out
+    assert list(tmp_path.glob("0/cache/embeddings/*/60-*.npz"))
     assert (tmp_path / "0/run/report.html").exists() and not (tmp_path / "1/run").exists()
 
 

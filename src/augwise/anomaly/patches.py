@@ -20,7 +20,7 @@ from augwise.data.loading import load_images
 from augwise.data.sources import sample_catalog
 from augwise.device import Machine
 from augwise.drift.statistics import pixel_statistics
-from augwise.embeddings.embedder import WHOLE_IMAGE_REMEDY
+from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.framing import render_whole

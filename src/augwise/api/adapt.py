@@ -17,6 +17,7 @@ from augwise.progress import Progress
 from augwise.report.adaptation import write_adaptation
 from augwise.result import Result
 from augwise.runs.adaptation import open_adaptation
+from augwise.runs.launch import share_embedding
 from augwise.storage.run import RunFolder
 from augwise.views.policy import Policy
 
@@ -50,6 +51,7 @@ def adapt(
     strict: bool = False,
     read: ReadOption = None,
     device: str | None = None,
+    devices: int = 1,
     quiet: bool = False,
 ) -> AdaptResult:
     """Adapt a pretrained model to `data`, without labels, and write the run folder `out`.
@@ -89,6 +91,8 @@ def adapt(
     >>> result = augwise.adapt("images/", "runs/adapted", minutes=10)
     >>> encoder = augwise.load(result.out)
     """
+    if devices != 1:
+        return share_embedding(adapt, locals())
     given = {
         "model": None if from_ is None else model_name(from_),
         "minutes": minutes,

@@ -11,6 +11,7 @@ from augwise.embeddings.files import write_embeddings
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.progress import Progress
 from augwise.result import Result
+from augwise.runs.launch import share_embedding
 from augwise.runs.own_data import stored_reading
 from augwise.storage.outputs import Outputs
 
@@ -37,6 +38,8 @@ def embed(
     read: ReadOption = None,
     overwrite: bool = False,
     device: str | None = None,
+    devices: int = 1,
+    precision: str | None = None,
     quiet: bool = False,
 ) -> EmbedResult:
     """Write one embedding per image of `data` to a .npz or .csv file.
@@ -56,8 +59,10 @@ def embed(
     >>> result = augwise.embed("runs/first", "images/", "embeddings.npz")
     >>> embeddings = np.load(result.out)["embeddings"]
     """
+    if devices != 1:
+        return share_embedding(embed, locals())
     path = Outputs(model, data, labels, overwrite=overwrite).file(out, "--out", ".npz", ".csv")
-    machine = Machine.choose(device)
+    machine = Machine.for_embedding(device, precision)
     progress = Progress(quiet)
     catalog = open_catalog(data, labels, target, group, strict, read, like=stored_reading(model), progress=progress)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)

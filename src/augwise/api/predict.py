@@ -30,6 +30,7 @@ from augwise.report.maps import reserve_maps, write_maps
 from augwise.report.prediction_page import write_prediction
 from augwise.report.scenes import write_class_maps
 from augwise.result import Result
+from augwise.runs.launch import share_embedding
 from augwise.runs.own_data import open_data_for
 from augwise.storage.outputs import Outputs
 
@@ -65,6 +66,8 @@ def predict(
     read: ReadOption = None,
     overwrite: bool = False,
     device: str | None = None,
+    devices: int = 1,
+    precision: str | None = None,
     quiet: bool = False,
 ) -> PredictResult:
     """Label every image from the few that have labels, and say how many of the answers to expect to be right.
@@ -107,7 +110,9 @@ def predict(
     >>> result = augwise.predict("runs/first", "images/", "predictions.csv", fit="labels.csv", overwrite=True)
     >>> print(result.expected.accuracy, result.expected.recall)
     """
-    machine = Machine.choose(device)
+    if devices != 1:
+        return share_embedding(predict, locals())
+    machine = Machine.for_embedding(device, precision)
     progress = Progress(quiet)
     source = FitSource.of(fit, data, labels)
     policy = parse_robust(robust)

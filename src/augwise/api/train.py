@@ -7,6 +7,7 @@ from typing import Never
 from augwise import distributed
 from augwise.data.choices import ReadOption
 from augwise.data.sources import Data, LabelsOption
+from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.models.registry import ModelLike
 from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report, stored_result
@@ -174,7 +175,9 @@ def train(
     """
     request = Request.of(**locals())
     if request.options.devices > 1 and not distributed.launched():
-        return TrainResult.model_validate(launch(request))  # each of its processes calls this function
+        Machine.for_training(request.options)  # refuses before any process starts
+        # Each of its processes calls this function.
+        return launch("train", request.arguments(), request.options.devices)
     with open_run(request) as run:  # reads the images, and chooses the policy, the encoder and the recipe
         if finished := distributed.run_on_rank0(lambda: stored_result(run)):
             return finished

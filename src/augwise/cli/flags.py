@@ -82,6 +82,10 @@ Seed = Annotated[int | None, option("N", "Default: 0.")]
 Neighbours = Annotated[int | None, Option("--k", metavar="N", help="Neighbours that vote in kNN. Default: 20.")]
 Device = Annotated[str | None, option("NAME", "cpu, cuda, cuda:N or mps. Default: the fastest there is.")]
 Devices = Annotated[int | None, option("N", "Processes to start on this machine, one for each GPU.")]
+Precision = Annotated[
+    str | None,
+    option("NAME", "float32, bfloat16 or float16. Default: float32, or on a GPU float16 if that does no harm."),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists. An input is never replaced.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress and no notices.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -94,4 +98,6 @@ READING: Flags = {"target": (Target, None), "group": (Group, None), "strict": (S
 SEED: Flags = {"seed": (Seed, None)}
 OVERWRITE: Flags = {"overwrite": (Overwrite, False)}
 DEVICE: Flags = {"device": (Device, None)}
+DEVICES: Flags = {"devices": (Devices, None)}
+PRECISION: Flags = {"precision": (Precision, None)}
 OUTPUT: Flags = {"quiet": (Quiet, False), "as_json": (AsJson, False)}

@@ -23,7 +23,10 @@ def run(verb: str, parameters: Mapping[str, Any], summarise: Callable[[Any], lis
     # What the user left out stays out, so that the verb's defaults and a config file apply.
     given = {name: value for name, value in parameters.items() if value is not False and value not in (None, (), [])}
     as_json = given.pop("as_json", False)
-    speaks = verb != "train" or os.environ.get("RANK", "0") == "0"  # under torchrun, rank 0 speaks for all
+    in_job = "devices" in parameters and "RANK" in os.environ  # under torchrun
+    speaks = not in_job or os.environ["RANK"] == "0"
+    if in_job and verb != "train":  # which joins the job unasked
+        given["devices"] = int(os.environ.get("WORLD_SIZE", "1"))
     if speaks and "quiet" in parameters and not parameters["quiet"] and "torch" not in sys.modules:
         typer.echo(f"Starting augwise {verb}.", err=True)  # the imports that follow take seconds
     try:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
+import pickle
 import signal
 import sys
 import threading
 from pathlib import Path
 
-from augwise.api.train import train
-from augwise.errors import AugwiseError
+import augwise
 from augwise.storage.files import write_bytes
 
 
@@ -24,15 +23,15 @@ def _follow_the_launcher() -> None:
 def main(folder: Path) -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     threading.Thread(target=_follow_the_launcher, daemon=True).start()
-    outcome: dict[str, object]
     try:
-        outcome = {"result": train(**json.loads((folder / "job").read_text())).to_dict()}
-    except AugwiseError as error:
-        outcome = {"error": type(error).__name__, "message": str(error)}
+        verb, arguments = pickle.loads((folder / "job").read_bytes())
+        outcome = getattr(augwise, verb)(**arguments)
+    except augwise.AugwiseError as error:
+        outcome = error
     except KeyboardInterrupt:
         return 1
-    write_bytes(folder / f"outcome-{os.environ['RANK']}", json.dumps(outcome).encode())
-    return int("error" in outcome)
+    write_bytes(folder / f"outcome-{os.environ['RANK']}", pickle.dumps(outcome))
+    return int(isinstance(outcome, augwise.AugwiseError))
 
 
 if __name__ == "__main__":

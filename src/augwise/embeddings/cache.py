@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import time
@@ -83,8 +84,10 @@ class EmbeddingCache:
     def write(self, keys: np.ndarray, embeddings: np.ndarray) -> None:
         with suppress(AugwiseError, OSError):
             cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
-            used = sum(shard.stat().st_size for shard in self._folder.glob("*.npz"))
-            if embeddings.nbytes > min(cache_limit() - used, shutil.disk_usage(cache_home()).free / 4):
+            room = cache_limit()
+            if math.isfinite(room):  # a million images have thousands of shards
+                room -= sum(shard.stat().st_size for shard in self._folder.glob("*.npz"))
+            if embeddings.nbytes > min(room, shutil.disk_usage(cache_home()).free / 4):
                 return
             if not (self._folder / _ABOUT).exists():
                 remove_cached_embeddings(DAYS_KEPT_UNUSED)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -18,6 +20,8 @@ from augwise.data.loading import conversion_from_sample, load_images
 from augwise.device import Machine
 from augwise.embeddings import chunks
 from augwise.embeddings.cache import EmbeddingCache
+from augwise.embeddings.extraction import Extractor, Network, Views
+from augwise.embeddings.sharing import shared_batches
 from augwise.errors import AugwiseError
 from augwise.models.encoder import Encoder
 from augwise.models.framing import Framing
@@ -27,20 +31,10 @@ from augwise.views.custom import CustomOp
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy, native_side, stylised_source
-from augwise.views.render import render
 
-# Small images go in larger batches, to spread the cost of each call.
-_PIXELS_PER_BATCH = 256 * 32 * 32
-_FEWEST_PER_BATCH = 8
-# An accelerator needs this many times more to be kept busy.
-_ACCELERATED_BATCHES = 8
-_MOST_PIXELS_PER_BATCH = 128 * 224 * 224
-# Each shard is cached as it comes, so a command that is stopped loses little.
-_PIXELS_PER_SHARD = 256 * 224 * 224
-_FEWEST_PER_SHARD = 64
-WHOLE_IMAGE_REMEDY = "Give a lower --size, or --device cpu (a run continues with --resume)."
+_SECONDS_PER_SHARD = 15.0  # of the cache: the work that a kill may cost
 
-Network = Callable[[Tensor], Tensor]
+Batches = Generator[Tensor, None, None]
 
 
 def images_for(spec: EncoderSpec, catalog: Catalog, progress: Progress, embedding: bool = True) -> ImageSet:
@@ -83,8 +77,8 @@ class Embedder:
         network = copy.deepcopy(encoder).eval()
         machine.place(network)
         cache = None
-        if cached and encoder.family.cacheable(encoder.backbone) and distributed.size() == 1:
-            cache = EmbeddingCache.of(encoder, f"torch on {machine.device.type}", progress)
+        if cached and encoder.family.cacheable(encoder.backbone):
+            cache = EmbeddingCache.of(encoder, machine.runtime, progress)
         size = encoder.spec.size
         framing = encoder.spec.framing
         return cls(network, images, size, framing, machine, progress, cache, (network, size, framing))
@@ -103,38 +97,38 @@ class Embedder:
 
     @cached_property
     def features(self) -> Tensor:
-        """[image, feature] of every image, unchanged. Every process of a job must ask: each embeds a share."""
+        """[image, feature] of every image, unchanged."""
         return self.features_of(np.arange(len(self.images)))
 
     def features_of(self, indices: np.ndarray) -> Tensor:
         """[image, feature], through the cache."""
-        return self._through(self._cache, indices, self.clean, "Embedding")
+        return self._through(self._cache, indices, self._batches, "Embedding")
 
     def changed(self, indices: np.ndarray, name: str, change: Callable[[Tensor], Tensor]) -> Tensor:
         """[image, feature] after a change to each image that involves no chance. It is cached under its `name`."""
-
-        def embed(part: np.ndarray, advance: Advance) -> Tensor:
-            return self.clean(part, advance, change)
-
         cache = self._cache and self._cache.of_changed_images(name)
-        return self._through(cache, indices, embed, "Embedding changed images")
+        return self._through(cache, indices, partial(self._batches, change=change), "Embedding changed images")
 
     def measured(self, indices: np.ndarray | None, name: str, measure: Network) -> Tensor:
-        """[image, column]: what `measure` makes of the clean views, in place of the network. It is cached by `name`."""
+        """[image, column]: what `measure` makes of the clean views, in place of the network. It is cached by `name`.
+
+        Several threads call it at once.
+        """
         indices = np.arange(len(self.images)) if indices is None else indices
         cache = self._cache and self._cache.of_changed_images(f"measured {name}")
-        return self._through(cache, indices, replace(self, network=measure).clean, "Measuring pixels")
+        extractor = Extractor(measure, self.machine, stateless=True)
+        return self._through(cache, indices, lambda part: extractor.batches(self._views(part)), "Measuring pixels")
 
     def augmented(self, indices: np.ndarray, policy: Policy, views: int, seed: int = 0) -> Tensor:
         """[image, view, feature], through the cache. An image's views depend on its pixels, and not on its place."""
 
-        def embed(part: np.ndarray, advance: Advance) -> Tensor:
-            return self.planned(part, self._plan_by_content(part, policy, views, seed), advance)
+        def batches(part: np.ndarray) -> Batches:
+            return self._batches(part, self._plan_by_content(part, policy, views, seed))
 
         # The text of such a policy does not say all that it does.
         open_ended = stylised_source(policy) or any(isinstance(op, CustomOp) for op in policy.ops)
         cache = None if open_ended else self._cache and self._cache.of_changed_images(f"{policy} {views} {seed}")
-        return self._through(cache, indices, embed, "Embedding changed images", views)
+        return self._through(cache, indices, batches, "Embedding changed images", views)
 
     def remember(self, features: Tensor) -> None:
         """Cache every image's features, which were found in another way."""
@@ -153,11 +147,11 @@ class Embedder:
         self,
         cache: EmbeddingCache | None,
         indices: np.ndarray,
-        embed: Callable[[np.ndarray, Advance], Tensor],
+        batches_of: Callable[[np.ndarray], Batches],
         label: str,
         views: int = 1,
     ) -> Tensor:
-        """A row for each of the images: from the cache, or else from `embed` and into the cache."""
+        """A row for each of the images: from the cache, or else from `batches_of` and into the cache."""
         keys = self.images.keys[indices]
         features = torch.empty(0)
         done = np.zeros(len(indices), bool)
@@ -166,7 +160,7 @@ class Embedder:
             nonlocal features
             if not len(features):
                 features = chunks.empty(len(indices), *embeddings.shape[1:])
-            features[rows] = embeddings
+            features.numpy()[rows] = embeddings.numpy()  # torch would wake threads that then spin on busy cores
             done[rows] = True
 
         if cache:
@@ -175,27 +169,31 @@ class Embedder:
         missing = np.flatnonzero(~done)
         if not len(missing):
             return features
-        per_shard = int(np.clip(_PIXELS_PER_SHARD // (views * self.size**2), _FEWEST_PER_SHARD, chunks.ROWS))
+        made = 0  # of the missing images
+        saved = 0
+        last_saved = time.monotonic()
+
+        def save() -> None:
+            nonlocal saved, last_saved
+            rows = missing[saved:made]
+            saved, last_saved = made, time.monotonic()
+            if cache and len(rows):
+                cache.write(keys[rows], features.numpy()[rows])
+
         with self.progress.task(label, len(missing) * views) as advance:
-            for rows in np.array_split(missing, max(1, len(missing) // per_shard)):
-                embedded = self._by_all_processes(indices[rows], embed, advance)
-                if cache:
-                    cache.write(keys[rows], embedded.numpy())
-                keep(rows, embedded)
+            batches = batches_of(indices[missing])
+            try:
+                for batch in batches:
+                    _require_finite(batch)
+                    keep(missing[made : made + len(batch)], batch)
+                    made += len(batch)
+                    if made - saved >= chunks.ROWS or time.monotonic() - last_saved > _SECONDS_PER_SHARD:
+                        save()
+                    advance(len(batch) * views)
+            finally:
+                save()  # so Ctrl-C or a lost process costs only the batches that were under way
+                batches.close()
         return features
-
-    @staticmethod
-    def _by_all_processes(
-        indices: np.ndarray, embed: Callable[[np.ndarray, Advance], Tensor], advance: Advance
-    ) -> Tensor:
-        def advance_for_all(amount: int = 1, status: str = "") -> None:
-            advance(amount * distributed.size())
-
-        own = embed(indices[distributed.share(len(indices))], advance_for_all)
-        gathered = distributed.all_gather(own)
-        if not gathered.isfinite().all():
-            raise AugwiseError("The encoder gives embeddings that are not finite. Train it again with a lower --lr.")
-        return gathered
 
     def _plan_by_content(self, indices: np.ndarray, policy: Policy, views: int, seed: int) -> Plan:
         shapes = self.images.shapes[indices]
@@ -210,12 +208,7 @@ class Embedder:
         self, indices: np.ndarray, advance: Advance = unseen, change: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
         """[image, feature], after `change` to the batch of unaugmented views if there is one."""
-
-        def views(part: slice) -> Tensor:
-            batch = self.framing.render(self.images.batch(indices[part]), self.size, self.machine.device)
-            return (change(batch) if change else batch)[:, None]
-
-        return self._embed(len(indices), 1, views, advance)[:, 0]
+        return _joined(self._batches(indices, change=change), len(indices), advance)
 
     def plan(self, indices: np.ndarray, policy: Policy, views: int = 1, seed: int = 0) -> Plan:
         """A view that the policy does not crop is framed as the clean image is."""
@@ -224,31 +217,44 @@ class Embedder:
 
     def planned(self, indices: np.ndarray, plan: Plan, advance: Advance = unseen) -> Tensor:
         """[image, view, feature]"""
+        return _joined(self._batches(indices, plan), len(indices), advance, plan.shape[1])
 
-        def views(part: slice) -> Tensor:
-            return render(self.images.batch(indices[part]), plan[part], self.size, self.machine.device)
+    def _views(self, indices: np.ndarray, plan: Plan | None = None, change: Network | None = None) -> Views:
+        return Views(self.images.batch, indices, self.size, self.framing, plan, change)
 
-        return self._embed(len(indices), plan.shape[1], views, advance)
+    def _batches(self, indices: np.ndarray, plan: Plan | None = None, change: Network | None = None) -> Batches:
+        views = self._views(indices, plan, change)
+        extractor = self._extractor
+        # A change may be any function, so it cannot be sent.
+        if distributed.helpers() and change is None and extractor.stateless:
+            assert isinstance(self.network, Encoder)
+            return shared_batches(extractor, self.network, views)
+        return extractor.batches(views)
 
-    @torch.no_grad()
-    def _embed(self, count: int, per_image: int, views: Callable[[slice], Tensor], advance: Advance) -> Tensor:
-        """float32 on the CPU."""
-        at_once = max(_FEWEST_PER_BATCH, _PIXELS_PER_BATCH // self.size**2)
-        if self.machine.accelerated:
-            at_once *= _ACCELERATED_BATCHES
-        at_once = min(at_once, _MOST_PIXELS_PER_BATCH // self.size**2)
-        step = max(1, at_once // per_image)
-        features = torch.empty(0)
-        with self.machine.explaining_memory(f"Images of {self.size} px", WHOLE_IMAGE_REMEDY):
-            batch = views(slice(0, step)) if count else features
-            for first in range(0, count, step):
-                with self.machine.inference():
-                    output = self.network(batch.flatten(0, 1)).unflatten(0, batch.shape[:2])
-                # The host gathers the next batch before it waits for a device to finish this one.
-                if first + step < count:
-                    batch = views(slice(first + step, first + 2 * step))
-                if not first:
-                    features = chunks.empty(count, *output.shape[1:])
-                features[first : first + step] = output
-                advance(len(output) * per_image)
-        return features
+    @cached_property
+    def _extractor(self) -> Extractor:
+        """A module of the user's own is run as it was given: in one thread of this process, and in float32."""
+        network = self.network
+        if not (isinstance(network, Encoder) and network.family.cacheable(network.backbone)):
+            return Extractor(network, self.machine, stateless=False)
+        if precision := self.machine.embedding_precision:
+            return Extractor(network, self.machine, True, precision)
+        return Extractor(network, self.machine, True).in_half_if_harmless(self._views(np.arange(len(self.images))))
+
+
+def _joined(batches: Batches, count: int, advance: Advance, views: int = 1) -> Tensor:
+    features = torch.empty(0)
+    first = 0
+    with closing(batches):
+        for batch in batches:
+            if not first:
+                features = chunks.empty(count, *batch.shape[1:])
+            features.numpy()[first : first + len(batch)] = batch.numpy()
+            first += len(batch)
+            advance(len(batch) * views)
+    return features
+
+
+def _require_finite(embeddings: Tensor) -> None:
+    if not np.isfinite(embeddings.numpy()).all():
+        raise AugwiseError("The encoder gives embeddings that are not finite. Train it again with a lower --lr.")

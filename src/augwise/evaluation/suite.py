@@ -87,9 +87,11 @@ class Suite:
     def rival(self) -> tuple[str, Tensor]:
         return self.against or ("untrained", self.untrained.features)
 
-    def embed(self) -> list[Tensor]:
+    def embed(self) -> None:
         """Make now the clean features that the probes will need."""
-        return [self.embedder.features, *([self.untrained.features] if self.tasks else [])]
+        _ = self.embedder.features
+        if self.tasks:
+            _ = self.untrained.features
 
     def run(self, protocols: Sequence[str]) -> Evaluation:
         def target() -> Task:

@@ -18,7 +18,7 @@ from augwise.classifiers.saved import Classifier
 from augwise.data.imageset import ImageSet
 from augwise.device import Machine
 from augwise.embeddings import chunks
-from augwise.embeddings.embedder import WHOLE_IMAGE_REMEDY
+from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
 from augwise.embeddings.maps import hottest_points
 from augwise.models.backbones.base import Intermediate
 from augwise.models.backbones.joined import Joined, join

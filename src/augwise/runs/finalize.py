@@ -9,7 +9,9 @@ from augwise import distributed
 from augwise.advice.results import Advice
 from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
-from augwise.embeddings.embedder import WHOLE_IMAGE_REMEDY, Embedder
+from augwise.embeddings.embedder import Embedder
+from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
+from augwise.embeddings.sharing import with_helpers
 from augwise.evaluation.sampling import choose_sample, default_sample
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
 from augwise.models.encoder import Encoder
@@ -71,7 +73,7 @@ def score_and_report(encoder: Encoder, run: Run, position: Position) -> TrainRes
     """Every process embeds its share of the images, and rank 0 does the rest."""
     start, folder = run.start, run.folder
     suite = Suite(encoder, Embedder.of(encoder, start.images, start.machine, run.progress), start.options.k)
-    suite.embed()
+    with_helpers(suite.embed, start.machine)
     results = distributed.run_on_rank0(lambda: _report(suite, run, position))
     return TrainResult(**dict(results), out=str(folder.path), report=str(folder.report), advice=start.record.advice)
 

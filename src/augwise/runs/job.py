@@ -61,6 +61,13 @@ class Request:
         given = read_options(config, {**options, **named, **misspelt})
         return cls(data, RunFolder(out), given, resume, overwrite, quiet, callback, module)
 
+    def arguments(self) -> dict[str, Any]:
+        """Those with which `train` makes this request again."""
+        arguments = self.options.model_dump(mode="json", exclude_unset=True)
+        arguments |= {"data": self.data, "out": self.folder.path, "callback": self.callback}
+        arguments |= {"resume": self.resume, "overwrite": self.overwrite, "quiet": self.quiet}
+        return arguments if self.module is None else arguments | {"init": self.module}
+
 
 @dataclass(frozen=True)
 class Run:

@@ -5,46 +5,60 @@ torchrun would do that too, but it turns a plain refusal into a page of tracebac
 
 from __future__ import annotations
 
-import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from augwise import errors
+from augwise import distributed, errors
 from augwise.device import Machine
-from augwise.distributed import RENDEZVOUS
-from augwise.runs.job import Request
+from augwise.embeddings.sharing import Value, with_helpers
 from augwise.training.loop import deferred_signals
 from augwise.views.custom import CustomOp
 from augwise.views.ops import OPS
 
 _SECONDS_TO_FOLLOW = 5.0
+# The arguments that may be objects which only the caller's process can make.
+_FILES_ONLY = ("data", "model", "from_", "fit", "init", "callback")
 
 
-def launch(request: Request) -> dict[str, Any]:
-    """Rank 0's result."""
-    data, options = request.data, request.options
-    Machine.for_training(options)  # refuses before any process starts
-    own_code = request.callback or request.module is not None or any(issubclass(op, CustomOp) for op in OPS.values())
-    if own_code or not isinstance(data, str | os.PathLike):
+def share_embedding(verb: Callable[..., Value], arguments: Mapping[str, Any]) -> Value:
+    """Call a verb whose `devices` is not 1. Rank 0 runs it as if it were alone, and the others embed for it."""
+    devices = arguments["devices"]
+    errors.require_within("devices", devices, 1)
+    machine = Machine.for_job(arguments["device"], devices)
+    if not distributed.launched():
+        # Rank 0 keeps every core, for the steps that it takes alone.
+        return launch(verb.__name__, arguments, devices, threads_of_rank0=torch.get_num_threads())
+    alone = {**arguments, "devices": 1}
+    if machine.accelerated:
+        alone["device"] = str(machine.device)
+    with machine.joined():
+        return with_helpers(lambda: verb(**alone), machine)
+
+
+def launch(verb: str, arguments: Mapping[str, Any], count: int, threads_of_rank0: int | None = None) -> Any:
+    """Call the verb in `count` processes. It gives rank 0's result."""
+    in_memory = [name for name in _FILES_ONLY if not isinstance(arguments.get(name), str | os.PathLike | None)]
+    if in_memory or any(issubclass(op, CustomOp) for op in OPS.values()):
         raise errors.InputError(
             "The processes of `devices` cannot be given a callback, a module, a registered op or data in memory. "
-            "Leave out `devices`, and start your script with torchrun."
+            "Start your script with torchrun instead."
         )
-    arguments = options.model_dump(mode="json", exclude_unset=True)
-    arguments |= {"data": os.fspath(data), "out": os.fspath(request.folder.path)}
-    arguments |= {"resume": request.resume, "overwrite": request.overwrite, "quiet": request.quiet}
+    threads = [max(1, torch.get_num_threads() // count)] * count
+    threads[0] = threads_of_rank0 or threads[0]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "job").write_text(json.dumps(arguments))
-        processes = [_start(folder, rank, options.devices) for rank in range(options.devices)]
+        (folder / "job").write_bytes(pickle.dumps((verb, arguments)))
+        processes = [_start(folder, rank, count, threads[rank]) for rank in range(count)]
         try:
             with deferred_signals() as signals:
                 _watch(processes, signals)
@@ -52,28 +66,29 @@ def launch(request: Request) -> dict[str, Any]:
             for process in processes:
                 process.kill()
                 process.communicate()
-        outcomes = [json.loads(file.read_text()) for file in sorted(folder.glob("outcome-*"))]
+        outcomes = [pickle.loads(file.read_bytes()) for file in sorted(folder.glob("outcome-*"))]
+    lost = [outcome for outcome in outcomes if isinstance(outcome, errors.LostProcessError)]
     for outcome in outcomes:
-        if outcome.get("error") not in (None, "LostProcessError"):
-            raise getattr(errors, outcome["error"])(outcome["message"])
-    if outcomes and "result" in outcomes[0]:
-        return outcomes[0]["result"]
-    lost = [outcome["message"] for outcome in outcomes if "message" in outcome]
+        if isinstance(outcome, errors.AugwiseError) and outcome not in lost:
+            raise outcome
+    if outcomes and outcomes[0] not in lost:
+        return outcomes[0]
     if len(lost) == len(processes):
-        raise errors.TrainingError(lost[0])  # none is gone, so it is the connection that failed
+        raise errors.TrainingError(str(lost[0]))  # none is gone, so it is the connection that failed
     statuses = ", ".join(str(process.returncode) for process in processes)
-    raise errors.TrainingError(f"A process of this job is gone (exit statuses: {statuses}). Continue with --resume.")
+    raise errors.TrainingError(f"A process of this job is gone (exit statuses: {statuses}). {distributed.GO_ON}")
 
 
-def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, RENDEZVOUS: (folder / "meeting").as_uri()}
-    place["OMP_NUM_THREADS"] = max(1, torch.get_num_threads() // count)
+def _start(folder: Path, rank: int, count: int, threads: int) -> subprocess.Popen[bytes]:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "OMP_NUM_THREADS": threads}
+    variables = {name: str(value) for name, value in place.items()}
+    variables[distributed.RENDEZVOUS] = (folder / "meeting").as_uri()
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
-        place["GLOO_SOCKET_IFNAME"] = loopback
+        variables["GLOO_SOCKET_IFNAME"] = loopback
     # In a session of its own, a process learns of Ctrl-C once, through the pipe. It ends when the pipe closes.
     return subprocess.Popen(
         [sys.executable, "-m", "augwise.cli.worker", str(folder)],
-        env=os.environ | {name: str(value) for name, value in place.items()},
+        env=os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         start_new_session=True,

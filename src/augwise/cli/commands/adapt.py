@@ -3,7 +3,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from augwise.cli.flags import DEVICE, LABELS, OUTPUT, OVERWRITE, READING, SEED, Data, Frame, Size, option, with_flags
+from augwise.cli.flags import (
+    DEVICE,
+    DEVICES,
+    LABELS,
+    OUTPUT,
+    OVERWRITE,
+    READING,
+    SEED,
+    Data,
+    Frame,
+    Size,
+    option,
+    with_flags,
+)
 from augwise.cli.lines import table_lines
 from augwise.cli.running import run
 
@@ -11,7 +24,7 @@ if TYPE_CHECKING:
     from augwise.api.adapt import AdaptResult
 
 
-@with_flags(LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
+@with_flags(LABELS, READING, SEED, OVERWRITE, DEVICE, DEVICES, OUTPUT)
 def adapt(
     context: typer.Context,
     data: Data,

@@ -2,7 +2,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from augwise.cli.flags import DEVICE, ENCODING, LABELS, OUTPUT, OVERWRITE, READING, Data, Model, option, with_flags
+from augwise.cli.flags import (
+    DEVICE,
+    DEVICES,
+    ENCODING,
+    LABELS,
+    OUTPUT,
+    OVERWRITE,
+    PRECISION,
+    READING,
+    Data,
+    Model,
+    option,
+    with_flags,
+)
 from augwise.cli.lines import table_lines
 from augwise.cli.running import run
 
@@ -12,7 +25,7 @@ if TYPE_CHECKING:
 _DRIFT = 3  # the exit status
 
 
-@with_flags(ENCODING, LABELS, READING, OVERWRITE, DEVICE, OUTPUT)
+@with_flags(ENCODING, LABELS, READING, OVERWRITE, DEVICE, DEVICES, PRECISION, OUTPUT)
 def predict(
     context: typer.Context,
     model: Model,

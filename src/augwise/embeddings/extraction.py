@@ -1,0 +1,167 @@
+"""A network's outputs for views of images, batch by batch, with every core at work."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augwise.data.imageset import evenly_spaced
+from augwise.data.pixels import Pixels
+from augwise.device import Machine, keep_freed_memory
+from augwise.models.framing import Framing
+from augwise.views.plan import Plan
+from augwise.views.render import render
+
+# Small images go in larger batches, to spread the cost of each call.
+_PIXELS_PER_BATCH = 256 * 32 * 32
+# An accelerator needs this many times more to be kept busy.
+_ACCELERATED_BATCHES = 12
+# Each has two batches waiting on the GPU.
+_MOST_RENDERING_THREADS = 8
+# Jobs that are handed out for each thread, so that none waits for a slower one.
+_JOBS_AHEAD = 2
+# Half precision is tried on so many images. Fewer are not worth the trial.
+_TRIAL_IMAGES = 64
+# Of the spread between the images. Twice this changes 2 in 100 answers of a hard task, and not its accuracy.
+_TOLERATED_ERROR = 0.03
+WHOLE_IMAGE_REMEDY = "Give a lower --size, or --device cpu (a run continues with --resume)."
+
+Network = Callable[[Tensor], Tensor]
+Job = TypeVar("Job")
+
+
+@dataclass(frozen=True)
+class Views:
+    """What a network is to see of the images at `indices`: the views of a `plan`, or one clean or changed view."""
+
+    pixels_of: Callable[[np.ndarray], Pixels]
+    indices: np.ndarray
+    size: int
+    framing: Framing
+    plan: Plan | None = None
+    change: Callable[[Tensor], Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def per_image(self) -> int:
+        return 1 if self.plan is None else self.plan.shape[1]
+
+    def split(self, step: int) -> Generator[Views, None, None]:
+        for first in range(0, len(self), step):
+            part = slice(first, first + step)
+            yield replace(self, indices=self.indices[part], plan=None if self.plan is None else self.plan[part])
+
+    def packed(self) -> Views:
+        """With its own pixels and no others, to be sent to another process."""
+        return replace(self, pixels_of=self.pixels_of(self.indices).compact().select, indices=np.arange(len(self)))
+
+    def render(self, device: torch.device) -> Tensor:
+        """[image, channel, size, size], or under a plan [image, view, channel, size, size]."""
+        pixels = self.pixels_of(self.indices)
+        if self.plan is not None:
+            return render(pixels, self.plan, self.size, device)
+        clean = self.framing.render(pixels, self.size, device)
+        return self.change(clean) if self.change else clean
+
+
+@dataclass(frozen=True)
+class Extractor:
+    network: Network
+    machine: Machine
+    stateless: bool  # several threads may call the network at once
+    precision: str = "float32"
+
+    def batch_size(self, views: Views) -> int:
+        """In images."""
+        pixels = _PIXELS_PER_BATCH * (_ACCELERATED_BATCHES if self.machine.accelerated else 1)
+        return max(1, pixels // (views.per_image * views.size**2))
+
+    def batches(self, views: Views) -> Generator[Tensor, None, None]:
+        """Each batch in turn, as float32 on the CPU: [image, feature], or under a plan [image, view, feature]."""
+        keep_freed_memory()
+        with self.machine.explaining_memory(f"Images of {views.size} px", WHOLE_IMAGE_REMEDY):
+            yield from self._on_accelerator(views) if self.machine.accelerated else self._on_cpu(views)
+
+    def whole(self, views: Views) -> Tensor:
+        return torch.cat(list(self.batches(views)))
+
+    def in_half_if_harmless(self, views: Views) -> Extractor:
+        """In float16, if that moves some of these clean views by little beside the distances between them."""
+        if len(views) < _TRIAL_IMAGES:
+            return self
+        half = replace(self, precision="float16")
+        sample = replace(views, indices=evenly_spaced(views.indices, _TRIAL_IMAGES))
+        exact = self.whole(sample)
+        error = (half.whole(sample) - exact).norm()
+        return half if error <= _TOLERATED_ERROR * (exact - exact.mean(dim=0)).norm() else self
+
+    def _on_cpu(self, views: Views) -> Generator[Tensor, None, None]:
+        """Each core takes whole batches, from the pixels on. Cores that share a batch keep waiting for each other."""
+        step = self.batch_size(views)
+        cores = torch.get_num_threads()
+        threads = min(cores, max(1, len(views) // step)) if self.stateless else 1
+
+        def embed(batch: Views) -> Tensor:
+            inputs = batch.render(self.machine.device)
+            return self._collected(inputs, self._forward(inputs))
+
+        return in_threads(embed, views.split(step), threads, cores // threads, self.machine)
+
+    def _on_accelerator(self, views: Views) -> Generator[Tensor, None, None]:
+        device = self.machine.device
+        threads = min(torch.get_num_threads(), _MOST_RENDERING_THREADS) if self.machine.prefetches(True) else 1
+        batches = views.split(self.batch_size(views))
+        under_way = None
+        # The host gets the next batch before it waits for the device to finish this one.
+        for inputs in in_threads(lambda batch: batch.render(device), batches, threads, 1, self.machine):
+            if under_way:
+                yield self._collected(*under_way)
+            under_way = (inputs, self._forward(inputs))
+        if under_way:
+            yield self._collected(*under_way)
+
+    def _forward(self, inputs: Tensor) -> Tensor:
+        with torch.no_grad(), self.machine.inference(self.precision):
+            return self.network(inputs.flatten(0, -4)).unflatten(0, inputs.shape[:-3])
+
+    def _collected(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        outputs = outputs.float().cpu()
+        if self.precision == "float16" and not outputs.isfinite().all():  # its range ends at 65,504
+            return replace(self, precision="float32")._forward(inputs).float().cpu()
+        return outputs
+
+
+def in_threads(
+    work: Callable[[Job], Tensor], jobs: Iterable[Job], threads: int, cores_each: int, machine: Machine
+) -> Generator[Tensor, None, None]:
+    """The results in order. Only a few jobs are ahead, so memory stays bounded. With one thread, it is the caller's."""
+    if threads == 1:
+        yield from map(work, jobs)
+        return
+
+    def prepare_thread() -> None:
+        machine.make_current()
+        torch.get_num_threads()  # a thread's first call of torch takes over the latest number that any thread has set
+        torch.set_num_threads(cores_each)
+
+    cores = torch.get_num_threads()
+    pool = ThreadPoolExecutor(threads, "augwise-embedding", prepare_thread)
+    running: deque[Future[Tensor]] = deque()
+    try:
+        for job in jobs:
+            running.append(pool.submit(work, job))
+            if len(running) > _JOBS_AHEAD * threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)
