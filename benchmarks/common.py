@@ -72,14 +72,19 @@ def remembered(path, compute):
     return json.loads(path.read_text())
 
 
+def own_memory(pid):
+    """A process's bytes of memory other than mapped files, on Linux."""
+    found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
+
+
 def measured_command(*arguments):
-    """Its JSON, its seconds, and its peak bytes of memory other than mapped files (on Linux, sampled)."""
+    """Its JSON, its seconds, and the sampled peak of its own memory."""
     command, started = [sys.executable, "-m", "augwise", *map(str, arguments), "--json", "--quiet"], time.perf_counter()
     with tempfile.TemporaryFile() as output:
         process, peak = subprocess.Popen(command, stdout=output), 0
         while process.poll() is None:
-            if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                peak = max(peak, 1024 * int(found[1]))
+            peak = max(peak, own_memory(process.pid))
             time.sleep(0.02)
         output.seek(0)
         return json.load(output), time.perf_counter() - started, peak

@@ -17,7 +17,8 @@ from PIL import Image
 import augwise
 from augwise.data.sources import open_catalog, sample_catalog
 from augwise.device import Machine
-from augwise.embeddings.embedder import images_for
+from augwise.embeddings.embedder import Embedder, images_for
+from augwise.models.framing import render_whole
 from augwise.prediction.maps import ClassMaps
 from augwise.progress import Progress
 
@@ -27,12 +28,12 @@ SHARE = 0.25
 
 def covered(views, centres):
     """`centres` [image, (x, y)] are from 0 to 1."""
-    size = views.shape[2]
-    side = round(SHARE * size)
+    size = np.array([views.shape[3], views.shape[2]])
+    width, height = sides = np.rint(SHARE * size).astype(int)
     views = views.clone()
     for view, centre in zip(views, centres, strict=True):
-        left, top = np.rint(centre * size - side / 2).clip(0, size - side).astype(int)
-        view[:, top : top + side, left : left + side] = view.mean(dim=(1, 2), keepdim=True)
+        left, top = np.rint(centre * size - sides / 2).clip(0, size - sides).astype(int)
+        view[:, top : top + height, left : left + width] = view.mean(dim=(1, 2), keepdim=True)
     return views
 
 
@@ -46,9 +47,12 @@ def measure(model, classifier, data, masks=None, count=40):
     shipped = augwise.load(model, classifier=classifier)
     quiet = Progress(quiet=True)
     images = images_for(shipped.spec, sample_catalog(open_catalog(data, "none"), count), quiet)
-    views = shipped.spec.framing.render(images.batch(np.arange(len(images))), shipped.spec.size)
+    rows = np.arange(len(images))
+    close_up = shipped.encoder.close_up
+    views = render_whole(images.batch(rows), close_up.layout.shape if close_up else [shipped.spec.size] * 2)
     sure, classes = shipped(views).max(dim=1)
-    points = ClassMaps.of(shipped.encoder, shipped.classifier, images, classes, Machine.choose("cpu"), quiet).points
+    embedder = Embedder.of(shipped.encoder, images, Machine.choose("cpu"), quiet)
+    points = ClassMaps.of(embedder, shipped.classifier, rows, classes).points
 
     hottest = points / images.native_shapes[:, ::-1]
     random = np.random.default_rng(0)

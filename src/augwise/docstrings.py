@@ -34,9 +34,10 @@ _SHARED = {
     "heads": ("str or list of str, optional", 'For looc++, the spaces to use beside space 0, or "none".'),
     "size": ("int, optional", "The image size in pixels. By default it is the model's own."),
     "frame": (
-        '{"whole", "center"}, optional',
-        "Show the model the whole image or its central square. By default a stored encoder keeps its own\n"
-        "    choice, and any other model sees the whole image.",
+        '{"whole", "center", "close-up"}, optional',
+        "Show the model the whole image, its central square, or a small thing that it finds in a large image. By\n"
+        "    default a stored encoder keeps its own choice, and any other model sees the whole image. Only `adapt`\n"
+        "    and `predict` learn a close-up, and they choose it unasked where it helps.",
     ),
     "device": ("str, optional", "cpu, cuda, cuda:N or mps. By default it is the fastest there is."),
     "devices": (

@@ -7,10 +7,11 @@ from support import new_encoder, noise_images
 import augwise
 from augwise.anomaly import fitting
 from augwise.anomaly.detector import DetectorInfo
-from augwise.anomaly.patches import Layout
 from augwise.anomaly.truth import find_masks
 from augwise.data.sources import open_catalog
+from augwise.embeddings import patch_clusters
 from augwise.embeddings.maps import hottest_points
+from augwise.embeddings.patches import choose_layout
 from augwise.progress import Progress
 
 
@@ -18,15 +19,17 @@ def test_one_centre_gives_the_mahalanobis_distance():
     patches = torch.randn(6, 5, 5, 4) * torch.tensor([1, 2, 3, 0.1]) + 7
     points = patches.flatten(0, 2).numpy()
     covariance = np.cov(points.T, ddof=0)
-    covariance += fitting._RIDGE * covariance.trace() / 4 * np.eye(4)
+    covariance += patch_clusters._RIDGE * covariance.trace() / 4 * np.eye(4)
     expected = cdist(points, points.mean(axis=0, keepdims=True), "mahalanobis", VI=np.linalg.inv(covariance))
-    np.testing.assert_allclose(fitting.fit_distances(patches, np.arange(6), 1)(patches).ravel(), expected[:, 0], 1e-3)
+    np.testing.assert_allclose(
+        patch_clusters.fit_distances(patches, np.arange(6), 1)(patches).ravel(), expected[:, 0], 1e-3
+    )
 
 
 def test_what_one_image_alone_has_gets_no_centre():
     patches = torch.randn(8, 16, 16, 3)
     patches[0, :8] += 50
-    distances = fitting.fit_distances(patches, np.arange(8), 32)
+    distances = patch_clusters.fit_distances(patches, np.arange(8), 32)
     centres = distances.centres @ distances.whitening.inverse() + distances.mean
     assert len(centres) > 10 and centres.abs().max() < 10
 
@@ -53,14 +56,14 @@ def test_folds_keep_groups_and_runs_of_files_together():
     [((1260, 500), (560, 224), (1, 1)), ((256, 4096), (224, 3570), (1, 5)), ((900, 900), (336, 336), (1, 1))],
 )
 def test_the_layout_keeps_the_aspect_ratio(teacher, native, shape, tiles):
-    layout = Layout.choose(augwise.load(teacher), open_catalog(np.zeros((1, *native), np.uint8)))
+    layout = choose_layout(augwise.load(teacher), open_catalog(np.zeros((1, *native), np.uint8)))
     assert (layout.shape, layout.tiles) == (shape, tiles)
 
 
 def test_a_model_of_one_size_gets_square_tiles_whose_patches_return_to_their_places():
     encoder = new_encoder("test_vit", size=160)
     encoder.backbone.patch_embed.strict_img_size = True
-    layout = Layout.choose(encoder, open_catalog(noise_images(1, 320, 480)), 320)
+    layout = choose_layout(encoder, open_catalog(noise_images(1, 320, 480)), 320)
     assert (layout.tile, layout.tiles) == ((160, 160), (2, 3))
     images = torch.full((2, 3, 320, 480), 0.5)
     images[1, :, 176:192, 400:416] = torch.rand(3, 16, 16)

@@ -218,3 +218,17 @@ def test_a_table_that_is_moved_is_named_and_nothing_is_lost(serve, visit, table)
     assert not table.exists()
     page.click("#restore")
     assert labels(page, table) == {first: "reds", second: "greens"}
+
+
+def test_a_key_shows_the_map_but_never_for_an_image_that_measures_the_accuracy(serve, visit, table):
+    rows = [f"{name}/{number}.png,{name}," for name in CLASSES for number in range(4)]
+    table.write_text("\n".join(["path,label,chosen_by", *rows, "reds/10.png,,uncertain", "reds/11.png,,random"]))
+    page = visit(serve(classes=CLASSES)[0])
+    page.keyboard.press("m")
+    page.wait_for_selector("#picture[src^='map?']:not(.loading)")
+    assert shown(page) == "reds/10.png"
+    page.keyboard.press("s")
+    expect(page.locator("#path")).to_have_text("reds/11.png")
+    page.wait_for_selector("#picture[src^='image?']:not(.loading)")
+    expect(page.locator("#map")).to_be_disabled()
+    assert page.request.get(f"{page.url}map?path=reds/11.png").status == 404

@@ -33,7 +33,8 @@ def test_few_labels_label_the_rest_and_a_wrong_one_is_found(folder, tmp_path):
     assert [each["path"] for each in result["likely_wrong"]] == ["reds/0.png"] and rows["reds/0.png"]["likely_wrong"]
     picks = [each["path"] for each in result["label_next"]]
     assert [rows[path]["label_next"] for path in picks] == list("12345") and not set(picks) & given.keys()
-    assert Path(result["report"]).read_text().count("<img") == 3 * 6 + 5 + 1 + result["unfamiliar"]
+    mapped = 6
+    assert Path(result["report"]).read_text().count("<img") == 3 * 6 + mapped + 5 + 1 + result["unfamiliar"]
     expected = result["expected"]
     assert expected["low"] < expected["accuracy"] < expected["high"] and set(expected["recall"]) == set(names.values())
     assert any("taken as a random sample" in warning for warning in expected["warnings"])

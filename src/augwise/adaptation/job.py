@@ -14,9 +14,11 @@ from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
 from augwise.data.reading import Conversion
 from augwise.device import Machine
+from augwise.embeddings.cut_outs import cut_outs
 from augwise.embeddings.embedder import Embedder
+from augwise.models.close_up import CloseUp
 from augwise.models.encoder import Encoder
-from augwise.models.spec import Frame
+from augwise.models.spec import FrameOption
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training.options import Size
@@ -38,7 +40,7 @@ class AdaptOptions(BaseModel):
     bands: tuple[int, ...] | None = None
     policy: str | None = None
     size: Size | None = None
-    frame: Frame | None = None
+    frame: FrameOption | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
     # How the data is read.
@@ -58,6 +60,7 @@ class Job:
     folder: RunFolder
     machine: Machine
     progress: Progress
+    close_up: CloseUp | None = None  # with one, every stage sees close-ups in place of the images
 
     @property
     def training_rows(self) -> np.ndarray:
@@ -67,7 +70,11 @@ class Job:
 
     def load(self, rows: np.ndarray, side: int) -> ImageSet:
         sample = self.catalog.subset(np.sort(rows).tolist(), labelled=True)
-        return load_images(sample, side, self.progress, like=self.conversion)
+        if self.close_up is None:
+            return load_images(sample, side, self.progress, like=self.conversion)
+        whole = load_images(sample, self.close_up.layout.stored_side, self.progress, like=self.conversion)
+        model = pretrained.on_bands(self.model, whole, self.bands)
+        return cut_outs(model, [self.close_up], whole, self.machine, self.progress)[0]
 
     def embedder(self, encoder: Encoder, images: ImageSet) -> Embedder:
         return Embedder.of(encoder, images, self.machine, self.progress)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from pydantic import BaseModel
 
 from augwise.adaptation import student as students
 from augwise.adaptation import tuning
+from augwise.adaptation.framing import choose_close_up
 from augwise.adaptation.job import Job
 from augwise.adaptation.plan import AdaptationPlan, make_plan
 from augwise.adaptation.projection import project
@@ -32,6 +34,9 @@ def run_stages(job: Job, decisions: Decisions, save: Callable[[], None]) -> Outc
     """`save` records the `decisions`."""
     folder = job.folder
     adapted_file = folder.joined if job.options.student else folder.encoder
+
+    close_up = as_encoder(adapted_file).close_up if adapted_file.exists() else choose_close_up(job)
+    job = replace(job, close_up=close_up)
 
     if decisions.plan is None:
         decisions.plan = make_plan(job, survey(job))

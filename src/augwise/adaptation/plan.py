@@ -20,6 +20,7 @@ from augwise.data.sources import typical_side
 from augwise.device import Machine
 from augwise.methods import METHODS
 from augwise.models.backbones.tiny import TINY
+from augwise.models.close_up import CloseUp
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 from augwise.training.options import Options
@@ -125,6 +126,7 @@ def make_plan(job: Job, survey: Survey) -> AdaptationPlan:
     # Training makes up for what the model loses at the small size. An accelerator has no need to save that time.
     loses_nothing = trained in ("model", "copy") and not _needs_full_size(job, survey, details_matter)
     is_small = options.size is None and (options.fast or (loses_nothing and not job.machine.accelerated))
+    is_small = is_small and job.close_up is None  # the model that found the close-ups must stay as it is
     size = small_size if is_small else full_size
     if size == SMALL_SIZE < full_size and trained != "copy" and at_size(job.model, _SIZE_ALONE):
         size = _SIZE_ALONE
@@ -143,6 +145,9 @@ def make_plan(job: Job, survey: Survey) -> AdaptationPlan:
         largest = _TINY_SIZE * (2 if job.machine.accelerated else 1)
         specialist_size = max(SMALLEST_SIZE, min(typical_side(job.catalog), size, largest))
         recipe = _tiny_recipe(job, policy, survey.channels, specialist_size, training_share * work)
+
+    if job.close_up:
+        reason = f"{_cost_of(job.close_up, job.model, work_per_image)} {reason}"
 
     familiar = trained == "nothing" and survey.spread >= FAMILIAR_SPREAD
     affordable = (_LEARNING_SHARE - training_share) * work / work_per_image / (1 + _VIEWS_PER_PROJECTED)
@@ -183,11 +188,23 @@ def _what_to_train(job: Job, survey: Survey, details_matter: bool) -> tuple[Trai
         return "nothing", f"Under {FEWEST_IMAGES} images are too few to train the model on."
 
     foreign = survey.spread < _FOREIGN_SPREAD and not _needs_full_size(job, survey, details_matter)
-    if foreign or (options.fast and survey.spread < _FOREIGN_SPREAD):
+    if job.close_up is None and (foreign or (options.fast and survey.spread < _FOREIGN_SPREAD)):
         return "model", "These images are foreign to the model, so it is trained on them."
     if details_matter:
         return "copy", "These images have fine detail, so the model stays frozen, and a copy is trained beside it."
     return "copy", "The frozen model may be of use on these images, so it stays, and a copy is trained beside it."
+
+
+def _cost_of(close_up: CloseUp, model: Encoder, work_per_image: float) -> str:
+    """As sentences. `work_per_image` is that of embedding, without the search."""
+    layout = close_up.layout
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        layout.patches(model, torch.zeros(1, model.spec.channels, *layout.shape))
+    factor = 1 + counter.get_total_flops() / work_per_image
+    return (
+        f"The encoder will see {close_up.info}. Finding it makes embedding take {factor:.1f} times as long; "
+        "--frame whole does without."
+    )
 
 
 def _needs_full_size(job: Job, survey: Survey, details_matter: bool) -> bool:

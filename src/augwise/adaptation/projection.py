@@ -62,7 +62,7 @@ def project(job: Job, plan: AdaptationPlan, model: Encoder, specialist: Encoder 
     specialist_weight = _TINY_WEIGHT if plan.trained == "tiny" else _COPY_WEIGHT
     parts = fit_parts(parts, features, width, images.group_ids, views, specialist_weight)
 
-    adapted = joined_encoder(Joined(model, job.bands, specialist, parts), images)
+    adapted = joined_encoder(Joined(model, job.bands, specialist, parts), images).with_close_up(job.close_up)
     # A later command finds these embeddings made.
     job.embedder(adapted, images).remember(join(parts, features[:, :width], features[:, width:]))
     return adapted

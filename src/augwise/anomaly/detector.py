@@ -10,7 +10,6 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
-from augwise.anomaly.patches import Layout, embeddings_of
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Reading
 from augwise.drift.reference import Reference, ReferenceInfo
@@ -18,6 +17,7 @@ from augwise.drift.statistics import pixel_statistics
 from augwise.drift.unfamiliar import conformal_limit, within
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
+from augwise.models.patches import Layout, PatchDistances
 from augwise.models.registry import ModelLike, as_encoder
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
@@ -31,23 +31,9 @@ _PATCHES_PER_HOTTEST = 64
 _CAUTION = 0.85
 
 
-class PatchDistances(nn.Module):
-    """Patches [..., feature] to their Mahalanobis distances from the nearest centre of good patches."""
-
-    mean: Tensor  # [feature]
-    whitening: Tensor  # [feature, feature]
-    centres: Tensor  # [centre, feature], whitened
-
-    def __init__(self, mean: Tensor, whitening: Tensor, centres: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("mean", mean)
-        self.register_buffer("whitening", whitening)
-        self.register_buffer("centres", centres)
-
-    def forward(self, patches: Tensor) -> Tensor:
-        points = (patches - self.mean) @ self.whitening
-        to_centres = self.centres.square().sum(dim=1) - 2 * points @ self.centres.T
-        return (points.square().sum(dim=-1) + to_centres.amin(dim=-1)).clamp(min=0).sqrt()
+def embeddings_of(patches: Tensor) -> Tensor:
+    """[N, feature]: what the test for drift takes for an image's embedding."""
+    return patches.mean(dim=(1, 2))
 
 
 def image_scores(maps: Tensor) -> Tensor:

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.anomaly.detector import Detector, image_scores
+from augwise.anomaly.detector import Detector, embeddings_of, image_scores
 from augwise.anomaly.fitting import Sample
-from augwise.anomaly.patches import PatchExtractor, embeddings_of
 from augwise.data.imageset import ImageSet
 from augwise.data.labels.chosen_by import RANDOM, RARE
 from augwise.drift.causes import looks_sentence
 from augwise.drift.detection import detect_drift
 from augwise.drift.results import Drift
+from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.maps import hottest_points
+from augwise.embeddings.patches import PatchExtractor
 
 # Of the images to label. They keep a later classifier's expected accuracy honest.
 _ONE_RANDOM_IN = 5
@@ -60,7 +61,7 @@ class Scored:
                 keep(np.array([index]), sample.patches[row], sample.statistics[row])
         rest = np.flatnonzero(~learnt)
         for batch in extractor.batches(images, rest, "Scoring"):
-            keep(rest[batch.rows], batch.patches, batch.statistics)
+            keep(rest[batch.rows], batch.patches, pixel_statistics(batch.views))
 
         maps, embeddings, statistics = columns
         scores = torch.cat([image_scores(part) for part in maps.split(chunks.ROWS)]).numpy()

@@ -8,7 +8,6 @@ from typing import Any
 
 from augwise.anomaly.detector import ImageDetector
 from augwise.anomaly.fitting import Sample, fit_detector
-from augwise.anomaly.patches import Layout, PatchExtractor
 from augwise.anomaly.results import Anomalies, write_scores
 from augwise.anomaly.scoring import Scored
 from augwise.anomaly.truth import check_scores, find_masks, good_images, mask_folders
@@ -20,6 +19,7 @@ from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import images_for
+from augwise.embeddings.patches import PatchExtractor, choose_layout
 from augwise.errors import InputError, require_within
 from augwise.models.registry import ModelLike, as_encoder, model_name
 from augwise.prediction.scene_maps import rasters_of, reserve_scene_maps, write_scene_map
@@ -129,7 +129,7 @@ def anomalies(
         source = good_images(catalog, good, partial(_open, strict=strict, read=read, like=like), progress)
         good_class = source.named
         encoder = as_encoder(model, catalog=source.catalog, progress=progress)
-        extractor = PatchExtractor.of(encoder, Layout.choose(encoder, source.catalog, size), machine, progress)
+        extractor = PatchExtractor.of(encoder, choose_layout(encoder, source.catalog, size), machine, progress)
         sample = Sample.of(source.catalog, extractor, source.mixed)
         detector = fit_detector(sample, extractor, false_alarms or _FALSE_ALARMS, source.mixed)
         remember_examples(detector.reference, data if good is None or source.within_data else good, sample.images)

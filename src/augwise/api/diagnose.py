@@ -17,6 +17,7 @@ from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
 from augwise.diagnosis.results import Diagnosis
 from augwise.docstrings import documented
+from augwise.embeddings.cut_outs import as_framed
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within
 from augwise.evaluation.sampling import default_sample, sample_of
@@ -101,7 +102,10 @@ def diagnose(
     policy = given or _own_policy(record, catalog, progress)
     check_every_file(catalog, progress)
     part, available = sample_of(catalog, sample or default_sample(encoder.spec.size), seed)
-    images = with_stylised_copies(images_for(encoder.spec, part, progress), stylised_source(policy), progress)
+    if encoder.close_up and stylised_source(policy):
+        raise InputError("Close-ups cannot be cut from texture's source. Leave it out, or give --frame whole.")
+    images = as_framed(encoder, images_for(encoder.spec, part, progress), machine, progress)
+    images = with_stylised_copies(images, stylised_source(policy), progress)
     if len(images) < 2:
         raise InputError(f"{catalog.name} has fewer than two images, and a diagnosis compares images. Add more.")
     keep_freed_memory()

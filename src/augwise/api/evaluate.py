@@ -14,6 +14,7 @@ from augwise.data.sources import Data, LabelsOption
 from augwise.data.splits import probe_split
 from augwise.device import Machine, keep_freed_memory
 from augwise.docstrings import documented
+from augwise.embeddings.cut_outs import as_framed
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within, unknown
 from augwise.evaluation.scores import ScoredResult
@@ -126,6 +127,7 @@ def evaluate(
         progress.notice(concern)
 
     keep_freed_memory()
+    images = as_framed(encoder, images, machine, progress)  # some protocols read the pixels themselves
     embedder = Embedder.of(encoder, images, machine, progress)
     suite = Suite(encoder, embedder, k, shot_counts, domains or DOMAINS, sample, finetune_steps)
     if rival is not None and against is not None:

@@ -15,10 +15,12 @@ from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import require_within
+from augwise.models.close_up import CLOSE_UP
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
 from augwise.prediction.answers import Answers, probabilities_for
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
 from augwise.prediction.fitting import fit_classifier
+from augwise.prediction.framing import framed_for_labels
 from augwise.prediction.results import Prediction
 from augwise.prediction.scene_maps import reserve_scene_maps
 from augwise.prediction.source import FitSource, without_foreign_classes
@@ -144,8 +146,9 @@ def predict(
         embedder = Embedder.of(shipped.encoder, _read_for(shipped, catalog, progress), machine, progress)
         fitted = update_classifier(shipped, embedder, policy, rule) if update else None
     else:
-        encoder = as_encoder(model, heads, size, frame, labelled, progress)
-        embedder = Embedder.of(encoder, images_for(encoder.spec, labelled, progress), machine, progress)
+        encoder = as_encoder(model, heads, size, None if frame == CLOSE_UP else frame, labelled, progress)
+        encoder, images = framed_for_labels(encoder, labelled, frame, machine, progress)
+        embedder = Embedder.of(encoder, images, machine, progress)
         fitted = fit_classifier(encoder, embedder, policy, rule)
         shipped = ImageClassifier(encoder, fitted.classifier)
         if catalog is not labelled:
@@ -154,7 +157,7 @@ def predict(
 
     answers = Answers.of(classifier, embedder, fitted, suggest)
     if pictures is not None:
-        answers = answers.with_maps(shipped.encoder, machine, progress)
+        answers = answers.with_maps(embedder)
         assert answers.maps is not None
         write_maps(pictures, answers.images, answers.maps.heat, progress)
     prediction = summarise(answers, fitted)
@@ -165,7 +168,7 @@ def predict(
             remember_examples(classifier.reference, source.learnt_from(data), fitted.images)
         if prediction.drift and prediction.drift.detected:
             old_images = fitted_examples(classifier.reference, shipped.spec, read)
-    write_prediction(prediction, answers, fitted, old_images, model_name(model), progress.notices, page)
+    write_prediction(prediction, answers, embedder, fitted, old_images, model_name(model), progress.notices, page)
     mapped = write_class_maps(scene_maps, answers)
     # These two come last, so that a stopped command can simply be given again.
     if saved != source.classifier:

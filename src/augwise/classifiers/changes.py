@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from augwise.classifiers.targets import taking_turns
 from augwise.classifiers.training_set import Views
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
@@ -66,7 +67,7 @@ def changes_for(embedder: Embedder, policy: Policy | None = None) -> list[Change
         ops = for_channels(policy, images.channels, embedder.progress).ops
         return [Change(op.name, policy=Policy((op.model_copy(update={"p": 1.0}),))) for op in ops]
 
-    side = int(min(embedder.size, np.median(images.shapes.max(axis=1))))
+    side = int(min(embedder.size, embedder.typical_side))
     sigma = max(_LEAST_BLUR, _BLUR * side)
     blur = Blur(p=1, sigma=sigma, min_sigma=sigma)
     jpeg = Jpeg(p=1, quality=_JPEG_QUALITY, min_quality=_JPEG_QUALITY)
@@ -104,9 +105,8 @@ def _choose(digests: np.ndarray, classes: np.ndarray, name: str, count: int) -> 
     """The classes take turns. An image's place in its queue follows from its pixels, so new labels displace few."""
     salt = np.uint64(zlib.crc32(name.encode()))
     tickets = (digests.astype(np.uint64) ^ salt) * _SCRAMBLER
-    by_class = np.lexsort((tickets, classes))
-    turns = np.arange(len(classes)) - classes[by_class].searchsorted(classes[by_class])
-    return np.sort(by_class[np.lexsort((tickets[by_class], turns))[:count]])
+    queue = tickets.argsort(kind="stable")
+    return np.sort(queue[taking_turns(classes[queue])[:count]])
 
 
 def _gain(views: Tensor, factors: tuple[float, ...]) -> Tensor:

@@ -15,6 +15,7 @@ from augwise.drift.reference import Reference
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
 from augwise.errors import InputError
+from augwise.models.close_up import CLOSE_UP
 from augwise.models.encoder import Encoder
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.models.spec import EncoderSpec
@@ -27,6 +28,7 @@ class ImageClassifier(nn.Module):
     """A module from images to the probabilities that `predict` gives them.
 
     Get one from `augwise.load(MODEL, classifier=FILE)`. It takes floats 0..1 [N,C,size,size] and returns [N,class].
+    If it looks at close-ups, give it whole images of any size, best the files' own.
 
     Attributes
     ----------
@@ -64,7 +66,7 @@ class ImageClassifier(nn.Module):
         return self.encoder.spec.of_classifier(self.classifier.info.value_range, self.classifier.info.reading)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.encoder(images))
+        return self.classifier(self.encoder(self.encoder.framed(images)))
 
     def predict(self, images: Tensor) -> Tensor:
         """The labels under the `thresholds`: places in `classes` [N], or with several findings booleans [N,class]."""
@@ -76,6 +78,7 @@ class ImageClassifier(nn.Module):
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         """From one pass: `probabilities`, `embeddings`, `unfamiliar`, `label`, and after `--min-accuracy` `unsure`."""
+        images = self.encoder.framed(images)
         embeddings = self.encoder(images)
         probabilities = self.classifier(embeddings)
         unfamiliar = self.classifier.unfamiliar(embeddings, pixel_statistics(images))
@@ -90,7 +93,7 @@ class ImageClassifier(nn.Module):
         reference = self.classifier.reference
         if reference is None:
             return Drift.unchecked()
-        batches = images.split(_IMAGES_AT_ONCE)
+        batches = [self.encoder.framed(batch) for batch in images.split(_IMAGES_AT_ONCE)]
         embeddings = torch.cat([self.encoder(batch) for batch in batches])
         statistics = torch.cat([pixel_statistics(batch) for batch in batches])
         probabilities = self.classifier(embeddings)
@@ -110,7 +113,10 @@ class ImageClassifier(nn.Module):
         """The classifier brings its own heads, size and frame, and is refused by any encoder but its own."""
         classifier = Classifier.load(path)
         info = classifier.info
-        encoder = as_encoder(model, heads, size or info.size, frame or info.frame, progress=progress)
+        if frame is not None and (frame == CLOSE_UP) != (classifier.close_up is not None):
+            raise InputError(f"{path} was fitted with another --frame. Leave it out, or fit a new one on the labels.")
+        frame = info.frame if frame in (None, CLOSE_UP) else frame
+        encoder = as_encoder(model, heads, size or info.size, frame, progress=progress)
         if heads is None and info.heads is not None and set(info.heads) < set(encoder.spec.heads):
             encoder = encoder.variant(info.heads or "none")
         if classifier.mean is None:
@@ -123,7 +129,7 @@ class ImageClassifier(nn.Module):
                 f"{path} was fitted on another encoder, or on images prepared in another way. Give the MODEL, --heads, "
                 "--size and --frame that it was fitted with, or fit a new one on the labels."
             )
-        return cls(encoder, classifier.to(encoder.mean.device)).eval()
+        return cls(encoder.with_close_up(classifier.close_up), classifier.to(encoder.mean.device)).eval()
 
 
 def _fingerprint_of_version_1(encoder: Encoder) -> str:

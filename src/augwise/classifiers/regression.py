@@ -101,13 +101,13 @@ def choose_part_weights(metric: NeighbourMetric, training: TrainingSet) -> PartW
     return candidates[int(np.argmax(gains))] if max(gains) > 0 else given
 
 
-def clear_gain(gains: Tensor, group_numbers: np.ndarray) -> float:
+def clear_gain(gains: Tensor, group_numbers: np.ndarray, standard_errors: float = _CLEARLY) -> float:
     """The mean of `gains` [image] if it is clearly above zero, and else zero. A group counts as one observation."""
     totals = np.bincount(group_numbers, gains.numpy())
     if len(totals) < 3:
         return 0.0
     standard_error = totals.std(ddof=1) / np.sqrt(len(totals))
-    return float(gains.mean()) if totals.mean() > _CLEARLY * standard_error else 0.0
+    return float(gains.mean()) if totals.mean() > standard_errors * standard_error else 0.0
 
 
 def enough_to_choose_by(training: TrainingSet) -> TrainingSet:

@@ -22,6 +22,7 @@ from augwise.data.reading import Reading
 from augwise.drift.reference import Reference, ReferenceInfo
 from augwise.drift.unfamiliar import within
 from augwise.errors import InputError
+from augwise.models.close_up import CloseUp, CloseUpInfo
 from augwise.models.spec import Frame
 from augwise.storage.tensors import read_tensors, write_tensors
 
@@ -42,6 +43,7 @@ class ClassifierInfo(Validation):
     heads: tuple[str, ...] | None = None
     size: int | None = None
     frame: Frame | None = None
+    close_up: CloseUpInfo | None = None
     value_range: PixelRange | None = None
     reading: Reading | None = None
     reference: ReferenceInfo | None = None
@@ -69,11 +71,13 @@ class Classifier(nn.Module):
         examples: Tensor | None = None,
         reference: Reference | None = None,
         spread: Tensor | None = None,
+        close_up: CloseUp | None = None,
     ) -> None:
         super().__init__()
         self.info = info
         self.multilabel = info.task == "multilabel"
         self.reference = reference  # the fitted images, in summaries
+        self.close_up = close_up  # what finds the part of an image that is embedded
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
         self.register_buffer("mean", mean)
@@ -112,7 +116,8 @@ class Classifier(nn.Module):
         return embeddings if self.mean is None else normalize(embeddings - self.mean)
 
     def save(self, path: Path) -> None:
-        write_tensors(path, "classifier", self.state_dict(), self.info.model_dump(mode="json", exclude_none=True))
+        tensors = self.state_dict() | (self.close_up.stored_tensors() if self.close_up else {})
+        write_tensors(path, "classifier", tensors, self.info.model_dump(mode="json", exclude_none=True))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Classifier:
@@ -127,6 +132,7 @@ class Classifier(nn.Module):
             info = ClassifierInfo.model_validate(stored)
             reference = None if info.reference is None else Reference(info.reference, within(tensors, "reference"))
             optional = {name: tensors.get(name) for name in ("mean", "examples", "spread")}
-            return cls(info, tensors["weight"], tensors["bias"], reference=reference, **optional)
+            close_up = CloseUp.taken_from(tensors, info.close_up)
+            return cls(info, tensors["weight"], tensors["bias"], reference=reference, close_up=close_up, **optional)
         except (ValidationError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Restore it from a copy, or fit a new one on the labels.") from None

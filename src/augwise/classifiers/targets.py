@@ -101,3 +101,11 @@ def log_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         return (softplus(logits) - logits * smoothed).sum(dim=-1)
     own = logits[..., torch.arange(len(targets)), targets]
     return logits.logsumexp(dim=-1) - (1 - smoothing) * own - smoothing * logits.mean(dim=-1)
+
+
+def taking_turns(classes: np.ndarray) -> np.ndarray:
+    """The places in `classes` [row]: the first of each class, then the second of each, and so on."""
+    by_class = classes.argsort(kind="stable")
+    turns = np.empty(len(classes), np.int64)
+    turns[by_class] = np.arange(len(classes)) - classes[by_class].searchsorted(classes[by_class])
+    return turns.argsort(kind="stable")

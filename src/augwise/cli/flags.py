@@ -72,7 +72,11 @@ Heads = Annotated[str | None, option("OP,...", "looc++: the spaces to use beside
 Size = Annotated[int | None, option("PX", "Give the encoder images of this side. Default: its own.")]
 Frame = Annotated[
     str | None,
-    option("whole|center", "Show the model the whole image, or its central square. Default: whole, or a run's own."),
+    option(
+        "whole|center|close-up",
+        "Show the model the whole image, its central square, or a small thing that it finds in a large image. "
+        "Default: a run's own, or whole; adapt and predict choose close-up where it helps.",
+    ),
 ]
 Teacher = Annotated[
     str | None,

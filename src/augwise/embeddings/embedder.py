@@ -20,6 +20,7 @@ from augwise.data.loading import conversion_from_sample, load_images
 from augwise.device import Machine
 from augwise.embeddings import chunks
 from augwise.embeddings.cache import EmbeddingCache
+from augwise.embeddings.cut_outs import as_framed, keys_under
 from augwise.embeddings.extraction import Extractor, Network, Views
 from augwise.embeddings.sharing import shared_batches
 from augwise.errors import AugwiseError
@@ -91,6 +92,25 @@ class Embedder:
         return replace(self, size=side, framing=Framing(fraction))
 
     @cached_property
+    def seen(self) -> ImageSet:
+        """What the network is shown: the images, or their close-ups."""
+        if not isinstance(self.network, Encoder):
+            return self.images
+        return as_framed(self.network, self.images, self.machine, self.progress)
+
+    @property
+    def typical_side(self) -> float:
+        """The longer one of what is `seen`, in the pixels that it has before it is resized."""
+        if isinstance(self.network, Encoder) and self.network.close_up:
+            return self.network.close_up.info.window
+        return float(np.median(self.images.shapes.max(axis=1)))
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """[image]: those of `seen`, in the cache."""
+        return keys_under(self.network.close_up if isinstance(self.network, Encoder) else None, self.images)
+
+    @cached_property
     def few_label_basis(self) -> Tensor | None:
         """[feature, feature]: the backbone's `few_label_basis`."""
         return self.network.family.few_label_basis(self.network.backbone) if isinstance(self.network, Encoder) else None
@@ -134,10 +154,10 @@ class Embedder:
         """Cache every image's features, which were found in another way."""
         if self._cache:
             new = np.ones(len(features), bool)
-            for known, _ in self._cache.read(self.images.keys):
+            for known, _ in self._cache.read(self.keys):
                 new[known] = False
             if new.any():
-                self._cache.write(self.images.keys[new], features[new].numpy())
+                self._cache.write(self.keys[new], features[new].numpy())
 
     @property
     def _cache(self) -> EmbeddingCache | None:
@@ -152,7 +172,7 @@ class Embedder:
         views: int = 1,
     ) -> Tensor:
         """A row for each of the images: from the cache, or else from `batches_of` and into the cache."""
-        keys = self.images.keys[indices]
+        keys = self.keys[indices]
         features = torch.empty(0)
         done = np.zeros(len(indices), bool)
 
@@ -180,8 +200,8 @@ class Embedder:
             if cache and len(rows):
                 cache.write(keys[rows], features.numpy()[rows])
 
+        batches = batches_of(indices[missing])
         with self.progress.task(label, len(missing) * views) as advance:
-            batches = batches_of(indices[missing])
             try:
                 for batch in batches:
                     _require_finite(batch)
@@ -196,7 +216,7 @@ class Embedder:
         return features
 
     def _plan_by_content(self, indices: np.ndarray, policy: Policy, views: int, seed: int) -> Plan:
-        shapes = self.images.shapes[indices]
+        shapes = self.seen.shapes[indices]
         digests = self.images.digests[indices].tolist()
         plans = [
             policy.sample(Draw(seed, digest, shape[None]), views) for digest, shape in zip(digests, shapes, strict=True)
@@ -212,7 +232,7 @@ class Embedder:
 
     def plan(self, indices: np.ndarray, policy: Policy, views: int = 1, seed: int = 0) -> Plan:
         """A view that the policy does not crop is framed as the clean image is."""
-        shapes = self.images.shapes[indices]
+        shapes = self.seen.shapes[indices]
         return self.framing.applied_to(policy.sample(Draw(seed, 0, shapes), views), shapes)
 
     def planned(self, indices: np.ndarray, plan: Plan, advance: Advance = unseen) -> Tensor:
@@ -220,7 +240,7 @@ class Embedder:
         return _joined(self._batches(indices, plan), len(indices), advance, plan.shape[1])
 
     def _views(self, indices: np.ndarray, plan: Plan | None = None, change: Network | None = None) -> Views:
-        return Views(self.images.batch, indices, self.size, self.framing, plan, change)
+        return Views(self.seen.batch, indices, self.size, self.framing, plan, change)
 
     def _batches(self, indices: np.ndarray, plan: Plan | None = None, change: Network | None = None) -> Batches:
         views = self._views(indices, plan, change)

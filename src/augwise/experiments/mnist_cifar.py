@@ -39,7 +39,7 @@ def _members(images: ImageSet, split: str, name: str) -> np.ndarray:
     """In an order that the pixels alone decide. torchvision calls a digit "0 - zero"."""
     target = images.target
     candidates = np.flatnonzero(images.splits == split)
-    found = candidates[[bool(target and (target.name(i) or "").split(" ")[0] == name) for i in candidates]]
+    found = candidates[[bool(target and (target.name(int(i)) or "").split(" ")[0] == name) for i in candidates]]
     if not len(found):
         raise InputError(
             f"{images.name} has no {split} images of the class '{name}'. Give a copy with its class names."

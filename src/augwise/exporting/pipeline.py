@@ -88,7 +88,7 @@ class OnnxExport:
         model = ir.load(source)
         if self.takes_pixels:
             take_pixels(model, spec, self.given, self.shipped.sizes)
-        if self.shipped.info is None and not self.takes_pixels:
+        if self.shipped.info is None and self.shipped.layout is None and not self.takes_pixels:
             settings = spec.model_dump(mode="json", exclude={"architecture"})
         else:
             settings = self._settings()

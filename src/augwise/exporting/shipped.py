@@ -21,6 +21,7 @@ from augwise.drift.clusters import clusters_of
 from augwise.drift.unfamiliar import FLAGGED_ANYWAY
 from augwise.models.encoder import Encoder
 from augwise.models.framing import render_whole
+from augwise.models.patches import Layout
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 
@@ -45,6 +46,17 @@ class NamedOutputs(nn.Module):
         return tuple(found[name] for name in self.names)
 
 
+class _FramingEncoder(nn.Module):
+    """From whole images to the embeddings of their close-ups."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.encoder(self.encoder.framed(images))
+
+
 class _LabellingDetector(nn.Module):
     """Its flag is a `label`, so that a program reads a detector's file as it does a classifier's."""
 
@@ -67,15 +79,20 @@ class Shipped:
     metadata: dict[str, str] = field(default_factory=dict)
 
     @property
+    def layout(self) -> Layout | None:
+        """If the module reads the patches of a whole image."""
+        if isinstance(self.info, DetectorInfo):
+            return self.info.layout
+        return self.encoder.close_up.layout if self.encoder.close_up else None
+
+    @property
     def sizes(self) -> tuple[int, int]:
         """The height and width of what the module takes."""
-        if isinstance(self.info, DetectorInfo):
-            return self.info.layout.shape
-        return self.spec.size, self.spec.size
+        return self.layout.shape if self.layout else (self.spec.size, self.spec.size)
 
     def views(self, pixels: Pixels) -> Tensor:
         """What the module takes, as the verb that fitted it makes that."""
-        if isinstance(self.info, DetectorInfo):
+        if self.layout:
             return render_whole(pixels, self.sizes)
         return self.spec.framing.render(pixels, self.spec.size)
 
@@ -86,7 +103,8 @@ class Shipped:
     @classmethod
     def of_encoder(cls, encoder: Encoder) -> Shipped:
         encoder = encoder.variant().cpu()  # a copy, so that the caller's own module keeps its mode and its device
-        return cls(encoder, ("embeddings",), encoder, encoder.spec)
+        module = _FramingEncoder(encoder).eval() if encoder.close_up else encoder
+        return cls(module, ("embeddings",), encoder, encoder.spec)
 
     @classmethod
     def of_classifier(cls, model: ImageClassifier, takes_floats: bool, progress: Progress) -> Shipped:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,6 +36,7 @@ class Embedded:
     groups: np.ndarray | None  # [row]
     metric: NeighbourMetric
     prior: Prior | None  # what a saved classifier knows of them
+    embedder_of: Callable[[int], Embedder]  # of one image of the catalogue, under the same model
 
     def __len__(self) -> int:
         return len(self.images)
@@ -107,11 +109,17 @@ class GrowingEmbeddings:
 
         outgrown = last or len(known) >= _GROWTH_FOR_NEW_METRIC * self._rows_in_metric
         if before is not None and not outgrown and self._new_site == was_new_site:
-            self.embedded = Embedded(known, rows, features, groups, before.metric, before.prior)
+            self.embedded = Embedded(known, rows, features, groups, before.metric, before.prior, self._embedder_of)
             return
         saved = self._saved
         mean = None if saved is None or self._new_site else saved.mean
         metric = NeighbourMetric(features, None, groups, self._encoder.parts, self._embedder.few_label_basis, mean)
         prior = None if saved is None else Prior.of(saved, features, metric, self._new_site)
         self._rows_in_metric = len(known)
-        self.embedded = Embedded(known, rows, features, groups, metric, prior)
+        self.embedded = Embedded(known, rows, features, groups, metric, prior, self._embedder_of)
+
+    def _embedder_of(self, image: int) -> Embedder:
+        assert self._spec is not None and self._embedder is not None
+        quiet = Progress(quiet=True)
+        images = images_for(self._spec, self.catalog.subset([image]), quiet, embedding=False)
+        return replace(self._embedder, images=images, progress=quiet)

@@ -7,17 +7,20 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
 from augwise.classifiers.results import Expected
+from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.catalog import Catalog
-from augwise.data.imageset import NO_LABEL, Findings, Labels
+from augwise.data.imageset import NO_LABEL, Findings, ImageSet, Labels
 from augwise.data.labels.chosen_by import RANDOM
 from augwise.data.labels.findings import Names
 from augwise.data.labels.table import LabelRow
 from augwise.data.sample import random_order
 from augwise.labelling.embedding import NOT_EMBEDDED, Embedded
+from augwise.prediction.maps import ClassMaps
 from augwise.prediction.selection import choose
 
 Rows = Mapping[str, LabelRow]  # by path
@@ -53,6 +56,16 @@ class Guesses:
         if self.classifier.multilabel_:
             return tuple(sorted(name for name, probability in likely.items() if probability > 0.5))
         return (max(likely, key=likely.__getitem__),)
+
+    def mapped(self, image: int) -> tuple[ImageSet, ClassMaps]:
+        """That image alone, and where its likeliest class is seen in it."""
+        estimator = self.classifier
+        task = "multilabel" if estimator.multilabel_ else "multiclass"
+        info = ClassifierInfo.model_validate({"classes": self.classes, "encoder": "", "task": task})
+        classifier = Classifier(info, estimator.probe_.weight, estimator.probe_.bias, estimator.metric_.mean)
+        likeliest = estimator.label_distributions_[self.embedded.rows[image]].argmax()
+        embedder = self.embedded.embedder_of(image)
+        return embedder.images, ClassMaps.of(embedder, classifier, np.arange(1), torch.tensor([likeliest]))
 
     def surest(self, name: str) -> np.ndarray:
         """The images that are taken for this class, the surest first."""

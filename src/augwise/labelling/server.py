@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from flask import Blueprint, Flask, Response, abort, redirect, request, send_from_directory
+from PIL import Image
 from pydantic import ValidationError, validate_call
 from waitress import create_server
 from werkzeug.exceptions import HTTPException
@@ -25,6 +26,7 @@ from augwise.exploration.originals import Originals
 from augwise.labelling.background import Background
 from augwise.labelling.session import Json, Session
 from augwise.progress import Progress
+from augwise.report.maps import map_picture
 
 _LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 8642  # a port that stays the same lets an open page carry on after a restart
@@ -106,6 +108,10 @@ def _routes(session: Session, originals: Originals, background: Background) -> B
     def state() -> Json:
         return session.state() | {"background": background.state(), "bands": originals.bands, "started": started}
 
+    def asked_image() -> int:
+        index = originals.index_of.get(request.args.get("path", ""))
+        return abort(404, "There is no such image.") if index is None else index
+
     @routes.get("/")
     def page() -> Response:
         return page_file("index.html")
@@ -139,20 +145,29 @@ def _routes(session: Session, originals: Originals, background: Background) -> B
     @routes.get("/image")
     def image() -> Response:
         """A path is only looked up among the images, never opened, and what is sent is always encoded anew."""
-        index = originals.index_of.get(request.args.get("path", ""))
-        if index is None:
-            abort(404, "There is no such image.")
+        index = asked_image()
         bands = request.args.getlist("band", int)
         if len(bands) not in (0, 1, 3) or not set(bands) <= set(range(originals.bands)):
             abort(400, f"Choose one band or three, from 0 to {originals.bands - 1}.")
         size = min(max(request.args.get("size", _LARGEST_IMAGE, int), _SMALLEST_IMAGE), _LARGEST_IMAGE)
         picture = originals.picture(index, size, bands, stretch=request.args.get("stretch") == "1")
-        kind = "png" if picture.width * picture.height <= _MOST_LOSSLESS_PIXELS else "jpeg"
-        content = io.BytesIO()
-        picture.save(content, kind, quality=95, subsampling=0, compress_level=1)
-        return Response(content.getvalue(), mimetype=f"image/{kind}", headers={"Cache-Control": "private, max-age=600"})
+        return _encoded(picture, {"Cache-Control": "private, max-age=600"})
+
+    @routes.get("/map")
+    def class_map() -> Response:
+        index = asked_image()
+        guesses = session.guesses_about(request.args["path"]) or abort(404, "This image has no guess, and so no map.")
+        images, maps = guesses.mapped(index)
+        return _encoded(map_picture(images, 0, maps.heat(0)))
 
     return routes
+
+
+def _encoded(picture: Image.Image, headers: dict[str, str] | None = None) -> Response:
+    kind = "png" if picture.width * picture.height <= _MOST_LOSSLESS_PIXELS else "jpeg"
+    content = io.BytesIO()
+    picture.save(content, kind, quality=95, subsampling=0, compress_level=1)
+    return Response(content.getvalue(), mimetype=f"image/{kind}", headers=headers)
 
 
 def listen(port: int | None) -> socket.socket:

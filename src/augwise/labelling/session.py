@@ -217,13 +217,20 @@ class Session:
         return {name: counts[name] for name in self.classes}
 
     def queue(self, most: int) -> list[Json]:
-        items = []
-        for path, how in itertools.islice(self._queue.items(), most):
-            # A guess sways the answer, so the images that measure the accuracy come without one. So do those whose
-            # guess the user has rejected in a batch.
-            with_guess = how != RANDOM and self._row(path).chosen_by != USER
-            items.append(self._item(path, how, with_guess))
-        return items
+        return [self._item(path, how) for path, how in itertools.islice(self._queue.items(), most)]
+
+    def guesses_about(self, path: str) -> Guesses | None:
+        """If the page may show what the classifier makes of this image.
+
+        A guess or a map sways the answer, so the images that measure the accuracy come without. So do those whose
+        guess the user has rejected in a batch.
+        """
+        with self._lock:
+            asked_as = self._queue.get(path) or self._skipped.get(path)
+            if asked_as == RANDOM or (asked_as and self._row(path).chosen_by == USER):
+                return None
+            guesses = self._usable_guesses()
+            return guesses if guesses and guesses.likely(self.learner.index_of[path]) else None
 
     def listing(self, view: str, name: str | None, most: int) -> Json:
         """The first cards of the view `batch`, `doubted` or `labelled`, of one class if it is named."""
@@ -238,12 +245,11 @@ class Session:
             items = [self._item(path) for path in paths[:most]]
             return {"name": name, "items": items, "total": len(paths), "fits": self._fits}
 
-    def _item(self, path: str, chosen_by: str = USER, with_guess: bool = True) -> Json:
+    def _item(self, path: str, chosen_by: str = USER) -> Json:
         item: Json = {"path": path, "chosen_by": chosen_by, "labels": self._row(path).labels}
-        guesses = self._usable_guesses() if with_guess else None
-        image = self.learner.index_of[path]
-        if guesses and (likely := guesses.likely(image)):
-            item |= {"guess": guesses.guess(image), "likely": list(likely.items())}
+        if guesses := self.guesses_about(path):
+            image = self.learner.index_of[path]
+            item |= {"guess": guesses.guess(image), "likely": list(guesses.likely(image).items())}
         return item
 
     def _first_batch(self, name: str | None) -> tuple[str | None, list[str]]:

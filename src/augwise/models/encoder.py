@@ -15,7 +15,8 @@ from augwise.errors import InputError, require_within, validated
 from augwise.models.backbones import backbone_named
 from augwise.models.backbones.base import Backbone, Intermediate, Part
 from augwise.models.backbones.branched import Branched, base_of
-from augwise.models.spec import EncoderSpec, Frame
+from augwise.models.close_up import CLOSE_UP, CloseUp
+from augwise.models.spec import EncoderSpec, FrameOption
 from augwise.models.weights import Weights, published_weights, released_weights
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
@@ -42,6 +43,8 @@ class Encoder(nn.Module):
         `value_range` that maps them to 0..1.
     backbone : nn.Module
         The network, which takes normalised images.
+    close_up : CloseUp or None
+        If `adapt` chose close-ups, what finds them. `embed` then gives `encoder(encoder.framed(images))`.
 
     Examples
     --------
@@ -68,6 +71,8 @@ class Encoder(nn.Module):
                 torch.default_generator.manual_seed(spec.seed)
                 network = Branched(self.family, spec, pretrained) if spec.heads else self.family.build(spec, pretrained)
         self.backbone = network
+        self.close_up: CloseUp | None = None
+        self._whole_side = spec.stored_side  # for when a close-up is taken away again
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
         self.dim = self.eval().check_size(spec.size, "--size")
@@ -105,6 +110,13 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         self._check_images(images)
         return self.backbone(self.normalise(images))
+
+    def framed(self, images: Tensor) -> Tensor:
+        """The close-ups [N,C,size,size] of whole images [N,C,H,W]. Without a `close_up`, the images themselves."""
+        if self.close_up is None:
+            return images
+        self._check_images(images)
+        return self.close_up.views_and_maps(self, images)[0]
 
     def forward_intermediates(
         self, images: Tensor, indices: Sequence[int] | None = None, *, norm: bool = False
@@ -161,7 +173,14 @@ class Encoder(nn.Module):
     def variant(self, heads: Heads = None, size: int | None = None, frame: str | None = None) -> Encoder:
         """A copy that keeps only these heads beside space 0, or that has its images prepared in another way."""
         asked = validated(_Variant, {"heads": heads, "frame": frame}, "option")
-        encoder, spec = copy.deepcopy(self).eval(), self.spec
+        keeps_close_up = frame in (None, CLOSE_UP) and size in (None, self.spec.size)
+        if frame == CLOSE_UP and not (keeps_close_up and self.close_up):
+            raise InputError(
+                "This model has not learnt where to take close-ups. Give --frame close-up to augwise adapt or predict, "
+                "and then use the run or the classifier without --size."
+            )
+        encoder = copy.deepcopy(self.with_close_up(None)).eval()
+        spec = encoder.spec
         if asked.heads is not None:
             for name in set(asked.heads) - set(spec.heads):
                 remedy = f"Choose from: {', '.join(spec.heads)}, none" if spec.heads else "Only looc++ keeps heads"
@@ -173,8 +192,19 @@ class Encoder(nn.Module):
             require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
             spec = spec.model_copy(update={"size": size, "stored_side": math.ceil(spec.stored_side * size / spec.size)})
             self.family.resize(encoder.backbone, size)
-        encoder.spec = spec.model_copy(update={"frame": asked.frame or spec.frame})
+        encoder.spec = spec if asked.frame in (None, CLOSE_UP) else spec.model_copy(update={"frame": asked.frame})
         encoder.dim = encoder.check_size(spec.size, "--size")
+        return encoder.with_close_up(self.close_up if keeps_close_up else None)
+
+    def with_close_up(self, close_up: CloseUp | None) -> Encoder:
+        """The same weights, shown these close-ups, for which files are decoded larger. None means whole images."""
+        if close_up is self.close_up:
+            return self
+        encoder = copy.copy(self)
+        encoder.close_up = close_up
+        encoder._whole_side = self._whole_side if self.close_up else self.spec.stored_side
+        side = close_up.layout.stored_side if close_up else encoder._whole_side
+        encoder.spec = self.spec.model_copy(update={"stored_side": side, "frame": "whole"})
         return encoder
 
     def as_released(self) -> Encoder:
@@ -206,4 +236,4 @@ class Encoder(nn.Module):
 
 class _Variant(BaseModel):
     heads: OpNames | None
-    frame: Frame | None
+    frame: FrameOption | None

@@ -15,6 +15,7 @@ from augwise.models import hub
 from augwise.models.backbones import BACKBONES
 from augwise.models.backbones.joined import build_encoder
 from augwise.models.backbones.module import Function, Wrapped, module_spec
+from augwise.models.close_up import CloseUp
 from augwise.models.encoder import Encoder, Heads
 from augwise.models.spec import EncoderSpec
 from augwise.models.weights import load_weights, skipping_init
@@ -74,9 +75,13 @@ def encoder_file(model: str | os.PathLike[str]) -> Path | None:
 
 
 def save_encoder(encoder: Encoder, path: Path) -> None:
-    spec, weights = encoder.family.stored(encoder.spec, encoder.backbone)
+    spec, weights = encoder.family.stored(encoder.with_close_up(None).spec, encoder.backbone)
     named = {f"backbone.{name}": tensor for name, tensor in weights.items()}
-    write_tensors(path, "encoder", named, spec.model_dump(mode="json"))
+    header = spec.model_dump(mode="json")
+    if encoder.close_up:
+        named |= encoder.close_up.stored_tensors()
+        header["close_up"] = encoder.close_up.info.model_dump(mode="json")
+    write_tensors(path, "encoder", named, header)
 
 
 def _stored_encoder(model: str | os.PathLike[str]) -> Encoder:
@@ -89,10 +94,11 @@ def _stored_encoder(model: str | os.PathLike[str]) -> Encoder:
         )
     exported = format_of(path) == "export"
     weights, info = read_tensors(path, "export" if exported else "encoder")
+    close_up = CloseUp.taken_from(weights, info.pop("close_up", None))
     with skipping_init():
         encoder = build_encoder(EncoderSpec.model_validate(info))
     load_weights(encoder.backbone if exported else encoder, weights, path, "Restore the file from a copy.")
-    return encoder
+    return encoder.with_close_up(close_up)
 
 
 def _module_encoder(model: Function, size: int | None, catalog: Catalog | None) -> Encoder:

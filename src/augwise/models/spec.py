@@ -14,6 +14,7 @@ from augwise.data.reading import Conversion, OtherDepth, Reading
 from augwise.models.framing import Framing
 
 Frame = Literal["whole", "center"]
+FrameOption = Literal["whole", "center", "close-up"]
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 

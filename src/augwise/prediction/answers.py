@@ -14,17 +14,14 @@ from augwise.classifiers.saved import Classifier
 from augwise.classifiers.targets import as_marks, labelled_rows, labels_of, own_test
 from augwise.classifiers.thresholds import confidence_in
 from augwise.data.imageset import ImageSet
-from augwise.device import Machine
 from augwise.drift.detection import detect_drift
 from augwise.drift.results import Drift
 from augwise.drift.statistics import measure_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder
-from augwise.models.encoder import Encoder
 from augwise.prediction.fitting import Fitted
 from augwise.prediction.maps import ClassMaps
 from augwise.prediction.selection import cover, uncertainty
-from augwise.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -57,11 +54,14 @@ class Answers:
         label_next = _label_next(embedder, NeighbourMetric.of_images(embedder), probabilities, classifier, suggest)
         return cls(images, classifier, probabilities, unfamiliar, drift, label_next, [])
 
-    def with_maps(self, encoder: Encoder, machine: Machine, progress: Progress) -> Answers:
+    def with_maps(self, embedder: Embedder) -> Answers:
+        return replace(self, maps=self.maps_of(embedder, np.arange(len(self.images))))
+
+    def maps_of(self, embedder: Embedder, rows: np.ndarray) -> ClassMaps:
         """Of each image's label. Of several findings, of the likeliest."""
-        given = as_marks(self.labels, len(self.classifier.info.classes))
-        classes = (self.probabilities + given).argmax(dim=1)
-        return replace(self, maps=ClassMaps.of(encoder, self.classifier, self.images, classes, machine, progress))
+        given = as_marks(self.labels[rows], len(self.classifier.info.classes))
+        classes = (self.probabilities[rows] + given).argmax(dim=1)
+        return ClassMaps.of(embedder, self.classifier, rows, classes)
 
     @cached_property
     def labels(self) -> Tensor:

@@ -69,6 +69,7 @@ class DecisionRule:
             classifier.mean,
             reference=classifier.reference,
             spread=classifier.spread,
+            close_up=classifier.close_up,
         )
         if info.expected is not None and info.thresholds != classifier.info.thresholds:
             before, after = classifier.decide(probabilities), changed.decide(probabilities)

@@ -40,7 +40,7 @@ class Fitted:
 def fit_classifier(encoder: Encoder, embedder: Embedder, policy: Policy | None, rule: DecisionRule) -> Fitted:
     """On every label but those of the user's own test split, and on their views under the `policy`."""
     images = embedder.images
-    labels = _checked_labels(images)
+    labels = checked_labels(images)
     test = own_test(images)
     rows = labelled_rows(labels, without=test)
     rule.check(classes_among(labels, rows))
@@ -60,7 +60,7 @@ def fit_classifier(encoder: Encoder, embedder: Embedder, policy: Policy | None, 
     return Fitted(images, estimator, _pack(estimator, encoder, images, reference, rule))
 
 
-def _checked_labels(images: ImageSet) -> Labels | Findings:
+def checked_labels(images: ImageSet) -> Labels | Findings:
     """Refused before anything is embedded."""
     labels = labels_of(images)
     rows = labelled_rows(labels, without=own_test(images))
@@ -129,6 +129,7 @@ def _pack(
         heads=encoder.spec.heads,
         size=encoder.spec.size,
         frame=encoder.spec.frame,
+        close_up=encoder.close_up.info if encoder.close_up else None,
         value_range=images.value_range,
         reading=images.reading,
         reference=reference.info,
@@ -137,7 +138,13 @@ def _pack(
     probe = estimator.probe_
     metric = estimator.metric_
     classifier = Classifier(
-        info, probe.weight, probe.bias, metric.mean, reference=reference, spread=spread_of(metric.sample)
+        info,
+        probe.weight,
+        probe.bias,
+        metric.mean,
+        reference=reference,
+        spread=spread_of(metric.sample),
+        close_up=encoder.close_up,
     )
     return rule.applied_to(classifier, estimator.error_rates_.pool)
 

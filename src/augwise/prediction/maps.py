@@ -15,15 +15,14 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, cosine_similarity, interpolate, layer_norm, normalize, one_hot
 
 from augwise.classifiers.saved import Classifier
-from augwise.data.imageset import ImageSet
-from augwise.device import Machine
 from augwise.embeddings import chunks
+from augwise.embeddings.cut_outs import windows_of
+from augwise.embeddings.embedder import Embedder
 from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
 from augwise.embeddings.maps import hottest_points
 from augwise.models.backbones.base import Intermediate
 from augwise.models.backbones.joined import Joined, join
 from augwise.models.encoder import Encoder
-from augwise.progress import Progress
 
 # Every map is resampled to this side, which places a point more finely than its patch does.
 _SIDE = 64
@@ -45,30 +44,36 @@ class ClassMaps:
     points: np.ndarray  # [image, (x, y)]: the hottest, in the file's own pixels
 
     @classmethod
-    def of(
-        cls,
-        encoder: Encoder,
-        classifier: Classifier,
-        images: ImageSet,
-        classes: Tensor,
-        machine: Machine,
-        progress: Progress,
-    ) -> ClassMaps:
-        """For the class of each image that `classes` [image] gives."""
-        encoder = copy.deepcopy(encoder).eval().requires_grad_(False)
-        machine.place(encoder)
+    def of(cls, embedder: Embedder, classifier: Classifier, rows: np.ndarray, classes: Tensor) -> ClassMaps:
+        """Of the embedder's images at `rows`, each for its class in `classes` [row]."""
+        encoder, machine = embedder.network, embedder.machine
+        assert isinstance(encoder, Encoder)
         classifier = copy.deepcopy(classifier).to(machine.device)
-        spec = encoder.spec
-        maps = chunks.empty(len(images), _SIDE, _SIDE)
-        memory = machine.explaining_memory(f"Images of {spec.size} px", WHOLE_IMAGE_REMEDY)
-        with progress.task("Mapping", len(images)) as advance, memory:
-            for first in range(0, len(images), _IMAGES_AT_ONCE):
-                rows = np.arange(first, min(first + _IMAGES_AT_ONCE, len(images)))
-                views = spec.framing.render(images.batch(rows), spec.size, machine.device)
-                found = class_maps(encoder, classifier, views, classes[rows].to(machine.device))
-                maps[rows] = _over_whole_images(found.cpu(), encoder, images, rows)
-                advance(len(rows))
-        return cls(maps, hottest_points(maps, images.native_shapes))
+        maps = chunks.empty(len(rows), _SIDE, _SIDE)
+        seen = embedder.seen
+        memory = machine.explaining_memory(f"Images of {embedder.size} px", WHOLE_IMAGE_REMEDY)
+        with embedder.progress.task("Mapping", len(rows)) as advance, memory:
+            for first in range(0, len(rows), _IMAGES_AT_ONCE):
+                part = slice(first, first + _IMAGES_AT_ONCE)
+                views = embedder.framing.render(seen.batch(rows[part]), embedder.size, machine.device)
+                maps[part] = class_maps(encoder, classifier, views, classes[part].to(machine.device)).cpu()
+                advance(len(views))
+        return cls._over_whole_images(maps, embedder, rows)
+
+    @classmethod
+    def _over_whole_images(cls, maps: Tensor, embedder: Embedder, rows: np.ndarray) -> ClassMaps:
+        """A model may see the centre or a close-up alone. The rest of an image then gets its map's lowest value."""
+        boxes = _seen_boxes(embedder, rows)
+        in_pixels = boxes * np.tile(embedder.images.native_shapes[rows], 2)
+        points = hottest_points(maps, in_pixels[:, 2:]) + in_pixels[:, [1, 0]].astype(np.int64)
+        for own, box in zip(maps, boxes * _SIDE, strict=True):
+            top, left = box[:2].astype(int).tolist()
+            height, width = np.rint(box[2:]).clip(min=1).astype(int).tolist()
+            region = own[top : top + height, left : left + width]
+            shrunk = interpolate(own[None, None], region.shape, mode="bilinear", antialias=True)[0, 0]
+            own.fill_(own.min())
+            region.copy_(shrunk)
+        return cls(maps, points)
 
     def heat(self, index: int) -> np.ndarray:
         """For a picture: 1 at the hottest point, and at most 0 wherever little is seen."""
@@ -79,11 +84,25 @@ class ClassMaps:
 
 
 @torch.no_grad()
+def maps_are_quick(encoder: Encoder) -> bool:
+    """Whether one takes a pass or two through the network, and not a pass for each covered region."""
+    if _is_adapted(encoder):
+        return True
+    spec = encoder.spec
+    return _last_layer(encoder, encoder.mean.new_zeros(1, spec.channels, spec.size, spec.size)) is not None
+
+
+def _is_adapted(encoder: Encoder) -> bool:
+    network = encoder.backbone
+    return isinstance(network, Joined) and bool(network.projections and network.teacher.num_layers)
+
+
+@torch.no_grad()
 def class_maps(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor:
     """[N, rows, columns] over floats 0..1 [N,C,size,size]: the evidence for each image's class in `classes` [N]."""
-    network = encoder.backbone
-    if isinstance(network, Joined) and network.projections and network.teacher.num_layers:
-        found = _of_adapted(network, classifier, views, classes)
+    if _is_adapted(encoder):
+        assert isinstance(encoder.backbone, Joined)
+        found = _of_adapted(encoder.backbone, classifier, views, classes)
     else:
         found = _of_plain(encoder, classifier, views, classes)
     if found is None:
@@ -199,14 +218,10 @@ def _resampled(maps: Tensor) -> Tensor:
     return interpolate(maps, (_SIDE, _SIDE), mode="bicubic")[:, 0]
 
 
-def _over_whole_images(maps: Tensor, encoder: Encoder, images: ImageSet, rows: np.ndarray) -> Tensor:
-    """A model may see the centre of an image alone. The rest then gets the map's lowest value."""
-    shapes = images.shapes[rows]
-    whole = maps.amin(dim=(1, 2), keepdim=True).repeat(1, _SIDE, _SIDE)
-    for place, box in enumerate(encoder.spec.framing.boxes(shapes)[:, 0]):
-        scale = _SIDE / shapes[place]
-        top, left = (np.array([box["top"], box["left"]]) * scale).astype(int).tolist()
-        height, width = np.rint(np.array([box["height"], box["width"]]) * scale).clip(min=1).astype(int).tolist()
-        seen = whole[place, top : top + height, left : left + width]
-        seen.copy_(interpolate(maps[place][None, None], seen.shape, mode="bilinear")[0, 0])
-    return whole
+def _seen_boxes(embedder: Embedder, rows: np.ndarray) -> np.ndarray:
+    """[row, (top, left, height, width)] of what the network is shown, as shares of the whole image."""
+    if windows := windows_of(embedder.seen):
+        return windows.boxes[rows]
+    shapes = embedder.images.shapes[rows]
+    boxes = embedder.framing.boxes(shapes)[:, 0]
+    return np.stack([boxes[name] for name in ("top", "left", "height", "width")], axis=1) / np.tile(shapes, 2)

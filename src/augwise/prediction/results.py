@@ -34,6 +34,7 @@ class Prediction(Validation):
     skipped: int = 0  # files that could not be: their rows give the reason
     counts: dict[str, int]  # of the predicted labels
     fitted: bool = False  # the classifier is new. Else it was saved earlier, and so were its scores.
+    close_up: str | None = None  # what the classifier looks at, if not the whole image
     update: Update | None = None
     # `expected` is of these very images. Else it is of images like those that the classifier was fitted on.
     expected_here: bool = False

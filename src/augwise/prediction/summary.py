@@ -35,6 +35,7 @@ def summarise(answers: Answers, fitted: Fitted | None) -> Prediction:
         skipped=len(images.skipped),
         counts=dict(zip(info.classes, counts.tolist(), strict=True)),
         fitted=fitted is not None,
+        close_up=str(info.close_up) if info.close_up else None,
         update=update,
         expected_here=fitted_here and has_unlabelled and (update is None or update.validated),
         drift=answers.drift,

@@ -95,7 +95,15 @@ def update_classifier(
     if estimator.validated_:
         info.thresholds = {}
     probe = estimator.probe_
-    classifier = Classifier(info, probe.weight, probe.bias, prior.metric.mean, reference=reference, spread=prior.spread)
+    classifier = Classifier(
+        info,
+        probe.weight,
+        probe.bias,
+        prior.metric.mean,
+        reference=reference,
+        spread=prior.spread,
+        close_up=saved.close_up,
+    )
     classifier = rule.applied_to(classifier, torch.from_numpy(estimator.label_distributions_))
     update = Update(labels=len(rows), new_site=prior.new_site, validated=estimator.validated_, drift=start.drift)
     return Fitted(images, estimator, classifier, update)

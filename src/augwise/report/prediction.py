@@ -43,6 +43,7 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
         opening = [*_accuracy_sentences(prediction), *(drift_sentences(drift) if drift else ())]
     return [
         *opening,
+        *([f"The classifier looks at {prediction.close_up}."] if prediction.close_up else ()),
         *(_update_sentences(prediction.update) if prediction.update else ()),
         *_test_sentences(prediction),
         *_decision_sentences(prediction),
@@ -113,9 +114,12 @@ def _decision_sentences(prediction: Prediction) -> Iterator[str]:
 def _fit_sentences(prediction: Prediction) -> Iterator[str]:
     changes = prediction.changes or {}
     costly = [name for name in sorted(changes, key=lambda name: -changes[name].cost) if _is_costly(changes[name])]
+    unclear = [name for name, scores in changes.items() if not scores.clear and scores.cost >= _COSTLY]
     if costly:
         yield f"These changes of the images would cost accuracy: {listing(costly)}."
-    elif changes:
+    if unclear:
+        yield f"These changes may cost accuracy, but too few images were tried to be sure: {listing(unclear)}."
+    if changes and not costly and not unclear:
         yield f"It withstands each of the {len(changes)} changes of the images that were tried."
     kept = [name for name, scores in changes.items() if not scores.learnt]
     if kept:

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from augwise.classifiers.targets import as_marks
+from augwise.classifiers.targets import as_marks, taking_turns
 from augwise.data.imageset import ImageSet, evenly_spaced
+from augwise.embeddings.embedder import Embedder
+from augwise.models.encoder import Encoder
 from augwise.prediction.answers import Answers
 from augwise.prediction.fitting import Fitted
-from augwise.prediction.maps import ClassMaps
+from augwise.prediction.maps import ClassMaps, maps_are_quick
 from augwise.prediction.results import Flagged, Prediction
 from augwise.report.drift import side_by_side
 from augwise.report.figures import Figures
@@ -25,6 +27,7 @@ from augwise.report.scenes import scene_pictures
 _MOST_PICTURES = 48  # of a list
 _PICTURES_PER_CLASS = 6  # a row of the page
 _LONGEST_SIDE = 192  # of a picture, in pixels
+_MAPPED_EXAMPLES = 6  # each costs as much as embedding two or three images
 _QUALITY = 80
 
 
@@ -34,6 +37,7 @@ class Picture:
     path: str
     confidence: float | None = None
     flagged: Flagged | None = None
+    label: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Gallery:
 def write_prediction(
     prediction: Prediction,
     answers: Answers,
+    embedder: Embedder,
     fitted: Fitted | None,
     old_images: tuple[ImageSet, np.ndarray] | None,
     model: str,
@@ -70,12 +75,31 @@ def write_prediction(
         curves=(prediction.operating_points or {}) if prediction.fitted else {},
         details=list(detail_tables(prediction)),
         scenes=scene_pictures(answers),
+        mapped=_mapped_examples(answers, embedder),
         classes=_class_galleries(prediction, answers),
         class_count=sum(count > 0 for count in prediction.counts.values()),
         label_next=_flagged_gallery(images, answers.label_next, prediction.label_next),
         likely_wrong=fitted and _flagged_gallery(fitted.images, fitted.estimator.doubted_, prediction.likely_wrong),
         unfamiliar=_gallery(answers, evenly_spaced(unfamiliar, _MOST_PICTURES), len(unfamiliar)),
     )
+
+
+def _mapped_examples(answers: Answers, embedder: Embedder) -> Gallery | None:
+    """Where no picture has its map, a few do: the surest answers, with the classes taking turns."""
+    assert isinstance(embedder.network, Encoder)
+    if answers.maps is not None or not maps_are_quick(embedder.network):
+        return None
+    images = answers.images
+    confidence, classes = answers.probabilities.max(dim=1)
+    surest_first = confidence.argsort(descending=True, stable=True).numpy()
+    rows = surest_first[taking_turns(classes[surest_first].numpy())[:_MAPPED_EXAMPLES]]
+    maps = answers.maps_of(embedder, rows)
+    pictures = []
+    for place, row in enumerate(rows):
+        uri = picture_uri(map_picture(images, row, maps.heat(place), _LONGEST_SIDE), _QUALITY)
+        label = answers.classifier.info.classes[classes[row]]
+        pictures.append(Picture(uri, images.ids[row], float(confidence[row]), label=label))
+    return Gallery(pictures, len(images))
 
 
 def _class_galleries(prediction: Prediction, answers: Answers) -> dict[str, Gallery]:

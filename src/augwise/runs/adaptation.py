@@ -20,6 +20,7 @@ from augwise.data.loading import check_every_file, conversion_from_sample, load_
 from augwise.data.sources import Data, open_catalog, sample_catalog, source_fingerprint
 from augwise.device import Machine, keep_freed_memory
 from augwise.errors import InputError
+from augwise.models.close_up import CLOSE_UP
 from augwise.models.registry import ModelLike, as_encoder
 from augwise.progress import Progress
 from augwise.runs.claim import claim, read_as_recorded, require_same_options
@@ -137,7 +138,11 @@ def _job(
     """All that can be refused is refused here, before anything of an earlier run is touched."""
     keep_freed_memory()
     check_every_file(catalog, progress)
-    encoder = as_encoder(model, None, options.size, options.frame, catalog, progress)
+    wants_close_up = options.frame == CLOSE_UP
+    if wants_close_up and options.student:
+        raise InputError("A student cannot find close-ups. Leave out --student or --frame close-up.")
+    frame = "whole" if wants_close_up else options.frame
+    encoder = as_encoder(model, None, options.size, frame, catalog, progress).with_close_up(None)
     side = encoder.spec.stored_side
     conversion = conversion_from_sample(catalog, side, replace(encoder.spec.conversion, channels=None, reading=None))
     few = load_images(sample_catalog(catalog, _IMAGES_FOR_BANDS), side, Progress(quiet=True), like=conversion)

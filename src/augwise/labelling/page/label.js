@@ -5,7 +5,7 @@ import { renderProgress } from "./progress.js";
 import { CardSights, Sight } from "./seen.js";
 
 const VIEWS = ["one", "batch", "doubted", "labelled"];
-const CLASS_KEYS = [..."1234567890qwertyiopadfghjklxbm"]; // without the letters of the commands
+const CLASS_KEYS = [..."1234567890qwertyiopadfghjklxb"]; // without the letters of the commands
 const LARGE = 1200; // px, the short side of the one image
 const SMALL = 320; // and of a card
 const PRELOADED = 4; // images of the queue, so that the next shows at once
@@ -28,6 +28,7 @@ const guessSight = new Sight(render);
 const cardSights = new CardSights(render);
 
 let view = "one";
+let showsMap = false;
 let opened = null; // an image that was opened from a list, in place of the queue's
 let shown = null; // the large image, with the guess that it had when it appeared
 let ticked = []; // of a multi-label task: the classes chosen so far for that image
@@ -143,7 +144,8 @@ function follow(item) {
 function renderImage() {
   const { multilabel, classes } = server.state;
   const picture = $("picture");
-  const url = imageUrl(shown.path, LARGE);
+  const mapped = showsMap && Boolean(shown.guess);
+  const url = mapped ? `map?${new URLSearchParams({ path: shown.path })}` : imageUrl(shown.path, LARGE);
   if (picture.getAttribute("src") !== url) {
     Object.assign(picture, { src: url, alt: shown.path });
     for (const { path } of upcoming().slice(0, PRELOADED)) new Image().src = imageUrl(path, LARGE);
@@ -157,6 +159,8 @@ function renderImage() {
   $("path").textContent = $("path").title = shown.path;
   const reason = shown.labels ? `Labelled ${inWords(shown.labels)}` : REASONS[shown.chosen_by] ?? "Chosen by you";
   $("why").textContent = classes.length ? reason : "Add a class, then press its key";
+  $("map").disabled = !shown.guess;
+  $("map").ariaPressed = mapped;
   $("skip").firstChild.textContent = opened ? "Back" : "Skip";
   $("accept").disabled = !multilabel && !shown.guess;
   $("accept").ariaDisabled = !(multilabel ? imageSight : guessSight).seen();
@@ -394,6 +398,11 @@ function toggleStretch() {
   render();
 }
 
+function toggleMap() {
+  showsMap = !showsMap;
+  render();
+}
+
 function toggleZoom() {
   $("zoom").ariaPressed = $("picture").classList.toggle("zoomed");
 }
@@ -414,6 +423,7 @@ const COMMANDS = new Map(Object.entries({
   u: undo,
   s: skip,
   c: toggleStretch,
+  m: toggleMap,
   z: toggleZoom,
   n: () => $("new-name").focus(),
   v: () => show(VIEWS[(VIEWS.indexOf(view) + 1) % VIEWS.length]),
@@ -472,6 +482,7 @@ $("bands").onchange = ({ target }) => {
 };
 $("picture").onload = render;
 $("picture").onerror = () => {
+  if ($("map").ariaPressed === "true") return toggleMap();
   $("picture").classList.add("loading");
   $("picture").removeAttribute("src"); // so that the next poll tries again
   $("why").textContent = "This image cannot be shown. Skip it.";
@@ -489,6 +500,7 @@ $("picture").onclick = $("zoom").onclick = toggleZoom;
 $("accept").onclick = $("confirm").onclick = accept;
 $("show-more").onclick = showMore;
 $("stretch").onclick = toggleStretch;
+$("map").onclick = toggleMap;
 $("skip").onclick = skip;
 $("undo").onclick = undo;
 

@@ -1,0 +1,102 @@
+"""The whole image or a close-up: cross-validation on the labels chooses."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from augwise.classifiers.regression import PENALTIES, clear_gain, left_out_losses
+from augwise.classifiers.targets import (
+    classes_among,
+    labelled_rows,
+    labels_of,
+    own_test,
+    strata,
+    taking_turns,
+    targets_of,
+)
+from augwise.classifiers.training_set import TrainingSet, Views
+from augwise.data.catalog import Catalog
+from augwise.data.imageset import ImageSet
+from augwise.data.loading import load_images
+from augwise.device import Machine
+from augwise.embeddings.close_up_search import may_hold_small_things, search_close_ups
+from augwise.embeddings.cut_outs import cut_outs
+from augwise.embeddings.embedder import Embedder, images_for
+from augwise.models.close_up import CLOSE_UP
+from augwise.models.encoder import Encoder
+from augwise.prediction.fitting import checked_labels
+from augwise.progress import Progress
+
+_MOST_TRIED = 120  # labelled images
+_STANDARD_ERRORS = 1.0  # by which another framing must beat the model's own. Few labels could seldom show more
+_LEAST_GAIN = 0.03  # in the squared error of an image. Less changes few answers, and is not worth a second pass
+
+
+def framed_for_labels(
+    encoder: Encoder, catalog: Catalog, frame: str | None, machine: Machine, progress: Progress
+) -> tuple[Encoder, ImageSet]:
+    """The encoder under the framing that suits the labels best, unless `frame` settles it, and the images for it."""
+    images = images_for(encoder.spec, catalog, progress)
+    forced = frame == CLOSE_UP
+    if not forced and (frame is not None or not (encoder.close_up or may_hold_small_things(encoder, images))):
+        return encoder, images
+
+    def part(rows: np.ndarray) -> Catalog:
+        place_of = {path: place for place, path in enumerate(catalog.ids)}
+        return replace(catalog.subset([place_of[images.ids[row]] for row in rows], labelled=True), notices=[])
+
+    def load(some: Catalog, side: int) -> ImageSet:
+        return load_images(some, side, Progress(quiet=True), like=images.conversion)
+
+    tried = part(_rows_to_try(images))
+    whole = encoder.with_close_up(None)
+    learnt_from = part(np.setdiff1d(np.arange(len(images)), own_test(images)))
+    close_ups = search_close_ups(whole, learnt_from, images.conversion, machine, progress)
+    if own := encoder.close_up:
+        close_ups = [
+            own,
+            *(each for each in close_ups if each.info.finds != own.info.finds and each.layout == own.layout),
+        ]
+    framed = cut_outs(whole, close_ups, load(tried, close_ups[0].layout.stored_side), machine, progress)
+
+    # The model's own framing comes first.
+    candidates = [(encoder.with_close_up(close_up), cut) for close_up, cut in zip(close_ups, framed, strict=True)]
+    if not forced:
+        candidates.insert(len(candidates) if own else 0, (whole, load(tried, whole.spec.stored_side)))
+    chosen = candidates[_best([Embedder.of(*each, machine, progress) for each in candidates])][0]
+    return chosen, images if chosen is encoder else images_for(chosen.spec, catalog, progress)
+
+
+def _rows_to_try(images: ImageSet) -> np.ndarray:
+    """The classes take turns, so that a rare fault is among them."""
+    labels = checked_labels(images)
+    rows = labelled_rows(labels, without=own_test(images))
+    rows = rows[images.digests[rows].argsort()]
+    classes = strata(targets_of(labels, rows, classes_among(labels, rows)))
+    return np.sort(rows[taking_turns(classes)[:_MOST_TRIED]])
+
+
+def _best(embedders: list[Embedder]) -> int:
+    """The first, unless another's embeddings predict labels that are left out better."""
+    images = embedders[0].images
+    labels = labels_of(images)
+    assert labels is not None
+    rows = np.arange(len(images))
+    classes = classes_among(labels, rows)
+    targets = targets_of(labels, rows, classes)
+
+    def losses(features: Tensor) -> Tensor:
+        unit = normalize(features - features.mean(dim=0))
+        training = TrainingSet(unit, targets, len(classes), images.group_ids, Views.none(unit.shape[1]))
+        by_penalty = left_out_losses(training, unit, PENALTIES)
+        return by_penalty[by_penalty.sum(dim=1).argmin()]
+
+    found = torch.stack([losses(each.features) for each in embedders])
+    groups = rows if images.group_ids is None else np.unique(images.group_ids, return_inverse=True)[1]
+    gains = [clear_gain(found[0] - each, groups, _STANDARD_ERRORS) for each in found]
+    return int(np.argmax(gains)) if max(gains) >= _LEAST_GAIN else 0

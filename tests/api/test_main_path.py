@@ -1,0 +1,30 @@
+"""From a folder to a shipped file, on each device that this machine has. `make gpu-check` runs the CUDA case."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+from support import DEVICES
+
+import augwise
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_a_device_fits_holds_on_the_cpu_and_in_the_exported_file(device, folder, teacher, tmp_path):
+    there = {"device": device, "quiet": True}
+    run = augwise.adapt(folder, tmp_path / "run", from_=teacher, minutes=0.002, method="simclr", **there).out
+    assert len(augwise.suggest(run, folder, tmp_path / "s.csv", labels="none", count=5, **there).suggested) == 5
+    fitted = augwise.predict(run, folder, tmp_path / "p.csv", maps=tmp_path / "maps", **there)
+    assert fitted.expected.accuracy > 0.9
+    on_cpu = augwise.predict(run, folder, tmp_path / "cpu.csv", fit=fitted.classifier, device="cpu", quiet=True)
+    exported = augwise.export(run, tmp_path / "c.onnx", classifier=fitted.classifier, quiet=True)
+
+    session = onnxruntime.InferenceSession(exported.out)
+    for result in (fitted, on_cpu):
+        for row in csv.DictReader(Path(result.out).read_text(encoding="utf-8-sig").splitlines()):
+            (found,) = session.run(["probabilities"], {"pixels": np.array(Image.open(folder / row["path"]))[None]})
+            expected = [float(value) for name, value in row.items() if name.startswith("p_")]
+            np.testing.assert_allclose(found[0], expected, atol=0.01 if device == "cpu" else 0.05)
