@@ -36,7 +36,7 @@ def adapted(cells, real_model, tmp_path_factory):
 
 
 def test_it_trains_the_model_and_beats_the_frozen_one_from_few_labels(adapted):
-    assert (adapted.method, adapted.size, adapted.parts[0].name) == ("simclr", 126, "trained")
+    assert (adapted.method, adapted.size, adapted.parts[0].name) == ("simclr", 154, "trained")
     assert adapted.few_labels["50"] > adapted.frozen.few_labels["50"] + 0.05
     assert adapted.linear > adapted.frozen.linear  # with all the labels
 
@@ -47,7 +47,7 @@ def test_a_colour_cast_costs_a_plain_probe_little(adapted, cells):
     @torch.no_grad()
     def embedded(split, gains=1):
         files = sorted((cells / split).glob("*/*"))
-        pixels = np.stack([Image.open(file).convert("RGB").resize((126, 126), Image.BICUBIC) for file in files])
+        pixels = np.stack([Image.open(file).convert("RGB").resize((154, 154), Image.BICUBIC) for file in files])
         images = (torch.from_numpy(pixels).movedim(-1, 1) / 255 * gains).clamp(max=1)
         return normalize(torch.cat([encoder(part) for part in images.split(32)])), [file.parent.name for file in files]
 

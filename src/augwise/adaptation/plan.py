@@ -53,7 +53,9 @@ _VIEWS_PER_PROJECTED = 0.25  # views show the projection what to ignore, and a f
 _FEWEST_SCORED = 120
 _MOST_SCORED = 3000
 
-_SIZE_ALONE = 126  # with no copy beside it, a model is still three times as fast at this size as at 224 px
+# The sizes of a model with no copy beside it. At the second it is three times as fast as at 224 px, and loses a point.
+_SIZE_ALONE = 154
+_FAST_SIZE_ALONE = 126
 _CPU_VIEW_SIZE = 70  # more steps on smaller views learn more in the same time
 _CPU_BATCH_SIZE = 16  # for the same reason
 _ACCELERATOR_BATCH_SIZE = 64
@@ -128,8 +130,9 @@ def make_plan(job: Job, survey: Survey) -> AdaptationPlan:
     is_small = options.size is None and (options.fast or (loses_nothing and not job.machine.accelerated))
     is_small = is_small and job.close_up is None  # the model that found the close-ups must stay as it is
     size = small_size if is_small else full_size
-    if size == SMALL_SIZE < full_size and trained != "copy" and at_size(job.model, _SIZE_ALONE):
-        size = _SIZE_ALONE
+    size_alone = _FAST_SIZE_ALONE if options.fast else _SIZE_ALONE
+    if size == SMALL_SIZE and size_alone < full_size and trained != "copy" and at_size(job.model, size_alone):
+        size = size_alone
 
     training_share = _TRAINING_SHARE if is_small or trained == "model" else _TRAINING_SHARE_AT_FULL_SIZE
     work_per_image = flop_per_image(job.model, size)

@@ -36,7 +36,7 @@ _APPEARANCE_COMPONENTS = 16
 _BROAD_SHARE = 0.01  # a component with more of the variance is damped, or it alone would choose the neighbours
 
 # The lengths of the parts. That of the inner layers is 1.
-_TRAINED_WEIGHT = 0.7
+_TRAINED_WEIGHT = 0.4
 _COPY_WEIGHT = 1.0
 _TINY_WEIGHT = 0.5
 _APPEARANCE_WEIGHT = 0.25  # enough for labels to find, and too little for a change of light to mislead them

@@ -24,7 +24,7 @@ from augwise.views.renderers.torch import finish
 
 RobustOption = str | os.PathLike[str] | Policy
 
-_MOST_VIEWS = 768  # of all changes together: about two minutes of DINOv2-S on two cores
+_MOST_VIEWS = 768  # of the single changes together: about 80 s of DINOv2-S on two cores
 _MOST_PER_CHANGE = 256
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)  # a large odd factor, so that each change orders the images anew
 _BLUR = 0.01  # the deviation of the Gaussian, as a share of the image's side
@@ -32,16 +32,26 @@ _LEAST_BLUR = 0.6  # in pixels: less changes nothing
 _NOISE = 0.04  # its deviation, of values from 0 to 1
 _JPEG_QUALITY = 25
 _CLOSER = 0.85  # the share of each side that stays in view
+# Another site changes many things at once, by chance amounts. A classifier needs more views to learn that.
+_ANOTHER_CAMERA = (
+    "crop(scale=0.2,max_scale=0.9,ratio=1.15)",
+    "jitter(brightness=0.3,contrast=0.4,saturation=0.5,hue=0.12,p=1)",
+    "gain(strength=0.2)",
+    "gamma(strength=0.3,per_channel=0.3,p=0.8)",
+    "blur(sigma=1.5,p=0.35)",
+    "jpeg(min_quality=30,quality=90,p=0.3)",
+)
 
 
 @dataclass(frozen=True)
 class Change:
-    """Either a fixed function of a batch [N,C,H,W], or one op of the user's policy."""
+    """Either a fixed function of a batch [N,C,H,W], or a policy."""
 
     name: str
     apply: Callable[[Tensor], Tensor] | None = None
     policy: Policy | None = None
     key: str = ""  # in the cache. A fixed change that is altered needs another.
+    is_compound: bool = False
 
     def embed(self, embedder: Embedder, rows: np.ndarray) -> Tensor:
         if self.apply is not None:
@@ -76,7 +86,8 @@ def changes_for(embedder: Embedder, policy: Policy | None = None) -> list[Change
         "a fifth brighter": partial(_gain, factors=(1.2,)),
         "less contrast": _less_contrast,
     }
-    if images.channels == 3 and images.reading.channels != (1,):  # a gray camera has no tint
+    in_colour = images.channels == 3 and images.reading.channels != (1,)  # a gray camera has no tint
+    if in_colour:
         functions["bluer"] = partial(_gain, factors=(0.88, 1.0, 1.12))
         functions["warmer"] = partial(_gain, factors=(1.12, 1.0, 0.88))
         functions["greener"] = partial(_gain, factors=(0.94, 1.08, 0.94))
@@ -86,18 +97,24 @@ def changes_for(embedder: Embedder, policy: Policy | None = None) -> list[Change
     functions["heavily compressed"] = partial(_at_side, side=side, change=partial(_with_op, op=jpeg))
     functions["upside down"] = partial(torch.flip, dims=(2, 3))
     functions["closer"] = _closer
-    return [Change(name, function, key=f"{name} at {side}") for name, function in functions.items()]
+    changes = [Change(name, function, key=f"{name} at {side}") for name, function in functions.items()]
+    if in_colour:
+        changes.append(Change("another camera", policy=Policy.parse("+".join(_ANOTHER_CAMERA)), is_compound=True))
+    return changes
 
 
 def embed_views(embedder: Embedder, changes: list[Change], rows: np.ndarray, classes: np.ndarray) -> Views | None:
     """A bounded number of views of the labelled images `rows`, shared out evenly among their `classes` [row]."""
     if not changes or not len(rows):
         return None
-    count = min(_MOST_VIEWS // len(changes), _MOST_PER_CHANGE)
+    share = min(_MOST_VIEWS // sum(not change.is_compound for change in changes), _MOST_PER_CHANGE)
     digests = embedder.images.digests[rows]
-    chosen = [rows[_choose(digests, classes, change.name, count)] for change in changes]
+    chosen = [
+        rows[_choose(digests, classes, change.name, _MOST_PER_CHANGE if change.is_compound else share)]
+        for change in changes
+    ]
     features = [change.embed(embedder, own) for change, own in zip(changes, chosen, strict=True)]
-    names = np.repeat([change.name for change in changes], len(chosen[0]))
+    names = np.repeat([change.name for change in changes], [len(own) for own in chosen])
     return Views(torch.cat(features), np.concatenate(chosen), names)
 
 

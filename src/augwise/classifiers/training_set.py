@@ -107,7 +107,8 @@ class TrainingSet:
             yield with_constant(self.unit[rows]), self.outputs(rows)
         views = self.views
         if len(views):
-            share_with_views = len(views) / len(views.names) / len(self)
+            _, changes, counts = np.unique(views.changes, return_inverse=True, return_counts=True)
+            share_with_views = torch.from_numpy(counts[changes] / len(self)).to(self.unit)[:, None]
             points = with_constant(views.features) - (1 - share_with_views) * with_constant(self.unit[views.rows])
             root = self.view_weight**0.5
             yield root * points, root * share_with_views * self.outputs(views.rows)

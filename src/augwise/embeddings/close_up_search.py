@@ -43,7 +43,7 @@ _REACH = 0.25
 _MOST_SECOND_PEAK = 0.55
 _CORE_SHARE = 0.5  # patches over this share of the peak are learnt from
 _BODY_SHARE = 0.25  # and those over this share give the object's size
-_WINDOW_PER_SIDE = 2.0  # of a square as large as the object. The largest ones need room
+_WINDOW_PER_SIDE = 1.4  # of a square as large as the object. More takes in its neighbours, and less cuts it off
 _SMALLEST_WINDOW = 4  # in patches
 
 # What is asked of an object that stands out.

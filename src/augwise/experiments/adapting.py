@@ -33,8 +33,8 @@ _JPEG = Policy.parse("jpeg(min_quality=20,quality=20,p=1)")
 
 
 def methods(scale: Scale) -> Experiment:
-    minutes = scale.pick(paper=10, cpu=1, long=10)
-    images = scale.pick(paper=1200, cpu=180, long=1200)
+    minutes = scale.pick(paper=10, cpu=2, long=10)
+    images = scale.pick(paper=1200, cpu=300, long=1200)
     columns = {
         _CLEAN: (Probe(BLOOD, "clean", (images,)),),
         _CHANGED: (Probe(BLOOD, "changed", (images,)),),
