@@ -5,6 +5,7 @@ import pytest
 from scenes import fit, pictures
 from support import new_encoder, save_image, write_classes
 
+import augwise
 from augwise.data.sources import open_catalog
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import images_for
@@ -37,6 +38,12 @@ def test_without_the_folder_or_the_note_only_new_images_are_shown(fitted):
     shutil.rmtree(folder)
     shown = side_by_side(fitted_examples(reference, spec), images, np.zeros(len(images), bool))
     assert (len(shown.old), len(shown.new)) == (0, 8)
+
+
+def test_clearing_the_cache_forgets_the_folder(fitted):
+    _, spec, _, reference = fitted
+    augwise.cache(clear=True)
+    assert fitted_examples(reference, spec) is None
 
 
 def test_where_a_part_has_changed_that_part_is_shown(fitted):

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from augwise.data.cache.pixel_cache import CacheEntry, list_caches, remove_caches, remove_stale_caches
 from augwise.docstrings import documented
+from augwise.drift.examples import forget_examples
 from augwise.embeddings.cache import CachedModel, list_cached_embeddings, remove_cached_embeddings
 from augwise.result import Result
 from augwise.storage.scratch import cache_home
@@ -42,6 +43,7 @@ def cache(*, clear: bool = False) -> CacheResult:
     if clear:
         remove_caches()
         remove_cached_embeddings()
+        forget_examples()
         left = cache()
         return left.model_copy(update={"freed": max(0, size - left.bytes)})
     return CacheResult(

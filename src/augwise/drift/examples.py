@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,10 +65,19 @@ def fitted_examples(
     return (images, unchanged) if len(unchanged) else None
 
 
+def forget_examples() -> None:
+    """The notes name folders and files, so clearing the cache removes them too."""
+    shutil.rmtree(_notes_folder(), ignore_errors=True)
+
+
+def _notes_folder() -> Path:
+    return cache_home() / "fitted"
+
+
 def _digest(images: ImageSet, index: int) -> str:
     return images.digests[index].tobytes().hex()
 
 
 def _note_path(reference: Reference) -> Path:
     summaries = reference.mean.numpy().tobytes() + reference.statistic_means.numpy().tobytes()
-    return cache_home() / "fitted" / f"{hashlib.sha256(summaries).hexdigest()[:16]}.json"
+    return _notes_folder() / f"{hashlib.sha256(summaries).hexdigest()[:16]}.json"
