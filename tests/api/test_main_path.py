@@ -19,12 +19,14 @@ def test_what_a_device_fits_holds_on_the_cpu_and_in_the_exported_file(device, fo
     assert len(augwise.suggest(run, folder, tmp_path / "s.csv", labels="none", count=5, **there).suggested) == 5
     fitted = augwise.predict(run, folder, tmp_path / "p.csv", maps=tmp_path / "maps", **there)
     assert fitted.expected.accuracy > 0.9
+    # The first table gives a labelled image its cross-validated probabilities, so the saved classifier is asked anew.
+    on_device = augwise.predict(run, folder, tmp_path / "device.csv", fit=fitted.classifier, **there)
     on_cpu = augwise.predict(run, folder, tmp_path / "cpu.csv", fit=fitted.classifier, device="cpu", quiet=True)
     exported = augwise.export(run, tmp_path / "c.onnx", classifier=fitted.classifier, quiet=True)
 
     session = onnxruntime.InferenceSession(exported.out)
-    for result in (fitted, on_cpu):
+    for result in (on_device, on_cpu):
         for row in csv.DictReader(Path(result.out).read_text(encoding="utf-8-sig").splitlines()):
             (found,) = session.run(["probabilities"], {"pixels": np.array(Image.open(folder / row["path"]))[None]})
             expected = [float(value) for name, value in row.items() if name.startswith("p_")]
-            np.testing.assert_allclose(found[0], expected, atol=0.01 if device == "cpu" else 0.05)
+            np.testing.assert_allclose(found[0], expected, atol=0.001 if device == "cpu" else 0.05)
