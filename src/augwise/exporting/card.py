@@ -146,12 +146,12 @@ def _weaknesses(info: ClassifierInfo) -> list[str]:
     if info.robustness and info.expected:
         worst = sorted(info.robustness.items(), key=lambda change: change[1])[:_MOST_CHANGES]
         harmful = [(name, accuracy) for name, accuracy in worst if accuracy < info.expected.accuracy - _NOTABLE_COST]
-        lines = [f"- With a change of {_text(name)}, expect {accuracy:.0%}." for name, accuracy in harmful]
+        lines = [f"- {_text(name.capitalize())}: expect {accuracy:.0%}." for name, accuracy in harmful]
         if not harmful:
             lines = [f"- None of the {len(info.robustness)} changes that were tried cost over {_NOTABLE_COST:.0%}."]
     return [
         *lines,
-        "- Another camera, site, stain or season may cost far more. `augwise predict --fit` checks a folder for drift.",
+        "- A real new site, stain or season may cost far more. `augwise predict --fit` checks a folder for drift.",
         "- An image of none of its classes still gets a label. `unfamiliar` flags many such images, but not all.",
     ]
 

@@ -232,12 +232,13 @@ def _robustness_table(changes: dict[str, ChangeScores]) -> Table:
             Cell(f"{-100 * scores.cost + 0:+.1f}", tone=tone),
             Cell(f"{-100 * scores.balanced_cost + 0:+.1f}", tone=tone),
         ]
-    images = max(scores.images for scores in changes.values())
+    images = min(scores.images for scores in changes.values())
     note = (
-        f"Each change was tried on {images:,} labelled images, with a classifier that had not seen them. So a few "
-        "points either way are chance. The mean recall counts every class alike, and shows what a rare one loses."
+        f"Each change was tried on at least {images:,} labelled images, with a classifier that had not seen them. "
+        "So a few points either way are chance. The mean recall counts every class alike, and shows what a rare one "
+        "loses."
     )
-    return Table(["If the images were", "Accuracy", "Change", "Change in mean recall"], rows, note)
+    return Table(["Change to the images", "Accuracy", "Difference", "Difference in mean recall"], rows, note)
 
 
 def _sites_table(sites: Sites) -> Table:
