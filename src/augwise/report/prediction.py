@@ -17,6 +17,7 @@ from augwise.report.tables import Cell, Table, confusion_table, cross_validation
 MOST_CLASSES = 30  # rows of a table by class
 _COSTLY = 0.05  # a change that takes so much accuracy, or so much mean recall, is pointed out
 _ACCURACIES = (0.9, 0.95, 0.98, 0.99)  # for which the share that needs no person is tabled
+_POOR_RECALL = 0.8
 _MORE_LABELS = {
     "likely": "More labels are likely to help: with half of them, {:.0%} of the answers would differ.",
     "unlikely": "More labels are unlikely to help much: with half of them, only {:.0%} of the answers would differ.",
@@ -29,8 +30,16 @@ def expected_sentences(expected: Expected, images: str, multilabel: bool) -> lis
     return [
         f"Expect about {expected.accuracy:.0%} of {images} {right} ({expected.low:.0%} to {expected.high:.0%}).",
         *expected.warnings,
-        _MORE_LABELS[expected.more_labels_help].format(expected.unsettled),
+        _more_labels_sentence(expected),
     ]
+
+
+def _more_labels_sentence(expected: Expected) -> str:
+    """A rare class hardly moves the share of all answers, however often it is missed."""
+    missed = [name for name, recall in expected.recall.items() if recall < _POOR_RECALL]
+    if expected.more_labels_help == "unlikely" and missed:
+        return f"More labels would change few answers, but may help classes that are often missed: {listing(missed)}."
+    return _MORE_LABELS[expected.more_labels_help].format(expected.unsettled)
 
 
 def prediction_sentences(prediction: Prediction) -> list[str]:
