@@ -52,6 +52,8 @@ HEADLINES = [
     ("LooC's rotation head transfers better", "+3.8", "looc-transfer", "On EuroSAT, the rotation head"),
     ("LooC's gain outlasts fine-tuning", "", "looc-transfer", "Added: fine-tuned"),
     ("LooC++ beats MoCo as wide, on its own data", "", "looc-transfer", "Added: on CIFAR-10"),
+    ("Training DINOv2 further helps on changed images", "", "adapt-methods", "Added: on changed images, SimCLR"),
+    ("ArCL does that better than SimCLR", "", "adapt-methods", "Added: on changed images, ArCL beats SimCLR"),
 ]
 
 
