@@ -89,16 +89,33 @@ def test_only_a_change_that_was_withstood_raises_no_alarm(old):
     )
 
 
-def test_new_parts_are_no_drift_where_the_fitted_ones_differed_as_much():
-    def parts(count, seed):
-        embeddings, statistics, probabilities = arrays(pictures(20 * count, seed=seed)[0])
-        own = 0.5 * torch.randn(count, 64, generator=torch.Generator().manual_seed(seed))
-        return embeddings + own.repeat_interleave(20, dim=0), statistics, probabilities
+def parts(count, seed, difference=0.5):
+    """Twenty images of each part, one part after another."""
+    embeddings, statistics, probabilities = arrays(pictures(20 * count, seed=seed)[0])
+    own = difference * torch.randn(count, 64, generator=torch.Generator().manual_seed(seed))
+    return embeddings + own.repeat_interleave(20, dim=0), statistics, probabilities
 
-    grouped = Reference.fit(*parts(20, 0), CLASSES, groups=np.arange(400) // 20)
-    ungrouped = Reference.fit(*parts(20, 0), CLASSES)
-    assert sum(detect_drift(grouped, *parts(2, seed)).detected for seed in range(1, 21)) <= 1
-    assert sum(detect_drift(ungrouped, *parts(2, seed)).detected for seed in range(1, 21)) > 10
+
+def alarms_on_new_parts(reference, difference=0.5):
+    return sum(detect_drift(reference, *parts(2, seed, difference)).detected for seed in range(1, 21))
+
+
+SHUFFLED = np.random.default_rng(0).permutation(400)
+
+
+def test_new_parts_are_no_drift_where_the_fitted_ones_differed_as_much():
+    fitted = [each[SHUFFLED] for each in parts(20, 0)]
+    assert alarms_on_new_parts(Reference.fit(*fitted, CLASSES, groups=SHUFFLED // 20)) <= 1
+    assert alarms_on_new_parts(Reference.fit(*fitted, CLASSES)) > 10
+
+
+def test_without_groups_the_order_of_the_files_shows_how_much_parts_differ():
+    fitted = parts(20, 0, difference=0.3)
+    in_order = Reference.fit(*fitted, CLASSES)
+    shuffled = Reference.fit(*(each[SHUFFLED] for each in fitted), CLASSES)
+    assert alarms_on_new_parts(in_order, 0.3) <= 3
+    assert alarms_on_new_parts(shuffled, 0.3) > 10
+    assert check(in_order, darker(pictures(30, seed=1)[0])).detected
 
 
 def test_it_works_without_classes(old):

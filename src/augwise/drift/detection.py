@@ -155,13 +155,15 @@ def _folder_of(
         statistics=statistics[rows],
         probabilities=torch.zeros(len(rows), 0) if probabilities is None else probabilities[rows].float(),
         unfamiliar=reference.unfamiliar(embeddings[rows].float(), statistics[rows]),
-        independent=len(rows) / _design_effect(reference, together),
+        independent=len(rows) / _design_effect(reference, len(rows), together),
     )
 
 
-def _design_effect(reference: Reference, together: float) -> float:
-    """How many times the variance of a mean grows because images come in groups of this size (Kish)."""
-    return 1 + max(0, together - 1) * reference.info.group_correlation
+def _design_effect(reference: Reference, count: int, together: float) -> float:
+    """How many times the variance of `count` images' mean grows, since they come in runs or in groups (Kish)."""
+    info = reference.info
+    by_runs = [(min(length, count) - 1) * correlation for length, correlation in info.run_correlations.items()]
+    return 1 + max(0, (together - 1) * info.group_correlation, *by_runs)
 
 
 def _nearest_mixture(reference: Reference, folder: _Folder) -> _Mixture:
@@ -214,7 +216,8 @@ def _remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> _Rem
 def _error_share(reference: Reference, folder: _Folder, mixture: _Mixture) -> float:
     """The variance of the difference between the folder's mean and the mixture, in variances of one image."""
     of_reference = float(mixture.weights @ reference.component_overlaps @ mixture.weights)
-    return 1 / folder.independent + of_reference * _design_effect(reference, reference.info.group_size)
+    design_effect = _design_effect(reference, reference.info.images, reference.info.group_size)
+    return 1 / folder.independent + of_reference * design_effect
 
 
 def _embedding_remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> float:

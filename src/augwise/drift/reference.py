@@ -29,6 +29,10 @@ _FEWEST_PER_MEAN = 3
 _CLASS_REACH = 2.0
 # A cluster may become this many times as common. With no bound, a cast could pass for more of a rare, tinted kind.
 _CLUSTER_GROWTH = 6.0
+# Files that follow one another often show one part or one batch, though no group says so. Runs this long are compared.
+_RUN_LENGTHS = (8, 32)
+# Runs that differ more than this hold other kinds of image, which the components already allow for.
+_MOST_RUN_CORRELATION = 0.1
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class ReferenceInfo(BaseModel):
     # How alike the images of one patient or part are, from 0 to 1, and how many of them come together.
     group_correlation: float = 0.0
     group_size: float = 1.0
+    # The same for runs of consecutive files, by their length.
+    run_correlations: dict[int, float] = {}
 
 
 class Reference(nn.Module):
@@ -161,6 +167,7 @@ class Reference(nn.Module):
             changes=[ChangeInfo(name=change.name, cost=change.cost) for change in changes],
             group_correlation=_group_correlation(points, probabilities[rows], sample.groups),
             group_size=group_size(sample.groups),
+            run_correlations=_run_correlations(points, probabilities[rows], rows),
         )
         modules = unfamiliar.state_dict(prefix="unfamiliar.") | whitening.state_dict(prefix="whitening.")
         return cls(info, tensors | modules)
@@ -214,6 +221,14 @@ def _class_weights(probabilities: Tensor) -> Tensor:
 def _stacked(differences: Sequence[Tensor], width: int) -> Tensor:
     """[change, column]: the mean of each."""
     return torch.cat([torch.zeros(0, width), *(each.mean(dim=0, keepdim=True) for each in differences)])
+
+
+def _run_correlations(points: Tensor, probabilities: Tensor, rows: np.ndarray) -> dict[int, float]:
+    ranks = rows.argsort().argsort()
+    return {
+        length: min(_group_correlation(points, probabilities, ranks // length), _MOST_RUN_CORRELATION)
+        for length in _RUN_LENGTHS
+    }
 
 
 def _group_correlation(points: Tensor, probabilities: Tensor, groups: np.ndarray) -> float:
