@@ -161,13 +161,14 @@ class Reference(nn.Module):
             "shares": probabilities[rows].mean(dim=0),
             "predicted_shares": predicted_shares(probabilities),
         }
+        residuals = _without_classes(points, probabilities[rows])
         info = ReferenceInfo(
             images=len(rows),
             classes=list(classes),
             changes=[ChangeInfo(name=change.name, cost=change.cost) for change in changes],
-            group_correlation=_group_correlation(points, probabilities[rows], sample.groups),
+            group_correlation=_group_correlation(residuals, sample.groups),
             group_size=group_size(sample.groups),
-            run_correlations=_run_correlations(points, probabilities[rows], rows),
+            run_correlations=_run_correlations(residuals, rows),
         )
         modules = unfamiliar.state_dict(prefix="unfamiliar.") | whitening.state_dict(prefix="whitening.")
         return cls(info, tensors | modules)
@@ -223,22 +224,24 @@ def _stacked(differences: Sequence[Tensor], width: int) -> Tensor:
     return torch.cat([torch.zeros(0, width), *(each.mean(dim=0, keepdim=True) for each in differences)])
 
 
-def _run_correlations(points: Tensor, probabilities: Tensor, rows: np.ndarray) -> dict[int, float]:
+def _without_classes(points: Tensor, probabilities: Tensor) -> Tensor:
+    """What is left of the points beyond what their classes explain."""
+    if not probabilities.shape[1]:
+        return points
+    return points - probabilities @ (torch.linalg.pinv(probabilities) @ points)
+
+
+def _run_correlations(points: Tensor, rows: np.ndarray) -> dict[int, float]:
     ranks = rows.argsort().argsort()
-    return {
-        length: min(_group_correlation(points, probabilities, ranks // length), _MOST_RUN_CORRELATION)
-        for length in _RUN_LENGTHS
-    }
+    return {length: min(_group_correlation(points, ranks // length), _MOST_RUN_CORRELATION) for length in _RUN_LENGTHS}
 
 
-def _group_correlation(points: Tensor, probabilities: Tensor, groups: np.ndarray) -> float:
-    """The intraclass correlation of the embeddings, apart from what their classes explain."""
+def _group_correlation(points: Tensor, groups: np.ndarray) -> float:
+    """The intraclass correlation of the points."""
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     pairs = int((sizes * (sizes - 1)).sum())
     if pairs == 0:
         return 0.0
-    if probabilities.shape[1]:
-        points = points - probabilities @ (torch.linalg.pinv(probabilities) @ points)
     sums = torch.zeros(len(sizes), points.shape[1]).index_add_(0, torch.from_numpy(group_of), points)
     shared = (sums.square().sum() - points.square().sum()) / pairs
     return float((shared / (points.square().sum(dim=1).mean() + TINY)).clamp(0, 1))
