@@ -41,7 +41,12 @@ def embedded(encoder, catalog):
 
 def probe(features, catalog):
     codes, test = catalog.target().codes, np.array(catalog.splits) == "test"
-    unit, found = normalize(features - features[~test].mean(axis=0)), {}
+    return few_label_accuracies(normalize(features - features[~test].mean(axis=0)), codes, test)
+
+
+def few_label_accuracies(unit, codes, test):
+    """By the number of labels, which are drawn from the images outside of `test`."""
+    found = {}
     for count in LABELS:
         draws = (np.random.default_rng(seed).permutation(np.flatnonzero(~test))[:count] for seed in range(DRAWS))
         models = (LogisticRegression(C=30, max_iter=1000).fit(unit[rows], codes[rows]) for rows in draws)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from adaptation import few_label_accuracies
 from common import hardware, remembered
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 from torch import nn
 from torch.nn.functional import cross_entropy, interpolate
@@ -79,10 +79,11 @@ def train(encoder, images, part, loss_name, rate, seed):
         optimizer, lambda step: min((step + 1) / 10, 1, 2.5 - 2.5 * step / steps)
     )
     policy = augwise.Policy.parse(POLICY)
+    machine = Machine.choose("cpu")
     for step in range(steps):
         rows = torch.randperm(len(images))[: VIEWS_PER_STEP // views_each]
         views = policy.views(images[rows], n_views=views_each, size=VIEW_SIZE, seed=seed * steps + step)
-        with Machine.choose("cpu").autocast():
+        with machine.autocast():
             embeddings = encoder(views.flatten(0, 1))
         outputs = head(embeddings.float())
         if loss_name == "diet":
@@ -102,12 +103,7 @@ def accuracies(encoder, images, labels):
     with Machine.choose("cpu").inference():
         features = torch.cat([encoder(batch) for batch in floats.split(16)]).numpy()
     unit = normalize(features - features.mean(axis=0))
-
-    def accuracy(count, draw):
-        known = np.random.default_rng(draw).permutation(SEEN)[:count]
-        return LogisticRegression(C=30, max_iter=1000).fit(unit[known], labels[known]).score(unit[SEEN:], labels[SEEN:])
-
-    return [np.mean([accuracy(count, draw) for draw in range(10)]) for count in (50, 300)]
+    return list(few_label_accuracies(unit, labels, test=np.arange(len(labels)) >= SEEN).values())
 
 
 def trial(images, labels, part, loss_name, rate, seed):
