@@ -4,9 +4,11 @@ Run it when a format's version rises. An archive that is here is never made agai
 """
 
 import contextlib
+import json
 import sys
 import tarfile
 import tempfile
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import augwise
+from augwise.data.labels.table import LabelRow, LabelTable
+from augwise.data.sources import open_catalog
 
 SMALL = {"epochs": 2, "batch_size": 8, "size": 16, "device": "cpu", "precision": "float32", "quiet": True}
 LABELLED = {"labels": "labels.csv", "group": "patient"}
@@ -34,6 +38,63 @@ def write_data():
     Path("labels.csv").write_text("\n".join(rows))
     Path("policy.toml").write_text("version = 1\n[crop]\nscale = 0.5\n[jitter]\nstrength = 0.25\n")
     Path("config.toml").write_text('version = 1\nmethod = "moco"\nqueue-size = 16\npolicy = "policy.toml"\n')
+
+
+def write_later_data():
+    """Bluer images of another site, 16-bit copies, a table of findings, and fields with one small spot."""
+    for name in ("later", "deep", "fields"):
+        Path(name).mkdir()
+    later, findings, random = ["path,label"], ["path,label"], np.random.default_rng(1)
+    for index in range(40):
+        pixels = random.integers(0, 128, (2, 2, 3), np.uint8).repeat(8, axis=0).repeat(8, axis=1)
+        pixels[..., [index % 2, 2]] += 100
+        Image.fromarray(pixels).save(f"later/{index}.png")
+        if index < 16:
+            later.append(f"{index}.png,{'ab'[index % 2]}")
+    for index in range(24):
+        pixels = np.array(Image.open(f"images/{index}.png"))
+        Image.fromarray(pixels[..., 0].astype(np.uint16) * 12).save(f"deep/{index}.png")
+        findings.append(f"{index}.png,{'ab'[index % 2]}{'|blue' * bool(pixels[..., 2].mean() > 64)}")
+        field = np.full((300, 480, 3), random.integers(110, 135, 3), np.uint8)
+        x, y = random.integers(20, 250, 2)
+        field[y : y + 32, x : x + 32] = (250, 110, 0) if index % 2 else (250, 0, 110)
+        Image.fromarray(field).save(f"fields/{index}.png")
+    Path("later.csv").write_text("\n".join(later))
+    Path("findings.csv").write_text("\n".join(findings))
+
+
+def write_classifiers():
+    """NAME.classifier.safetensors, and its answers as NAME.answers.csv. answers.json lists their models and data."""
+    rule = {"threshold": "b=0.3", "min_accuracy": 0.6}
+    fits = {
+        "careful": ("finished", "images", LABELLED | rule),
+        "findings-fit": ("finished", "images", {"labels": "findings.csv"}),
+        "moved": (
+            "finished",
+            "later",
+            {"fit": "careful.classifier.safetensors", "update": True, "labels": "later.csv"},
+        ),
+        "deep-fit": ("finished", "deep", {"labels": "labels.csv"}),
+        "adapted-fit": ("adapted", "images", {"labels": "labels.csv"}),
+        "close-up": ("teacher", "fields", {"labels": "labels.csv", "frame": "close-up", "robust": "none"}),
+    }
+    for name, (model, data, options) in fits.items():
+        saved = augwise.predict(model, data, f"{name}.csv", **options, quiet=True).classifier
+        augwise.predict(model, data, f"{name}.answers.csv", fit=saved, quiet=True)
+    Path("answers.json").write_text(json.dumps({name: fit[:2] for name, fit in fits.items()}))
+
+
+def write_detector():
+    saved = augwise.anomalies("teacher", "later", "scores.csv", good="images", quiet=True).detector
+    augwise.anomalies("teacher", "later", "scores.answers.csv", fit=saved, quiet=True)
+
+
+def write_label_tables():
+    augwise.suggest("finished", "images", "suggested.csv", count=6, quiet=True)
+    table = LabelTable.open(Path("page.csv"), partial(open_catalog, "images"))
+    names = ["crack, hairline", "=good", "007"]
+    table.write({f"{index}.png": LabelRow((names[index % 3],), "random") for index in range(9)})
+    table.save_notes({"classes": [*names, "unused"], "renamed": {"fine": "=good"}, "kept": {"0.png": names[:1]}})
 
 
 def make_compressible(path):
@@ -61,20 +122,23 @@ def write_everything():
     sys.path.insert(0, str(TESTS))
     teacher = import_module("support").save_dinov2(Path("teacher"), depth=2)
     augwise.adapt("images", "adapted", from_=teacher, minutes=0.01, quiet=True)
-    Path("adapted/checkpoint.safetensors").unlink()
     for path in Path().glob("*/*.safetensors"):
-        make_compressible(path)
+        if path.parent != teacher:
+            make_compressible(path)
     augwise.evaluate("finished", "images", protocol="all", finetune_steps=2, **LABELLED, quiet=True)
     classifier = augwise.predict("finished", "images", "predictions.csv", **LABELLED, quiet=True).classifier
     augwise.predict("finished", "images", "predictions.csv", fit=classifier, overwrite=True, quiet=True)
     for model in ("finished", "exported", "adapted"):
         augwise.embed(model, "images", f"{model}.npz", quiet=True)
+    write_later_data()
+    write_classifiers()
+    write_detector()
+    write_label_tables()
 
 
 def plain(member):
-    unwanted = member.name.endswith((".lock", "predictions.html", "adapted/report.html")) or member.name.startswith(
-        ("timm-run", "teacher")
-    )
+    page = member.name.endswith(".html") and member.name != "finished/report.html"
+    unwanted = page or member.name.endswith(".lock") or member.name.startswith("timm-run")
     return None if unwanted else member.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
 
 

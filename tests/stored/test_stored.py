@@ -3,12 +3,15 @@
 import csv
 import json
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import augwise
+from augwise.data.labels.table import LabelTable
+from augwise.data.sources import open_catalog
 from augwise.storage.files import FORMAT_VERSIONS
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -65,3 +68,46 @@ def test_a_classifier_still_fits_its_encoder():
     rows = list(csv.DictReader(Path(result.out).read_text().splitlines()))
     expected = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
     assert [float(row["p_a"]) for row in rows] == pytest.approx([float(row["p_a"]) for row in expected], abs=0.01)
+
+
+def rows_of(table):
+    return list(csv.DictReader(Path(table).read_text().splitlines()))
+
+
+def column(rows, name):
+    return [row.get(name) for row in rows]
+
+
+def needs(name):
+    if not Path(name).exists():
+        pytest.skip(f"that release stored no {name}")
+
+
+@pytest.mark.parametrize("name", ["careful", "findings-fit", "moved", "deep-fit", "adapted-fit", "close-up"])
+def test_each_kind_of_classifier_gives_the_answers_that_it_gave(name):
+    needs("answers.json")
+    model, data = json.loads(Path("answers.json").read_text())[name]
+    rows = rows_of(augwise.predict(model, data, "now.csv", fit=f"{name}.classifier.safetensors").out)
+    expected = rows_of(f"{name}.answers.csv")
+    for header in ("path", "label", "unfamiliar", "unsure"):
+        assert column(rows, header) == column(expected, header), header
+    for header in (header for header in expected[0] if header.startswith("p_")):
+        assert np.array(column(rows, header), float) == pytest.approx(
+            np.array(column(expected, header), float), abs=0.01
+        )
+
+
+def test_a_detector_gives_the_scores_that_it_gave():
+    needs("scores.detector.safetensors")
+    rows = rows_of(augwise.anomalies("teacher", "later", "now.csv", fit="scores.detector.safetensors").out)
+    expected = rows_of("scores.answers.csv")
+    assert column(rows, "flagged") == column(expected, "flagged")
+    assert np.array(column(rows, "score"), float) == pytest.approx(np.array(column(expected, "score"), float), rel=0.01)
+
+
+def test_a_table_of_labels_keeps_its_names_and_what_the_page_remembered():
+    needs("page.csv")
+    table = LabelTable.open(Path("page.csv"), partial(open_catalog, "images"))
+    names = ["crack, hairline", "=good", "007"]
+    assert {path: row.labels for path, row in table.entries.items()} == {f"{i}.png": (names[i % 3],) for i in range(9)}
+    assert table.notes["classes"] == [*names, "unused"]
