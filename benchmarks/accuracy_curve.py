@@ -25,10 +25,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import augwise
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.models.heads import mlp
 from augwise.models.statistics import measure_statistics
+from augwise.sources import open_catalog
 from augwise.training.optimizers import build_optimizers, lr_factor
 
 MINUTES, BATCH, SCHEDULE_STEPS = (0.5, 1, 2), 256, 1000

@@ -18,11 +18,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 import augwise
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.evaluation.sampling import sample_of
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 DINOV2, RESNET = "hf:facebook/dinov2-small", "timm:resnet50.a1_in1k"
 POOL, LABELS, DRAWS = 1000, (50, 300), 10

@@ -20,10 +20,10 @@ from augwise.advice.preparation import advice_for, proxy_for
 from augwise.advice.proxy import Training
 from augwise.advice.scoring import Column, discount
 from augwise.advice.space import SAFEST
-from augwise.data.sources import open_catalog
 from augwise.evaluation.sampling import sample_of
 from augwise.progress import Progress
 from augwise.runs.setup import new_start
+from augwise.sources import open_catalog
 from augwise.training.options import Options
 from augwise.views.draw import shuffled
 from augwise.views.render import render

@@ -16,11 +16,11 @@ import torch
 from common import build_trainer
 from filelock import FileLock, Timeout
 
-from augwise.data.sources import open_catalog
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.knn import knn_predict
 from augwise.models.statistics import measure_statistics
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 RESULTS = Path(__file__).parent / "results" / "advice"
 CROP = "crop(scale=0.2)"

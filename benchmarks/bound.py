@@ -17,11 +17,11 @@ from common import remembered
 
 import augwise
 from augwise import theory
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.models.registry import as_encoder
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 from augwise.views.render import render, render_clean
 
 RESULTS = Path(__file__).parent / "results" / "bound"

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from new_images import CHANGES, HELD_OUT, arrays, balanced_accuracy, changed, fit, read
 
-from augwise.data.sources import open_catalog
 from augwise.drift.detection import detect_drift
+from augwise.sources import open_catalog
 
 SETS = ["blood", "eurosat", "flowers", "cifar10", "mnist", "kolektor"]
 HARMFUL = 0.1

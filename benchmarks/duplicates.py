@@ -13,11 +13,11 @@ import numpy as np
 from PIL import Image
 
 from augwise.data.loading import load_images
-from augwise.data.sources import open_catalog
 from augwise.exploration.duplicates import best_first, find_duplicates
 from augwise.exploration.originals import Originals
 from augwise.exploration.survey import survey_images
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 COPIES = 200
 SCALES_AND_QUALITIES = ((1, 50), (0.5, 75), (0.75, 60), (1.5, 85), (0.5, 40))

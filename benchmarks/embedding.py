@@ -22,8 +22,8 @@ from common import hardware, interleaved, show
 from timm.data import ImageDataset, create_transform
 
 import augwise
-from augwise.data.sources import open_catalog
 from augwise.device import Machine, keep_freed_memory
+from augwise.sources import open_catalog
 
 NAME = "facebook/dinov2-small"
 SIZE = 224

@@ -22,7 +22,7 @@ from urllib.request import Request, urlopen
 
 import numpy as np
 
-from augwise.data.sources import open_catalog
+from augwise.sources import open_catalog
 
 LABELS = 40
 SECONDS_PER_LABEL = 1

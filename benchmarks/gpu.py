@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, RandomSampler
 
 import augwise
-from augwise.data.sources import open_catalog
+from augwise.sources import open_catalog
 
 # The backbone, the view's size and the image's.
 SETTINGS = (("resnet18", 32, 32), ("resnet50", 224, 256))

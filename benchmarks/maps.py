@@ -15,12 +15,12 @@ import torch
 from PIL import Image
 
 import augwise
-from augwise.data.sources import open_catalog, sample_catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.models.framing import render_whole
 from augwise.prediction.maps import ClassMaps
 from augwise.progress import Progress
+from augwise.sources import open_catalog, sample_catalog
 
 REACH = 48
 SHARE = 0.25

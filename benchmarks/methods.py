@@ -14,11 +14,11 @@ from pathlib import Path
 from common import build_trainer, remembered
 from filelock import FileLock, Timeout
 
-from augwise.data.sources import open_catalog
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.suite import Suite
 from augwise.progress import Progress
 from augwise.runs.finalize import finish_encoder
+from augwise.sources import open_catalog
 from augwise.storage.run import RunFolder
 
 

@@ -7,7 +7,7 @@ import sys
 import torch
 from common import build_trainer, hardware
 
-from augwise.data.sources import open_catalog, sample_catalog
+from augwise.sources import open_catalog, sample_catalog
 
 
 def step(data, micro_batch):

@@ -17,10 +17,10 @@ import augwise
 from augwise.classifiers.targets import labelled_rows
 from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.imageset import Labels
-from augwise.data.sources import open_catalog
 from augwise.drift.detection import detect_drift
 from augwise.prediction.selection import choose
 from augwise.prediction.updating import start_from
+from augwise.sources import open_catalog
 
 CHANGES = ["clean", "cool", "JPEG", "dark"]
 NEW_LABELS = 25

@@ -18,11 +18,11 @@ from torch.nn.functional import avg_pool2d
 
 import augwise
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.models.backbones.dinov2 import Dinov2
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 LABELS = (50, 300)
 DRAWS = 10

@@ -18,10 +18,10 @@ from PIL import Image
 import augwise
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.module import ImageClassifier
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 BACKGROUND = "platelet"
 SIDE = 128  # of a cell's image

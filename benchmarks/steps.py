@@ -6,7 +6,7 @@ from functools import partial
 
 from common import build_trainer, hardware, interleaved, show
 
-from augwise.data.sources import open_catalog
+from augwise.sources import open_catalog
 
 VARIANTS = {
     "MoCo, one query": {"method": "looc", "heads": "none"},

@@ -14,12 +14,12 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from augwise.data.sources import open_catalog
 from augwise.device import Machine, keep_freed_memory
 from augwise.models.backbones.plain import plain_network
 from augwise.models.heads import mlp
 from augwise.progress import Progress
 from augwise.runs.init_weights import starting_point
+from augwise.sources import open_catalog
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe
 from augwise.training.trainer import Trainer

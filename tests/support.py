@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 
 from augwise.cli import app
 from augwise.data.loading import load_images
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.experiments.scales import SCALES, Scale
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 from augwise.models.statistics import untrained_encoder
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe, method_settings, training_policy
 from augwise.training.trainer import Trainer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -17,6 +17,20 @@ from rich.text import Text
 
 _SECONDS_BETWEEN_LINES = 10.0  # of progress, where there is no terminal to draw a bar in
 _SECONDS_OF_PATIENCE = 3.0  # a longer wait is explained
+
+
+class Notice(str):
+    """A sentence for the user, with a code such as "few-labels" by which a program knows what it is about."""
+
+    code: str
+
+    def __new__(cls, code: str, text: str) -> Notice:
+        notice = super().__new__(cls, text)
+        notice.code = code
+        return notice
+
+    def __reduce__(self) -> tuple[type[Notice], tuple[str, str]]:
+        return Notice, (self.code, str(self))
 
 
 class Advance(Protocol):
@@ -49,10 +63,17 @@ class Progress:
     def say(self, text: str, style: str = "") -> None:
         self._console.print(text, style=style, soft_wrap=True)
 
-    def notice(self, text: str) -> None:
-        if text not in self.notices:
-            self.notices.append(text)
-            self.say(f"Note: {text}", "yellow")
+    def notice(self, code: str, text: str | None = None) -> None:
+        if text is None:
+            self.pass_on([code if isinstance(code, Notice) else Notice("other", code)])
+        else:
+            self.pass_on([Notice(code, text)])
+
+    def pass_on(self, notices: Iterable[str]) -> None:
+        for notice in notices:
+            if notice not in self.notices:
+                self.notices.append(notice)
+                self.say(f"Note: {notice}", "yellow")
 
     def table(self, rows: Mapping[str, str]) -> None:
         width = max(map(len, rows))

@@ -16,9 +16,9 @@ from augwise.advice import scoring, space
 from augwise.advice.proxy import Learnt, Training, invariant_directions
 from augwise.advice.scoring import Column, discount
 from augwise.data.imageset import Findings
-from augwise.data.sources import folders
 from augwise.data.splits import folds
 from augwise.runs import policy_trials
+from augwise.sources import folders
 
 COUNT = 240
 CROP_OR_STANDARD = {str(policy): policy for policy in (Policy.parse("crop"), space.STANDARD)}

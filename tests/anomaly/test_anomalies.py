@@ -14,10 +14,10 @@ from support import cli, cli_json, new_encoder, refusal, save_image
 import augwise
 from augwise.anomaly import fitting
 from augwise.anomaly.detector import ImageDetector
-from augwise.data.sources import open_catalog
 from augwise.embeddings.embedder import images_for
 from augwise.models.framing import render_whole
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 HEIGHT, WIDTH = 56, 140
 STAINS = {0: (20, 14), 1: (120, 40), 2: (70, 28), 3: (100, 12)}  # x and y

@@ -8,11 +8,11 @@ import augwise
 from augwise.anomaly import fitting
 from augwise.anomaly.detector import DetectorInfo
 from augwise.anomaly.truth import find_masks
-from augwise.data.sources import open_catalog
 from augwise.embeddings import patch_clusters
 from augwise.embeddings.maps import hottest_points
 from augwise.embeddings.patches import choose_layout
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 
 def test_one_centre_gives_the_mahalanobis_distance():

@@ -12,9 +12,9 @@ from support import QUICK, cli_json, noise_images, read, refusal
 
 import augwise
 from augwise.classifiers.intervals import Estimate, effective_count
-from augwise.data.sources import open_catalog
 from augwise.data.splits import folds, probe_split
 from augwise.report.figures import embedding_figures
+from augwise.sources import open_catalog
 
 PATIENTS, EACH = 60, 5
 

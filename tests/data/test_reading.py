@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import new_encoder, noise_images, read, save_image
 
-from augwise.data.sources import open_catalog
 from augwise.embeddings.embedder import images_for, settled_spec
 from augwise.errors import InputError
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 from augwise.views.render import render_clean
 
 PUBLISHED = new_encoder().spec

@@ -6,11 +6,11 @@ from scenes import fit, pictures
 from support import new_encoder, save_image, write_classes
 
 import augwise
-from augwise.data.sources import open_catalog
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import images_for
 from augwise.progress import Progress
 from augwise.report.drift import side_by_side
+from augwise.sources import open_catalog
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from PIL import Image
 from support import cli, cli_json, refusal, shrink_experiments, write_classes, write_copies
 
 import augwise
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.experiments.datasets import DataSets
@@ -23,6 +22,7 @@ from augwise.experiments.index import EXPERIMENTS
 from augwise.experiments.scales import SCALES
 from augwise.models.registry import as_encoder
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 from augwise.storage.run import RunFolder
 from augwise.storage.tensors import read_tensors
 from augwise.training.trainer import Trainer

@@ -18,11 +18,11 @@ from torch.nn.functional import normalize
 
 import augwise
 from augwise.classifiers.saved import Classifier
-from augwise.data.sources import open_catalog
 from augwise.embeddings.embedder import images_for
 from augwise.exporting.licences import pretrained_models
 from augwise.models.backbones.joined import Joined, joined_encoder
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 
 def test_decoded_files_get_predicts_probabilities_labels_and_flags(exported, teacher, fitted, folder):

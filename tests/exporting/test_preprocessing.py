@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import OtherDepth, Reading
-from augwise.data.sources import open_catalog
 from augwise.embeddings.embedder import images_for
 from augwise.exporting.onnx_file import Session
 from augwise.exporting.preprocessing import PixelInput, preprocessing_alone
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 ONE_STEP = 1 / 255  # a value halfway between two steps may be rounded either way
 

@@ -5,8 +5,6 @@ from functools import partial
 import pytest
 from werkzeug.serving import make_server
 
-from augwise.data.labels.table import LabelTable
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.exploration.originals import Originals
 from augwise.labelling.background import Background
@@ -14,8 +12,10 @@ from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.learner import Learner
 from augwise.labelling.server import create_app
 from augwise.labelling.session import Session
+from augwise.labels.table import LabelTable
 from augwise.models.registry import as_encoder
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 
 def mean_colour(images):

@@ -9,13 +9,13 @@ import torch
 from support import new_encoder, write_classes
 
 import augwise
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.labelling.background import Adapting, Background
 from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.job import Job
 from augwise.labelling.session import Change
 from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 
 def wait_until(condition):

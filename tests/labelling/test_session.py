@@ -6,8 +6,8 @@ import pytest
 from support import write_classes
 
 from augwise import InputError
-from augwise.data.labels.table import TableGoneError
 from augwise.labelling.session import Change
+from augwise.labels.table import TableGoneError
 
 CLASSES = ("reds", "greens", "blues")
 

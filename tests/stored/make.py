@@ -19,8 +19,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import augwise
-from augwise.data.labels.table import LabelRow, LabelTable
-from augwise.data.sources import open_catalog
+from augwise.labels.table import LabelRow, LabelTable
+from augwise.sources import open_catalog
 
 SMALL = {"epochs": 2, "batch_size": 8, "size": 16, "device": "cpu", "precision": "float32", "quiet": True}
 LABELLED = {"labels": "labels.csv", "group": "patient"}

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import augwise
-from augwise.data.labels.table import LabelTable
-from augwise.data.sources import open_catalog
+from augwise.labels.table import LabelTable
+from augwise.sources import open_catalog
 from augwise.storage.files import FORMAT_VERSIONS
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))

@@ -10,8 +10,8 @@ from support import QUICK, noise_images, read, refusal, save_image
 import augwise
 from augwise import Policy
 from augwise.data.pixels import Pixels
-from augwise.data.stylised import with_stylised_copies
 from augwise.progress import Progress
+from augwise.sources.stylised import with_stylised_copies
 from augwise.views.draw import Draw
 from augwise.views.formulas import texture_kernels
 from augwise.views.render import CPU, render

@@ -16,13 +16,13 @@ from augwise.adaptation.job import AdaptOptions, Job
 from augwise.adaptation.policy import advised_policy, given_policy, harsher
 from augwise.adaptation.pretrained import at_size
 from augwise.adaptation.survey import SMALL_SIZE, SURVEYED_IMAGES, Survey
-from augwise.data.sources import typical_side
 from augwise.device import Machine
 from augwise.methods import METHODS
 from augwise.models.backbones.tiny import TINY
 from augwise.models.close_up import CloseUp
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
+from augwise.sources import typical_side
 from augwise.training.options import Options
 from augwise.training.recipe import Recipe, choose_recipe
 from augwise.views.ops import SMALLEST_SIZE

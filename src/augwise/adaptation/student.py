@@ -15,7 +15,6 @@ from augwise.adaptation.plan import PASSES_PER_STEP, AdaptationPlan, flop_per_im
 from augwise.adaptation.results import StudentCheck
 from augwise.classifiers.estimator import FewLabelClassifier
 from augwise.data.imageset import NO_LABEL, ImageSet
-from augwise.data.sources import typical_side
 from augwise.data.splits import folds
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
@@ -27,6 +26,7 @@ from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 from augwise.models.statistics import measure_batch_norm
 from augwise.progress import Progress
+from augwise.sources import typical_side
 from augwise.training.loop import fit
 from augwise.training.recipe import Recipe
 from augwise.training.trainer import Trainer

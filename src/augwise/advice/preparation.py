@@ -15,14 +15,14 @@ from augwise.advice.results import Advice
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, ImageSet
 from augwise.data.loading import load_images
-from augwise.data.sources import typical_side
-from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine, keep_freed_memory
 from augwise.errors import InputError
 from augwise.evaluation.sampling import sample_of
 from augwise.models.backbones.tiny import TINY
 from augwise.models.registry import ModelLike
 from augwise.progress import Progress
+from augwise.sources import typical_side
+from augwise.sources.stylised import with_stylised_copies
 from augwise.training.options import Options
 from augwise.views.policy import Policy, for_channels, native_side, stored_side, stylised_source
 from augwise.views.render import compile_kernels

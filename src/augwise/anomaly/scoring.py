@@ -12,7 +12,6 @@ from torch import Tensor
 from augwise.anomaly.detector import Detector, embeddings_of, image_scores
 from augwise.anomaly.fitting import Sample
 from augwise.data.imageset import ImageSet
-from augwise.data.labels.chosen_by import RANDOM, RARE
 from augwise.drift.causes import looks_sentence
 from augwise.drift.detection import detect_drift
 from augwise.drift.results import Drift
@@ -20,6 +19,7 @@ from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.maps import hottest_points
 from augwise.embeddings.patches import PatchExtractor
+from augwise.labels.chosen_by import RANDOM, RARE
 
 # Of the images to label. They keep a later classifier's expected accuracy honest.
 _ONE_RANDOM_IN = 5

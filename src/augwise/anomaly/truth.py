@@ -18,9 +18,9 @@ from augwise.data.catalog import Catalog, UnreadableError
 from augwise.data.decode import IMAGE_SUFFIXES, decode_file
 from augwise.data.imageset import ImageSet
 from augwise.data.names import mentions_masks, without_mask_words
-from augwise.data.sources import Data
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
+from augwise.sources import Data
 
 # What people call the class without faults, less its spaces and dashes.
 _GOOD_NAMES = re.compile(r"good|ok(ay)?|normal|pass(ed)?|healthy|(no|non|not)(defect|fault)\w*|(defect|fault)free")

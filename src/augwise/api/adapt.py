@@ -8,7 +8,6 @@ from augwise.adaptation.pretrained import Bands, parse_bands
 from augwise.adaptation.results import Adaptation
 from augwise.advice.results import Advice
 from augwise.data.choices import ReadChoices, ReadOption
-from augwise.data.sources import Data, LabelsOption, label_files
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.errors import validated
@@ -18,6 +17,7 @@ from augwise.report.adaptation import write_adaptation
 from augwise.result import Result
 from augwise.runs.adaptation import open_adaptation
 from augwise.runs.launch import share_embedding
+from augwise.sources import Data, LabelsOption, label_files
 from augwise.storage.run import RunFolder
 from augwise.views.policy import Policy
 

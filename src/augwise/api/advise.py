@@ -8,7 +8,6 @@ from augwise.advice.preparation import advice_for, training_of
 from augwise.advice.results import Advice
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.loading import check_every_file
-from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.docstrings import documented
 from augwise.errors import InputError, require_within
 from augwise.models.backbones import backbone_named
@@ -16,6 +15,7 @@ from augwise.models.registry import ModelLike
 from augwise.progress import Progress
 from augwise.report.page import write_advice
 from augwise.result import Result
+from augwise.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.storage.outputs import Outputs
 from augwise.training.options import flag, read_options
 from augwise.views.policy import (

@@ -13,14 +13,13 @@ from augwise.anomaly.scoring import Scored
 from augwise.anomaly.truth import check_scores, find_masks, good_images, mask_folders
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
-from augwise.data.labels.table import LabelRow, LabelTable, label_files
-from augwise.data.sources import Data, LabelsOption, open_catalog, reading_like
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import images_for
 from augwise.embeddings.patches import PatchExtractor, choose_layout
 from augwise.errors import InputError, require_within
+from augwise.labels.table import LabelRow, LabelTable, label_files
 from augwise.models.registry import ModelLike, as_encoder, model_name
 from augwise.prediction.scene_maps import rasters_of, reserve_scene_maps, write_scene_map
 from augwise.progress import Progress
@@ -28,6 +27,7 @@ from augwise.report.anomalies import heat_of, write_anomalies
 from augwise.report.maps import reserve_maps, write_maps
 from augwise.result import Result
 from augwise.runs.own_data import stored_reading
+from augwise.sources import Data, LabelsOption, open_catalog, reading_like
 from augwise.storage.outputs import Outputs
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 

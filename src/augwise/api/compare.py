@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from augwise.classifiers.scoring import Measure
 from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.models.registry import ModelLike
@@ -15,6 +14,7 @@ from augwise.result import Result
 from augwise.runs.comparison import ComparedModels
 from augwise.runs.own_data import open_data_for
 from augwise.runs.results import RunResults
+from augwise.sources import Data, LabelsOption
 from augwise.storage.outputs import Outputs
 
 

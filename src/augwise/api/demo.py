@@ -14,12 +14,12 @@ from augwise.api.export import ExportResult, export
 from augwise.api.predict import PredictResult, predict
 from augwise.api.suggest import suggest
 from augwise.data import shapes
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.progress import Progress
 from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report
 from augwise.runs.job import Request, open_run
+from augwise.sources import open_catalog
 from augwise.storage.run import RunFolder
 from augwise.storage.tables import write_csv
 from augwise.training.options import read_options

@@ -10,8 +10,6 @@ from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
 from augwise.data.imageset import target_of
 from augwise.data.loading import check_every_file
-from augwise.data.sources import Data, LabelsOption, source_fingerprint
-from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine, keep_freed_memory
 from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
@@ -31,6 +29,8 @@ from augwise.runs.own_data import open_data_for
 from augwise.runs.record import RunRecord, record_of
 from augwise.runs.results import RunReport, own_page, record_results
 from augwise.runs.summaries import describe_encoder
+from augwise.sources import Data, LabelsOption, source_fingerprint
+from augwise.sources.stylised import with_stylised_copies
 from augwise.storage.outputs import Outputs
 from augwise.views.policy import Policy, for_channels, including, stylised_source, without
 

@@ -3,7 +3,6 @@ from __future__ import annotations
 import os
 
 from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
@@ -13,6 +12,7 @@ from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.launch import share_embedding
 from augwise.runs.own_data import stored_reading
+from augwise.sources import Data, LabelsOption, open_catalog
 from augwise.storage.outputs import Outputs
 
 

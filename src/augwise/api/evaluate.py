@@ -10,7 +10,6 @@ from torch import Tensor
 from augwise.data.catalog import Catalog
 from augwise.data.checks import concerns
 from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption
 from augwise.data.splits import probe_split
 from augwise.device import Machine, keep_freed_memory
 from augwise.docstrings import documented
@@ -29,6 +28,7 @@ from augwise.report.verdict import verdict
 from augwise.runs.own_data import open_data_for
 from augwise.runs.results import RunReport, own_page, record_results
 from augwise.runs.summaries import describe_data, describe_encoder
+from augwise.sources import Data, LabelsOption
 from augwise.storage.outputs import Outputs
 from augwise.views.policy import Policies, parse_several, stylised_source
 

@@ -4,7 +4,6 @@ import os
 
 from augwise.data.choices import ReadOption
 from augwise.data.sample import sampled
-from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
@@ -15,6 +14,7 @@ from augwise.progress import Progress
 from augwise.report.exploration import write_exploration
 from augwise.result import Result
 from augwise.runs.own_data import stored_reading
+from augwise.sources import Data, LabelsOption, open_catalog
 from augwise.storage.outputs import Outputs
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from augwise.anomaly.detector import ImageDetector
 from augwise.classifiers.module import ImageClassifier
 from augwise.data.imageset import evenly_spaced
-from augwise.data.sources import Data, open_catalog
 from augwise.data.values import with_channels
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import images_for
@@ -24,6 +23,7 @@ from augwise.models.encoder import Encoder
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.sources import Data, open_catalog
 from augwise.storage.outputs import Outputs
 from augwise.storage.tensors import format_of
 

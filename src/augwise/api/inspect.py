@@ -9,10 +9,10 @@ from augwise.data.choices import ReadOption
 from augwise.data.imageset import Skipped
 from augwise.data.loading import load_images
 from augwise.data.pixels import PixelRange
-from augwise.data.sources import Data, LabelsOption, open_catalog
 from augwise.docstrings import documented
 from augwise.progress import Progress
 from augwise.result import Result
+from augwise.sources import Data, LabelsOption, open_catalog
 
 _SIDE = 32  # every file is decoded, but no pixels are shown
 

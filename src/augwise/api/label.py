@@ -11,10 +11,7 @@ from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.results import Expected
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadChoices, ReadOption
-from augwise.data.labels import predictions
-from augwise.data.labels.table import LabelTable
 from augwise.data.loading import check_every_file
-from augwise.data.sources import Data, open_catalog
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.errors import InputError, require_within
@@ -26,10 +23,13 @@ from augwise.labelling.label_studio import write_tasks
 from augwise.labelling.learner import Learner
 from augwise.labelling.server import create_app, listen, serve
 from augwise.labelling.session import Session
+from augwise.labels import predictions
+from augwise.labels.table import LabelTable
 from augwise.models.registry import Heads, ModelLike, as_encoder, encoder_file, model_name
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.own_data import stored_reading
+from augwise.sources import Data, open_catalog
 from augwise.storage.files import require_writable
 from augwise.storage.outputs import Outputs
 

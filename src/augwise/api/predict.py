@@ -9,7 +9,6 @@ from augwise.classifiers.saved import SUFFIX, Classifier
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
 from augwise.data.imageset import ImageSet
-from augwise.data.sources import Data, LabelsOption, open_catalog, reading_like
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
@@ -34,6 +33,7 @@ from augwise.report.scenes import write_class_maps
 from augwise.result import Result
 from augwise.runs.launch import share_embedding
 from augwise.runs.own_data import open_data_for
+from augwise.sources import Data, LabelsOption, open_catalog, reading_like
 from augwise.storage.outputs import Outputs
 
 

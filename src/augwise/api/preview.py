@@ -6,13 +6,13 @@ from PIL.PngImagePlugin import PngInfo
 
 from augwise.data.choices import ReadOption
 from augwise.data.loading import load_images
-from augwise.data.sources import Data, LabelsOption, open_catalog, sample_catalog, typical_side
-from augwise.data.stylised import with_stylised_copies
 from augwise.docstrings import documented
 from augwise.errors import require_within
 from augwise.progress import Progress
 from augwise.report.pictures import contact_sheet, sample_views
 from augwise.result import Result
+from augwise.sources import Data, LabelsOption, open_catalog, sample_catalog, typical_side
+from augwise.sources.stylised import with_stylised_copies
 from augwise.storage.files import atomic_writer
 from augwise.storage.outputs import Outputs
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE

@@ -11,13 +11,12 @@ from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.targets import labels_of, own_test
 from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.choices import ReadOption
-from augwise.data.labels.table import LabelTable
 from augwise.data.sample import sampled
-from augwise.data.sources import Data, LabelsOption, label_files
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within
+from augwise.labels.table import LabelTable
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.prediction.selection import choose
 from augwise.prediction.source import without_foreign_classes
@@ -25,6 +24,7 @@ from augwise.prediction.updating import start_from
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.own_data import open_data_for
+from augwise.sources import Data, LabelsOption, label_files
 from augwise.storage.outputs import Outputs
 
 

@@ -6,13 +6,13 @@ from typing import Never
 
 from augwise import distributed
 from augwise.data.choices import ReadOption
-from augwise.data.sources import Data, LabelsOption
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.models.registry import ModelLike
 from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report, stored_result
 from augwise.runs.job import Request, open_run
 from augwise.runs.launch import launch
+from augwise.sources import Data, LabelsOption
 from augwise.training.monitor import Listener
 from augwise.views.policy import Policy
 

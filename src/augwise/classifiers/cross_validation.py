@@ -17,8 +17,8 @@ from augwise.classifiers.metrics import Bounded, MultilabelScores
 from augwise.classifiers.results import CalibrationBin, CrossValidation
 from augwise.classifiers.targets import are_right, confidence_of, probabilities_of, strata
 from augwise.classifiers.training_set import TrainingSet, Views
-from augwise.data.labels.chosen_by import RANDOM
 from augwise.data.splits import folds
+from augwise.labels.chosen_by import RANDOM
 
 _FOLDS = 5
 _MOST_REPEATED = 99  # with more labels, one repeat is steady enough

@@ -33,9 +33,9 @@ from augwise.classifiers.targets import (
 from augwise.classifiers.thresholds import ErrorRates, decide
 from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.imageset import Findings, Labels, evenly_spaced
-from augwise.data.labels.chosen_by import GRID, RANDOM
 from augwise.embeddings import chunks
 from augwise.errors import InputError
+from augwise.labels.chosen_by import GRID, RANDOM
 
 _FEWEST_FOR_LOGISTIC = 100  # with fewer labels, logistic regression adds nothing to ridge regression
 _LARGEST_LOGISTIC = 2_000_000  # labels times classes: beyond it, logistic regression would take minutes

@@ -19,8 +19,8 @@ from augwise.classifiers.intervals import Z, effective_count, wilson
 from augwise.classifiers.results import AutomaticShare, Expected
 from augwise.classifiers.targets import as_marks, confidence_of
 from augwise.classifiers.thresholds import WORTH_OF_MODEL, ErrorRates, decide
-from augwise.data.labels.chosen_by import COVERAGE, RANDOM, RARE, UNCERTAIN, USER
 from augwise.errors import listing
+from augwise.labels.chosen_by import COVERAGE, RANDOM, RARE, UNCERTAIN, USER
 
 # Standard deviations before any label is seen, in log odds.
 _INTERCEPT = 0.6  # of the relation between confidence and being right

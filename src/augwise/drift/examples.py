@@ -16,12 +16,12 @@ from pydantic import BaseModel
 
 from augwise.data.choices import ReadOption
 from augwise.data.imageset import ImageSet, evenly_spaced
-from augwise.data.sources import Data, open_catalog
 from augwise.drift.reference import Reference
 from augwise.embeddings.embedder import images_for
 from augwise.errors import AugwiseError
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.sources import Data, open_catalog
 from augwise.storage.files import read_model, write_json
 from augwise.storage.scratch import cache_home, cache_limit
 

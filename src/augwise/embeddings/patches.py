@@ -14,7 +14,6 @@ from torch import Tensor
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
-from augwise.data.sources import sample_catalog
 from augwise.device import Machine
 from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
 from augwise.errors import InputError
@@ -22,6 +21,7 @@ from augwise.models.encoder import Encoder
 from augwise.models.framing import render_whole
 from augwise.models.patches import Layout
 from augwise.progress import Progress
+from augwise.sources import sample_catalog
 from augwise.views.ops import SMALLEST_SIZE
 
 # A larger image is shrunk to this area, since the time follows the number of patches.

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from augwise.classifiers.estimator import FewLabelClassifier
 from augwise.data.catalog import Catalog
-from augwise.data.sources import open_catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.experiments.datasets import BLOOD, OTHER_LABS, DataSets
@@ -19,6 +18,7 @@ from augwise.experiments.design import Cell, Experiment, Grid, Probe, Run
 from augwise.experiments.measures import Score
 from augwise.experiments.scales import Scale
 from augwise.models.encoder import Encoder
+from augwise.sources import open_catalog
 from augwise.views.draw import shuffled
 from augwise.views.policy import Policy
 

@@ -13,12 +13,12 @@ from pydantic import BaseModel
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
-from augwise.data.sources import open_catalog, source_fingerprint
-from augwise.data.sources.named import NAMED
 from augwise.errors import InputError, MissingDataError
 from augwise.experiments import mnist_cifar
 from augwise.experiments.scales import Scale
 from augwise.progress import Progress
+from augwise.sources import open_catalog, source_fingerprint
+from augwise.sources.named import NAMED
 from augwise.storage.files import atomic_writer, read_model, write_json, writing
 from augwise.views.render import as_bytes, render_clean
 

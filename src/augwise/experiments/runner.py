@@ -14,7 +14,6 @@ from augwise.api.adapt import adapt
 from augwise.api.train import train
 from augwise.data.checks import concerns
 from augwise.data.imageset import ImageSet
-from augwise.data.sources import open_catalog
 from augwise.device import Machine, keep_freed_memory
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import AugwiseError
@@ -31,6 +30,7 @@ from augwise.progress import Progress
 from augwise.runs.finalize import finish_encoder
 from augwise.runs.job import Request, open_run
 from augwise.runs.setup import Start, new_start
+from augwise.sources import open_catalog
 from augwise.storage.files import writing
 from augwise.storage.run import RunFolder, is_run
 from augwise.training.loop import Listener, fit

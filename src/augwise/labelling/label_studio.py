@@ -8,9 +8,9 @@ from pathlib import Path
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from augwise.data.labels.findings import NO_FINDING
 from augwise.exploration.originals import Originals
 from augwise.labelling.session import Json, Session
+from augwise.labels.findings import NO_FINDING
 from augwise.report.pictures import picture_uri
 from augwise.storage.files import write_bytes
 

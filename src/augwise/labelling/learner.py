@@ -15,11 +15,11 @@ from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, Labels
-from augwise.data.labels.chosen_by import RANDOM
-from augwise.data.labels.findings import Names
-from augwise.data.labels.table import LabelRow
 from augwise.data.sample import random_order
 from augwise.labelling.embedding import NOT_EMBEDDED, Embedded
+from augwise.labels.chosen_by import RANDOM
+from augwise.labels.findings import Names
+from augwise.labels.table import LabelRow
 from augwise.prediction.maps import ClassMaps
 from augwise.prediction.selection import choose
 

@@ -20,11 +20,11 @@ from pydantic import ValidationError, validate_call
 from waitress import create_server
 from werkzeug.exceptions import HTTPException
 
-from augwise.data.labels.table import TableGoneError
 from augwise.errors import AugwiseError, InputError
 from augwise.exploration.originals import Originals
 from augwise.labelling.background import Background
 from augwise.labelling.session import Json, Session
+from augwise.labels.table import TableGoneError
 from augwise.progress import Progress
 from augwise.report.maps import map_picture
 

@@ -21,13 +21,13 @@ from pydantic import BaseModel
 
 from augwise.classifiers.results import Expected
 from augwise.data.imageset import Labels
-from augwise.data.labels.chosen_by import GRID, RANDOM, USER
-from augwise.data.labels.findings import Names
-from augwise.data.labels.spelling import class_name
-from augwise.data.labels.table import LabelRow, LabelTable, TableGoneError
 from augwise.errors import AugwiseError, InputError
 from augwise.labelling.embedding import Embedded
 from augwise.labelling.learner import Guesses, Learner
+from augwise.labels.chosen_by import GRID, RANDOM, USER
+from augwise.labels.findings import Names
+from augwise.labels.spelling import class_name
+from augwise.labels.table import LabelRow, LabelTable, TableGoneError
 
 Json = dict[str, Any]
 

@@ -9,7 +9,6 @@ from torch import nn
 
 from augwise.data.catalog import Catalog
 from augwise.data.loading import load_images
-from augwise.data.sources import sample_catalog, typical_side
 from augwise.errors import InputError, require_within
 from augwise.models import hub
 from augwise.models.backbones import BACKBONES
@@ -20,6 +19,7 @@ from augwise.models.encoder import Encoder, Heads
 from augwise.models.spec import EncoderSpec
 from augwise.models.weights import load_weights, skipping_init
 from augwise.progress import Progress
+from augwise.sources import sample_catalog, typical_side
 from augwise.storage.run import RunFolder, is_any_run
 from augwise.storage.tensors import format_of, read_tensors, write_tensors
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE

@@ -11,7 +11,7 @@ import tifffile
 from PIL import ImageColor
 
 from augwise.data.grid import Grid, Tile
-from augwise.data.sources.scenes import MAP_SUFFIX
+from augwise.sources.scenes import MAP_SUFFIX
 from augwise.storage.files import atomic_writer
 from augwise.storage.outputs import Outputs
 

@@ -17,9 +17,9 @@ from augwise.classifiers.regression import choose_part_weights, fit_ridge
 from augwise.classifiers.targets import classes_among, differ, labelled_rows, targets_of
 from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.imageset import Findings, Labels
-from augwise.data.labels.chosen_by import COVERAGE, GRID, RANDOM, RARE, UNCERTAIN, USER
 from augwise.embeddings import chunks
 from augwise.embeddings.neighbours import nearest
+from augwise.labels.chosen_by import COVERAGE, GRID, RANDOM, RARE, UNCERTAIN, USER
 
 _ONE_RANDOM_IN = 5  # of the chosen images: they keep the expected accuracy honest
 _ONE_RARE_IN = 10

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from augwise.classifiers.saved import SUFFIX
 from augwise.data.catalog import Catalog
-from augwise.data.sources import Data, LabelsOption, is_label_file, label_files
 from augwise.errors import InputError
+from augwise.sources import Data, LabelsOption, is_label_file, label_files
 from augwise.views.policy import Policy
 
 

@@ -11,7 +11,7 @@ from augwise.classifiers.saved import Classifier
 from augwise.classifiers.scoring import score_answers, score_findings
 from augwise.classifiers.targets import labelled_rows, labels_of, own_test, targets_of
 from augwise.data.imageset import Findings, ImageSet
-from augwise.data.labels.chosen_by import RANDOM
+from augwise.labels.chosen_by import RANDOM
 from augwise.prediction.answers import Answers
 from augwise.prediction.fitting import Fitted
 from augwise.prediction.results import Flagged, Prediction

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from augwise.data.imageset import ImageSet
-from augwise.data.labels.chosen_by import CHOSEN_BY, UNCERTAIN
-from augwise.data.labels.findings import label_cell
+from augwise.labels.chosen_by import CHOSEN_BY, UNCERTAIN
+from augwise.labels.findings import label_cell
 from augwise.prediction.answers import Answers
 from augwise.storage.tables import path_cell, text_cell, write_csv
 

@@ -17,13 +17,13 @@ from augwise.adaptation.student import student_spec
 from augwise.advice.results import Advice
 from augwise.data.catalog import Catalog
 from augwise.data.loading import check_every_file, conversion_from_sample, load_images
-from augwise.data.sources import Data, open_catalog, sample_catalog, source_fingerprint
 from augwise.device import Machine, keep_freed_memory
 from augwise.errors import InputError
 from augwise.models.close_up import CLOSE_UP
 from augwise.models.registry import ModelLike, as_encoder
 from augwise.progress import Progress
 from augwise.runs.claim import claim, read_as_recorded, require_same_options
+from augwise.sources import Data, open_catalog, sample_catalog, source_fingerprint
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder
 

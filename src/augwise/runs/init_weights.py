@@ -10,8 +10,6 @@ from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
 from augwise.data.reading import Conversion
-from augwise.data.sources import typical_side
-from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine
 from augwise.errors import InputError
 from augwise.methods.base import Method
@@ -26,6 +24,8 @@ from augwise.models.spec import EncoderSpec
 from augwise.models.statistics import channel_statistics, untrained_encoder
 from augwise.models.weights import load_weights, misfits
 from augwise.progress import Progress
+from augwise.sources import typical_side
+from augwise.sources.stylised import with_stylised_copies
 from augwise.storage.run import RunFolder
 from augwise.storage.tensors import format_of, read_plain_tensors
 from augwise.training.checkpoint import read_projector

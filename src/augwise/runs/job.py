@@ -12,7 +12,6 @@ from typing import Any
 from augwise import distributed
 from augwise.advice.results import Advice
 from augwise.data.checks import concerns
-from augwise.data.sources import Data
 from augwise.device import Machine
 from augwise.models.backbones.module import Function
 from augwise.models.registry import model_name
@@ -20,6 +19,7 @@ from augwise.progress import Progress
 from augwise.runs.claim import claim
 from augwise.runs.init_weights import inherit_projector
 from augwise.runs.setup import Start, new_start, recorded_start, resumed_start
+from augwise.sources import Data
 from augwise.storage.files import write_json
 from augwise.storage.run import RunFolder
 from augwise.training.checkpoint import Position

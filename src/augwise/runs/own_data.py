@@ -13,7 +13,6 @@ from pydantic import ValidationError
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
 from augwise.data.reading import Reading
-from augwise.data.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.registry import encoder_file
@@ -21,6 +20,7 @@ from augwise.progress import Progress
 from augwise.runs.adaptation import AdaptRecord
 from augwise.runs.claim import read_as_recorded
 from augwise.runs.record import RunRecord
+from augwise.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.storage.run import RunFolder, is_adaptation, is_run
 from augwise.storage.tensors import read_info
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from augwise.data.catalog import Catalog
-from augwise.data.sources import ARRAY_NAME, source_fingerprint
 from augwise.diagnosis.results import Diagnosis, Observation
 from augwise.errors import AugwiseError
 from augwise.evaluation.scores import Accuracy, ScoredResult
@@ -19,6 +18,7 @@ from augwise.report.figures import DiagnosisFigures, Figures, Rows
 from augwise.report.page import Page, write_page
 from augwise.report.verdict import verdict
 from augwise.runs.record import RunRecord
+from augwise.sources import ARRAY_NAME, source_fingerprint
 from augwise.storage.files import read_model, write_json
 from augwise.storage.outputs import Outputs
 from augwise.storage.run import RunFolder

@@ -8,8 +8,6 @@ from augwise.advice.preparation import advice_for_training
 from augwise.advice.results import Advice
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
-from augwise.data.sources import Data, open_catalog, source_fingerprint
-from augwise.data.stylised import with_stylised_copies
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError
@@ -23,6 +21,8 @@ from augwise.runs.init_weights import empty_encoder, initial_encoder, starting_p
 from augwise.runs.policy_trials import needs_trials, trial_length, try_policies
 from augwise.runs.record import DataRecord, RunRecord
 from augwise.runs.summaries import describe_run
+from augwise.sources import Data, open_catalog, source_fingerprint
+from augwise.sources.stylised import with_stylised_copies
 from augwise.storage.run import RunFolder
 from augwise.training.budget import steps_within
 from augwise.training.options import Options

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from augwise.data.choices import ReadChoices
-from augwise.data.sources import label_files
 from augwise.errors import unknown, validated
 from augwise.models.spec import Frame
+from augwise.sources import label_files
 from augwise.storage.files import STORED, read_toml
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 from augwise.views.policy import AUTO, Policy

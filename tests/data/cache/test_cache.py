@@ -10,7 +10,7 @@ from support import QUICK, cli, cli_json, noise_images, read, save_image, write_
 
 import augwise
 from augwise.data.cache import pixel_cache
-from augwise.data.sources import folders
+from augwise.sources import folders
 from augwise.storage.scratch import cache_home
 
 

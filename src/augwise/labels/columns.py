@@ -1,0 +1,221 @@
+"""Which of a catalogue's columns is the target, which the group, and which hold no labels at all."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import unicodedata
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from augwise.data.catalog import Catalog, Columns, Vocabulary
+from augwise.errors import InputError, listing, unknown
+from augwise.labels import groups
+from augwise.labels.findings import cells_of_matrix
+from augwise.labels.spelling import tidy
+
+# A column of these names is the target, wherever it stands, and the only kind that augwise writes to unasked.
+OWN_HEADERS = ("label", "class")
+LABEL_HEADERS = (*OWN_HEADERS, "labels", "category", "target")
+LABEL_LIKE = re.compile(
+    r"(?<![a-z])(labels?|class(es)?|category|target|diagnosis|dx|findings?|tags?|choice|species)(?![a-z])"
+)
+# Columns that may say where an image comes from are never the target by default, even if they are not the group.
+_GROUP_LIKE = re.compile("patient|subject|slide|scene|specimen|group")
+# These are groups only if their values repeat. Less certain names need a column of labels beside them, too.
+_SOURCES = "(lesion|case|study|series|exam|person|participant|donor|individual|animal|video|sequence|wsi)"
+_SURE_ID = re.compile(_SOURCES + r"[ _-]?(u?id|no|nr|number|instance ?uid)")
+_LIKELY_ID = re.compile(_SOURCES + r"([ _-]?(name|code))?|.+[ _-]u?id")
+_NO_FINDINGS = re.compile(r"(is[ _-]?)?(sex|gender|(fe)?male|train|test|val|valid|fold)")
+_MARKS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1, "": np.nan}
+
+
+def column_name(text: str) -> str:
+    name = tidy(text).casefold()
+    return name.replace(" ", "_") if name in ("chosen by", "given label") else name
+
+
+def with_indicators_joined(catalog: Catalog, target: str | None, group: str | None) -> Catalog:
+    """0/1 columns, one for each class or finding, become the column `label`."""
+    if not catalog.tabular or column_name(target or "label") != "label":
+        return catalog
+    task = catalog.choices.task
+    columns = {name: values for name, values in catalog.columns.items() if name != column_name(group or "")}
+    marked = [name for name, values in columns.items() if _is_indicator(name, values)]
+    if len(marked) < 2 or any(name in LABEL_HEADERS for name in columns):
+        return catalog
+    others = [name for name in _filled(columns) if name not in marked and not _is_group(name, columns)]
+    first = next(name for name in columns if name in marked + others)
+    first_is_the_label = first in others and (LABEL_LIKE.search(first) or len(marked) < max(3, len(others)))
+    if task is None and first_is_the_label:
+        return catalog
+
+    marks = np.array([[_MARKS[(value or "").casefold()] for value in columns[name]] for name in marked], float).T
+    names = [unicodedata.normalize("NFC", (catalog.titles or {}).get(name, name)) for name in marked]
+    cells = cells_of_matrix(marks, names, task, f"the columns {listing(names)}")
+    notices = [f"The 0/1 columns {listing(names)} are read together as the label. To use one alone, give --target."]
+    if (marks == -1).any() and (marks == 0).any():
+        notices.append(f"{int((marks == -1).sum()):,} of their cells hold -1, which counts as absent.")
+    rest = {name: values for name, values in catalog.columns.items() if name not in marked}
+    vocabularies = catalog.vocabularies | {"label": Vocabulary(frozenset(names))}
+    return replace(catalog, columns={"label": cells} | rest, vocabularies=vocabularies).with_notices(*notices)
+
+
+def _is_indicator(name: str, values: list[str | None]) -> bool:
+    given = {value.casefold() for value in set(values) if value}
+    return bool(given) and given <= _MARKS.keys() and not _NO_FINDINGS.fullmatch(name) and not _GROUP_LIKE.match(name)
+
+
+def with_chosen_columns(
+    catalog: Catalog, target: str | None, group: str | None, source: Catalog | None = None
+) -> Catalog:
+    """`source` has the columns that a table has replaced. They return if it holds only groups or splits."""
+    ids = {} if catalog.first_rules else _repeated_ids(catalog, target)
+    if group is not None and column_name(group) != "none":
+        return _chosen(_with_one_id(catalog, ids, column_name(group)), target, group, source)
+    if group is not None:
+        return _chosen(catalog, target, None, source, ids)
+    for name, values in ids.items():
+        grouped = _chosen(_with_one_id(catalog, ids, name), target, name, source)
+        if _can_be_the_group(name, grouped, alone=catalog.columns.keys() <= ids.keys()):
+            return grouped.with_notices(
+                f"'{grouped.group_name}' is the group: the images of each of its {len(set(filter(None, values))):,} "
+                "values stay on one side of every split. To turn that off, give --group none."
+            )
+    chosen = _chosen(catalog, target, None, source, ids)
+    columns = _filled(catalog.columns) if catalog.tabular else {}
+    suspects = [name for name in columns if name != chosen.target_name and _is_group(name, columns)]
+    if suspects and chosen.columns:
+        return chosen.with_notices(
+            f"Give --group {shlex.quote(suspects[0])} if images that share one are alike, or scores inflate."
+        )
+    return chosen
+
+
+def _repeated_ids(catalog: Catalog, target: str | None) -> Columns:
+    """The columns that may be the group, such as those of patients, the widest first."""
+    own = list(catalog.columns) if catalog.tabular else []
+    ids = {}
+    for name in groups.group_columns([*own, *map(column_name, catalog.further_columns)]):
+        if name != column_name(target or ""):
+            values = groups.without_placeholders(catalog.columns.get(name) or catalog.lookup(name) or ())
+            if groups.holds_groups(name, values):
+                ids[name] = values
+    return ids
+
+
+def _with_one_id(catalog: Catalog, ids: Columns, group: str) -> Catalog:
+    """Beside the patient, the lesion's id is no label either."""
+    if group not in ids:
+        return catalog
+    rest = {name: values for name, values in catalog.columns.items() if name not in ids}
+    return replace(catalog, columns=rest | {group: ids[group]})
+
+
+def _can_be_the_group(name: str, grouped: Catalog, alone: bool) -> bool:
+    """`alone` says that the table has nothing but ids."""
+    if grouped.target_name is None:
+        return not (alone and groups.may_be_the_labels(name))
+    return not groups.mirror_the_classes(grouped.groups or [], grouped.columns[grouped.target_name])
+
+
+def _chosen(
+    catalog: Catalog, target: str | None, group: str | None, source: Catalog | None, ids: Collection[str] = ()
+) -> Catalog:
+    if target is not None and group is not None and column_name(group) == column_name(target):
+        raise InputError(f"'{target}' cannot be both the --target and the --group. Choose another column for one.")
+    columns = _filled(catalog.columns)
+    empty = [name for name in catalog.columns if name not in columns] if catalog.tabular else []
+    for name in map(column_name, filter(None, (target, group))):
+        awaits_labels = name in empty and name in OWN_HEADERS
+        if name not in columns and not awaits_labels and (values := catalog.lookup(name)):
+            columns[name] = values
+    if group is not None:
+        name = _column(group, "--group", columns, catalog)
+        titles = {column_name(title): title for title in catalog.further_columns} | (catalog.titles or {})
+        catalog = replace(catalog, groups=columns.pop(name), group_name=titles.get(name, group))
+
+    awaited = _awaited_target(empty, columns, target)
+    if awaited:
+        return replace(catalog, columns={}).with_notices(
+            f"The column '{awaited}' is empty, so there are no labels yet."
+        )
+    notices = []
+    if empty:
+        notices.append(f"These columns of the table are empty: {listing(sorted(empty))}.")
+    elif source is not None and not columns:
+        columns = _filled(source.columns)
+        catalog = replace(catalog, tabular=source.tabular)
+    if target is not None:
+        target = _column(target, "--target", columns, catalog)
+        columns = {target: columns[target]} | columns
+    if catalog.tabular:
+        columns, said = _label_columns(columns, target, ids)
+        notices += said
+    if catalog.groups and columns:
+        labels = next(iter(columns.values()))
+        loose = sum(bool(label and not name) for label, name in zip(labels, catalog.groups, strict=True))
+        if loose:
+            notices.append(f"{loose:,} of the labelled images have no {group}, so each is a group of its own.")
+    return replace(catalog, columns=columns).with_notices(*notices)
+
+
+def _awaited_target(empty: list[str], filled: Collection[str], target: str | None) -> str | None:
+    """The empty column that is meant for the labels. No other column stands in for it."""
+    if target is not None:
+        return column_name(target) if column_name(target) in empty else None
+    if any(name in LABEL_HEADERS for name in filled):
+        return None
+    if "label" in empty or not any(map(LABEL_LIKE.search, filled)):
+        return next(filter(LABEL_LIKE.search, empty), None)
+    return None
+
+
+def _label_columns(columns: Columns, target: str | None, ids: Collection[str]) -> tuple[Columns, list[str]]:
+    """Those of a table's columns that are worth probing, the target first."""
+    notices = []
+    odd = [name for name, values in columns.items() if name != target and _holds_no_classes(name, values)]
+    if odd:
+        notices.append(f"Not probed, since few images share a value: {listing(odd)}.")
+    # The order of the columns is part of a run's fingerprint, so an id moves only if it would be the target.
+    kept = [name for name in columns if name not in odd]
+    kept.sort(key=lambda name: name != target and bool(_GROUP_LIKE.search(name)))
+    candidates = [name for name in kept if name == target or not (name in ids or _is_group(name, columns))]
+    if target is None and len(candidates) > 1 and candidates[0] not in LABEL_HEADERS:
+        notices.append(f"The target is '{candidates[0]}'. To choose another column, give --target.")
+    return {name: columns[name] for name in candidates[:1] + kept}, notices
+
+
+def _is_group(name: str, columns: Columns) -> bool:
+    likely = _LIKELY_ID.fullmatch(name) and not LABEL_LIKE.search(name) and any(map(LABEL_LIKE.search, columns))
+    if not (likely or _SURE_ID.fullmatch(name)):
+        return bool(_GROUP_LIKE.search(name))
+    given = list(filter(None, columns[name]))
+    return 1 < len(set(given)) < len(given) or bool(_GROUP_LIKE.search(name))
+
+
+def _filled(columns: Columns) -> Columns:
+    return {name: values for name, values in columns.items() if any(values)}
+
+
+def _column(given: str, option: str, columns: Collection[str], catalog: Catalog) -> str:
+    if not columns:
+        raise InputError(
+            f"{option} {given} needs labels, and {catalog.name} has none. Give them with --labels FILE.csv."
+        )
+    if column_name(given) not in columns:
+        raise unknown(f"column for {option}:", given, columns)
+    return column_name(given)
+
+
+def _holds_no_classes(name: str, values: list[str | None]) -> bool:
+    """Notes, dates and measurements, in which a probe could find nothing twice."""
+    given = list(filter(None, values))
+    if name in OWN_HEADERS or len(set(given)) <= max(10, len(given) / 2):
+        return False
+    # A few findings make many combinations.
+    separators = "[|;, ]" if LABEL_LIKE.search(name) else "[|;]"
+    parts = {part for value in set(given) for part in re.split(separators, value)}
+    return len(parts) > max(10, len(given) / 2)

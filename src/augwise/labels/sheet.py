@@ -1,0 +1,253 @@
+"""Recognise a table of labels: the column that names the images, the header, and the image of each row."""
+
+from __future__ import annotations
+
+import filecmp
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from augwise.data.catalog import Catalog
+from augwise.data.names import split_in, telling_words, words
+from augwise.errors import InputError, listing
+from augwise.labels.columns import column_name
+from augwise.labels.formats import LabelSource, Reading, readings
+from augwise.labels.paths import Matcher, looks_like_a_file
+from augwise.labels.text import Row
+
+_PATH_HEADER = re.compile(r"(image|img|file|relative)?[ _-]?(path|name|file|filename|id)?")
+_ROWS_TO_RECOGNISE = 2000
+# A header may have title rows above it.
+_ROWS_WITH_HEADER = 10
+
+Folders = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    source: LabelSource
+    reading: Reading
+    header_line: int | None
+    rows: list[Row]  # below the header
+    images: list[int | None]  # the one that each row names, as its place in the catalogue
+    paths: int  # the column that names them
+    titles: dict[int, str]  # of the other columns, as written
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """Of the other columns, by their names."""
+        return {column_name(title): place for place, title in self.titles.items()}
+
+    def cell(self, cells: list[str], column: str) -> str:
+        return cell_at(cells, self.places[column]) if column in self.places else ""
+
+
+def cell_at(cells: list[str], place: int) -> str:
+    return cells[place] if place < len(cells) else ""
+
+
+def split_named_by(path: Path) -> str | None:
+    return split_in(path.stem) or split_in(path.absolute().parent.name)
+
+
+def read_sheet(source: LabelSource, catalog: Catalog, scope: Sequence[int] | None = None, folder: str = "") -> Sheet:
+    """The table may name the images in `scope`, which lie below `folder`. By default it may name all."""
+    scope = range(len(catalog.ids)) if scope is None else scope
+    ids = [catalog.ids[index].removeprefix(folder) for index in scope]
+    reading, paths = _recognised(source, ids, catalog.name)
+    matcher = Matcher(ids, (cell_at(cells, paths) for _, cells in reading.rows))
+    header_line, titles, rows = _header(reading.rows, paths, matcher, source)
+    _require_closed_quotes(rows, source)
+
+    cells_above = {matcher.folders_above(cell_at(cells, paths)): cell_at(cells, paths) for _, cells in rows}
+    cells_above.pop((), None)
+    foreign = _foreign_folders(cells_above, matcher, ids, source, catalog, folder)
+    split_place = next((place for place, title in titles.items() if column_name(title) == "split"), None)
+    file_split = split_named_by(source) if isinstance(source, Path) else None
+    images: list[int | None] = []
+    for line, cells in rows:
+        named = cell_at(cells, paths)
+        found = [scope[place] for place in matcher.find(named)]
+        if foreign and matcher.folders_above(named) in foreign:
+            found = []
+        if len(found) > 1:
+            split = file_split if split_place is None else split_in(cell_at(cells, split_place))
+            found = [index for index in found if catalog.splits[index] == split] or found
+        if len(found) > 1:
+            raise InputError(
+                f"In {source}, line {line}, '{named}' could be any of {listing((catalog.ids[i] for i in found), 3)}. "
+                f"Give its path below {catalog.name}."
+            )
+        images.append(found[0] if found else None)
+    return Sheet(source, reading, header_line, rows, images, paths, titles)
+
+
+# The column of paths
+
+
+class _Merit(NamedTuple):
+    """Row numbers and class numbers match files that are named by number, so a full name or a title wins."""
+
+    file_names: int
+    title: int
+    images: int
+
+
+def _recognised(source: LabelSource, ids: Sequence[str], data: str) -> tuple[Reading, int]:
+    """The reading and the column under which most images are named."""
+    best, best_merit, best_place = None, _Merit(0, 0, 0), 0
+    tied = None
+    examples: list[str] = []
+    for reading in readings(source, ids):
+        rows = reading.rows
+        titles = [cell.casefold() for cell in rows[0][1]] if len(rows) == 1 else []
+        if "path" in titles:  # a table that nobody has begun to fill
+            return reading, titles.index("path")
+        sample = [cells for _, cells in rows[:: 1 + len(rows) // _ROWS_TO_RECOGNISE]]
+        width = max(map(len, sample), default=0)
+        if width < 2:
+            continue
+        examples = examples or [cell for cells in sample for cell in cells if looks_like_a_file(cell)]
+        matcher = Matcher(ids, (cell for cells in sample for cell in cells))
+        for place in range(width):
+            merit = _merit(rows, sample, place, matcher)
+            if merit.images and merit > best_merit:
+                best, best_merit, best_place = reading, merit, place
+                tied = None
+            elif merit == best_merit and reading is best and _name_other_images(sample, place, best_place, matcher):
+                tied = place
+    if best is None:
+        named = f" It names files such as {listing(examples[:3])}." if examples else ""
+        raise InputError(
+            f"{source} labels no image in {data}.{named} Give it a column of paths such as "
+            f"'{next(iter(ids), 'a.png')}', and a column of labels."
+        )
+    if tied is not None:
+        raise InputError(
+            f"Columns {best_place + 1} and {tied + 1} of {source} both name images. Title one of them 'path'."
+        )
+    return best, best_place
+
+
+def _merit(rows: list[Row], sample: list[list[str]], place: int, matcher: Matcher) -> _Merit:
+    named = {cell for cell in (cell_at(cells, place) for cells in sample) if matcher.find(cell)}
+    top = (cell_at(cells, place).casefold() for _, cells in rows[:_ROWS_WITH_HEADER])
+    titles = set(filter(_is_path_header, top))
+    return _Merit(sum(map(looks_like_a_file, named)), bool(titles) + bool(titles - {"id"}), len(named))
+
+
+def _name_other_images(sample: list[list[str]], first: int, second: int, matcher: Matcher) -> bool:
+    return any(matcher.find(cell_at(cells, first)) != matcher.find(cell_at(cells, second)) for cells in sample)
+
+
+def _is_path_header(cell: str) -> bool:
+    return bool(cell and _PATH_HEADER.fullmatch(cell.casefold()))
+
+
+# The header
+
+
+def _header(
+    rows: list[Row], place: int, matcher: Matcher, source: LabelSource
+) -> tuple[int | None, dict[int, str], list[Row]]:
+    """Its line, the titles of the other columns, and the rows below it."""
+    paths = [cell_at(cells, place) for _, cells in rows]
+    first = next((n for n, cell in enumerate(paths) if matcher.find(cell) and not _is_path_header(cell)), len(rows))
+    above = [n for n in range(first) if sum(map(bool, rows[n][1])) > 1 and not looks_like_a_file(paths[n])]
+    if first == len(rows) == 1:
+        above = [0]
+    if not above:
+        return None, _made_up_titles(rows[first:], place), rows
+    number = ([n for n in above if _is_path_header(paths[n])] or above)[-1]
+    header_line, header = rows[number]
+    titles = {column: cell for column, cell in enumerate(header) if cell and column != place}
+    for name, count in Counter(map(column_name, titles.values())).items():
+        if count > 1 and not name.startswith("p_"):  # predictions have p_A and p_a for two letters
+            raise InputError(f"{source} has {count} columns named '{name}'. Rename all but one.")
+    below = [row for row in rows[number + 1 :] if row[1] != header]
+    for line, cells in below:
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"In {source}, line {line} has more cells than the header. Quote the one with a delimiter."
+            )
+    return header_line, titles, below
+
+
+def _made_up_titles(rows: list[Row], paths: int) -> dict[int, str]:
+    """The first column that is used is the label, unless all are 0/1 marks."""
+    used = sorted({place for _, cells in rows for place, cell in enumerate(cells) if cell} - {paths})
+    titles = {place: f"column {place + 1}" for place in used}
+    marks = len(used) > 2 and all(cell_at(cells, place) in ("0", "1") for _, cells in rows for place in used)
+    if used and not marks:
+        titles[used[0]] = "label"
+    return titles
+
+
+def _require_closed_quotes(rows: list[Row], source: LabelSource) -> None:
+    for line, cells in rows:
+        later_lines = (cell.partition("\n")[2] for cell in cells if "\n" in cell)
+        if any(looks_like_a_file(word) for text in later_lines for word in re.split(r"[,;|\t\n]", text)):
+            raise InputError(f"In {source}, a quote before line {line} takes in the rows after it. Close or remove it.")
+
+
+# Paths that start above DATA
+
+
+def _foreign_folders(
+    cells_above: Mapping[Folders, str],
+    matcher: Matcher,
+    ids: Sequence[str],
+    source: LabelSource,
+    catalog: Catalog,
+    folder: str,
+) -> Collection[Folders]:
+    """Those whose files only share their names with the images. `cells_above` has one cell for each folder."""
+    data = Path(catalog.name, folder).absolute()
+    last_names = {folders[-1].casefold() for folders in cells_above}
+    foreign = set()
+    if len(last_names) > 1:
+        foreign = {folders for folders in cells_above if folders[-1].casefold() != data.name.casefold()}
+        if len(foreign) == len(cells_above):
+            raise InputError(
+                f"{source} names files in several folders ({listing(sorted(last_names))}), and {catalog.name} could "
+                "be any of them. Give the folder that holds them all."
+            )
+    if catalog.choices.paths or catalog.first_rules:
+        return foreign
+    for folders, cell in cells_above.items():
+        if _are_siblings(folders, data.parts) or _is_another_file(cell, data / ids[matcher.find(cell)[0]], source):
+            foreign.add(folders)
+    if foreign and len(foreign) == len(cells_above):
+        cell = next(iter(cells_above.values()))
+        image = Path(catalog.name, folder, ids[matcher.find(cell)[0]])
+        raise InputError(
+            f"{source} is about another folder: it labels {cell}, and only the name is that of {image}. "
+            "Give that folder, or this one's table. If they are the same images, give --read paths=loose."
+        )
+    return foreign
+
+
+def _are_siblings(named: Folders, own: Folders) -> bool:
+    """Where the two paths part, they name two splits, or two numbers as in batch1 and batch2."""
+    for first, second in zip(reversed(named), reversed(own), strict=False):
+        if first.casefold() == second.casefold():
+            continue
+        splits = {split_in(first), split_in(second)}
+        if len(splits - {None}) == 2:
+            return telling_words(first) == telling_words(second)
+        numbers = [re.findall(r"\d+", name) for name in (first, second)]
+        return words(first) == words(second) and all(numbers) and numbers[0] != numbers[1]
+    return False
+
+
+def _is_another_file(cell: str, image: Path, source: LabelSource) -> bool:
+    """The file that the cell names is there, seen from the table, and is no copy of the image."""
+    with suppress(OSError, ValueError):
+        if isinstance(source, Path) and (source.parent / cell).is_file():
+            return not filecmp.cmp(source.parent / cell, image, shallow=False)
+    return False

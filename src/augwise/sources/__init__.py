@@ -1,0 +1,176 @@
+"""From what the user calls DATA to its catalogue. Each kind of source is a file here, and a row of `_FILE_SOURCES`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from augwise.data import shapes
+from augwise.data.catalog import Catalog, Decoded, UnreadableError
+from augwise.data.choices import ReadChoices, ReadOption
+from augwise.data.decode import ARRAY_SUFFIXES
+from augwise.data.imageset import evenly_spaced
+from augwise.data.reading import Reading
+from augwise.data.splits import with_final_splits
+from augwise.errors import InputError, listing
+from augwise.labels.annotations import ANNOTATION_SUFFIXES
+from augwise.labels.columns import with_chosen_columns, with_indicators_joined
+from augwise.labels.discovery import with_own_groups, with_own_labels
+from augwise.labels.findings import with_findings
+from augwise.labels.formats import TABLE_SUFFIXES
+from augwise.labels.merging import with_labels_from
+from augwise.labels.spelling import with_spellings_joined, without_untagged
+from augwise.labels.table import LabelsOption, label_files
+from augwise.progress import Progress
+from augwise.sources.arrays import catalog_array_file, catalog_arrays
+from augwise.sources.datasets import as_array, catalog_datasets
+from augwise.sources.files import ARCHIVE_SUFFIXES
+from augwise.sources.folders import catalog_archive, catalog_folder
+from augwise.sources.named import NAMED, catalog_named
+from augwise.sources.parquet import catalog_parquet_file, holds_images
+from augwise.sources.scenes import (
+    catalog_scene,
+    is_tiff,
+    with_scenes_cut,
+    with_tiles_grouped,
+    without_copied_groups,
+)
+
+
+class MapStyle(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+Data = str | os.PathLike[str] | np.ndarray | MapStyle
+Source = Callable[[Path, ReadChoices], Catalog]
+ARRAY_NAME = "an array"
+_FILE_SOURCES: dict[tuple[str, ...], Source] = {
+    ARRAY_SUFFIXES: catalog_array_file,
+    ARCHIVE_SUFFIXES: catalog_archive,
+    (".parquet",): catalog_parquet_file,
+}
+_THUMBNAILS = 32  # enough to tell one data set from another
+_UNKNOWN_SIDE = 32  # where no image can be read
+
+
+def open_catalog(
+    data: Data,
+    labels: LabelsOption = None,
+    target: str | None = None,
+    group: str | None = None,
+    strict: bool = False,
+    read: ReadOption = None,
+    *,
+    like: Reading | None = None,
+    progress: Progress | None = None,
+) -> Catalog:
+    """Every command reads its DATA through this. The columns all hold labels, and `target` comes first.
+
+    Scenes are cut into tiles `like` the images that a model was fitted on.
+    """
+    choices = ReadChoices.parse(read)
+    tables = label_files(labels)
+    source = replace(_catalog(data, choices), strict=strict, choices=choices)
+    if strict and source.damage:
+        raise InputError(f"{source.damage[0]} Or leave out --strict to use what is there.")
+    if isinstance(data, str | os.PathLike):
+        source = with_scenes_cut(source, Path(data).expanduser(), tables, like, progress or Progress(quiet=True))
+    if not tables:
+        catalog = with_own_labels(source)
+    elif [table.lower() for table in tables] == ["none"]:
+        catalog = replace(with_own_groups(source), columns={})
+    else:
+        catalog = with_labels_from(with_own_groups(source), [Path(table).expanduser() for table in tables])
+    catalog = without_copied_groups(catalog)
+    catalog = with_indicators_joined(catalog, target, group)
+    catalog = with_chosen_columns(catalog, target, group, source if catalog.titles is not None else None)
+    catalog = without_untagged(catalog)
+    catalog = with_tiles_grouped(catalog, group)
+    catalog = with_findings(catalog)
+    catalog = with_spellings_joined(catalog)
+    return with_final_splits(catalog)
+
+
+def is_label_file(path: Path) -> bool:
+    """It holds labels for images that lie elsewhere, and so is no DATA."""
+    if path.suffix.lower() == ".parquet":
+        return path.is_file() and not holds_images(path)
+    return not path.is_dir() and path.suffix.lower() in (*TABLE_SUFFIXES, *ANNOTATION_SUFFIXES, ".ndjson", ".xls")
+
+
+def sample_catalog(catalog: Catalog, most: int) -> Catalog:
+    """A bounded number of the images, without labels."""
+    return catalog.subset(evenly_spaced(np.arange(len(catalog.ids)), most).tolist())
+
+
+def source_fingerprint(catalog: Catalog) -> str:
+    """Of the names, splits and labels, and a few thumbnails: quick, and the same however the images get stored."""
+    described = [catalog.ids, catalog.splits, catalog.columns, catalog.groups]
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+    for image in _thumbnails(catalog):
+        digest.update(image.pixels.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _thumbnails(catalog: Catalog) -> list[Decoded]:
+    sample = sample_catalog(catalog, _THUMBNAILS)
+    images = []
+    for index in range(len(sample.ids)):
+        with suppress(UnreadableError), warnings.catch_warnings(action="ignore"):
+            images.append(sample.decode(index, 8))
+    return images
+
+
+def typical_side(catalog: Catalog) -> int:
+    """The median short side of a few of the images."""
+    return int(np.median([min(image.native_shape) for image in _thumbnails(catalog)] or [_UNKNOWN_SIDE]))
+
+
+def reading_like(catalog: Catalog) -> Reading:
+    """Under it `open_catalog` cuts scenes into tiles like these images, before anything is fitted on them."""
+    return Reading(side=typical_side(catalog), tile=catalog.choices.tile)
+
+
+def _catalog(data: Any, choices: ReadChoices) -> Catalog:
+    if not isinstance(data, str | os.PathLike):
+        return _catalog_in_memory(data, choices)
+    path = Path(data).expanduser()
+    if data == shapes.NAME and not path.exists():
+        return shapes.catalog_shapes()
+    if data in NAMED and not path.exists():
+        return catalog_named(str(data))
+    if path.is_dir():
+        return catalog_folder(path, choices)
+    kinds = "a folder of images, a zip or tar archive, a scene as a TIFF, a .parquet, .npz or .npy file"
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give {kinds}, or one of: {listing([shapes.NAME, *NAMED], 20)}.")
+    for suffixes, source in _FILE_SOURCES.items():
+        if path.name.lower().endswith(suffixes):
+            return source(path, choices)
+    if is_tiff(path):
+        return catalog_scene(path)
+    raise InputError(f"{path} is a single file. Give {kinds}.")
+
+
+def _catalog_in_memory(data: Any, choices: ReadChoices) -> Catalog:
+    if hasattr(data, "__array__"):
+        return catalog_arrays(ARRAY_NAME, {"images": as_array(data)})
+    if isinstance(data, Mapping) and any(str(key).endswith("images") for key in data):
+        return catalog_arrays(ARRAY_NAME, {key: as_array(values) for key, values in data.items()}, choices.task)
+    sets = data if isinstance(data, Mapping) else {"train": data}
+    if not all(hasattr(each, "__len__") and hasattr(each, "__getitem__") for each in sets.values()):
+        raise InputError(
+            f"Cannot read images from a {type(data).__name__}. Pass a path, an array or a map-style data set."
+        )
+    return catalog_datasets(ARRAY_NAME, sets, task=choices.task)

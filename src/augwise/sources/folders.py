@@ -1,0 +1,208 @@
+"""Catalogue a folder or an archive of image files: flat, by class, or by split and class."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from augwise.data.catalog import Catalog, Columns, Origin, Table
+from augwise.data.choices import ReadChoices
+from augwise.data.decode import (
+    ARRAY_SUFFIXES,
+    DICOM_SUFFIXES,
+    HEAD_BYTES,
+    PICTURE_SUFFIXES,
+    decode_file,
+    starts_an_image,
+)
+from augwise.data.imageset import Skipped
+from augwise.data.names import mentions_masks
+from augwise.errors import InputError, listing
+from augwise.labels.annotations import ANNOTATION_SUFFIXES
+from augwise.labels.companion import COMPANION_SUFFIX
+from augwise.labels.formats import TABLE_SUFFIXES
+from augwise.sources.files import (
+    ARCHIVE_SUFFIXES,
+    Folder,
+    archive_stem,
+    first_bytes,
+    list_archive,
+    list_folder,
+    printable,
+)
+from augwise.sources.layout import Layout, understand
+from augwise.sources.masks import without_masks
+from augwise.sources.parquet import catalog_parquet, holds_images
+from augwise.sources.sidecars import with_dicom_headers, with_sidecars
+
+# Files of these kinds may well hold images, so the user is told that they are not read.
+_DATA_SUFFIXES = (
+    *(".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mrc", ".h5", ".hdf5", ".hdf", ".nc", ".mat", ".fits", ".fit"),
+    *(".svs", ".ndpi", ".mrxs", ".scn", ".vsi", ".czi", ".nd2", ".lif", ".lsm", ".ims", ".dm3", ".dm4", ".img", ".ecw"),
+    *(".raw", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2", ".psd", ".exr", ".jxl", ".tga", ".svg"),
+    *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".pdf", ".pt", ".pkl", ".tfrecord", ".tfrec", ".arrow", ".mdb"),
+    *(".7z", ".rar", ".gz", ".zst", ".parquet", *ARRAY_SUFFIXES, *ARCHIVE_SUFFIXES),
+)
+_NO_SUFFIX = re.compile(r"[^.]*|.*\.\d+")  # as in IM0001, or a DICOM UID
+
+
+def catalog_folder(root: Path, choices: ReadChoices) -> Catalog:
+    """If it has no images of its own, those of its archives or Parquet files are read."""
+    folders, notices = list_folder(root)
+    images = _images_in(folders)
+    if not images:
+        folders = [each for folder in folders for each in _with_archives_opened(root, folder)]
+        images = _images_in(folders)
+    return _catalog_files(root, folders, images, notices, choices)
+
+
+def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
+    folders = list_archive(path)
+    return _catalog_files(path, folders, _images_in(folders), [], choices)
+
+
+def _catalog_files(
+    root: Path, folders: list[Folder], images: list[Folder], notices: list[str], choices: ReadChoices
+) -> Catalog:
+    damage = list(dict.fromkeys(notice for folder in folders for notice in folder.damage))
+    notices = notices + damage
+    if not images:
+        return _catalog_without_image_files(root, folders, notices, choices)
+    notices = notices + _unread(folders, images, ())
+    images, masks = (images, []) if choices.masks else without_masks(images)
+    if masks:
+        named = listing(map(printable, masks), 3)
+        notices.append(f"Left out {len(masks):,} masks: {named}. To read them as images, give --read masks=keep.")
+
+    layout = _layout_of(root, images, choices)
+    notices += map(printable, layout.notices() + _outside_notices(layout, images, choices))
+    outside = [folder for folder in images if folder.levels not in layout.places]
+    images = [folder for folder in images if folder.levels in layout.places]
+    left_out = [printable(folder.prefix + name) for folder in outside for name in folder.names]
+
+    tables = [Table(folder.file(name), printable(folder.prefix)) for folder, name in _ending(folders, TABLE_SUFFIXES)]
+    annotations = {
+        printable(folder.prefix + name): folder.file(name)
+        for folder, name in _ending(folders, ANNOTATION_SUFFIXES)
+        if not name.endswith(COMPANION_SUFFIX)
+    }
+    catalog = replace(
+        _catalog_images(root, images, layout),
+        notices=notices,
+        damage=damage,
+        tables=tables,
+        annotations=annotations,
+        left_out=[Skipped(path, "it is in no split folder") for path in left_out],
+    )
+    return with_sidecars(with_dicom_headers(catalog, images), folders, images)
+
+
+def _layout_of(root: Path, images: Sequence[Folder], choices: ReadChoices) -> Layout:
+    counts: Counter[tuple[str, ...]] = Counter()
+    for folder in images:
+        counts[folder.levels] += len(folder.names)
+    own_name = root.resolve().name if root.is_dir() else archive_stem(root.name)
+    layout = understand(counts, own_name, literally=choices.folders == "classes")
+    if choices.rules is None:
+        layout.find_products()
+        layout.places |= dict.fromkeys(layout.outside, ("unlabeled", None))
+    return layout
+
+
+def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout) -> Catalog:
+    homes = [folder for folder in images for _ in folder.names]
+    names = [name for folder in images for name in folder.names]
+    places = [layout.places[folder.levels] for folder in homes]
+    source = printable(str(root.resolve()))
+    columns: Columns = {"label": [label and printable(label) for _, label in places]}
+    if layout.products:
+        columns["product"] = [printable(layout.products[folder.levels]) for folder in homes]
+    return Catalog(
+        name=printable(str(root)),
+        ids=[printable(folder.prefix + name) for folder, name in zip(homes, names, strict=True)],
+        splits=[split for split, _ in places],
+        columns=columns,
+        decoder=lambda index, size, choices: decode_file(homes[index].file(names[index]), size, choices),
+        origin=Origin(source, lambda index: homes[index].stamp(names[index])),
+        layout=printable(layout.in_words()),
+    )
+
+
+def _catalog_without_image_files(
+    root: Path, folders: Sequence[Folder], notices: list[str], choices: ReadChoices
+) -> Catalog:
+    found = [(folder, name) for folder, name in _ending(folders, (".parquet",)) if holds_images(folder.file(name))]
+    shards = {folder.prefix + name: folder.file(name) for folder, name in found}
+    unread = _unread(folders, [], shards)
+    if not shards:
+        remedy = "Point to a folder with files such as .jpg, .png or .tif, at any depth."
+        raise InputError(" ".join([f"{root} holds no images.", *unread, remedy]))
+    catalog = catalog_parquet(root, shards, " ".join(folder.stamp(name) for folder, name in found), choices)
+    return replace(catalog, notices=notices + unread + catalog.notices)
+
+
+def _ending(folders: Sequence[Folder], suffixes: tuple[str, ...]) -> list[tuple[Folder, str]]:
+    return [(folder, name) for folder in folders for name in folder.names if name.lower().endswith(suffixes)]
+
+
+def _with_archives_opened(root: Path, folder: Folder) -> Iterator[Folder]:
+    """An archive's name counts as a folder's, unless it is only the name of all the shards here."""
+    stems = {name: archive_stem(name) for name in folder.names if name.lower().endswith(ARCHIVE_SUFFIXES)}
+    yield replace(folder, names=[name for name in folder.names if name not in stems])
+    several = len(set(stems.values())) > 1
+    for name, stem in stems.items():
+        path = folder.prefix + name
+        yield from list_archive(root / path, path + "/", (*folder.levels, stem) if several else folder.levels)
+
+
+def _images_in(folders: Sequence[Folder]) -> list[Folder]:
+    """Arrays are images only where they outnumber the other files. Beside as many pictures they are features."""
+    found = [[name for name in folder.names if _is_picture(folder, name)] for folder in folders]
+    arrays = [[name for name in folder.names if name.lower().endswith(ARRAY_SUFFIXES)] for folder in folders]
+    paths = (folder.prefix + name for folder, names in zip(folders, found, strict=True) for name in names)
+    array_count = sum(map(len, arrays))
+    if array_count > 1 and array_count > sum(not mentions_masks(path) for path in paths):
+        found = [sorted(pictures + more) for pictures, more in zip(found, arrays, strict=True)]
+    return [replace(folder, names=names) for folder, names in zip(folders, found, strict=True) if names]
+
+
+def _is_picture(folder: Folder, name: str) -> bool:
+    if name.lower().endswith(PICTURE_SUFFIXES) or name.lower().endswith(DICOM_SUFFIXES):
+        return True
+    return (
+        bool(_NO_SUFFIX.fullmatch(name))
+        and name != "DICOMDIR"
+        and starts_an_image(first_bytes(folder.file(name), HEAD_BYTES))
+    )
+
+
+def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collection[str]) -> list[str]:
+    read = {folder.prefix: set(folder.names) for folder in images}
+    paths = [
+        printable(folder.prefix + name)
+        for folder in folders
+        for name in sorted(set(folder.names) - read.get(folder.prefix, set()))
+        if name.lower().endswith(_DATA_SUFFIXES) and name != "metadata.parquet" and folder.prefix + name not in used
+    ]
+    if not paths:
+        return []
+    remedy = "Give an archive or an array as DATA by itself, and convert any other kind to PNG or TIFF."
+    return [f"{len(paths):,} of the files may hold data, and are not read: {listing(paths)}. {remedy}"]
+
+
+def _outside_notices(layout: Layout, images: Sequence[Folder], choices: ReadChoices) -> list[str]:
+    outside = set(layout.outside)
+    names: set[str] = set()
+    for folder in images:
+        if folder.levels in outside:
+            names.update(folder.levels[layout.depth :][:1] or folder.names)
+    if not names:
+        return []
+    fate = "Read as unlabelled" if choices.rules is None else "Left out"
+    return [
+        f"{fate}, being in no split folder: {listing(sorted(names))}. "
+        "If the folders are all classes, give --read folders=classes."
+    ]

@@ -1,0 +1,158 @@
+"""The files of annotation tools give each image's classes, with the flag or without."""
+
+import json
+
+import pytest
+from support import save_image
+
+from augwise import InputError
+from augwise.sources import is_label_file, open_catalog
+
+CLASSES = ["River", "Forest", "River Forest"]
+CODES = {"a": [0], "b": [1, 1], "c": [2], "d": []}
+EXPECTED = {"images/a.png": "River", "images/b.png": "Forest", "images/c.png": "River Forest", "images/d.png": None}
+
+
+def names(codes):
+    return [CLASSES[code] for code in codes]
+
+
+def coco(codes_of):
+    return {
+        "images": [{"id": stem, "file_name": f"{stem}.png"} for stem in codes_of],
+        "annotations": [{"image_id": stem, "category_id": code + 1} for stem in codes_of for code in codes_of[stem]],
+        "categories": [{"id": code, "name": name} for code, name in enumerate(CLASSES, 1)],
+    }
+
+
+def cvat(mark):
+    images = (
+        f'<image name="{stem}.png">' + "".join(f'<{mark} label="{name}"/>' for name in names(codes)) + "</image>"
+        for stem, codes in CODES.items()
+    )
+    return f"<annotations>{''.join(images)}</annotations>"
+
+
+def voc(codes):
+    return "<annotation>" + "".join(f"<object><name>{name}</name></object>" for name in names(codes)) + "</annotation>"
+
+
+def labelled(codes):
+    return [{"label": name} for name in names(codes)]
+
+
+YOLO = {f"labels/{stem}.txt": "".join(f"{code} .5 .5 0.1 0.1\n" for code in codes) for stem, codes in CODES.items()}
+# What --labels would be given, and the files.
+EXPORTS = {
+    "COCO": ("annotations/instances.json", coco(CODES)),
+    "CVAT tags": ("annotations.xml", cvat("tag")),
+    "CVAT boxes": ("annotations.xml", cvat("box")),
+    "FiftyOne": ("labels.json", {"classes": CLASSES, "labels": {"a": 0, "b": 1, "c": 2, "d": None}}),
+    "FiftyOne detections": ("labels.json", {"labels": {stem: labelled(codes) for stem, codes in CODES.items()}}),
+    "FiftyOne samples": (
+        "samples.json",
+        {
+            "samples": [
+                {"filepath": f"images/{stem}.png", "gt": {"_cls": "Detections", "detections": labelled(codes)}}
+                for stem, codes in CODES.items()
+            ]
+        },
+    ),
+    "Datumaro": (
+        "annotations/default.json",
+        {
+            "categories": {"label": {"labels": [{"name": name} for name in CLASSES]}},
+            "items": [{"id": s, "annotations": [{"label_id": c} for c in codes]} for s, codes in CODES.items()],
+        },
+    ),
+    "Create ML": ("a.createml.json", [{"image": f"{s}.png", "annotations": labelled(c)} for s, c in CODES.items()]),
+}
+FILE_FOR_EACH = {
+    "Pascal VOC": ("Annotations", {f"Annotations/{stem}.xml": voc(codes) for stem, codes in CODES.items()}),
+    "LabelMe": ("images", {f"images/{s}.json": {"imagePath": s, "shapes": labelled(c)} for s, c in CODES.items()}),
+    "YOLO": ("labels", YOLO | {"data.yaml": "names:\n" + "".join(f"  {n}: {c}\n" for n, c in enumerate(CLASSES))}),
+    "Darknet": ("labels", YOLO | {"labels/classes.txt": "\n".join(CLASSES)}),
+}
+ALL = {kind: (path, {path: content}) for kind, (path, content) in EXPORTS.items()} | FILE_FOR_EACH
+
+
+def build(root, files, images=EXPECTED):
+    for image in images:
+        save_image(root / image)
+    for path, content in files.items():
+        (root / path).parent.mkdir(exist_ok=True)
+        (root / path).write_text(content if isinstance(content, str) else json.dumps(content))
+    return root
+
+
+def labels(catalog):
+    return dict(zip(catalog.ids, catalog.findings or catalog.columns["label"], strict=True))
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_each_tool_gives_the_same_classes(tmp_path, kind):
+    path, files = ALL[kind]
+    build(tmp_path, files)
+    found = open_catalog(tmp_path)
+    assert labels(found) == labels(open_catalog(tmp_path, tmp_path / path)) == EXPECTED
+    assert "nothing is marked in 1 of the images" in " ".join(found.notices) and "Not read" not in str(found.notices)
+    assert list(labels(open_catalog(tmp_path / "images", tmp_path / path)).values()) == list(EXPECTED.values())
+    assert open_catalog(tmp_path, read="task=multilabel").findings[2:] == [("River Forest",), ()]
+
+
+def test_several_categories_in_an_image_are_findings(tmp_path):
+    build(tmp_path, {"coco.json": coco({"a": [0, 1], "b": [2]})})
+    assert open_catalog(tmp_path).findings == [("Forest", "River"), ("River Forest",), None, None]
+
+
+def test_each_split_has_its_own_annotations(tmp_path):
+    files = {"annotations/instances_train.json": coco({"a": [0]}), "annotations/instances_val.json": coco({"a": [1]})}
+    build(tmp_path, files, ["train/a.png", "val/a.png"])
+    assert labels(open_catalog(tmp_path)) == {"train/a.png": "River", "val/a.png": "Forest"}
+
+
+@pytest.mark.parametrize("name", ["via.json", "tracks.xml", "labels.txt", "images/a.txt", "sheet.csv"])
+def test_a_file_that_is_not_read_is_named(tmp_path, name):
+    build(tmp_path, {name: "something else", "README.txt": "hello"})
+    assert f"Not read: {name}." in " ".join(open_catalog(tmp_path).notices)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", coco(CODES) | {"categories": []}, "missing or damaged"),
+        ("a.xml", "<annotations><track/></annotations>", "CVAT for images"),
+        ("a.xml", "<annotations>", "Export it again"),
+    ],
+)
+def test_a_damaged_export_is_refused(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        open_catalog(build(tmp_path, {name: content}), tmp_path / name)
+
+
+def test_a_parquet_file_without_images_is_a_table(tmp_path):
+    import pyarrow
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"path": ["a.png"], "label": ["x"]}), tmp_path / "labels.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"image": [b"..."], "label": ["x"]}), tmp_path / "images.parquet")
+    assert is_label_file(tmp_path / "labels.parquet") and not is_label_file(tmp_path / "images.parquet")
+
+
+def test_annotators_who_disagree_are_outvoted_or_listed(tmp_path):
+    def task(stem, *choices, truth=None):
+        annotations = [
+            {"ground_truth": name == truth, "result": [{"from_name": "choice", "value": {"choices": [name]}}]}
+            for name in choices
+        ]
+        return {"data": {"image": f"{stem}.png"}, "annotations": annotations}
+
+    tasks = [task("a", "x", "y", "y"), task("b", "x", "y", "y", truth="x"), task("c", "x", "y"), task("d", "x", "x")]
+    votes = "path,rater,label\n" + "".join(
+        f"{s}.png,{n},{c}\n" for n, (s, c) in enumerate(["ax", "ay", "ay", "bx", "cx", "cy", "dx"])
+    )
+    build(tmp_path, {"export.json": tasks, "votes.csv": votes})
+    for name in ("export.json", "votes.csv"):
+        catalog = open_catalog(tmp_path / "images", tmp_path / name)
+        assert list(catalog.columns.values()) == [["y", "x", None, "x"]]
+        assert "these have no label: c.png" in " ".join(catalog.notices)
