@@ -113,7 +113,7 @@ class Progress:
         def advance(amount: int = 1, status: str = "") -> None:
             nonlocal done, last_line
             done, now = done + amount, time.monotonic()
-            if now - last_line >= _SECONDS_BETWEEN_LINES and done < total:
+            if now - last_line >= _SECONDS_BETWEEN_LINES and first < done < total:
                 left = (now - started) / (done - first) * (total - done)
                 self.say(f"{label}: {done / total:.0%}, {duration(left)} left  {status}".rstrip())
                 last_line = now

@@ -99,3 +99,16 @@ with files.atomic_writer(pathlib.Path(sys.argv[1])) as file:
     assert subprocess.run([sys.executable, "-c", script, path]).returncode == -stop and path.read_bytes() == b"old"
     write_bytes(path, b"new")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("command", ["anomalies RUN DATA --out", "embed RUN DATA --out"])
+def test_a_table_of_predictions_is_kept_whichever_verb_would_replace_it(command, words, tmp_path):
+    (path := tmp_path / "corrected.csv").write_text("path,label,confidence,given_label\nreds/0.png,blues,0.9,\n")
+    before = snapshot(tmp_path)
+    assert "--overwrite" in refusal(*words(command), path) and snapshot(tmp_path) == before
+
+
+def test_the_longest_name_is_written_and_a_longer_one_is_refused_as_such(words, tmp_path):
+    write_bytes(path := tmp_path / f"{'a' * 251}.png", b"whole")
+    assert path.read_bytes() == b"whole"
+    assert "too long" in refusal(*words("preview DATA --out"), tmp_path / f"{'a' * 252}.png")

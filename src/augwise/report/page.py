@@ -44,6 +44,7 @@ class Page:
     evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
     diagnoses: Mapping[str, Diagnosis] = field(default_factory=dict)
     advice: Advice | None = None
+    alarm: bool = False  # the headline is bad news
 
 
 class _Section:

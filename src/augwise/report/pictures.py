@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -16,6 +17,8 @@ from augwise.views.policy import Policy
 from augwise.views.render import render
 
 _SHEET_CELL, _SHEET_GAP, _SHEET_FONT = 128, 6, 15
+_LONGEST_THUMBNAIL = 1600
+_WIDE = 3  # times its height
 
 
 def to_picture(unit: np.ndarray) -> Image.Image:
@@ -68,6 +71,22 @@ def contact_sheet(rows: list[list[Image.Image]], caption: str) -> Image.Image:
 
 def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    """What the templates' `picture` shows."""
+
+    uri: str
+    wide: bool  # it needs a row of its own
+
+    @classmethod
+    def of(cls, picture: Image.Image, side: int = 224, quality: int = 80) -> Thumbnail:
+        """Its short side is at most `side`, so that a long picture keeps its detail for when it is enlarged."""
+        longest = min(_LONGEST_THUMBNAIL, round(side * max(picture.size) / min(picture.size)))
+        picture = picture.copy()
+        picture.thumbnail((longest, longest))
+        return cls(picture_uri(picture, quality), picture.width > _WIDE * picture.height)
 
 
 def picture_uri(picture: Image.Image, quality: int = 92) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import glob
+import errno
 import json
 import os
 import tomllib
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,8 +31,8 @@ FORMAT_VERSIONS = {
     "cache": 1,
     "adaptation": 2,
     "export": 3,
-    "classifier": 3,
-    "detector": 1,
+    "classifier": 4,
+    "detector": 2,
     "labels": 1,
     "scores": 1,
     "fingerprints": 1,
@@ -49,6 +50,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise InputError(f"Cannot write {path}: its name is too long. Choose a shorter one.") from None
         raise AugwiseError(
             f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
             "Free some space or check the permissions, then try again (a run continues with --resume)."
@@ -58,7 +61,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
     """A file that replaces `path` only once all of it is on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f"{_partial_stem(path)}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -73,9 +76,14 @@ def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
+def _partial_stem(path: Path) -> str:
+    """Short, since the file's own name may be as long as a name can be."""
+    return f".augwise-{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
 def _remove_abandoned(path: Path) -> None:
     """What a killed writer of this file left."""
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{PARTIAL_SUFFIX}"):
+    for leftover in path.parent.glob(f"{_partial_stem(path)}.*{PARTIAL_SUFFIX}"):
         with suppress(OSError, ValueError):
             if not psutil.pid_exists(int(leftover.suffixes[-2][1:])):
                 leftover.unlink()

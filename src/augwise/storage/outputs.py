@@ -1,6 +1,7 @@
 """The one rule for every file that a verb writes where the user says.
 
-An input is never replaced. Another file is, if augwise wrote it or with `overwrite`.
+An input is never replaced. What a file is decides the rest, whichever verb would write over it: a page, a picture or
+embeddings can be made again, and are replaced. Anything else may hold someone's work, and needs `overwrite`.
 """
 
 from __future__ import annotations
@@ -11,18 +12,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from augwise.errors import InputError
-from augwise.storage.files import require_writable
+from augwise.storage.files import require_writable, writing
 from augwise.storage.run import is_any_run
 
 EMBEDDING_ARRAYS = ("embeddings", "paths", "labels", "splits", "format_version")
 # What augwise's files of each kind hold near their start or their end.
-_MARKS = {
-    ".csv": (b"path,e0", b"path,label,confidence,", b"path,score,flagged,"),
+_REPLACEABLE = {
+    ".csv": (b"path,e0", b"path,score,flagged,"),
     ".html": (b"<footer>Made by augwise ",),
-    ".onnx": (b'"format": "augwise.export"',),
     ".png": (b"Software\0augwise",),
-    ".safetensors": (b"augwise.classifier", b"augwise.detector"),
     ".tif": (b"augwise map\0",),
+}
+# People correct predictions by hand, and ship the others.
+_KEPT = {
+    ".csv": (b"path,label,confidence,",),
+    ".onnx": (b'"format": "augwise.export"',),
+    ".safetensors": (b"augwise.classifier", b"augwise.detector"),
 }
 _MARK_WITHIN = 1 << 16
 _NEVER_READ = (".html", ".onnx")
@@ -38,24 +43,23 @@ class Outputs:
         self._reserved: set[Path] = set()
 
     def file(self, out: str | os.PathLike[str], option: str, *suffixes: str, precious: bool = False) -> Path:
-        """A `precious` file, such as a table that people fill in, needs `overwrite` even if augwise wrote it."""
         path = Path(out).expanduser()
-        if path.is_dir() or path.suffix.lower() not in suffixes:
+        if os.path.isdir(path) or path.suffix.lower() not in suffixes:  # noqa: PTH112 (Path's raises on a long name)
             raise InputError(f"{option} {path} must name a file ending in {' or '.join(suffixes)}.")
         require_writable(path.parent, option)
         if path.resolve() in self._reserved:
             raise InputError(f"{path} is named for two outputs. Choose another {option}.")
         self._reserved.add(path.resolve())
-        if not path.exists():
-            return path
-        ours = _written_by_augwise(path)
+        with writing(path):
+            if not path.exists():
+                return path
+        replaceable = _is_marked(path, _REPLACEABLE)
         if any(each.name == "report.html" and is_any_run(each.parent) for each in (path, path.resolve())):
             raise InputError(f"{path} is a run's own report, which would be lost. Choose another {option}.")
-        if self._is_input(path, ours):
+        if self._is_input(path, replaceable or _is_marked(path, _KEPT)):
             raise InputError(f"{path} is among this command's inputs, and would be lost. Choose another {option}.")
-        if not self._overwrite and (precious or not ours):
-            whose = "" if ours or precious else ", and augwise did not write it"
-            raise InputError(f"{path} exists{whose}. Replace it with --overwrite, or choose another {option}.")
+        if not (self._overwrite or replaceable):
+            raise InputError(f"{path} exists. Replace it with --overwrite, or choose another {option}.")
         return path
 
     def page(self, out: str | os.PathLike[str] | None, option: str = "--report") -> Path | None:
@@ -72,13 +76,13 @@ class Outputs:
         return any(place.is_relative_to(each.resolve()) for each in folders + linked for place in places)
 
 
-def _written_by_augwise(path: Path) -> bool:
+def _is_marked(path: Path, by_suffix: dict[str, tuple[bytes, ...]]) -> bool:
     with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
         if not (start := file.read(_MARK_WITHIN)):
             return True  # nothing would be lost
         if path.suffix.lower() == ".npz":
             return set(zipfile.ZipFile(file).namelist()) == {f"{name}.npy" for name in EMBEDDING_ARRAYS}
-        marks = _MARKS.get(path.suffix.lower(), ())
+        marks = by_suffix.get(path.suffix.lower(), ())
         if path.suffix.lower() == ".csv":
             return start.startswith(marks)
         file.seek(max(0, path.stat().st_size - _MARK_WITHIN))
