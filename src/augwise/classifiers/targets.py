@@ -1,16 +1,262 @@
-"""What is the same for one class per image and for several findings per image.
+"""What a classifier is asked for. Each kind of target is one class here, and nothing else tells them apart.
 
-`targets` are class numbers [image], or booleans [image, finding].
+`truth` and `answers` have a row for each image, in the form that the kind gives them.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, Labels
+from augwise.errors import InputError
+
+Task = Literal["multiclass", "multilabel"]
+NO_THRESHOLD = -1.0
+
+
+class Target(ABC):
+    """What turns logits into answers is plain torch, and can be traced."""
+
+    task: ClassVar[Task]
+    exclusive: ClassVar[bool]  # an image has exactly one of the classes
+    being_right: ClassVar[str]  # completes "Expect about 90% of the images ..."
+    guessing: ClassVar[str]  # completes "no better than always ..."
+
+    @abstractmethod
+    def labels_of(self, images: ImageSet) -> Labels | Findings | None:
+        """Their labels, read as this kind."""
+
+    @abstractmethod
+    def labels_from(self, names: Sequence[Sequence[str] | None]) -> Labels | Findings:
+        """From the names that each image is given, or None."""
+
+    @abstractmethod
+    def truth(self, labels: Labels | Findings | None, rows: np.ndarray, classes: Sequence[str]) -> Tensor:
+        """The labels of these rows, in the form of answers about `classes`."""
+
+    @abstractmethod
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """[..., class]"""
+
+    @abstractmethod
+    def decide(self, probabilities: Tensor, thresholds: Tensor | None = None) -> Tensor:
+        """The answers. `thresholds` [class] has `NO_THRESHOLD` where none is set."""
+
+    @abstractmethod
+    def confidence(self, probabilities: Tensor, answers: Tensor) -> Tensor:
+        """[...]: the probability that the answer is wholly right."""
+
+    @abstractmethod
+    def margin(self, probabilities: Tensor) -> Tensor:
+        """[...]: how far the likeliest answer is from becoming another."""
+
+    @abstractmethod
+    def support(self, probabilities: Tensor, truth: Tensor, judged: Tensor) -> tuple[Tensor, Tensor]:
+        """[image] each: the probability of the given label where it is weakest, and that of its strongest rival.
+
+        Only the classes that can be `judged` [class] count.
+        """
+
+    @abstractmethod
+    def score(self, answers: Tensor, truth: Tensor) -> Tensor:
+        """Booleans [..., image]: the answer is wholly right."""
+
+    @abstractmethod
+    def loss(self, logits: Tensor, marks: Tensor, smoothing: float = 0.0) -> Tensor:
+        """[..., image]: the log loss of `logits` [..., image, class]. `marks` [image, class] may be probabilities."""
+
+    @abstractmethod
+    def marks(self, answers: Tensor, class_count: int) -> Tensor:
+        """Booleans [..., class]: the answer holds that class."""
+
+    @abstractmethod
+    def aims(self, marks: Tensor) -> Tensor:
+        """[..., class]: what ridge regression should put out, so that its outputs rank as logits do."""
+
+    @abstractmethod
+    def strata(self, truth: Tensor) -> np.ndarray:
+        """[image], from 0. Folds and samples that share these out evenly leave no class out."""
+
+    @abstractmethod
+    def contests(self, logits: Tensor) -> list[Tensor]:
+        """[image, option] each: the separate choices that an answer is made of. A class's own option comes first."""
+
+    @abstractmethod
+    def widened(self, truth: Tensor, class_count: int) -> Tensor:
+        """The same truth, for a classifier that has further classes after these."""
+
+    def answers(self, logits: Tensor, thresholds: Tensor | None = None) -> Tensor:
+        return self.decide(self.probabilities(logits), thresholds)
+
+    def names(self, answer: Tensor, classes: Sequence[str]) -> tuple[str, ...]:
+        """The classes that one answer holds."""
+        return tuple(classes[place] for place in self.marks(answer, len(classes)).nonzero()[:, 0].tolist())
+
+
+class OneClass(Target):
+    """An answer is a class number. A label of a class that is not asked about is -1."""
+
+    task = "multiclass"
+    exclusive = True
+    being_right = "to be labelled right"
+    guessing = "guessing the largest class"
+
+    def labels_of(self, images: ImageSet) -> Labels | None:
+        if images.findings is not None:
+            raise InputError(
+                f"The labels of {images.name} are findings, but the classifier gives each image one class. "
+                "Give one class for each image, or fit a new classifier on the findings."
+            )
+        return images.target
+
+    def labels_from(self, names: Sequence[Sequence[str] | None]) -> Labels:
+        return Labels.from_names([own[0] if own else None for own in names])
+
+    def truth(self, labels: Labels | Findings | None, rows: np.ndarray, classes: Sequence[str]) -> Tensor:
+        if labels is None:
+            return torch.zeros(0, dtype=torch.int64)
+        assert isinstance(labels, Labels)
+        return torch.from_numpy(_places(labels, classes)[labels.codes[rows]])
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(dim=-1)
+
+    def decide(self, probabilities: Tensor, thresholds: Tensor | None = None) -> Tensor:
+        """A class with a threshold is given exactly when it reaches that; of several that do, the likeliest.
+
+        Otherwise the answer is the likeliest of the classes without one.
+        """
+        if thresholds is None:
+            return probabilities.argmax(dim=-1)
+        is_set = thresholds >= 0
+        reached = is_set & (probabilities >= thresholds)
+        # Probabilities lie within 1 of each other, so steps of 2 rank the three cases before them.
+        rank = 2 * reached.to(probabilities.dtype) - 2 * (is_set & ~reached).to(probabilities.dtype)
+        return (probabilities + rank).argmax(dim=-1)
+
+    def confidence(self, probabilities: Tensor, answers: Tensor) -> Tensor:
+        return probabilities.gather(-1, answers[..., None])[..., 0]
+
+    def margin(self, probabilities: Tensor) -> Tensor:
+        first, second = probabilities.topk(2).values.unbind(dim=-1)
+        return first - second
+
+    def support(self, probabilities: Tensor, truth: Tensor, judged: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.where(judged[truth], self.confidence(probabilities, truth), 1), probabilities.amax(dim=1)
+
+    def score(self, answers: Tensor, truth: Tensor) -> Tensor:
+        return answers == truth
+
+    def loss(self, logits: Tensor, marks: Tensor, smoothing: float = 0.0) -> Tensor:
+        smoothed = marks * (1 - smoothing) + smoothing / marks.shape[-1]
+        return logits.logsumexp(dim=-1) - (logits * smoothed).sum(dim=-1)
+
+    def marks(self, answers: Tensor, class_count: int) -> Tensor:
+        return answers[..., None] == torch.arange(class_count, device=answers.device)
+
+    def aims(self, marks: Tensor) -> Tensor:
+        return marks.float()
+
+    def strata(self, truth: Tensor) -> np.ndarray:
+        return truth.numpy()
+
+    def contests(self, logits: Tensor) -> list[Tensor]:
+        return [logits]
+
+    def widened(self, truth: Tensor, class_count: int) -> Tensor:
+        return truth
+
+
+class SeveralFindings(Target):
+    """An answer is a boolean for each finding. A finding that is not asked about is left out."""
+
+    task = "multilabel"
+    exclusive = False
+    being_right = "to have every finding right"
+    guessing = "giving the commonest answer"
+
+    def labels_of(self, images: ImageSet) -> Findings | None:
+        """A table in which no image has two findings still holds findings."""
+        if images.findings is not None or images.target is None:
+            return images.findings
+        classes, codes = images.target.classes, images.target.codes
+        return Findings(classes, codes[:, None] == np.arange(len(classes)), codes != NO_LABEL)
+
+    def labels_from(self, names: Sequence[Sequence[str] | None]) -> Findings:
+        return Findings.from_sets(names)
+
+    def truth(self, labels: Labels | Findings | None, rows: np.ndarray, classes: Sequence[str]) -> Tensor:
+        present = np.zeros((len(rows), len(classes)), bool)
+        if labels is not None:
+            assert isinstance(labels, Findings)
+            places = _places(labels, classes)
+            shared = places != NO_LABEL
+            present[:, places[shared]] = labels.present[rows][:, shared]
+        return torch.from_numpy(present)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def decide(self, probabilities: Tensor, thresholds: Tensor | None = None) -> Tensor:
+        """A threshold replaces one half."""
+        if thresholds is None:
+            return probabilities > 0.5
+        is_set = thresholds >= 0
+        return (is_set & (probabilities >= thresholds)) | (~is_set & (probabilities > 0.5))
+
+    def confidence(self, probabilities: Tensor, answers: Tensor) -> Tensor:
+        return torch.where(answers, probabilities, 1 - probabilities).prod(dim=-1)
+
+    def margin(self, probabilities: Tensor) -> Tensor:
+        return (2 * probabilities - 1).abs().amin(dim=-1)
+
+    def support(self, probabilities: Tensor, truth: Tensor, judged: Tensor) -> tuple[Tensor, Tensor]:
+        given = torch.where(truth, probabilities, 1 - probabilities).where(judged, 1).amin(dim=1)
+        return given, 1 - given
+
+    def score(self, answers: Tensor, truth: Tensor) -> Tensor:
+        return (answers == truth).all(dim=-1)
+
+    def loss(self, logits: Tensor, marks: Tensor, smoothing: float = 0.0) -> Tensor:
+        return (softplus(logits) - logits * (marks * (1 - smoothing) + smoothing / 2)).sum(dim=-1)
+
+    def marks(self, answers: Tensor, class_count: int) -> Tensor:
+        return answers
+
+    def aims(self, marks: Tensor) -> Tensor:
+        return marks.float() - 0.5
+
+    def strata(self, truth: Tensor) -> np.ndarray:
+        """An image's rarest finding, or 0 for none."""
+        rarity = truth / truth.sum(dim=0).clamp(min=1)
+        return ((rarity.argmax(dim=1) + 1) * truth.any(dim=1)).numpy()
+
+    def contests(self, logits: Tensor) -> list[Tensor]:
+        return [torch.stack([column, -column], dim=1) / 2 for column in logits.T]
+
+    def widened(self, truth: Tensor, class_count: int) -> Tensor:
+        return pad(truth, (0, class_count - truth.shape[1]))
+
+
+CLASSES = OneClass()
+FINDINGS = SeveralFindings()
+TARGETS: dict[str, Target] = {target.task: target for target in (CLASSES, FINDINGS)}
+
+
+def target_for(labels: Labels | Findings) -> Target:
+    return FINDINGS if isinstance(labels, Findings) else CLASSES
+
+
+def thresholds_for(classes: Sequence[str], thresholds: dict[str, float]) -> Tensor | None:
+    """As `Target.decide` takes them."""
+    return torch.tensor([thresholds.get(name, NO_THRESHOLD) for name in classes]) if thresholds else None
 
 
 def labelled_rows(labels: Labels | Findings | None, without: np.ndarray | None = None) -> np.ndarray:
@@ -21,12 +267,8 @@ def labelled_rows(labels: Labels | Findings | None, without: np.ndarray | None =
 
 
 def labels_of(images: ImageSet, multilabel: bool = False) -> Labels | Findings | None:
-    """For a `multilabel` classifier, a table in which no image has two findings still holds findings."""
-    if images.findings is None and images.target is not None and multilabel:
-        codes = images.target.codes
-        present = codes[:, None] == np.arange(len(images.target.classes))
-        return Findings(images.target.classes, present, codes != NO_LABEL)
-    return images.findings or images.target
+    """Of whichever kind they are."""
+    return FINDINGS.labels_of(images) if multilabel else images.findings or images.target
 
 
 def own_test(images: ImageSet) -> np.ndarray:
@@ -34,8 +276,10 @@ def own_test(images: ImageSet) -> np.ndarray:
     return np.flatnonzero((images.splits == "test") & (not images.held_out))
 
 
-def classes_among(labels: Labels | Findings, rows: np.ndarray) -> list[str]:
+def classes_among(labels: Labels | Findings | None, rows: np.ndarray) -> list[str]:
     """Those that occur in these rows, in their own order."""
+    if labels is None:
+        return []
     if isinstance(labels, Findings):
         codes = np.flatnonzero(labels.present[rows].any(axis=0))
     else:
@@ -43,64 +287,8 @@ def classes_among(labels: Labels | Findings, rows: np.ndarray) -> list[str]:
     return [labels.classes[code] for code in codes]
 
 
-def targets_of(labels: Labels | Findings, rows: np.ndarray, classes: list[str]) -> Tensor:
-    """In the order of `classes`. A label that is not among them becomes -1, and such a finding is left out."""
-    place_of = {name: place for place, name in enumerate(classes)}
-    places = np.array([place_of.get(name, NO_LABEL) for name in labels.classes], np.int64)
-    if isinstance(labels, Labels):
-        return torch.from_numpy(places[labels.codes[rows]])
-    present = np.zeros((len(rows), len(classes)), bool)
-    shared = places != NO_LABEL
-    present[:, places[shared]] = labels.present[rows][:, shared]
-    return torch.from_numpy(present)
-
-
-def differ(targets: Tensor) -> bool:
-    return bool((targets != targets[:1]).any())
-
-
-def strata(targets: Tensor) -> np.ndarray:
-    """[image]: its class, or its rarest finding. Folds that share these out evenly leave no class out."""
-    if targets.ndim == 1:
-        return targets.numpy()
-    rarity = targets / targets.sum(dim=0).clamp(min=1)
-    return ((rarity.argmax(dim=1) + 1) * targets.any(dim=1)).numpy()
-
-
-def as_marks(answers: Tensor, class_count: int) -> Tensor:
-    """Booleans [..., class], from class numbers [...] or from such booleans."""
-    return answers if answers.dtype == torch.bool else answers[..., None] == torch.arange(class_count)
-
-
-def probabilities_of(logits: Tensor, multilabel: bool) -> Tensor:
-    return logits.sigmoid() if multilabel else logits.softmax(dim=-1)
-
-
-def answers_of(logits: Tensor, multilabel: bool) -> Tensor:
-    return logits > 0 if multilabel else logits.argmax(dim=-1)
-
-
-def are_right(logits: Tensor, targets: Tensor) -> Tensor:
-    """[..., image], from `logits` [..., image, class]. Of several findings, every one must be right."""
-    if targets.ndim == 2:
-        return ((logits > 0) == targets).all(dim=-1)
-    return logits.argmax(dim=-1) == targets
-
-
-def confidence_of(probabilities: Tensor, multilabel: bool) -> Tensor:
-    """The probability that the likeliest answer is wholly right."""
-    if multilabel:
-        return probabilities.maximum(1 - probabilities).prod(dim=-1)
-    return probabilities.amax(dim=-1)
-
-
-def log_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-    """[..., image], from `logits` [..., image, class]."""
-    if targets.ndim == 2:
-        smoothed = targets * (1 - smoothing) + smoothing / 2
-        return (softplus(logits) - logits * smoothed).sum(dim=-1)
-    own = logits[..., torch.arange(len(targets)), targets]
-    return logits.logsumexp(dim=-1) - (1 - smoothing) * own - smoothing * logits.mean(dim=-1)
+def differ(truth: Tensor) -> bool:
+    return bool((truth != truth[:1]).any())
 
 
 def taking_turns(classes: np.ndarray) -> np.ndarray:
@@ -109,3 +297,48 @@ def taking_turns(classes: np.ndarray) -> np.ndarray:
     turns = np.empty(len(classes), np.int64)
     turns[by_class] = np.arange(len(classes)) - classes[by_class].searchsorted(classes[by_class])
     return turns.argsort(kind="stable")
+
+
+def _places(labels: Labels | Findings, classes: Sequence[str]) -> np.ndarray:
+    place_of = {name: place for place, name in enumerate(classes)}
+    return np.array([place_of.get(name, NO_LABEL) for name in labels.classes], np.int64)
+
+
+# OLD NAMES: each goes once nothing imports it.
+
+
+def targets_of(labels: Labels | Findings, rows: np.ndarray, classes: list[str]) -> Tensor:
+    return target_for(labels).truth(labels, rows, classes)
+
+
+def _kind(multilabel: bool) -> Target:
+    return FINDINGS if multilabel else CLASSES
+
+
+def strata(targets: Tensor) -> np.ndarray:
+    return _kind(targets.ndim == 2).strata(targets)
+
+
+def as_marks(answers: Tensor, class_count: int) -> Tensor:
+    return _kind(answers.dtype == torch.bool).marks(answers, class_count)
+
+
+def probabilities_of(logits: Tensor, multilabel: bool) -> Tensor:
+    return _kind(multilabel).probabilities(logits)
+
+
+def answers_of(logits: Tensor, multilabel: bool) -> Tensor:
+    return _kind(multilabel).answers(logits)
+
+
+def are_right(logits: Tensor, targets: Tensor) -> Tensor:
+    target = _kind(targets.ndim == 2)
+    return target.score(target.answers(logits), targets)
+
+
+def confidence_of(probabilities: Tensor, multilabel: bool) -> Tensor:
+    return _kind(multilabel).confidence(probabilities, _kind(multilabel).decide(probabilities))
+
+
+def log_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    return _kind(targets.ndim == 2).loss(logits, as_marks(targets, logits.shape[-1]), smoothing)
