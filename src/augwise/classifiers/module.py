@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import os
 
 import torch
 from torch import Tensor, nn
 
-from augwise.classifiers.saved import Classifier
-from augwise.classifiers.thresholds import confidence_in
-from augwise.drift.detection import detect_drift
-from augwise.drift.reference import Reference
+from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
 from augwise.errors import InputError
@@ -62,6 +60,10 @@ class ImageClassifier(nn.Module):
         self.thresholds = classifier.info.thresholds
 
     @property
+    def info(self) -> ClassifierInfo:
+        return self.classifier.info
+
+    @property
     def spec(self) -> EncoderSpec:
         return self.encoder.spec.of_classifier(self.classifier.info.value_range, self.classifier.info.reading)
 
@@ -80,25 +82,27 @@ class ImageClassifier(nn.Module):
         """From one pass: `probabilities`, `embeddings`, `unfamiliar`, `label`, and after `--min-accuracy` `unsure`."""
         images = self.encoder.framed(images)
         embeddings = self.encoder(images)
-        probabilities = self.classifier(embeddings)
         unfamiliar = self.classifier.unfamiliar(embeddings, pixel_statistics(images))
-        label = self.classifier.decide(probabilities)
-        found = {"probabilities": probabilities, "embeddings": embeddings, "unfamiliar": unfamiliar, "label": label}
-        unsure = self.classifier.unsure(confidence_in(label, probabilities), unfamiliar)
-        return found if unsure is None else found | {"unsure": unsure}
+        answers = self.classifier.answers(self.classifier(embeddings), unfamiliar)
+        found = {
+            "probabilities": answers.probabilities,
+            "embeddings": embeddings,
+            "unfamiliar": unfamiliar,
+            "label": answers.label,
+        }
+        return found if answers.unsure is None else found | {"unsure": answers.unsure}
 
     @torch.no_grad()
     def drift(self, images: Tensor) -> Drift:
         """Whether these images, best 30 or more, differ from those that were fitted on: `detected` and `causes`."""
-        reference = self.classifier.reference
-        if reference is None:
-            return Drift.unchecked()
         batches = [self.encoder.framed(batch) for batch in images.split(_IMAGES_AT_ONCE)]
         embeddings = torch.cat([self.encoder(batch) for batch in batches])
         statistics = torch.cat([pixel_statistics(batch) for batch in batches])
-        probabilities = self.classifier(embeddings)
-        on_cpu = Reference(reference.info, {name: each.cpu() for name, each in reference.state_dict().items()})
-        return detect_drift(on_cpu, embeddings.cpu(), statistics.cpu(), probabilities.cpu())
+        return copy.deepcopy(self.classifier).cpu().drift(embeddings.cpu(), statistics.cpu())
+
+    def for_shipping(self) -> ImageClassifier:
+        """A copy on the CPU that holds no image's own embedding."""
+        return ImageClassifier(copy.deepcopy(self.encoder), self.classifier.for_shipping()).cpu().eval()
 
     @classmethod
     def load(

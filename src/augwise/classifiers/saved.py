@@ -5,10 +5,14 @@ The file is shipped, so it holds weights and summaries, and no image's own embed
 
 from __future__ import annotations
 
+import copy
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field, ValidationError
 from torch import Tensor, nn
@@ -16,17 +20,23 @@ from torch.nn.functional import normalize
 
 from augwise.classifiers.results import AutomaticShare, Validation
 from augwise.classifiers.targets import probabilities_of
-from augwise.classifiers.thresholds import NO_THRESHOLD, decide
+from augwise.classifiers.thresholds import NO_THRESHOLD, confidence_in, decide
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Reading
+from augwise.drift.clusters import clusters_of
+from augwise.drift.detection import detect_drift
 from augwise.drift.reference import Reference, ReferenceInfo
-from augwise.drift.unfamiliar import within
+from augwise.drift.results import Drift
+from augwise.drift.unfamiliar import FLAGGED_ANYWAY, within
+from augwise.embeddings import chunks
 from augwise.errors import InputError
 from augwise.models.close_up import CloseUp, CloseUpInfo
 from augwise.models.spec import Frame
 from augwise.storage.tensors import read_tensors, write_tensors
 
 SUFFIX = ".classifier.safetensors"
+_EXAMPLES_PER_CENTRE = 10
+_MOST_CENTRES = 64
 
 
 class ClassifierInfo(Validation):
@@ -48,19 +58,27 @@ class ClassifierInfo(Validation):
     reading: Reading | None = None
     reference: ReferenceInfo | None = None
     labels: int | None = None  # that it has learnt from: how firmly an update holds on to its weights
-    # Of format version 2: an image is unfamiliar if its cosine with each of the examples is below this.
-    least_similarity: float | None = None
+
+
+class Answers(NamedTuple):
+    """All that a classifier says of each image."""
+
+    probabilities: Tensor  # [image, class]
+    label: Tensor  # class numbers [image], or booleans [image, finding]
+    confidence: Tensor  # [image]: the probability that the label is wholly right
+    unfamiliar: Tensor  # [image]: it is unlike those that were fitted on
+    unsure: Tensor | None  # [image]: it is left to a person. None unless an accuracy was asked for
 
 
 class Classifier(nn.Module):
-    """Embeddings [N,dim] to probabilities [N,class]. Every method is plain torch, and can be traced."""
+    """Embeddings [N,dim] to probabilities [N,class]. Its answers are plain torch, and can be traced."""
 
     weight: Tensor  # [feature, class]
     bias: Tensor
-    mean: Tensor | None  # format version 1 has none, and takes embeddings as they come
-    examples: Tensor | None  # [example, feature], of format version 2 alone: labelled images, centred and of length 1
+    mean: Tensor | None  # without one, embeddings are taken as they come
     thresholds: Tensor | None  # [class]
     spread: Tensor | None  # [axis, feature]: the directions in which the fitted images varied, for an update
+    holds_examples: ClassVar[bool] = False  # images' own embeddings, which are never saved again
 
     def __init__(
         self,
@@ -68,59 +86,78 @@ class Classifier(nn.Module):
         weight: Tensor,
         bias: Tensor,
         mean: Tensor | None = None,
-        examples: Tensor | None = None,
+        *,
         reference: Reference | None = None,
         spread: Tensor | None = None,
         close_up: CloseUp | None = None,
     ) -> None:
         super().__init__()
         self.info = info
+        if not self.holds_examples:
+            self.examples = None
         self.multilabel = info.task == "multilabel"
         self.reference = reference  # the fitted images, in summaries
         self.close_up = close_up  # what finds the part of an image that is embedded
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
         self.register_buffer("mean", mean)
-        self.register_buffer("examples", examples)
         self.register_buffer("spread", spread)
         thresholds = torch.tensor([info.thresholds.get(name, NO_THRESHOLD) for name in info.classes])
         self.register_buffer("thresholds", thresholds if info.thresholds else None, persistent=False)
 
     def logits(self, embeddings: Tensor) -> Tensor:
-        return (self._prepared(embeddings) @ self.weight + self.bias) / self.info.temperature
+        return (self.unit(embeddings) @ self.weight + self.bias) / self.info.temperature
+
+    def unit(self, embeddings: Tensor) -> Tensor:
+        return embeddings if self.mean is None else normalize(embeddings - self.mean)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return probabilities_of(self.logits(embeddings), self.multilabel)
 
     def decide(self, probabilities: Tensor) -> Tensor:
-        """The labels under its thresholds: class numbers [N], or with several findings booleans [N,finding]."""
+        """The labels under its thresholds."""
         return decide(probabilities, self.multilabel, self.thresholds)
 
     def unfamiliar(self, embeddings: Tensor, statistics: Tensor) -> Tensor:
-        """Booleans [N], from the embeddings and the `pixel_statistics`: the image is unlike those fitted on."""
-        if self.reference is not None:
-            return self.reference.unfamiliar(embeddings, statistics)
-        if self.examples is not None and self.info.least_similarity is not None:
-            return (self._prepared(embeddings) @ self.examples.T).amax(dim=1) < self.info.least_similarity
-        return torch.zeros_like(embeddings[:, 0], dtype=torch.bool)
+        """Booleans [N], from the embeddings and the `pixel_statistics`."""
+        if self.reference is None:
+            return torch.zeros_like(embeddings[:, 0], dtype=torch.bool)
+        return self.reference.unfamiliar(embeddings, statistics)
 
-    def unsure(self, confidence: Tensor, unfamiliar: Tensor) -> Tensor | None:
-        """Booleans [N]: the answer is left to a person. None unless an accuracy was asked for."""
-        automatic = self.info.automatic
-        if automatic is None:
-            return None
-        least = automatic.confidence if automatic.share > 0 else math.inf
-        return (confidence < least) | unfamiliar
+    def answers(self, probabilities: Tensor, unfamiliar: Tensor) -> Answers:
+        """Under its thresholds and its least accuracy. What it cannot vouch for is unsure."""
+        label = self.decide(probabilities)
+        confidence = confidence_in(label, probabilities)
+        unsure = None
+        if self.info.min_accuracy is not None:
+            automatic = self.info.automatic
+            least = automatic.confidence if automatic and automatic.share > 0 else math.inf
+            unsure = (confidence < least) | unfamiliar
+        return Answers(probabilities, label, confidence, unfamiliar, unsure)
 
-    def _prepared(self, embeddings: Tensor) -> Tensor:
-        return embeddings if self.mean is None else normalize(embeddings - self.mean)
+    def drift(self, embeddings: Tensor, statistics: Tensor, groups: np.ndarray | None = None) -> Drift:
+        """Whether these images differ from those that it was fitted on. It must be on the CPU, as they are."""
+        if self.reference is None:
+            return Drift.unchecked()
+        return detect_drift(self.reference, embeddings, statistics, self.probabilities(embeddings), groups)
+
+    def probabilities(self, embeddings: Tensor) -> Tensor:
+        """As `forward`, for more rows than memory may hold."""
+        found = chunks.empty(len(embeddings), len(self.info.classes))
+        for chunk, part in zip(found.split(chunks.ROWS), embeddings.split(chunks.ROWS), strict=True):
+            chunk.copy_(self(part))
+        return found
+
+    def for_shipping(self) -> Classifier:
+        """A copy on the CPU that holds no image's own embedding."""
+        return copy.deepcopy(self).cpu()
 
     def save(self, path: Path) -> None:
         tensors = self.state_dict() | (self.close_up.stored_tensors() if self.close_up else {})
         write_tensors(path, "classifier", tensors, self.info.model_dump(mode="json", exclude_none=True))
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Classifier:
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Classifier:
         path = Path(path).expanduser()
         if path.suffix != ".safetensors" or not path.is_file():
             beside = path.with_name(path.stem + SUFFIX)
@@ -130,9 +167,44 @@ class Classifier(nn.Module):
         tensors, stored = read_tensors(path, "classifier")
         try:
             info = ClassifierInfo.model_validate(stored)
-            reference = None if info.reference is None else Reference(info.reference, within(tensors, "reference"))
-            optional = {name: tensors.get(name) for name in ("mean", "examples", "spread")}
-            close_up = CloseUp.taken_from(tensors, info.close_up)
-            return cls(info, tensors["weight"], tensors["bias"], reference=reference, close_up=close_up, **optional)
+            if "examples" in tensors:
+                return _ClassifierWithExamples(info, tensors, stored["least_similarity"])
+            return Classifier(
+                info,
+                tensors["weight"],
+                tensors["bias"],
+                tensors.get("mean"),
+                reference=info.reference and Reference(info.reference, within(tensors, "reference")),
+                spread=tensors.get("spread"),
+                close_up=CloseUp.taken_from(tensors, info.close_up),
+            )
         except (ValidationError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Restore it from a copy, or fit a new one on the labels.") from None
+
+
+class _ClassifierWithExamples(Classifier):
+    """Of format version 2, in which an image is unfamiliar if it is like none of the labelled ones."""
+
+    examples: Tensor  # [example, feature], centred and of length 1
+    holds_examples = True
+
+    def __init__(self, info: ClassifierInfo, tensors: Mapping[str, Tensor], least_similarity: float) -> None:
+        super().__init__(info, tensors["weight"], tensors["bias"], tensors["mean"])
+        self.register_buffer("examples", tensors["examples"], persistent=False)
+        self.least_similarity = least_similarity
+
+    def unfamiliar(self, embeddings: Tensor, statistics: Tensor) -> Tensor:
+        return (self.unit(embeddings) @ self.examples.T).amax(dim=1) < self.least_similarity
+
+    def for_shipping(self) -> Classifier:
+        """The centres of the examples' clusters take their place, and the limit of likeness is set anew."""
+        shipped = copy.deepcopy(self).cpu()
+        examples = shipped.examples
+        clusters = clusters_of(examples, min(_MOST_CENTRES, len(examples) // _EXAMPLES_PER_CENTRE))
+        centres = clusters @ examples
+        # A new image had no part in the centres, so each example is taken out of its own.
+        without_itself = centres[clusters.argmax(dim=0)] - clusters.amax(dim=0)[:, None] * examples
+        cosines = (normalize(without_itself) * examples).sum(dim=1)
+        shipped.least_similarity = float(cosines.quantile(FLAGGED_ANYWAY, interpolation="lower"))
+        shipped.examples = normalize(centres)
+        return shipped

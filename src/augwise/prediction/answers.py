@@ -76,7 +76,7 @@ class Answers:
     @cached_property
     def unsure(self) -> Tensor | None:
         """[image]: left to a person. None unless an accuracy was asked for."""
-        return self.classifier.unsure(self.confidence, self.unfamiliar)
+        return self.classifier.answers(self.probabilities, self.unfamiliar).unsure
 
 
 def probabilities_for(classifier: Classifier, features: Tensor) -> Tensor:
