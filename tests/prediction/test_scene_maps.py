@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from augwise.data.grid import Grid
+from augwise.data.parts import Grid
 from augwise.prediction.scene_maps import reserve_scene_maps, write_scene_map
 from augwise.storage.outputs import Outputs
 
@@ -30,7 +30,7 @@ def test_the_map_lies_on_its_scene(tmp_path, tags, raster_type):
     keys = (34735, "H", 16, (1, 1, 0, 3, 1024, 0, 1, 1, 1025, 0, 1, raster_type, 3072, 0, 1, 32632))
     scene, out = tmp_path / "scene.tif", tmp_path / "map.tif"
     tifffile.imwrite(scene, np.zeros((40, 50), np.uint8), extratags=[*tags, keys])
-    write_scene_map(out, Grid("scene.tif", scene, 40, 50, 16), np.zeros((3, 4), np.uint8), ["forêt"], ["#102030"])
+    write_scene_map(out, Grid("scene.tif", 40, 50, 16, scene), np.zeros((3, 4), np.uint8), ["forêt"], ["#102030"])
     for column, row in ((0, 0), (3, 2)):
         np.testing.assert_allclose(on_the_ground(out, column, row), on_the_ground(scene, 16 * column, 16 * row), 1e-12)
     with tifffile.TiffFile(out) as tiff:
@@ -42,7 +42,7 @@ def test_a_world_file_places_the_map(tmp_path):
     scene, out = tmp_path / "scene.tif", tmp_path / "map.tif"
     tifffile.imwrite(scene, np.zeros((32, 32), np.uint8))
     scene.with_suffix(".tfw").write_text("10\n0\n0\n-10\n1005\n1995\n")
-    write_scene_map(out, Grid("scene.tif", scene, 32, 32, 16), np.ones((2, 2, 3), np.uint8), ["a", "b", "c"])
+    write_scene_map(out, Grid("scene.tif", 32, 32, 16, scene), np.ones((2, 2, 3), np.uint8), ["a", "b", "c"])
     with tifffile.TiffFile(out) as tiff:
         assert tiff.pages[0].tags["ModelTransformationTag"].value[:8] == (160, 0, 0, 1000, 0, -160, 0, 2000)
         assert tiff.pages[0].samplesperpixel == 3
@@ -50,5 +50,5 @@ def test_a_world_file_places_the_map(tmp_path):
 
 
 def test_scenes_of_one_name_get_maps_of_their_own(tmp_path):
-    tiles = [Grid(name, tmp_path, 32, 32, 16).tile(0) for name in ("may/a.tif", "june/a.tif")]
+    tiles = [Grid(name, 32, 32, 16, tmp_path).tile(0) for name in ("may/a.tif", "june/a.tif")]
     assert len(set(reserve_scene_maps(tiles, tmp_path / "out.csv", Outputs()).values())) == 2

@@ -10,8 +10,8 @@ from typing import IO, Any, Protocol, TypeVar
 import numpy as np
 
 from augwise.data.choices import ReadChoices
-from augwise.data.grid import Tile
 from augwise.data.imageset import Labels, Skipped
+from augwise.data.parts import Part
 
 Value = TypeVar("Value")
 Columns = dict[str, list[str | None]]
@@ -119,7 +119,11 @@ class Catalog:
     choices: ReadChoices = field(default_factory=ReadChoices)  # the user's, or those of a saved model
     damage: list[str] = field(default_factory=list)  # notices that an archive is not whole
     left_out: list[Skipped] = field(default_factory=list)  # image files that are not among `ids`
-    tiles: list[Tile | None] | None = None  # if there are scenes: where each image lies in its own
+    parts: list[Part | None] | None = None  # if files were cut up: where each image lies in its own
+
+    @property
+    def tiles(self) -> list[Part | None] | None:
+        return self.parts
 
     def decode(self, index: int, image_size: int) -> Decoded:
         return self.decoder(index, image_size, self.choices)
@@ -157,5 +161,5 @@ class Catalog:
             groups=some(self.groups) if self.groups and labelled else None,
             chosen_by=some(self.chosen_by) if self.chosen_by and labelled else None,
             findings=some(self.findings) if self.findings and labelled else None,
-            tiles=self.tiles and some(self.tiles),
+            parts=self.parts and some(self.parts),
         )

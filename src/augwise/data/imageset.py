@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, TypeVar
 
 import numpy as np
 
-from augwise.data.grid import Tile
+from augwise.data.parts import Parent, Part
 from augwise.data.pixels import PixelRange, Pixels
 from augwise.data.reading import Conversion, Reading
 
@@ -112,13 +112,26 @@ class ImageSet:
     _store: Store
     # Of a multi-label task. `target` then has one class for each combination.
     findings: Findings | None = None
-    tiles: list[Tile | None] | None = None  # if there are scenes: where each image lies in its own
+    parts: list[Part | None] | None = None  # if any are parts: where each lies in its parent
+    whole: ImageSet | None = None  # the parents, if these were `cut` from images that are loaded themselves
+
+    @property
+    def tiles(self) -> list[Part | None] | None:
+        return (self.whole or self).parts
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def batch(self, indices: np.ndarray) -> Pixels:
         return self._store.select(indices)
+
+    def cut(self, boxes: np.ndarray, keys: np.ndarray, store: Store) -> ImageSet:
+        """One part of each image, with its id and labels. `boxes` are as `Part.box`, and `store` makes the pixels."""
+        places = boxes * np.tile(self.native_shapes, 2)
+        parents = (Parent(name, *shape) for name, shape in zip(self.ids, self.native_shapes.tolist(), strict=True))
+        parts: list[Part | None] = [Part(parent, *box) for parent, box in zip(parents, places.tolist(), strict=True)]
+        shapes = np.rint(places[:, 2:]).astype(np.int64)
+        return replace(self, parts=parts, whole=self, native_shapes=shapes, keys=keys, _store=store)
 
     @property
     def channels(self) -> int:
@@ -176,7 +189,7 @@ class ImageSet:
     def group_ids(self) -> np.ndarray | None:
         """[image]: a number that a group's images share, as do identical ones. None if there are neither."""
         named = None if self.groups is None else self.groups.group_ids()
-        return group_ids_from(named, self.digests, tiled=self.tiles is not None)
+        return group_ids_from(named, self.digests, tiled=(self.whole or self).parts is not None)
 
     def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
         return None if self.group_ids is None else self.group_ids[indices]

@@ -12,6 +12,7 @@ from augwise.data.cache.stores import build_store
 from augwise.data.catalog import Catalog, Note
 from augwise.data.choices import ReadChoices
 from augwise.data.imageset import Findings, ImageSet, Labels, Skipped, evenly_spaced
+from augwise.data.parts import grids_of
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Conversion, OtherDepth, Reading
 from augwise.data.values import common_channels, gains_to_sixteen_bits, measure_range, with_channels
@@ -201,14 +202,14 @@ def _reading(found: Scan, kept: np.ndarray, earlier: Reading, value_range: Pixel
     peaks = records["peak"][records["dtype"] == DTYPES.index(np.dtype(np.uint16))]
     if earlier == Reading() and value_range is not None and len(peaks):
         other_depth = OtherDepth.beside(float(peaks.min()), float(peaks.max()))
-    tile = next(filter(None, found.catalog.tiles or ()), None)
+    grids = grids_of(found.catalog.parts)
     return Reading(
         channels=tuple(np.unique(records["channels"]).tolist()),
         dtype=DTYPES[records["dtype"].max()].name,
         choices=str(ReadChoices.parse(choices)),
         defaults=tuple(sorted({*earlier.defaults, *shaped_by_default})),
         other_depth=other_depth,
-        side=tile.grid.side if tile else int(np.median(records["native_shape"].min(axis=1))),
+        side=grids[0].side if grids else int(np.median(records["native_shape"].min(axis=1))),
         tile=found.catalog.choices.tile,
     )
 
@@ -293,5 +294,5 @@ def _image_set(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.
         original=lambda index, side: usable.decoder(index, side, for_the_eye).pixels,
         _store=build_store(found, kept, conversion, gains),
         findings=Findings.from_sets(usable.findings) if usable.findings and any(usable.findings) else None,
-        tiles=usable.tiles,
+        parts=usable.parts,
     )

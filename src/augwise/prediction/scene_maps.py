@@ -10,12 +10,11 @@ import numpy as np
 import tifffile
 from PIL import ImageColor
 
-from augwise.data.grid import Grid, Tile
+from augwise.data.parts import Grid, Parts, grids_of
 from augwise.sources.scenes import MAP_SUFFIX
 from augwise.storage.files import atomic_writer
 from augwise.storage.outputs import Outputs
 
-Tiles = Sequence[Tile | None] | None
 Tag = tuple[int, str, int, object, bool]  # as tifffile takes it: the code, type, count, value, and "once"
 
 _PIXEL_SCALE = 33550
@@ -30,29 +29,25 @@ _GDAL_NODATA = 42113
 _PIXEL_IS_POINT = (1025, 0, 1, 2)
 
 
-def grids_of(tiles: Tiles) -> list[Grid]:
-    return list(dict.fromkeys(tile.grid for tile in tiles or () if tile))
-
-
-def reserve_scene_maps(tiles: Tiles, table: Path, outputs: Outputs) -> dict[Grid, Path]:
+def reserve_scene_maps(tiles: Parts, table: Path, outputs: Outputs) -> dict[Grid, Path]:
     """Beside the table, and named after it and the scene."""
     grids = grids_of(tiles)
-    stems = [PurePosixPath(grid.scene).stem for grid in grids]
+    stems = [PurePosixPath(grid.name).stem for grid in grids]
     if len({stem.casefold() for stem in stems}) < len(stems):
-        stems = [grid.scene.replace("/", ".") for grid in grids]
+        stems = [grid.name.replace("/", ".") for grid in grids]
     paths = [table.with_name(f"{table.stem}.{stem}{MAP_SUFFIX}") for stem in stems]
     return {grid: outputs.file(path, "--out", ".tif") for grid, path in zip(grids, paths, strict=True)}
 
 
-def rasters_of(tiles: Tiles, values: np.ndarray) -> dict[Grid, np.ndarray]:
+def rasters_of(tiles: Parts, values: np.ndarray) -> dict[Grid, np.ndarray]:
     """[row, column, ...] for each scene, from `values` [image, ...]. Where there is no tile, it has `no_data`."""
     rasters = {
         grid: np.full((grid.rows, grid.columns, *values.shape[1:]), no_data(values), values.dtype)
         for grid in grids_of(tiles)
     }
     for tile, value in zip(tiles or (), values, strict=False):
-        if tile:
-            rasters[tile.grid][tile.row, tile.column] = value
+        if tile and isinstance(grid := tile.parent, Grid):
+            rasters[grid][grid.cell(tile)] = value
     return rasters
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageColor
 
-from augwise.data.grid import Grid
 from augwise.data.imageset import ImageSet
+from augwise.data.parts import Grid
 from augwise.prediction.answers import Answers
 from augwise.prediction.scene_maps import rasters_of, write_scene_map
 from augwise.report.exploration import distinct_colours
@@ -42,12 +42,12 @@ def write_class_maps(paths: Mapping[Grid, Path], answers: Answers) -> list[str]:
 
 def _class_rasters(answers: Answers) -> dict[Grid, np.ndarray]:
     dtype = np.min_scalar_type(len(answers.classifier.info.classes))  # its largest value is left for no data
-    return rasters_of(answers.images.tiles, answers.labels.numpy().astype(dtype))
+    return rasters_of(answers.images.parts, answers.labels.numpy().astype(dtype))
 
 
 def scene_pictures(answers: Answers) -> list[ScenePictures]:
     """Of the first few scenes. Several findings have no one colour, so they get none."""
-    if answers.images.tiles is None or answers.classifier.multilabel:
+    if answers.images.parts is None or answers.classifier.multilabel:
         return []
     classes = answers.classifier.info.classes
     colours = distinct_colours(len(classes))
@@ -61,7 +61,7 @@ def scene_pictures(answers: Answers) -> list[ScenePictures]:
         content = io.BytesIO()
         Image.fromarray(palette[numbers]).save(content, "PNG")
         found = ScenePictures(
-            name=grid.scene,
+            name=grid.name,
             scene=picture_uri(_overview(answers.images, grid), _QUALITY),
             classes=data_uri(content.getvalue(), "image/png"),
             legend={classes[code]: (colours[code], counts[code] / counts.sum()) for code in present},
@@ -74,8 +74,9 @@ def _overview(images: ImageSet, grid: Grid) -> Image.Image:
     """The tiles, small and side by side."""
     side = max(1, _LONGEST_SIDE // max(grid.rows, grid.columns))
     overview = Image.new("RGBA", (grid.columns * side, grid.rows * side))
-    for index, tile in enumerate(images.tiles or ()):
-        if tile and tile.grid is grid:
+    for index, tile in enumerate(images.parts or ()):
+        if tile and tile.parent is grid:
+            row, column = grid.cell(tile)
             picture = whole_picture(images.batch(np.array([index])), 0)
-            overview.paste(picture.resize((side, side), Image.Resampling.BOX), (tile.column * side, tile.row * side))
+            overview.paste(picture.resize((side, side), Image.Resampling.BOX), (column * side, row * side))
     return overview

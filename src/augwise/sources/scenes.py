@@ -22,8 +22,8 @@ from augwise.data.decode import decode_file, explaining_damage
 from augwise.data.decode.planes import MAX_PIXELS
 from augwise.data.decode.tiff import TIFF_MAGIC, axes_of, pictures_of
 from augwise.data.decode.windows import Scene
-from augwise.data.grid import GROUPINGS, Grid, Tile
 from augwise.data.imageset import Skipped
+from augwise.data.parts import GROUPINGS, Grid, Part
 from augwise.data.reading import Reading
 from augwise.errors import AugwiseError, InputError, listing
 from augwise.labels.columns import column_name
@@ -74,7 +74,7 @@ def catalog_scene(path: Path) -> Catalog:
 @dataclass(frozen=True)
 class _Cut:
     scene: Scene
-    tiles: list[Tile]  # those that are not blank
+    tiles: list[Part]  # those that are not blank
     peak: float  # the largest value of all, so that every tile is taken for the same depth
 
 
@@ -107,7 +107,7 @@ def with_scenes_cut(
             _require_few_tiles([grid])
             scenes[index] = Scene(grid.file, choices, side)
         except UnreadableError as error:
-            refused[index] = Skipped(grid.scene, str(error))
+            refused[index] = Skipped(grid.name, str(error))
     if refused:
         reasons = listing(f"{file.path} ({file.reason})" for file in refused.values())
         if catalog.strict or len(refused) == len(catalog.ids):
@@ -125,7 +125,7 @@ def with_scenes_cut(
     tiled = _with_tiles(catalog, cuts, dropped=maps | refused.keys())
     if not tiled.ids:
         raise InputError(f"Every tile of {catalog.name} is blank. If it does hold data, give --read nodata=none.")
-    if (whole := (tiled.tiles or []).count(None)) and cuts and asked is None:
+    if (whole := (tiled.parts or []).count(None)) and cuts and asked is None:
         notices.append(f"{whole:,} of the images stay whole. To cut every TIFF, give --read tile={side}.")
     return tiled.with_notices(*notices)
 
@@ -153,11 +153,11 @@ def _grids(catalog: Catalog, root: Path, side: int) -> dict[int, Grid]:
         with suppress(UnreadableError), explaining_damage(), tifffile.TiffFile(file) as tiff:
             series = pictures_of(tiff)[0]
             lengths = dict(zip(axes_of(series, catalog.choices)[0], series.shape, strict=True))
-            grid = Grid(catalog.ids[index], file.resolve(), lengths["Y"], lengths["X"], side)
+            grid = Grid(catalog.ids[index], lengths["Y"], lengths["X"], side, file.resolve())
             # A class folder describes the whole picture, which an overview shows.
             shown_whole = series.is_pyramidal and catalog.columns["label"][index] is not None
             too_large = grid.height * grid.width > MAX_PIXELS and not shown_whole
-            if len(grid) > 1 and (every or too_large) and not grid.scene.endswith(MAP_SUFFIX):
+            if grid.count > 1 and (every or too_large) and not grid.name.endswith(MAP_SUFFIX):
                 grids[index] = grid
     return grids if every or len(catalog.ids) - len(grids) <= _MOST_IMAGES_PER_SCENE * len(grids) else {}
 
@@ -184,7 +184,7 @@ def _cut(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) -> 
         if saved is not None:
             with suppress(OSError, ValueError, EOFError):
                 peaks = np.load(saved)
-        if peaks.shape != (len(grid),):
+        if peaks.shape != (grid.count,):
             peaks = _peaks(scene, grid, choices, progress)
             if saved is not None:
                 with suppress(AugwiseError), atomic_writer(saved) as file:
@@ -203,11 +203,11 @@ def _peaks(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) -
             return 0  # it is named when it is decoded again
         return np.nan if _is_blank(image) else image.peak
 
-    jobs = [range(len(grid))[first : first + _TILES_PER_JOB] for first in range(0, len(grid), _TILES_PER_JOB)]
+    jobs = [range(grid.count)[first : first + _TILES_PER_JOB] for first in range(0, grid.count, _TILES_PER_JOB)]
     peaks: list[float] = []
     with (
         warnings.catch_warnings(action="ignore"),
-        progress.task(f"Looking through {grid.scene}", len(grid)) as advance,
+        progress.task(f"Looking through {grid.name}", grid.count) as advance,
         closing(in_parallel(lambda job: list(map(peak, job)), jobs)) as parts,
     ):
         for part in parts:
@@ -229,8 +229,8 @@ def _notices(grids: Sequence[Grid], cuts: Sequence[_Cut], chosen: bool) -> list[
     if not grids:
         return []
     count = sum(len(cut.tiles) for cut in cuts)
-    blank = sum(map(len, grids)) - count
-    notice = f"Cut into {count:,} tiles of {grids[0].side} px: {listing((grid.scene for grid in grids), 3)}."
+    blank = sum(grid.count for grid in grids) - count
+    notice = f"Cut into {count:,} tiles of {grids[0].side} px: {listing((grid.name for grid in grids), 3)}."
     if blank:
         notice += f" Another {blank:,} are blank, and left out."
     if not chosen:
@@ -241,7 +241,7 @@ def _notices(grids: Sequence[Grid], cuts: Sequence[_Cut], chosen: bool) -> list[
 def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> Catalog:
     """A tile has its scene's split and labels."""
     files: list[int] = []  # [image]: the index that it had, or that its scene had
-    tiles: list[Tile | None] = []
+    tiles: list[Part | None] = []
     for index in range(len(catalog.ids)):
         if index not in dropped:
             own = cuts[index].tiles if index in cuts else [None]
@@ -260,7 +260,7 @@ def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> C
 
     def lookup(name: str) -> list[str | None] | None:
         if name in GROUPINGS:
-            return [tile and (tile.block if name == "block" else tile.grid.scene) for tile in tiles]
+            return [tile and (tile.parent.block(tile) if name == "block" else tile.parent.name) for tile in tiles]
         values = catalog.lookup(name)
         return values and repeated(values)
 
@@ -275,14 +275,14 @@ def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> C
         lookup=lookup,
         # Not whole: the tiles of another size may still be wanted.
         origin=Origin(catalog.origin.name, lambda index: f"{stamps[files[index]]} {ids[index]}", whole=False),
-        tiles=tiles if cuts else None,
+        parts=tiles if cuts else None,
         layout=f"{catalog.layout}; cut into tiles" if cuts else catalog.layout,
     )
 
 
 def without_copied_groups(catalog: Catalog) -> Catalog:
     """A table that augwise wrote may repeat the scene or the block of some tiles. They are known of all."""
-    if catalog.tiles is None:
+    if catalog.parts is None:
         return catalog
 
     def is_copy(name: str) -> bool:
@@ -295,7 +295,7 @@ def without_copied_groups(catalog: Catalog) -> Catalog:
 
 def with_tiles_grouped(catalog: Catalog, group: str | None) -> Catalog:
     """By their scene, unless there is another group. Nothing could be validated on one scene, so blocks stand in."""
-    if catalog.tiles is None or catalog.groups is not None or column_name(group or "") == "none":
+    if catalog.parts is None or catalog.groups is not None or column_name(group or "") == "none":
         return catalog
     scenes = catalog.lookup("scene") or []
     labels = next(iter(catalog.columns.values()), [None] * len(scenes))

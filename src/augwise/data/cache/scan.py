@@ -43,7 +43,7 @@ class Scan:
         start = int(record["offset"])
         if start >= 0:
             pixels = np.ndarray(shape, DTYPES[record["dtype"]], self.buffer, start)
-            return pixels if self.catalog.tiles is None else self._taken_out(pixels, start)
+            return pixels if self.catalog.parts is None else self._taken_out(pixels, start)
         decoded = _decoded(self.catalog, index, self.image_size)
         if isinstance(decoded, str) or decoded.pixels.shape != shape:
             raise AugwiseError(

@@ -47,7 +47,7 @@ def build_store(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np
     raw = bool((records["dtype"] == DTYPES.index(dtype)).all() and (gains == 1).all())
     stored_range = value_range if raw else full_range
     size = shapes.prod(axis=1).sum() * channels * dtype.itemsize
-    in_batches = found.catalog.tiles is not None and size > _MOST_BYTES_OF_TILES
+    in_batches = found.catalog.parts is not None and size > _MOST_BYTES_OF_TILES
     if raw and not in_batches and (records["channels"] == channels).all() and (records["offset"] >= 0).all():
         buffer = found.buffer[: len(found.buffer) // 4 * 4].view(dtype)
         return Pixels(buffer, records["offset"] // dtype.itemsize, shapes, channels, stored_range)
