@@ -10,6 +10,7 @@ os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 os.environ.setdefault("AUGWISE_TEST_HUB_CACHE", os.environ.get("HF_HUB_CACHE", "~/.cache/huggingface/hub"))
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_CACHE"] = os.devnull
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch

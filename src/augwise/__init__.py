@@ -86,8 +86,11 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'augwise' has no attribute '{name}'")
     if name in ("losses", "theory"):
         return import_module(f"augwise.{name}")
-    home = _HOMES.get(name, f"api.{name}")
-    return getattr(import_module(f"augwise.{home}"), name)
+    return getattr(import_module(f"augwise.{_home_of(name)}"), name)
+
+
+def _home_of(name: str) -> str:
+    return _HOMES.get(name, f"api.{name}")
 
 
 def __dir__() -> list[str]:

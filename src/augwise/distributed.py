@@ -27,7 +27,7 @@ _PATIENCE = timedelta(days=2)
 _STEP_PATIENCE = timedelta(minutes=10)
 _BUCKET_BYTES = 16 << 20
 _STDOUT = 1  # its file descriptor
-GO_ON = "Give the command again, with --resume if it makes a run."
+GO_ON = "Give the command again, and if it makes a run, with --resume and without --overwrite."
 
 
 @dataclass(frozen=True)
@@ -152,17 +152,24 @@ def run_with_helpers(work: Callable[[], Value], answer: Callable[[Any], Any]) ->
         for other in others:
             _send(None, other, world.waiting)
 
+    finished: list[Value] = []
+
     def work_with_helpers() -> Value:
         try:
             with _as(_World(helpers=tuple(partial(_ask, world, other) for other in others))):
-                result = work()
+                finished.append(work())
         except AugwiseError:
             dismiss()
             raise
         dismiss()
-        return result
+        return finished[0]
 
-    return run_on_rank0(work_with_helpers)
+    try:
+        return run_on_rank0(work_with_helpers)
+    except LostProcessError:
+        if not finished:
+            raise
+        return finished[0]  # its files are written, so a helper that was lost meanwhile has cost nothing
 
 
 def _ask(world: _World, other: int, request: Any) -> Any:

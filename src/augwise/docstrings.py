@@ -1,10 +1,10 @@
-"""The parameters that the verbs share, described once."""
+"""The parameters that the verbs share, described once. The command line's help is made from the same words."""
 
 from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 Verb = TypeVar("Verb", bound=Callable[..., Any])
@@ -12,10 +12,14 @@ Verb = TypeVar("Verb", bound=Callable[..., Any])
 _SHARED = {
     "model": (
         "str, path or nn.Module",
-        "A run or an export, `hf:OWNER/NAME`, `timm:NAME`, a folder saved by transformers or timm, or any module\n"
-        "    from floats 0..1 [N,C,H,W] to features.",
+        "A run or an export, `hf:OWNER/NAME`, `timm:NAME`, or a folder saved by transformers or timm. In Python it\n"
+        "    may be any module from floats 0..1 [N,C,H,W] to features.",
     ),
-    "data": ("str, path, array or data set", "A folder or an archive of images, a .npz file, or images in memory."),
+    "data": (
+        "str, path, array or data set",
+        "A folder or an archive of images, a scene, a .parquet or .npz file, or a name such as cifar10. In Python it\n"
+        "    may be images in memory.",
+    ),
     "labels": (
         "str, path or a list of them, optional",
         'Tables of paths and labels, or "none" to ignore the labels of `data`.',
@@ -28,8 +32,8 @@ _SHARED = {
     ),
     "strict": ("bool", "Refuse unreadable files instead of skipping them."),
     "read": (
-        "str or dict, optional",
-        'Settles what the files leave open, as in "task=multilabel" or {"pages": "max"}.',
+        "str, list of str or dict, optional",
+        'Settles what the files leave open, as in "task=multilabel" or "pages=max".',
     ),
     "heads": ("str or list of str, optional", 'For looc++, the spaces to use beside space 0, or "none".'),
     "size": ("int, optional", "The image size in pixels. By default it is the model's own."),
@@ -58,13 +62,21 @@ _PARAMETERS = re.compile(r"(?s)(?<=Parameters\n----------\n).*?(?=\n\n\w+\n-+\n|
 
 
 def documented(verb: Verb) -> Verb:
-    """Complete a docstring's `Parameters` with the shared ones that it leaves out, in the signature's order."""
-    text = inspect.cleandoc(verb.__doc__ or "")
-    if "Parameters\n" not in text:
-        text = text.replace("Returns\n", "Parameters\n----------\n\n\nReturns\n", 1)
-    if section := _PARAMETERS.search(text):
-        shared = {name: f"{name} : {kind}\n    {meaning}" for name, (kind, meaning) in _SHARED.items()}
-        own = {entry.partition(" ")[0]: entry.rstrip() for entry in re.split(r"\n(?=\w)", section[0])}
-        entries = ((shared | own).get(name) for name in inspect.signature(verb).parameters)
-        verb.__doc__ = text[: section.start()] + "\n".join(filter(None, entries)) + text[section.end() :]
+    verb.__doc__ = completed(inspect.cleandoc(verb.__doc__ or ""), inspect.signature(verb).parameters)
     return verb
+
+
+def completed(docstring: str, names: Iterable[str]) -> str:
+    """With the shared parameters that its `Parameters` leave out, in the order of the `names`."""
+    if "Parameters\n" not in docstring:
+        docstring = docstring.replace("Returns\n", "Parameters\n----------\n\n\nReturns\n", 1)
+    entries = _SHARED | parameter_entries(docstring)
+    section = "\n".join(f"{name} : {entries[name][0]}\n    {entries[name][1]}" for name in names if name in entries)
+    return _PARAMETERS.sub(lambda _: section, docstring, count=1)
+
+
+def parameter_entries(docstring: str) -> dict[str, tuple[str, str]]:
+    """By parameter, its type and its meaning."""
+    section = _PARAMETERS.search(docstring)
+    entries = re.findall(r"(?m)^(\w+) : (.*)((?:\n .*)+)", section[0] if section else "")
+    return {name: (kind, meaning.strip()) for name, kind, meaning in entries}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+import typer
 from PIL import Image
 from support import DEVICES, QUICK, QUICK_FLAGS, cli, cli_json, new_encoder, noise_images, refusal, save_image
 from tints import POLICY, tinted_noise
@@ -19,12 +20,12 @@ from augwise.cli import app
 from augwise.methods import METHODS
 from augwise.training.options import Options
 
-COMMANDS = {command.callback.__name__: command.callback for command in app.registered_commands}
+COMMANDS = {command.name: command.callback for command in app.registered_commands}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_and_its_function_take_the_same_options(name):
-    shell_only = {"context", "as_json", "fail_on_drift"}  # they decide the output's form and the exit status
+    shell_only = {"context", "json", "fail_on_drift"}  # they decide the output's form and the exit status
     flags = set(inspect.signature(COMMANDS[name]).parameters) - shell_only
     keywords = set(inspect.signature(getattr(augwise, name)).parameters)
     assert flags == keywords - {"misspelt", "callback"}
@@ -169,3 +170,16 @@ def test_no_page_replaces_another_runs_report(trained, folder, tmp_path):
     assert "would be lost" in refusal("compare", first, second, "--out", other / "report.html")
     (tmp_path / "link.html").symlink_to(first / "report.html")
     assert "would be lost" in refusal("compare", first, second, "--out", tmp_path / "link.html")
+
+
+def test_two_inputs_for_one_flag_are_refused_and_a_later_setting_is_named(folder, tmp_path):
+    assert "as a and as b" in refusal("inspect", folder, "--target", "a", "--target", "b")
+    result = cli("preview", folder, "--out", tmp_path / "a.png", "--size", 16, "--size", 24)
+    assert "at 24 px" in result.stdout and "as 16 and as 24" in result.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_is_spelt_as_its_keyword_and_has_a_help(name):
+    command = typer.main.get_command(app).commands[name]
+    for each in command.params:
+        assert each.help and each.opts[0] in (each.name, f"--{each.name.rstrip('_').replace('_', '-')}")

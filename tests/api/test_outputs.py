@@ -41,7 +41,7 @@ def words(folder, trained, tmp_path):
 
 def test_every_verb_with_an_output_is_listed():
     listed = {command.split()[0] for command in [*FOLDER_WRITERS, *(command for command, _ in WRITERS)]}
-    assert {each.callback.__name__ for each in app.registered_commands} - listed == {
+    assert {each.name for each in app.registered_commands} - listed == {
         "cache",
         "inspect",
         "label",

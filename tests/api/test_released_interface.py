@@ -1,6 +1,6 @@
 """What a release made public stays: its names, parameters and their defaults, flags, and JSON keys.
 
-`released.json` is `interface()` of the last release. Add to it at a release, and never take from it.
+`released.json` is `interface()` of the last release, without the JSON keys that its manual does not show.
 """
 
 import inspect

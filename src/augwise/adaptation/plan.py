@@ -32,7 +32,6 @@ MINUTES = 10.0
 FAMILIAR_SPREAD = 0.7  # from here up the pretrained model knows such images, and training harms it
 _FOREIGN_SPREAD = 0.25  # below this the frozen model adds nothing to a trained one
 FEWEST_IMAGES = 200  # a network would learn fewer by heart
-_MOST_DETAIL_LOSS = 0.05  # above this, the small size loses something
 
 # Minutes become work at these rates, in FLOP a second. A CPU's is that of two cores with AVX2.
 _SPEEDS = {"cpu": 1e11, "cuda": 5e12}
@@ -43,19 +42,15 @@ PASSES_PER_STEP = 3  # a backward pass costs two forward ones
 # The shares of the work. The survey takes the rest.
 _LEARNING_SHARE = 0.85  # for training and the projection together
 _TRAINING_SHARE = 0.55
-_TRAINING_SHARE_AT_FULL_SIZE = 0.35  # the projection's images then cost more
+_TRAINING_SHARE_AT_FULL_SIZE = 0.35  # beside the frozen model at its own size, the projection's images cost more
 _SCORING_SHARE = 0.1  # where there are labels
 
 _FEWEST_PROJECTED = 64
 _MOST_PROJECTED = 20_000
 _FAMILIAR_PROJECTED = 600  # the frozen part then outweighs the projection, so more would change nothing
 _VIEWS_PER_PROJECTED = 0.25  # views show the projection what to ignore, and a few are enough
-_FEWEST_SCORED = 120
 _MOST_SCORED = 3000
 
-# The sizes of a model with no copy beside it. At the second it is three times as fast as at 224 px, and loses a point.
-_SIZE_ALONE = 154
-_FAST_SIZE_ALONE = 126
 _CPU_VIEW_SIZE = 70  # more steps on smaller views learn more in the same time
 _CPU_BATCH_SIZE = 16  # for the same reason
 _ACCELERATOR_BATCH_SIZE = 64
@@ -81,6 +76,14 @@ _TINY_SLOWNESS = 2  # a small convolutional network reaches about half of a proc
 
 # What is trained: the pretrained model itself, a copy of it beside the frozen one, or `tiny` beside the frozen one.
 Trained = Literal["model", "copy", "tiny", "nothing"]
+# By what is trained, the encoder's size where the model is known to do as well at a smaller one, and with --fast.
+# None is the model's own. At 126 px it is three times as fast as at 224 px, and loses a point.
+_SIZES: dict[Trained, tuple[int | None, int]] = {
+    "model": (154, 126),
+    "copy": (SMALL_SIZE, SMALL_SIZE),
+    "tiny": (None, 126),
+    "nothing": (None, 126),
+}
 
 
 class AdaptationPlan(BaseModel):
@@ -113,38 +116,29 @@ def make_plan(job: Job, survey: Survey) -> AdaptationPlan:
     options = job.options
     work = work_allowed(options, job.machine)
     available = len(job.training_rows)
-    details_matter = survey.detail_loss > _MOST_DETAIL_LOSS
     if options.policy is None:
-        policy = advised_policy(survey, details_matter)
+        policy = advised_policy(survey)
     else:
         policy = given_policy(options.policy, survey.channels, job.progress)
-    trained, reason = _what_to_train(job, survey, details_matter)
+    trained, reason = _what_to_train(job, survey)
 
-    full_size = job.model.spec.size
-    small_size = _usable_size(job.model, min(full_size, SMALL_SIZE))
-    view_size = small_size
-    if small_size == SMALL_SIZE and not job.machine.accelerated:
-        view_size = _usable_size(job.model, _CPU_VIEW_SIZE)
-    # Training makes up for what the model loses at the small size. An accelerator has no need to save that time.
-    loses_nothing = trained in ("model", "copy") and not _needs_full_size(job, survey, details_matter)
-    is_small = options.size is None and (options.fast or (loses_nothing and not job.machine.accelerated))
-    is_small = is_small and job.close_up is None  # the model that found the close-ups must stay as it is
-    size = small_size if is_small else full_size
-    size_alone = _FAST_SIZE_ALONE if options.fast else _SIZE_ALONE
-    if size == SMALL_SIZE and size_alone < full_size and trained != "copy" and at_size(job.model, size_alone):
-        size = size_alone
+    size = _encoder_size(job, survey, trained)
+    is_shrunk = size < job.model.spec.size
+    small_size = _at_most(job.model, SMALL_SIZE)
+    on_small_views = small_size == SMALL_SIZE and not job.machine.accelerated
+    view_size = _at_most(job.model, _CPU_VIEW_SIZE) if on_small_views else small_size
+    training_share = _TRAINING_SHARE if is_shrunk or trained == "model" else _TRAINING_SHARE_AT_FULL_SIZE
 
-    training_share = _TRAINING_SHARE if is_small or trained == "model" else _TRAINING_SHARE_AT_FULL_SIZE
     work_per_image = flop_per_image(job.model, size)
     specialist_size = 0
     recipe = None
     if trained == "model":
         recipe = _recipe(job, policy, (view_size, view_size, small_size), training_share * work)
-    if trained == "copy":
-        specialist_size = view_size if is_small else small_size
+    elif trained == "copy":
+        specialist_size = view_size if is_shrunk else small_size
         recipe = _recipe(job, policy, (view_size,), training_share * work)
         work_per_image += flop_per_image(job.model, specialist_size)
-    if trained == "tiny":
+    elif trained == "tiny":
         largest = _TINY_SIZE * (2 if job.machine.accelerated else 1)
         specialist_size = max(SMALLEST_SIZE, min(typical_side(job.catalog), size, largest))
         recipe = _tiny_recipe(job, policy, survey.channels, specialist_size, training_share * work)
@@ -156,8 +150,8 @@ def make_plan(job: Job, survey: Survey) -> AdaptationPlan:
     affordable = (_LEARNING_SHARE - training_share) * work / work_per_image / (1 + _VIEWS_PER_PROJECTED)
     most = _FAMILIAR_PROJECTED if familiar else _MOST_PROJECTED
     projected = min(available, most, max(_FEWEST_PROJECTED, int(affordable)))
-    scored = max(_FEWEST_SCORED, int(_SCORING_SHARE * work / flop_per_image(job.model, full_size)) + SURVEYED_IMAGES)
-    takes_harsh_views = trained == "model" and options.policy is None and not details_matter
+    scored = int(_SCORING_SHARE * work / flop_per_image(job.model, job.model.spec.size)) + SURVEYED_IMAGES
+    takes_harsh_views = trained == "model" and options.policy is None and not survey.has_fine_detail
     return AdaptationPlan(
         survey=survey,
         trained=trained,
@@ -173,7 +167,7 @@ def make_plan(job: Job, survey: Survey) -> AdaptationPlan:
     )
 
 
-def _what_to_train(job: Job, survey: Survey, details_matter: bool) -> tuple[Trained, str]:
+def _what_to_train(job: Job, survey: Survey) -> tuple[Trained, str]:
     """The frozen model is given up only where training is known to make up for it."""
     options, model = job.options, job.model
     if options.method == "none":
@@ -190,10 +184,10 @@ def _what_to_train(job: Job, survey: Survey, details_matter: bool) -> tuple[Trai
     if options.method is None and few:
         return "nothing", f"Under {FEWEST_IMAGES} images are too few to train the model on."
 
-    foreign = survey.spread < _FOREIGN_SPREAD and not _needs_full_size(job, survey, details_matter)
-    if job.close_up is None and (foreign or (options.fast and survey.spread < _FOREIGN_SPREAD)):
+    foreign = survey.spread < _FOREIGN_SPREAD
+    if foreign and job.close_up is None and (options.fast or _does_as_well_small(job, survey)):
         return "model", "These images are foreign to the model, so it is trained on them."
-    if details_matter:
+    if survey.has_fine_detail:
         return "copy", "These images have fine detail, so the model stays frozen, and a copy is trained beside it."
     return "copy", "The frozen model may be of use on these images, so it stays, and a copy is trained beside it."
 
@@ -210,14 +204,27 @@ def _cost_of(close_up: CloseUp, model: Encoder, work_per_image: float) -> str:
     )
 
 
-def _needs_full_size(job: Job, survey: Survey, details_matter: bool) -> bool:
-    """Wherever the small size is not known to be safe: it was tried with DINOv2, on unfamiliar images in colour."""
-    untried = survey.gray or job.model.spec.architecture.get("model_type") != "dinov2"
-    return details_matter or untried or survey.spread >= FAMILIAR_SPREAD or len(job.training_rows) < FEWEST_IMAGES
+def _does_as_well_small(job: Job, survey: Survey) -> bool:
+    """Once it is trained. That was tried with DINOv2, on unfamiliar images in colour and without fine detail."""
+    tried = job.model.spec.architecture.get("model_type") == "dinov2" and not (survey.gray or survey.has_fine_detail)
+    return tried and survey.spread < FAMILIAR_SPREAD and len(job.training_rows) >= FEWEST_IMAGES
 
 
-def _usable_size(model: Encoder, size: int) -> int:
-    return size if at_size(model, size) else model.spec.size
+def _encoder_size(job: Job, survey: Survey, trained: Trained) -> int:
+    own = job.model.spec.size
+    smaller, fast = _SIZES[trained]
+    if job.options.size is not None or job.close_up is not None:  # the model that found the close-ups must stay
+        return own
+    if job.options.fast:
+        return _at_most(job.model, fast)
+    if smaller and _does_as_well_small(job, survey) and not job.machine.accelerated:  # which need not save the time
+        return _at_most(job.model, smaller)
+    return own
+
+
+def _at_most(model: Encoder, size: int) -> int:
+    """The model's own size, if that is smaller or the only one that it takes."""
+    return size if size < model.spec.size and at_size(model, size) else model.spec.size
 
 
 def _recipe(job: Job, policy: Policy, view_sizes: tuple[int, ...], work: float) -> Recipe:

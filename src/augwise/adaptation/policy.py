@@ -32,8 +32,8 @@ _TURNS = {"flip": "flip", "vflip": "vflip", "rotate": "rotate(p=0.75)"}
 _MOST_ASYMMETRY = 0.02  # above this, the images have an upright, or a left and a right
 
 
-def advised_policy(survey: Survey, details_matter: bool) -> Policy:
-    crop = _MILD_CROP if details_matter else _CROP
+def advised_policy(survey: Survey) -> Policy:
+    crop = _MILD_CROP if survey.has_fine_detail else _CROP
     turns = [term for op, term in _TURNS.items() if survey.asymmetry[op] <= _MOST_ASYMMETRY]
     appearance = _CAMERAS_AND_DAYS if survey.channels <= 3 else _MANY_BANDS
     return suited(Policy.parse("+".join([crop, *turns, *appearance])), survey.channels)

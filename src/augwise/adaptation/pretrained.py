@@ -38,8 +38,9 @@ def bands_seen(model: Encoder, images: ImageSet, given: tuple[int, ...] | None, 
     if channels > wanted:
         bands.reverse()  # sensors list their bands from blue upwards, and a model takes red first
         progress.notice(
+            "bands-chosen",
             f"The pretrained model sees bands {','.join(str(band + 1) for band in bands)} of the {channels}. "
-            "To name its red, green and blue, give augwise adapt --bands."
+            "To name its red, green and blue, give augwise adapt --bands.",
         )
     return bands
 

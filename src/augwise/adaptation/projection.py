@@ -24,6 +24,7 @@ from augwise.embeddings.neighbours import nearest_others
 from augwise.embeddings.whitening import neighbour_whitening
 from augwise.models.backbones.joined import Joined, Projection, join, joined_encoder
 from augwise.models.encoder import Encoder
+from augwise.numerics import leading_axes
 from augwise.training.loader import squashed_plan
 from augwise.views.draw import Draw
 from augwise.views.policy import Policy
@@ -149,9 +150,7 @@ class Components:
         scale = torch.where(scale > 1e-6 * centre.abs().clamp(min=1e-3), scale, torch.inf)  # constant features go
         standard = (features - centre) / scale
         count = max(1, min(count, len(features) // 2, features.shape[1]))
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            directions = torch.svd_lowrank(standard, min(count + 16, *standard.shape), niter=3)[2][:, :count]
+        directions = leading_axes(standard, count, spare=16, rounds=3)[1]
         axes = directions / scale[:, None]
         moves = None if views is None else (views.features - features[views.rows]) @ axes
         return cls(centre, axes, standard @ directions, moves)

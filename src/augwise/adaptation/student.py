@@ -25,6 +25,7 @@ from augwise.models.backbones.timm import PREFIX, TimmBackbone
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 from augwise.models.statistics import measure_batch_norm
+from augwise.numerics import ridge
 from augwise.progress import Progress
 from augwise.sources import typical_side
 from augwise.training.loop import fit
@@ -85,7 +86,8 @@ def untrained_student(job: Job, large: Encoder) -> Encoder:
         return Encoder(spec, pretrained=True)
     except ModelUnavailableError:
         job.progress.notice(
-            f"There are no pretrained weights of {spec.backbone} at hand, so the student will learn less."
+            "student-not-pretrained",
+            f"There are no pretrained weights of {spec.backbone} at hand, so the student will learn less.",
         )
         return Encoder(spec)
 
@@ -192,9 +194,8 @@ def _refit_head(job: Job, student: Encoder, data: StudentData) -> None:
     features = embedder.clean(data.seen).double()
     targets = normalize(data.targets[data.seen]).double()
     centred = features - features.mean(dim=0)
-    gram = centred.T @ centred
-    ridge = (_RIDGE * gram.trace() / len(features) + 1e-9) * torch.eye(len(gram))
-    weight = torch.linalg.solve(gram + ridge, centred.T @ (targets - targets.mean(dim=0)))
+    penalty = _RIDGE * centred.square().sum() / len(features) + 1e-9
+    weight = ridge(centred, targets - targets.mean(dim=0), penalty)
     head.weight.copy_(weight.T)
     head.bias.copy_(targets.mean(dim=0) - features.mean(dim=0) @ weight)
 

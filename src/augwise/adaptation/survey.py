@@ -19,6 +19,7 @@ from augwise.errors import InputError
 
 SURVEYED_IMAGES = 200  # the report looks at these too
 SMALL_SIZE = 112  # a transformer then takes a quarter of the time that it takes at 224 px
+_MOST_DETAIL_LOSS = 0.05  # above this, the small size loses something
 _CHANGED_IMAGES = 64  # enough for a mean change
 _LEAST_SHRINKING = 1.2  # images that are shrunk by less than this lose nothing worth measuring
 _TURNS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -34,6 +35,10 @@ class Survey(BaseModel):
     spread: float  # see `spread`
     detail_loss: float  # how far the embedding moves when an image is shrunk to the small size: 0 if not at all
     asymmetry: dict[str, float]  # by op, see `asymmetry`
+
+    @property
+    def has_fine_detail(self) -> bool:
+        return self.detail_loss > _MOST_DETAIL_LOSS
 
 
 def survey(job: Job) -> Survey:

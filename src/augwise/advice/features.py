@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, conv2d, normalize, unfold
 
+from augwise.numerics import whitening
+
 _PATCH = 4  # pixels a side
 _FILTERS = 64  # each gives eight features
 _MOST_PATCHES = 30_000  # enough to whiten by
@@ -20,9 +22,9 @@ class PatchFeatures:
         patches = unfold(views, _PATCH, stride=2).transpose(1, 2).flatten(0, 1)
         patches = patches[torch.randperm(len(patches), generator=torch.Generator().manual_seed(seed))[:_MOST_PATCHES]]
         patches = patches - (mean := patches.mean(dim=0))
-        variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
-        whitening = axes / (variances.clamp(min=0) + _WHITENING_FLOOR * variances.mean() + 1e-8).sqrt() @ axes.T
-        filters = normalize(patches[:_FILTERS] @ whitening) @ whitening
+        covariance = patches.T @ patches / len(patches)
+        whitened = whitening(covariance, _WHITENING_FLOOR * covariance.diagonal().mean() + 1e-8, symmetric=True)
+        filters = normalize(patches[:_FILTERS] @ whitened) @ whitened
         filters = filters / (patches @ filters.T).std(dim=0).clamp(min=1e-6)[:, None]
         self._filters = filters.view(-1, views.shape[1], _PATCH, _PATCH).to(device, memory_format=torch.channels_last)
         self._shifts = -(filters @ mean).to(device)

@@ -91,7 +91,9 @@ def has_enough_labels(catalog: Catalog) -> bool:
 def open_teacher(teacher: ModelLike | None, catalog: Catalog, progress: Progress) -> tuple[Encoder, str] | None:
     """At a size that is quick to embed, with its name. The default teacher may be out of reach; a named one may not."""
     if isinstance(teacher, str) and teacher.lower() == "none":
-        progress.notice("No teacher is used, so the advice rests on your labels alone, and they are few or none.")
+        progress.notice(
+            "no-teacher", "No teacher is used, so the advice rests on your labels alone, and they are few or none."
+        )
         return None
     model = pretrained.DEFAULT_MODEL if teacher is None else teacher
     try:
@@ -100,7 +102,8 @@ def open_teacher(teacher: ModelLike | None, catalog: Catalog, progress: Progress
         if teacher is not None:
             raise
         progress.notice(
-            f"No teacher is at hand, so the advice rests on your labels alone, and they are few or none. {error}"
+            "no-teacher",
+            f"No teacher is at hand, so the advice rests on your labels alone, and they are few or none. {error}",
         )
         return None
     with suppress(InputError):  # a network that takes one size only

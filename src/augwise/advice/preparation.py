@@ -71,7 +71,10 @@ def advice_for(
     else:
         advice = advise_on(images, available, proxy, given, verify, progress)
     if catalog.columns and not advice.labelled:
-        progress.notice("There are too few labels to judge by: that takes two classes with a few training images each.")
+        progress.notice(
+            "too-few-labels",
+            "There are too few labels to judge by: that takes two classes with a few training images each.",
+        )
     if not advice.labelled and not advice.ops:
         advice.ops = erasures(proxy)
     return advice, images
@@ -85,7 +88,10 @@ def advice_for_training(catalog: Catalog, options: Options, progress: Progress) 
         catalog, {}, progress, options.seed, training=training, teacher=options.teacher, device=options.device
     )
     if (heads := advice.recommended.heads) and "method" not in options.model_fields_set:
-        progress.notice(f"{' '.join(advice.recommended.reasons)} To use that: --method looc --heads {','.join(heads)}")
+        progress.notice(
+            "looc-advised",
+            f"{' '.join(advice.recommended.reasons)} To use that: --method looc --heads {','.join(heads)}",
+        )
     return advice, sample
 
 

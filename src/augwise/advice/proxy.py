@@ -12,6 +12,7 @@ from augwise.advice.features import PatchFeatures
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.data.pixels import Pixels
 from augwise.device import Machine, is_accelerator, with_float64
+from augwise.numerics import whitening
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
 from augwise.views.policy import Policy
@@ -86,9 +87,7 @@ def invariant_directions(features: Tensor) -> tuple[Tensor, Tensor]:
     means = features.mean(dim=1)
     deviations = (features - means[:, None]).flatten(0, 1)
     between, within = means.T @ means / len(means), deviations.T @ deviations / (len(deviations) - len(means))
-    identity = torch.eye(len(within), device=within.device)
-    root = torch.linalg.cholesky(within + (_RIDGE * (within + between).diagonal().mean() + 1e-6) * identity)
-    whitening = torch.linalg.solve_triangular(root, identity, upper=False)
-    ratios, axes = torch.linalg.eigh(whitening @ between @ whitening.T)
+    whitened = whitening(within, _RIDGE * (within + between).diagonal().mean() + 1e-6)
+    ratios, axes = torch.linalg.eigh(whitened.T @ between @ whitened)
     ratios, axes = ratios.flip(0)[:MOST_DIRECTIONS].clamp(min=0), axes.flip(1)[:, :MOST_DIRECTIONS]
-    return ratios, whitening.T @ axes / (1 + ratios).sqrt()
+    return ratios, whitened @ axes / (1 + ratios).sqrt()

@@ -17,6 +17,7 @@ from augwise.classifiers.intervals import Z, variance_of_mean
 from augwise.classifiers.targets import strata
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, target_of
 from augwise.data.splits import folds
+from augwise.numerics import ridge_from_moments
 from augwise.views.policy import Policy
 
 # One set of constants for all data. They were chosen on the training images of five sets: see docs/advice.md.
@@ -64,13 +65,12 @@ class Column:
         """[image]: what a cross-validated ridge regression gives its class: on average 0 by chance, and 1 at best."""
         inputs = pad(normalize(embeddings[self.rows]) * embeddings.shape[1] ** 0.5, (0, 1), value=1)
         gram, moments, given = inputs.T @ inputs, inputs.T @ self._targets, torch.zeros(len(inputs))
-        ridge = torch.diag(pad(torch.full((embeddings.shape[1],), _RIDGE), (0, 1)))
+        penalties = pad(torch.full((embeddings.shape[1],), _RIDGE), (0, 1))
         for fold in np.unique(self._folds):
             held = torch.from_numpy(np.flatnonzero(self._folds == fold))
             rows, targets = inputs[held], self._targets[held]
-            weights = torch.linalg.solve(
-                gram - rows.T @ rows + (len(inputs) - len(held)) * ridge, moments - rows.T @ targets
-            )
+            others = len(inputs) - len(held)
+            weights = ridge_from_moments(gram - rows.T @ rows, moments - rows.T @ targets, others * penalties)
             given[held] = (rows @ weights * targets).sum(dim=1)
         chances = self._targets @ self._targets.mean(dim=0)
         return ((given - chances) / (1 - chances.mean())).double().numpy()

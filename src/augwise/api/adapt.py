@@ -6,7 +6,6 @@ from augwise.adaptation.job import AdaptOptions
 from augwise.adaptation.pipeline import run_stages
 from augwise.adaptation.pretrained import Bands, parse_bands
 from augwise.adaptation.results import Adaptation
-from augwise.advice.results import Advice
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.device import Machine
 from augwise.docstrings import documented
@@ -25,7 +24,6 @@ from augwise.views.policy import Policy
 class AdaptResult(Result, Adaptation):
     out: str
     report: str
-    advice: Advice | None = None
 
 
 @documented
@@ -138,6 +136,5 @@ def adapt(
         **dict(record.results),
         out=str(folder.path),
         report=str(folder.report),
-        advice=record.advice,
         notices=record.notices,
     )

@@ -1,107 +1,139 @@
-"""The arguments and flags that several commands share. Each is declared once, here."""
+"""A command's arguments and flags, made from its verb's signature and docstring.
 
+Those are read from the source and not imported, so that `--help` and a mistyped flag do not wait for torch.
+"""
+
+from __future__ import annotations
+
+import ast
 import inspect
-from collections.abc import Callable
-from functools import wraps
+import re
+from dataclasses import dataclass
+from importlib.resources import files
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
-Command = Callable[..., None]
-Flags = dict[str, tuple[Any, Any]]  # by the name of its parameter, each flag's annotation and default
+import augwise
+from augwise.docstrings import completed, parameter_entries
+from augwise.errors import InputError
 
-
-def option(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, show_default=False)
-
-
-def with_flags(*groups: Flags) -> Callable[[Command], Command]:
-    """Give a command these shared flags after its own. It finds their values in `context.params`."""
-    shared = {name: flag for group in groups for name, flag in group.items()}
-
-    def decorate(command: Command) -> Command:
-        own = inspect.signature(command).parameters
-        added = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
-            for name, (annotation, default) in shared.items()
-        ]
-
-        @wraps(command)
-        def with_shared(**values: Any) -> None:
-            command(**{name: values[name] for name in own})
-
-        # Typer reads a command's flags from these two.
-        with_shared.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
-        with_shared.__annotations__ = command.__annotations__ | {each.name: each.annotation for each in added}
-        return with_shared
-
-    return decorate
+# Unless the signature makes them keywords, these are given by position.
+_ARGUMENTS = {"model": "MODEL", "data": "DATA", "runs": "MODEL...", "experiment": "EXPERIMENT"}
+_SCALARS: dict[str, type] = {"bool": bool, "int": int, "float": float}
+# What a value is called in the help: by its flag's name, or else by the start of its type in the docstring.
+_OWN_METAVARS = {
+    "labels": "FILE",
+    "fit": "PATH",
+    "target": "COLUMN",
+    "group": "COLUMN",
+    "read": "KEY=VALUE",
+    "threshold": "CLASS=P",
+    "size": "PX",
+}
+_METAVARS = {
+    "int or list": "N,...",
+    "int": "N",
+    "float": "X",
+    "str or path": "PATH",
+    "str, path or nn.Module": "MODEL",
+    "str, path, array": "DATA",
+}
+_INPUTS = ("COLUMN", "FILE", "PATH", "MODEL", "DATA")  # whoever gives two of these may well mean both
 
 
-Data = Annotated[
-    str,
-    Argument(
-        metavar="DATA",
-        help="A folder or archive of images, a scene as a TIFF, a .parquet or .npz file, or a name like cifar10.",
-    ),
-]
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="A run or an export, hf:OWNER/NAME, timm:NAME, or a transformers folder.")
-]
-Labels = Annotated[
-    list[str] | None, option("FILE.csv|none", "A table of paths and labels, or none to ignore labels. Repeat for more.")
-]
-Group = Annotated[
-    str | None,
-    option("COLUMN|none", "The patient, slide or scene, to keep on one side of every split. Default: found by name."),
-]
-Target = Annotated[str | None, option("COLUMN", "The main label column, if there are several.")]
-Strict = Annotated[bool, Option("--strict", help="Refuse unreadable files instead of skipping them.")]
-Read = Annotated[
-    list[str] | None, option("KEY=VALUE", "Settle what the files leave open, as in task=multilabel or pages=max.")
-]
-Policy = Annotated[
-    str | None,
-    option(
-        "POLICY",
-        "A preset (standard, satellite, microscopy, xray, ...), a TOML file, "
-        "or ops such as 'crop(scale=0.2)+flip+jitter'. Default: auto in train, which asks the advisor; else standard.",
-    ),
-]
-Heads = Annotated[str | None, option("OP,...", "looc++: the spaces to use beside space 0, or none. Default: all.")]
-Size = Annotated[int | None, option("PX", "Give the encoder images of this side. Default: its own.")]
-Frame = Annotated[
-    str | None,
-    option(
-        "whole|center|close-up",
-        "Show the model the whole image, its central square, or a small thing that it finds in a large image. "
-        "Default: a run's own, or whole; adapt and predict choose close-up where it helps.",
-    ),
-]
-Teacher = Annotated[
-    str | None,
-    option("MODEL|none", "Where labels are few, its clusters stand in for them. Default: hf:facebook/dinov2-small."),
-]
-Seed = Annotated[int | None, option("N", "Default: 0.")]
-Neighbours = Annotated[int | None, Option("--k", metavar="N", help="Neighbours that vote in kNN. Default: 20.")]
-Device = Annotated[str | None, option("NAME", "cpu, cuda, cuda:N or mps. Default: the fastest there is.")]
-Devices = Annotated[int | None, option("N", "Processes to start on this machine, one for each GPU.")]
-Precision = Annotated[
-    str | None,
-    option("NAME", "float32, bfloat16 or float16. Default: float32, or on a GPU float16 if that does no harm."),
-]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists. An input is never replaced.")]
-Quiet = Annotated[bool, Option("--quiet", help="Show no progress and no notices.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+@dataclass(frozen=True)
+class Flag:
+    name: str  # of the verb's parameter
+    kind: str  # its type, in the docstring's words
+    help: str
+    type: type = str
+    required: bool = False
+    positional: bool = False
 
-# How MODEL sees an image.
-ENCODING: Flags = {"heads": (Heads, None), "size": (Size, None), "frame": (Frame, None)}
-LABELS: Flags = {"labels": (Labels, None)}
-# How DATA is read.
-READING: Flags = {"target": (Target, None), "group": (Group, None), "strict": (Strict, False), "read": (Read, None)}
-SEED: Flags = {"seed": (Seed, None)}
-OVERWRITE: Flags = {"overwrite": (Overwrite, False)}
-DEVICE: Flags = {"device": (Device, None)}
-DEVICES: Flags = {"devices": (Devices, None)}
-PRECISION: Flags = {"precision": (Precision, None)}
-OUTPUT: Flags = {"quiet": (Quiet, False), "as_json": (AsJson, False)}
+    @property
+    def spelling(self) -> str:
+        return "--" + self.name.rstrip("_").replace("_", "-")
+
+    @property
+    def metavar(self) -> str:
+        if self.name in _OWN_METAVARS:
+            return _OWN_METAVARS[self.name]
+        if self.kind.startswith("{"):
+            return "|".join(re.findall(r'"([^"]+)"', self.kind))
+        return next((shown for kind, shown in _METAVARS.items() if self.kind.startswith(kind)), self.name.upper())
+
+    def for_typer(self) -> inspect.Parameter:
+        annotation: Any
+        default: Any = ... if self.required else None
+        if self.positional:
+            shown = _ARGUMENTS[self.name]
+            annotation = Annotated[
+                list[str] if shown.endswith("...") else str | None, Argument(metavar=shown, help=self.help)
+            ]
+        elif self.type is bool:
+            annotation, default = Annotated[bool, Option(self.spelling, help=self.help)], False
+        else:
+            # Every value is collected, since Click would silently keep only the last.
+            option = Option(self.spelling, metavar=self.metavar, help=self.help, show_default=False)
+            annotation = Annotated[list[self.type] | None, option]  # type: ignore[name-defined]
+        return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+
+    def value_of(self, parsed: Any) -> Any:
+        """None if it was not given."""
+        if self.positional:
+            return parsed
+        if not parsed or self.type is bool:
+            return parsed or None
+        values = list(dict.fromkeys(parsed))
+        if len(values) == 1:
+            return values[0]
+        if re.search("list|dict", self.kind):
+            return list(parsed)
+        repeated = f"{self.spelling} is given as {' and as '.join(map(str, values))}"
+        if self.metavar in _INPUTS:
+            raise InputError(f"{repeated}, and takes only one. Give it once.")
+        echo(f"Note: {repeated}. The last one counts.", err=True)  # scripts override their own settings so
+        return parsed[-1]
+
+
+@dataclass(frozen=True)
+class Verb:
+    name: str
+    description: str
+    flags: list[Flag]
+
+    @classmethod
+    def read(cls, name: str) -> Verb:
+        source = (files(augwise) / f"{augwise._home_of(name).replace('.', '/')}.py").read_text("utf-8")
+        function = next(node for node in ast.parse(source).body if getattr(node, "name", None) == name)
+        assert isinstance(function, ast.FunctionDef)
+        signature = function.args
+        parameters = [*signature.args, *signature.kwonlyargs]
+        required = [None] * (len(signature.args) - len(signature.defaults))
+        defaults = [*required, *signature.defaults, *signature.kw_defaults]
+        names = [each.arg for each in parameters]
+        positional = [each.arg for each in signature.args if each.arg in _ARGUMENTS]
+        docstring = completed(ast.get_docstring(function) or "", names)
+        entries = parameter_entries(docstring)
+
+        def in_shell_words(text: str) -> str:
+            shown = {each: Flag(each, "", "").spelling for each in names} | {each: each.upper() for each in positional}
+            return re.sub(r"`([^`]+)`", lambda found: shown.get(found[1], found[1]), text)
+
+        flags = []
+        for parameter, default in zip(parameters, defaults, strict=True):
+            kind, meaning = entries[parameter.arg]
+            assert parameter.annotation is not None
+            scalar = _SCALARS.get(ast.unparse(parameter.annotation).removesuffix(" | None"), str)
+            meaning = " ".join(in_shell_words(meaning).split()) + _default_sentence(default)
+            if not kind.startswith("callable"):
+                flags.append(Flag(parameter.arg, kind, meaning, scalar, default is None, parameter.arg in positional))
+        return cls(name, in_shell_words(docstring.partition("\n\nParameters\n")[0]), flags)
+
+
+def _default_sentence(default: ast.expr | None) -> str:
+    value = default and ast.literal_eval(default)
+    if not value:
+        return ""
+    return f" Default: {','.join(map(str, value)) if isinstance(value, tuple) else value}."

@@ -122,12 +122,18 @@ def reproduce(
     runner = Runner(workspace, sets, device, devices, progress)
     if dry_run:
         if any((file := sets.made(run.data)) and not file.exists() for run in design.runs()):
-            progress.notice(f"The runs read files in {sets.folder}, which are made when the experiment starts.")
+            progress.notice(
+                "files-not-made-yet",
+                f"The runs read files in {sets.folder}, which are made when the experiment starts.",
+            )
         planned = _planned(design, workspace, sets)
         return ReproduceResult(data=_needed(design, sets), runs=planned, notices=progress.notices)
 
     if scale == "paper" and not machine.accelerated:
-        progress.notice("The paper scale is hundreds of epochs a run, and meant for GPUs. On a CPU, give --scale cpu.")
+        progress.notice(
+            "paper-scale-on-cpu",
+            "The paper scale is hundreds of epochs a run, and meant for GPUs. On a CPU, give --scale cpu.",
+        )
     design = design.without(_missing(design, sets))
     try:
         tables, claims = run_experiment(design, runner, seeds, every_stored=scale == "long")
@@ -191,6 +197,6 @@ def _missing(design: Experiment, sets: DataSets) -> set[str]:
         except MissingDataError as error:
             if required:
                 raise
-            sets.progress.notice(f"The columns of {name} are left out. {error}")
+            sets.progress.notice("data-missing", f"The columns of {name} are left out. {error}")
             missing.add(name)
     return missing

@@ -71,8 +71,9 @@ class Runner:
             with self._claimed(self.workspace.run_folder(run, seed), wait=True):
                 if changes := self.workspace.outdated(run, seed):  # another process may have come first
                     self.progress.notice(
+                        "trained-again",
                         f"{run.name(seed)} is trained again, as a default has changed: {changes[0]}. "
-                        f"The earlier run is now in {self.workspace.set_aside(run, seed)}."
+                        f"The earlier run is now in {self.workspace.set_aside(run, seed)}.",
                     )
 
     def embedder(self, encoder: Encoder, data: str) -> Embedder:
@@ -122,7 +123,7 @@ class Runner:
                 finish_encoder(opened.trainer, folder)
         about_data = list(concerns(opened.trainer.images))  # every run would repeat these
         for notice in opened.progress.notices:
-            self.progress.notice(f"{run.data if notice in about_data else folder.path.name}: {notice}")
+            self.progress.notice("from-a-run", f"{run.data if notice in about_data else folder.path.name}: {notice}")
 
     @contextmanager
     def _training_bar(self, epochs: int) -> Iterator[Listener]:

@@ -14,7 +14,6 @@ from augwise.adaptation.policy import given_policy
 from augwise.adaptation.pretrained import bands_seen
 from augwise.adaptation.results import Adaptation
 from augwise.adaptation.student import student_spec
-from augwise.advice.results import Advice
 from augwise.data.catalog import Catalog
 from augwise.data.loading import check_every_file, conversion_from_sample, load_images
 from augwise.device import Machine, keep_freed_memory
@@ -42,7 +41,6 @@ class AdaptRecord(Decisions):
     seconds: float = 0.0
     results: Adaptation | None = None
     notices: list[str] = []  # noqa: RUF012 (pydantic copies it)
-    advice: Advice | None = None  # of format version 1, whose specialist had the advisor's policy
 
     @classmethod
     def read(cls, folder: RunFolder) -> AdaptRecord:

@@ -60,7 +60,10 @@ class ComparedModels:
 
     def trained_on_the_same_data(self, progress: Progress) -> bool:
         if not (same := len({report.record.data.source_fingerprint for report in self.reports.values()}) == 1):
-            progress.notice("These runs differ in their images, splits or labels, so their accuracies do not compare.")
+            progress.notice(
+                "runs-differ",
+                "These runs differ in their images, splits or labels, so their accuracies do not compare.",
+            )
         return same
 
     def stored_entries(self) -> list[ModelScores]:
@@ -77,7 +80,9 @@ class ComparedModels:
             embedder = Embedder.of(encoder, images_for(encoder.spec, catalog, progress), machine, progress)
             measure = measure_images(embedder, encoder.parts)
             if not measure:
-                progress.notice(f"{catalog.name} has no labels of two classes, so only the maps can be compared.")
+                progress.notice(
+                    "too-few-labels", f"{catalog.name} has no labels of two classes, so only the maps can be compared."
+                )
             if name in self.reports:
                 entry = self._stored(name, short)
             else:

@@ -84,13 +84,14 @@ def _report(suite: Suite, run: Run, position: Position) -> RunResults:
     columns = suite.run(DEFAULT_PROTOCOLS).columns
     if record.advice and record.advice.labelled and any(scores.cross_validated for scores in columns.values()):
         progress.notice(
+            "policy-saw-labels",
             "The policy was chosen with most of the labels that are cross-validated here, so the scores may be a "
-            "little high. A test split of your own avoids that."
+            "little high. A test split of your own avoids that.",
         )
     if record.before and columns:
         sentence, worse = against_start(next(iter(columns.values())), record.before)
         if worse:
-            progress.notice(sentence)
+            progress.notice("training-gained-nothing", sentence)
     examiner = embedder.at_scale_of(trainer.policy)
     sample = choose_sample(
         images.training_indices,

@@ -156,8 +156,9 @@ def _training_images(images: ImageSet, policy: Policy, size: int, progress: Prog
         )
     if native_side(policy) and (rescaled := int((abs(images.shapes.min(axis=1) / size - 1) > _SAME_SCALE).sum())):
         progress.notice(
+            "other-scale",
             f"Whole images are embedded at {size} px, so {rescaled:,} of them are shown at another scale than their "
-            "crops. Tiles of one size, and no --size, avoid that."
+            "crops. Tiles of one size, and no --size, avoid that.",
         )
     compile_kernels(images.batch(images.training_indices[:1]), progress)
     return images
@@ -193,7 +194,9 @@ def _backbone_name(
         return source.backbone
     name = options.backbone or (source.backbone if source else "resnet18" if machine.accelerated else TINY)
     if "." in name and not options.init:
-        progress.notice(f"{name} starts from random weights. For its pretrained ones, give --init timm:{name}.")
+        progress.notice(
+            "random-weights", f"{name} starts from random weights. For its pretrained ones, give --init timm:{name}."
+        )
     return name
 
 

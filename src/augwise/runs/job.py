@@ -124,8 +124,9 @@ def _introduce(run: Run) -> None:
     start, folder, progress = run.start, run.folder, run.progress
     if (images := start.images).held_out:
         write_json(folder.holdout, "holdout", {"test": [images.ids[index] for index in images.indices("test")]})
-    for notice in filter(None, [start.machine.notice, *concerns(images)]):
-        progress.notice(notice)
+    if start.machine.notice:
+        progress.notice("machine", start.machine.notice)
+    progress.pass_on(concerns(images))
     progress.table(start.record.summary)
     if not folder.checkpoint.exists():
         inherit_projector(run.trainer.method, start.options.init, progress)

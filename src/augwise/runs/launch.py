@@ -6,13 +6,10 @@ torchrun would do that too, but it turns a plain refusal into a page of tracebac
 from __future__ import annotations
 
 import os
-import pickle
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +18,7 @@ import torch
 from augwise import distributed, errors
 from augwise.device import Machine
 from augwise.embeddings.sharing import Value, with_helpers
+from augwise.processes import VerbProcess
 from augwise.training.loop import deferred_signals
 from augwise.views.custom import CustomOp
 from augwise.views.ops import OPS
@@ -55,18 +53,16 @@ def launch(verb: str, arguments: Mapping[str, Any], count: int, threads_of_rank0
         )
     threads = [max(1, torch.get_num_threads() // count)] * count
     threads[0] = threads_of_rank0 or threads[0]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "job").write_bytes(pickle.dumps((verb, arguments)))
-        processes = [_start(folder, rank, count, threads[rank]) for rank in range(count)]
+    with tempfile.TemporaryDirectory() as meeting:
+        places = [_place(Path(meeting), rank, count, threads[rank]) for rank in range(count)]
+        processes = [VerbProcess(verb, arguments, place) for place in places]
         try:
             with deferred_signals() as signals:
                 _watch(processes, signals)
         finally:
             for process in processes:
-                process.kill()
-                process.communicate()
-        outcomes = [pickle.loads(file.read_bytes()) for file in sorted(folder.glob("outcome-*"))]
+                process.end()
+    outcomes = [outcome for process in processes if (outcome := process.outcome()) is not None]
     lost = [outcome for outcome in outcomes if isinstance(outcome, errors.LostProcessError)]
     for outcome in outcomes:
         if isinstance(outcome, errors.AugwiseError) and outcome not in lost:
@@ -75,43 +71,28 @@ def launch(verb: str, arguments: Mapping[str, Any], count: int, threads_of_rank0
         return outcomes[0]
     if len(lost) == len(processes):
         raise errors.TrainingError(str(lost[0]))  # none is gone, so it is the connection that failed
-    statuses = ", ".join(str(process.returncode) for process in processes)
+    statuses = ", ".join(str(each.process.returncode) for each in processes)
     raise errors.TrainingError(f"A process of this job is gone (exit statuses: {statuses}). {distributed.GO_ON}")
 
 
-def _start(folder: Path, rank: int, count: int, threads: int) -> subprocess.Popen[bytes]:
+def _place(meeting: Path, rank: int, count: int, threads: int) -> dict[str, str]:
+    """The environment variables that torchrun would set."""
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "OMP_NUM_THREADS": threads}
     variables = {name: str(value) for name, value in place.items()}
-    variables[distributed.RENDEZVOUS] = (folder / "meeting").as_uri()
+    variables[distributed.RENDEZVOUS] = (meeting / "meeting").as_uri()
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         variables["GLOO_SOCKET_IFNAME"] = loopback
-    # In a session of its own, a process learns of Ctrl-C once, through the pipe. It ends when the pipe closes.
-    return subprocess.Popen(
-        [sys.executable, "-m", "augwise.cli.worker", str(folder)],
-        env=os.environ | variables,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
-    )
+    return variables
 
 
-def _ask_to_stop(process: subprocess.Popen[bytes]) -> None:
-    """By a byte in its pipe, since Windows cannot send SIGINT to another process."""
-    assert process.stdin is not None
-    with suppress(OSError):  # it has ended already
-        os.write(process.stdin.fileno(), b"\n")
-
-
-def _watch(processes: list[subprocess.Popen[bytes]], signals: list[int]) -> None:
+def _watch(processes: list[VerbProcess], signals: list[int]) -> None:
     """Until all have ended, or a little while after one has failed."""
     told = False
-    while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+    while None in (statuses := [each.process.poll() for each in processes]) and not any(statuses):
         if signals and not told:
             told = True
             for process in processes:
-                _ask_to_stop(process)
+                process.interrupt()
         time.sleep(0.05)
-    with suppress(subprocess.TimeoutExpired):
-        for process in processes:
-            process.wait(_SECONDS_TO_FOLLOW)
+    for process in processes:
+        process.end(_SECONDS_TO_FOLLOW)

@@ -60,15 +60,20 @@ def open_data_for(
     tables = [table for table in own.labels if table.lower() != "none"]
     if tables and not label_files(labels):
         flags = " ".join(f"--labels {table}" for table in tables)
-        progress.notice(f"The run was trained with {flags}. Give that here too, or the scores will differ.")
+        progress.notice(
+            "run-read-otherwise", f"The run was trained with {flags}. Give that here too, or the scores will differ."
+        )
     if group is None and own.group:
         with suppress(InputError):  # these labels may lack the column
             catalog = open_data(data, labels, target, own.group, strict, read)
-            progress.notice(f"The run was trained with --group {own.group}, so that applies here too.")
+            progress.notice(
+                "group-from-run", f"The run was trained with --group {own.group}, so that applies here too."
+            )
             return catalog
         progress.notice(
+            "group-missing",
             f"The run was trained with --group {own.group}, which these labels lack, so the scores may be too high. "
-            "Add the table that has it with another --labels."
+            "Add the table that has it with another --labels.",
         )
     return open_data(data, labels, target, group, strict, read)
 

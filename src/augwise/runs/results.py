@@ -152,7 +152,7 @@ def record_results(
                 report.write()
             runs_page = run.report
         except AugwiseError as error:  # a run that is read-only or busy must not cost the results
-            progress.notice(f"The run's own report was not updated. {error}")
+            progress.notice("report-not-updated", f"The run's own report was not updated. {error}")
     # A page of its own must not replace the report that has just gained the same results.
     if path is not None and not (runs_page and path.resolve() == runs_page.resolve()):
         write_page(page(), path)

@@ -57,8 +57,9 @@ def new_start(
         advice = try_policies(advice, sample, catalog, options, length, machine, progress)
         return _start_under(advice, catalog, options, machine, progress, module)
     progress.notice(
+        "policy-for-tiny",
         f"The policy was chosen for tiny at {advice.size} px, and for {spec.backbone} at {spec.size} px another may do "
-        "better. Compare this run with one under --policy standard."
+        "better. Compare this run with one under --policy standard.",
     )
     return start
 
@@ -102,8 +103,9 @@ def resumed_start(
     _require_enough_for_each(record.recipe.batch_size, start.machine)
     if str(start.machine) != record.summary["machine"]:
         progress.notice(
+            "other-machine",
             f"The run began on {record.summary['machine']} and goes on with {start.machine}, so its weights will "
-            "differ a little from those of a run that never stopped."
+            "differ a little from those of a run that never stopped.",
         )
     if not run.checkpoint.exists():
         if run.encoder.exists():
@@ -146,5 +148,7 @@ def _starting_accuracy(
         before = task.scored(DEFAULT_PROTOCOLS, options.k)[0]
         progress.say(f"Before training: {before.knn:.1%} by nearest neighbours, {before.linear:.1%} by a linear probe.")
         return before
-    progress.notice(f"Without labels to score, nothing shows whether training improves on {options.init}.")
+    progress.notice(
+        "nothing-to-score", f"Without labels to score, nothing shows whether training improves on {options.init}."
+    )
     return None

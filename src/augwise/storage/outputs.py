@@ -54,12 +54,14 @@ class Outputs:
             if not path.exists():
                 return path
         replaceable = _is_marked(path, _REPLACEABLE)
+        ours = replaceable or _is_marked(path, _KEPT)
         if any(each.name == "report.html" and is_any_run(each.parent) for each in (path, path.resolve())):
             raise InputError(f"{path} is a run's own report, which would be lost. Choose another {option}.")
-        if self._is_input(path, replaceable or _is_marked(path, _KEPT)):
+        if self._is_input(path, ours):
             raise InputError(f"{path} is among this command's inputs, and would be lost. Choose another {option}.")
         if not (self._overwrite or replaceable):
-            raise InputError(f"{path} exists. Replace it with --overwrite, or choose another {option}.")
+            whose = "" if ours else ", and augwise did not write it"
+            raise InputError(f"{path} exists{whose}. Replace it with --overwrite, or choose another {option}.")
         return path
 
     def page(self, out: str | os.PathLike[str] | None, option: str = "--report") -> Path | None:

@@ -67,7 +67,7 @@ def fit(
                     listener(dict(row))
                 status = _STATUS.format(**row)
                 if warning := monitor.collapse_warning(history, recipe.batch_size):
-                    progress.notice(warning)
+                    progress.notice("collapse", warning)
             if logging or not main:
                 losses.clear()
             advance(1, status)

@@ -115,7 +115,9 @@ def choose_recipe(
     views = settings.view_count() + settings.local_view_count() * (max(local_sizes, default=0) / max(view_sizes)) ** 2
     batch_size = options.batch_size or _batch_size(encoder, max(view_sizes), views, images, machine)
     if batch_size > images:
-        progress.notice(f"There are only {images} training images, so a batch holds {images}, not {batch_size}.")
+        progress.notice(
+            "small-batch", f"There are only {images} training images, so a batch holds {images}, not {batch_size}."
+        )
         batch_size = images
     optimizer = options.optimizer or _optimizer(encoder, batch_size, options.init is not None)
     lr = {

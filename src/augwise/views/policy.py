@@ -177,16 +177,18 @@ def for_channels(policy: Policy, channels: int, progress: Progress) -> Policy:
     """The policy without what means nothing on these channels."""
     names = {op.name for op in policy.ops}
     if channels == 1 and names & {"gray", "jitter"}:
-        progress.notice("The images have one channel, so gray, saturation and hue are left out.")
+        progress.notice("op-left-out", "The images have one channel, so gray, saturation and hue are left out.")
     elif channels != 3 and names & {"gray", "jitter"}:
         progress.notice(
+            "op-left-out",
             f"The images have {channels} bands: jitter leaves out hue, "
-            "and saturation and gray blend towards the mean of the bands."
+            "and saturation and gray blend towards the mean of the bands.",
         )
     for op in policy.ops:
         if channels not in op.channels and op.name != "gray":
             progress.notice(
-                f"{op.name} means nothing on images of {channels} channel{'s' * (channels > 1)}, so it is left out."
+                "op-left-out",
+                f"{op.name} means nothing on images of {channels} channel{'s' * (channels > 1)}, so it is left out.",
             )
     return suited(policy, channels)
 

@@ -1,22 +1,7 @@
-from typing import TYPE_CHECKING, Annotated
-
-import typer
-from typer import Option
-
-from augwise.cli.flags import AsJson
-from augwise.cli.running import run
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from augwise.api.cache import CacheResult
-
-
-def cache(
-    context: typer.Context,
-    clear: Annotated[bool, Option("--clear", help="Delete them. They are made again when needed.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Show where decoded images and embeddings are cached, and how large they are."""
-    run("cache", context.params, summary)
 
 
 def summary(result: "CacheResult") -> list[str]:

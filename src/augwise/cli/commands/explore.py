@@ -1,36 +1,7 @@
-from typing import TYPE_CHECKING, Annotated
-
-import typer
-
-from augwise.cli.flags import (
-    DEVICE,
-    ENCODING,
-    LABELS,
-    OUTPUT,
-    OVERWRITE,
-    READING,
-    SEED,
-    Data,
-    Model,
-    option,
-    with_flags,
-)
-from augwise.cli.running import run
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from augwise.api.explore import ExploreResult
-
-
-@with_flags(ENCODING, LABELS, READING, SEED, OVERWRITE, DEVICE, OUTPUT)
-def explore(
-    context: typer.Context,
-    model: Model,
-    data: Data,
-    out: Annotated[str, option("FILE.html", "The page to write.")],
-    sample: Annotated[int | None, option("N", "Look only at this many random images. Default: all.")] = None,
-) -> None:
-    """Map your images, and list their clusters, duplicates and outliers."""
-    run("explore", context.params, summary)
 
 
 def summary(result: "ExploreResult") -> list[str]:

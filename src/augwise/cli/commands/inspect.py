@@ -1,20 +1,9 @@
 from typing import TYPE_CHECKING
 
-import typer
-
-from augwise.cli.flags import LABELS, OUTPUT, READING, Data, with_flags
-from augwise.cli.running import run
-
 if TYPE_CHECKING:
     from augwise.api.inspect import InspectResult
 
 _MOST_LISTED = 20
-
-
-@with_flags(LABELS, READING, OUTPUT)
-def inspect(context: typer.Context, data: Data) -> None:
-    """Count the images, classes and splits, and name unreadable files."""
-    run("inspect", context.params, summary)
 
 
 def summary(result: "InspectResult") -> list[str]:

@@ -1,33 +1,9 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-from typer import Argument, Option
-
-from augwise.cli.flags import DEVICE, OUTPUT, Devices, option, with_flags
 from augwise.cli.lines import table_lines
-from augwise.cli.running import run
 
 if TYPE_CHECKING:
     from augwise.experiments.reproduce import ReproduceResult
-
-
-@with_flags(DEVICE, OUTPUT)
-def reproduce(
-    context: typer.Context,
-    experiment: Annotated[str | None, Argument(metavar="EXPERIMENT", help="One of those of --list.")] = None,
-    scale: Annotated[
-        str | None, option("cpu|long|paper", "Short runs (default), hours of a CPU, or the published recipe.")
-    ] = None,
-    list: Annotated[bool, Option("--list", help="Name the experiments.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the runs and the data needed, and do nothing.")] = False,
-    data: Annotated[str | None, option("FOLDER", "Local copies, as NAME/ or NAME.npz. Default: download.")] = None,
-    out: Annotated[str | None, option("FOLDER", "For the runs and the results. Default: reproduced.")] = None,
-    epochs: Annotated[int | None, option("N", "The length of the main runs. Default: the scale's.")] = None,
-    seeds: Annotated[int | None, option("N", "Seeds where a difference is near the noise. Default: 3.")] = None,
-    devices: Devices = None,
-) -> None:
-    """Run an experiment of the three papers, and judge its claims. Run it again to go on."""
-    run("reproduce", context.params, summary)
 
 
 def summary(result: "ReproduceResult") -> list[str]:
