@@ -13,9 +13,8 @@ import numpy as np
 from PIL import Image
 
 from augwise.data.loading import load_images
-from augwise.exploration.duplicates import best_first, find_duplicates
-from augwise.exploration.originals import Originals
-from augwise.exploration.survey import survey_images
+from augwise.data.originals import Originals
+from augwise.exploration.survey import best_first, survey_images
 from augwise.progress import Progress
 from augwise.sources import open_catalog
 
@@ -40,10 +39,7 @@ def measure(data, folder):
     images = load_images(catalog, 8, progress)
     originals = Originals(images.ids, images.original)
     survey = survey_images(originals, images.native_shapes, progress)
-    groups = [
-        {images.ids[index] for index in group}
-        for group in find_duplicates(originals, survey, images.native_shapes, progress)
-    ]
+    groups = [{images.ids[index] for index in group} for group in survey.copies]
     missed = [own for copy, own in planted.items() if not any({copy, own} <= group for group in groups)]
     others = [sorted(own) for group in groups if len(own := {planted.get(path, path) for path in group}) > 1]
     print(f"{data.name}: {len(ids):,} images, {COPIES - len(missed)} of {COPIES} copies found. Missed: {missed}")

@@ -23,7 +23,8 @@ PATIENTS, EACH = 60, 5
 def clinic(tmp_path_factory):
     root = tmp_path_factory.mktemp("clinic")
     looks = noise_images(PATIENTS, 4, 4).repeat(4, axis=1).repeat(4, axis=2).repeat(EACH, axis=0)
-    np.save(root / "scans.npy", looks // 2 + noise_images(len(looks), 16, 16, seed=1) // 16)
+    exposures = np.tile(np.arange(EACH, dtype=np.uint8) * 16, PATIENTS)[:, None, None, None]  # so they are no copies
+    np.save(root / "scans.npy", looks // 2 + exposures + noise_images(len(looks), 16, 16, seed=1) // 16)
     return root
 
 

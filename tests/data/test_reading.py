@@ -171,9 +171,9 @@ def test_copies_are_one_group_and_a_test_copy_is_not_scored(tmp_path):
         save_image(tmp_path / f"data/{name}.png")
     assert read(tmp_path / "data")[0].group_ids is None
     shutil.copy(tmp_path / "data/train/a/2.png", tmp_path / "data/test/a/0.png")
-    images, notices = read(tmp_path / "data")
+    images, _ = read(tmp_path / "data")
     assert [images.ids[index] for index in images.scored_indices] == ["test/b/1.png"]
-    assert "not scored: test/a/0.png" in notices and len(set(images.group_ids)) == 4
+    assert len(set(images.group_ids)) == 4
 
     shutil.copy(tmp_path / "data/train/a/3.png", tmp_path / "data/train/b/4.png")
     rows = ["train/a/2.png,a,p", "train/a/3.png,a,p", "train/b/4.png,b,q", "test/b/1.png,b,r"]

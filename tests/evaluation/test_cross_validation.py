@@ -72,7 +72,7 @@ def test_mapped_features_in_chunks_give_the_same_probes(monkeypatch):
         return logits, nearest(FEATURES[200:], bank, 20), knn.nearest_centre(bank, CODES[:200], FEATURES[200:])
 
     whole = probes()
-    for name in ("embeddings.chunks.ROWS", "evaluation.knn.ROWS", "embeddings.neighbours._QUERIES_AT_ONCE"):
+    for name in ("embeddings.chunks.ROWS", "evaluation.knn.ROWS", "data.neighbours._QUERIES_AT_ONCE"):
         monkeypatch.setattr(f"augwise.{name}", 17)
     monkeypatch.setattr("augwise.storage.scratch._LARGEST_IN_MEMORY", 0)
     torch.testing.assert_close(probes(), whole, atol=0.01, rtol=0)

@@ -12,9 +12,9 @@ from sklearn.metrics import adjusted_rand_score
 from support import cli_json, new_encoder, noise_images, read, refusal, save_image
 
 import augwise
-from augwise.embeddings.neighbours import nearest_others
+from augwise.data.neighbours import nearest_others
+from augwise.data.originals import Originals
 from augwise.exploration.clusters import find_clusters
-from augwise.exploration.originals import Originals
 from augwise.exploration.outliers import _left_out_distances, rank_outliers
 from augwise.report.exploration import distinct_colours
 

@@ -3,11 +3,11 @@ from __future__ import annotations
 import os
 
 from augwise.data.choices import ReadOption
+from augwise.data.originals import Originals
 from augwise.data.sample import sampled
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
-from augwise.exploration.originals import Originals
 from augwise.exploration.overview import Exploration, overview_of
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
 from augwise.progress import Progress

@@ -109,6 +109,7 @@ class ImageSet:
     skipped: list[Skipped]  # every image file that has no pixels here
     # (index, short side) -> the image from its file, in the file's own channels and units, or UnreadableError.
     original: Callable[[int, int], np.ndarray]
+    find_copies: Callable[[ImageSet], np.ndarray]  # gives `copy_ids`, once they are needed
     _store: Store
     # Of a multi-label task. `target` then has one class for each combination.
     findings: Findings | None = None
@@ -155,11 +156,20 @@ class ImageSet:
         return np.flatnonzero(np.isin(self.splits, splits) & ~self.leaked)
 
     @cached_property
+    def copy_ids(self) -> np.ndarray:
+        """[image]: a number that its copies share, also if resized, compressed again, flipped or turned."""
+        return self.whole.copy_ids if self.whole else self.find_copies(self)
+
+    @cached_property
     def leaked(self) -> np.ndarray:
-        """[image] bool: it is kept for scoring, but the same pixels are learnt from or tuned on."""
+        """[image] bool: it is kept for scoring, but a copy of it is learnt from or tuned on."""
+        scored = np.isin(self.splits, ("val", "test"))
+        return self.leaked_by(self.copy_ids) if scored.any() else scored
+
+    def leaked_by(self, copy_ids: np.ndarray) -> np.ndarray:
         train, val, test = (self.splits == split for split in ("train", "val", "test"))
-        in_train = np.isin(self.digests, self.digests[train])
-        in_val = np.isin(self.digests, self.digests[val])
+        in_train = np.isin(copy_ids, copy_ids[train])
+        in_val = np.isin(copy_ids, copy_ids[val])
         return (val & in_train) | (test & (in_train | in_val))
 
     @property
@@ -187,9 +197,9 @@ class ImageSet:
 
     @cached_property
     def group_ids(self) -> np.ndarray | None:
-        """[image]: a number that a group's images share, as do identical ones. None if there are neither."""
+        """[image]: a number that a group's images share, as do copies. None if there are neither."""
         named = None if self.groups is None else self.groups.group_ids()
-        return group_ids_from(named, self.digests, tiled=(self.whole or self).parts is not None)
+        return group_ids_from(named, self.copy_ids, tiled=(self.whole or self).parts is not None)
 
     def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
         return None if self.group_ids is None else self.group_ids[indices]
@@ -204,18 +214,18 @@ class ImageSet:
         return digest.hexdigest()[:16]
 
 
-def group_ids_from(named: np.ndarray | None, digests: np.ndarray, tiled: bool = False) -> np.ndarray | None:
-    """[image]: the named groups, joined wherever images are identical."""
-    _, firsts, by_pixels = np.unique(digests, return_index=True, return_inverse=True)
-    if len(firsts) == len(digests):
+def group_ids_from(named: np.ndarray | None, copy_ids: np.ndarray, tiled: bool = False) -> np.ndarray | None:
+    """[image]: the named groups, joined wherever images are copies, as equal `copy_ids` or digests say."""
+    _, firsts, by_pixels = np.unique(copy_ids, return_index=True, return_inverse=True)
+    if len(firsts) == len(copy_ids):
         return named
     if tiled and named is not None:
         # Flat sea or cloud is the same everywhere, and would join all the groups. So a copy moves to the first's.
         return named[firsts[by_pixels]]
-    return by_pixels if named is None else _joined(named, by_pixels)
+    return by_pixels if named is None else joined_groups(named, by_pixels)
 
 
-def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def joined_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """[image]: groups that keep together whatever either of two groupings does."""
     from scipy.sparse import coo_array, csgraph  # slow to import, and seldom needed
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from augwise.data.cache.scan import Scan, scan
 from augwise.data.cache.stores import build_store
 from augwise.data.catalog import Catalog, Note
 from augwise.data.choices import ReadChoices
+from augwise.data.copies import copy_ids
 from augwise.data.imageset import Findings, ImageSet, Labels, Skipped, evenly_spaced
 from augwise.data.parts import grids_of
 from augwise.data.pixels import PixelRange
@@ -77,14 +79,7 @@ def load_images(
     gains = _gains(found, kept, conversion, progress)
     if embedding:
         _check_range(found, kept, gains, conversion, like.fitted, progress)
-    images = _image_set(found, kept, conversion, gains)
-    if images.leaked.any():
-        copies = [images.ids[index] for index in np.flatnonzero(images.leaked)]
-        progress.notice(
-            f"{len(copies):,} of the images kept for scoring are copies of training images, so they are not scored: "
-            f"{listing(copies, 3)}."
-        )
-    return images
+    return _image_set(found, kept, conversion, gains, progress)
 
 
 def conversion_from_sample(catalog: Catalog, image_size: int, like: Conversion) -> Conversion:
@@ -265,13 +260,16 @@ def _check_range(
         )
 
 
-def _image_set(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.ndarray) -> ImageSet:
+def _image_set(
+    found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.ndarray, progress: Progress
+) -> ImageSet:
     catalog = found.catalog
     records = found.records[kept]
     usable = catalog if len(kept) == len(catalog.ids) else catalog.subset(kept.tolist(), labelled=True)
     columns = {name: Labels.from_names(names) for name, names in usable.columns.items()}
     deep = records["dtype"] > 0
     for_the_eye = catalog.choices.model_copy(update={"jpeg": "draft"})
+    cache = catalog.origin and (catalog.origin.name + catalog.choices.suffix(), found.image_size)
     # A digest is of the bytes alone, which a blank image shares with itself turned.
     keys = records["digest"] + records["shape"][:, 0].astype(np.uint64)
     for gain in np.unique(gains[deep]).tolist():
@@ -292,6 +290,7 @@ def _image_set(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.
         conversion=conversion,
         skipped=_skipped(found) + catalog.left_out,
         original=lambda index, side: usable.decoder(index, side, for_the_eye).pixels,
+        find_copies=partial(copy_ids, cache=cache, progress=progress),
         _store=build_store(found, kept, conversion, gains),
         findings=Findings.from_sets(usable.findings) if usable.findings and any(usable.findings) else None,
         parts=usable.parts,

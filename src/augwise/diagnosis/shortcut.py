@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from augwise.data.imageset import NO_LABEL
+from augwise.data.neighbours import nearest
 from augwise.diagnosis.results import Shortcut
-from augwise.embeddings.neighbours import nearest
 
 _FEWEST_IMAGES = 10
 

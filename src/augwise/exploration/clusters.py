@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from augwise.embeddings.neighbours import kmeans_centres, nearest
+from augwise.data.neighbours import kmeans_centres, nearest
 
 _CLUSTER_COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
 _IMAGES_PER_CLUSTER = 5  # at least, on average

@@ -9,13 +9,12 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.data.imageset import ImageSet
+from augwise.data.neighbours import nearest_others
+from augwise.data.originals import Originals
 from augwise.embeddings.chunks import rows_of
-from augwise.embeddings.neighbours import nearest_others
 from augwise.exploration.clusters import find_clusters
-from augwise.exploration.duplicates import best_first, find_duplicates, identical
-from augwise.exploration.originals import Originals
 from augwise.exploration.outliers import NEIGHBOURS, rank_outliers
-from augwise.exploration.survey import Survey, survey_images
+from augwise.exploration.survey import Survey, best_first, identical, survey_images
 from augwise.progress import Progress
 
 _EXAMPLES = 8  # of each cluster: one row of the page
@@ -108,12 +107,11 @@ def overview_of(images: ImageSet, originals: Originals, features: Tensor, seed: 
 
 
 def _duplicates(images: ImageSet, originals: Originals, survey: Survey, progress: Progress) -> list[Duplicates]:
-    groups = find_duplicates(originals, survey, images.native_shapes, progress)
     splits = own_splits(images)
     duplicates = []
-    with progress.task("Choosing the best copies", len(groups)) as advance:
-        for group in groups:
-            exact = identical(originals, survey, group)
+    with progress.task("Choosing the best copies", len(survey.copies)) as advance:
+        for group in survey.copies:
+            exact = identical(originals, group)
             labels = {images.target.name(index) for index in group} - {None} if images.target else set()
             duplicates.append(
                 Duplicates(

@@ -16,7 +16,7 @@ from PIL import Image, ImageColor
 from torch import Tensor
 
 from augwise.data.imageset import ImageSet, Labels
-from augwise.exploration.originals import Originals
+from augwise.data.originals import Originals
 from augwise.exploration.overview import Duplicates, Overview, own_splits
 from augwise.report.charts import NEUTRAL, PALETTE
 from augwise.report.page import write_html

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from augwise.embeddings.neighbours import nearest
+from augwise.data.neighbours import nearest
 
 # A map has settled by then, and scikit-learn's defaults take four times as long.
 _PERPLEXITY, _ITERATIONS, _ANGLE = 30.0, 400, 0.8

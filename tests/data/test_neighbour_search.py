@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from augwise.embeddings import neighbours
+from augwise.data import neighbours
 from augwise.embeddings.whitening import neighbour_whitening
 
 FEATURES = torch.randn(120, 6, generator=torch.Generator().manual_seed(0))
@@ -11,7 +11,7 @@ FEATURES = torch.randn(120, 6, generator=torch.Generator().manual_seed(0))
 
 @pytest.mark.parametrize("groups", [None, np.arange(120) // 7])
 def test_the_nearest_others_are_those_of_a_full_matrix(groups, monkeypatch):
-    monkeypatch.setattr(neighbours, "ROWS", 50)
+    monkeypatch.setattr(neighbours, "_BANK_AT_ONCE", 50)
     ids = np.arange(120) if groups is None else groups
     cosines = normalize(FEATURES) @ normalize(FEATURES).T
     cosines[torch.from_numpy(ids[:, None] == ids)] = -2
