@@ -6,6 +6,7 @@ import pytest
 from support import noise_images, save_image
 
 import augwise
+from augwise.labels.spelling import with_known_spellings
 from augwise.sources import open_catalog
 from augwise.storage.tables import write_csv
 
@@ -63,3 +64,18 @@ def test_inspect_counts_the_unlabelled_images_and_names_the_group(tmp_path):
     write_csv(tmp_path / "t.csv", ["path", "label", "Patient"], rows)
     found = augwise.inspect(noise_images(8, 2, 2), labels=tmp_path / "t.csv")
     assert (found.unlabelled, found.group, found.groups) == (2, "Patient", 4)
+
+
+@pytest.mark.parametrize(
+    ("given", "known", "expected"),
+    [
+        (["forest", "sea_lake", "new"], ["Forest", "Sea Lake", "River"], ["Forest", "Sea Lake", "new"]),
+        (["1", "a"], ["1.0", "A"], ["1.0", "a"]),
+        (["aa", "AA"], ["AA"], ["aa", "AA"]),
+        (["mass|Cyst", "mass"], ["Mass", "cyst"], [("Mass", "cyst"), ("Mass",)]),
+    ],
+)
+def test_labels_take_the_spelling_of_a_saved_classifier(tmp_path, given, known, expected):
+    classes(tmp_path, given)
+    catalog = with_known_spellings(open_catalog(noise_images(len(given), 2, 2), tmp_path / "t.csv"), known)
+    assert (catalog.findings or catalog.columns["label"]) == expected

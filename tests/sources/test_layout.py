@@ -58,6 +58,9 @@ def test_splits_in_any_spelling_and_wrapping(tmp_path, train, test):
                 ("bullet_train", "test_tube"),
                 ("training", "testing", "resting"),
                 ("valid", "invalid"),
+                ("depth", "width"),
+                ("thermal", "mechanical"),
+                ("train", "test_tube", "bus"),
                 ("class1", "class2"),
                 ("mask", "no_mask"),
                 ("mask", "face"),
@@ -163,3 +166,34 @@ def test_a_set_of_good_images_names_its_defects_and_the_command(tmp_path, inside
     catalog = open_catalog(tmp_path / inside)
     assert set(catalog.columns["label"]) == {"good", "dent"}
     assert f"augwise anomalies MODEL {tmp_path / 'gasket'} " in " ".join(catalog.notices)
+
+
+@pytest.mark.parametrize("product", ["", "can/"])
+def test_every_folder_for_scoring_is_a_split(tmp_path, product):
+    expected = {
+        f"{product}train/good/0.png": ("train", "good"),
+        f"{product}validation/good/0.png": ("val", "good"),
+        f"{product}test_public/good/0.png": ("test", "good"),
+        f"{product}test_public/bad/0.png": ("test", "bad"),
+        f"{product}test_private/0.png": ("test", None),
+        f"{product}test_private_mixed/0.png": ("test", None),
+    }
+    if product:
+        expected |= {path.replace("can", "rice"): place for path, place in expected.items()}
+    assert places(open_catalog(build(tmp_path, expected))) == expected
+
+
+@pytest.mark.parametrize(
+    ("photo", "other"),
+    [
+        ("{}/rgb/0.png", "{}/xyz/0.tiff"),
+        ("color/{}/0.png", "Depth Maps/{}/0.png"),
+        ("{}/0_rgb.png", "{}/0_depth.png"),
+        ("{}/0.png", "{}/0_ir.png"),
+    ],
+)
+def test_a_second_sensors_picture_is_no_further_image(tmp_path, photo, other):
+    catalog = open_catalog(build(tmp_path, [each.format(name) for each in (photo, other) for name in "ab"]))
+    assert places(catalog) == {photo.format(name): ("train", name) for name in "ab"}
+    assert "Left out 2 depth or thermal" in " ".join(catalog.notices)
+    assert len(open_catalog(tmp_path, read="masks=keep").ids) == 4

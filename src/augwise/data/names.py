@@ -19,6 +19,12 @@ _MASK_WORDS = {
     *("mask", "masks", "seg", "segs", "segmentation", "segmentations", "trimap", "trimaps"),
     *("gt", "truth", "groundtruth", "ann", "annot", "annotation", "annotations", "label", "labels"),
 }
+# What a second sensor records of the thing in a photograph.
+OTHER_SENSOR = re.compile(
+    r"(?<![a-z])(?:(?:depth|disparity)(?:[ _-]?map)?s?|xyz|point[ _-]?clouds?|thermal|infrared|(?:lw)?ir)(?![a-z])",
+    re.IGNORECASE,
+)
+_PHOTO_WORDS = _PLAIN_WORDS | {"rgb", "color", "colour", "visible", "photo"}
 
 
 def words(name: str) -> list[str]:
@@ -45,6 +51,12 @@ def is_plain(name: str) -> bool:
 
 def mentions_masks(name: str) -> bool:
     return not _MASK_WORDS.isdisjoint(words(name))
+
+
+def without_sensor_words(path: str) -> tuple[str, ...]:
+    """What a depth map's path shares with its photograph's: `a/xyz/12.tiff` and `a/12_rgb.png` both give a and 12."""
+    tokens = re.findall(r"[^\W\d_]+|\d+", OTHER_SENSOR.sub(" ", path.rpartition(".")[0]).casefold())
+    return tuple(token for token in tokens if token not in _PHOTO_WORDS)
 
 
 def without_mask_words(stem: str) -> tuple[str, ...]:

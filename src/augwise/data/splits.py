@@ -13,6 +13,7 @@ import numpy as np
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, ImageSet, Labels
 from augwise.errors import listing
+from augwise.progress import Notice
 
 _HELD_OUT_SHARE = 0.2
 # More held-out images than this would narrow an interval little, and make kNN quadratic in the data.
@@ -85,23 +86,25 @@ def with_final_splits(catalog: Catalog) -> Catalog:
     return replace(catalog, splits=splits.tolist(), held_out=len(held) > 0).with_notices(*notices)
 
 
-def _unlearnt_notices(catalog: Catalog, target: Labels, splits: np.ndarray) -> list[str]:
+def _unlearnt_notices(catalog: Catalog, target: Labels, splits: np.ndarray) -> list[Notice]:
     """Of classes that the user's own splits have for scoring alone."""
     learnt = set(target.codes[splits == "train"].tolist()) - {NO_LABEL}
     unlearnt = [name for code, name in enumerate(target.classes) if code not in learnt]
     if catalog.findings is not None or not (learnt and unlearnt):
         return []
     if len(learnt) > 1:
-        return [f"Classes without a training image, which no classifier can get right: {listing(unlearnt)}."]
+        text = f"Classes without a training image, which no classifier can get right: {listing(unlearnt)}."
+        return [Notice("unlearnt-classes", text)]
     data = Path(catalog.name)
     product = catalog.columns.get("product", [None])[0]
     if product and (data / product).is_dir():  # each needs a detector of its own
         data /= product
     command = f"augwise anomalies MODEL {shlex.quote(str(data))} --out scores.csv"
-    return [
+    text = (
         f"All the training images are '{target.classes[learnt.pop()]}', and {listing(unlearnt)} are only in the images "
         f"kept for scoring. To find defects from good images alone, run: {command}"
-    ]
+    )
+    return [Notice("good-images-only", text)]
 
 
 def _fixed_hold_out(catalog: Catalog, labelled: np.ndarray) -> np.ndarray:
@@ -124,7 +127,7 @@ def _draw(name: str) -> float:
     return int.from_bytes(hashlib.sha256(f"test/{name}".encode()).digest()[:6]) / 2**48
 
 
-def _reunite_groups(splits: np.ndarray, group_ids: np.ndarray, labelled: np.ndarray) -> list[str]:
+def _reunite_groups(splits: np.ndarray, group_ids: np.ndarray, labelled: np.ndarray) -> list[Notice]:
     """Move each divided group, in place, to the side that has most of its labelled images."""
     sides = 1 * (splits == "val") + 2 * (splits == "test")
     counts = np.zeros((group_ids.max() + 1, len(_SIDES)))
@@ -135,10 +138,11 @@ def _reunite_groups(splits: np.ndarray, group_ids: np.ndarray, labelled: np.ndar
     leak_from_training = (counts[divided, 0] >= 1).any()
     if leak_from_training and divided[scored_groups].mean() > 0.5:
         splits[sides > 0] = "train"
-        return [f"{start}. So your splits are set aside, and whole groups are held out."]
+        return [Notice("splits-set-aside", f"{start}. So your splits are set aside, and whole groups are held out.")]
     homes = counts.argmax(axis=1)[group_ids]
     splits[homes != sides] = np.array(_SIDES, dtype=object)[homes[homes != sides]]
-    return [f"{start}. Each is moved to the split that has most of it."] if divided.any() else []
+    moved = Notice("groups-reunited", f"{start}. Each is moved to the split that has most of it.")
+    return [moved] if divided.any() else []
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,12 @@ def _stem(name: str) -> str:
 
 def _key(path: str) -> str:
     """Spreadsheets drop the zeros that lead a number."""
-    stem = _stem(path.replace("\\", "/").rpartition("/")[2])
-    return unicodedata.normalize("NFC", stem).casefold().lstrip("0")
+    return _folded(_stem(path.replace("\\", "/").rpartition("/")[2])).lstrip("0")
+
+
+def _folded(name: str) -> str:
+    """Cells are trimmed, and an editor may change the ending of a line within one."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
 def _local(cell: str) -> str:
@@ -62,7 +66,7 @@ class Matcher:
                 self._whole["/".join(parts)] = index
                 for first in range(len(parts)):
                     self._endings["/".join(parts[first:])].append(index)
-                    self._loose["/".join([*parts[first:-1], key]).casefold()].append(index)
+                    self._loose["/".join([*map(_folded, parts[first:-1]), key])].append(index)
 
     def find(self, cell: str) -> list[int]:
         """The images that fit best: none, one, or several if the cell is ambiguous."""
@@ -83,7 +87,7 @@ class Matcher:
             return [self._whole[exact]]
         if exact in self._endings:
             return self._endings[exact]
-        loose = "/".join([*(part.casefold() for part in parts[:-1]), _key(cell)])
+        loose = "/".join([*map(_folded, parts[:-1]), _key(cell)])
         if loose in self._loose:
             return self._loose[loose]
         for first in range(1, len(parts)):

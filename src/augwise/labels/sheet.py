@@ -62,7 +62,7 @@ def read_sheet(source: LabelSource, catalog: Catalog, scope: Sequence[int] | Non
     reading, paths = _recognised(source, ids, catalog.name)
     matcher = Matcher(ids, (cell_at(cells, paths) for _, cells in reading.rows))
     header_line, titles, rows = _header(reading.rows, paths, matcher, source)
-    _require_closed_quotes(rows, source)
+    _require_closed_quotes(rows, matcher, source)
 
     cells_above = {matcher.folders_above(cell_at(cells, paths)): cell_at(cells, paths) for _, cells in rows}
     cells_above.pop((), None)
@@ -188,10 +188,11 @@ def _made_up_titles(rows: list[Row], paths: int) -> dict[int, str]:
     return titles
 
 
-def _require_closed_quotes(rows: list[Row], source: LabelSource) -> None:
+def _require_closed_quotes(rows: list[Row], matcher: Matcher, source: LabelSource) -> None:
     for line, cells in rows:
-        later_lines = (cell.partition("\n")[2] for cell in cells if "\n" in cell)
-        if any(looks_like_a_file(word) for text in later_lines for word in re.split(r"[,;|\t\n]", text)):
+        broken = (cell for cell in cells if ("\n" in cell or "\r" in cell) and not matcher.find(cell))
+        later_lines = (text for cell in broken for text in cell.splitlines()[1:])
+        if any(looks_like_a_file(word) for text in later_lines for word in re.split(r"[,;|\t]", text)):
             raise InputError(f"In {source}, a quote before line {line} takes in the rows after it. Close or remove it.")
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from augwise.data.catalog import Catalog, Vocabulary
 from augwise.errors import InputError, listing
 from augwise.labels.text import trimmed
+from augwise.progress import Notice
 from augwise.storage.tables import plain_text
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>"}
@@ -73,9 +74,41 @@ def class_name(typed: str, known: Collection[str]) -> str:
     name = tidy(typed)
     if not name or any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
         raise InputError("A class's name needs a visible character, and no control character. Choose another name.")
-    if name in known or _is_a_letter(name):
+    return _known_spelling(name, known)
+
+
+def _known_spelling(name: str, known: Collection[str]) -> str:
+    if name in known:
         return name
-    return next((each for each in known if without_case(each) == without_case(name)), name)
+    loose = tidy if _is_a_letter(name) else without_case
+    return next((each for each in known if loose(each) == loose(name)), name)
+
+
+def with_known_spellings(catalog: Catalog, classes: Collection[str]) -> Catalog:
+    """The target's names as a saved classifier spells its `classes`: `forest` becomes `Forest`, and `1.0` becomes `1`.
+
+    A name stays if the labels have the classifier's spelling too, since they have then been found to be two classes.
+    """
+    target = catalog.target_name
+    if target is None or catalog.choices.spelling:
+        return catalog
+    column = catalog.columns[target]
+    findings = catalog.findings
+    given = {name for names in findings or [column] for name in names or () if name}
+    unused = {_same_text(name): name for name in classes if name not in given}
+    matches = ((name, unused.get(_known_spelling(_same_text(name), unused))) for name in sorted(given - set(classes)))
+    usual = {name: match for name, match in matches if match}
+    if not usual:
+        return catalog
+    if findings is None:
+        catalog = replace(catalog, columns=catalog.columns | {target: [n and usual.get(n, n) for n in column]})
+    else:
+        catalog = replace(catalog, findings=[_respelt(names, usual) for names in findings])
+    return catalog.with_notices(*_spelling_notices(target, usual))
+
+
+def _respelt(names: tuple[str, ...] | None, usual: Mapping[str, str]) -> tuple[str, ...] | None:
+    return names and tuple(sorted({usual.get(name, name) for name in names}))
 
 
 def without_untagged(catalog: Catalog) -> Catalog:
@@ -97,14 +130,17 @@ def without_untagged(catalog: Catalog) -> Catalog:
     columns = catalog.columns | {target: labels} if any(labels) else {}
     count = sum(name in untagged for name in column)
     return replace(catalog, columns=columns, splits=splits).with_notices(
-        f"The {count:,} images under {listing(sorted(untagged))} are read as unlabelled. "
-        "If that is a class, give --read spelling=exact."
+        Notice(
+            "untagged",
+            f"The {count:,} images under {listing(sorted(untagged))} are read as unlabelled. "
+            "If that is a class, give --read spelling=exact.",
+        )
     )
 
 
 def with_spellings_joined(catalog: Catalog) -> Catalog:
     """A stray spelling joins its class. Two that are both common stay apart, and are named."""
-    notices: list[str] = []
+    notices: list[Notice] = []
 
     def respelling(column: str, names: Iterable[Collection[str]]) -> dict[str, str]:
         uses: dict[str, Counter[str]] = defaultdict(Counter)
@@ -126,7 +162,7 @@ def with_spellings_joined(catalog: Catalog) -> Catalog:
     for column, values in catalog.columns.items():
         if findings is not None and column == catalog.target_name:
             usual = respelling(column, (names or () for names in findings))
-            findings = [names and tuple(sorted({usual[name] for name in names})) for names in findings]
+            findings = [_respelt(names, usual) for names in findings]
         else:
             columns[column] = respelt(column, values)
     groups = catalog.groups and respelt(catalog.group_name or "group", catalog.groups)
@@ -171,15 +207,14 @@ def _is_stray(own: Counter[str], usual: Counter[str]) -> bool:
     return rare or own.keys().isdisjoint(usual)
 
 
-def _spelling_notices(column: str, usual: Mapping[str, str]) -> list[str]:
+def _spelling_notices(column: str, usual: Mapping[str, str]) -> list[Notice]:
     notices = []
     changes = [f"'{name}' as '{spelling}'" for name, spelling in sorted(usual.items()) if name != spelling]
     if changes:
-        notices.append(
-            f"In '{column}', other spellings join their class: {listing(changes)}. "
-            "To keep them apart, give --read spelling=exact."
-        )
+        joined = f"In '{column}', other spellings join their class: {listing(changes)}."
+        notices.append(Notice("spellings-joined", f"{joined} To keep them apart, give --read spelling=exact."))
     twins = [name for family in _families(set(usual.values()), loosely) if len(family) > 1 for name in family]
     if twins:
-        notices.append(f"In '{column}', these differ only in case or zeros, and count as different: {listing(twins)}.")
+        apart = f"In '{column}', these differ only in case or zeros, and count as different: {listing(twins)}."
+        notices.append(Notice("spellings-apart", apart))
     return notices

@@ -34,7 +34,7 @@ def trimmed(cell: str) -> str:
 
 def delimited(text: str, delimiter: str, name: str) -> list[Row]:
     csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         return [(reader.line_num, list(map(trimmed, row))) for row in reader]
     except csv.Error as error:

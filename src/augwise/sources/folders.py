@@ -19,11 +19,12 @@ from augwise.data.decode import (
     starts_an_image,
 )
 from augwise.data.imageset import Skipped
-from augwise.data.names import mentions_masks
+from augwise.data.names import OTHER_SENSOR, mentions_masks, without_sensor_words
 from augwise.errors import InputError, listing
 from augwise.labels.annotations import ANNOTATION_SUFFIXES
 from augwise.labels.companion import COMPANION_SUFFIX
 from augwise.labels.formats import TABLE_SUFFIXES
+from augwise.progress import Notice
 from augwise.sources.files import (
     ARCHIVE_SUFFIXES,
     Folder,
@@ -46,6 +47,7 @@ _DATA_SUFFIXES = (
     *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".pdf", ".pt", ".pkl", ".tfrecord", ".tfrec", ".arrow", ".mdb"),
     *(".7z", ".rar", ".gz", ".zst", ".parquet", *ARRAY_SUFFIXES, *ARCHIVE_SUFFIXES),
 )
+_SENSORS = "depth or thermal pictures of what a photograph shows"
 _NO_SUFFIX = re.compile(r"[^.]*|.*\.\d+")  # as in IM0001, or a DICOM UID
 
 
@@ -72,13 +74,16 @@ def _catalog_files(
     if not images:
         return _catalog_without_image_files(root, folders, notices, choices)
     notices = notices + _unread(folders, images, ())
-    images, masks = (images, []) if choices.masks else without_masks(images)
-    if masks:
-        named = listing(map(printable, masks), 3)
-        notices.append(f"Left out {len(masks):,} masks: {named}. To read them as images, give --read masks=keep.")
+    for kind, without in () if choices.masks else (("masks", without_masks), (_SENSORS, _without_other_sensors)):
+        images, paths = without(images)
+        if paths:
+            left = f"Left out {len(paths):,} {kind}: {listing(map(printable, paths), 3)}."
+            notices.append(Notice("companions-left-out", f"{left} To read them as images, give --read masks=keep."))
 
     layout = _layout_of(root, images, choices)
-    notices += map(printable, layout.notices() + _outside_notices(layout, images, choices))
+    notices += [
+        Notice(each.code, printable(each)) for each in layout.notices() + _outside_notices(layout, images, choices)
+    ]
     outside = [folder for folder in images if folder.levels not in layout.places]
     images = [folder for folder in images if folder.levels in layout.places]
     left_out = [printable(folder.prefix + name) for folder in outside for name in folder.names]
@@ -98,6 +103,16 @@ def _catalog_files(
         left_out=[Skipped(path, "it is in no split folder") for path in left_out],
     )
     return with_sidecars(with_dicom_headers(catalog, images), folders, images)
+
+
+def _without_other_sensors(images: Sequence[Folder]) -> tuple[list[Folder], list[str]]:
+    """The folders that remain, and the paths of such files as xyz/12.tiff beside rgb/12.png. They are no more parts."""
+    paths = [folder.prefix + name for folder in images for name in folder.names]
+    suspects = set(filter(OTHER_SENSOR.search, paths))
+    photographs = {without_sensor_words(path) for path in paths if path not in suspects} if suspects else set()
+    found = {path for path in suspects if without_sensor_words(path) in photographs}
+    rest = (replace(folder, names=[n for n in folder.names if folder.prefix + n not in found]) for folder in images)
+    return [folder for folder in rest if folder.names], sorted(found)
 
 
 def _layout_of(root: Path, images: Sequence[Folder], choices: ReadChoices) -> Layout:
@@ -190,10 +205,14 @@ def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collectio
     if not paths:
         return []
     remedy = "Give an archive or an array as DATA by itself, and convert any other kind to PNG or TIFF."
-    return [f"{len(paths):,} of the files may hold data, and are not read: {listing(paths)}. {remedy}"]
+    return [
+        Notice(
+            "unread-data", f"{len(paths):,} of the files may hold data, and are not read: {listing(paths)}. {remedy}"
+        )
+    ]
 
 
-def _outside_notices(layout: Layout, images: Sequence[Folder], choices: ReadChoices) -> list[str]:
+def _outside_notices(layout: Layout, images: Sequence[Folder], choices: ReadChoices) -> list[Notice]:
     outside = set(layout.outside)
     names: set[str] = set()
     for folder in images:
@@ -202,7 +221,5 @@ def _outside_notices(layout: Layout, images: Sequence[Folder], choices: ReadChoi
     if not names:
         return []
     fate = "Read as unlabelled" if choices.rules is None else "Left out"
-    return [
-        f"{fate}, being in no split folder: {listing(sorted(names))}. "
-        "If the folders are all classes, give --read folders=classes."
-    ]
+    text = f"{fate}, being in no split folder: {listing(sorted(names))}."
+    return [Notice("outside-splits", f"{text} If the folders are all classes, give --read folders=classes.")]

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from augwise.data.catalog import SPLIT_NAMES
-from augwise.data.names import is_plain, split_in, telling_words, words
+from augwise.data.names import is_plain, mentions_masks, split_in, telling_words, words
 from augwise.errors import listing
+from augwise.progress import Notice
 
 Levels = tuple[str, ...]
 # A wrapper may have this share of stray images beside it, such as a cover picture.
@@ -29,12 +30,13 @@ class Layout:
         """In MVTec's gasket/train/good/ and gasket/test/dent/, a product comes first and the class last."""
         within_classes = bool(self.splits) and all(name.startswith("*/") for name in self.splits)
         last = self.depth + 2
-        if not within_classes or any(len(levels) <= last for levels in self.places):
+        if not within_classes or any(len(levels) < last for levels in self.places):
             return
-        trained = {levels[last] for levels, (split, _) in self.places.items() if split == "train"}
+        classes = {levels: levels[last] if len(levels) > last else None for levels in self.places}
+        trained = {classes[levels] for levels, (split, _) in self.places.items() if split == "train"}
         if len(trained) == 1 and trained < _names_at(self.places, last):
             self.products = {levels: levels[self.depth] for levels in self.places}
-            self.places = {levels: (split, levels[last]) for levels, (split, _) in self.places.items()}
+            self.places = {levels: (split, classes[levels]) for levels, (split, _) in self.places.items()}
 
     def in_words(self) -> str:
         parts = []
@@ -48,9 +50,9 @@ class Layout:
         parts.append("one folder for each class" if has_classes else "no class folders")
         return "; ".join(parts)
 
-    def notices(self) -> list[str]:
+    def notices(self) -> list[Notice]:
         guessed = self.wrappers or any(name.lower() not in SPLIT_NAMES for name in self.splits)
-        return [f"The folders are read so: {self.in_words()}. {_LITERALLY}"] if guessed else []
+        return [Notice("layout", f"The folders are read so: {self.in_words()}. {_LITERALLY}")] if guessed else []
 
 
 def understand(counts: Mapping[Levels, int], root: str, literally: bool) -> Layout:
@@ -144,10 +146,16 @@ def _splits(counts: Mapping[Levels, int], depth: int) -> dict[str, str]:
     sides = set(found.values()) - {"unlabeled"}
     others = names - found.keys()
     flat = not any(len(levels) > depth + 1 and found.get(levels[depth]) == "train" for levels in counts)
+    # There may be several sets for scoring, such as test_public/ and test_private/, and none of them is learnt from.
+    scored = {
+        name: split for name in others if (split := split_in(name)) in ("val", "test") and not mentions_masks(name)
+    }
     if "train" in exact.values():
-        is_a_class = len(sides) == 1 and flat and len(others) > 1  # among bus, car and ship
-        return {} if is_a_class else found
-    return found if len(sides) > 1 and not (others and flat) else {}
+        is_a_class = len(sides) == 1 and flat and len(others) > max(1, len(scored))  # among bus, car and ship
+        return {} if is_a_class else found | scored
+    if "train" in sides and not flat:
+        sides |= set(scored.values())
+    return found | scored if len(sides) > 1 and not (others and flat) else {}
 
 
 def _splits_within_classes(counts: Mapping[Levels, int], depth: int) -> dict[str, str]:
