@@ -78,6 +78,11 @@ class Outputs:
         return any(place.is_relative_to(each.resolve()) for each in folders + linked for place in places)
 
 
+def bears_mark(suffix: str, start: bytes) -> bool:
+    """Whether a file that starts so is one that augwise wrote."""
+    return any(mark in start for marks in (_REPLACEABLE, _KEPT) for mark in marks.get(suffix, ()))
+
+
 def _is_marked(path: Path, by_suffix: dict[str, tuple[bytes, ...]]) -> bool:
     with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
         if not (start := file.read(_MARK_WITHIN)):
