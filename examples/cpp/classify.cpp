@@ -1,7 +1,9 @@
 // From an image file to a label, with a classifier that augwise exported.
 //
 //     cmake -B build -DONNXRUNTIME_ROOT=/path/to/onnxruntime && cmake --build build
-//     build/classify classifier.onnx photograph.jpg
+//     ORT_DISABLE_TELEMETRY=1 build/classify classifier.onnx photograph.jpg
+//
+// Without that variable, ONNX Runtime sends usage data to Microsoft.
 
 #include <array>
 #include <filesystem>
@@ -60,6 +62,7 @@ int main(int argc, char** argv) {
   }
   try {
     Ort::Env environment;
+    environment.DisableTelemetryEvents();
     Ort::Session session(environment, std::filesystem::path(argv[1]).c_str(), Ort::SessionOptions{});
     std::cout << classify(session, argv[2]) << "\n";
   } catch (const std::exception& error) {

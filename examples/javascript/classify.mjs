@@ -1,7 +1,9 @@
 // From an image file to a label, with a classifier that augwise exported.
 //
 //     npm install
-//     node classify.mjs classifier.onnx photograph.jpg
+//     ORT_DISABLE_TELEMETRY=1 node classify.mjs classifier.onnx photograph.jpg
+//
+// Without that variable, ONNX Runtime sends usage data to Microsoft.
 
 import { readFile } from "node:fs/promises";
 import ort from "onnxruntime-node";

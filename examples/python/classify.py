@@ -6,7 +6,11 @@ python classify.py classifier.onnx photograph.jpg
 
 import io
 import json
+import os
 import sys
+
+# ONNX Runtime sends usage data to Microsoft, unless this is set before it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime

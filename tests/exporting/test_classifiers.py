@@ -19,7 +19,7 @@ from torch.nn.functional import normalize
 import augwise
 from augwise.classifiers.saved import Classifier
 from augwise.embeddings.embedder import images_for
-from augwise.exporting.licences import pretrained_models
+from augwise.exporting.card import pretrained_models
 from augwise.models.backbones.joined import Joined, joined_encoder
 from augwise.progress import Progress
 from augwise.sources import open_catalog
@@ -132,13 +132,16 @@ def test_the_examples_of_an_older_classifier_are_not_shipped(fitted, teacher, fo
 
 
 @pytest.mark.slow
-def test_floats_are_the_released_input_and_outputs(teacher, fitted, tmp_path):
+def test_floats_get_the_label_under_the_threshold(teacher, fitted, folder, tmp_path):
     result = augwise.export(teacher, tmp_path / "a.onnx", classifier=fitted.classifier, input="floats", quiet=True)
-    model, views = Exported(result.out), torch.rand(3, 3, 28, 28)
-    probabilities, embeddings, unfamiliar = model.session.run(None, {"images": views.numpy()})
+    model = Exported(result.out)
     module = augwise.load(teacher, classifier=fitted.classifier)
+    images = images_for(module.spec, open_catalog(folder), Progress(quiet=True))
+    views = module.spec.framing.render(images.batch(np.arange(len(images))), module.spec.size).contiguous()
+    probabilities, embeddings, unfamiliar, label = model.session.run(None, {"images": views.numpy()})
+    assert label.tolist() == module.predict(views).tolist() != probabilities.argmax(axis=1).tolist()
     np.testing.assert_allclose(probabilities, module(views).detach(), atol=1e-4)
-    assert embeddings.shape == (3, 16) and unfamiliar.tolist() == module.unfamiliar(views).tolist()
+    assert embeddings.shape == (len(images), 16) and unfamiliar.tolist() == module.unfamiliar(views).tolist()
 
     settings = json.loads(model.metadata["augwise"])
     assert (settings["frame"], settings["size"], settings["crop_fraction"]) == ("whole", 28, 1.0)
@@ -198,6 +201,8 @@ def test_several_findings_are_booleans_and_unsure_images_are_marked(teacher, fol
         found = model(decoded(folder / path))
         assert found["label"].tolist() == (probabilities_in(row) > 0.5).tolist()
         assert found["unsure"] == (row["unsure"] == "yes")
+    floats = augwise.export(teacher, tmp_path / "b.onnx", classifier=fitted.classifier, input="floats", quiet=True)
+    assert Exported(floats.out).names == ["probabilities", "embeddings", "unfamiliar", "label", "unsure"]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +218,13 @@ def test_several_findings_are_booleans_and_unsure_images_are_marked(teacher, fol
 def test_a_wrong_option_is_named(flags, message, teacher, fitted, tmp_path):
     flags = [{"TABLE": fitted.out, "FILE": fitted.classifier}.get(flag, flag) for flag in flags]
     assert message in refusal("export", teacher, "--out", tmp_path / "a.onnx", *flags)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["a.tflite", "a.pt", "a.H5", "a.engine"])
+def test_an_unknown_ending_is_named(name, teacher, fitted, tmp_path):
+    for flags in ((), ("--classifier", fitted.classifier)):
+        assert f"cannot write a {name[1:]} file" in refusal("export", teacher, "--out", tmp_path / name, *flags)
     assert not list(tmp_path.iterdir())
 
 

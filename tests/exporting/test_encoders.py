@@ -1,8 +1,10 @@
 """Exports are read by a process that cannot import augwise."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -99,6 +101,23 @@ def test_what_timm_cannot_build_is_refused_with_what_to_do(tmp_path, fields, rem
     with pytest.raises(augwise.InputError, match=f"--format onnx.*{remedy}"):
         augwise.export(new_encoder(**fields), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["out.onnx", "resnet18.a1_in1k"])
+def test_an_encoder_from_a_folder_is_shipped_without_that_folders_name(name, teacher, tmp_path):
+    shutil.copytree(teacher, tmp_path / "st-marys")
+    augwise.export(tmp_path / "st-marys", tmp_path / "shipped" / name, quiet=True)
+    shipped = b"".join(snapshot(tmp_path / "shipped").values())
+    for secret in ("st-marys", str(tmp_path), "site-packages", str(Path(augwise.__file__).parent)):
+        assert shipped and secret.encode() not in shipped
+
+
+def test_telemetry_is_off_before_onnx_runtime_is_imported():
+    program = (
+        "import os, sys; os.environ.pop('ORT_DISABLE_TELEMETRY', None); import augwise.exporting;"
+        "assert 'onnxruntime' not in sys.modules and os.environ['ORT_DISABLE_TELEMETRY'] == '1'"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
 def test_only_an_export_is_replaced_and_only_when_asked(trained, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from exporting.shipping import Exported, decoded
-from support import noise_images, refusal, save_image, write_classes
+from support import cli, noise_images, refusal, save_image, write_classes
 
 import augwise
 
@@ -36,11 +36,20 @@ def test_int8_keeps_the_labels_of_new_images_whatever_shares_their_batch(
 @pytest.mark.slow
 def test_nothing_is_written_if_labels_change(teacher, folder, tmp_path, monkeypatch):
     fitted = augwise.predict(teacher, folder, tmp_path / "p.csv", robust="none", quiet=True)
-    monkeypatch.setattr("augwise.exporting.quantization._LARGEST_WEIGHT", 0.01)  # every weight is rounded away
+    monkeypatch.setattr("augwise.exporting.int8._LARGEST_WEIGHT", 0.01)  # every weight is rounded away
     monkeypatch.setattr("augwise.exporting.int8._SHARES", (1.0,))
     with pytest.raises(augwise.AugwiseError, match=r"of 40 images .* keep the float file's label, and 99% must"):
         augwise.export(teacher, tmp_path / "out/a.onnx", classifier=fitted.classifier, int8=folder, quiet=True)
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.slow
+def test_a_file_that_is_neither_smaller_nor_faster_is_not_recommended(teacher, folder, tmp_path, monkeypatch):
+    fitted = augwise.predict(teacher, folder, tmp_path / "p.csv", robust="none", quiet=True)
+    monkeypatch.setattr("augwise.exporting.onnx_file.Session.milliseconds", lambda self, image: 1.0)
+    monkeypatch.setattr("augwise.exporting.int8._SHARES", (0.25,))
+    said = cli("export", teacher, "--classifier", fitted.classifier, "--int8", folder, "--out", tmp_path / "a.onnx")
+    assert "Nothing was gained" in said.stdout and "Ship it" not in said.stdout
 
 
 def test_copies_of_one_image_are_too_few(teacher, fitted, tmp_path):

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from augwise.exporting import timm_folder
 from augwise.exporting.int8 import Calibration
 from augwise.exporting.pipeline import OnnxExport, require_room_beside
 from augwise.exporting.preprocessing import PixelInput
-from augwise.exporting.results import ExportResult as ExportResult
+from augwise.exporting.shipped import ExportResult as ExportResult
 from augwise.exporting.shipped import Shipped
 from augwise.models import hub
 from augwise.models.encoder import Encoder
@@ -29,6 +30,8 @@ from augwise.storage.tensors import format_of
 
 _FORMATS = ("timm", "onnx")
 _INPUTS = ("pixels", "floats")
+# As in model.tflite, but not in the folders model-v1.2 and resnet18.a1_in1k.
+_FILE_ENDING = re.compile(r"\.([a-z]+|h5|hdf5|pt2)")
 _MOST_TEST_IMAGES = 8
 _TEST_IMAGE_SIDE = 2048  # larger ones are shrunk, to keep the folder small
 
@@ -87,7 +90,7 @@ def export(
     """
     path = Path(out).expanduser()
     progress = Progress(quiet)
-    format = format or ("onnx" if path.suffix.lower() == ".onnx" else "timm")
+    format = format or _format_named_by(path)
     if format not in _FORMATS:
         raise unknown("format", format, _FORMATS)
     if input is not None and input not in _INPUTS:
@@ -99,7 +102,7 @@ def export(
         timm_folder.require_free(path, overwrite)
         return _export_timm(as_encoder(model, heads, size, frame, progress=progress), path, progress)
 
-    Outputs(model, classifier, overwrite=overwrite).file(path, "--out", ".onnx", precious=True)
+    Outputs(model, classifier, overwrite=overwrite).file(path, "--out", ".onnx")
     require_room_beside(path)
     if classifier is None:
         shipped = Shipped.of_encoder(as_encoder(model, heads, size, frame, progress=progress))
@@ -120,6 +123,17 @@ def export(
     )
     own_images = [] if test_images is None else _test_images(test_images, spec, given, progress)
     return OnnxExport(shipped, given, takes_pixels, progress, calibration, own_images).write(path)
+
+
+def _format_named_by(path: Path) -> str:
+    if path.suffix.lower() == ".onnx":
+        return "onnx"
+    if _FILE_ENDING.fullmatch(path.suffix.lower()) and not path.is_dir():
+        raise InputError(
+            f"augwise cannot write a {path.suffix} file. Give an --out that ends in .onnx, which most runtimes read or "
+            "convert. If you meant a folder for timm, add --format timm."
+        )
+    return "timm"
 
 
 def _require_fitting_options(
@@ -168,8 +182,9 @@ def _export_timm(encoder: Encoder, folder: Path, progress: Progress) -> ExportRe
 def _mention_range(spec: EncoderSpec, progress: Progress) -> None:
     if spec.value_range is not None:
         progress.notice(
+            "value-range",
             "The model takes values from 0 to 1. Map each channel's raw values through the value_range that is "
-            "stored with it, under 'augwise', and clip them."
+            "stored with it, under 'augwise', and clip them.",
         )
 
 

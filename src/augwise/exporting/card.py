@@ -1,18 +1,23 @@
-"""The one page that travels with an exported file, in Markdown."""
+"""What is said of an exported file to whoever receives it: its card in Markdown, and its metadata."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 from augwise._version import __version__
 from augwise.anomaly.detector import DetectorInfo
 from augwise.classifiers.saved import ClassifierInfo
-from augwise.exporting.licences import is_student, pretrained_models
-from augwise.exporting.results import ExportResult
-from augwise.exporting.shipped import Shipped
+from augwise.data.choices import ReadChoices
+from augwise.exporting.onnx_file import FLOATS
+from augwise.exporting.preprocessing import PIXELS, PixelInput, Sizes
+from augwise.exporting.shipped import ExportResult, Shipped
 from augwise.exporting.vectors import INDEX
+from augwise.models import hub
+from augwise.models.backbones import huggingface, timm
+from augwise.models.spec import EncoderSpec
 from augwise.progress import amount
 
 SIGNATURE = "Made by augwise "
@@ -20,6 +25,11 @@ _UNFAMILIAR = "bool [N]: the image is unlike those that were fitted on, so do no
 _MOST_CLASSES = 20  # more would not fit on a page
 _MOST_CHANGES = 5
 _NOTABLE_COST = 0.05  # of accuracy: less than that is within the error of its measurement
+# Only a model's weights and configs are downloaded, so the default model's card is seldom at hand.
+_KNOWN = {f"facebook/dinov2-{size}": "apache-2.0" for size in ("small", "base", "large", "giant")}
+_MODEL_CARD = "README.md"
+# The hub's cache keeps OWNER/NAME in such a folder.
+_CACHED_FOLDER = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots")
 
 
 def card(shipped: Shipped, result: ExportResult, instructions: Sequence[str]) -> str:
@@ -56,7 +66,8 @@ def _summary(result: ExportResult) -> list[str]:
     if result.int8:
         lines.append(
             f"It computes in 8-bit integers, and gave the float file's label for {result.int8.agreement:.1%} of "
-            f"{result.int8.images} images that it was not calibrated on."
+            f"{result.int8.images} images that it was not calibrated on. It has {result.int8.size:.0%} of that file's "
+            f"size, and ran at {result.int8.speedup:.2f} times its speed."
         )
     return lines
 
@@ -103,8 +114,9 @@ def _outputs(names: Sequence[str], info: ClassifierInfo) -> list[str]:
     }
     lines = [f"- `{name}`: {meanings[name]}." for name in names]
     for name, threshold in info.thresholds.items():
-        applied = "`label` obeys that" if "label" in names else "your program must apply that"
-        lines.append(f"- An image is {_text(name)} if its probability of that is at least {threshold:g}; {applied}.")
+        lines.append(
+            f"- An image is {_text(name)} if its probability of that is at least {threshold:g}, and `label` obeys that."
+        )
     return lines
 
 
@@ -156,12 +168,167 @@ def _weaknesses(info: ClassifierInfo) -> list[str]:
     ]
 
 
+def instructions_for_pixels(spec: EncoderSpec, given: PixelInput) -> list[str]:
+    return [
+        f"The input '{PIXELS}' is the decoded image: {given.dtype} [N, height, width, {given.channels}], "
+        f"{_channels(given.channels, given.bgr)}, of any height and width.",
+        *_decoding(spec, given),
+        "Do not resize, crop, scale or normalise it. The file does all that.",
+    ]
+
+
+def instructions_for_floats(spec: EncoderSpec, given: PixelInput, sizes: Sizes) -> list[str]:
+    height, width = sizes
+    framing = spec.framing
+    if spec.frame == "whole":
+        part = "the whole image, without cropping it or keeping its shape,"
+    else:
+        part = f"the middle {framing.fraction:g} of " + ("each side" if framing.squash else "the central square")
+    if spec.value_range is None:
+        scaling = "Divide the values by 255."
+    else:
+        scaling = (
+            f"Map each channel from {list(spec.value_range.low)} to {list(spec.value_range.high)} onto 0 to 1, "
+            "and clip it."
+        )
+    steps = [
+        f"The input '{FLOATS}' is float32 from 0 to 1, [N, {spec.channels}, {height}, {width}], "
+        f"{_channels(spec.channels, False)}.",
+        *_decoding(spec, given),
+        f"If the short side is over {spec.stored_side} px, first shrink the image to that, by bilinear interpolation.",
+        f"Resize {part} to {height} rows and {width} columns by {framing.interpolation} interpolation.",
+        "Antialias when you resize, as Pillow does. OpenCV's INTER_LINEAR and INTER_CUBIC do not, and change answers.",
+        scaling,
+    ]
+    if given.channels != spec.channels:
+        how = "Repeat channels" if given.channels < spec.channels else "Average runs of neighbouring channels"
+        steps.append(f"{how}, to make {spec.channels} of the image's {given.channels}.")
+    return [*steps, "Do not subtract a mean or divide by a deviation. The file does that."]
+
+
+def settings_for_pixels(spec: EncoderSpec, given: PixelInput) -> dict[str, Any]:
+    """Nothing that the file applies itself is listed, since a reader would apply it again."""
+    return {
+        "input": "pixels",
+        "dtype": given.dtype,
+        "channels": given.channels,
+        "channel_order": channel_order(given.channels, given.bgr),
+        "read": _read_choices(spec),
+    }
+
+
+def settings_for_floats(spec: EncoderSpec, sizes: Sizes) -> dict[str, Any]:
+    own = {"channels", "stored_side", "frame", "interpolation", "value_range", "heads"}
+    return spec.model_dump(mode="json", include=own) | {
+        "input": "floats",
+        "size": sizes[0] if sizes[0] == sizes[1] else sizes,
+        "backbone": public_name(spec.backbone),
+        "crop_fraction": spec.framing.fraction,
+        "crop_mode": "squash" if spec.framing.squash else "center",
+        "channel_order": channel_order(spec.channels, False),
+        "read": _read_choices(spec),
+    }
+
+
+def channel_order(channels: int, bgr: bool) -> str:
+    if channels == 3:
+        return "BGR" if bgr else "RGB"
+    return "gray" if channels == 1 else "as in the file"
+
+
+def public_name(backbone: str) -> str:
+    """Without the path of a folder on this machine."""
+    place = PurePath(backbone.removeprefix(huggingface.PREFIX).removeprefix(timm.FOLDER))
+    return place.name if place.is_absolute() or backbone.startswith(timm.FOLDER) else backbone
+
+
+def _read_choices(spec: EncoderSpec) -> str:
+    """Without `jpeg`, which says how augwise saves time, and is nothing that another program should copy."""
+    choices = ReadChoices.parse(spec.reading.choices if spec.reading else None)
+    return str(choices.model_copy(update={"jpeg": None}))
+
+
+def _channels(channels: int, bgr: bool) -> str:
+    if channels != 3:
+        return "gray" if channels == 1 else "with the channels in the file's order"
+    return "in BGR order, as OpenCV reads it" if bgr else "in RGB order (OpenCV reads BGR, so convert it)"
+
+
+def _decoding(spec: EncoderSpec, given: PixelInput) -> list[str]:
+    choices = _read_choices(spec)
+    steps = ["Turn it upright as its EXIF orientation says. Phones store most photographs on their side."]
+    if given.channels == 3 and given.dtype == "uint8" and "icc=ignore" not in choices:
+        steps.append("If it has an ICC colour profile, as the Display P3 photographs of phones do, convert it to sRGB.")
+    if given.channels in (1, 3):
+        steps.append("Lay a transparent image over white.")
+    if given.dtype == "float32":
+        steps.append("Keep the values in the file's units, after DICOM's rescaling. Give NaN where there is no data.")
+    if choices:
+        steps.append(f"The fitted images were read with --read {choices}. Read yours in the same way.")
+    return steps
+
+
 def _licences(shipped: Shipped) -> list[str]:
     lines = []
     for model in pretrained_models(shipped.encoder.spec):
         licence = f"the licence {_text(model.licence)}" if model.licence else "a licence that augwise does not know"
         source = f"<{model.page}>" if model.page else "its publisher's page"
         lines.append(f"- It holds weights of {_text(model.name)}, under {licence}. Read the terms at {source}.")
-    if is_student(shipped.encoder.spec):
+    if _is_student(shipped.encoder.spec):
         lines.append("- It learnt to copy the pretrained model that `adapt` started from, whose terms may apply too.")
     return lines or ["augwise knows of no pretrained model in it."]
+
+
+class Pretrained(NamedTuple):
+    name: str
+    licence: str | None
+    page: str | None = None
+
+
+def pretrained_models(spec: EncoderSpec) -> list[Pretrained]:
+    inner = [EncoderSpec.model_validate(each) for each in spec.architecture.values() if _is_spec(each)]
+    if inner:
+        return list(dict.fromkeys(model for each in inner for model in pretrained_models(each)))
+    if not spec.fixed_statistics and not _is_student(spec):  # it was trained from random weights
+        return []
+    for prefix in (huggingface.PREFIX, timm.HUB, timm.FOLDER):
+        if spec.backbone.startswith(prefix):
+            return [_published(spec.backbone, spec.backbone.removeprefix(prefix))]
+    return _of_timm(spec.backbone)
+
+
+def _is_student(spec: EncoderSpec) -> bool:
+    """It started from timm's weights, and learnt to copy a larger model that its file does not name."""
+    return bool(spec.architecture.get("outputs"))
+
+
+def _is_spec(value: Any) -> bool:
+    return isinstance(value, dict) and {"backbone", "stored_side"} <= value.keys()
+
+
+def _published(backbone: str, place: str) -> Pretrained:
+    in_cache = _CACHED_FOLDER.search(place)
+    if in_cache:
+        place = "/".join(in_cache.groups())
+    elif public_name(backbone) != backbone:
+        return Pretrained(public_name(backbone), _licence_in(Path(place, _MODEL_CARD)))
+    repository = place.partition("@")[0]
+    licence = _licence_in(hub.cached(place, _MODEL_CARD)) or _KNOWN.get(repository)
+    return Pretrained(place, licence, f"https://huggingface.co/{repository}")
+
+
+def _licence_in(card: Path | None) -> str | None:
+    if card is None or not card.is_file():
+        return None
+    found = re.search(r"^license: *(\S+)", card.read_text("utf-8", errors="replace"), re.MULTILINE)
+    return found and found[1]
+
+
+def _of_timm(name: str) -> list[Pretrained]:
+    from timm.models import get_pretrained_cfg, is_model
+
+    published = get_pretrained_cfg(name) if is_model(name) else None
+    if published is None:
+        return []
+    page = f"https://huggingface.co/{published.hf_hub_id}" if published.hf_hub_id else None
+    return [Pretrained(name, published.license, page)]

@@ -46,9 +46,9 @@ def trace(module: nn.Module, examples: Tensor, outputs: Sequence[str], name: str
         raise AugwiseError(f"torch cannot export {name} as ONNX ({cause}). Use augwise.load in Python.") from None
     assert program is not None
     graph = program.model.graph
-    graph.metadata_props.clear()
-    for node in graph.all_nodes():
-        node.metadata_props.clear()  # tracebacks, with the paths of this machine
+    for part in (graph, *graph.all_nodes()):  # tracebacks, with the paths of this machine
+        part.metadata_props.clear()
+        part.doc_string = None
     return program.model
 
 
@@ -65,10 +65,15 @@ def weights_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
+def bytes_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, weights_file(path)) if file.exists())
+
+
 class Session:
     """A model of one input, in ONNX Runtime on the CPU."""
 
     def __init__(self, model: Path | bytes) -> None:
+        onnxruntime.disable_telemetry_events()  # for a program that imported it before augwise could turn them off
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = _ERRORS_ONLY

@@ -12,12 +12,11 @@ import torch
 from onnxscript import ir
 
 from augwise.errors import InputError
-from augwise.exporting import card, instructions, onnx_file, vectors
+from augwise.exporting import card, onnx_file, vectors
 from augwise.exporting.int8 import Calibration
 from augwise.exporting.onnx_file import Session, weights_file
 from augwise.exporting.preprocessing import PixelInput, preprocessing_alone, take_pixels
-from augwise.exporting.results import ExportResult, Int8
-from augwise.exporting.shipped import Shipped
+from augwise.exporting.shipped import ExportResult, Int8, Shipped
 from augwise.progress import Progress
 from augwise.storage.files import stamp, writing
 
@@ -88,24 +87,23 @@ class OnnxExport:
         model = ir.load(source)
         if self.takes_pixels:
             take_pixels(model, spec, self.given, self.shipped.sizes)
-        if self.shipped.info is None and self.shipped.layout is None and not self.takes_pixels:
-            settings = spec.model_dump(mode="json", exclude={"architecture"})
-        else:
-            settings = self._settings()
-            model.metadata_props.update(self.shipped.metadata)
-            model.metadata_props["instructions"] = "\n".join(self._instructions())
+        settings = self._settings()
+        if self.shipped.info is None and not self.takes_pixels:
+            settings = spec.model_dump(mode="json", exclude={"architecture"}) | settings
+        model.metadata_props.update(self.shipped.metadata)
+        model.metadata_props["instructions"] = "\n".join(self._instructions())
         model.metadata_props["augwise"] = stamp("export", settings)
         onnx_file.save(model, target)
 
     def _settings(self) -> dict[str, object]:
         if self.takes_pixels:
-            return instructions.settings_for_pixels(self.shipped.spec, self.given)
-        return instructions.settings_for_floats(self.shipped.spec, self.shipped.sizes)
+            return card.settings_for_pixels(self.shipped.spec, self.given)
+        return card.settings_for_floats(self.shipped.spec, self.shipped.sizes)
 
     def _instructions(self) -> list[str]:
         if self.takes_pixels:
-            return instructions.for_pixels(self.shipped.spec, self.given)
-        return instructions.for_floats(self.shipped.spec, self.given, self.shipped.sizes)
+            return card.instructions_for_pixels(self.shipped.spec, self.given)
+        return card.instructions_for_floats(self.shipped.spec, self.given, self.shipped.sizes)
 
     def _measure_and_explain(self, finished: Path, out: Path, int8: Int8 | None) -> ExportResult:
         """Time the file, and write the test vectors and the card of a classifier or a detector beside it."""
@@ -143,11 +141,11 @@ class OnnxExport:
             dim=self.shipped.encoder.dim,
             value_range=spec.value_range,
             classes=self.shipped.classes,
-            bytes=sum(file.stat().st_size for file in finished.parent.iterdir()),
+            bytes=onnx_file.bytes_of(finished),
             input="pixels" if self.takes_pixels else "floats",
             dtype=self.given.dtype if self.takes_pixels else "float32",
             channels=channels,
-            channel_order=instructions.channel_order(channels, self.given.bgr),
+            channel_order=card.channel_order(channels, self.given.bgr),
             outputs=list(self.shipped.outputs),
             milliseconds=milliseconds,
             int8=int8,

@@ -1,4 +1,4 @@
-"""What goes into an ONNX file: a module from prepared images to named outputs, and what is known of it."""
+"""What goes into an ONNX file: a module from prepared images to named outputs, and what is reported of it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from augwise.anomaly.detector import DetectorInfo, ImageDetector
 from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.saved import Classifier, ClassifierInfo
-from augwise.data.pixels import Pixels
+from augwise.data.pixels import PixelRange, Pixels
 from augwise.drift.clusters import clusters_of
 from augwise.drift.unfamiliar import FLAGGED_ANYWAY
 from augwise.models.encoder import Encoder
@@ -24,12 +24,47 @@ from augwise.models.framing import render_whole
 from augwise.models.patches import Layout
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.result import Result
 
-# What a classifier gives for floats, in this order, since programs unpack them.
-_OUTPUTS_FOR_FLOATS = ("probabilities", "embeddings", "unfamiliar")
+# The order of a classifier's outputs, which programs may take by their places.
+_OUTPUTS_FOR_PIXELS = ("probabilities", "label", "unfamiliar", "unsure", "embeddings")
+_OUTPUTS_FOR_FLOATS = ("probabilities", "embeddings", "unfamiliar", "label", "unsure")
 _DETECTOR_CLASSES = ("good", "anomaly")
 _EXAMPLES_PER_CENTRE = 10
 _MOST_CENTRES = 64
+
+
+class Int8(BaseModel):
+    """How the quantised file compares with the float file."""
+
+    layers: float  # the share of them that is quantised
+    calibration_images: int
+    images: int  # that were left out of the calibration
+    agreement: float  # the share of those that get the same label from both
+    speedup: float  # on this machine
+    size: float  # as a share of the float file's
+    gained: bool  # it is clearly faster or clearly smaller
+
+
+class ExportResult(Result):
+    out: str
+    format: str
+    input_shape: tuple[int, int, int]  # of an image as the encoder sees it
+    dim: int
+    value_range: PixelRange | None
+    classes: list[str] | None = None
+    bytes: int
+    # The rest are of an ONNX file.
+    input: str | None = None  # pixels or floats
+    dtype: str | None = None
+    channels: int | None = None
+    channel_order: str | None = None
+    outputs: list[str] | None = None
+    milliseconds: float | None = None  # for one image, on this machine
+    int8: Int8 | None = None
+    weights: str | None = None  # the second file of a model above 2 GB
+    card: str | None = None
+    test_vectors: str | None = None
 
 
 class NamedOutputs(nn.Module):
@@ -113,13 +148,15 @@ class Shipped:
         if model.classifier.examples is not None:
             _summarise_examples(model.classifier)
             progress.notice(
+                "old-classifier",
                 "This classifier is of an older format, which holds the embeddings of its labelled images. The export "
-                "holds only their clusters, so its 'unfamiliar' may differ from predict's. Fit it again to mend that."
+                "holds only their clusters, so its 'unfamiliar' may differ from predict's. Fit it again to mend that.",
             )
-        outputs: tuple[str, ...] = _OUTPUTS_FOR_FLOATS
-        if not takes_floats:
-            unsure = () if info.min_accuracy is None else ("unsure",)
-            outputs = ("probabilities", "label", "unfamiliar", *unsure, "embeddings")
+        with torch.no_grad():
+            given = model.outputs(torch.zeros(1, model.spec.channels, model.spec.size, model.spec.size))
+        outputs = tuple(
+            name for name in (_OUTPUTS_FOR_FLOATS if takes_floats else _OUTPUTS_FOR_PIXELS) if name in given
+        )
         metadata = {"classes": json.dumps(info.classes), "task": info.task, "thresholds": json.dumps(info.thresholds)}
         return cls(NamedOutputs(model, outputs).eval(), outputs, model.encoder, model.spec, info, metadata)
 
@@ -134,14 +171,6 @@ class Shipped:
         }
         module = NamedOutputs(_LabellingDetector(model), outputs).eval()
         return cls(module, outputs, model.encoder, model.spec, model.detector.info, metadata)
-
-    def labels(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
-        """From what the file gives. A classifier's file for floats has no `label`."""
-        if "label" in outputs:
-            return outputs["label"]
-        classifier = self.module.get_submodule("model.classifier")
-        assert isinstance(classifier, Classifier)
-        return classifier.decide(torch.from_numpy(outputs["probabilities"])).numpy()
 
     def computed(self, images: Tensor) -> dict[str, Tensor]:
         found = self.module(images)

@@ -23,9 +23,12 @@ def summary(result: "ExportResult") -> list[str]:
     if result.int8:
         int8 = result.int8
         lines += [
-            f"With {int8.layers:.0%} of its layers in int8, it runs at {int8.speedup:.2f} times the speed of floats.",
+            f"With {int8.layers:.0%} of its layers in int8, it has {int8.size:.0%} of the float file's size, and runs "
+            f"at {int8.speedup:.2f} times its speed.",
             f"It gives the float file's label for {int8.agreement:.1%} of {int8.images} images that were left out.",
         ]
-    if result.card:
+    if result.int8 and not result.int8.gained:
+        lines.append("Nothing was gained, so export again without --int8.")
+    elif result.card:
         lines.append(f"Ship it with its card, {result.card}, and check your program on {result.test_vectors}.")
     return lines
