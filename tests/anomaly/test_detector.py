@@ -7,7 +7,6 @@ from support import new_encoder, noise_images
 import augwise
 from augwise.anomaly import fitting
 from augwise.anomaly.detector import DetectorInfo
-from augwise.anomaly.truth import find_masks
 from augwise.embeddings import patch_clusters
 from augwise.embeddings.maps import hottest_points
 from augwise.embeddings.patches import choose_layout
@@ -70,14 +69,3 @@ def test_a_model_of_one_size_gets_square_tiles_whose_patches_return_to_their_pla
     with torch.no_grad():
         plain, marked = layout.patches(encoder, images)
     assert hottest_points((plain - marked).norm(dim=2)[None], np.array([[640, 960]])).tolist() == [[816, 368]]
-
-
-def test_masks_are_matched_by_name_and_folder(tmp_path):
-    names = ["nut/ground_truth/dent/0_mask.png", "screw/ground_truth/dent/0_mask.png", "flat/part-1.png"]
-    for name in names:
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).touch()
-    ids = ["nut/test/good/0.png", "screw/test/dent/0.png", "nut/test/dent/0.png", "crack/part-1.jpg"]
-    found = find_masks(ids, [tmp_path / "nut/ground_truth", tmp_path / "screw/ground_truth"])
-    assert found == {1: tmp_path / names[1], 2: tmp_path / names[0]}
-    assert find_masks(ids, [tmp_path / "flat"]) == {3: tmp_path / names[2]}

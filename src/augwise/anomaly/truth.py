@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
@@ -15,23 +14,18 @@ from pydantic import BaseModel
 from augwise.anomaly.scoring import Scored
 from augwise.classifiers.metrics import Bounded, auroc, bootstrap_weights
 from augwise.data.catalog import Catalog, UnreadableError
-from augwise.data.decode import IMAGE_SUFFIXES, decode_file
 from augwise.data.imageset import ImageSet
-from augwise.data.names import mentions_masks, without_mask_words
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 from augwise.sources import Data
+from augwise.sources.masks import read_mask
 
 # What people call the class without faults, less its spaces and dashes.
 _GOOD_NAMES = re.compile(r"good|ok(ay)?|normal|pass(ed)?|healthy|(no|non|not)(defect|fault)\w*|(defect|fault)free")
 # With fewer labelled good images among unlabelled ones, the whole folder teaches more.
 _ENOUGH_LABELLED = 16
-# Where MVTec AD keeps its masks.
-_MVTEC_MASKS = "ground_truth"
 # A point is on a mask if it is within this many patches of it.
 _PATCHES_OF_REACH = 1.5
-# Masks are read at their full size, since shrinking would lose a thin crack.
-_FULL_SIZE = 1 << 20
 
 
 class Check(BaseModel):
@@ -82,7 +76,9 @@ def good_images(
         if rows := _labelled_good(other):
             other = _only(other, rows, progress)
         elif len(classes := _classes(other)) > 1:
-            progress.notice(f"All the classes of {other.name} are taken to be good: {listing(classes)}.")
+            progress.notice(
+                "all-taken-as-good", f"All the classes of {other.name} are taken to be good: {listing(classes)}."
+            )
         return GoodImages(other, within_data=False, named=Path(str(good)).name if is_path else None)
 
     rows = _labelled_good(catalog)
@@ -90,8 +86,9 @@ def good_images(
     if len(rows) >= _ENOUGH_LABELLED or (rows and all_labelled):
         return GoodImages(_only(catalog, rows, progress), within_data=True)
     progress.notice(
+        "most-taken-as-good",
         f"Nothing says which images of {catalog.name} are good, so most are taken to be. If you know, give --good "
-        "their folder or their class: the threshold is then more exact."
+        "their folder or their class: the threshold is then more exact.",
     )
     return GoodImages(catalog, within_data=True, mixed=True)
 
@@ -126,40 +123,8 @@ def _labelled_good(catalog: Catalog, named: str | None = None) -> list[int]:
     return [index for index, yes in enumerate(is_good) if yes and catalog.splits[index] != "test"]
 
 
-def mask_folders(data: object, given: str | os.PathLike[str] | None) -> list[Path]:
-    """The user's folder, or else those of MVTec's layout for one product or for several."""
-    if given is not None:
-        if not (folder := Path(given).expanduser()).is_dir():
-            raise InputError(f"--masks {given} is no folder. Give one with a mask for each faulty image, by its name.")
-        return [folder]
-    if not isinstance(data, str | Path):
-        return []
-    root = Path(data).expanduser()
-    places = [root / _MVTEC_MASKS, *root.glob(f"*/{_MVTEC_MASKS}")]
-    if root.name == "test":
-        places.append(root.parent / _MVTEC_MASKS)
-    return [place for place in places if place.is_dir()]
-
-
-def find_masks(ids: Sequence[str], folders: Sequence[Path]) -> dict[int, Path]:
-    """By image. A mask has its image's name, perhaps with `_mask`, and lies in no folder that the image does not."""
-    by_name = defaultdict(list)
-    for folder in folders:
-        product = {folder.parent.name} if len(folders) > 1 else set()
-        for path in sorted(folder.rglob("*")):
-            if path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith("."):
-                levels = {level for level in path.relative_to(folder).parts[:-1] if not mentions_masks(level)}
-                by_name[without_mask_words(path.stem)].append((levels | product, path))
-    found = {}
-    for index, image in enumerate(map(PurePosixPath, ids)):
-        for levels, path in by_name.get(without_mask_words(image.stem), ()):
-            if levels <= set(image.parts[:-1]):
-                found[index] = path
-    return found
-
-
 def check_scores(
-    scored: Scored, seen_as_good: np.ndarray, named: str | None, masks: dict[int, Path], progress: Progress
+    scored: Scored, seen_as_good: np.ndarray, named: str | None, masks: dict[int, list[Path]], progress: Progress
 ) -> Check | None:
     """None if nothing says which images are faulty. A test split of the user's is all that counts, if there is one."""
     images = scored.images
@@ -205,24 +170,24 @@ def _faulty_by_labels(images: ImageSet, named: str | None) -> tuple[np.ndarray, 
     return ~np.isin(labels.codes, [labels.classes.index(name) for name in good]), labels.codes >= 0
 
 
-def _hits(scored: Scored, masks: dict[int, Path], progress: Progress) -> dict[int, bool]:
+def _hits(scored: Scored, masks: dict[int, list[Path]], progress: Progress) -> dict[int, bool]:
     """For each image whose mask marks something: whether the hottest point is on it, or beside it."""
     hits = {}
     unreadable = []
-    for index, path in masks.items():
-        try:
-            values = decode_file(path, _FULL_SIZE).pixels.max(axis=2)
-        except UnreadableError:
-            unreadable.append(path)
-            continue
-        # Some masks number their faults from 1, and a JPEG has a faint halo.
-        least = values.max() / 2 if path.suffix.lower() in (".jpg", ".jpeg") else 0
-        marked = np.argwhere(values > least)
-        if len(marked):
-            grid = np.array(scored.maps.shape[1:])
-            point = scored.points[index, ::-1] / scored.images.native_shapes[index]
-            offsets = ((marked + 0.5) / values.shape - point) * grid
-            hits[index] = bool(np.linalg.norm(offsets, axis=1).min() <= _PATCHES_OF_REACH)
+    grid = np.array(scored.maps.shape[1:])
+    for index, paths in masks.items():
+        point = scored.points[index, ::-1] / scored.images.native_shapes[index]
+        for path in paths:
+            try:
+                mask = read_mask(path)
+            except UnreadableError:
+                unreadable.append(path)
+                continue
+            if mask.any():
+                offsets = ((np.argwhere(mask) + 0.5) / mask.shape - point) * grid
+                hits[index] = hits.get(index, False) or bool(np.hypot(*offsets.T).min() <= _PATCHES_OF_REACH)
     if unreadable:
-        progress.notice(f"Left out {len(unreadable):,} masks that cannot be read: {listing(unreadable, 3)}.")
+        progress.notice(
+            "unreadable-masks", f"Left out {len(unreadable):,} masks that cannot be read: {listing(unreadable, 3)}."
+        )
     return hits

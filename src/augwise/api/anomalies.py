@@ -10,7 +10,7 @@ from augwise.anomaly.detector import ImageDetector
 from augwise.anomaly.fitting import Sample, fit_detector
 from augwise.anomaly.results import Anomalies, write_scores
 from augwise.anomaly.scoring import Scored
-from augwise.anomaly.truth import check_scores, find_masks, good_images, mask_folders
+from augwise.anomaly.truth import check_scores, good_images
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
 from augwise.device import Machine
@@ -28,6 +28,7 @@ from augwise.report.maps import reserve_maps, write_maps
 from augwise.result import Result
 from augwise.runs.own_data import stored_reading
 from augwise.sources import Data, LabelsOption, open_catalog, reading_like
+from augwise.sources.masks import mask_files, masks_of
 from augwise.storage.outputs import Outputs
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 
@@ -113,15 +114,15 @@ def anomalies(
     page = outputs.file(report or table.with_suffix(".html"), "--report", ".html")
     saved = None
     if fit is None or false_alarms is not None:
-        saved = outputs.file(table.with_suffix(".detector.safetensors"), "--out", ".safetensors", precious=True)
-    asked = None if to_label is None else outputs.file(to_label, "--to-label", ".csv", precious=True)
+        saved = outputs.file(table.with_suffix(".detector.safetensors"), "--out", ".safetensors")
+    asked = None if to_label is None else outputs.file(to_label, "--to-label", ".csv")
     like = stored_reading(model, fit)
     if isinstance(good, str | os.PathLike) and Path(good).expanduser().exists():
         like = reading_like(open_catalog(good, "none", read=read, like=like, progress=progress))
     catalog = _open(data, labels, target, group, strict, read, like=like, progress=progress)
     scene_maps = reserve_scene_maps(catalog.tiles, table, outputs)
     pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs, data, good, masks)
-    folders_of_masks = mask_folders(data, masks)
+    found_masks = mask_files(data, masks, catalog.ids)
 
     sample = None
     good_class = None
@@ -142,7 +143,7 @@ def anomalies(
     spec = ImageDetector(encoder, detector).spec
     scored = Scored.of(images_for(spec, catalog, progress), detector, extractor, sample)
     seen_as_good = scored.learnt & (not detector.info.presumed_good)
-    check = check_scores(scored, seen_as_good, good_class, find_masks(scored.images.ids, folders_of_masks), progress)
+    check = check_scores(scored, seen_as_good, good_class, masks_of(scored.images.ids, found_masks), progress)
     drift = None if fit is None and detector.info.presumed_good else scored.drift(detector)
     found = Anomalies.of(scored, detector, check, drift)
 
