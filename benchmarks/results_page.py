@@ -11,7 +11,7 @@ from pathlib import Path
 
 from augwise.experiments.index import EXPERIMENTS
 from augwise.experiments.results import Reproduction
-from augwise.experiments.tables import claim_table, score_tables
+from augwise.experiments.tables import claim_table, score_tables, tally
 from augwise.report.tables import Cell, Table
 from augwise.storage.files import read_model
 
@@ -67,6 +67,11 @@ def headlines(results):
     return Table(["Claim", "Published", "Ours", "Verdict"], rows)
 
 
+def verdicts(result):
+    failed = [f"*{claim.claim}*" for claim in result.claims if claim.verdict == "does not hold"]
+    return tally(result) + f" Not holding: {'; '.join(failed)}." * bool(failed)
+
+
 def markdown(table):
     def text(cell):
         shown = f"**{cell.text}**" if cell.tone in ("gain", "loss") else cell.text
@@ -92,7 +97,7 @@ def page():
         tables = score_tables(result)
         length, _, rest = result.recipe.partition(". ")
         parts += [f"## {name}", f"{result.source}. {length}. {unsaid(rest)}".strip(), *map(markdown, tables)]
-        parts += [*filter(None, (unsaid(table.note) for table in tables)), markdown(claim_table(result))]
+        parts += [*filter(None, (unsaid(table.note) for table in tables)), verdicts(result)]
         if name in PICTURES:
             parts.append("![{1}]({0})\n\n*{1}*".format(*PICTURES[name]))
     return "\n\n".join(parts) + "\n"

@@ -63,7 +63,7 @@ def gain_chart(result: Reproduction, gains: Gains) -> bytes:
 
 
 def png(figure: Figure) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100, metadata={"Software": "augwise"})
     return buffer.getvalue()
 
 
