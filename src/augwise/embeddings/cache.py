@@ -28,8 +28,9 @@ from augwise.errors import AugwiseError
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
 from augwise.storage.files import FORMAT_VERSIONS, atomic_writer, read_model, write_json
-from augwise.storage.scratch import cache_home, cache_limit
+from augwise.storage.scratch import cache_home, cache_limit, private_folder
 
+_HOME = "embeddings"
 _ABOUT = "about.json"
 
 
@@ -75,15 +76,16 @@ class EmbeddingCache:
                     if len(rows):
                         yield order[places], arrays["embeddings"][rows]
             except (OSError, ValueError, KeyError, EOFError, BadZipFile):
-                self.progress.notice("Some cached embeddings were damaged, so they are made again.")
+                self.progress.notice("damaged-cache", "Some cached embeddings were damaged, so they are made again.")
                 with suppress(OSError):
                     shard.unlink()
         with suppress(OSError):
             os.utime(self._folder / _ABOUT)  # it is in use
+            private_folder(_HOME)  # an earlier release left it open
 
     def write(self, keys: np.ndarray, embeddings: np.ndarray) -> None:
         with suppress(AugwiseError, OSError):
-            cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+            private_folder(_HOME)
             room = cache_limit()
             if math.isfinite(room):  # a million images have thousands of shards
                 room -= sum(shard.stat().st_size for shard in self._folder.glob("*.npz"))
@@ -125,4 +127,4 @@ def remove_cached_embeddings(unused_days: float = 0) -> None:
 
 
 def _home() -> Path:
-    return cache_home() / "embeddings"
+    return cache_home() / _HOME

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,10 +16,9 @@ from augwise.embeddings.cache import EmbeddingCache
 from augwise.embeddings.patches import PatchExtractor
 from augwise.models.close_up import CloseUp
 from augwise.models.encoder import Encoder
-from augwise.models.framing import render_whole
+from augwise.models.framing import as_pixels, render_whole
 from augwise.progress import Progress
 
-_WHITE = 2**16 - 1  # 8 bits would round them away from those that an exported file cuts
 _IMAGES_PER_SHARD = 64  # a command that is stopped loses no more
 
 
@@ -42,18 +41,19 @@ class Windows:
 
     @property
     def boxes(self) -> np.ndarray:
-        """[image, (top, left, height, width)], as shares of the whole image."""
-        shape = np.array(self.close_up.layout.shape)
-        corners = self.corners.numpy() / shape
-        return np.hstack([corners, np.broadcast_to(self.close_up.info.window / shape, corners.shape)])
+        return np.array([part.box for part in self.as_images().parts or () if part])
+
+    def as_images(self) -> ImageSet:
+        places = np.hstack([self.corners.numpy(), np.full(self.corners.shape, self.close_up.info.window)])
+        boxes = places / np.tile(self.close_up.layout.shape, 2)
+        return self.whole.cut(boxes, keys_under(self.close_up, self.whole), self)
 
     def select(self, indices: np.ndarray) -> Pixels:
-        views = np.empty((len(indices), self.size, self.size, self.channels), np.uint16)
+        views = torch.empty(len(indices), self.channels, self.size, self.size)
         for row, index in enumerate(np.asarray(indices)[:, None]):
             image = render_whole(self.whole.batch(index), self.close_up.layout.shape)
-            view = self.close_up.cut(image, self.corners[index], self.size)[0]
-            views[row] = (view.permute(1, 2, 0) * _WHITE).round().numpy()
-        return Pixels.from_array(views)
+            views[row] = self.close_up.cut(image, self.corners[index], self.size)[0]
+        return as_pixels(views)
 
 
 def windows_of(images: ImageSet) -> Windows | None:
@@ -63,14 +63,14 @@ def windows_of(images: ImageSet) -> Windows | None:
 
 def keys_under(close_up: CloseUp | None, images: ImageSet) -> np.ndarray:
     """The `keys` of the images' close-ups, which are known without a search."""
-    if close_up is None or windows_of(images):
+    if close_up is None or images.whole:
         return images.keys
     return images.keys ^ np.uint64(int(close_up.fingerprint(), 16))
 
 
 def as_framed(encoder: Encoder, images: ImageSet, machine: Machine, progress: Progress) -> ImageSet:
     """The encoder's close-ups of the images, if it takes any and they are not cut yet."""
-    if encoder.close_up is None or windows_of(images):
+    if encoder.close_up is None or images.whole:
         return images
     return cut_outs(encoder, [encoder.close_up], images, machine, progress)[0]
 
@@ -98,16 +98,10 @@ def cut_outs(
                 for own, cache in zip(corners, caches, strict=True):
                     if cache:
                         cache.write(images.keys[new], own[new].numpy())
-    return [_as_images(Windows(images, *each, encoder.spec.size)) for each in zip(close_ups, corners, strict=True)]
+    return [Windows(images, *each, encoder.spec.size).as_images() for each in zip(close_ups, corners, strict=True)]
 
 
 def patch_cache(encoder: Encoder, name: str, machine: Machine, progress: Progress) -> EmbeddingCache | None:
     if not encoder.family.cacheable(encoder.backbone):
         return None
     return EmbeddingCache.of(encoder, machine.runtime, progress).of_changed_images(f"patches {name}")
-
-
-def _as_images(windows: Windows) -> ImageSet:
-    whole, close_up = windows.whole, windows.close_up
-    sides = np.rint(whole.native_shapes * close_up.info.window / close_up.layout.shape).astype(np.int64)
-    return replace(whole, native_shapes=sides, keys=keys_under(close_up, whole), _store=windows)

@@ -25,7 +25,7 @@ from augwise.embeddings.extraction import Extractor, Network, Views
 from augwise.embeddings.sharing import shared_batches
 from augwise.errors import AugwiseError
 from augwise.models.encoder import Encoder
-from augwise.models.framing import Framing
+from augwise.models.framing import ONE_SQUARE, Framing
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Advance, Progress, unseen
 from augwise.views.custom import CustomOp
@@ -74,7 +74,7 @@ class Embedder:
     ) -> Embedder:
         """It works on a copy, so that no probe can change the encoder."""
         if machine.notice:
-            progress.notice(machine.notice)
+            progress.notice("machine", machine.notice)
         network = copy.deepcopy(encoder).eval()
         machine.place(network)
         cache = None
@@ -103,7 +103,19 @@ class Embedder:
         """The longer one of what is `seen`, in the pixels that it has before it is resized."""
         if isinstance(self.network, Encoder) and self.network.close_up:
             return self.network.close_up.info.window
-        return float(np.median(self.images.shapes.max(axis=1)))
+        return float(np.median(self.images.shapes.max(axis=1))) / max(self.framing.squares)
+
+    def views(self, indices: np.ndarray) -> Tensor:
+        """[image, channel, height, width]: the network's clean input, on its device."""
+        return self._views(indices).render(self.machine.device)
+
+    def boxes(self, indices: np.ndarray) -> np.ndarray:
+        """[image, (top, left, height, width)] of what the network is shown, as shares of the whole image."""
+        if self.seen.whole and (parts := self.seen.parts):
+            return np.array([part.box for index in indices if (part := parts[index])])
+        shapes = self.images.shapes[indices]
+        boxes = self.framing.boxes(shapes)[:, 0]
+        return np.stack([boxes[name] for name in ("top", "left", "height", "width")], axis=1) / np.tile(shapes, 2)
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -216,7 +228,7 @@ class Embedder:
         return features
 
     def _plan_by_content(self, indices: np.ndarray, policy: Policy, views: int, seed: int) -> Plan:
-        shapes = self.seen.shapes[indices]
+        shapes = self._planned_shapes(indices)
         digests = self.images.digests[indices].tolist()
         plans = [
             policy.sample(Draw(seed, digest, shape[None]), views) for digest, shape in zip(digests, shapes, strict=True)
@@ -232,8 +244,13 @@ class Embedder:
 
     def plan(self, indices: np.ndarray, policy: Policy, views: int = 1, seed: int = 0) -> Plan:
         """A view that the policy does not crop is framed as the clean image is."""
-        shapes = self.seen.shapes[indices]
+        shapes = self._planned_shapes(indices)
         return self.framing.applied_to(policy.sample(Draw(seed, 0, shapes), views), shapes)
+
+    def _planned_shapes(self, indices: np.ndarray) -> np.ndarray:
+        """A strip's plan is that of each of its squares."""
+        shapes = self.seen.shapes[indices]
+        return shapes if self.framing.squares == ONE_SQUARE else np.full_like(shapes, self.size)
 
     def planned(self, indices: np.ndarray, plan: Plan, advance: Advance = unseen) -> Tensor:
         """[image, view, feature]"""

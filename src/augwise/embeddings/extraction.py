@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,7 @@ from torch import Tensor
 from augwise.data.imageset import evenly_spaced
 from augwise.data.pixels import Pixels
 from augwise.device import Machine, keep_freed_memory
-from augwise.models.framing import Framing
+from augwise.models.framing import ONE_SQUARE, Framing, as_pixels, join_squares, split_squares
 from augwise.views.plan import Plan
 from augwise.views.render import render
 
@@ -65,12 +66,16 @@ class Views:
         return replace(self, pixels_of=self.pixels_of(self.indices).compact().select, indices=np.arange(len(self)))
 
     def render(self, device: torch.device) -> Tensor:
-        """[image, channel, size, size], or under a plan [image, view, channel, size, size]."""
-        pixels = self.pixels_of(self.indices)
-        if self.plan is not None:
+        """[image, channel, height, width], or under a plan [image, view, ...]. A strip's squares change alike."""
+        pixels, squares = self.pixels_of(self.indices), self.framing.squares
+        if self.plan is None:
+            clean = self.framing.render(pixels, self.size, device)
+            return join_squares(self.change(split_squares(clean, squares)), squares) if self.change else clean
+        if squares == ONE_SQUARE:
             return render(pixels, self.plan, self.size, device)
-        clean = self.framing.render(pixels, self.size, device)
-        return self.change(clean) if self.change else clean
+        pixels = as_pixels(split_squares(self.framing.render(pixels, self.size), squares))
+        plan = self.plan[np.arange(len(self)).repeat(math.prod(squares))]
+        return join_squares(render(pixels, plan, self.size, device), squares)
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class Extractor:
     def batch_size(self, views: Views) -> int:
         """In images."""
         pixels = _PIXELS_PER_BATCH * (_ACCELERATED_BATCHES if self.machine.accelerated else 1)
-        return max(1, pixels // (views.per_image * views.size**2))
+        return max(1, pixels // (views.per_image * math.prod(views.framing.squares) * views.size**2))
 
     def batches(self, views: Views) -> Generator[Tensor, None, None]:
         """Each batch in turn, as float32 on the CPU: [image, feature], or under a plan [image, view, feature]."""

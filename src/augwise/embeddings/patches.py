@@ -119,7 +119,7 @@ class PatchExtractor:
     def of(cls, encoder: Encoder, layout: Layout, machine: Machine, progress: Progress) -> PatchExtractor:
         """It works on a copy, so that the caller's encoder stays where it is."""
         if machine.notice:
-            progress.notice(machine.notice)
+            progress.notice("machine", machine.notice)
         encoder = copy.deepcopy(encoder).eval()
         machine.place(encoder)
         return cls(encoder, layout, machine, progress)
@@ -134,8 +134,9 @@ class PatchExtractor:
         ratios = images.native_shapes[indices, 0] / images.native_shapes[indices, 1] / (height / width)
         if stretched := int((np.maximum(ratios, 1 / ratios) > _MOST_STRETCH).sum()):
             self.progress.notice(
+                "stretched",
                 f"{stretched:,} images in {images.name} have another aspect ratio than the {width} x {height} px that "
-                "the model is shown, so they are stretched. A fit for each shape of image does better."
+                "the model is shown, so they are stretched. A fit for each shape of image does better.",
             )
         step = max(1, _PIXELS_PER_BATCH * self.layout.zoom**2 // (height * width))
         memory = self.machine.explaining_memory(f"Images of {width} x {height} px", WHOLE_IMAGE_REMEDY)

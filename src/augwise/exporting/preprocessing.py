@@ -19,7 +19,7 @@ from augwise.data.reading import Reading
 from augwise.data.values import FLOAT_OVERSHOOT, WHITES, with_channels
 from augwise.errors import InputError, unknown
 from augwise.exporting.operators import DOUBLE, FLOAT, INT64, Operators
-from augwise.models.framing import LONGEST_RATIO, Framing
+from augwise.models.framing import LONGEST_RATIO, ONE_SQUARE, Framing
 from augwise.models.spec import EncoderSpec
 
 Sizes = tuple[int, int]  # the height and width that the model takes
@@ -100,7 +100,7 @@ def _prepared(op: Operators, pixels: ir.Value, spec: EncoderSpec, given: PixelIn
     stored = _stored_shape(op, shape, spec.stored_side)
     shrinking = [_Axis(0, length, kept, 0, kept) for length, kept in zip(shape, stored, strict=True)]
 
-    raw, measured = _without_fill(op, pixels, spec, given)
+    raw, measured = _without_fill(op, op.Cast(pixels, to=FLOAT), spec, given)  # TensorRT only casts integers
     if given.dtype == "uint8" and given.channels == 3:
         image = _shrunk_as_rgb(op, raw, shrinking)
     elif measured is None:
@@ -121,7 +121,9 @@ def _prepared(op: Operators, pixels: ir.Value, spec: EncoderSpec, given: PixelIn
         image = op.Where(op.Greater(op.MatMul(missing, mixing), 0.0), 0.0, image)
 
     framing = spec.framing
-    if framing.interpolation == "bilinear":
+    if framing.squares != ONE_SQUARE:
+        image = _as_strip(op, image, stored, sizes)
+    elif framing.interpolation == "bilinear":
         image = _resized(op, image, _cropped_and_resized(op, stored, framing, sizes), _TRIANGLE)
     else:
         image = _resized(op, image, _resized_and_cropped(op, stored, framing, sizes), _CUBIC)
@@ -130,13 +132,12 @@ def _prepared(op: Operators, pixels: ir.Value, spec: EncoderSpec, given: PixelIn
 
 
 def _without_fill(
-    op: Operators, pixels: ir.Value, spec: EncoderSpec, given: PixelInput
+    op: Operators, raw: ir.Value, spec: EncoderSpec, given: PixelInput
 ) -> tuple[ir.Value, ir.Value | None]:
     """The pixels with 0 for no-data; and, if some may have none, 1 where they were measured."""
     fill = ReadChoices.parse((spec.reading or Reading()).choices).nodata
     if given.dtype != "float32" and fill in (None, "none"):
-        return pixels, None
-    raw = op.Cast(pixels, to=FLOAT)
+        return raw, None
     measured = op.Less(op.Abs(raw), -LEAST_MEASURED)  # false for NaN too
     if fill != "none":
         measured = op.And(measured, op.Not(op.Equal(raw, float(USUAL_FILL if fill is None else fill))))
@@ -151,7 +152,7 @@ def _through_range(op: Operators, image: ir.Value, raw: ir.Value, spec: EncoderS
         return op.Div(image, 255.0)
 
     def peak() -> ir.Value:
-        return op.ReduceMax(op.Cast(raw, to=FLOAT), [1, 2, 3])
+        return op.ReduceMax(raw, [1, 2, 3])
 
     if spec.value_range is None:
         return op.Div(image, _usual_white(op, peak(), given))
@@ -226,6 +227,14 @@ def _resized_and_cropped(op: Operators, shape: list[ir.Value], framing: Framing,
     return axes
 
 
+def _as_strip(op: Operators, image: ir.Value, shape: list[ir.Value], sizes: Sizes) -> ir.Value:
+    """`as_strip`. An image that lies across the squares is resized to their shape transposed, and then transposed."""
+    across = op.Less(op.Mul(op.Sub(*shape), sizes[0] - sizes[1]), 0)
+    lengths = [op.Where(across, *sizes[::-1]), op.Where(across, *sizes)]
+    image = _resized(op, image, [_Axis(0, old, new, 0, new) for old, new in zip(shape, lengths, strict=True)], _CUBIC)
+    return op.Where(across, *(op.Reshape(each, [0, *sizes, 0]) for each in (_transposed(op, image), image)))
+
+
 class _Filter(NamedTuple):
     radius: float
     weight: Callable[[Operators, ir.Value], ir.Value]  # of a distance from 0 to the radius, where it is 0
@@ -252,7 +261,7 @@ _CUBIC = _Filter(2.0, _cubic)
 
 
 def _resized(op: Operators, image: ir.Value, axes: list[_Axis], kernel: _Filter) -> ir.Value:
-    """[N,H,W,C] of any type to float32. Rows are cheap to gather, so the columns are made rows in their turn."""
+    """Of [N,H,W,C]. Rows are cheap to gather, so the columns are made rows in their turn."""
     for axis in axes:
         image = _transposed(op, _with_rows_resized(op, image, axis, kernel))
     return image
@@ -273,7 +282,7 @@ def _transposed(op: Operators, image: ir.Value) -> ir.Value:
 def _with_rows_resized(op: Operators, image: ir.Value, axis: _Axis, kernel: _Filter) -> ir.Value:
     sources, weights = _taps(op, axis, kernel)
     rows = op.Gather(op.Reshape(image, [0, 0, -1]), sources, axis=1)  # [N, kept, tap, W*C]
-    summed = op.MatMul(op.Unsqueeze(weights, [1]), op.Cast(rows, to=FLOAT))
+    summed = op.MatMul(op.Unsqueeze(weights, [1]), rows)
     return op.Reshape(summed, op.Concat([0, 0], op.Shape(image, start=2), axis=0))
 
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, interpolate
+from torch.nn.functional import avg_pool2d
 
-from augwise.models.patches import Layout, PatchDistances
+from augwise.models.framing import resized
+from augwise.models.patches import Layered, Layout, PatchDistances
+from augwise.models.spec import CLOSE_UP as CLOSE_UP
 
-if TYPE_CHECKING:
-    from augwise.models.encoder import Encoder
-
-CLOSE_UP = "close-up"  # as a --frame
 _PREFIX = "close_up."  # of its tensors, in the file of an encoder or a classifier
 # Patches over this share of a map's top pull the window towards themselves.
 _PULLING_SHARE = 0.4
@@ -55,12 +53,11 @@ class CloseUp:
     def layout(self) -> Layout:
         return self.info.layout
 
-    def views_and_maps(self, encoder: Encoder, images: Tensor) -> tuple[Tensor, Tensor]:
+    def views_and_maps(self, encoder: Layered, images: Tensor, size: int) -> tuple[Tensor, Tensor]:
         """Of whole images [N,C,H,W]: the close-ups [N,C,size,size], and the maps that placed them."""
-        if tuple(images.shape[2:]) != self.layout.shape:
-            images = interpolate(images, self.layout.shape, mode="bicubic", antialias=True).clamp(0, 1)
+        images = resized(images, self.layout.shape)
         maps = self.maps(self.layout.patches(encoder, images))
-        return self.cut(images, self.corners(maps), encoder.spec.size), maps
+        return self.cut(images, self.corners(maps), size), maps
 
     def maps(self, patches: Tensor) -> Tensor:
         """[N, rows, columns] of patches [N, rows, columns, feature]. Each map's mean is 0."""

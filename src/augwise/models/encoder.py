@@ -11,12 +11,15 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from augwise.data.decode.planes import MAX_ELONGATION
+from augwise.data.pixels import Pixels
 from augwise.errors import InputError, require_within, validated
 from augwise.models.backbones import backbone_named
 from augwise.models.backbones.base import Backbone, Intermediate, Part
 from augwise.models.backbones.branched import Branched, base_of
-from augwise.models.close_up import CLOSE_UP, CloseUp
-from augwise.models.spec import EncoderSpec, FrameOption
+from augwise.models.close_up import CloseUp
+from augwise.models.framing import ONE_SQUARE, Squares, as_strip, render_whole, split_squares
+from augwise.models.spec import CLOSE_UP, EncoderSpec, FrameOption
 from augwise.models.weights import Weights, published_weights, released_weights
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
@@ -72,7 +75,7 @@ class Encoder(nn.Module):
                 network = Branched(self.family, spec, pretrained) if spec.heads else self.family.build(spec, pretrained)
         self.backbone = network
         self.close_up: CloseUp | None = None
-        self._whole_side = spec.stored_side  # for when a close-up is taken away again
+        self._whole_side = spec.stored_side  # for when it is shown one square again
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
         self.dim = self.eval().check_size(spec.size, "--size")
@@ -96,7 +99,7 @@ class Encoder(nn.Module):
             return known
         try:
             with torch.no_grad():
-                return self(self.mean.new_zeros(2, self.spec.channels, size, size)).shape[1]
+                return self.embed_squares(self.mean.new_zeros(2, self.spec.channels, size, size)).shape[1]
         except InputError:
             raise
         except (RuntimeError, AssertionError, ValueError) as error:
@@ -108,15 +111,41 @@ class Encoder(nn.Module):
         return (images.to(self.mean.dtype) - self.mean) / self.std
 
     def forward(self, images: Tensor) -> Tensor:
+        squares = self.spec.squares
+        if squares == ONE_SQUARE:
+            return self.embed_squares(images)
+        embeddings = self.embed_squares(split_squares(self.framed(images), squares))
+        return pool_squares(embeddings.unflatten(0, (-1, math.prod(squares))))
+
+    def embed_squares(self, images: Tensor) -> Tensor:
+        """The embeddings before any pooling over a strip."""
         self._check_images(images)
         return self.backbone(self.normalise(images))
 
     def framed(self, images: Tensor) -> Tensor:
-        """The close-ups [N,C,size,size] of whole images [N,C,H,W]. Without a `close_up`, the images themselves."""
-        if self.close_up is None:
-            return images
+        """What the network is shown of whole images [N,C,H,W]: their close-ups, their squares, or themselves."""
         self._check_images(images)
-        return self.close_up.views_and_maps(self, images)[0]
+        if self.close_up:
+            return self.close_up.views_and_maps(self, images, self.spec.size)[0]
+        return images if self.spec.squares == ONE_SQUARE else as_strip(images, self.spec.squares, self.spec.size)
+
+    @property
+    def input_shape(self) -> tuple[int, int]:
+        """The height and width of images that `framed` need not resize."""
+        down, across = self.spec.squares
+        return self.close_up.layout.shape if self.close_up else (down * self.spec.size, across * self.spec.size)
+
+    def render(self, pixels: Pixels) -> Tensor:
+        """Decoded images as floats 0..1 [N,C,*input_shape]."""
+        if self.close_up:
+            return render_whole(pixels, self.input_shape)
+        return self.spec.framing.render(pixels, self.spec.size)
+
+    def describe_framing(self) -> str | None:
+        """What it looks at, unless that is one square of the image."""
+        if self.spec.squares != ONE_SQUARE:
+            return f"{math.prod(self.spec.squares)} squares of {self.spec.size} px along each image"
+        return str(self.close_up.info) if self.close_up else None
 
     def forward_intermediates(
         self, images: Tensor, indices: Sequence[int] | None = None, *, norm: bool = False
@@ -194,23 +223,33 @@ class Encoder(nn.Module):
             self.family.resize(encoder.backbone, size)
         encoder.spec = spec if asked.frame in (None, CLOSE_UP) else spec.model_copy(update={"frame": asked.frame})
         encoder.dim = encoder.check_size(spec.size, "--size")
+        if self.spec.squares != ONE_SQUARE and frame is None:
+            return encoder.in_squares(self.spec.squares)
         return encoder.with_close_up(self.close_up if keeps_close_up else None)
 
     def with_close_up(self, close_up: CloseUp | None) -> Encoder:
-        """The same weights, shown these close-ups, for which files are decoded larger. None means whole images."""
-        if close_up is self.close_up:
+        """The same weights, shown these close-ups. None means whole images, each in one square."""
+        return self._reframed(close_up, ONE_SQUARE)
+
+    def in_squares(self, squares: Squares) -> Encoder:
+        """The same weights, shown each whole image in so many squares."""
+        return self._reframed(None, squares)
+
+    def _reframed(self, close_up: CloseUp | None, squares: Squares) -> Encoder:
+        if close_up is self.close_up and squares == self.spec.squares:
             return self
         encoder = copy.copy(self)
         encoder.close_up = close_up
-        encoder._whole_side = self._whole_side if self.close_up else self.spec.stored_side
-        side = close_up.layout.stored_side if close_up else encoder._whole_side
-        encoder.spec = self.spec.model_copy(update={"stored_side": side, "frame": "whole"})
+        if self.describe_framing() is None:
+            encoder._whole_side = self.spec.stored_side
+        # Files are decoded larger, so that the detail is there.
+        side = math.ceil(encoder._whole_side * max(1, max(squares) / MAX_ELONGATION))
+        side = close_up.layout.stored_side if close_up else side
+        encoder.spec = self.spec.model_copy(update={"stored_side": side, "frame": "whole", "squares": squares})
         return encoder
 
     def as_released(self) -> Encoder:
         """As files of format version 1 knew it: a pretrained model then saw a central square, resized bilinearly."""
-        if self.spec.frame == "center" and self.spec.interpolation == "bilinear":
-            return self
         encoder = copy.copy(self)
         encoder.spec = self.spec.model_copy(
             update={"frame": "center", "crop_mode": "center", "interpolation": "bilinear"}
@@ -229,9 +268,16 @@ class Encoder(nn.Module):
     def _digest(self, weights: Weights) -> str:
         spec = self.spec
         digest = hashlib.sha256(repr((spec.size, spec.framing, spec.mean, spec.std, spec.value_range)).encode())
+        if spec.squares != ONE_SQUARE:
+            digest.update(repr(spec.squares).encode())
         for _, tensor in sorted(weights.items()):
             digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
+
+
+def pool_squares(embeddings: Tensor) -> Tensor:
+    """[N, square, feature] to [N, feature]."""
+    return embeddings.amax(dim=1) - 0.75 * embeddings.mean(dim=1)
 
 
 class _Variant(BaseModel):

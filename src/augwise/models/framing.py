@@ -1,9 +1,9 @@
-"""Which part of an image an encoder sees, and how that is resized to its square input."""
+"""Which part of an image an encoder sees, and how that is resized to its input: a square, or a row of them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -18,6 +18,12 @@ from augwise.views.render import CPU, render
 # Of a longer image, the central square's surroundings alone are resized.
 LONGEST_RATIO = 8
 
+Squares = tuple[int, int]  # how many lie down an image, and across it
+ONE_SQUARE = (1, 1)
+# An image is a strip from this ratio of its sides. Photographs and most parts stay below it.
+_STRIP_RATIO = 3
+_MOST_SQUARES = 64  # this bounds the time and the memory of one image
+
 
 @dataclass(frozen=True)
 class Framing:
@@ -26,6 +32,8 @@ class Framing:
     fraction: float = 1.0
     squash: bool = False
     interpolation: str = "bilinear"
+    # A strip keeps its detail in several. The text of a framing is part of stored fingerprints, so this stays out.
+    squares: Squares = field(default=ONE_SQUARE, repr=False)
 
     def boxes(self, shapes: np.ndarray) -> np.ndarray:
         """The `crop` records [image, 1]."""
@@ -42,7 +50,10 @@ class Framing:
         return Plan(plan.columns | {"crop": np.where(boxes["on"], boxes, self.boxes(shapes))})
 
     def render(self, pixels: Pixels, size: int, device: torch.device = CPU) -> Tensor:
-        """Floats 0..1 [image, channel, size, size], not augmented."""
+        """Floats 0..1 [image, channel, height, width], not augmented. Each of the `squares` has this size."""
+        if self.squares != ONE_SQUARE:
+            strips = [as_strip(_as_floats(pixels, index), self.squares, size) for index in range(len(pixels))]
+            return torch.cat(strips).to(device)
         if self.interpolation == "bilinear":
             return render(pixels, Plan({"crop": self.boxes(pixels.shapes)}), size, device)[:, 0]
         return torch.cat([self._bicubic(pixels, index, size) for index in range(len(pixels))]).to(device)
@@ -59,14 +70,55 @@ class Framing:
                 kept = min(length, LONGEST_RATIO * short)
                 image = image.narrow(axis, (length - kept) // 2, kept)
             shape = [length * side // short for length in image.shape[2:]]
-        image = _resized(image, shape)
+        image = resized(image, shape)
         top, left = ((length - size) // 2 for length in shape)
         return image[..., top : top + size, left : left + size]
 
 
 def render_whole(pixels: Pixels, shape: Sequence[int]) -> Tensor:
     """Floats 0..1 [image, channel, height, width]: all of each image, resized bicubically."""
-    return torch.cat([_resized(_as_floats(pixels, index), shape) for index in range(len(pixels))])
+    return torch.cat([resized(_as_floats(pixels, index), shape) for index in range(len(pixels))])
+
+
+def squares_for(shapes: np.ndarray, size: int) -> Squares:
+    """For images of these heights and widths: one square, or as many as keep the detail along a strip."""
+    lengths = shapes.max(axis=1)
+    ratio = np.median(lengths / shapes.min(axis=1))
+    if ratio < _STRIP_RATIO:
+        return ONE_SQUARE
+    count = int(np.clip(round(min(ratio, np.median(lengths) / size)), 1, _MOST_SQUARES))
+    return (count, 1) if np.mean(shapes[:, 0] > shapes[:, 1]) > 0.5 else (1, count)
+
+
+def lies_across(shape: Sequence[int], squares: Squares) -> bool:
+    """Whether an image of this height and width is tall while the squares form a row, or the other way round."""
+    return (shape[0] - shape[1]) * (squares[0] - squares[1]) < 0
+
+
+def as_strip(images: Tensor, squares: Squares, size: int) -> Tensor:
+    """Whole images [N,C,H,W], resized to fill the squares. They are transposed if they lie across them."""
+    if lies_across(images.shape[2:], squares):
+        images = images.transpose(2, 3)
+    return resized(images, [count * size for count in squares])
+
+
+def split_squares(strips: Tensor, squares: Squares) -> Tensor:
+    """[N, ..., H, W] to [N * square, ..., size, size]."""
+    down, across = squares
+    grid = strips.unflatten(-1, (across, -1)).unflatten(-3, (down, -1))
+    return grid.movedim((-4, -2), (1, 2)).flatten(0, 2)
+
+
+def join_squares(pieces: Tensor, squares: Squares) -> Tensor:
+    """It undoes `split_squares`."""
+    grid = pieces.unflatten(0, (-1, *squares)).movedim((1, 2), (-4, -2))
+    return grid.flatten(-2, -1).flatten(-3, -2)
+
+
+def as_pixels(images: Tensor) -> Pixels:
+    """Of floats 0..1 [N,C,H,W]. They get 16 bits, as 8 would round them away from what an exported file computes."""
+    white = np.iinfo(np.uint16).max
+    return Pixels.from_array((images.movedim(1, -1) * white).round().numpy().astype(np.uint16))
 
 
 def _as_floats(pixels: Pixels, index: int) -> Tensor:
@@ -76,5 +128,8 @@ def _as_floats(pixels: Pixels, index: int) -> Tensor:
     return torch.from_numpy(unit).permute(2, 0, 1)[None]
 
 
-def _resized(image: Tensor, shape: Sequence[int]) -> Tensor:
-    return interpolate(image, list(shape), mode="bicubic", antialias=True).clamp_(0, 1)
+def resized(images: Tensor, shape: Sequence[int]) -> Tensor:
+    """Floats 0..1 [N,C,*shape], by antialiased bicubic interpolation."""
+    if tuple(images.shape[2:]) == tuple(shape):
+        return images
+    return interpolate(images, list(shape), mode="bicubic", antialias=True).clamp(0, 1)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Protocol
 
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, normalize
 
 from augwise.data.decode.planes import MAX_ELONGATION
-
-if TYPE_CHECKING:
-    from augwise.models.encoder import Encoder
+from augwise.models.backbones.base import Intermediate
 
 # Images are cached at this many times the size that the model sees, so that resizing twice blurs them little.
 _STORED_FACTOR = 1.5
@@ -20,6 +19,12 @@ _STORED_FACTOR = 1.5
 _NEIGHBOURS_SHARE = 0.4
 # This share of the image's mean is taken from each patch. Light then matters less, while a wrong image still shows.
 _MEAN_SHARE = 0.5
+
+
+class Layered(Protocol):
+    """A network that shows its inner layers."""
+
+    def intermediates(self, images: Tensor, indices: Sequence[int], *, norm: bool) -> list[Intermediate]: ...
 
 
 class Layout(BaseModel):
@@ -43,7 +48,7 @@ class Layout(BaseModel):
         factor = max(1, _STORED_FACTOR / self.zoom)
         return math.ceil(factor * max(min(self.shape), max(self.shape) / MAX_ELONGATION))
 
-    def patches(self, encoder: Encoder, images: Tensor) -> Tensor:
+    def patches(self, encoder: Layered, images: Tensor) -> Tensor:
         """[N, rows, columns, feature] of floats 0..1 [N,C,*shape]. It exports to ONNX."""
         if self.zoom > 1:
             images = avg_pool2d(images, self.zoom)

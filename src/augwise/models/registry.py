@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+from pydantic import BaseModel
 from torch import nn
 
 from augwise.data.catalog import Catalog
@@ -12,11 +16,13 @@ from augwise.data.loading import load_images
 from augwise.errors import InputError, require_within
 from augwise.models import hub
 from augwise.models.backbones import BACKBONES
+from augwise.models.backbones.huggingface import HuggingFaceBackbone
 from augwise.models.backbones.joined import build_encoder
 from augwise.models.backbones.module import Function, Wrapped, module_spec
-from augwise.models.close_up import CloseUp
+from augwise.models.close_up import CloseUp, CloseUpInfo
 from augwise.models.encoder import Encoder, Heads
-from augwise.models.spec import EncoderSpec
+from augwise.models.framing import ONE_SQUARE, Squares
+from augwise.models.spec import CLOSE_UP, EncoderSpec, Frame
 from augwise.models.weights import load_weights, skipping_init
 from augwise.progress import Progress
 from augwise.sources import sample_catalog, typical_side
@@ -27,6 +33,8 @@ from augwise.views.policy import Policy, stored_side
 
 ModelLike = str | os.PathLike[str] | nn.Module | Function
 _MODULE_SIZE = 224
+# A pretrained model then saw a central square, resized bilinearly.
+_FRAMING_OF_VERSION_1 = {"frame": "center", "crop_mode": "center", "interpolation": "bilinear"}
 
 
 def as_encoder(
@@ -48,6 +56,76 @@ def as_encoder(
     else:
         raise InputError(f"A {type(model).__name__} is no model. Give a path, a name or an nn.Module.")
     return encoder if heads is None and size is None and frame is None else encoder.variant(heads, size, frame)
+
+
+class EncoderStamp(BaseModel):
+    """What a classifier stores of its encoder. The defaults are what a file of format version 1 meant."""
+
+    encoder: str  # a fingerprint
+    heads: tuple[str, ...] | None = None
+    size: int | None = None
+    frame: Frame | None = None
+    close_up: CloseUpInfo | None = None
+    squares: Squares = ONE_SQUARE
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> EncoderStamp:
+        spec = encoder.spec
+        return EncoderStamp(
+            encoder=encoder.fingerprint(),
+            heads=spec.heads,
+            size=spec.size,
+            frame=spec.frame,
+            close_up=encoder.close_up and encoder.close_up.info,
+            squares=spec.squares,
+        )
+
+
+def stamped_encoder(
+    model: ModelLike,
+    stamp: EncoderStamp,
+    close_up: CloseUp | None,
+    path: object,
+    heads: Heads = None,
+    size: int | None = None,
+    frame: str | None = None,
+    progress: Progress | None = None,
+) -> Encoder:
+    """MODEL as the classifier at `path` knew it, with its heads, size and framing. Any other model is refused."""
+    if frame is not None and ((frame == CLOSE_UP) != (close_up is not None) or stamp.squares != ONE_SQUARE):
+        raise InputError(f"{path} was fitted with another --frame. Leave it out, or fit a new one on the labels.")
+    frame = stamp.frame if frame in (None, CLOSE_UP) else frame
+    for opened in _as_each_release_opened(model, progress):
+        encoder = as_encoder(opened, heads, size or stamp.size, frame)
+        if heads is None and stamp.heads is not None and set(stamp.heads) < set(encoder.spec.heads):
+            encoder = encoder.variant(stamp.heads or "none")
+        encoder = encoder.with_close_up(close_up) if close_up else encoder.in_squares(stamp.squares)
+        if encoder.has_fingerprint(stamp.encoder):
+            return encoder
+        if stamp.encoder == _fingerprint_of_version_1(encoder):
+            encoder = copy.copy(encoder)
+            encoder.spec = encoder.spec.model_copy(update=_FRAMING_OF_VERSION_1)
+            return encoder
+    raise InputError(
+        f"{path} was fitted on another encoder, or on images prepared in another way. Give the MODEL, --heads, "
+        "--size and --frame that it was fitted with, or fit a new one on the labels."
+    )
+
+
+def _as_each_release_opened(model: ModelLike, progress: Progress | None) -> Iterator[ModelLike]:
+    if not isinstance(model, str | os.PathLike):
+        yield model
+        return
+    yield (encoder := as_encoder(model, progress=progress))
+    if isinstance(encoder.family, HuggingFaceBackbone) and not encoder_file(model):
+        yield Encoder(encoder.family.spec_without_processor(encoder.spec.architecture), network=encoder.backbone)
+
+
+def _fingerprint_of_version_1(encoder: Encoder) -> str:
+    digest = hashlib.sha256(f"{encoder.spec.size} {encoder.spec.crop_fraction}".encode())
+    for _, tensor in sorted(encoder.state_dict().items()):
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def model_name(model: ModelLike) -> str:
@@ -77,7 +155,7 @@ def encoder_file(model: str | os.PathLike[str]) -> Path | None:
 def save_encoder(encoder: Encoder, path: Path) -> None:
     spec, weights = encoder.family.stored(encoder.with_close_up(None).spec, encoder.backbone)
     named = {f"backbone.{name}": tensor for name, tensor in weights.items()}
-    header = spec.model_dump(mode="json")
+    header = spec.without_paths().model_dump(mode="json")
     if encoder.close_up:
         named |= encoder.close_up.stored_tensors()
         header["close_up"] = encoder.close_up.info.model_dump(mode="json")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from pathlib import PurePath
 from statistics import fmean
 from typing import Any, Literal
 
@@ -11,10 +13,15 @@ from pydantic import BaseModel, ConfigDict
 from augwise.data.imageset import ImageSet
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Conversion, OtherDepth, Reading
-from augwise.models.framing import Framing
+from augwise.models.framing import ONE_SQUARE, Framing, Squares
 
 Frame = Literal["whole", "center"]
 FrameOption = Literal["whole", "center", "close-up"]
+CLOSE_UP = "close-up"  # as a --frame
+HF = "hf:"  # begins the name of a backbone that transformers saved
+FOLDER = "local-dir:"  # and that of one from a folder, as timm spells it
+# The hub's cache keeps OWNER/NAME in such a folder.
+_CACHED_FOLDER = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots")
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -39,6 +46,8 @@ class EncoderSpec(BaseModel):
     crop_fraction: float = 1.0
     crop_mode: Literal["center", "squash"] = "center"
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    # Of a classifier of long images: the whole image fills this many squares of `size`, which are pooled.
+    squares: Squares = ONE_SQUARE
     # The raw values that become 0 and 1; None for 8-bit images.
     value_range: PixelRange | None = None
     # How the files that it was fitted on were read; None for a published model, and before format version 3.
@@ -55,12 +64,32 @@ class EncoderSpec(BaseModel):
     @property
     def framing(self) -> Framing:
         if self.frame == "whole":
-            return Framing(1.0, True, self.interpolation)
+            return Framing(1.0, True, self.interpolation, self.squares)
         return Framing(self.crop_fraction, self.crop_mode == "squash", self.interpolation)
 
     @property
     def conversion(self) -> Conversion:
         return Conversion(self.channels, self.value_range, self.reading, self.whole_jpegs)
+
+    @property
+    def public_name(self) -> str:
+        """The backbone's name. A folder's name may be private, so its architecture stands for it."""
+        return self.without_paths().backbone
+
+    def without_paths(self) -> EncoderSpec:
+        """For a file that may leave this machine."""
+        architecture = {
+            key: EncoderSpec.model_validate(value).without_paths().model_dump(mode="json") if is_spec(value) else value
+            for key, value in self.architecture.items()
+            if key != "_name_or_path"  # where transformers loaded it from
+        }
+        backbone = self.backbone
+        in_cache = _CACHED_FOLDER.search(backbone)
+        if backbone.startswith(FOLDER):
+            backbone = f"hf-hub:{in_cache[1]}/{in_cache[2]}" if in_cache else FOLDER + architecture["name"]
+        elif backbone.startswith(HF) and PurePath(backbone.removeprefix(HF)).is_absolute():
+            backbone = HF + (f"{in_cache[1]}/{in_cache[2]}" if in_cache else FOLDER + architecture["model_type"])
+        return self.model_copy(update={"backbone": backbone, "architecture": architecture})
 
     def fitted_on(self, images: ImageSet) -> EncoderSpec:
         """The spec to store with weights that were trained on these images."""
@@ -93,3 +122,8 @@ class EncoderSpec(BaseModel):
             whole_jpegs=True,
             **fields,
         )
+
+
+def is_spec(value: object) -> bool:
+    """Whether an entry of an `architecture` is the spec of an encoder within."""
+    return isinstance(value, dict) and {"backbone", "stored_side"} <= value.keys()

@@ -1,4 +1,4 @@
-"""The whole image or a close-up: cross-validation on the labels chooses."""
+"""How a new classifier is shown its images: whole, in squares along a strip, or in a close-up."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ from augwise.device import Machine
 from augwise.embeddings.close_up_search import may_hold_small_things, search_close_ups
 from augwise.embeddings.cut_outs import cut_outs
 from augwise.embeddings.embedder import Embedder, images_for
-from augwise.models.close_up import CLOSE_UP
 from augwise.models.encoder import Encoder
+from augwise.models.framing import squares_for
+from augwise.models.spec import CLOSE_UP
 from augwise.prediction.fitting import checked_labels
 from augwise.progress import Progress
 
@@ -37,39 +38,49 @@ _STANDARD_ERRORS = 1.0  # by which another framing must beat the model's own. Fe
 _LEAST_GAIN = 0.03  # in the squared error of an image. Less changes few answers, and is not worth a second pass
 
 
+def framed_for_images(
+    encoder: Encoder, catalog: Catalog, frame: str | None, progress: Progress
+) -> tuple[Encoder, ImageSet]:
+    """The encoder under the framing that suits the images' shapes, unless `frame` settles it, and the images for it."""
+    images = images_for(encoder.spec, catalog, progress)
+    if frame is not None or encoder.describe_framing():
+        return encoder, images
+    framed = encoder.in_squares(squares_for(images.native_shapes, encoder.spec.size))
+    return framed, images if framed is encoder else images_for(framed.spec, catalog, progress)
+
+
 def framed_for_labels(
     encoder: Encoder, catalog: Catalog, frame: str | None, machine: Machine, progress: Progress
 ) -> tuple[Encoder, ImageSet]:
-    """The encoder under the framing that suits the labels best, unless `frame` settles it, and the images for it."""
-    images = images_for(encoder.spec, catalog, progress)
+    """As `framed_for_images`, unless cross-validation on the labels clearly prefers another framing."""
+    own, images = framed_for_images(encoder, catalog, frame, progress)
     forced = frame == CLOSE_UP
-    if not forced and (frame is not None or not (encoder.close_up or may_hold_small_things(encoder, images))):
-        return encoder, images
+    searches = forced or (frame is None and (own.close_up or may_hold_small_things(own, images)))
+    if not searches and own is encoder:
+        return own, images
 
     def part(rows: np.ndarray) -> Catalog:
         place_of = {path: place for place, path in enumerate(catalog.ids)}
         return replace(catalog.subset([place_of[images.ids[row]] for row in rows], labelled=True), notices=[])
 
-    def load(some: Catalog, side: int) -> ImageSet:
-        return load_images(some, side, Progress(quiet=True), like=images.conversion)
+    def load(side: int) -> ImageSet:
+        return load_images(tried, side, Progress(quiet=True), like=images.conversion)
 
     tried = part(_rows_to_try(images))
     whole = encoder.with_close_up(None)
-    learnt_from = part(np.setdiff1d(np.arange(len(images)), own_test(images)))
-    close_ups = search_close_ups(whole, learnt_from, images.conversion, machine, progress)
-    if own := encoder.close_up:
-        close_ups = [
-            own,
-            *(each for each in close_ups if each.info.finds != own.info.finds and each.layout == own.layout),
-        ]
-    framed = cut_outs(whole, close_ups, load(tried, close_ups[0].layout.stored_side), machine, progress)
+    candidates = [] if forced else [(each, load(each.spec.stored_side)) for each in {own, whole} if not each.close_up]
+    if searches:
+        learnt_from = part(np.setdiff1d(np.arange(len(images)), own_test(images)))
+        close_ups = search_close_ups(whole, learnt_from, images.conversion, machine, progress)
+        if first := own.close_up:
+            others = (each for each in close_ups if each.info.finds != first.info.finds and each.layout == first.layout)
+            close_ups = [first, *others]
+        cut = cut_outs(whole, close_ups, load(close_ups[0].layout.stored_side), machine, progress)
+        candidates += zip(map(own.with_close_up, close_ups), cut, strict=True)
 
-    # The model's own framing comes first.
-    candidates = [(encoder.with_close_up(close_up), cut) for close_up, cut in zip(close_ups, framed, strict=True)]
-    if not forced:
-        candidates.insert(len(candidates) if own else 0, (whole, load(tried, whole.spec.stored_side)))
+    candidates.sort(key=lambda candidate: candidate[0] is not own)  # the others must beat the first
     chosen = candidates[_best([Embedder.of(*each, machine, progress) for each in candidates])][0]
-    return chosen, images if chosen is encoder else images_for(chosen.spec, catalog, progress)
+    return chosen, images if chosen is own else images_for(chosen.spec, catalog, progress)
 
 
 def _rows_to_try(images: ImageSet) -> np.ndarray:

@@ -16,12 +16,12 @@ from augwise.models import hub
 from augwise.models.backbones import dinov2, timm
 from augwise.models.backbones.base import Backbone, Intermediate, TimmModel
 from augwise.models.backbones.transformers_model import TransformersModel, import_transformers
-from augwise.models.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
+from augwise.models.spec import HF, IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 from augwise.models.weights import load_weights, skipping_init
 from augwise.progress import Progress
 from augwise.storage.tensors import read_plain_tensors
 
-PREFIX = "hf:"
+PREFIX = HF
 _PREPROCESSOR = "preprocessor_config.json"
 _PROCESSOR = "processor_config.json"  # where transformers 5 keeps that of a model of images and text
 _SHARDS = "model.safetensors.index.json"
@@ -55,12 +55,16 @@ class HuggingFaceBackbone(Backbone):
             import_transformers(place)  # before a download that could not be used
         preprocessor = backbone._preprocessor(progress)
         backbone._weight_files(progress)
-        return EncoderSpec.pretrained(
-            **_preprocessing(preprocessor, config),
-            channels=config.get("num_channels", 3),
-            backbone=backbone.name,
-            architecture=config,
-        )
+        return backbone._spec(preprocessor, config)
+
+    def _spec(self, preprocessor: dict[str, Any], config: dict[str, Any]) -> EncoderSpec:
+        channels = config.get("num_channels", 3)
+        settings = _preprocessing(preprocessor, config)
+        return EncoderSpec.pretrained(**settings, channels=channels, backbone=self.name, architecture=config)
+
+    def spec_without_processor(self, config: dict[str, Any]) -> EncoderSpec:
+        """As augwise 0.1 read a model, which overlooked its processor_config.json."""
+        return self._spec(self._read(_PREPROCESSOR, Progress()) if self._at_hand(_PREPROCESSOR) else {}, config)
 
     @property
     def _place(self) -> str:
@@ -98,7 +102,7 @@ class HuggingFaceBackbone(Backbone):
                     return settings
         except hub.OfflineError:
             lacking = f"This machine is offline, and its copy of {lacking}"
-        progress.notice(f"{lacking}, so its images are normalised as ImageNet's are.")
+        progress.notice("no-preprocessor", f"{lacking}, so its images are normalised as ImageNet's are.")
         return {}
 
     def _weight_files(self, progress: Progress) -> list[Path]:

@@ -18,13 +18,12 @@ from augwise.models import hub
 from augwise.models.backbones.base import Backbone, Intermediate, TimmModel
 from augwise.models.backbones.plain import PLAIN
 from augwise.models.backbones.tiny import TINY
-from augwise.models.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
+from augwise.models.spec import FOLDER, IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 from augwise.models.weights import misfits
 from augwise.progress import Progress
 
 PREFIX = "timm:"
 HUB = "hf-hub:"
-FOLDER = "local-dir:"
 _SMALLEST_SIZE = 32  # most networks halve an image five times
 _CPU_SIZE = 64  # the largest at which a CPU trains in minutes
 _WEIGHT_FILES = (hub.WEIGHTS, "pytorch_model.bin")  # timm reads the second without running any code in it
