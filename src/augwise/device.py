@@ -132,6 +132,12 @@ class Machine:
         asked_for = "" if self.embedding_precision in (None, "float32") else f" in {self.embedding_precision}"
         return f"torch on {self.device.type}{asked_for}"
 
+    @property
+    def replays(self) -> bool:
+        """Whether a training step is captured as a CUDA graph. float16 reads back whether its gradients overflowed."""
+        plain = self.processes == 1 and self.micro_batch is None and self.precision != "float16"
+        return self.device.type == "cuda" and plain and os.environ.get("AUGWISE_CUDA_GRAPHS") != "0"
+
     def prefetches(self, decoded: bool) -> bool:
         """Whether a thread should make the next batch, of images that are `decoded` already or are not."""
         # A CPU that only renders has no core to spare, and MPS takes no work from a second thread.
@@ -165,7 +171,9 @@ class Machine:
     @contextmanager
     def autocast(self) -> Iterator[None]:
         dtype = None if self.precision == "float32" else getattr(torch, self.precision)
-        with torch.autocast(self.device.type, dtype, enabled=dtype is not None), safe_convolutions():
+        # A graph must cast the weights itself, and not read a cast from before its capture.
+        cached = not self.replays
+        with torch.autocast(self.device.type, dtype, dtype is not None, cached), safe_convolutions():
             yield
 
     def autotuning(self) -> AbstractContextManager[None]:
@@ -206,11 +214,14 @@ class Machine:
         """Torch's generators start from `seed`, and are the caller's again afterwards."""
         devices = [self.device] if self.accelerated else []
         with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
-            torch.default_generator.manual_seed(seed)
-            if self.accelerated:
-                with self._selected() as backend:
-                    backend.manual_seed(seed)
+            self.seed(seed)
             yield
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.accelerated:
+            with self._selected() as backend:
+                backend.manual_seed(seed)
 
     @contextmanager
     def _selected(self) -> Iterator[Any]:

@@ -17,7 +17,7 @@ def test_micro_batches_give_the_whole_batchs_gradients(folder, method):
         trainer, sizes = without_batch_norm(new_trainer(read(folder)[0], method=method)), []
         trainer.method.micro_batch = micro_batch
         trainer.method.encoder.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
-        trainer.differentiate(batch := trainer.batch(0), 0)
+        trainer.differentiate(batch := trainer.batch(0))
         flat = torch.cat([p.grad.flatten() for p in trainer.method.parameters() if p.requires_grad])
         return flat, max(sizes) / batch.views.shape[1]
 

@@ -12,7 +12,7 @@ from augwise.training.options import OPTIMIZERS
 @pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
 def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape):
     left, values, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    core = left.T @ orthogonalise(left * values @ right) @ right.T
+    core = left.T @ orthogonalise((left * values @ right)[None])[0] @ right.T
     torch.testing.assert_close(core, core.diagonal().diag(), atol=1e-4, rtol=0)
     assert core.diagonal().min() > 0.6 and core.diagonal().max() < 1.25
 

@@ -32,7 +32,7 @@ def outcomes(folder):
     for method in METHODS:
         trainer = without_batch_norm(new_trainer(images, method=method, batch_size=15, optimizer="sgd"))
         trainer.step(0)
-        loss = trainer.differentiate(trainer.batch(1), 1)
+        loss = trainer.differentiate(trainer.batch(1)).loss
         gradients = {name: p.grad for name, p in trainer.method.named_parameters() if p.requires_grad}
         queue = trainer.method.queue.state_dict() if hasattr(trainer.method, "queue") else {}
         found[method] = {"loss": loss, "gradients": gradients, "queue": queue}

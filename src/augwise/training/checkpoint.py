@@ -58,6 +58,8 @@ def restore(trainer: Trainer, state: State, path: Path) -> Position:
             same_shape = value.shape == parameter.shape
             restored = torch.empty_like(parameter).copy_(value) if same_shape else value.to(parameter.device)
             owners[parameter].state[parameter][slot] = restored
+    if trainer.replay:
+        trainer.replay.forget()
     if info["scaler"]:
         trainer.scaler.load_state_dict(info["scaler"])
     return Position(**info["position"])

@@ -1,10 +1,10 @@
-"""Make each step's batch of views, and where that pays make the next one while the network works on this one."""
+"""Make each step's batch of views, and where that pays make the next ones while the network works on this one."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -24,6 +24,9 @@ from augwise.views.renderers.torch.transfer import keep_on_device, send
 
 # Boxes are drawn on a square of this side, so that rounding to its pixels moves them little.
 _SQUARE = 4096
+# A launch costs the host more than it costs an accelerator, so several steps' views share theirs.
+_MOST_STEPS_TOGETHER = 16
+_MOST_VALUES_TOGETHER = 1 << 26
 
 
 class BatchLoader:
@@ -41,38 +44,67 @@ class BatchLoader:
         self.steps_per_epoch = len(self.indices) // recipe.batch_size
         self.seconds_waited = 0.0
         self._resident = self._pixels_on_device()
-        self._ahead: dict[int, Future[Batch]] = {}
+        self._made: dict[int, Batch] = {}
+        self._ahead: dict[int, Future[dict[int, Batch]]] = {}  # by the first of their steps
         self._thread = ThreadPoolExecutor(1, initializer=machine.make_current)
 
     def take(self, step: int) -> Batch:
-        started = time.perf_counter()
-        batch = self._ahead[step].result() if step in self._ahead else self.make(step)
-        self.seconds_waited += time.perf_counter() - started
-        ahead = self.machine.prefetches(self.images.resident) and step + 1 < self.recipe.steps
-        self._ahead = {step + 1: self._thread.submit(self.make, step + 1)} if ahead else {}
-        return batch
+        if step not in self._made:
+            started = time.perf_counter()
+            steps = self._steps_with(step)
+            ahead = self._ahead.pop(steps.start, None)
+            self._made = ahead.result() if ahead else self._make_together(steps)
+            self.seconds_waited += time.perf_counter() - started
+            if self.machine.prefetches(self.images.resident) and steps.stop < self.recipe.steps:
+                self._ahead = {steps.stop: self._thread.submit(self._make_together, self._steps_with(steps.stop))}
+        return self._made.pop(step)
+
+    def wait(self) -> None:
+        """Until its thread has nothing more to send to the device."""
+        wait(self._ahead.values())
 
     def make(self, step: int) -> Batch:
-        recipe, device = self.recipe, self.machine.device
-        epoch, position = divmod(step, self.steps_per_epoch)
-        order = _epoch_order(recipe.seed, epoch, len(self.indices))
-        indices = self.indices[order[position * recipe.batch_size : (position + 1) * recipe.batch_size]]
-        own = distributed.share(len(indices))
-        pixels = self.images.batch(indices[own])
-        draw = Draw(recipe.seed, step, pixels.shapes, own.start)
-        size = recipe.view_size(step)
+        return self._make_together(range(step, step + 1))[step]
 
-        if recipe.squash:
-            plan = squashed_plan(partial(self.method.plan, self.policy), draw)
-        else:
-            plan = self.method.plan(self.policy, draw)
-        plan = self._for_size(plan, size)
-        views = render(pixels, plan, size, device, self._resident)
-        local_views = None
-        if local_size := recipe.local_size(step):
-            local_plan = self.method.local_plan(for_local_views(self.policy, local_size / size), draw)
-            local_views = render(pixels, self._for_size(local_plan, local_size), local_size, device, self._resident)
-        return Batch(views, plan, send(indices, device), local_views)
+    def _steps_with(self, step: int) -> range:
+        """Those whose views are made together with this one's. They are the same wherever a run was resumed."""
+        recipe = self.recipe
+        if self._resident is None:
+            return range(step, step + 1)
+        per_view = self.images.channels * max(recipe.view_sizes) ** 2
+        values = recipe.batch_size * self.method.settings.view_count() * per_view
+        length = max(1, min(_MOST_STEPS_TOGETHER, _MOST_VALUES_TOGETHER // values))
+        first = step - step % length
+        near = range(first, min(first + length, recipe.steps))
+        alike = [each for each in near if recipe.phase(each) == recipe.phase(step)]
+        return range(alike[0], alike[-1] + 1)
+
+    def _make_together(self, steps: range) -> dict[int, Batch]:
+        recipe, device = self.recipe, self.machine.device
+        indices = np.stack([self._indices_of(step) for step in steps])
+        own = distributed.share(recipe.batch_size)
+        pixels = self.images.batch(indices[:, own].flatten())
+        shapes = np.split(pixels.shapes, len(steps))
+        draws = [Draw(recipe.seed, step, each, own.start) for step, each in zip(steps, shapes, strict=True)]
+
+        def rendered(plans: list[Plan], size: int) -> tuple[Tensor, ...]:
+            return render(pixels, Plan.joined(plans), size, device, self._resident).chunk(len(steps))
+
+        size = recipe.view_size(steps.start)
+        sample = partial(self.method.plan, self.policy)
+        plans = [self._for_size(squashed_plan(sample, draw) if recipe.squash else sample(draw), size) for draw in draws]
+        views = rendered(plans, size)
+        local_views: Sequence[Tensor | None] = [None] * len(steps)
+        if local_size := recipe.local_size(steps.start):
+            policy = for_local_views(self.policy, local_size / size)
+            local_plans = [self._for_size(self.method.local_plan(policy, draw), local_size) for draw in draws]
+            local_views = rendered(local_plans, local_size)
+        return dict(zip(steps, map(Batch, views, plans, send(indices, device), local_views), strict=True))
+
+    def _indices_of(self, step: int) -> np.ndarray:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        order = _epoch_order(self.recipe.seed, epoch, len(self.indices))
+        return self.indices[order[position * self.recipe.batch_size : (position + 1) * self.recipe.batch_size]]
 
     def _for_size(self, plan: Plan, size: int) -> Plan:
         return plan if native_side(self.policy) else plan.shrunk(self.method.encoder.spec.size, size)

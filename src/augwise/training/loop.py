@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -55,11 +55,11 @@ def fit(
         for step in range(start.steps, recipe.steps):
             last = step + 1 == recipe.steps
             logging = main and (last or (step + 1) % steps_between_logs == 0)
-            with monitor.recording(trainer.method) if logging else nullcontext() as outputs:
-                losses.append(trainer.step(step))
+            losses.append(trainer.step(step))
             now = Position(step + 1, time.perf_counter() - origin, start.seconds_waited + trainer.loader.seconds_waited)
 
-            if outputs is not None:
+            if logging:
+                outputs = trainer.outputs
                 _require_finite([*losses, *outputs["encoder"], *trainer.method.buffers()], now, saved)
                 row = _metrics(trainer, now, torch.stack(losses).mean().item()) | monitor.embedding_metrics(outputs)
                 history.append(row)
@@ -68,6 +68,8 @@ def fit(
                 status = _STATUS.format(**row)
                 if warning := monitor.collapse_warning(history, recipe.batch_size):
                     progress.notice("collapse", warning)
+                if trainer.replay and (cause := trainer.replay.failure):
+                    progress.notice("no-cuda-graph", f"Training goes on without a CUDA graph, more slowly: {cause}.")
             if logging or not main:
                 losses.clear()
             advance(1, status)

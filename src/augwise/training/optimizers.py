@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
@@ -17,7 +19,10 @@ _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of Jordan et al.
 _ITERATIONS = 4  # the update need only be roughly orthogonal
 
 
-def build_optimizers(name: str, module: nn.Module, lr: float, weight_decay: float) -> list[optim.Optimizer]:
+def build_optimizers(
+    name: str, module: nn.Module, lr: float, weight_decay: float, capturable: bool = False
+) -> list[optim.Optimizer]:
+    """If `capturable`, they may be given their rate as a tensor on the device, and then read nothing back."""
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     # Biases, norms and a transformer's tokens are no weight matrices, and are not decayed.
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
@@ -27,13 +32,13 @@ def build_optimizers(name: str, module: nn.Module, lr: float, weight_decay: floa
     if name == "muon":
         return [
             Muon(matrices, lr, weight_decay),
-            optim.AdamW(vectors, lr * _VECTOR_LR_SHARE, weight_decay=0, fused=True),
+            optim.AdamW(vectors, lr * _VECTOR_LR_SHARE, weight_decay=0, fused=True, capturable=capturable),
         ]
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
     if name == "adamw":
-        return [optim.AdamW(groups, lr, fused=True)]
+        return [optim.AdamW(groups, lr, fused=True, capturable=capturable)]
     if name in ("sgd", "nesterov"):
-        return [optim.SGD(groups, lr, momentum=_MOMENTUM, nesterov=name == "nesterov")]
+        return [optim.SGD(groups, lr, momentum=_MOMENTUM, nesterov=name == "nesterov", fused=capturable or None)]
     from timm.optim import Lars  # timm takes seconds to import
 
     return [Lars(groups, lr, momentum=_MOMENTUM)]
@@ -61,27 +66,41 @@ class Muon(optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            by_shape = defaultdict(list)
             for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                if weight not in self.state:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-                momentum = self.state[weight]["momentum"].mul_(_MOMENTUM).add_(weight.grad)
-                # Input channels go last, so that a channels-last kernel flattens without a copy.
-                direction = weight.grad.add(momentum, alpha=_MOMENTUM).movedim(1, -1)
-                update = orthogonalise(direction.flatten(1))
-                scale = max(1, update.shape[0] / update.shape[1]) ** 0.5
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update.reshape(direction.shape).movedim(-1, 1), alpha=-group["lr"] * scale)
+                if weight.grad is not None:
+                    by_shape[weight.shape].append(weight)
+            for weights in by_shape.values():
+                self._update(weights, group["lr"], group["weight_decay"])
+
+    def _update(self, weights: list[Tensor], lr: float | Tensor, weight_decay: float) -> None:
+        """Matrices of one shape, which share each launch."""
+        for weight in weights:
+            if weight not in self.state:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        gradients: list[Any] = [weight.grad for weight in weights]
+        torch._foreach_mul_(momenta, _MOMENTUM)
+        torch._foreach_add_(momenta, gradients)
+        # Input channels go last, as they lie in a channels-last kernel.
+        directions = torch.stack(
+            [each.movedim(1, -1) for each in torch._foreach_add(gradients, momenta, alpha=_MOMENTUM)]
+        )
+        updates = orthogonalise(directions.flatten(2)).to(directions.dtype)
+        scale = max(1, updates.shape[1] / updates.shape[2]) ** 0.5
+        updates = (updates * (lr * scale)).reshape(directions.shape).movedim(-1, 2)
+        torch._foreach_mul_(weights, 1 - lr * weight_decay)
+        torch._foreach_sub_(weights, updates.unbind())
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with all but the smallest singular values brought close to 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """[matrix, row, column]: the same singular vectors, with all but the least singular values brought close to 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
     linear, cubic, quintic = _NEWTON_SCHULZ
-    matrix = matrix / (matrix.norm() + 1e-7)
+    matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
+    return matrices

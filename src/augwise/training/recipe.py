@@ -57,11 +57,15 @@ class Recipe(BaseModel):
     # Crops are cut from the image squashed to a square.
     squash: bool = False
 
+    def phase(self, step: int) -> int:
+        """The place in `view_sizes`."""
+        return step * len(self.view_sizes) // self.steps
+
     def view_size(self, step: int) -> int:
-        return self.view_sizes[step * len(self.view_sizes) // self.steps]
+        return self.view_sizes[self.phase(step)]
 
     def local_size(self, step: int) -> int | None:
-        return self.local_sizes[step * len(self.local_sizes) // self.steps] if self.local_sizes else None
+        return self.local_sizes[self.phase(step)] if self.local_sizes else None
 
     def lr_factor(self, step: int) -> float:
         return optimizers.lr_factor(step, self.steps, self.schedule)

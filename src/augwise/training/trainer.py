@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,8 +16,10 @@ from augwise.methods.base import Batch, Method
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import hold_fixed_statistics
 from augwise.training.loader import BatchLoader
+from augwise.training.monitor import recording
 from augwise.training.optimizers import build_optimizers
 from augwise.training.recipe import Recipe
+from augwise.training.replay import Learnt, Replay
 from augwise.views.draw import hashed_uniform
 
 
@@ -46,49 +50,80 @@ class Trainer:
         for each in self.method.modules() if machine.compiles else ():
             if isinstance(each, Encoder):  # a method may hold a slowly following copy too
                 each.backbone.compile(dynamic=False)
-        self.optimizers = self._build_optimizers()
+        replays = machine.replays and recipe.optimizer != "lars"  # timm's reads its rate in Python
+        self.optimizers = self._build_optimizers(replays)
         self.scaler = machine.scaler()
         self.loader = BatchLoader(images, self.method, recipe, machine, indices)
         self.policy = self.loader.policy
         self.steps_per_epoch = self.loader.steps_per_epoch
         self._peak_lrs = [optimizer.defaults["lr"] for optimizer in self.optimizers]
+        self.outputs: dict[str, list[Tensor]] = {}  # of the encoder and of the projector, in the last step
+        self.replay = Replay(self._learn, self._state, machine.device, self.loader.wait) if replays else None
         self._unfrozen = [parameter for parameter in self.method.encoder.parameters() if parameter.requires_grad]
 
-    def _build_optimizers(self) -> list[torch.optim.Optimizer]:
+    def _build_optimizers(self, capturable: bool) -> list[torch.optim.Optimizer]:
         recipe, method = self.recipe, self.method
-        if recipe.head_lr is None:
-            return build_optimizers(recipe.optimizer, method, recipe.lr, recipe.weight_decay)
+        rates: list[tuple[torch.nn.Module, float]] = [(method, recipe.lr)]
+        if recipe.head_lr is not None:
+            rates = [(method.encoder, recipe.lr), (method.projector, recipe.head_lr)]
         return [
-            *build_optimizers(recipe.optimizer, method.encoder, recipe.lr, recipe.weight_decay),
-            *build_optimizers(recipe.optimizer, method.projector, recipe.head_lr, recipe.weight_decay),
+            optimizer
+            for module, lr in rates
+            for optimizer in build_optimizers(recipe.optimizer, module, lr, recipe.weight_decay, capturable)
         ]
 
     def batch(self, step: int) -> Batch:
         return self.loader.make(step)
 
-    def differentiate(self, batch: Batch, step: int) -> Tensor:
-        """Leaves the whole batch's gradients in the parameters. Returns the loss, still on the device."""
-        if self.recipe.frozen_share:
-            for parameter in self._unfrozen:
-                parameter.requires_grad_(step >= int(self.recipe.frozen_share * self.recipe.steps))
-        seeds = hashed_uniform(f"{self.recipe.seed}/torch", np.array([step + (distributed.rank() << 40)]))
-        with self.machine.seeded(int(seeds[0] * 2**53)), self.machine.autocast():
+    def differentiate(self, batch: Batch) -> Learnt:
+        """Leaves the whole batch's gradients in the parameters."""
+        with recording(self.method) as outputs, self.machine.autocast():
             loss = self.method.loss(batch)
         with distributed.averaging_gradients(self.method.parameters()):
             self.scaler.scale(loss).backward()
-        return loss.detach()
+        return Learnt(loss.detach(), outputs)
 
     def learn(self, batch: Batch, step: int) -> Tensor:
-        loss = self.differentiate(batch, step)
+        """Returns the loss, still on the device. All that depends on the step's number is settled here."""
+        frozen = step < int(self.recipe.frozen_share * self.recipe.steps)
+        for parameter in self._unfrozen if self.recipe.frozen_share else ():
+            parameter.requires_grad_(not frozen)
+        self._set_rates(self.recipe.lr_factor(step))
+        uniform = hashed_uniform(f"{self.recipe.seed}/torch", np.array([step + (distributed.rank() << 40)]))
+        seed = int(uniform[0] * 2**53)
+        with self.machine.seeded(seed):
+            learnt = self.replay.step(batch, frozen, partial(self._reset, seed)) if self.replay else self._learn(batch)
+        self.outputs = learnt.outputs
+        return learnt.loss
+
+    def _reset(self, seed: int) -> None:
+        self.method.zero_grad()
+        self.machine.seed(seed)
+
+    def _set_rates(self, factor: float) -> None:
         for optimizer, peak in zip(self.optimizers, self._peak_lrs, strict=True):
             for group in optimizer.param_groups:
-                group["lr"] = peak * self.recipe.lr_factor(step)
+                if isinstance(group["lr"], Tensor):
+                    group["lr"].fill_(peak * factor)
+                elif self.replay:  # a graph would freeze a number
+                    group["lr"] = torch.full((), peak * factor, device=self.machine.device)
+                else:
+                    group["lr"] = peak * factor
+
+    def _learn(self, batch: Batch) -> Learnt:
+        learnt = self.differentiate(batch)
+        for optimizer in self.optimizers:
             with self.machine.autocast():  # for Muon's matrix products, which need no precision
                 self.scaler.step(optimizer)
-            optimizer.zero_grad()
+        self.method.zero_grad()
         self.scaler.update()
         self.method.after_step()
-        return loss
+        return learnt
+
+    def _state(self) -> list[Tensor]:
+        """Every tensor that a step changes."""
+        slots = [slot for optimizer in self.optimizers for each in optimizer.state.values() for slot in each.values()]
+        return [tensor.detach() for tensor in (*self.method.parameters(), *self.method.buffers(), *slots)]
 
     def step(self, step: int) -> Tensor:
         at_once = self.machine.micro_batch or self.recipe.batch_size // distributed.size()

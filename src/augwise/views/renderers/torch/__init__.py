@@ -6,6 +6,7 @@ The host first works out every step and the arrays that it needs. Those travel t
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ def render_torch(pixels: Pixels, plan: Plan, size: int, device: torch.device, re
     if runs_triton(device):
         from augwise.views.renderers.torch import fused  # only torch for CUDA on Linux comes with Triton
 
-        resample, forms = fused.resample, forms | {"jitter": fused.jitter}
+        resample, forms = partial(fused.resample, size), forms | {"jitter": fused.jitter}
     steps = list(_steps(plan, list(OPS), pixels.channels, size, forms))
     buffers = [signed(pixels.buffer)] if resident is None else []
     sent, geometry, *arguments = send_together([buffers, boxes, *(step.arrays for step in steps)], device)

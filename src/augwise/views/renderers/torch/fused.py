@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from augwise.views import formulas
+from augwise.views.renderers.torch.geometry import filter_places
 from augwise.views.renderers.torch.pixel_ops import Step
 
 _TILE = 1024
@@ -24,10 +25,13 @@ def tiling(channels: int) -> dict[str, int]:
     return {"CHANNELS": channels, "ROWS": rows, "BLOCK": _TILE // rows}
 
 
-def resample(buffer: Tensor, *arrays: Tensor) -> Tensor:
+def resample(
+    size: int, buffer: Tensor, addresses: Tensor, limits: Tensor, transposed: Tensor, lengths: Tensor, backwards: Tensor
+) -> Tensor:
     """It reads the integers where they lie, so no box is cut out first."""
-    _, limits, _, _, centres, _ = arrays
-    channels, (count, size) = limits.shape[1], centres.shape[1:]
+    centres, reaches = filter_places(lengths, backwards, size)
+    arrays = addresses, limits, transposed, lengths, centres, reaches
+    channels, count = limits.shape[1], len(transposed)
     views, tile = centres.new_empty(count, channels, size, size), tiling(channels)
     with torch.cuda.device_of(views):
         resample_kernel[count, triton.cdiv(size**2, tile["BLOCK"])](views, buffer, *arrays, count, size, **tile)

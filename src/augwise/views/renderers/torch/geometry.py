@@ -20,13 +20,13 @@ def resampling(pixels: Pixels, plan: Plan, size: int) -> tuple[Callable[..., Ten
     boxes, orientation = plan.rows("crop"), plan.orientation()
     lengths = np.stack([boxes["height"], boxes["width"]])  # [axis, view]
     (height, width), channels = lengths.max(axis=1).tolist(), pixels.channels
-    steps = lengths[..., None] / size
-    outputs = np.where(orientation.T[:2, :, None], np.arange(size)[::-1], np.arange(size))
-    centres, reaches = ((outputs + 0.5) * steps - 0.5).astype(np.float32), np.maximum(steps, 1).astype(np.float32)
     limits = np.array([pixels.range.low, pixels.range.high], np.float32)
 
-    def resample(buffer: Tensor, addresses: Tensor, limits: Tensor, transposed: Tensor, *axes: Tensor) -> Tensor:
-        (starts, pitches), (low, high), (lengths, centres, reaches) = addresses, limits, axes
+    def resample(
+        buffer: Tensor, addresses: Tensor, limits: Tensor, transposed: Tensor, lengths: Tensor, backwards: Tensor
+    ) -> Tensor:
+        (starts, pitches), (low, high) = addresses, limits
+        centres, reaches = filter_places(lengths, backwards, size)
         # Every box is cut as large as the largest: what lies outside its own sides gets no weight.
         lines = buffer.unfold(0, width * channels, 1)
         line_starts = starts + torch.minimum(torch.arange(height, device=buffer.device), lengths[0] - 1) * pitches
@@ -46,7 +46,14 @@ def resampling(pixels: Pixels, plan: Plan, size: int) -> tuple[Callable[..., Ten
         return views.clamp_(0, 1).contiguous()
 
     addresses = np.stack(plan.box_addresses(pixels))[..., None]
-    return resample, [addresses, limits, orientation[:, 2], lengths[..., None], centres, reaches]
+    return resample, [addresses, limits, orientation[:, 2], lengths[..., None], orientation.T[:2, :, None]]
+
+
+def filter_places(lengths: Tensor, backwards: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """From [axis, view, 1]: the centre of each output's filter in its box [axis, view, size], and its reach."""
+    outputs = torch.arange(0.5, size, device=lengths.device)
+    centres = torch.where(backwards, size - outputs, outputs).mul_(lengths).div_(size).sub_(0.5)
+    return centres, (lengths / size).clamp_(min=1)
 
 
 def _filters(lengths: Tensor, centres: Tensor, reaches: Tensor, longest: int) -> Tensor:
