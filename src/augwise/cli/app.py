@@ -1,5 +1,6 @@
 """The program: each command calls its verb, and turns the outcome into output and an exit status."""
 
+import gc
 import inspect
 import json
 import logging
@@ -97,12 +98,24 @@ def _run(verb: Verb, parsed: dict[str, Any]) -> None:
         _print_the_address_first()
 
     with redirect_stdout(sys.stderr):  # standard output is for the result alone
-        result = getattr(augwise, verb.name)(**given)
+        result = _imported(verb.name)(**given)
     if speaks:
         summary = import_module(f"augwise.cli.commands.{verb.name}").summary
         typer.echo(json.dumps(result.to_dict()) if parsed["json"] else "\n".join(summary(result)))
     if parsed.get("fail_on_drift") and result.drift and result.drift.detected:
         raise typer.Exit(_DRIFT)
+
+
+def _imported(verb: str) -> Any:
+    """torch makes a million objects that last, and the garbage collector would go through them again and again."""
+    if "torch" in sys.modules:
+        return getattr(augwise, verb)
+    gc.disable()
+    try:
+        return getattr(augwise, verb)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _print_the_address_first() -> None:

@@ -91,5 +91,5 @@ class Thumbnail:
 
 def picture_uri(picture: Image.Image, quality: int = 92) -> str:
     buffer = io.BytesIO()
-    picture.save(buffer, "WEBP", quality=quality, lossless=max(picture.size) <= 40)
+    picture.save(buffer, "WEBP", quality=quality, method=1, lossless=max(picture.size) <= 40)
     return data_uri(buffer.getvalue(), "image/webp")

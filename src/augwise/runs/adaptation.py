@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from augwise._version import __version__
 from augwise.adaptation.job import AdaptOptions, Job
@@ -21,7 +22,7 @@ from augwise.errors import InputError
 from augwise.models.close_up import CLOSE_UP
 from augwise.models.registry import ModelLike, as_encoder
 from augwise.progress import Progress
-from augwise.runs.claim import claim, read_as_recorded, require_same_options
+from augwise.runs.claim import catalog_as_recorded, claim, read_as_recorded, require_same_options
 from augwise.sources import Data, open_catalog, sample_catalog, source_fingerprint
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder
@@ -99,7 +100,13 @@ def open_adaptation(
         record = AdaptRecord.read(folder) if claimed.resuming else None
         options = record.options_to_resume(given) if record else given
         read = read_as_recorded(options.read, record.augwise) if record else options.read
-        catalog = open_catalog(data, options.labels, options.target, options.group, strict, read, progress=progress)
+        open_data = partial(
+            open_catalog, data, options.labels, options.target, strict=strict, read=read, progress=progress
+        )
+        if record:
+            catalog = catalog_as_recorded(open_data, options.group, record.data_fingerprint)
+        else:
+            catalog = open_data(options.group)
         data_fingerprint = source_fingerprint(catalog)
         if record and record.data_fingerprint != data_fingerprint:
             raise InputError(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.errors import InputError
 from augwise.progress import Progress
+from augwise.sources import source_fingerprint
 from augwise.storage.run import RunFolder
 from augwise.training.options import flag
 
@@ -74,6 +76,14 @@ def require_same_options(given: Mapping[str, Any], asked: Mapping[str, Any], cho
             f"Cannot resume with other settings: {'; '.join(differences)}. "
             "Leave those options out, or start a new run with another --out."
         )
+
+
+def catalog_as_recorded(open_data: Callable[[str | None], Catalog], group: str | None, fingerprint: str) -> Catalog:
+    """`open_data` takes the group. A run goes on without one if it began before its column was known as a group."""
+    catalog = open_data(group)
+    if group is None and catalog.groups is not None and source_fingerprint(catalog) != fingerprint:
+        return open_data("none")
+    return catalog
 
 
 def read_as_recorded(read: ReadOption, release: str) -> ReadOption:

@@ -18,8 +18,7 @@ import torch
 from augwise import distributed, errors
 from augwise.device import Machine
 from augwise.embeddings.sharing import Value, with_helpers
-from augwise.processes import VerbProcess
-from augwise.training.loop import deferred_signals
+from augwise.processes import VerbProcess, deferred_signals
 from augwise.views.custom import CustomOp
 from augwise.views.ops import OPS
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
@@ -17,20 +16,20 @@ from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.registry import encoder_file
 from augwise.progress import Progress
-from augwise.runs.adaptation import AdaptRecord
 from augwise.runs.claim import read_as_recorded
-from augwise.runs.record import RunRecord
 from augwise.sources import Data, LabelsOption, label_files, open_catalog
+from augwise.storage.files import read_model
 from augwise.storage.run import RunFolder, is_adaptation, is_run
 from augwise.storage.tensors import read_info
 
 
-@dataclass(frozen=True)
-class _OwnData:
-    name: str
-    labels: list[str]
-    group: str | None
-    release: str
+class _OwnData(BaseModel):
+    """The little that is needed of run.json or adaptation.json. Their own classes would import all of training."""
+
+    name: str = Field(validation_alias=AliasChoices(AliasPath("data", "name"), "data"))
+    labels: list[str] | str | None = Field(None, validation_alias=AliasPath("options", "labels"))
+    group: str | None = Field(None, validation_alias=AliasPath("options", "group"))
+    release: str = Field(validation_alias="augwise")
 
 
 def open_data_for(
@@ -57,7 +56,7 @@ def open_data_for(
         return open_data(data, labels, target, group, strict, read)
     if same_holdout:
         read = read_as_recorded(read, own.release)
-    tables = [table for table in own.labels if table.lower() != "none"]
+    tables = [table for table in label_files(own.labels) if table.lower() != "none"]
     if tables and not label_files(labels):
         flags = " ".join(f"--labels {table}" for table in tables)
         progress.notice(
@@ -94,11 +93,9 @@ def _own_data(model: object) -> _OwnData | None:
         return None
     folder = RunFolder(model)
     if is_run(folder.path):
-        run = RunRecord.read(folder)
-        return _OwnData(run.data.name, label_files(run.options.labels), run.options.group, run.augwise)
+        return read_model(folder.settings, "run", _OwnData)
     if is_adaptation(folder.path):
-        adapted = AdaptRecord.read(folder)
-        return _OwnData(adapted.data, label_files(adapted.options.labels), adapted.options.group, adapted.augwise)
+        return read_model(folder.adaptation, "adaptation", _OwnData)
     return None
 
 

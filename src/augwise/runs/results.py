@@ -15,7 +15,8 @@ from augwise.evaluation.suite import Evaluation
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress, duration
 from augwise.report.figures import DiagnosisFigures, Figures, Rows
-from augwise.report.page import Page, write_page
+from augwise.report.page import Page
+from augwise.report.run_page import write_page
 from augwise.report.verdict import verdict
 from augwise.runs.record import RunRecord
 from augwise.sources import ARRAY_NAME, source_fingerprint

@@ -16,7 +16,7 @@ from augwise.evaluation.suite import DEFAULT_PROTOCOLS, target_task
 from augwise.models.backbones.module import Function
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress
-from augwise.runs.claim import read_as_recorded
+from augwise.runs.claim import catalog_as_recorded, read_as_recorded
 from augwise.runs.init_weights import empty_encoder, initial_encoder, starting_point
 from augwise.runs.policy_trials import needs_trials, trial_length, try_policies
 from augwise.runs.record import DataRecord, RunRecord
@@ -119,7 +119,11 @@ def recorded_start(
 ) -> Start:
     """The record's images, checked to be the same, and its encoder, whose weights are still to be filled in."""
     read = read_as_recorded(options.read, record.augwise)
-    catalog = _catalog(data, options.model_copy(update={"read": read}))
+    catalog = catalog_as_recorded(
+        lambda group: _catalog(data, options.model_copy(update={"read": read, "group": group})),
+        options.group,
+        record.data.source_fingerprint,
+    )
     images = images_for(record.encoder, catalog, progress, embedding=False)
     images = with_stylised_copies(images, stylised_source(Policy.parse(record.recipe.policy)), progress)
     record.require_same_data(images)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from augwise import distributed
 from augwise.errors import TrainingError
+from augwise.processes import deferred_signals
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training import monitor
@@ -126,30 +123,3 @@ def _require_finite(tensors: list[Tensor], now: Position, saved: Position) -> No
             f"By step {now.steps:,} the loss, the weights or the BatchNorm statistics were no longer finite. "
             f"{kept}. Start again with a lower --lr, or with --precision float32."
         )
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Hold back the first Ctrl-C or SIGTERM until the block has ended. A second one acts at once."""
-    received: list[int] = []
-    previous: dict[int, Any] = {}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def note(number: int, frame: object) -> None:
-        received.append(number)
-        restore()
-
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                previous[number] = signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()
-    if received:
-        signal.raise_signal(received[0])
-        raise KeyboardInterrupt  # the caller's own handler returned, but the run is not finished

@@ -14,7 +14,6 @@ from augwise.device import CPU, is_accelerator
 from augwise.progress import Progress
 from augwise.views.ops import OPS, SMALLEST_SIZE
 from augwise.views.plan import Plan
-from augwise.views.renderers.numba import render_numba
 from augwise.views.renderers.torch import finish, render_torch
 from augwise.views.renderers.torch.transfer import margin
 
@@ -30,6 +29,8 @@ def render(
 
 
 def _render_on_cpu(pixels: Pixels, plan: Plan, size: int) -> torch.Tensor:
+    from augwise.views.renderers.numba import render_numba  # a verb that makes no view need not wait for Numba
+
     order = [name for name in OPS if name in plan.columns]
     rest = list(dropwhile(lambda name: OPS[name].has_kernel, order))
     fused = Plan({name: column for name, column in plan.columns.items() if name not in rest})
