@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import noise_images
 
+import augwise
 from augwise.experiments.design import SUPERVISED
 from augwise.experiments.index import EXPERIMENTS
 from augwise.experiments.runner import supervised_trainer
@@ -70,3 +71,12 @@ def test_the_published_figures_bear_out_each_claim_that_they_cover(name):
             assert judge(claim, lambda cell: Measured([cell.published], 0)).verdict == "holds", claim.text
         else:
             assert name == "concentration" or claim.text.startswith("Added")
+
+
+def test_the_gpu_scale_is_three_runs_of_the_papers_recipe(tmp_path):
+    commands = [run.command for run in augwise.reproduce("arcl-shift", scale="gpu", out=tmp_path, dry_run=True).runs]
+    recipe = ("--backbone resnet18", "--batch-size 256", "--optimizer sgd", "--lr 0.06", "--policy concentration")
+    assert all(flag in command for command in commands for flag in recipe)
+    assert sorted(("--method arcl" in each, "--epochs 200" in each) for each in commands) == [(0, 0), (0, 1), (1, 0)]
+    with pytest.raises(augwise.InputError, match="arcl-shift alone"):
+        augwise.reproduce("richness", scale="gpu", out=tmp_path, dry_run=True)

@@ -85,6 +85,8 @@ def cifar_simclr(scale: Scale) -> Run:
 
 
 def shift(scale: Scale) -> Experiment:
+    if scale.name == "gpu":
+        return _shift_in_three_runs(scale)
     simclr, batches = cifar_simclr(scale), scale.pick(paper=(256, 512), cpu=(256,))
     epochs = simclr.options["epochs"]
     # The cost follows the views, but at the cpu scale's small batch a step with four costs 5/3 of one with two.
@@ -119,6 +121,23 @@ def shift(scale: Scale) -> Experiment:
         + scale.pick(paper="", cpu=" A domain's probe learns from 5,000 images. The published batch is 256.")
     )
     return Experiment(f"{PAPER}, Table 2", recipe, grids, claims)
+
+
+def _shift_in_three_runs(scale: Scale) -> Experiment:
+    simclr, published = cifar_simclr(scale), SHIFTED["cifar10"]
+    epochs = simclr.options["epochs"]
+    longer = f"SimCLR, {2 * epochs} epochs"
+    rows = {
+        "SimCLR": shifted_cells(scale, simclr, "cifar10", published[256, 2]),
+        "ArCL, 4 views": shifted_cells(scale, simclr.but(method="arcl", views=4), "cifar10", published[256, 4]),
+        longer: shifted_cells(scale, simclr.but(epochs=2 * epochs), "cifar10"),
+    }
+    grid = Grid("CIFAR-10, linear", rows)
+    claims = [
+        grid.order("On shifted CIFAR-10, ArCL beats SimCLR", "mean", "ArCL, 4 views", "SimCLR"),
+        grid.order("Added: on shifted CIFAR-10, ArCL beats SimCLR given its time", "mean", "ArCL, 4 views", longer),
+    ]
+    return Experiment(f"{PAPER}, Table 2", f"On CIFAR-10, {scale.describe(scale.cifar, epochs)}", [grid], claims)
 
 
 def shifted_cells(scale: Scale, run: Run, data: str, published: tuple[float, ...] = ()) -> dict[str, Cell]:

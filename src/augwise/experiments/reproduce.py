@@ -66,7 +66,8 @@ def reproduce(
     experiment : str
         One of the names that `list=True` returns.
     scale : str
-        "cpu" for short runs, "long" for 100 epochs of `tiny`, or "paper" for the published recipe.
+        "cpu" for short runs, "long" for 100 epochs of `tiny`, "paper" for the published recipe, or "gpu" for three
+        runs of arcl-shift on the paper's network.
     out : str or path
         The folder for the runs and the results.
     data : str or path
@@ -104,8 +105,10 @@ def reproduce(
         raise unknown("experiment", experiment, EXPERIMENTS)
     if scale not in SCALES:
         raise InputError(
-            f"Unknown scale '{scale}'. Give cpu or long for runs of tiny, or paper for the published recipe."
+            f"Unknown scale '{scale}'. Give cpu or long for runs of tiny, or paper or gpu for the papers' networks."
         )
+    if scale == "gpu" and experiment != "arcl-shift":
+        raise InputError(f"The gpu scale is for arcl-shift alone. For {experiment} on a GPU, give --scale paper.")
     chosen = SCALES[scale]
     if epochs is not None:
         require_within("epochs", epochs, 1, 100_000)
@@ -129,10 +132,10 @@ def reproduce(
         planned = _planned(design, workspace, sets)
         return ReproduceResult(data=_needed(design, sets), runs=planned, notices=progress.notices)
 
-    if scale == "paper" and not machine.accelerated:
+    if chosen.is_for_gpus and not machine.accelerated:
         progress.notice(
             "paper-scale-on-cpu",
-            "The paper scale is hundreds of epochs a run, and meant for GPUs. On a CPU, give --scale cpu.",
+            f"The {scale} scale is hundreds of epochs a run, and meant for GPUs. On a CPU, give --scale cpu.",
         )
     design = design.without(_missing(design, sets))
     try:

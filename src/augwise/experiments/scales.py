@@ -26,9 +26,15 @@ class Scale:
     # The length of every experiment's main runs. None leaves each experiment its own.
     epochs: int | None = None
 
+    @property
+    def is_for_gpus(self) -> bool:
+        return self.name in ("paper", "gpu")
+
     def pick(self, paper: Value, cpu: Value, long: Value | None = None) -> Value:
-        """The long scale is as the cpu scale wherever it has no value of its own."""
-        return paper if self.name == "paper" else cpu if self.name == "cpu" or long is None else long
+        """The gpu scale is as the paper's. The long one is as the cpu scale wherever it has no value of its own."""
+        if self.is_for_gpus:
+            return paper
+        return cpu if self.name == "cpu" or long is None else long
 
     def length(self, paper: int, cpu: int) -> int:
         return self.epochs or self.pick(paper, cpu)
@@ -56,9 +62,13 @@ _TINY_LONG = _TINY | {"batch_size": 256}
 _MOCO_V2 = {"backbone": "resnet50", "size": 224, "batch_size": 256, "optimizer": "sgd", "lr": 0.03}
 _MOCO_V2 |= {"weight_decay": 1e-4, "temperature": 0.2, "momentum": 0.999, "head_width": 2048}
 
+# A method's own defaults complete the CIFAR recipe.
+_CIFAR = {"backbone": "resnet18", "batch_size": 512, "optimizer": "sgd"}
+_PUBLISHED_SPREAD = 0.02  # the largest that Huang et al. report
+
 SCALES = {
     "cpu": Scale("cpu", _TINY, _TINY, 0.007, {"train": 10_000, "test": 5_000}),
     "long": Scale("long", _TINY_LONG, _TINY_LONG, 0.007, {"train": 20_000, "test": 5_000}, epochs=100),
-    # A method's own defaults complete the CIFAR recipe. The spread is the largest that Huang et al. report.
-    "paper": Scale("paper", {"backbone": "resnet18", "batch_size": 512, "optimizer": "sgd"}, _MOCO_V2, 0.02),
+    "paper": Scale("paper", _CIFAR, _MOCO_V2, _PUBLISHED_SPREAD),
+    "gpu": Scale("gpu", _CIFAR | {"batch_size": 256, "lr": 0.06}, _MOCO_V2, _PUBLISHED_SPREAD, epochs=100),
 }
