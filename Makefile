@@ -21,11 +21,11 @@ test-lower-bounds:
 docs: .venv/.installed
 	.venv/bin/python docs/generate_api.py
 
-# With CIFAR10=FILE.npz it also trains for three minutes.
+# It writes gpu-check.json. MODEL=FOLDER is a local DINOv2-S, and with CIFAR10=FILE.npz it also trains for two minutes.
 gpu-check: .venv/.installed-dev
 	.venv/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device here.')"
 	.venv/bin/pytest --numprocesses 0 -k cuda
-	.venv/bin/python benchmarks/gpu.py $(CIFAR10)
+	.venv/bin/python benchmarks/gpu.py $(CIFAR10) $(if $(MODEL),--model $(MODEL))
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

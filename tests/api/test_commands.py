@@ -90,7 +90,10 @@ def test_embed_gives_what_the_loaded_encoder_gives(trained, tmp_path):
     for name, image in zip(("=1+1.png", "b,c.png", "é.png"), images, strict=True):
         save_image(tmp_path / "data" / name, image)
     for name in ("e.npz", "e.csv"):
-        assert cli_json("embed", trained.out, tmp_path / "data", "--out", tmp_path / name)["images"] == 3
+        assert (
+            cli_json("embed", trained.out, tmp_path / "data", "--out", tmp_path / name, "--device", "cpu")["images"]
+            == 3
+        )
     expected = augwise.load(trained.out)(torch.from_numpy(images).permute(0, 3, 1, 2) / 255).detach()
     with np.load(tmp_path / "e.npz") as file:
         assert file["paths"].tolist() == ["=1+1.png", "b,c.png", "é.png"]
@@ -136,7 +139,7 @@ def test_the_demo_ships_a_classifier_notices_drift_and_spares_an_earlier_demo(tm
 
 def test_an_encoders_range_is_kept_and_other_units_get_a_notice(tmp_path):
     def embedded(model, images):
-        result = augwise.embed(model, images, tmp_path / "e.npz", quiet=True)
+        result = augwise.embed(model, images, tmp_path / "e.npz", device="cpu", quiet=True)
         return np.load(tmp_path / "e.npz")["embeddings"], " ".join(result.notices)
 
     deep = new_encoder(value_range={"low": (0, 0, 0), "high": (4000, 4000, 4000)})
