@@ -44,7 +44,8 @@ def test_a_world_file_places_the_map(tmp_path):
     scene.with_suffix(".tfw").write_text("10\n0\n0\n-10\n1005\n1995\n")
     write_scene_map(out, Grid("scene.tif", 32, 32, 16, scene), np.ones((2, 2, 3), np.uint8), ["a", "b", "c"])
     with tifffile.TiffFile(out) as tiff:
-        assert tiff.pages[0].tags["ModelTransformationTag"].value[:8] == (160, 0, 0, 1000, 0, -160, 0, 2000)
+        assert tiff.pages[0].tags["ModelPixelScaleTag"].value[:2] == (160, 160)
+        assert tiff.pages[0].tags["ModelTiepointTag"].value[:5] == (0, 0, 0, 1000, 2000)
         assert tiff.pages[0].samplesperpixel == 3
     assert Outputs().file(out, "--out", ".tif") == out  # augwise wrote it, so it may be replaced
 

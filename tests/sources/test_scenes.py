@@ -8,7 +8,7 @@ from support import cli_json, new_encoder, read, refusal, save_image
 
 import augwise
 from augwise.data.catalog import UnreadableError
-from augwise.data.decode import decode_file, windows
+from augwise.data.decode import decode_file, rasters
 from augwise.errors import InputError
 from augwise.models.registry import save_encoder
 from augwise.sources import open_catalog, scenes
@@ -96,7 +96,7 @@ def test_blank_tiles_are_left_out_and_found_once(tmp_path, monkeypatch):
     assert corner(images.ids[0]) == (0, 32) and images.value_range.high[0] < 250
 
     with monkeypatch.context() as patch:
-        patch.delattr(scenes, "_peaks")
+        patch.delattr(scenes, "_survey")
         assert open_catalog(path, read="tile=16").ids == images.ids
     assert len(open_catalog(write(path, pixels + 1), read="tile=16").ids) == 12
     with pytest.raises(InputError, match=r"Every tile .* is blank"):
@@ -154,7 +154,7 @@ def test_refusals_come_from_the_header_and_name_a_remedy(tmp_path, monkeypatch):
     assert "20 channels" in refusal("inspect", bands, "--read", "tile=16")
     assert "16" in refusal("inspect", bands, "--read", "tile=4")
 
-    monkeypatch.setattr(windows, "MOST_DECODED_BYTES", 3000)
+    monkeypatch.setattr(rasters, "MOST_DECODED_BYTES", 3000)
     strip = write(tmp_path / "strip.tif", noise(64, 64), rowsperstrip=64, compression="zlib")
     assert "TILED=YES" in refusal("inspect", strip, "--read", "tile=16")
     write(tmp_path / "good.tif", noise(64, 64))

@@ -35,6 +35,10 @@ class File(Protocol):
 
     def open(self, mode: str) -> IO[Any]: ...
 
+    def with_name(self, name: str) -> File: ...
+
+    def is_file(self) -> bool: ...
+
 
 @dataclass(frozen=True)
 class Table:
@@ -65,6 +69,9 @@ class Note(IntFlag):
     # These two go without saying, but a model that is fitted on such files remembers them.
     TRANSPARENCY = 64
     COLOUR_PROFILE = 128
+    SCALED = 256
+    OUTLINE = 512
+    MIDDLE_PAGE = 1024
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class Decoded:
     native_shape: tuple[int, int]
     notes: Note = Note.NONE
     peak: float = 0.0  # the largest value before shrinking, of an image that is deeper than 8 bits
+    fill: float = float("nan")  # the value that its file declares for no data
 
 
 class UnreadableError(Exception):
@@ -86,6 +94,7 @@ class Origin:
     name: str
     stamp: Callable[[int], str]  # of an image; it changes when the image does
     whole: bool = True  # the catalogue lists every image of the source
+    file: Callable[[int], File] | None = None  # of an image, if each has its own
 
 
 @dataclass(frozen=True)

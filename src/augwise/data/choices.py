@@ -29,10 +29,13 @@ class ReadChoices(BaseModel):
     paths: Literal["loose"] | None = None
     rules: Literal["0.1"] | None = None
     tile: TileSide | None = None
+    glass: Literal["keep", "skip"] | None = None
+    bands: Literal["separate"] | None = None
     # The rest decide what a file decodes to.
     alpha: Literal["transparency", "band"] | None = None
     pages: Literal["first", "middle", "max", "channels"] | None = None
     nodata: float | Literal["none"] | None = None
+    scale: Literal["apply", "ignore"] | None = None
     icc: Literal["ignore"] | None = None
     jpeg: Literal["whole", "draft"] | None = None
 
@@ -57,4 +60,4 @@ class ReadChoices(BaseModel):
 
     def of_pixels(self) -> dict[str, object]:
         """Those that were made, and change what a file decodes to."""
-        return self.model_dump(include={"alpha", "pages", "nodata", "icc", "jpeg"}, exclude_none=True)
+        return self.model_dump(include={"alpha", "pages", "nodata", "scale", "icc", "jpeg"}, exclude_none=True)

@@ -15,9 +15,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from augwise.data import shapes
-from augwise.data.catalog import Catalog, Decoded, UnreadableError
+from augwise.data.catalog import Catalog, Decoded, Origin, UnreadableError
 from augwise.data.choices import ReadChoices, ReadOption
-from augwise.data.decode import ARRAY_SUFFIXES
+from augwise.data.decode import ARRAY_SUFFIXES, HEAD_BYTES, IMAGE_SUFFIXES, decode_file, starts_an_image
+from augwise.data.decode.rasters import SIDECAR_SUFFIXES, sidecar
 from augwise.data.imageset import evenly_spaced
 from augwise.data.reading import Reading
 from augwise.data.splits import with_final_splits
@@ -33,13 +34,11 @@ from augwise.labels.table import LabelsOption, label_files
 from augwise.progress import Progress
 from augwise.sources.arrays import catalog_array_file, catalog_arrays
 from augwise.sources.datasets import as_array, catalog_datasets
-from augwise.sources.files import ARCHIVE_SUFFIXES
+from augwise.sources.files import ARCHIVE_SUFFIXES, first_bytes, printable, stamper
 from augwise.sources.folders import catalog_archive, catalog_folder
 from augwise.sources.named import NAMED, catalog_named
 from augwise.sources.parquet import catalog_parquet_file, holds_images
 from augwise.sources.scenes import (
-    catalog_scene,
-    is_tiff,
     with_scenes_cut,
     with_tiles_grouped,
     without_copied_groups,
@@ -152,15 +151,31 @@ def _catalog(data: Any, choices: ReadChoices) -> Catalog:
         return catalog_named(str(data))
     if path.is_dir():
         return catalog_folder(path, choices)
-    kinds = "a folder of images, a zip or tar archive, a scene as a TIFF, a .parquet, .npz or .npy file"
+    kinds = "a folder of images, a zip or tar archive, an image or a scene, a .parquet, .npz or .npy file"
     if not path.exists():
         raise InputError(f"{path} does not exist. Give {kinds}, or one of: {listing([shapes.NAME, *NAMED], 20)}.")
     for suffixes, source in _FILE_SOURCES.items():
         if path.name.lower().endswith(suffixes):
             return source(path, choices)
-    if is_tiff(path):
-        return catalog_scene(path)
-    raise InputError(f"{path} is a single file. Give {kinds}.")
+    if path.name.lower().endswith(IMAGE_SUFFIXES) or starts_an_image(first_bytes(path, HEAD_BYTES)):
+        return _catalog_image(path)
+    raise InputError(f"{path} is no kind of file that augwise reads. Give {kinds}.")
+
+
+def _catalog_image(path: Path) -> Catalog:
+    """Of one file. If it is a scene, it is still to be cut."""
+    file = path.parent.resolve() / path.name
+    sidecars = filter(None, (sidecar(file, suffix) for suffix in SIDECAR_SUFFIXES))
+    stamp = stamper(file.parent, [file.name, *(each.name for each in sidecars)])
+    return Catalog(
+        name=printable(str(path)),
+        ids=[printable(path.name)],
+        splits=["train"],
+        columns={"label": [None]},
+        decoder=lambda index, size, choices: decode_file(file, size, choices),
+        origin=Origin(printable(str(file)), lambda index: stamp(file.name), file=lambda index: file),
+        layout="one file",
+    )
 
 
 def _catalog_in_memory(data: Any, choices: ReadChoices) -> Catalog:

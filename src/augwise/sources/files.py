@@ -13,15 +13,16 @@ import tempfile
 import zipfile
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from augwise.data.cache.pixel_cache import cache_folder
 from augwise.data.catalog import File
+from augwise.data.decode.rasters import SIDECAR_SUFFIXES
 from augwise.errors import AugwiseError, InputError
 from augwise.progress import amount
 from augwise.storage.files import atomic_writer
@@ -102,8 +103,26 @@ def list_folder(root: Path) -> tuple[list[Folder], list[str]]:
             levels = folder.relative_to(root).parts
             place = real_root.joinpath(*levels)
             prefix = "".join(level + "/" for level in levels)
-            found.append(Folder(prefix, levels, names, place.joinpath, partial(file_stamp, str(place))))
+            found.append(Folder(prefix, levels, names, place.joinpath, stamper(place, names)))
     return sorted(found, key=lambda folder: folder.levels), notices
+
+
+def stamper(folder: Path, names: Sequence[str]) -> Callable[[str], str]:
+    """From an image's name to a stamp that changes when its file does, or one beside it that holds its pixels or
+    speaks of them. `names` are those of the folder's files.
+    """
+    place = str(folder)
+    companions = defaultdict(list)
+    for name in names:
+        if name.lower().endswith(SIDECAR_SUFFIXES):
+            companions[re.sub(r"(?i)(\.aux)?\.\w+$", "", name)].append(name)
+        elif name.lower().endswith(".mrxs"):
+            companions[name] += sorted(
+                str(each.relative_to(folder)) for each in (folder / name).with_suffix("").glob("*")
+            )
+    if not companions:
+        return partial(file_stamp, place)
+    return lambda name: " ".join(file_stamp(place, each) for each in (name, *companions.get(name, ())))
 
 
 def file_stamp(folder: str, name: str) -> str:
@@ -123,6 +142,7 @@ class Member:
     path: str
     size: int
     read: Callable[[], bytes]
+    beside: Mapping[str, Member] = field(default_factory=dict, compare=False, repr=False)  # its folder's, by name
 
     @property
     def name(self) -> str:
@@ -135,6 +155,12 @@ class Member:
             return io.BytesIO(self.read())
         except _DAMAGE as error:
             raise OSError(0, f"the archive is damaged here: {error}") from None
+
+    def with_name(self, name: str) -> Member:
+        return self.beside.get(name) or Member(self.archive, "", 0, bytes)
+
+    def is_file(self) -> bool:
+        return bool(self.path)
 
     def __str__(self) -> str:
         return f"{self.archive}/{self.path}"
@@ -157,7 +183,8 @@ def list_archive(path: Path, prefix: str = "", above: tuple[str, ...] = ()) -> l
     for member in members:
         parts = [part for part in member.path.split("/") if part not in ("", ".", "..")]
         if parts and not any(map(_is_clutter, parts)):
-            by_folder[tuple(parts[:-1])][parts[-1]] = member
+            files = by_folder[tuple(parts[:-1])]
+            files[parts[-1]] = replace(member, beside=files)
     if damage and not by_folder:
         raise InputError(f"Cannot read the archive {path}: it starts with no file. Copy or download it again.")
     folders = []

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from augwise.data.catalog import Catalog, Columns, Origin, Table
+from augwise.data.catalog import Catalog, Columns, File, Origin, Table
 from augwise.data.choices import ReadChoices
-from augwise.data.decode import (
-    ARRAY_SUFFIXES,
-    DICOM_SUFFIXES,
-    HEAD_BYTES,
-    PICTURE_SUFFIXES,
-    decode_file,
-    starts_an_image,
-)
+from augwise.data.decode import ARRAY_SUFFIXES, decode_file
 from augwise.data.imageset import Skipped
-from augwise.data.names import OTHER_SENSOR, mentions_masks, without_sensor_words
+from augwise.data.names import OTHER_SENSOR, without_sensor_words
 from augwise.errors import InputError, listing
 from augwise.labels.annotations import ANNOTATION_SUFFIXES
 from augwise.labels.companion import COMPANION_SUFFIX
@@ -29,11 +21,11 @@ from augwise.sources.files import (
     ARCHIVE_SUFFIXES,
     Folder,
     archive_stem,
-    first_bytes,
     list_archive,
     list_folder,
     printable,
 )
+from augwise.sources.image_files import image_files, with_files_joined
 from augwise.sources.layout import Layout, understand
 from augwise.sources.masks import without_masks
 from augwise.sources.parquet import catalog_parquet, holds_images
@@ -48,22 +40,21 @@ _DATA_SUFFIXES = (
     *(".7z", ".rar", ".gz", ".zst", ".parquet", *ARRAY_SUFFIXES, *ARCHIVE_SUFFIXES),
 )
 _SENSORS = "depth or thermal pictures of what a photograph shows"
-_NO_SUFFIX = re.compile(r"[^.]*|.*\.\d+")  # as in IM0001, or a DICOM UID
 
 
 def catalog_folder(root: Path, choices: ReadChoices) -> Catalog:
     """If it has no images of its own, those of its archives or Parquet files are read."""
     folders, notices = list_folder(root)
-    images = _images_in(folders)
+    images = image_files(folders, choices)
     if not images:
         folders = [each for folder in folders for each in _with_archives_opened(root, folder)]
-        images = _images_in(folders)
+        images = image_files(folders, choices)
     return _catalog_files(root, folders, images, notices, choices)
 
 
 def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
     folders = list_archive(path)
-    return _catalog_files(path, folders, _images_in(folders), [], choices)
+    return _catalog_files(path, folders, image_files(folders, choices), [], choices)
 
 
 def _catalog_files(
@@ -74,6 +65,8 @@ def _catalog_files(
     if not images:
         return _catalog_without_image_files(root, folders, notices, choices)
     notices = notices + _unread(folders, images, ())
+    images, joined = with_files_joined(images, choices)
+    notices += joined
     for kind, without in () if choices.masks else (("masks", without_masks), (_SENSORS, _without_other_sensors)):
         images, paths = without(images)
         if paths:
@@ -135,13 +128,17 @@ def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout) -> Cat
     columns: Columns = {"label": [label and printable(label) for _, label in places]}
     if layout.products:
         columns["product"] = [printable(layout.products[folder.levels]) for folder in homes]
+
+    def file(index: int) -> File:
+        return homes[index].file(names[index])
+
     return Catalog(
         name=printable(str(root)),
         ids=[printable(folder.prefix + name) for folder, name in zip(homes, names, strict=True)],
         splits=[split for split, _ in places],
         columns=columns,
-        decoder=lambda index, size, choices: decode_file(homes[index].file(names[index]), size, choices),
-        origin=Origin(source, lambda index: homes[index].stamp(names[index])),
+        decoder=lambda index, size, choices: decode_file(file(index), size, choices),
+        origin=Origin(source, lambda index: homes[index].stamp(names[index]), file=file),
         layout=printable(layout.in_words()),
     )
 
@@ -171,27 +168,6 @@ def _with_archives_opened(root: Path, folder: Folder) -> Iterator[Folder]:
     for name, stem in stems.items():
         path = folder.prefix + name
         yield from list_archive(root / path, path + "/", (*folder.levels, stem) if several else folder.levels)
-
-
-def _images_in(folders: Sequence[Folder]) -> list[Folder]:
-    """Arrays are images only where they outnumber the other files. Beside as many pictures they are features."""
-    found = [[name for name in folder.names if _is_picture(folder, name)] for folder in folders]
-    arrays = [[name for name in folder.names if name.lower().endswith(ARRAY_SUFFIXES)] for folder in folders]
-    paths = (folder.prefix + name for folder, names in zip(folders, found, strict=True) for name in names)
-    array_count = sum(map(len, arrays))
-    if array_count > 1 and array_count > sum(not mentions_masks(path) for path in paths):
-        found = [sorted(pictures + more) for pictures, more in zip(found, arrays, strict=True)]
-    return [replace(folder, names=names) for folder, names in zip(folders, found, strict=True) if names]
-
-
-def _is_picture(folder: Folder, name: str) -> bool:
-    if name.lower().endswith(PICTURE_SUFFIXES) or name.lower().endswith(DICOM_SUFFIXES):
-        return True
-    return (
-        bool(_NO_SUFFIX.fullmatch(name))
-        and name != "DICOMDIR"
-        and starts_an_image(first_bytes(folder.file(name), HEAD_BYTES))
-    )
 
 
 def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collection[str]) -> list[str]:

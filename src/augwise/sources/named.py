@@ -40,7 +40,8 @@ def catalog_named(name: str) -> Catalog:
     kind, splits, expected = NAMED[name]
     folder = cache_home() / "downloads"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
         # A second process would otherwise take a half-written download for a whole one.
         with FileLock(folder / f".{name}.lock") if os.access(folder, os.W_OK) else nullcontext():
             sets = {split: getattr(datasets, kind)(folder, download=True, **given) for split, given in splits.items()}

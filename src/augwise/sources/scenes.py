@@ -1,4 +1,4 @@
-"""Replace each scene of a catalogue, a TIFF too large to be one image, by its tiles."""
+"""Replace each scene of a catalogue, a picture too large to be one image, by its tiles."""
 
 from __future__ import annotations
 
@@ -8,28 +8,30 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import tifffile
 
 from augwise.data.cache.pixel_cache import cache_folder, short_hash
 from augwise.data.cache.scan import in_parallel
 from augwise.data.catalog import Catalog, Decoded, Note, Origin, UnreadableError
 from augwise.data.choices import LARGEST_TILE, SMALLEST_TILE, ReadChoices
-from augwise.data.decode import decode_file, explaining_damage
-from augwise.data.decode.planes import MAX_PIXELS
-from augwise.data.decode.tiff import TIFF_MAGIC, axes_of, pictures_of
-from augwise.data.decode.windows import Scene
+from augwise.data.decode import HEAD_BYTES, BandFiles, explaining_damage, is_slide_file
+from augwise.data.decode.medical import DICOM_SUFFIXES
+from augwise.data.decode.planes import MAX_ELONGATION, MAX_PIXELS
+from augwise.data.decode.scenes import Scene, extent_of, open_scene, scene_place
+from augwise.data.decode.slides import SLIDE_SUFFIXES
+from augwise.data.decode.tiff import TIFF_MAGIC
 from augwise.data.imageset import Skipped
 from augwise.data.parts import GROUPINGS, Grid, Part
 from augwise.data.reading import Reading
 from augwise.errors import AugwiseError, InputError, listing
 from augwise.labels.columns import column_name
 from augwise.labels.groups import mirror_the_classes
-from augwise.progress import Progress
-from augwise.sources.files import file_stamp, first_bytes, printable
+from augwise.progress import Notice, Progress
+from augwise.sources.files import first_bytes, printable
 from augwise.storage.files import atomic_writer
 from augwise.storage.scratch import cache_limit
 
@@ -37,7 +39,7 @@ Value = TypeVar("Value")
 
 # What `predict` ends the name of a scene's map with.
 MAP_SUFFIX = ".map.tif"
-_SUFFIXES = (".tif", ".tiff", ".btf")
+_TIFF_SUFFIXES = (".tif", ".tiff", ".btf")
 _USUAL_SIDE = 256
 # Each tile has a name, an embedding and a row of results in memory.
 MOST_TILES = 1_000_000
@@ -47,34 +49,32 @@ _MOST_FILES_SEARCHED = 1000
 _MOST_IMAGES_PER_SCENE = 10
 # A tile is left out if more than this share of it holds no data.
 _MOST_MISSING = 0.5
+# Bare glass is light and nearly gray, and all but its specks are within a few levels of one colour.
+_DARKEST_GLASS = 190
+_GLASS_TINT = 30
+_GLASS_NOISE = 16
+_MOST_SPECKS = 0.02
+# Between the brightest and the darkest channel of stained tissue, which is never green.
+_LEAST_STAIN = 10
 _TILES_PER_JOB = 32
-# As `Tile.path` ends, in the start of a table.
+# As `Part.path` ends.
 _TILE_PATH = re.compile(rb"/x\d+_y\d+_(\d{2,4})px\b")
 _BYTES_SEARCHED = 1 << 16
 
 
-def is_tiff(path: Path) -> bool:
-    return first_bytes(path, len(TIFF_MAGIC[0])).startswith(TIFF_MAGIC)
-
-
-def catalog_scene(path: Path) -> Catalog:
-    """Of one file, which is still to be cut."""
-    file = path.resolve()
-    return Catalog(
-        name=printable(str(path)),
-        ids=[printable(path.name)],
-        splits=["train"],
-        columns={"label": [None]},
-        decoder=lambda index, size, choices: decode_file(file, size, choices),
-        origin=Origin(printable(str(file)), lambda index: file_stamp(str(file.parent), file.name)),
-        layout="one TIFF",
-    )
+class _Shows(IntEnum):
+    NOTHING = 0
+    GLASS = 1
+    STAIN = 2
+    OTHER = 3
 
 
 @dataclass(frozen=True)
 class _Cut:
+    grid: Grid
     scene: Scene
-    tiles: list[Part]  # those that are not blank
+    tiles: list[Part]  # those that show something
+    glass: int  # how many were left out for showing only that
     peak: float  # the largest value of all, so that every tile is taken for the same depth
 
 
@@ -92,11 +92,11 @@ def with_scenes_cut(
         unasked = asked is None and root.is_dir() and _grids(catalog, root, named)
         asked = None if unasked else named
     catalog = replace(catalog, choices=catalog.choices.model_copy(update={"tile": asked}))
-    if asked == "none" or catalog.first_rules or catalog.origin is None:
+    if asked == "none" or catalog.first_rules:
         return catalog
     side = asked or int(np.clip(like.side or _USUAL_SIDE, SMALLEST_TILE, LARGEST_TILE))
-    grids = _grids(catalog, root, side)
-    if not grids:
+    grids = _grids(catalog, root, side, like.side)
+    if not grids or catalog.origin is None:
         return catalog
 
     choices = like.applied_to(catalog.choices)
@@ -105,7 +105,7 @@ def with_scenes_cut(
     for index, grid in grids.items():
         try:
             _require_few_tiles([grid])
-            scenes[index] = Scene(grid.file, choices, side)
+            scenes[index] = open_scene(grid.file, choices, side)
         except UnreadableError as error:
             refused[index] = Skipped(grid.name, str(error))
     if refused:
@@ -113,21 +113,23 @@ def with_scenes_cut(
         if catalog.strict or len(refused) == len(catalog.ids):
             raise InputError(f"Cannot cut into tiles: {reasons}.")
         catalog = replace(catalog, left_out=[*catalog.left_out, *refused.values()])
-        catalog = catalog.with_notices(f"Skipped {len(refused):,} of the scenes: {reasons}.")
+        catalog = catalog.with_notices(Notice("scenes-skipped", f"Skipped {len(refused):,} of the scenes: {reasons}."))
     try:
         _require_few_tiles([grids[index] for index in scenes])
     except UnreadableError as error:
         raise InputError(f"The scenes in {catalog.name} are too large together: {error}.") from None
 
-    cuts = {index: _cut(scene, grids[index], choices, progress) for index, scene in scenes.items()}
-    notices = _notices([grids[index] for index in cuts], list(cuts.values()), chosen=asked is not None)
+    assert catalog.origin is not None
+    cuts = {}
+    for index, scene in scenes.items():
+        survey = _cached_survey(scene, grids[index], catalog.origin, index, choices, progress)
+        cuts[index] = _cut(scene, grids[index], survey, choices, tables)
     maps = {index for index, path in enumerate(catalog.ids) if path.endswith(MAP_SUFFIX)}
     tiled = _with_tiles(catalog, cuts, dropped=maps | refused.keys())
     if not tiled.ids:
-        raise InputError(f"Every tile of {catalog.name} is blank. If it does hold data, give --read nodata=none.")
-    if (whole := (tiled.parts or []).count(None)) and cuts and asked is None:
-        notices.append(f"{whole:,} of the images stay whole. To cut every TIFF, give --read tile={side}.")
-    return tiled.with_notices(*notices)
+        remedy = "glass=keep" if any(cut.glass for cut in cuts.values()) else "nodata=none"
+        raise InputError(f"Every tile of {catalog.name} is blank. If it does hold data, give --read {remedy}.")
+    return tiled.with_notices(*_notices(list(cuts.values()), asked is not None, (tiled.parts or []).count(None)))
 
 
 def _side_named_in(tables: Sequence[str]) -> int | None:
@@ -138,32 +140,41 @@ def _side_named_in(tables: Sequence[str]) -> int | None:
     return None
 
 
-def _grids(catalog: Catalog, root: Path, side: int) -> dict[int, Grid]:
+def _grids(catalog: Catalog, root: Path, side: int, fitted_side: int | None = None) -> dict[int, Grid]:
     """Of the images that are scenes, by their index."""
-    every = catalog.choices.tile is not None or not root.is_dir()
-    if not root.is_dir():
-        files = {0: root} if is_tiff(root) else {}
-    elif every or len(catalog.ids) <= _MOST_FILES_SEARCHED:
-        files = {index: root / path for index, path in enumerate(catalog.ids) if path.lower().endswith(_SUFFIXES)}
-    else:
+    asked = catalog.choices.tile is not None
+    file_of = catalog.origin and catalog.origin.file
+    if file_of is None or not (asked or len(catalog.ids) <= _MOST_FILES_SEARCHED):
         return {}
+    alone = root.is_file()
     grids = {}
-    for index, file in files.items():
-        # A damaged file is named when it is decoded.
-        with suppress(UnreadableError), explaining_damage(), tifffile.TiffFile(file) as tiff:
-            series = pictures_of(tiff)[0]
-            lengths = dict(zip(axes_of(series, catalog.choices)[0], series.shape, strict=True))
-            grid = Grid(catalog.ids[index], lengths["Y"], lengths["X"], side, file.resolve())
+    for index, path in enumerate(catalog.ids):
+        file = file_of(index)
+        name = path.lower()
+        if not isinstance(file, Path | BandFiles) or name.endswith(MAP_SUFFIX):
+            continue
+        head = first_bytes(file, HEAD_BYTES) if alone or name.endswith(DICOM_SUFFIXES) else b""
+        is_slide = name.endswith(SLIDE_SUFFIXES) or is_slide_file(file, head)
+        is_scene = (
+            is_slide or name.endswith(_TIFF_SUFFIXES) or head.startswith(TIFF_MAGIC) or isinstance(file, BandFiles)
+        )
+        if not (is_scene or alone):
+            continue
+        with suppress(UnreadableError):  # a damaged file is named when it is decoded
+            height, width, has_overviews = extent_of(file, catalog.choices)
             # A class folder describes the whole picture, which an overview shows.
-            shown_whole = series.is_pyramidal and catalog.columns["label"][index] is not None
-            too_large = grid.height * grid.width > MAX_PIXELS and not shown_whole
-            if grid.count > 1 and (every or too_large) and not grid.name.endswith(MAP_SUFFIX):
+            shown_whole = has_overviews and not is_slide and catalog.columns["label"][index] is not None
+            too_large = height * width > MAX_PIXELS and not shown_whole
+            # A file of the size that the model was fitted on gets the answer that it would get in a folder.
+            is_usual = min(height, width) < 1.5 * (fitted_side or 0) and max(height, width) < MAX_ELONGATION * side
+            grid = Grid(path, height, width, side, file)
+            if grid.count > 1 and (asked or too_large or (alone and is_scene and not is_usual)):
                 grids[index] = grid
-    return grids if every or len(catalog.ids) - len(grids) <= _MOST_IMAGES_PER_SCENE * len(grids) else {}
+    return grids if asked or len(catalog.ids) - len(grids) <= _MOST_IMAGES_PER_SCENE * len(grids) else {}
 
 
 def _require_few_tiles(grids: Sequence[Grid]) -> None:
-    count = sum(grid.rows * grid.columns for grid in grids)
+    count = sum(grid.count for grid in grids)
     if count <= MOST_TILES:
         return
     side = 2 ** math.ceil(math.log2(grids[0].side * math.sqrt(count / MOST_TILES)))
@@ -171,71 +182,101 @@ def _require_few_tiles(grids: Sequence[Grid]) -> None:
     raise UnreadableError(f"{count:,} tiles of {grids[0].side} px are over {MOST_TILES:,}; {remedy} a part at a time")
 
 
-def _cut(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) -> _Cut:
+def _cached_survey(
+    scene: Scene, grid: Grid, origin: Origin, index: int, choices: ReadChoices, progress: Progress
+) -> np.ndarray:
     """The whole scene is read to find its blank tiles, so the cache keeps what was found."""
     with ExitStack() as stack:
         saved = None
         if cache_limit() > 0:
-            with suppress(OSError, AugwiseError):
-                folder = stack.enter_context(cache_folder(printable(str(grid.file)) + choices.suffix(), grid.side))
-                stamp = file_stamp(str(grid.file.parent), grid.file.name).encode(errors="surrogatepass")
-                saved = folder / f"peaks-{short_hash(stamp):016x}.npy"
-        peaks = np.zeros(0)
+            with suppress(OSError, ValueError, EOFError, AugwiseError):
+                folder = stack.enter_context(cache_folder(origin.name + choices.suffix(), grid.side))
+                saved = folder / f"tiles-{short_hash(origin.stamp(index).encode(errors='surrogatepass')):016x}.npy"
+                if (survey := np.load(saved)).shape == (grid.count, 2):
+                    return survey
+        survey = _survey(scene, grid, choices.model_copy(update={"scale": "ignore"}), progress)
         if saved is not None:
-            with suppress(OSError, ValueError, EOFError):
-                peaks = np.load(saved)
-        if peaks.shape != (grid.count,):
-            peaks = _peaks(scene, grid, choices, progress)
-            if saved is not None:
-                with suppress(AugwiseError), atomic_writer(saved) as file:
-                    np.save(file, peaks)
-    kept = np.flatnonzero(~np.isnan(peaks))
-    return _Cut(scene, list(map(grid.tile, kept.tolist())), float(peaks[kept].max(initial=0)))
+            with suppress(AugwiseError), atomic_writer(saved) as file:
+                np.save(file, survey)
+        return survey
 
 
-def _peaks(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) -> np.ndarray:
-    """[tile]: the `peak` of each, or NaN if it is blank."""
+def _survey(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) -> np.ndarray:
+    """[tile, (what it shows, its peak)]."""
 
-    def peak(number: int) -> float:
-        try:
-            image = scene.decode(*grid.tile(number).window, grid.side, choices)
-        except UnreadableError:
-            return 0  # it is named when it is decoded again
-        return np.nan if _is_blank(image) else image.peak
+    def look(number: int) -> tuple[_Shows, float]:
+        with suppress(UnreadableError), explaining_damage():
+            image = scene.decode(grid.tile(number).window, grid.side, choices)
+            return _shown_by(image), image.peak
+        return _Shows.OTHER, 0  # it is named when it is decoded again
 
     jobs = [range(grid.count)[first : first + _TILES_PER_JOB] for first in range(0, grid.count, _TILES_PER_JOB)]
-    peaks: list[float] = []
+    found: list[tuple[_Shows, float]] = []
     with (
         warnings.catch_warnings(action="ignore"),
         progress.task(f"Looking through {grid.name}", grid.count) as advance,
-        closing(in_parallel(lambda job: list(map(peak, job)), jobs)) as parts,
+        closing(in_parallel(lambda job: list(map(look, job)), jobs)) as parts,
     ):
         for part in parts:
-            peaks += part
+            found += part
             advance(len(part))
-    return np.array(peaks, np.float32)
+    return np.array(found, np.float32)
 
 
-def _is_blank(image: Decoded) -> bool:
-    """It holds little data, or is all black or all white, as a margin is that the file does not declare."""
+def _shown_by(image: Decoded) -> _Shows:
+    """Nothing, if it holds little data, or is all black or all white, as a margin is that the file does not declare."""
     pixels = image.pixels
     if image.notes & Note.NO_DATA:
         measured = np.isfinite(pixels) if pixels.dtype == np.float32 else pixels
-        return 1 - measured.any(axis=2).mean() > _MOST_MISSING
-    return not pixels.any() or (pixels.dtype.kind == "u" and pixels.min() == np.iinfo(pixels.dtype).max)
+        return _Shows.NOTHING if 1 - measured.any(axis=2).mean() > _MOST_MISSING else _Shows.OTHER
+    if not pixels.any() or (pixels.dtype.kind == "u" and pixels.min() == np.iinfo(pixels.dtype).max):
+        return _Shows.NOTHING
+    if pixels.dtype != np.uint8 or pixels.shape[2] != 3:
+        return _Shows.OTHER
+    step = max(1, len(pixels) // 32)
+    sample = pixels[::step, ::step].transpose(2, 0, 1).reshape(3, -1)
+    colour = sample.mean(axis=1)
+    tint = np.ptp(colour)
+    is_light = colour.min() >= _DARKEST_GLASS and tint <= _GLASS_TINT
+    if is_light and (np.abs(sample - colour[:, None]) > _GLASS_NOISE).any(axis=0).mean() <= _MOST_SPECKS:
+        return _Shows.GLASS
+    return _Shows.STAIN if tint > _LEAST_STAIN and colour.argmax() != 1 else _Shows.OTHER
 
 
-def _notices(grids: Sequence[Grid], cuts: Sequence[_Cut], chosen: bool) -> list[str]:
-    if not grids:
+def _cut(scene: Scene, grid: Grid, survey: np.ndarray, choices: ReadChoices, tables: Sequence[str]) -> _Cut:
+    """Snow and white paper look like glass. So a plain TIFF is a slide only if it is stained, and has no place."""
+    shows, peaks = survey.T
+    glass = np.flatnonzero(shows == _Shows.GLASS).tolist() if choices.glass != "keep" else []
+    is_stained = np.count_nonzero(shows == _Shows.STAIN) > np.count_nonzero(shows == _Shows.OTHER)
+    if glass and not (choices.glass or scene.is_slide or (is_stained and not scene_place(grid.file))):
+        glass = []
+    if glass:  # a tile that someone has labelled stays
+        ending = re.escape(printable(grid.file.name).encode()) + rb"/(x\d+_y\d+_\d+px)"
+        named = {
+            name.decode() for table in tables for name in re.findall(ending, first_bytes(Path(table).expanduser(), -1))
+        }
+        glass = [number for number in glass if grid.tile(number).path.rpartition("/")[2] not in named]
+    kept = np.setdiff1d(np.flatnonzero(shows != _Shows.NOTHING), glass).astype(int)
+    return _Cut(grid, scene, list(map(grid.tile, kept.tolist())), len(glass), float(peaks[kept].max(initial=0)))
+
+
+def _notices(cuts: Sequence[_Cut], chosen: bool, whole: int) -> list[Notice]:
+    if not cuts:
         return []
+    side = cuts[0].grid.side
     count = sum(len(cut.tiles) for cut in cuts)
-    blank = sum(grid.count for grid in grids) - count
-    notice = f"Cut into {count:,} tiles of {grids[0].side} px: {listing((grid.name for grid in grids), 3)}."
-    if blank:
-        notice += f" Another {blank:,} are blank, and left out."
-    if not chosen:
-        notice += " For another size, give --read tile=PX."
-    return [notice]
+    glass = sum(cut.glass for cut in cuts)
+    text = f"Cut into {count:,} tiles of {side} px: {listing((cut.grid.name for cut in cuts), 3)}."
+    if blank := sum(cut.grid.count for cut in cuts) - count - glass:
+        text += f" Another {blank:,} are blank, and left out."
+    notices = [Notice("tiles", text if chosen else f"{text} For another size, give --read tile=PX.")]
+    if glass:
+        text = f"Left out {glass:,} tiles that show only bare glass. To keep them, give --read glass=keep."
+        notices.append(Notice("bare-glass", text))
+    if whole and not chosen:
+        text = f"{whole:,} of the images stay whole. To cut every TIFF and slide, give --read tile={side}."
+        notices.append(Notice("some-stay-whole", text))
+    return notices
 
 
 def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> Catalog:
@@ -256,11 +297,15 @@ def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> C
         if (tile := tiles[index]) is None:
             return catalog.decoder(files[index], size, choices)
         cut = cuts[files[index]]
-        return replace(cut.scene.decode(*tile.window, size, choices), peak=cut.peak)
+        with explaining_damage():
+            image = cut.scene.decode(tile.window, size, choices)
+        return image if image.notes & Note.SCALED else replace(image, peak=max(image.peak, cut.peak))
 
     def lookup(name: str) -> list[str | None] | None:
-        if name in GROUPINGS:
-            return [tile and (tile.parent.block(tile) if name == "block" else tile.parent.name) for tile in tiles]
+        if name == "scene":
+            return [tile and tile.parent.name for tile in tiles]
+        if name == "block":
+            return [tile and cuts[file].grid.block(tile) for file, tile in zip(files, tiles, strict=True)]
         values = catalog.lookup(name)
         return values and repeated(values)
 
@@ -305,11 +350,17 @@ def with_tiles_grouped(catalog: Catalog, group: str | None) -> Catalog:
     own_scenes = [scenes[index] for index in labelled]
     if several and not (labelled and mirror_the_classes(own_scenes, [labels[index] for index in labelled])):
         return replace(catalog, groups=scenes, group_name="scene").with_notices(
-            "The tiles of a scene stay on one side of every split, so the scores are for a new scene. "
-            "For the rest of these scenes, give --group block."
+            Notice(
+                "grouped-by-scene",
+                "The tiles of a scene stay on one side of every split, so the scores are for a new one. "
+                "For the rest of these scenes, give --group block.",
+            )
         )
     blocks = catalog.lookup("block") or []
     return replace(catalog, groups=blocks, group_name="block").with_notices(
-        f"Neighbouring tiles are alike, so each of {len(set(blocks) - {None}):,} blocks of them stays on one side of "
-        "every split. The scores are for this scene, and another may do worse."
+        Notice(
+            "grouped-by-block",
+            f"Neighbouring tiles are alike, so each of {len(set(blocks) - {None}):,} blocks of them stays on one side of "
+            "every split. The scores are for this scene, and another may do worse.",
+        )
     )

@@ -11,8 +11,8 @@ from functools import cache
 import numpy as np
 
 from augwise.data.catalog import Catalog, File
-from augwise.data.decode import ARRAY_SUFFIXES, DICOM_SUFFIXES, HEAD_BYTES, PICTURE_SUFFIXES
-from augwise.data.decode.dicom import header_values, is_dicom
+from augwise.data.decode import ARRAY_SUFFIXES, HEAD_BYTES, PICTURE_SUFFIXES
+from augwise.data.decode.medical import DICOM_SUFFIXES, header_values, is_dicom
 from augwise.data.imageset import evenly_spaced
 from augwise.labels.columns import LABEL_HEADERS, column_name
 from augwise.labels.formats import as_cell

@@ -43,12 +43,13 @@ RECORD = np.dtype(
         ("native_shape", "<i4", 2),
         ("channels", "u1"),
         ("dtype", "u1"),  # an index into DTYPES
-        ("notes", "u1"),
+        ("notes", "<u2"),
         ("peak", "<f4"),
+        ("fill", "<f4"),
     ]
 )
 # Raised when RECORD changes, or a file decodes to other pixels than before. Older caches then go unused, and expire.
-_REVISION = 3
+_REVISION = 4
 _MEMORY_BYTES = 1 << 30
 # A kill loses no more work than this.
 _SECONDS_BETWEEN_COMMITS = 2.0
@@ -64,7 +65,7 @@ def new_record(key: int, image: Decoded, content: bytes, offset: int) -> tuple[o
     """A row of RECORD, whose checksum is still to come. `content` is the image's pixels."""
     height, width, channels = image.pixels.shape
     place = (offset, len(content))
-    kind = (channels, DTYPES.index(image.pixels.dtype), image.notes, image.peak)
+    kind = (channels, DTYPES.index(image.pixels.dtype), image.notes, image.peak, image.fill)
     return (0, key, short_hash(content), *place, (height, width), image.native_shape, *kind)
 
 
@@ -262,7 +263,8 @@ def cache_folder(source: str, size: int) -> Iterator[Path]:
     """A folder that `list_caches` knows, with its lock held."""
     key = short_hash(f"{_REVISION} {source}".encode(errors="surrogatepass"))
     folder = cache_home() / "images" / f"{key:016x}-{size}-v{FORMAT_VERSIONS['cache']}"
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)  # by itself, since parents do not get the mode
+    folder.parent.mkdir(mode=0o700, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         write_json(folder / "source.json", "cache", {"source": source, "side": size, "machine": platform.node()})
         remove_stale_caches()

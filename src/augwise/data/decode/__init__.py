@@ -4,48 +4,110 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from augwise.data.catalog import Decoded, File, UnreadableError
 from augwise.data.choices import ReadChoices
-from augwise.data.decode.dicom import decode_dicom, is_dicom
+from augwise.data.decode.medical import (
+    DICOM_SUFFIXES,
+    NIFTI_SUFFIXES,
+    decode_dicom,
+    decode_nifti,
+    is_dicom,
+    is_dicom_slide,
+)
 from augwise.data.decode.pictures import decode_picture
-from augwise.data.decode.planes import AS_A_SCENE, MAX_PIXELS, require_bounded, stored, with_channel_axis, without_fill
-from augwise.data.decode.tiff import TIFF_MAGIC, decode_tiff
+from augwise.data.decode.planes import (
+    AS_A_SCENE,
+    MAX_PIXELS,
+    joined_bands,
+    require_bounded,
+    stored,
+    with_channel_axis,
+    without_fill,
+)
+from augwise.data.decode.slides import SLIDE_SUFFIXES, decode_slide
+from augwise.data.decode.tiff import TIFF_MAGIC, decode_tiff, open_tiff
 from augwise.errors import InputError
 
 PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".tif", ".tiff", ".btf", ".webp", ".bmp", ".gif", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".heic", ".heif"),
 )
-DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 ARRAY_SUFFIXES = (".npy", ".npz")
-IMAGE_SUFFIXES = PICTURE_SUFFIXES + DICOM_SUFFIXES + ARRAY_SUFFIXES
-HEAD_BYTES = 132
+IMAGE_SUFFIXES = PICTURE_SUFFIXES + DICOM_SUFFIXES + ARRAY_SUFFIXES + NIFTI_SUFFIXES + SLIDE_SUFFIXES
+HEAD_BYTES = 256  # enough to hold the class of a DICOM file
 _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK\x03\x04"
 _ALONE = "if it holds many images, give the file itself as DATA"
 _NO_CHOICES = ReadChoices()
 
 
+@dataclass(frozen=True)
+class BandFiles:
+    """One image whose bands are files of their own. It stands where a file would."""
+
+    name: str
+    bands: tuple[tuple[str, File | None], ...]  # each one's name, and its file unless that is missing
+
+    def files(self) -> list[File]:
+        if missing := [band for band, file in self.bands if file is None]:
+            raise UnreadableError(f"it has no file for {', '.join(missing)}")
+        return [file for _, file in self.bands if file]
+
+    def open(self, mode: str) -> IO[Any]:
+        return next(file for _, file in self.bands if file).open(mode)
+
+    def with_name(self, name: str) -> File:
+        return next(file for _, file in self.bands if file).with_name(name)
+
+    def is_file(self) -> bool:
+        return False
+
+
 def decode_file(file: File, size: int, choices: ReadChoices = _NO_CHOICES) -> Decoded:
     """Decode by content, whatever the file is named, to a short side of at most `size`."""
+    if isinstance(file, BandFiles):
+        return joined_bands([decode_file(each, size, choices) for each in file.files()], size)
     name = file.name.lower()
     with explaining_damage(), file.open("rb") as stream:
         if not (head := stream.read(HEAD_BYTES)):
             raise UnreadableError("the file is empty")
         stream.seek(0)
-        if is_dicom(head, name.endswith(DICOM_SUFFIXES)):  # first, since its preamble may be a TIFF's header
+        if is_slide_file(file, head) and (slide := decode_slide(file, size, choices)):
+            return slide
+        if is_dicom(head, name.endswith(DICOM_SUFFIXES)):  # before TIFF, since its preamble may be a TIFF's header
             return decode_dicom(stream, size, choices)
         if head.startswith(TIFF_MAGIC):
-            return decode_tiff(stream, size, choices)
+            return decode_tiff(file, stream, size, choices)
         if head.startswith(_NPY_MAGIC) or (head.startswith(_ZIP_MAGIC) and name.endswith(".npz")):
             return _decode_array(stream, size, choices)
+        if name.endswith(NIFTI_SUFFIXES):
+            return decode_nifti(stream, size, choices)
+        if name.endswith(".mrxs"):  # by itself it is a JPEG of the overview
+            raise UnreadableError("OpenSlide cannot read it; it needs the folder of the same name beside it")
         return decode_picture(stream, head, name, size, choices)
+
+
+def is_slide_file(file: File, head: bytes) -> bool:
+    """Of the kinds that are no TIFF."""
+    return is_dicom_slide(head) or file.name.lower().endswith(".mrxs")
+
+
+def is_one_band(file: File) -> bool:
+    """By its header."""
+    with suppress(UnreadableError), explaining_damage(), file.open("rb") as stream:
+        is_tiff = stream.read(HEAD_BYTES).startswith(TIFF_MAGIC)
+        stream.seek(0)
+        if is_tiff:
+            return bool(open_tiff(file, stream).pages.first.samplesperpixel == 1)
+        return Image.open(stream).mode.startswith(("L", "I", "F"))
+    return False
 
 
 @contextmanager

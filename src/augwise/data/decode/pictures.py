@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from contextlib import suppress
 from functools import lru_cache
-from typing import IO
+from typing import IO, Any
 
 import imagecodecs
 import numpy as np
@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageCms
 from augwise.data.catalog import Decoded, Note
 from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import (
+    from_stack,
     over_white,
     require_bounded,
     stored,
@@ -22,9 +23,12 @@ from augwise.data.decode.planes import (
     with_channel_axis,
     without_fill,
 )
+from augwise.data.values import with_channels
 from augwise.errors import InputError, import_extra
 
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypheim", b"ftypheis")
+# The further pictures of a phone's JPEG or HEIC are previews and depth maps.
+_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
 _PNG_MAGIC = b"\x89PNG"
 _PNG_DEPTH_AT = 24
 
@@ -38,7 +42,10 @@ def decode_picture(stream: IO[bytes], head: bytes, name: str, size: int, choices
         notes = Note.TRANSPARENCY if picture.has_transparency_data else Note.NONE
         if picture.info.get("icc_profile"):
             notes |= Note.COLOUR_PROFILE
-        if head.startswith(_PNG_MAGIC) and head[_PNG_DEPTH_AT] == 16 and not picture.mode.startswith("I"):
+        if picture.format in _ANIMATED and getattr(picture, "is_animated", False):
+            pixels, stack_notes = _from_frames(picture, choices)
+            notes |= stack_notes
+        elif head.startswith(_PNG_MAGIC) and head[_PNG_DEPTH_AT] == 16 and not picture.mode.startswith("I"):
             stream.seek(0)
             pixels = with_channel_axis(imagecodecs.png_decode(stream.read()))  # Pillow would keep 8 bits
             pixels = over_white(pixels) if pixels.shape[2] in (2, 4) and choices.alpha != "band" else pixels
@@ -52,6 +59,16 @@ def decode_picture(stream: IO[bytes], head: bytes, name: str, size: int, choices
             orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
     pixels, fill_notes = without_fill(pixels, None, choices)
     return upright(stored(pixels, size, shape, notes | fill_notes), orientation)
+
+
+def _from_frames(picture: Any, choices: ReadChoices) -> tuple[np.ndarray, Note]:
+    channels = picture_pixels(picture, choices).shape[2]
+
+    def frame(index: int) -> np.ndarray:
+        picture.seek(index)
+        return with_channels(picture_pixels(picture, choices), channels)  # a gray GIF's later frames may be RGB
+
+    return from_stack(frame, picture.n_frames, choices.pages)
 
 
 def _enable_heic(required: bool) -> None:

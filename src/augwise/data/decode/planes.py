@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
+from operator import or_
 
 import numpy as np
 from PIL import Image
@@ -145,6 +146,14 @@ def from_stack(plane: Callable[[int], np.ndarray], count: int, pages: str | None
 def _contrast(plane: np.ndarray) -> float:
     step = 1 + min(plane.shape[:2]) // 256
     return float(np.nanstd(plane[::step, ::step], axis=(0, 1), dtype=np.float64).max())
+
+
+def joined_bands(bands: Sequence[Decoded], size: int) -> Decoded:
+    """One image from a file for each band. Coarser bands are enlarged to the finest."""
+    shape = max(band.pixels.shape[:2] for band in bands)
+    pixels = np.concatenate([resized(band.pixels, shape) for band in bands], axis=2)
+    image = stored(pixels, size, max(band.native_shape for band in bands), reduce(or_, (band.notes for band in bands)))
+    return replace(image, peak=max(band.peak for band in bands), fill=bands[0].fill)
 
 
 def upright(image: Decoded, orientation: object) -> Decoded:

@@ -1,7 +1,9 @@
-"""DICOM, through pydicom: rescaled values, in which brighter is always more."""
+"""DICOM through pydicom, and NIfTI through nibabel: rescaled values, in which brighter is always more."""
 
 from __future__ import annotations
 
+import gzip
+import math
 from contextlib import suppress
 from typing import IO, Any
 
@@ -10,13 +12,31 @@ import numpy as np
 
 from augwise.data.catalog import Decoded, File, Note, UnreadableError
 from augwise.data.choices import ReadChoices
-from augwise.data.decode.planes import from_stack, is_fill, require_bounded, stored, with_channel_axis, without
+from augwise.data.decode.planes import (
+    from_stack,
+    is_fill,
+    require_bounded,
+    require_bytes,
+    stored,
+    with_channel_axis,
+    without,
+    without_fill,
+)
+from augwise.data.pixels import MAX_CHANNELS
 from augwise.errors import import_extra
+
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
+_SLIDE_CLASS = b"1.2.840.10008.5.1.4.1.1.77.1.6"  # VL Whole Slide Microscopy Image Storage
 
 
 def is_dicom(head: bytes, named_so: bool = False) -> bool:
     """Old files lack the preamble, and start with their first tag."""
     return head[128:132] == b"DICM" or (named_so and head[:2] in (b"\x02\0", b"\x08\0"))
+
+
+def is_dicom_slide(head: bytes) -> bool:
+    return is_dicom(head) and _SLIDE_CLASS in head
 
 
 def _pydicom() -> Any:
@@ -28,6 +48,11 @@ def decode_dicom(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
     dataset = pydicom.dcmread(stream, force=True, defer_size="1 MB")
     if "Rows" not in dataset:
         raise UnreadableError("a DICOM file without an image")
+    if (
+        dataset.get("TotalPixelMatrixRows", 0) * dataset.get("TotalPixelMatrixColumns", 0)
+        > dataset.Rows * dataset.Columns
+    ):
+        raise UnreadableError("its frames are the tiles of a slide that OpenSlide cannot read; convert it to a TIFF")
     require_bounded(dataset.Rows, dataset.Columns)
     if "TransferSyntaxUID" not in dataset.file_meta:
         implicit = dataset.original_encoding[0]
@@ -119,3 +144,47 @@ def header_values(files: list[File], name: str) -> list[str | None] | None:
 
     values = list(map(value, files)) if keyword else []
     return values if any(values) else None
+
+
+def largest_levels(files: list[File]) -> list[File]:
+    """A slide is a series of files: its levels, its label and an overview. The largest stands for them all."""
+    series, widths, kinds = (
+        header_values(files, name) or [None] * len(files)
+        for name in ("SeriesInstanceUID", "TotalPixelMatrixColumns", "ImageType")
+    )
+    ranked = sorted(range(len(files)), key=lambda n: ("VOLUME" in (kinds[n] or ""), int(widths[n] or 0)))
+    return list({(series[n] if widths[n] else None) or n: files[n] for n in ranked}.values())
+
+
+def decode_nifti(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
+    """Its slices are pages, turned as a radiologist sees them and as DICOM has them. A fourth axis is channels."""
+    nibabel = import_extra("nibabel", "nifti", "Reading NIfTI files")
+    is_zipped = stream.read(2) == b"\x1f\x8b"
+    stream.seek(0)
+    content = gzip.GzipFile(fileobj=stream) if is_zipped else stream
+    is_second = content.read(8)[4:] == b"n+2\0"
+    content.seek(0)
+    image = (nibabel.Nifti2Image if is_second else nibabel.Nifti1Image).from_stream(content)
+    shape = (*image.shape, 1)[:3]
+    # More volumes than an image has channels are a time series, of which the first is read.
+    is_series = math.prod(image.shape[3:]) > MAX_CHANNELS
+    require_bytes(math.prod(shape if is_series else image.shape) * np.dtype(np.float64).itemsize)
+    values = np.asarray(image.dataobj[:, :, :, 0] if is_series else image.dataobj)
+    if values.dtype.names:  # RGB
+        values = np.stack([values[name] for name in values.dtype.names[:3]], axis=-1)
+
+    # The axes then run to the patient's left, back and feet.
+    orientations = nibabel.orientations
+    turn = orientations.ornt_transform(orientations.io_orientation(image.affine), orientations.axcodes2ornt("LPI"))
+    values = orientations.apply_orientation(values.reshape(*shape, -1), turn)
+    spacing = nibabel.affines.voxel_sizes(image.affine)[np.argsort(turn[:, 0])].round(2)
+    # Slices lie as they were scanned: across the coarsest axis, or else from the feet up.
+    axis = max(range(3), key=lambda axis: (values.shape[axis] == 1, spacing[axis], axis))
+    slices = np.moveaxis(values, axis, 0).swapaxes(1, 2)[::-1]
+    pixels, notes = from_stack(slices.__getitem__, len(slices), choices.pages or "middle")
+    if len(slices) > 1 and not choices.pages:
+        notes |= Note.MIDDLE_PAGE
+    if is_series:
+        notes |= Note.FIRST_PAGE
+    pixels, fill_notes = without_fill(np.abs(pixels) if pixels.dtype.kind == "c" else pixels, None, choices)
+    return stored(pixels, size, notes=notes | fill_notes)
