@@ -21,7 +21,7 @@ from augwise.data.decode.planes import stored
 from augwise.data.pixels import MAX_CHANNELS
 from augwise.errors import InputError, listing
 from augwise.labels.findings import cells_of_matrix
-from augwise.storage.scratch import cache_home
+from augwise.storage.scratch import private_folder
 
 _MOST_UNPACKED_BYTES = 32e9  # a .npz cannot be read in place
 _LARGEST_IN_MEMORY = 100e6  # bytes; a larger array is unpacked to the disk
@@ -62,9 +62,9 @@ def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
         if member.file_size > _LARGEST_IN_MEMORY:
             shape, fortran, dtype = read_array_header(stream)
             with suppress(OSError):  # then memory is all there is
-                cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
-                if not dtype.hasobject and 2 * member.file_size < shutil.disk_usage(cache_home()).free:
-                    with tempfile.TemporaryFile(dir=cache_home()) as file:
+                folder = private_folder()
+                if not dtype.hasobject and 2 * member.file_size < shutil.disk_usage(folder).free:
+                    with tempfile.TemporaryFile(dir=folder) as file:
                         shutil.copyfileobj(stream, file, 1 << 20)
                         file.flush()
                         return np.memmap(file, dtype, "r", shape=shape, order="F" if fortran else "C")

@@ -13,7 +13,7 @@ from filelock import FileLock
 from augwise.data.catalog import Catalog, Origin
 from augwise.errors import MissingDataError
 from augwise.sources.datasets import catalog_datasets
-from augwise.storage.scratch import cache_home
+from augwise.storage.scratch import cache_home, private_folder
 
 _FLAGGED: dict[str, dict[str, Any]] = {"train": {"train": True}, "test": {"train": False}}
 _TWO = {"train": {"split": "train"}, "test": {"split": "test"}}
@@ -40,8 +40,7 @@ def catalog_named(name: str) -> Catalog:
     kind, splits, expected = NAMED[name]
     folder = cache_home() / "downloads"
     try:
-        cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(exist_ok=True)
+        private_folder(folder.name)
         # A second process would otherwise take a half-written download for a whole one.
         with FileLock(folder / f".{name}.lock") if os.access(folder, os.W_OK) else nullcontext():
             sets = {split: getattr(datasets, kind)(folder, download=True, **given) for split, given in splits.items()}

@@ -360,7 +360,7 @@ def with_tiles_grouped(catalog: Catalog, group: str | None) -> Catalog:
     return replace(catalog, groups=blocks, group_name="block").with_notices(
         Notice(
             "grouped-by-block",
-            f"Neighbouring tiles are alike, so each of {len(set(blocks) - {None}):,} blocks of them stays on one side of "
-            "every split. The scores are for this scene, and another may do worse.",
+            f"Neighbouring tiles are alike, so each of {len(set(blocks) - {None}):,} blocks of them stays on one "
+            "side of every split. The scores are for this scene, and another may do worse.",
         )
     )

@@ -28,7 +28,7 @@ from augwise.data.catalog import Catalog, Decoded, Origin
 from augwise.errors import AugwiseError, InputError
 from augwise.progress import Progress
 from augwise.storage.files import FORMAT_VERSIONS, read_model, write_json
-from augwise.storage.scratch import cache_home, cache_limit
+from augwise.storage.scratch import cache_home, cache_limit, private_folder
 
 DTYPES = (np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32))
 # A record with no channels is of an image that has not been read. One with a negative offset has no stored pixels.
@@ -262,9 +262,7 @@ def open_cache(catalog: Catalog, size: int, progress: Progress) -> Iterator[Memo
 def cache_folder(source: str, size: int) -> Iterator[Path]:
     """A folder that `list_caches` knows, with its lock held."""
     key = short_hash(f"{_REVISION} {source}".encode(errors="surrogatepass"))
-    folder = cache_home() / "images" / f"{key:016x}-{size}-v{FORMAT_VERSIONS['cache']}"
-    cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)  # by itself, since parents do not get the mode
-    folder.parent.mkdir(mode=0o700, exist_ok=True)
+    folder = private_folder("images") / f"{key:016x}-{size}-v{FORMAT_VERSIONS['cache']}"
     with FileLock(folder.with_suffix(".lock")):
         write_json(folder / "source.json", "cache", {"source": source, "side": size, "machine": platform.node()})
         remove_stale_caches()
