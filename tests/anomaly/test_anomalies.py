@@ -9,7 +9,8 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.metrics import roc_auc_score
-from support import cli, cli_json, new_encoder, refusal, save_image
+from support import cli, cli_json, new_encoder, noise_images, refusal, save_image
+from torch.nn.functional import interpolate
 
 import augwise
 from augwise.anomaly import fitting
@@ -129,6 +130,51 @@ def test_darker_images_are_drift(found, teacher, tmp_path):
     result = cli("anomalies", teacher, tmp_path / "dark", *flags)
     assert result.exit_code == 3 and "half as bright" in result.stdout
     assert "Fitted on" in (tmp_path / "a.html").read_text()
+
+
+def test_a_folder_of_faults_is_no_drift_and_the_module_agrees(found, teacher, tmp_path):
+    faulty = np.stack([strip(400 + index, (15 + 5 * index, 28)) for index in range(20)])
+    result = augwise.anomalies(teacher, faulty, tmp_path / "a.csv", fit=found.detector, quiet=True)
+    assert result.flagged == 20 and not result.drift.detected
+
+    module = augwise.load(teacher, classifier=found.detector)
+    good = np.stack([strip(500 + index) for index in range(12)])
+    faulty, good = (torch.from_numpy(each).permute(0, 3, 1, 2) / 255 for each in (faulty, good))
+    assert not module.outputs(faulty)["unfamiliar"].any() and module.outputs(good / 2)["unfamiliar"].all()
+    assert not module.drift(torch.cat([faulty, good])).detected
+    assert module.drift(good / 2).detected and module.drift(faulty / 2).detected
+
+
+@pytest.mark.slow
+def test_seams_and_borders_are_no_faults_and_what_is_missed_is_shown(tmp_path):
+    images = noise_images(24, 32, 1600) // 8 + 180
+    images[-1, 10:22, 794:806] = 0  # on a seam
+    names = [
+        *(f"train/good/{n}" for n in range(12)),
+        *(f"test/good/{n}" for n in range(10)),
+        "test/bad/a",
+        "test/bad/b",
+    ]
+    for name, image in zip(names, images, strict=True):
+        save_image(tmp_path / f"strips/{name}.png", image)
+    encoder = new_encoder("test_resnet", size=32).eval()
+    result = augwise.anomalies(encoder, tmp_path / "strips", tmp_path / "a.csv", size=64, quiet=True)
+
+    module = augwise.load(encoder, classifier=result.detector)
+    assert module.detector.info.layout.tiles == (1, 2)
+    views = interpolate(torch.from_numpy(images[12:22]).permute(0, 3, 1, 2) / 255, module.shape, mode="bicubic")
+    columns = module.outputs(views)["map"].mean(dim=(0, 1)).detach()
+    seam = len(columns) // 2
+    assert columns[[0, seam - 1, seam, -1]].max() < 1.1 * columns.median()
+    assert abs(int(rows_of(result.out)["test/bad/b.png"]["x"]) - 800) < 20
+    assert result.check.missed == ["test/bad/a.png"]
+    page = Path(result.report).read_text()
+    assert "test/bad/a.png" in page.partition("<h2>Missed")[2].partition("<h2>")[0] and "dinov2-small" in page
+
+
+def test_a_table_of_predictions_is_not_replaced_unasked(found, product, teacher, tmp_path):
+    (tmp_path / "a.csv").write_text("path,label,confidence,unfamiliar\na.png,corrected,0.5,\n")
+    assert "--overwrite" in refusal("anomalies", teacher, product, "--fit", found.detector, "--out", tmp_path / "a.csv")
 
 
 def test_a_mixed_folder_needs_no_labels_and_starts_the_labelling(product, teacher, tmp_path):

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from scipy.spatial.distance import cdist
 from support import new_encoder, noise_images
 
 import augwise
 from augwise.anomaly import fitting
-from augwise.anomaly.detector import DetectorInfo
+from augwise.anomaly.threshold import tolerance_bound
 from augwise.embeddings import patch_clusters
 from augwise.embeddings.maps import hottest_points
 from augwise.embeddings.patches import choose_layout
@@ -33,12 +34,35 @@ def test_what_one_image_alone_has_gets_no_centre():
     assert len(centres) > 10 and centres.abs().max() < 10
 
 
-@pytest.mark.parametrize(("count", "share"), [(32, 0.05), (32, 0.01), (200, 0.05), (8, 0.1)])
-def test_the_threshold_gives_about_the_false_alarms_asked_for(count, share):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("groups", "size", "correlation", "share"),
+    [(32, 1, 0, 0.05), (32, 1, 0, 0.01), (8, 1, 0, 0.1), (120, 1, 0, 0.05), (4, 8, 0.5, 0.05), (16, 8, 0.5, 0.05)],
+)
+def test_the_threshold_holds_in_nine_fits_of_ten(groups, size, correlation, share, monkeypatch):
+    monkeypatch.setattr("augwise.anomaly.threshold._SIMULATED_FITS", 1000)
     random = np.random.default_rng(0)
-    draws = np.sort(random.exponential(size=(400, count)))
-    limits = [DetectorInfo.model_construct(left_out_scores=each, false_alarms=share).threshold for each in draws]
-    assert 0.6 * share < np.exp(-np.array(limits)).mean() < 1.4 * share
+    scores = stats.gumbel_r(loc=1, scale=0.1)  # as the highest of many patches is
+    fits = 300
+    shared, own = random.normal(size=(fits, groups, 1)), random.normal(size=(fits, groups, size))
+    draws = scores.ppf(stats.norm.cdf(correlation**0.5 * shared + (1 - correlation) ** 0.5 * own))
+    bounds = [tolerance_bound(draw.ravel(), np.arange(groups).repeat(size), share) for draw in draws]
+    true_shares = scores.sf([threshold for threshold, _ in bounds])
+    assert 0.86 <= np.mean(true_shares <= share) <= 0.98
+    assert 0.3 < np.mean(true_shares <= [expected.value for _, expected in bounds]) < 0.8
+
+
+def test_among_enough_scores_the_threshold_is_wilks_order_statistic():
+    count, rank = 200, 6
+    share = stats.beta.ppf(0.9, rank, count + 1 - rank)
+    threshold, expected = tolerance_bound(-np.arange(1.0, count + 1), np.arange(count), share)
+    assert threshold == pytest.approx(-rank, abs=0.2)
+    quantiles = stats.beta.ppf((0.1, 0.5, 0.9), rank, count + 1 - rank)
+    assert (expected.low, expected.value, expected.high) == pytest.approx(quantiles, rel=0.05)
+
+
+def test_scores_that_are_all_the_same_have_a_threshold():
+    assert tolerance_bound(np.ones(8), np.arange(8) // 2, 0.05)[0] == 1
 
 
 def test_folds_keep_groups_and_runs_of_files_together():

@@ -35,5 +35,6 @@ def test_a_long_image_gets_the_score_of_anomalies_and_a_map_of_its_fault(teacher
     faulty = model(images[-1])
     row, column = np.unravel_index(faulty["map"].argmax(), (4, 12))
     assert faulty["label"] == 1 and row <= 1 and column >= 10
-    assert "5.0% of good images are flagged" in Path(result.card).read_text()
+    assert not faulty["unfamiliar"] and model(images[0] // 8)["unfamiliar"]
+    assert "at most 5.0%) of good images are flagged" in Path(result.card).read_text()
     assert np.shape(vectors_of(result)["vectors"][0]["map"]) == (4, 12)

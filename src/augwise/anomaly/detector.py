@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import os
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
+from augwise.anomaly.threshold import FalseAlarms, tolerance_bound
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Reading
+from augwise.drift.causes import looks_sentence
+from augwise.drift.detection import detect_drift
 from augwise.drift.reference import Reference, ReferenceInfo
+from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
-from augwise.drift.unfamiliar import conformal_limit, within
+from augwise.drift.unfamiliar import within
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.patches import Layout, PatchDistances
@@ -27,8 +34,7 @@ from augwise.storage.tensors import read_tensors, write_tensors
 _HOTTEST = 4
 # A small map has one of them for this many patches.
 _PATCHES_PER_HOTTEST = 64
-# The threshold aims at this share of the false alarms asked for, since new parts vary more than those at hand.
-_CAUTION = 0.85
+IMAGES_AT_ONCE = 8
 
 
 def embeddings_of(patches: Tensor) -> Tensor:
@@ -40,6 +46,12 @@ def image_scores(maps: Tensor) -> Tensor:
     """[N] of maps [N, rows, columns]."""
     count = min(_HOTTEST, max(1, maps.shape[1] * maps.shape[2] // _PATCHES_PER_HOTTEST))
     return maps.flatten(1).topk(count).values.mean(dim=1)
+
+
+def backgrounds_of(maps: Tensor) -> Tensor:
+    """[N]: the mean of the cooler half of each map, which a fault hardly moves."""
+    count = max(1, maps.shape[1] * maps.shape[2] // 2)
+    return maps.flatten(1).topk(count, largest=False).values.mean(dim=1)
 
 
 class DetectorInfo(BaseModel):
@@ -54,36 +66,77 @@ class DetectorInfo(BaseModel):
     presumed_good: bool
     # The distance that becomes a score of 1, which is that of a typical good image.
     unit: float
+    background: float  # of a typical good image, as a score
     # Of good images, each by centres that were found without it and its group. They are in ascending order.
     left_out_scores: list[float]
-    false_alarms: float
+    left_out_groups: list[int]
+    false_alarms: float  # the share that was asked for
+    threshold: float
+    expected_false_alarms: FalseAlarms | None  # None if the threshold is no bound
     reference: ReferenceInfo
 
-    @property
-    def threshold(self) -> float:
-        """A new good image scores above it with about the chance `false_alarms`."""
-        chance = _CAUTION * self.false_alarms
-        if chance * (len(self.left_out_scores) + 1) < 1:
-            return conformal_limit(torch.tensor(self.left_out_scores), chance)
-        # Interpolated, or among 32 good images a single odd one would set the threshold alone.
-        return float(np.quantile(self.left_out_scores, 1 - chance, method="weibull"))
+
+class Measures(NamedTuple):
+    """What a detector finds in some images, with a row for each."""
+
+    maps: Tensor  # [image, rows, columns]
+    scores: Tensor
+    backgrounds: Tensor  # a typical good image has 1
+    embeddings: Tensor
+    statistics: Tensor
 
 
 class Detector(nn.Module):
     """Patches [N, rows, columns, feature] to maps [N, rows, columns]. It holds means, and nothing of any one image."""
 
-    def __init__(self, info: DetectorInfo, distances: PatchDistances, reference: Reference) -> None:
+    edges: Tensor  # [rows, columns]: how many times higher good images score at a border or a seam
+
+    def __init__(self, info: DetectorInfo, distances: PatchDistances, edges: Tensor, reference: Reference) -> None:
         super().__init__()
         self.info = info
         self.threshold = info.threshold
         self.distances = distances
         self.reference = reference
+        self.register_buffer("edges", edges)
 
     def forward(self, patches: Tensor) -> Tensor:
-        return self.distances(patches) / self.info.unit
+        return self.distances(patches) / self.edges / self.info.unit
+
+    def measure(self, patches: Tensor, statistics: Tensor) -> Measures:
+        maps = self(patches)
+        backgrounds = backgrounds_of(maps) / self.info.background
+        return Measures(maps, image_scores(maps), backgrounds, embeddings_of(patches), statistics)
+
+    def has_fault(self, found: Measures) -> Tensor:
+        """Booleans [N]: the image is flagged for one place, and not because all of it has changed."""
+        return (found.scores > self.threshold) & ~_changed_throughout(found.backgrounds, found.scores)
+
+    def unfamiliar(self, found: Measures) -> Tensor:
+        """Booleans [N]: the image is unlike the good ones, and no fault explains that."""
+        return self.reference.unfamiliar(found.embeddings, found.statistics) & ~self.has_fault(found)
+
+    def drift(self, found: Measures, rows: np.ndarray, groups: np.ndarray | None = None) -> Drift:
+        """Of these rows, whose `groups` are given. Faults are no drift, so the images that have one are left out."""
+        sound = ~self.has_fault(found).numpy()[rows]
+        rows = rows[sound]
+        if not len(rows):
+            return Drift(checked=False, notes=["Every image has a fault, so none was left to check for drift."])
+        groups = None if groups is None else groups[sound]
+        drift = detect_drift(self.reference, found.embeddings[rows], found.statistics[rows], groups=groups)
+        # The model tells one batch of parts from the next. That is no harm while they look and score alike.
+        if drift.causes == [looks_sentence([])] and not _changed_throughout(
+            found.backgrounds[rows].median(), self.threshold
+        ):
+            return Drift(
+                notes=["The model can tell these images from the good ones, but most of each scores as usual."]
+            )
+        return drift
 
     def with_false_alarms(self, share: float) -> Detector:
-        return Detector(self.info.model_copy(update={"false_alarms": share}), self.distances, self.reference)
+        scores, groups = np.array(self.info.left_out_scores), np.array(self.info.left_out_groups)
+        threshold, expected = tolerance_bound(scores, groups, share)
+        changes = {"false_alarms": share, "threshold": threshold, "expected_false_alarms": expected}
+        return Detector(self.info.model_copy(update=changes), self.distances, self.edges, self.reference)
 
     def save(self, path: Path) -> None:
         write_tensors(path, "detector", self.state_dict(), self.info.model_dump(mode="json"))
@@ -95,11 +148,41 @@ class Detector(nn.Module):
             raise InputError(f"{path} is no file. Give the .detector.safetensors that augwise anomalies wrote.")
         tensors, header = read_tensors(path, "detector")
         try:
+            if "threshold" not in header:
+                _migrate_version_1(tensors, header)
             info = DetectorInfo.model_validate(header)
             distances = PatchDistances(**within(tensors, "distances"))
-            return cls(info, distances, Reference(info.reference, within(tensors, "reference")))
+            return cls(info, distances, tensors["edges"], Reference(info.reference, within(tensors, "reference")))
         except (ValidationError, TypeError, KeyError):
             raise InputError(f"{path} is damaged. Restore it from a copy, or fit a new one on good images.") from None
+
+
+def _changed_throughout(backgrounds: Tensor, scores: Tensor | float) -> Tensor:
+    """Other light or noise raises the background about as much as the score, and a fault by far less.
+
+    The line is drawn halfway, in the logarithm.
+    """
+    return backgrounds.square() > scores
+
+
+def _migrate_version_1(tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    """It keeps its scores, and its threshold: a quantile at 85% of the share, or an exponential tail beyond the top."""
+    scores = np.array(header["left_out_scores"])
+    chance = 0.85 * header["false_alarms"]
+    threshold = np.quantile(scores, 1 - chance, method="weibull")
+    if (rank := chance * (len(scores) + 1)) < 1:
+        tail = min(len(scores) - 1, max(3, len(scores) // 4))
+        threshold = scores[-1] - (scores[-tail:] - scores[-tail - 1]).mean() * math.log(rank)
+    # The background was not stored. A usual patch's distance stands in: the whitening's ridge was the mean variance.
+    variances = 1 / tensors["distances.whitening"].square().sum(dim=0)
+    usual_distance = (1 - variances.mean() / 2 / variances).sum().sqrt()
+    tensors["edges"] = torch.ones(1, 1)
+    header.update(
+        threshold=float(threshold),
+        expected_false_alarms=None,
+        left_out_groups=list(range(len(scores))),
+        background=float(usual_distance) / header["unit"],
+    )
 
 
 class ImageDetector(nn.Module):
@@ -136,11 +219,20 @@ class ImageDetector(nn.Module):
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         """From one pass: `score`, `flagged` and `unfamiliar` [N], and the `map` [N, rows, columns] of patch scores."""
-        patches = self._patches(images)
-        maps = self.detector(patches)
-        scores = image_scores(maps)
-        unfamiliar = self.detector.reference.unfamiliar(embeddings_of(patches), pixel_statistics(images))
-        return {"score": scores, "flagged": scores > self.threshold, "map": maps, "unfamiliar": unfamiliar}
+        found = self._measure(images)
+        flagged = found.scores > self.threshold
+        unfamiliar = self.detector.unfamiliar(found)
+        return {"score": found.scores, "flagged": flagged, "map": found.maps, "unfamiliar": unfamiliar}
+
+    @torch.no_grad()
+    def drift(self, images: Tensor) -> Drift:
+        """Whether these images, best 30 or more, differ from the good ones in more than their faults."""
+        batches = [self._measure(batch) for batch in images.split(IMAGES_AT_ONCE)]
+        found = Measures(*(torch.cat(column).cpu() for column in zip(*batches, strict=True)))
+        return copy.deepcopy(self.detector).cpu().drift(found, np.arange(len(images)))
+
+    def _measure(self, images: Tensor) -> Measures:
+        return self.detector.measure(self._patches(images), pixel_statistics(images))
 
     def _patches(self, images: Tensor) -> Tensor:
         if tuple(images.shape[2:]) != self.shape:

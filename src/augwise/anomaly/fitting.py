@@ -1,15 +1,28 @@
-"""Learn what good patches look like, and how high a good image scores when it was not learnt from."""
+"""Find the good images, learn what their patches look like, and how high one scores when it was not learnt from."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.anomaly.detector import Detector, DetectorInfo, embeddings_of, image_scores, spec_under
+from augwise.anomaly.detector import (
+    IMAGES_AT_ONCE,
+    Detector,
+    DetectorInfo,
+    backgrounds_of,
+    embeddings_of,
+    image_scores,
+    spec_under,
+)
+from augwise.anomaly.threshold import tolerance_bound
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.drift.reference import Reference
@@ -19,7 +32,12 @@ from augwise.embeddings.patch_clusters import fit_distances
 from augwise.embeddings.patches import PatchExtractor
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
+from augwise.sources import Data
 
+# What people call the class without faults, less its spaces and dashes.
+_GOOD_NAMES = re.compile(r"good|ok(ay)?|normal|pass(ed)?|healthy|(no|non|not)(defect|fault)\w*|(defect|fault)free")
+# With fewer labelled good images among unlabelled ones, the whole folder teaches more.
+_ENOUGH_LABELLED = 16
 # More good images than this are not even decoded, so they cost neither time nor memory.
 _MOST_IMAGES = 256
 # The patches of the good images are held in memory, so fewer large images are taken.
@@ -43,7 +61,81 @@ _CLEARLY_FAULTY = 3.0
 # A good image that would be set aside so is named, if it also scores this many times the median.
 _ODD_SCORE = 1.3
 _MAD_TO_DEVIATION = 1.4826
-_IMAGES_AT_ONCE = 8
+# A network's padding shows in this many patches from the edge of what it is given.
+_EDGE_PATCHES = 4
+# Rows and columns of patches are compared by this quantile of their distances, since only high ones raise alarms.
+_EDGE_QUANTILE = 0.9
+
+
+@dataclass(frozen=True)
+class GoodImages:
+    """What a detector is to learn from."""
+
+    catalog: Catalog
+    within_data: bool  # they are some of the images to score
+    mixed: bool = False  # most of them are good, and nobody has said which
+    named: str | None = None  # their class, if the user has named it
+
+
+def good_images(
+    catalog: Catalog, good: Data | None, open_data: Callable[[Data], Catalog], progress: Progress
+) -> GoodImages:
+    """`catalog` is of the images to score, and `good` is the user's option."""
+    is_path = isinstance(good, str | os.PathLike)
+    if isinstance(good, str) and not Path(good).expanduser().exists() and good in _classes(catalog):
+        return GoodImages(_only(catalog, _labelled_good(catalog, good), progress), within_data=True, named=good)
+    if good is not None:
+        other = open_data(good)
+        if other.held_out:  # nothing is scored on these, so none need be held out
+            other = replace(other, splits=["train"] * len(other.ids), held_out=False)
+        if rows := _labelled_good(other):
+            other = _only(other, rows, progress)
+        elif len(classes := _classes(other)) > 1:
+            progress.notice(
+                "all-taken-as-good", f"All the classes of {other.name} are taken to be good: {listing(classes)}."
+            )
+        return GoodImages(other, within_data=False, named=Path(str(good)).name if is_path else None)
+
+    rows = _labelled_good(catalog)
+    all_labelled = all(next(iter(catalog.columns.values()), [None]))
+    if len(rows) >= _ENOUGH_LABELLED or (rows and all_labelled):
+        return GoodImages(_only(catalog, rows, progress), within_data=True)
+    progress.notice(
+        "most-taken-as-good",
+        f"Nothing says which images of {catalog.name} are good, so most are taken to be. If you know, give --good "
+        "their folder or their class: the threshold is then more exact.",
+    )
+    return GoodImages(catalog, within_data=True, mixed=True)
+
+
+def _only(catalog: Catalog, rows: list[int], progress: Progress) -> Catalog:
+    if not rows:
+        raise InputError(f"The good images of {catalog.name} are all in its test split. Give --good some others.")
+    if len(rows) < len(catalog.ids):
+        progress.say(f"{len(rows):,} images of {catalog.name} are labelled as good, and not kept for testing.")
+    return catalog.subset(rows, labelled=True)
+
+
+def _classes(catalog: Catalog) -> list[str]:
+    if catalog.findings is not None:
+        return sorted({name for findings in catalog.findings for name in findings or ()})
+    return sorted(set(filter(None, next(iter(catalog.columns.values()), []))))
+
+
+def good_classes(classes: Sequence[str], named: str | None = None) -> set[str]:
+    if named in classes:
+        return {str(named)}
+    return {name for name in classes if _GOOD_NAMES.fullmatch(re.sub(r"[\W_]", "", name.casefold()))}
+
+
+def _labelled_good(catalog: Catalog, named: str | None = None) -> list[int]:
+    """The images whose labels call them good, or give them no finding, outside of the test split."""
+    good = good_classes(_classes(catalog), named)
+    if catalog.findings is not None:
+        is_good = [findings is not None and set(findings) <= good for findings in catalog.findings]
+    else:
+        is_good = [label in good for label in next(iter(catalog.columns.values()), [])]
+    return [index for index, yes in enumerate(is_good) if yes and catalog.splits[index] != "test"]
 
 
 @dataclass(frozen=True)
@@ -84,21 +176,24 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
     groups = sample.images.group_ids_of(sample.indices)
     fold_of = _folds([sample.images.ids[index] for index in sample.indices], groups, extractor.progress)
     good = np.ones(len(sample.indices), bool)
-    for centres in _SIFTING_CENTRES if mixed else ():
-        scores = _left_out_scores(sample.patches, good, fold_of, centres)
-        good = scores <= np.quantile(scores, _PRESUMED_GOOD)
-    scores = _left_out_scores(sample.patches, good, fold_of, _MOST_CENTRES)
-    usual = np.ones(len(scores), bool)
-    if mixed:
-        good = scores <= np.quantile(scores, _PRESUMED_GOOD)
-        usual = ~_clearly_faulty(scores)
-    else:
+    for centres in (*(_SIFTING_CENTRES if mixed else ()), _MOST_CENTRES):
+        maps = _left_out_maps(sample.patches, good, fold_of, centres)
+        edges = _edge_levels(maps[good].numpy(), extractor.layout.tiles)
+        scores = image_scores(maps / edges).double().numpy()
+        if mixed:
+            good = scores <= np.quantile(scores, _PRESUMED_GOOD)
+    if not mixed:
         _name_odd_ones(sample, scores, extractor.progress)
+    usual = np.flatnonzero(~_clearly_faulty(scores) if mixed else good)
 
-    unit = max(float(np.median(scores[usual])), _TINY)
     reference = Reference.fit(
         embeddings_of(sample.patches)[usual], sample.statistics[usual], groups=None if groups is None else groups[usual]
     )
+    unit = max(float(np.median(scores[usual])), _TINY)
+    ascending = usual[np.argsort(scores[usual])]
+    left_out_scores = scores[ascending] / unit
+    left_out_groups = np.unique(ascending if groups is None else groups[ascending], return_inverse=True)[1]
+    threshold, expected = tolerance_bound(left_out_scores, left_out_groups, false_alarms)
     info = DetectorInfo(
         encoder=extractor.encoder.fingerprint(),
         layout=extractor.layout,
@@ -107,23 +202,45 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
         good_images=int(good.sum()),
         presumed_good=mixed,
         unit=unit,
-        left_out_scores=np.sort(scores[usual] / unit).tolist(),
+        background=max(float(backgrounds_of(maps[usual] / edges).median()), _TINY) / unit,
+        left_out_scores=left_out_scores.tolist(),
+        left_out_groups=left_out_groups.tolist(),
         false_alarms=false_alarms,
+        threshold=threshold,
+        expected_false_alarms=expected,
         reference=reference.info,
     )
-    return Detector(info, fit_distances(sample.patches, np.flatnonzero(good), _MOST_CENTRES), reference)
+    return Detector(info, fit_distances(sample.patches, np.flatnonzero(good), _MOST_CENTRES), edges, reference)
 
 
-def _left_out_scores(patches: Tensor, good: np.ndarray, fold_of: np.ndarray, centres: int) -> np.ndarray:
-    """Each image's score, by the good images of the other folds."""
-    scores = np.zeros(len(patches))
+def _left_out_maps(patches: Tensor, good: np.ndarray, fold_of: np.ndarray, centres: int) -> Tensor:
+    """Each image's distances, by the good images of the other folds."""
+    maps = torch.zeros(patches.shape[:3])
     for fold in np.unique(fold_of):
         others = fold_of != fold
         learnt = others & good if (others & good).any() else others
         distances = fit_distances(patches, np.flatnonzero(learnt), centres)
-        for rows in torch.from_numpy(np.flatnonzero(~others)).split(_IMAGES_AT_ONCE):
-            scores[rows.numpy()] = image_scores(distances(patches[rows])).numpy()
-    return scores
+        for rows in torch.from_numpy(np.flatnonzero(~others)).split(IMAGES_AT_ONCE):
+            maps[rows] = distances(patches[rows])
+    return maps
+
+
+def _edge_levels(maps: np.ndarray, tiles: tuple[int, int]) -> Tensor:
+    """[rows, columns]: how many times higher the maps of good images run at the borders and at the tiles' seams.
+
+    Patches there are few and unlike the rest, so their centres fit them badly, and they would outscore real faults.
+    """
+    down = _line_levels(np.quantile(maps, _EDGE_QUANTILE, axis=(0, 2)), tiles[0])
+    across = _line_levels(np.quantile(maps, _EDGE_QUANTILE, axis=(0, 1)), tiles[1])
+    return torch.from_numpy(np.outer(down, across)).float()
+
+
+def _line_levels(heights: np.ndarray, tiles: int) -> np.ndarray:
+    """Of the rows or the columns: 1, but for those near a tile's edge that are higher than the median one."""
+    tile = len(heights) / tiles
+    within_tile = (np.arange(len(heights)) + 0.5) % tile
+    near_edge = np.minimum(within_tile, tile - within_tile) < _EDGE_PATCHES
+    return np.where(near_edge, heights / (np.median(heights) + _TINY), 1).clip(min=1)
 
 
 def _folds(ids: list[str], groups: np.ndarray | None, progress: Progress) -> np.ndarray:
@@ -132,7 +249,9 @@ def _folds(ids: list[str], groups: np.ndarray | None, progress: Progress) -> np.
     Files whose names follow each other often show one part or one hour, whether or not a group says so.
     """
     if groups is not None and len(np.unique(groups)) < 2:
-        progress.notice("The good images are all of one group, so others may raise more false alarms than asked for.")
+        progress.notice(
+            "one-group", "The good images are all of one group, so others may raise more false alarms than asked for."
+        )
         groups = None
     groups = np.arange(len(ids)) if groups is None else groups
     _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
@@ -151,8 +270,9 @@ def _name_odd_ones(sample: Sample, scores: np.ndarray, progress: Progress) -> No
     if len(odd):
         names = [sample.images.ids[sample.indices[row]] for row in odd[np.argsort(-scores[odd])]]
         progress.notice(
+            "odd-good-images",
             f"These good images are unlike the others, and raise the threshold: {listing(names)}. "
-            "If they have a fault, take them out."
+            "If they have a fault, take them out.",
         )
 
 

@@ -4,41 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.anomaly.detector import Detector, embeddings_of, image_scores
+from augwise.anomaly.detector import Detector, Measures
 from augwise.anomaly.fitting import Sample
 from augwise.data.imageset import ImageSet
-from augwise.drift.causes import looks_sentence
-from augwise.drift.detection import detect_drift
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.maps import hottest_points
 from augwise.embeddings.patches import PatchExtractor
 from augwise.labels.chosen_by import RANDOM, RARE
+from augwise.storage.tables import path_cell, text_cell, write_csv
 
 # Of the images to label. They keep a later classifier's expected accuracy honest.
 _ONE_RANDOM_IN = 5
-# If no more than this share of the images pass, a change to all of them is likelier than so many faults.
-_FEWEST_PASSED = 0.15
-# New images score as usual if their median is under this quantile of the good images' scores.
-_USUAL_QUANTILE = 0.75
+_COLUMNS = ("path", "score", "flagged", "x", "y", "skipped")
 
 
 @dataclass(frozen=True)
 class Scored:
     images: ImageSet
-    maps: Tensor  # [image, rows, columns]
-    scores: np.ndarray
+    measures: Measures
     flagged: np.ndarray
     points: np.ndarray  # [image, (x, y)]: the hottest, in the file's own pixels
     learnt: np.ndarray  # [image] bool: the detector was fitted on it, so its score flatters
-    embeddings: Tensor
-    statistics: Tensor
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.measures.scores.numpy()
 
     @classmethod
     def of(cls, images: ImageSet, detector: Detector, extractor: PatchExtractor, sample: Sample | None) -> Scored:
@@ -46,7 +44,7 @@ class Scored:
         columns: list[Tensor] = []
 
         def keep(indices: np.ndarray, patches: Tensor, statistics: Tensor) -> None:
-            found = (detector(patches), embeddings_of(patches), statistics)
+            found = detector.measure(patches, statistics)
             if not columns:
                 columns.extend(chunks.empty(len(images), *each.shape[1:]) for each in found)
             for column, values in zip(columns, found, strict=True):
@@ -63,31 +61,26 @@ class Scored:
         for batch in extractor.batches(images, rest, "Scoring"):
             keep(rest[batch.rows], batch.patches, pixel_statistics(batch.views))
 
-        maps, embeddings, statistics = columns
-        scores = torch.cat([image_scores(part) for part in maps.split(chunks.ROWS)]).numpy()
-        points = hottest_points(maps, images.native_shapes)
-        return cls(images, maps, scores, scores > detector.threshold, points, learnt, embeddings, statistics)
+        measures = Measures(*columns)
+        flagged = (measures.scores > detector.threshold).numpy()
+        return cls(images, measures, flagged, hottest_points(measures.maps, images.native_shapes), learnt)
 
     def drift(self, detector: Detector) -> Drift | None:
-        """None if there is nothing new to test. Faults are no drift, so flagged images count only if most are."""
+        """None if there is nothing new to test."""
         rows = np.flatnonzero(~self.learnt)
-        if not len(rows):
-            return None
-        passed = rows[~self.flagged[rows]]
-        if len(passed) > _FEWEST_PASSED * len(rows):
-            rows = passed
-        groups = self.images.group_ids_of(rows)
-        drift = detect_drift(detector.reference, self.embeddings[rows], self.statistics[rows], groups=groups)
-        # The model tells one batch of parts from the next. That is no harm while they look and score alike.
-        usual = np.quantile(detector.info.left_out_scores, _USUAL_QUANTILE)
-        looks_alike = drift.causes == [looks_sentence([])]
-        if looks_alike and np.median(self.scores[rows]) <= usual:
-            return Drift(notes=["The model can tell these images from the good ones, but they score no higher."])
-        return drift
+        return detector.drift(self.measures, rows, self.images.group_ids_of(rows)) if len(rows) else None
 
     def unfamiliar(self, detector: Detector) -> np.ndarray:
-        parts = zip(self.embeddings.split(chunks.ROWS), self.statistics.split(chunks.ROWS), strict=True)
-        return torch.cat([detector.reference.unfamiliar(*part) for part in parts]).numpy()
+        parts = zip(*(column.split(chunks.ROWS) for column in self.measures), strict=True)
+        return torch.cat([detector.unfamiliar(Measures(*part)) for part in parts]).numpy()
+
+    def write(self, path: Path) -> None:
+        rows: list[tuple[object, ...]] = []
+        for name, score, flagged, (x, y) in zip(self.images.ids, self.scores, self.flagged, self.points, strict=True):
+            rows.append((path_cell(name), f"{score:.4f}", "yes" if flagged else "", x, y, ""))
+        for file in self.images.skipped:
+            rows.append((path_cell(file.path), "", "", "", "", text_cell(file.reason)))
+        write_csv(path, _COLUMNS, rows)
 
     def to_label(self, count: int, listed: Collection[str]) -> dict[str, str]:
         """By path, how it was chosen: the highest scores and a few at random, of the images that are not `listed`."""

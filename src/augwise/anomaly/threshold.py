@@ -49,7 +49,9 @@ def _score_at(ascending: np.ndarray, log_rank: float) -> np.ndarray:
     """[fit] of scores [fit, image]. The highest has the rank 1, and a rank under 1 lies beyond it."""
     count = ascending.shape[1]
     if log_rank >= 0:
-        return np.quantile(ascending, np.clip((count - np.exp(log_rank)) / (count - 1), 0, 1), axis=1)
+        place = max(0, count - np.exp(log_rank))
+        below = min(int(place), count - 2)
+        return ascending[:, below] + (place - below) * (ascending[:, below + 1] - ascending[:, below])
     upper_half = ascending[:, count // 2 :]
     tail_length = upper_half.mean(axis=1) - ascending[:, count // 2 - 1]
     return ascending[:, -1] - log_rank * tail_length

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from augwise.anomaly.detector import ImageDetector
-from augwise.anomaly.fitting import Sample, fit_detector
-from augwise.anomaly.results import Anomalies, write_scores
+from augwise.anomaly.fitting import Sample, fit_detector, good_images
+from augwise.anomaly.results import Anomalies, Check, check_scores
 from augwise.anomaly.scoring import Scored
-from augwise.anomaly.truth import check_scores, good_images
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadOption
 from augwise.device import Machine
@@ -18,8 +17,9 @@ from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import images_for
 from augwise.embeddings.patches import PatchExtractor, choose_layout
-from augwise.errors import InputError, require_within
+from augwise.errors import InputError, listing, require_within
 from augwise.labels.table import LabelRow, LabelTable, label_files
+from augwise.models.encoder import Encoder
 from augwise.models.registry import ModelLike, as_encoder, model_name
 from augwise.prediction.scene_maps import rasters_of, reserve_scene_maps, write_scene_map
 from augwise.progress import Progress
@@ -33,6 +33,7 @@ from augwise.storage.outputs import Outputs
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
 
 _FALSE_ALARMS = 0.05
+_BEST_MODEL = "hf:facebook/dinov2-small"
 
 
 class AnomaliesResult(Result, Anomalies):
@@ -81,11 +82,12 @@ def anomalies(
     fit : str or path, optional
         A detector that an earlier call saved, to use in place of `good`.
     false_alarms : float, optional
-        The share of new good images to flag. By default it is 0.05, or a saved detector's own.
+        The largest share of new good images to flag, which holds in nine fits of ten. By default it is 0.05, or a
+        saved detector's own.
     maps : str or path, optional
         A folder for a picture of each image under its map.
     masks : str or path, optional
-        A folder with a mask for each faulty image, by its name, to check the points against. MVTec's is found.
+        A folder with a mask for each faulty image, by its name, to check the points against. Those in `data` are found.
     to_label : str or path, optional
         A CSV file of images to label, which `label` and `suggest` take: the highest scores, and a few at random.
     count : int
@@ -98,8 +100,9 @@ def anomalies(
     Returns
     -------
     AnomaliesResult
-        How many `images` there are, how many are `flagged`, and the `threshold`. `check` compares the scores with
-        labels or masks, and `drift` the images with the good ones. `out`, `report` and `detector` name the files.
+        How many `images` there are, how many are `flagged`, and the `threshold` with its
+        `expected_false_alarms`. `check` compares the scores with labels or masks, and `drift` the images with the good
+        ones. `out`, `report` and `detector` name the files.
 
     Examples
     --------
@@ -120,7 +123,7 @@ def anomalies(
     if isinstance(good, str | os.PathLike) and Path(good).expanduser().exists():
         like = reading_like(open_catalog(good, "none", read=read, like=like, progress=progress))
     catalog = _open(data, labels, target, group, strict, read, like=like, progress=progress)
-    scene_maps = reserve_scene_maps(catalog.tiles, table, outputs)
+    scene_maps = reserve_scene_maps(catalog.parts, table, outputs)
     pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs, data, good, masks)
     found_masks = mask_files(data, masks, catalog.ids)
 
@@ -137,13 +140,17 @@ def anomalies(
     else:
         loaded = ImageDetector.load(model, fit, progress)
         encoder = loaded.encoder
-        detector = loaded.detector.cpu().with_false_alarms(false_alarms or loaded.detector.info.false_alarms)
+        detector = loaded.detector.cpu()
+        if false_alarms is not None:
+            detector = detector.with_false_alarms(false_alarms)
         extractor = PatchExtractor.of(encoder, detector.info.layout, machine, progress)
 
     spec = ImageDetector(encoder, detector).spec
     scored = Scored.of(images_for(spec, catalog, progress), detector, extractor, sample)
     seen_as_good = scored.learnt & (not detector.info.presumed_good)
     check = check_scores(scored, seen_as_good, good_class, masks_of(scored.images.ids, found_masks), progress)
+    if check and check.missed:
+        _advise_on_misses(check, encoder, min(detector.info.layout.shape), progress)
     drift = None if fit is None and detector.info.presumed_good else scored.drift(detector)
     found = Anomalies.of(scored, detector, check, drift)
 
@@ -151,10 +158,10 @@ def anomalies(
     write_anomalies(found, scored, detector, old_images, model_name(model), progress.notices, page)
     if pictures is not None:
         write_maps(pictures, scored.images, partial(heat_of, scored, detector), progress)
-    rasters = rasters_of(scored.images.tiles, scored.scores.astype("float32"))
+    rasters = rasters_of(scored.images.parts, scored.scores)
     for grid, raster in rasters.items():
         write_scene_map(scene_maps[grid], grid, raster, ["score"])
-    write_scores(scored, table)
+    scored.write(table)
     # These two come last, so that a stopped command can simply be given again.
     if asked is not None:
         _ask_for_labels(scored, catalog, labels, count, asked)
@@ -175,7 +182,16 @@ def anomalies(
 def _open(data: Data, *options: Any, **named_options: Any) -> Catalog:
     """Without the notice that recommends this very command."""
     catalog = open_catalog(data, *options, **named_options)
-    return replace(catalog, notices=[notice for notice in catalog.notices if "augwise anomalies" not in notice])
+    return replace(
+        catalog, notices=[notice for notice in catalog.notices if getattr(notice, "code", None) != "good-images-only"]
+    )
+
+
+def _advise_on_misses(check: Check, encoder: Encoder, side: int, progress: Progress) -> None:
+    remedy = f"more good images, a higher --false-alarms, or for small faults a --size above {side}"
+    if "dinov2" not in encoder.spec.model_dump_json():
+        remedy = f"the model {_BEST_MODEL}, which finds faint faults far more often. Or give {remedy}"
+    progress.notice("faults-missed", f"It missed {listing(check.missed, 3)}. To catch more, fit with {remedy}.")
 
 
 def _ask_for_labels(scored: Scored, catalog: Catalog, labels: LabelsOption, count: int, path: Path) -> None:

@@ -21,7 +21,6 @@ from augwise.models.spec import EncoderSpec
 from augwise.progress import amount
 
 SIGNATURE = "Made by augwise "
-_UNFAMILIAR = "bool [N]: the image is unlike those that were fitted on, so do not trust its label"
 _MOST_CLASSES = 20  # more would not fit on a page
 _MOST_CHANGES = 5
 _NOTABLE_COST = 0.05  # of accuracy: less than that is within the error of its measurement
@@ -84,15 +83,19 @@ def _of_classifier(info: ClassifierInfo, outputs: Sequence[str]) -> dict[str, li
 def _of_detector(info: DetectorInfo) -> dict[str, list[str]]:
     height, width = info.layout.shape
     good = "the least unusual of a folder that nobody had checked" if info.presumed_good else "given as good"
+    share = f"About {info.false_alarms:.1%}"
+    if expected := info.expected_false_alarms:
+        share = f"About {expected.value:.1%} (in nine fits of ten at most {info.false_alarms:.1%})"
     return {
         "Outputs": [
             "- `score`: float32 [N]: how unusual the image is. A typical good image has 1.",
             f"- `label`: int64 [N]: 1 for an anomaly, which is a score above {info.threshold:.4g}, and 0 for good.",
             "- `map`: float32 [N, rows, columns]: the score of each patch. Stretch it over the whole image.",
-            f"- `unfamiliar`: {_UNFAMILIAR}.",
+            "- `unfamiliar`: bool [N]: the image as a whole is unlike the good ones, so check the camera and the light. "
+            "A fault in one place does not set it, and it never overrules an alarm.",
         ],
         "What to expect": [
-            f"- About {info.false_alarms:.1%} of good images are flagged, if they come from the same source as the "
+            f"- {share} of good images are flagged, if they come from the same source as the "
             f"{info.good_images:,} images that it was fitted on. Those were {good}.",
             "- It was fitted without any faulty image, so this page cannot say how many faults it finds.",
         ],
@@ -108,7 +111,7 @@ def _outputs(names: Sequence[str], info: ClassifierInfo) -> list[str]:
     meanings = {
         "probabilities": "float32 [N, classes]" + (", each finding by itself" if several else ", which sum to 1"),
         "label": "bool [N, classes]: the findings" if several else "int64 [N]: the index of the class",
-        "unfamiliar": _UNFAMILIAR,
+        "unfamiliar": "bool [N]: the image is unlike those that were fitted on, so do not trust its label",
         "unsure": "bool [N]: leave this image to a person",
         "embeddings": "float32 [N, features]: the encoder's output",
     }

@@ -11,14 +11,11 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from augwise.anomaly.detector import DetectorInfo, ImageDetector
 from augwise.classifiers.module import ImageClassifier
-from augwise.classifiers.saved import Classifier, ClassifierInfo
+from augwise.classifiers.saved import ClassifierInfo
 from augwise.data.pixels import PixelRange, Pixels
-from augwise.drift.clusters import clusters_of
-from augwise.drift.unfamiliar import FLAGGED_ANYWAY
 from augwise.models.encoder import Encoder
 from augwise.models.framing import render_whole
 from augwise.models.patches import Layout
@@ -30,8 +27,6 @@ from augwise.result import Result
 _OUTPUTS_FOR_PIXELS = ("probabilities", "label", "unfamiliar", "unsure", "embeddings")
 _OUTPUTS_FOR_FLOATS = ("probabilities", "embeddings", "unfamiliar", "label", "unsure")
 _DETECTOR_CLASSES = ("good", "anomaly")
-_EXAMPLES_PER_CENTRE = 10
-_MOST_CENTRES = 64
 
 
 class Int8(BaseModel):
@@ -143,15 +138,14 @@ class Shipped:
 
     @classmethod
     def of_classifier(cls, model: ImageClassifier, takes_floats: bool, progress: Progress) -> Shipped:
-        model = copy.deepcopy(model).cpu().eval()
-        info = model.classifier.info
-        if model.classifier.examples is not None:
-            _summarise_examples(model.classifier)
+        if model.classifier.holds_examples:
             progress.notice(
                 "old-classifier",
                 "This classifier is of an older format, which holds the embeddings of its labelled images. The export "
                 "holds only their clusters, so its 'unfamiliar' may differ from predict's. Fit it again to mend that.",
             )
+        model = model.for_shipping()
+        info = model.info
         with torch.no_grad():
             given = model.outputs(torch.zeros(1, model.spec.channels, model.spec.size, model.spec.size))
         outputs = tuple(
@@ -175,17 +169,3 @@ class Shipped:
     def computed(self, images: Tensor) -> dict[str, Tensor]:
         found = self.module(images)
         return dict(zip(self.outputs, found if isinstance(found, tuple) else [found], strict=True))
-
-
-def _summarise_examples(classifier: Classifier) -> None:
-    """Replace a version 2 classifier's examples by their clusters' centres, and set the limit of likeness anew."""
-    examples = classifier.examples
-    assert examples is not None
-    clusters = clusters_of(examples, min(_MOST_CENTRES, len(examples) // _EXAMPLES_PER_CENTRE))
-    centres = clusters @ examples
-    # A new image had no part in the centres, so each example is taken out of its own.
-    without_itself = centres[clusters.argmax(dim=0)] - clusters.amax(dim=0)[:, None] * examples
-    cosines = (normalize(without_itself) * examples).sum(dim=1)
-    least_similarity = float(cosines.quantile(FLAGGED_ANYWAY, interpolation="lower"))
-    classifier.examples = normalize(centres)
-    classifier.info = classifier.info.model_copy(update={"least_similarity": least_similarity})

@@ -9,24 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from augwise.anomaly.detector import Detector
-from augwise.anomaly.results import Anomalies
+from augwise.anomaly.results import Anomalies, Check
 from augwise.anomaly.scoring import Scored
-from augwise.anomaly.truth import Check
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.report.drift import drift_sentences, side_by_side
 from augwise.report.figures import Figures
 from augwise.report.maps import map_picture
 from augwise.report.page import Page, write_html
-from augwise.report.pictures import picture_uri
+from augwise.report.pictures import Thumbnail
 
 _MOST_FLAGGED = 48
 _NEAR_MISSES = 12
 _ORDINARY = 6
 _BINS = 40
-# A picture on the page has about this area, whatever its shape.
-_PICTURE_PIXELS = 320 * 320
-# An image this much wider than high gets a row to itself.
-_WIDE = 2.5
 # Colour starts this share of the way from a typical good image's score to the threshold, and is full this far on.
 _FIRST_COLOUR = 0.4
 _FULL_COLOUR = 1.6
@@ -36,7 +31,7 @@ _LEAST_SPREAD = 0.05
 
 @dataclass(frozen=True)
 class _Card:
-    uri: str
+    thumbnail: Thumbnail
     path: str
     score: float
     point: tuple[int, int]
@@ -53,7 +48,7 @@ class _Bar:
 def heat_of(scored: Scored, detector: Detector, index: int) -> np.ndarray:
     """One scale serves all images, so a good one stays without colour."""
     spread = max(detector.threshold - 1, _LEAST_SPREAD)
-    progress = 1 + (scored.maps[index].numpy() - detector.threshold) / spread
+    progress = 1 + (scored.measures.maps[index].numpy() - detector.threshold) / spread
     return (progress - _FIRST_COLOUR) / (_FULL_COLOUR - _FIRST_COLOUR)
 
 
@@ -65,16 +60,32 @@ def anomaly_sentences(found: Anomalies) -> list[str]:
     )
     sentences = [
         f"{found.flagged:,} of {found.images:,} images are flagged.",
-        f"It learnt from {source}, and flags a score above {found.threshold:.2f}, where a typical good image has 1. "
-        f"That should raise about {100 * found.false_alarms:.3g} false alarms per 100 good images.",
+        f"It learnt from {source}, and flags a score above {found.threshold:.2f}, where a typical good image has 1.",
+        _false_alarm_sentence(found),
     ]
     if found.skipped:
         sentences.append(f"{found.skipped:,} more files have no score. The table's column 'skipped' says why.")
     if found.check:
         sentences += _check_sentences(found.check)
     if found.drift:
-        sentences += drift_sentences(found.drift, "so it may raise more false alarms than that")
+        of_drift = drift_sentences(found.drift, "so it may raise more false alarms, or miss more faults")
+        sentences = of_drift + sentences if found.drift.detected else sentences + of_drift
     return sentences
+
+
+def _false_alarm_sentence(found: Anomalies) -> str:
+    asked = f"{100 * found.false_alarms:.3g}"
+    expected = found.expected_false_alarms
+    if expected is None:
+        return (
+            f"That aims at {asked} false alarms per 100 good images, but this detector is of an older kind that often "
+            "raises more. Give --false-alarms to make that a bound."
+        )
+    condition = ", as far as a folder without labels can tell" if found.presumed_good else ""
+    return (
+        f"In nine fits of ten, that raises at most {asked} false alarms per 100 good images{condition}. "
+        f"Expect about {100 * expected.value:.2g} (80% interval {100 * expected.low:.1g} to {asked})."
+    )
 
 
 def _check_sentences(check: Check) -> list[str]:
@@ -106,12 +117,11 @@ def write_anomalies(
     """`old_images` are some that the detector was fitted on, to show beside these if they have drifted."""
     images = scored.images
     height, width = detector.info.layout.shape
-    longest = round(np.sqrt(_PICTURE_PIXELS * max(height / width, width / height)))
 
     def cards(indices: np.ndarray) -> list[_Card]:
         return [
             _Card(
-                uri=picture_uri(map_picture(images, index, heat_of(scored, detector, index), longest), quality=80),
+                thumbnail=Thumbnail.of(map_picture(images, index, heat_of(scored, detector, index))),
                 path=images.ids[index],
                 score=float(scored.scores[index]),
                 point=tuple(scored.points[index].tolist()),
@@ -122,20 +132,24 @@ def write_anomalies(
 
     order = np.argsort(-scored.scores, kind="stable")
     flagged, unflagged = order[: found.flagged], order[found.flagged :]
+    is_missed = np.isin(images.ids, found.check.missed if found.check else [])[unflagged]
+    passed = unflagged[~is_missed]
     drifted = found.drift is not None and found.drift.detected
     title = f"Anomalies in {Path(images.name).name or images.name}"
     write_html(
         "anomalies.html",
         path,
-        page=Page(title, f"{model} at {width} x {height} px", anomaly_sentences(found), Figures(), notices, {}),
+        page=Page(
+            title, f"{model} at {width} x {height} px", anomaly_sentences(found), Figures(), notices, {}, alarm=drifted
+        ),
         found=found,
-        wide=width > _WIDE * height,
         bars=_histogram(scored.scores, detector.threshold),
         lowest=float(scored.scores.min()),
         highest=float(scored.scores.max()),
         flagged=cards(flagged[:_MOST_FLAGGED]),
-        near_misses=cards(unflagged[:_NEAR_MISSES]),
-        ordinary=cards(evenly_spaced(unflagged[max(_NEAR_MISSES, len(unflagged) // 2) :], _ORDINARY)),
+        missed=cards(unflagged[is_missed][:_MOST_FLAGGED]),
+        near_misses=cards(passed[:_NEAR_MISSES]),
+        ordinary=cards(evenly_spaced(passed[max(_NEAR_MISSES, len(passed) // 2) :], _ORDINARY)),
         side_by_side=side_by_side(old_images, images, scored.unfamiliar(detector)) if drifted else None,
     )
 
