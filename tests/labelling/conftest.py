@@ -5,11 +5,12 @@ from functools import partial
 import pytest
 from werkzeug.serving import make_server
 
+from augwise.data.originals import Originals
 from augwise.device import Machine
-from augwise.exploration.originals import Originals
 from augwise.labelling.background import Background
 from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.learner import Learner
+from augwise.labelling.ledger import Ledger
 from augwise.labelling.server import create_app
 from augwise.labelling.session import Session
 from augwise.labels.table import LabelTable
@@ -49,7 +50,9 @@ def open_session(folder, table, embeddings_of):
 
     def opened(data=folder, classes=(), multilabel=False, embedded=True):
         labels = LabelTable.open(table, partial(open_catalog, data), multilabel=multilabel)
-        session = Session(labels, Learner(labels.catalog, seed=0), classes)
+        ledger = Ledger(labels, classes)
+        with ledger.serving(Progress(quiet=True)):
+            session = Session(ledger, Learner(labels.catalog, seed=0))
         if embedded:
             embeddings = embeddings_of(labels.catalog)
             embeddings.add(session.learner.order, Progress(quiet=True))
@@ -64,7 +67,7 @@ def app_of(embeddings_of):
     """Its token is `token`."""
 
     def made(session):
-        catalog = session.table.catalog
+        catalog = session.ledger.table.catalog
         originals = Originals(catalog.ids, lambda index, size: catalog.decode(index, size).pixels)
         background = Background(session, "colour", lambda _: embeddings_of(catalog), Progress(quiet=True))
         return create_app(session, originals, background, "token")

@@ -1,6 +1,7 @@
 """Embedding in parts, and changing over to a better model."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ from support import new_encoder, write_classes
 
 import augwise
 from augwise.device import Machine
-from augwise.labelling.background import Adapting, Background
+from augwise.labelling.adapting import Adapting
+from augwise.labelling.background import Background
+from augwise.labelling.edits import Change, Relabel
 from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.job import Job
-from augwise.labelling.session import Change
+from augwise.labelling.views import state_of
 from augwise.progress import Progress
 from augwise.sources import open_catalog
 
@@ -24,7 +27,8 @@ def wait_until(condition):
 
 
 def label_truly(session, paths):
-    session.label([Change(path=path, labels=[path.split("/")[0]], was=None, chosen_by="random") for path in paths])
+    changes = [Change(path=path, labels=[path.split("/")[0]], was=None, chosen_by="random") for path in paths]
+    session.edit(Relabel(changes=changes))
 
 
 def test_parts_give_the_embeddings_of_the_whole_folder(tmp_path):
@@ -48,16 +52,16 @@ def test_parts_give_the_embeddings_of_the_whole_folder(tmp_path):
 def test_labelling_starts_before_any_embedding_and_the_accuracy_names_its_sample(open_session, embeddings_of):
     session = open_session(embedded=False)
     for _ in range(12):
-        item = session.state()["queue"][0]
+        item = state_of(session)["queue"][0]
         assert item["chosen_by"] == "random"
         label_truly(session, [item["path"]])
         session.learn()
-    embeddings = embeddings_of(session.table.catalog)
+    embeddings = embeddings_of(session.ledger.table.catalog)
     for part, covered in ((slice(30), 30), (slice(30, None), 60)):
         embeddings.add(session.learner.order[part], Progress(quiet=True))
         session.use(embeddings.embedded)
         session.learn()
-        state = session.state()
+        state = state_of(session)
         assert (state["covered"], state["coverable"], sum(state["expected"]["labels"].values())) == (covered, 60, 12)
 
 
@@ -65,11 +69,11 @@ def test_every_image_is_embedded_in_the_background_and_bad_files_leave_the_queue
     data = write_classes(tmp_path / "images", count=40)
     (data / "reds/broken.png").write_bytes(b"no image")
     session, progress = open_session(data, embedded=False), Progress(quiet=True)
-    session.label([], ask=["reds/broken.png"])
-    background = Background(session, "colour", lambda _: embeddings_of(session.table.catalog), progress)
+    session.edit(Relabel(changes=[], ask=["reds/broken.png"]))
+    background = Background(session, "colour", lambda _: embeddings_of(session.ledger.table.catalog), progress)
     with background.working():
         wait_until(lambda: background.state()["embedded"] == 120)
-    state = session.state()
+    state = state_of(session)
     assert state["images"] == 120 and "reds/broken.png" not in [item["path"] for item in state["queue"]]
     assert "Skipped 1 of the files: reds/broken.png" in progress.notices[-1]
 
@@ -80,25 +84,24 @@ def test_the_model_changes_only_if_cross_validation_prefers_the_other(open_sessi
         return images.mean(dim=1)[:, :3, 0]
 
     def open_model(name):
-        catalog = session.table.catalog
+        catalog = session.ledger.table.catalog
         return embeddings_of(catalog) if name == better else embeddings_of(catalog, brightness_of_corners)
 
     session = open_session(embedded=False)
     label_truly(session, session.learner.ids[::2])
-    session.note(adapted=True)
-    adapting = Adapting("pretrained", "adapted", {})
+    adapting = Adapting("pretrained", Path(), {}, finished="adapted")
     background = Background(session, "pretrained", open_model, Progress(quiet=True), adapting=adapting)
     with background.working(), session.learning():
         wait_until(lambda: "Cross-validated on 30" in background.state()["model"])
-    assert background.model == better and session.expected.accuracy > 0.9
+    assert background.model == better and session.guesses.expected.accuracy > 0.9
     assert f"The {better} model is in use" in background.state()["model"]
-    assert open_session(embedded=False).notes.uses_adapted == (better == "adapted")
+    assert open_session(embedded=False).ledger.notes.uses_adapted == (better == "adapted")
 
 
 def test_a_model_that_cannot_embed_is_refused_before_the_page_is_served(open_session, embeddings_of, monkeypatch):
     monkeypatch.setattr("augwise.labelling.background._SECONDS_BEFORE_SERVING", None)
     session = open_session(embedded=False)
-    embeddings = embeddings_of(session.table.catalog, lambda images: images.mean(dim=(2, 3)) * torch.nan)
+    embeddings = embeddings_of(session.ledger.table.catalog, lambda images: images.mean(dim=(2, 3)) * torch.nan)
     background = Background(session, "broken", lambda _: embeddings, Progress(quiet=True))
     with pytest.raises(augwise.AugwiseError, match="not finite"), background.working():
         pytest.fail("The page would have been served.")

@@ -3,11 +3,14 @@
 import csv
 import json
 import logging
+import shlex
+import shutil
 import signal
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 from xml.etree import ElementTree
@@ -17,7 +20,7 @@ import pytest
 from support import cli, cli_json, new_encoder, noise_images, read, refusal, snapshot, write_classes
 
 import augwise
-from augwise.labelling.access import token_for
+from augwise.labelling.server import token_for
 from augwise.progress import Progress
 
 
@@ -90,10 +93,12 @@ def test_the_command_serves_on_loopback_until_ctrl_c_and_others_take_its_table(
 
 def test_bad_options_are_refused_before_any_work(folder, table, tmp_path):
     command = ("label", "no-such-model", folder, "--labels")
+    (predictions := tmp_path / "predictions.csv").write_text("path,label\nreds/0.png,a\n")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in refusal(*command, table, "--port", taken.getsockname()[1])
     assert "ending in .csv" in refusal(*command, tmp_path / "labels.xlsx")
     assert "--classes" in refusal(*command, table, "--tasks", tmp_path / "tasks.json")
+    assert "among this command's inputs" in refusal(*command, predictions, "--overwrite")
     table.write_text("item,price\npen,1.5\n")
     assert "labels no image" in refusal(*command, table)
 
@@ -108,7 +113,7 @@ def test_a_folder_without_a_readable_image_is_refused(trained, table, tmp_path, 
 def test_only_the_page_itself_is_answered_and_only_with_images(open_session, app_of, table):
     session = open_session()
     client, body = app_of(session).test_client(), {"changes": [{"path": "reds/0.png", "labels": ["a"], "was": None}]}
-    address = f"/token/labels?table={session.key}"
+    address = f"/token/labels?table={session.ledger.key}"
     for headers in ({"Host": "example.test"}, {"Origin": "http://localhost:1"}, {"Sec-Fetch-Site": "same-site"}):
         answers = [client.post(address, json=body, headers=headers)]
         answers += [client.get(path, headers=headers) for path in ("/token/state", "/token/image?path=reds/0.png")]
@@ -129,7 +134,7 @@ def test_nothing_is_served_without_the_token(open_session, app_of, table):
     client, body = app.test_client(), {"changes": [{"path": "reds/0.png", "labels": ["a"], "was": None}]}
     for start in ("/", "/tokem/", "/é/"):
         answers = [client.get(start + path) for path in ("", "state", "image?path=reds/0.png", "list/labelled")]
-        answers.append(client.post(f"{start}labels?table={session.key}", json=body))
+        answers.append(client.post(f"{start}labels?table={session.ledger.key}", json=body))
         assert {answer.status_code for answer in answers} == {403}
     assert not table.exists()
     for_the_browser = f"/{app.config['ONE_TIME_TOKEN']}/"
@@ -200,6 +205,62 @@ def test_one_command_adapts_and_writes_what_the_separate_verbs_would(
     again = labelling(lambda page: page.wait_for(lambda found: "Cross-validated" in found["model"]), folder, "--json")
     assert [json.loads(again.stdout)[key] for key in ("model", "labelled")] == [first["model"], 24]
     assert snapshot(tmp_path / "runs/adapted") == run and augwise.load("runs/adapted").dim > 0
+
+
+@pytest.mark.slow
+def test_adapting_uses_a_finished_run_goes_on_or_takes_another_folder(
+    default_teacher, tmp_path, monkeypatch, labelling
+):
+    def adapted(page):
+        page.wait_for(lambda background: "From 20 labels on" in background["model"])
+
+    monkeypatch.chdir(tmp_path)
+    first, second = write_classes(Path("first")), write_classes(Path("second"), seed=1)
+    for data, run in ((first, "runs/adapted"), (second, "runs/adapted-2")):
+        augwise.adapt(data, run, method="none", quiet=True)
+    Path("runs/adapted-2/encoder.safetensors").unlink()  # as if it had been stopped
+    shutil.copy(first / "reds/0.png", second / "reds/added.png")
+    shutil.copy(second / "reds/0.png", first / "reds/added.png")
+    earlier = snapshot(Path("runs/adapted"))
+
+    assert json.loads(labelling(lambda page: page.label(1), first, "--json").stdout)["model"] == "runs/adapted"
+    result = labelling(adapted, second, "--labels", "second.csv", "--minutes", 0.05)
+    assert "Adapted the model, in runs/adapted-3" in result.stderr
+    Path("runs/adapted-3/encoder.safetensors").unlink()
+    assert "in runs/adapted-3" in labelling(adapted, second, "--labels", "second.csv").stderr
+    assert snapshot(Path("runs/adapted")) == earlier
+
+
+@pytest.mark.slow
+def test_the_closing_command_has_every_flag_and_works_in_the_folder_of_images(
+    trained, tmp_path, monkeypatch, labelling
+):
+    monkeypatch.chdir(write_classes(tmp_path / "my images"))
+    flags = ("--size", 24, "--frame", "whole", "--labels", "my labels.csv", "--target", "kind", "--json")
+    first = json.loads(labelling(lambda page: page.label(12), trained.out, ".", *flags).stdout)
+    predicted = cli_json(*shlex.split(first["command"])[1:], "--robust", "none")
+    assert sum(predicted["expected"]["labels"].values()) == 12
+    assert augwise.load(trained.out, classifier=predicted["classifier"]).spec.size == 24
+    again = json.loads(labelling(lambda page: page.label(1), trained.out, ".", *flags).stdout)
+    assert (again["images"], again["labelled"]) == (60, 13) and again["command"].endswith("predictions-2.csv")
+
+
+def test_a_classifier_keeps_the_name_of_the_model_that_it_was_written_with(
+    trained, folder, table, labelling, monkeypatch
+):
+    def run(background, verb, arguments):
+        background.model = "later"
+        background._embeddings["later"] = background._embeddings[trained.out]
+        return dict.fromkeys(("out", "report", "classifier"), "file")
+
+    def write(page):
+        page.post("write", {})
+        page.wait_for(lambda background: len(background["written"]) == 4)
+        assert page.state()["background"]["classifier"]["model"] == trained.out
+
+    monkeypatch.setattr("augwise.labelling.background.Background._run", run)
+    result = labelling(write, trained.out, folder, "--labels", table)
+    assert f"the model {trained.out}" in result.stdout and "later" not in result.stdout + result.stderr
 
 
 def test_label_studio_gets_the_next_images_and_its_export_reads_back(trained, folder, table, tmp_path):

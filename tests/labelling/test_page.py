@@ -57,7 +57,8 @@ def labels(page, table):
 
 def test_by_keyboard_from_nothing(serve, visit, table):
     page = visit(serve()[0])
-    page.keyboard.type(f"{HOSTILE}\nnsecond\n")
+    page.keyboard.type(f"{HOSTILE}\nsecond\n")
+    page.keyboard.press("Escape")
     expect(page.locator(".class span")).to_have_text([HOSTILE, "second"])
     paths = []
     for key in "12s":
@@ -232,3 +233,66 @@ def test_a_key_shows_the_map_but_never_for_an_image_that_measures_the_accuracy(s
     page.wait_for_selector("#picture[src^='image?']:not(.loading)")
     expect(page.locator("#map")).to_be_disabled()
     assert page.request.get(f"{page.url}map?path=reds/11.png").status == 404
+
+
+def test_typing_names_never_labels(serve, visit, table):
+    page = visit(serve(multilabel=True)[0])
+    page.keyboard.type("water\n\nquarry\n1 road\n")
+    expect(page.locator(".class span")).to_have_text(["water", "quarry", "1 road"])
+    assert labels(page, table) == {}
+
+
+@pytest.mark.slow
+def test_crosses_outlast_a_renaming_and_its_undo(serve, visit, table):
+    table.write_text("\n".join(["path,label", *(f"{name}/{n}.png,{name}" for name in CLASSES for n in range(8))]))
+    page = visit(serve(classes=CLASSES)[0])
+    page.click("[data-view=batch]")
+    expect(page.locator("#heading")).to_have_text("Are these all reds?")
+    page.locator(".card").first.click()
+    rejected = page.locator(".card").first.get_attribute("title")
+    for old, new in (("reds", "pinks"), ("blues", "greens")):
+        page.click(f"[aria-label='Rename {old}']")
+        page.keyboard.type(f"{new}\n")
+    expect(page.locator(".class span")).to_have_text(["pinks", "greens"])
+    page.keyboard.press("u")
+    expect(page.locator(".class")).to_have_count(3)
+    expect(page.locator("#heading")).to_have_text("Are these all pinks?")
+    expect(page.locator(".card[aria-checked=false]")).to_have_attribute("title", rejected)
+    others = {card.get_attribute("title") for card in page.locator(".card").all()} - {rejected}
+    page.click("#confirm")
+    assert {path for path, row in saved(page, table).items() if row == ("pinks", "grid")} == others != set()
+
+
+@pytest.mark.slow
+def test_an_editors_save_is_merged_and_a_label_waits_while_it_is_invalid(serve, visit, table):
+    page, given, texts = visit(serve(classes=CLASSES)[0]), {}, []
+    for _ in range(3):
+        given[shown(page)] = "reds"
+        page.keyboard.press("1")
+        assert labels(page, table) == given
+        texts.append(table.read_text())
+    table.write_text(texts[0] + "blues/0.png,a,b,c,d\n")
+    given[shown(page)] = "greens"
+    page.keyboard.press("2")
+    expect(page.locator("#saved")).to_have_text("Not saved: 1 waiting")
+    table.write_text(texts[0])
+    expect(page.locator("#offer")).to_contain_text("put back")
+    assert labels(page, table) == given
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "font"), [(1100, 16), (1100, 32), (375, 32)])
+def test_a_batch_shows_all_that_it_will_save_also_in_large_text(serve, visit, table, width, font):
+    findings = {name: f"{name} at the edge|pleural effusion of the {name}|widened mediastinum" for name in CLASSES}
+    table.write_text(
+        "\n".join(["path,label", *(f"{name}/{n}.png,{findings[name]}" for name in CLASSES for n in range(8))])
+    )
+    page = visit(serve(multilabel=True)[0])
+    page.set_viewport_size({"width": width, "height": 700})
+    page.context.new_cdp_session(page).send("Page.setFontSizes", {"fontSizes": {"standard": font}})
+    page.click("[data-view=batch]")
+    expect(page.locator(".card span").first).to_contain_text("widened mediastinum")
+    too_wide = (
+        "(nodes) => nodes.filter((node) => node.scrollWidth > node.clientWidth + 1).map((node) => node.outerHTML)"
+    )
+    assert page.locator("html, main, aside, button, .card span, .class span").evaluate_all(too_wide) == []

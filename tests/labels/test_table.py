@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from support import noise_images
 
 import augwise
@@ -236,15 +237,16 @@ def test_labels_go_to_a_column_that_is_named_and_that_other_commands_read(path, 
     assert labels_read(path) == {f"images/{n}": (name,) for n, name in enumerate(earlier)} | {"images/5": ("b",)}
 
 
-def test_a_rename_reaches_rows_whose_image_is_missing_and_is_undone_exactly(path):
-    path.write_bytes(before := b"path,label,chosen_by\nimages/0,a,random\ngone.png,a,user\nimages/1,b,\n")
-    table = opened(path)
-    earlier = dict(table.entries)
-    give(table, "images/2", "a", chosen_by="grid")
-    table.write(table.renamed("a", "b"))
-    assert [row[1] for row in rows(path)[1:]] == ["b"] * 4
-    table.write(earlier | {"images/2": LabelRow()})
-    assert path.read_bytes() == before
+@pytest.mark.parametrize(
+    "name", [" a.png", "a\nb.png", "a\rb.png", "\u00a0a.png", "\u200ba.png", " in/a.png", "=a.png"]
+)
+def test_an_odd_file_name_reads_back_exactly(tmp_path, path, name):
+    for each in (name, "a.png", "b.png"):
+        (file := tmp_path / "images" / each).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4)).save(file)
+    give(opened(path, tmp_path / "images"), name, "odd")
+    give(opened(path, tmp_path / "images"), "b.png", "plain")
+    assert labels_read(path, tmp_path / "images") == {name: ("odd",), "b.png": ("plain",)}
 
 
 def test_findings_of_any_separator_are_kept_and_none_is_a_label(path):

@@ -12,18 +12,22 @@ from augwise.classifiers.results import Expected
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.loading import check_every_file
+from augwise.data.originals import Originals
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.errors import InputError, require_within
-from augwise.exploration.originals import Originals
-from augwise.labelling.access import token_for
-from augwise.labelling.background import Adapting, Background, Verbs
+from augwise.labelling.adapting import Adapting, finished_run
+from augwise.labelling.background import Background
+from augwise.labelling.edits import Notes
 from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.label_studio import write_tasks
 from augwise.labelling.learner import Learner
-from augwise.labelling.server import create_app, listen, serve
+from augwise.labelling.ledger import Ledger
+from augwise.labelling.server import create_app, listen, serve, token_for
 from augwise.labelling.session import Session
+from augwise.labelling.writing import Writing
 from augwise.labels import predictions
+from augwise.labels.companion import Companion
 from augwise.labels.table import LabelTable
 from augwise.models.registry import Heads, ModelLike, as_encoder, encoder_file, model_name
 from augwise.progress import Progress
@@ -34,7 +38,6 @@ from augwise.storage.files import require_writable
 from augwise.storage.outputs import Outputs
 
 _DEFAULT_TABLE = "labels.csv"
-_RUN = "runs/adapted"
 
 
 class LabelResult(Result):
@@ -45,7 +48,9 @@ class LabelResult(Result):
     counts: dict[str, int]
     expected: Expected | None = None
     expected_on: int | None = None  # the images that `expected` is from: a random sample, until all are embedded
-    written: list[str]
+    written: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    written_expected: Expected | None = None
+    command: str | None = None
     url: str | None = None
     tasks: str | None = None
     interface: str | None = None
@@ -83,7 +88,8 @@ def label(
     Parameters
     ----------
     model : str, path or nn.Module, optional
-        Leave it out, as in `label("images/")`, to start from the default model and adapt it in the background.
+        Leave it out, as in `label("images/")`, to use a finished run of these images in `runs/adapted`, or else to
+        start from the default model and adapt it in the background.
     labels : str or path, optional
         The CSV file that every label is saved to at once, by default `labels.csv`. It need not exist.
     classes : str or list of str
@@ -109,8 +115,10 @@ def label(
     Returns
     -------
     LabelResult
-        How many images are `labelled`, the `counts` of the classes, and the accuracy that is `expected` on the rest.
-        `model` is the one that was in use at the end, and `written` names the files from the page's button.
+        How many images are `labelled`, the `counts` of the classes, and the accuracy that is `expected` on the rest, of
+        the page's quick classifier. `written` names the files from the page's button, and `written_expected` is of the
+        classifier among them. `model` is that classifier's, or else the one that was in use at the end. `command` is
+        the call of `predict` that the button stands for.
 
     Examples
     --------
@@ -132,38 +140,40 @@ def label(
     elif out:
         require_writable(folder, "--out")
 
+    choices = ReadChoices.parse(read).model_dump(exclude_none=True)
+    encoding = {"size": size, "frame": frame}
+    notes = Notes.model_validate(Companion.of(table_path).notes)
+    own_run = str(folder / notes.run) if notes.adapted and encoder_file(folder / notes.run) else None
     shipped = None
     if fit is not None:
         if given_model is None:  # nothing is adapted, since a classifier fits only the model that it was made with
             given_model = pretrained.DEFAULT_MODEL
         shipped = ImageClassifier.load(given_model, fit, heads, size, frame, progress)
-    choices = ReadChoices.parse(read).model_dump(exclude_none=True)
+    elif given_model is None and own_run is None and isinstance(data, str | os.PathLike):
+        given_model = finished_run(folder, data, encoding | {"read": choices})
+        if given_model is not None:
+            progress.notice("uses-finished-run", f"{given_model} was adapted to these images, and is used as it is.")
+    default_model = own_run if own_run and notes.uses_adapted else pretrained.DEFAULT_MODEL
+    first_model = default_model if given_model is None else given_model
+    first_name = model_name(first_model)
+
     if multilabel or (shipped and shipped.multilabel):
         choices["task"] = "multilabel"
     reading: dict[str, Any] = {"group": group, "strict": strict, "read": choices}
     open_data = partial(open_catalog, data, **reading, like=stored_reading(given_model, fit), progress=progress)
     table = LabelTable.open(table_path, open_data, target, choices.get("task") == "multilabel", tasks is not None)
     catalog = table.catalog
-    if catalog.tiles and catalog.choices.tile:
+    if catalog.parts and catalog.choices.tile:
         choices["tile"] = catalog.choices.tile  # adapting does not see the table, which may have settled it
-    names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes
-    session = Session(table, Learner(catalog, seed), names, shipped.classes if shipped else ())
     if shipped and table.multilabel and not shipped.multilabel:
         raise InputError(f"{fit} gives each image one class, and cannot learn findings. Leave out --fit.")
-    _note_images(session, data, table_is_named=labels is not None)
-    if tasks is not None and not session.classes:
+    names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes
+    ledger = Ledger(table, names, shipped.classes if shipped else ())
+    _note_images(ledger, data, table_is_named=labels is not None)
+    if tasks is not None and not ledger.classes:
         raise InputError("Label Studio needs the classes beforehand. Name them with --classes.")
-    for notice in (*catalog.notices, *table.notices):
-        progress.notice(notice)
-
-    run = folder / _RUN
-    session.notes.adapted &= encoder_file(run) is not None
-    if given_model is not None:
-        first_model = given_model
-    elif session.notes.adapted and session.notes.uses_adapted:
-        first_model = str(run)
-    else:
-        first_model = pretrained.DEFAULT_MODEL
+    progress.pass_on([*catalog.notices, *table.notices])
+    session = Session(ledger, Learner(catalog, seed))
 
     def open_model(name: str) -> GrowingEmbeddings:
         if shipped:
@@ -172,37 +182,41 @@ def label(
         return GrowingEmbeddings(encoder, catalog, machine)
 
     if tasks is not None:
-        embeddings = open_model(model_name(first_model))
+        embeddings = open_model(first_name)
         embeddings.add(session.learner.order, progress)
         session.use(embeddings.embedded, embeddings.unreadable)
         write_tasks(session, _originals(embeddings.catalog), count, tasks_path, interface_path)
-        files = {"tasks": str(tasks_path), "interface": str(interface_path)}
-        return _result(session, model_name(first_model), progress, [], **files)
+        return _result(session, progress, model=first_name, tasks=str(tasks_path), interface=str(interface_path))
 
-    verbs = adapting = None
-    encoding = {"size": size, "frame": frame}
-    if _is_path(data) and _is_path(first_model):  # another process can open them
+    writing = adapting = None
+    if isinstance(data, str | os.PathLike) and _is_path(first_model):  # another process can open them
         column = None if table.column == predictions.GIVEN else table.column
-        predicting = {"data": data, "labels": table_path, "target": column, "device": device, **reading}
-        if fit is not None:
-            predicting |= {"fit": fit, "update": True}
-        verbs = Verbs(predicting | encoding | {"heads": heads}, encoding | {"heads": heads}, folder, overwrite)
+        options = {"labels": table_path, "target": column, "fit": fit, "update": fit is not None, "device": device}
+        options |= reading | {"read": str(ReadChoices.parse(choices)) or None}
+        writing = Writing(os.fspath(data), options, encoding | {"heads": heads}, folder, overwrite)
+        writing.check(first_name)
     if given_model is None and _is_path(data):
-        options = {"data": data, "from_": pretrained.DEFAULT_MODEL, "minutes": minutes, "seed": seed, "device": device}
-        adapting = Adapting(pretrained.DEFAULT_MODEL, str(run), options | encoding | _without_labels(data, reading))
+        options = {"data": data, "minutes": minutes, "seed": seed, "device": device}
+        options |= encoding | _without_labels(data, reading)
+        adapting = Adapting(pretrained.DEFAULT_MODEL, folder, options, own_run)
     elif given_model is None:
-        progress.notice("Images in memory are not adapted to in the background. Call augwise.adapt, and give its run.")
+        progress.notice(
+            "not-adapted",
+            "Images in memory are not adapted to in the background. Call augwise.adapt, and give its run.",
+        )
 
     # The port is claimed first, so that a busy one is refused before the model is loaded.
     with listen(port) as listener:
-        background = Background(session, model_name(first_model), open_model, progress, verbs, adapting)
+        background = Background(session, first_name, open_model, progress, writing, adapting)
         check_every_file(background.catalog, progress)
         app = create_app(session, _originals(background.catalog), background, token_for(table.path, progress))
-        with background.working(), session.learning():
+        with ledger.serving(progress), background.working(), session.learning():
             url = serve(app, listener, browse=not no_browser)
-    if session.restore():
-        progress.notice(f"{table.name} was gone, so all of its rows are saved there again.")
-    return _result(session, background.model, progress, background.written, url=url)
+    if writing and (written := writing.latest):
+        outcome = {"model": written.model, "written": written.files, "written_expected": written.expected}
+    else:
+        outcome = {"model": background.model, "command": writing and writing.command(background.model)}
+    return _result(session, progress, url=url, **outcome)
 
 
 def _model_and_data(model: Any, data: Data | None) -> tuple[ModelLike | None, Data]:
@@ -218,19 +232,19 @@ def _is_path(given: object) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
-def _note_images(session: Session, data: Data, table_is_named: bool) -> None:
+def _note_images(ledger: Ledger, data: Data, table_is_named: bool) -> None:
     """Two folders may both hold a 001.jpg, and the table that nobody named must not mix their labels."""
     if not isinstance(data, str | os.PathLike):
         return
     path = Path(data).expanduser().resolve()
-    home = session.table.path.parent
+    home = ledger.table.path.parent
     own = path.relative_to(home).as_posix() if path.is_relative_to(home) else path.as_posix()
-    if not table_is_named and session.notes.data not in (None, own):
+    if not table_is_named and ledger.notes.data not in (None, own):
         raise InputError(
-            f"{session.table.name} holds the labels of {session.notes.data}. Name another table with --labels, "
+            f"{ledger.table.name} holds the labels of {ledger.notes.data}. Name another table with --labels, "
             "or name this one if the images have only moved."
         )
-    session.notes.data = own
+    ledger.notes.data = own
 
 
 def _without_labels(data: Data, reading: Mapping[str, Any]) -> dict[str, Any]:
@@ -249,16 +263,15 @@ def _originals(catalog: Catalog) -> Originals:
     return Originals(catalog.ids, lambda index, size: catalog.decode(index, size).pixels)
 
 
-def _result(session: Session, model: str, progress: Progress, written: list[str], **places: Any) -> LabelResult:
+def _result(session: Session, progress: Progress, **outcome: Any) -> LabelResult:
+    guesses = session.guesses
     return LabelResult(
-        labels=session.table.name,
-        model=model,
+        labels=session.ledger.table.name,
         images=session.images,
         labelled=len(session.labelled()),
         counts=session.counts(),
-        expected=session.expected,
-        expected_on=len(session.guesses.embedded) if session.guesses and session.expected else None,
-        written=written,
+        expected=guesses.expected if guesses else None,
+        expected_on=len(guesses.embedded) if guesses and guesses.expected else None,
         notices=progress.notices,
-        **places,
+        **outcome,
     )

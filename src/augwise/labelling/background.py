@@ -5,27 +5,24 @@ One thread does one of them at a time, since two would only halve each other's s
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from augwise.data.catalog import Catalog
 from augwise.errors import InputError, listing
-from augwise.labelling.comparison import FEWEST_LABELS, Comparison
+from augwise.labelling.adapting import FEWEST_LABELS, Adapting, Comparison
 from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.job import Job
 from augwise.labelling.session import Json, Session
-from augwise.progress import Advance, Progress
+from augwise.labelling.writing import Writing
+from augwise.progress import Advance, Notice, Progress
 
 _SECONDS_BEFORE_SERVING = 5  # a small or cached folder is embedded by then, and a large one is not waited for
 _FIRST_PART = 32  # images: a few seconds of a large model on one core
@@ -35,35 +32,6 @@ _SAMPLE = 1000  # images that are embedded before adapting starts, and on which 
 _GROWTH_FOR_COMPARISON = 1.2  # the models are compared again once the labels have grown by this factor
 _IDLE_SECONDS = 0.25
 _NICENESS = 5  # so that a request or a refit goes first
-
-
-@dataclass(frozen=True)
-class Verbs:
-    """The arguments that `predict` and `export` get from the page's button, apart from the model and the outputs."""
-
-    predict: Mapping[str, Any]
-    export: Mapping[str, Any]
-    folder: Path
-    overwrite: bool
-
-    def outputs(self) -> tuple[Path, Path]:
-        """The table of predictions and the ONNX file. Without `overwrite` they are numbered, so that none is lost."""
-        for number in itertools.count(1):
-            suffix = f"-{number}" if number > 1 else ""
-            # Each verb writes further files that differ only in their endings.
-            earlier = [*self.folder.glob(f"predictions{suffix}.*"), *self.folder.glob(f"classifier{suffix}.*")]
-            if self.overwrite or not earlier:
-                break
-        return self.folder / f"predictions{suffix}.csv", self.folder / f"classifier{suffix}.onnx"
-
-
-@dataclass(frozen=True)
-class Adapting:
-    """The default model, and the arguments of `adapt` that make the run `run` from it."""
-
-    pretrained: str
-    run: str
-    arguments: Mapping[str, Any]
 
 
 class _InterruptedError(Exception):
@@ -93,24 +61,24 @@ class Background:
         model: str,
         open_model: Callable[[str], GrowingEmbeddings],
         progress: Progress,
-        verbs: Verbs | None = None,
+        writing: Writing | None = None,
         adapting: Adapting | None = None,
     ) -> None:
         self.model = model
-        self.written: list[str] = []  # by the latest press of the button
         self._session = session
         self._open_model = open_model
         self._progress = progress
-        self._verbs = verbs
+        self._writing = writing
         self._adapting = adapting
         self._embeddings = {model: open_model(model)}
         self._part_size = _FIRST_PART
         self._kinds_of_notice: set[str] = set()
         self._job: Job | None = None
-        self._adapted = bool(adapting and session.notes.adapted)
+        self._attempt: Json = {}  # the arguments of the latest `adapt`
+        self._refused_runs: set[Path] = set()
         self._comparison: Comparison | None = None
         self._labels_compared = 0
-        self._writing = False
+        self._must_write = False
         self._serving = False
         self._closed = False
         self._ready = threading.Event()
@@ -139,38 +107,40 @@ class Background:
                 thread.join()
         if unreadable := self._embeddings[self.model].unreadable:
             named = listing(f"{path} ({reason})" for path, reason in unreadable.items())
-            self._progress.notice(f"Skipped {len(unreadable):,} of the files: {named}.")
+            self._progress.notice("skipped-files", f"Skipped {len(unreadable):,} of the files: {named}.")
 
     # What the page shows and asks for
 
     def state(self) -> Json:
-        embedded = self._embeddings[self.model].embedded
         job = self._job
+        written = self._writing and self._writing.latest
         return {
-            "embedded": len(embedded or ()),
+            "embedded": len(self._embeddings[self.model].embedded or ()),
             "model": self._model_in_words(),
             "doing": job.said if job else "",
-            "can_write": self._verbs is not None,
-            "writing": self._writing,
-            "written": self.written,
+            "can_write": self._writing is not None,
+            "writing": self._must_write,
+            "written": written.files if written else [],
+            "classifier": written and written.model_dump(include={"model", "expected"}),
             "failures": [f"{work} failed: {reason}" for work, reason in self._failures.copy().items()],
         }
 
     def write(self) -> None:
         """Start writing the predictions and the ONNX file."""
-        if self._verbs is None:
+        if self._writing is None:
             raise InputError("These images or this model have no file. Call augwise.predict and augwise.export.")
         self._failures.pop("Writing", None)
-        self._writing = True
+        self._must_write = True
 
     def _model_in_words(self) -> str:
         if self._adapting is None or "Adapting" in self._failures:
-            return ""
-        if not self._adapted:
+            return f"The model in use is {self.model}."
+        if not self._adapting.finished:
             if self._job is None or self._job.verb != "adapt":
                 return "The pretrained model is in use. Adapting it to your images comes next."
             return "The pretrained model is in use, while a copy adapts to your images."
-        in_use, other = ("adapted", "pretrained") if self.model == self._adapting.run else ("pretrained", "adapted")
+        adapted = self.model == self._adapting.finished
+        in_use, other = ("adapted", "pretrained") if adapted else ("pretrained", "adapted")
         found = self._comparison
         if found is None:
             return f"The {in_use} model is in use. From {FEWEST_LABELS} labels on, it is compared with the {other} one."
@@ -193,16 +163,16 @@ class Background:
 
     def _step(self) -> bool:
         """Do a little of the most urgent work. False if there is none but to wait."""
-        if self._writing:
+        if self._must_write:
             self._try("Writing", self._write)
-            self._writing = False
+            self._must_write = False
             return True
         if self._try("Embedding", lambda: self._embed(self.model, _SAMPLE)):
             return True
         self._ready.set()
-        if self._adapting and not self._adapted and self._try("Adapting", self._adapt):
+        if self._adapting and not self._adapting.finished and self._try("Adapting", self._adapt):
             return False
-        if self._adapted and self._try("Comparing the models", self._compare):
+        if self._adapting and self._adapting.finished and self._try("Comparing the models", self._compare):
             return True
         return self._try("Embedding", lambda: self._embed(self.model, None))
 
@@ -216,20 +186,21 @@ class Background:
         except Exception as error:  # labelling goes on without it
             self._failures[work] = error
             if self._serving and not self._closed:
-                self._progress.notice(f"{work} failed: {error}")
+                self._progress.notice("background-failed", f"{work} failed: {error}")
             return False
 
     def _embed(self, model: str, sample: int | None) -> bool:
         """The next part of the images that are labelled or asked for, and then of a `sample` or of all."""
         embeddings = self._embeddings[model]
         learner = self._session.learner
-        needed = embeddings.missing(learner.usable_among(self._session.needed()))
+        with self._session.current():
+            needed = embeddings.missing(learner.usable_among(self._session.taken()))
         others = embeddings.missing(learner.order[:sample])
         part = np.concatenate([needed, others[~np.isin(others, needed)]])[: self._part_size]
         if not len(part):
             return False
 
-        progress = _InterruptibleProgress(lambda: self._closed or self._writing)
+        progress = _InterruptibleProgress(lambda: self._closed or self._must_write)
         started = time.monotonic()
         embeddings.add(part, progress, last=len(part) == len(embeddings.missing(learner.order)))
         affordable = len(part) * _SECONDS_PER_PART / max(time.monotonic() - started, 1e-3)
@@ -239,32 +210,41 @@ class Background:
             self._session.use(embeddings.embedded, embeddings.unreadable)
         return True
 
-    def _pass_on(self, notices: list[str], images: int) -> None:
+    def _pass_on(self, notices: Sequence[Notice], images: int) -> None:
         """Every part gives the same notices with other figures, so each kind is said once."""
+        sample = "" if images == len(self._session.learner.order) else f"In a sample of {images:,} images: "
         for notice in notices:
-            kind = re.sub(r"[\d,]", "", notice.partition(":")[0])
-            if kind not in self._kinds_of_notice:
-                self._kinds_of_notice.add(kind)
-                whole = images == len(self._session.learner.order)
-                self._progress.notice(notice if whole else f"In a sample of {images:,} images: {notice}")
+            if notice.code not in self._kinds_of_notice:
+                self._progress.notice(notice.code, sample + notice)
+        self._kinds_of_notice |= {notice.code for notice in notices}
 
     def _adapt(self) -> bool:
-        """True while it runs."""
-        assert self._adapting
+        """True while it runs. A run that cannot go on, as after an image was added, is left for another folder."""
+        adapting = self._adapting
+        assert adapting
         if self._job is None:
-            self._job = Job("adapt", {**self._adapting.arguments, "out": self._adapting.run, "resume": True})
+            self._attempt = next(each for each in adapting.attempts() if each["out"] not in self._refused_runs)
+            self._job = Job("adapt", self._attempt)
         if self._job.running:
             return True
-        job = self._job
-        self._job = None
-        job.result()
-        self._adapted = True
-        self._session.note(adapted=True)
-        self._progress.say(f"Adapted the model, in {self._adapting.run}.")
+        job, self._job = self._job, None
+        run = self._attempt["out"]
+        try:
+            job.result()
+        except InputError:
+            if "resume" not in self._attempt:
+                raise
+            self._refused_runs.add(run)
+            return True
+        adapting.finished = str(run)
+        with self._session.current():
+            self._session.ledger.note(adapted=True, run=run.relative_to(adapting.folder).as_posix())
+        self._progress.say(f"Adapted the model, in {run}.")
         return False
 
     def _compare(self) -> bool:
-        assert self._adapting
+        assert self._adapting and self._adapting.finished
+        adapted = self._adapting.finished
         session = self._session
         current = session.guesses
         if current is None or current.embedded is not self._embeddings[self.model].embedded:
@@ -272,7 +252,7 @@ class Background:
         labels = len(current.classifier.out_of_fold_.rows)
         if labels < max(FEWEST_LABELS, _GROWTH_FOR_COMPARISON * self._labels_compared):
             return False
-        rival = self._adapting.pretrained if self.model == self._adapting.run else self._adapting.run
+        rival = self._adapting.pretrained if self.model == adapted else adapted
         if rival not in self._embeddings:
             self._embeddings[rival] = self._open_model(rival)
             self._part_size = _FIRST_PART
@@ -282,32 +262,33 @@ class Background:
         self._labels_compared = labels
         embeddings = self._embeddings[rival]
         assert embeddings.embedded  # it holds the labelled images
-        guesses = session.learner.fit(embeddings.embedded, current.labelled, session.table.multilabel)
+        guesses = session.learner.fit(embeddings.embedded, current.labelled, session.ledger.table.multilabel)
         found = Comparison.of(current, guesses) if guesses else None
         if guesses and found and found.rival_wins:
             found = Comparison.of(guesses, current)
             self.model = rival
             session.use(embeddings.embedded, embeddings.unreadable)
-            session.note(uses_adapted=rival == self._adapting.run)
+            with session.current():
+                session.ledger.note(uses_adapted=rival == adapted)
             self._progress.say(f"Changed to {rival}, which does better on your labels.")
         self._comparison = found
         return True
 
     def _write(self) -> bool:
         """Adapting gives way, and is resumed afterwards."""
-        assert self._verbs
+        assert self._writing
         self._stop_job()
-        self.written = []
-        table, onnx = self._verbs.outputs()
-        shared = {"model": self.model, "overwrite": self._verbs.overwrite}
-        predicted = self._run("predict", {**self._verbs.predict, **shared, "out": table})
-        self.written = [predicted["out"], predicted["report"], predicted["classifier"]]
-        self._run("export", {**self._verbs.export, **shared, "out": onnx, "classifier": predicted["classifier"]})
-        self.written = [*self.written, str(onnx)]
-        self._progress.say(f"Wrote {', '.join(self.written)}")
+        with self._session.current():  # so that an editor's save is merged first
+            if self._session.problem:
+                raise self._session.problem
+        self._writing.write(self.model, self._run)
+        assert self._writing.latest
+        self._progress.say(
+            f"Wrote {', '.join(self._writing.latest.files)}, with the model {self._writing.latest.model}."
+        )
         return True
 
-    def _run(self, verb: str, arguments: Mapping[str, Any]) -> Json:
+    def _run(self, verb: str, arguments: Json) -> Json:
         job = self._job = Job(verb, arguments)
         while job.running:
             if self._closed:

@@ -8,8 +8,9 @@ from pathlib import Path
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from augwise.exploration.originals import Originals
+from augwise.data.originals import Originals
 from augwise.labelling.session import Json, Session
+from augwise.labelling.views import next_items
 from augwise.labels.findings import NO_FINDING
 from augwise.report.pictures import picture_uri
 from augwise.storage.files import write_bytes
@@ -28,8 +29,9 @@ def write_tasks(session: Session, originals: Originals, count: int, tasks_path: 
     Label Studio reads the images from DATA's folder. If a browser could not show them, each task carries a preview.
     """
     session.learn(queued=count)
-    items = session.queue(count)
-    folder = Path(session.table.catalog.name).absolute()
+    items = next_items(session, count)
+    table = session.ledger.table
+    folder = Path(table.catalog.name).absolute()
     files = [folder / item["path"] for item in items]
     plain = not originals.deep and all(file.suffix.lower() in _BROWSER_SUFFIXES and file.is_file() for file in files)
     tasks = []
@@ -40,7 +42,7 @@ def write_tasks(session: Session, originals: Originals, count: int, tasks_path: 
             data["preview"] = picture_uri(picture, _PREVIEW_QUALITY)
         tasks.append({"data": data | {key: item[key] for key in ("path", "chosen_by")}, "predictions": _guess(item)})
     write_bytes(
-        interface_path, _interface(session.classes, session.table.multilabel, "$image" if plain else "$preview")
+        interface_path, _interface(list(session.ledger.classes), table.multilabel, "$image" if plain else "$preview")
     )
     write_bytes(tasks_path, json.dumps(tasks, indent=1).encode())
 

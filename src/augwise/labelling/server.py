@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import logging
+import os
 import secrets
 import socket
 import threading
@@ -20,21 +22,26 @@ from pydantic import ValidationError, validate_call
 from waitress import create_server
 from werkzeug.exceptions import HTTPException
 
+from augwise.data.originals import Originals
 from augwise.errors import AugwiseError, InputError
-from augwise.exploration.originals import Originals
 from augwise.labelling.background import Background
+from augwise.labelling.edits import EDITS
 from augwise.labelling.session import Json, Session
+from augwise.labelling.views import cards_of, guesses_about, state_of
 from augwise.labels.table import TableGoneError
 from augwise.progress import Progress
 from augwise.report.maps import map_picture
+from augwise.storage.scratch import cache_home
 
 _LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 8642  # a port that stays the same lets an open page carry on after a restart
+_TOKEN_BYTES = 16
+_OWNER_ONLY = 0o600
 _THREADS = 6  # as many requests as a browser makes at once
 _SMALLEST_IMAGE = 8
 _LARGEST_IMAGE = 2048
 _MOST_LOSSLESS_PIXELS = 512**2  # a larger PNG takes too long to write
-_MOST_REQUEST_BYTES = 64 << 20  # the undo of a renaming lists every row of the class
+_MOST_REQUEST_BYTES = 64 << 20  # the undo of a merge lists every row of the class
 _CARDS_AT_FIRST = 120
 # Stated here, since the system's own table may be wrong: some Windows programs map .js to text/plain.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -93,20 +100,16 @@ def create_app(session: Session, originals: Originals, background: Background, t
 
 
 def _routes(session: Session, originals: Originals, background: Background) -> Blueprint:
+    def restore() -> None:
+        with session.current():
+            session.ledger.restore()
+
     routes = Blueprint("label", __name__)
-    methods: dict[str, Callable[..., Any]] = {
-        "labels": session.label,
-        "skips": session.skip,
-        "classes": session.edit_classes,
-        "rename": session.rename,
-        "restore": session.restore,
-        "write": background.write,
-    }
-    actions = {name: validate_call(method) for name, method in methods.items()}
+    others: dict[str, Callable[..., Any]] = {"skips": session.skip, "restore": restore, "write": background.write}
     started = time.time()  # in every image's address, so that no earlier server's image comes from the cache
 
     def state() -> Json:
-        return session.state() | {"background": background.state(), "bands": originals.bands, "started": started}
+        return state_of(session) | {"background": background.state(), "bands": originals.bands, "started": started}
 
     def asked_image() -> int:
         index = originals.index_of.get(request.args.get("path", ""))
@@ -127,20 +130,22 @@ def _routes(session: Session, originals: Originals, background: Background) -> B
 
     @routes.get("/list/<any(batch, doubted, labelled):view>")
     def listing(view: str) -> Json:
-        return session.listing(view, request.args.get("class"), request.args.get("most", _CARDS_AT_FIRST, int))
+        return cards_of(session, view, request.args.get("class"), request.args.get("most", _CARDS_AT_FIRST, int))
 
-    @routes.post(f"/<any({', '.join(actions)}):action>")
+    @routes.post(f"/<any({', '.join([*EDITS, *others])}):action>")
     def change(action: str) -> Json:
-        if request.args.get("table") != session.key:
+        if request.args.get("table") != session.ledger.key:
             abort(409, "This address now serves another table, so your change was not saved.")
         body = request.get_json()
         if not isinstance(body, dict):
             abort(400, "Send a JSON object.")
         try:
-            undo = actions[action](**body)
+            if action in others:
+                return {"undo": validate_call(others[action])(**body), "state": state()}
+            undo, _, warning = session.edit(EDITS[action].model_validate(body))
         except (InputError, ValidationError) as error:
             abort(409, str(error))
-        return {"undo": undo, "state": state()}
+        return {"undo": undo and undo.request(), "warning": warning, "state": state()}
 
     @routes.get("/image")
     def image() -> Response:
@@ -156,7 +161,8 @@ def _routes(session: Session, originals: Originals, background: Background) -> B
     @routes.get("/map")
     def class_map() -> Response:
         index = asked_image()
-        guesses = session.guesses_about(request.args["path"]) or abort(404, "This image has no guess, and so no map.")
+        with session.current():
+            guesses = guesses_about(session, request.args["path"]) or abort(404, "This image has no guess, nor a map.")
         images, maps = guesses.mapped(index)
         return _encoded(map_picture(images, 0, maps.heat(0)))
 
@@ -168,6 +174,30 @@ def _encoded(picture: Image.Image, headers: dict[str, str] | None = None) -> Res
     content = io.BytesIO()
     picture.save(content, kind, quality=95, subsampling=0, compress_level=1)
     return Response(content.getvalue(), mimetype=f"image/{kind}", headers=headers)
+
+
+def token_for(table: Path, progress: Progress) -> str:
+    """The secret in the page's address, without which other users of this machine could read the images.
+
+    It is the same at every start, so that an open page carries on. It is not kept beside the table, which gets shared.
+    """
+    file = cache_home() / "tokens" / hashlib.sha256(os.fsencode(table)).hexdigest()[:16]
+    new = secrets.token_hex(_TOKEN_BYTES)
+    try:
+        cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.parent.mkdir(mode=0o700, exist_ok=True)
+        file.touch(_OWNER_ONLY)
+        stored = file.read_bytes()
+        if len(stored) == len(new) and stored.isalnum():
+            return stored.decode()
+        file.write_bytes(new.encode())
+    except OSError:
+        progress.notice(
+            "token-not-kept",
+            f"Nothing can be kept in {cache_home()}, so the page gets another address at each start. "
+            "Set AUGWISE_CACHE to a folder that you can write to.",
+        )
+    return new
 
 
 def listen(port: int | None) -> socket.socket:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from augwise.data.catalog import Catalog, Vocabulary
-from augwise.data.grid import GROUPINGS
+from augwise.data.parts import GROUPINGS
 from augwise.errors import AugwiseError, InputError, listing
 from augwise.labels import predictions
 from augwise.labels.chosen_by import CHOSEN_BY, USER
@@ -22,6 +22,7 @@ from augwise.labels.sheet import Sheet, cell_at, read_sheet
 from augwise.labels.spelling import cell_reader
 from augwise.labels.spreadsheet import Record, Spreadsheet
 from augwise.labels.text import trimmed
+from augwise.progress import Notice
 from augwise.storage.files import require_writable
 from augwise.storage.tables import path_cell, plain_text, text_cell
 
@@ -35,8 +36,12 @@ _HOLDS_LABELS = re.compile(rf"({LABEL_LIKE.pattern}[ _-]?)+(name|id)?")
 _UNSAVED = (-1,)
 
 
-class TableGoneError(AugwiseError):
-    """The table's file was moved or deleted while it was open. Its rows are still in memory."""
+class TableUnusableError(AugwiseError):
+    """Another program has left the file so that it cannot be read. Its rows are still in memory."""
+
+
+class TableGoneError(TableUnusableError):
+    """The file was moved or deleted while it was open."""
 
 
 class LabelRow(NamedTuple):
@@ -75,15 +80,16 @@ class LabelTable:
         self.column = "label"
         self.entries: dict[str, LabelRow] = {}
         self.notes: dict[str, Any] = {}
-        self.notices: list[str] = []
+        self.notices: list[Notice] = []
         self._spreadsheet = Spreadsheet.new(["path"])
         self._rows: dict[str, list[Record]] = {}
         self._added: set[str] = set()  # the images whose rows are removed again if they lose their labels
         self._outdated: dict[str, LabelRow] = {}  # the next save brings their cells to augwise's form
         self._corrected: set[Record] = set()  # the rows of predictions whose `label` the user has changed
+        self._names: set[str] = set()  # of every class that the column has held
         self._companion = Companion()
         self._stamp: tuple[int, ...] = ()
-        self._on_disk = False
+        self.on_disk = False
         self._source: _Source | None = None
 
     @classmethod
@@ -131,10 +137,14 @@ class LabelTable:
             raise TableGoneError(
                 f"{self.name} is gone: it was moved, deleted or emptied. Put it back, or save the table there again."
             )
-        if self._source is None or self._stamp == self._current_stamp():
-            return False
-        self._load(self._source)
-        return True
+        changed = self._stamp != self._current_stamp()
+        try:
+            if self._source and changed:
+                self._load(self._source)
+            self.notes = self._current_companion().notes
+        except InputError as error:
+            raise TableUnusableError(f"{error} Labels wait until that is mended.") from None
+        return changed
 
     def waiting(self) -> dict[str, str]:
         """The images whose rows ask for a label, with how each was chosen."""
@@ -146,15 +156,6 @@ class LabelTable:
             return asked | dict.fromkeys(bare, USER)
         return asked
 
-    def renamed(self, old: str, new: str) -> dict[str, LabelRow]:
-        """The changes that rename a class in every row, for `write`. The name of another class merges the two."""
-        changes = {}
-        for path, entry in self.entries.items():
-            if entry.labels and old in entry.labels:
-                labels = {new if name == old else name for name in entry.labels}
-                changes[path] = entry._replace(labels=tuple(sorted(labels)))
-        return changes
-
     def _current_stamp(self) -> tuple[int, ...]:
         if not self.path.exists():
             return ()
@@ -162,7 +163,7 @@ class LabelTable:
         return status.st_mtime_ns, status.st_size, status.st_ino
 
     def _is_gone(self) -> bool:
-        return self._on_disk and not (self.path.exists() and self.path.stat().st_size)
+        return self.on_disk and not (self.path.exists() and self.path.stat().st_size)
 
     def _load(self, source: _Source) -> None:
         stamp = self._current_stamp()
@@ -173,7 +174,7 @@ class LabelTable:
             self.catalog = source.open_data(labels="none")
             self.column = source.target or "label"
             self._take(Spreadsheet.new(["path"], "\t" if self.path.suffix.lower() == ".tsv" else ","), None, {})
-            self.notices = [self._column_notice(None, carried=False)]
+            self.notices = [Notice("label-column", self._where_saved(None, carried=False))]
         if source.read_only:
             self.notices = []
         self.notes = self._companion.notes
@@ -204,10 +205,12 @@ class LabelTable:
         self.catalog = catalog
         self.column = column
         self.multilabel |= labelled and catalog.findings is not None
-        self.multilabel |= catalog.vocabularies.get(column, Vocabulary()).multilabel
+        vocabulary = catalog.vocabularies.get(column, Vocabulary())
+        self.multilabel |= vocabulary.multilabel
+        self._names |= vocabulary.classes
         self._take(spreadsheet, sheet, _labels_of(catalog) if labelled else {})
-        self.notices = [self._column_notice(sheet, carried)]
-        self._on_disk = True
+        self.notices = [Notice("label-column", self._where_saved(sheet, carried))]
+        self.on_disk = True
 
     def _take(self, spreadsheet: Spreadsheet, sheet: Sheet | None, labels: Mapping[str, Names]) -> None:
         """Start from these rows, in which the images have these labels."""
@@ -247,7 +250,7 @@ class LabelTable:
         """Start from the catalogue alone, with a row for each image of which it knows something."""
         catalog = self.catalog
         others = dict(list(catalog.columns.items())[1:])
-        if catalog.group_name and catalog.groups and not (catalog.tiles and catalog.group_name in GROUPINGS):
+        if catalog.group_name and catalog.groups and not (catalog.parts and catalog.group_name in GROUPINGS):
             others[catalog.group_name] = catalog.groups
         if with_splits and not catalog.held_out and len(set(catalog.splits)) > 1:
             others["split"] = list(catalog.splits)
@@ -278,7 +281,7 @@ class LabelTable:
             return False
         return {name for cell in cells for name in findings_in(plain_text(cell))} != set(entry.labels)
 
-    def _column_notice(self, sheet: Sheet | None, carried: bool) -> str:
+    def _where_saved(self, sheet: Sheet | None, carried: bool) -> str:
         notice = f"Labels are saved in the column '{self.column}' of {self.name}."
         if sheet is None or self.column in sheet.places:
             return notice
@@ -332,18 +335,18 @@ class LabelTable:
             else:
                 self._put(path, entry, labels, chosen_by)
 
-        # The companion goes first, and covers the table both as it was and as it will be.
-        classes = _classes_in(self.entries) | _classes_in(entries)
+        # The companion goes first. It covers earlier versions of the table too, which an editor may save again.
+        self._names |= _classes_in(self.entries) | _classes_in(entries)
         companion = self._current_companion()
-        if classes or self.multilabel:
-            written = WrittenColumn(classes=sorted(classes), multilabel=self.multilabel)
+        if self._names or self.multilabel:
+            written = WrittenColumn(classes=sorted(self._names), multilabel=self.multilabel)
             companion = companion.model_copy(update={"columns": companion.columns | {self.column: written}})
         self._save_companion(companion)
         self._spreadsheet.save(self.path)
         self.entries = entries
         self._outdated = {}
         self._stamp = self._current_stamp()
-        self._on_disk = True
+        self.on_disk = True
 
     def _captured(self, changes: Mapping[str, LabelRow]) -> dict[str, LabelRow]:
         """The rows that a new class would change the meaning of, as `NA` does to cells that meant no label."""
@@ -374,13 +377,13 @@ class LabelTable:
 
     def _current_companion(self) -> Companion:
         """Another augwise may have added to it. One that an earlier table of this name left is not taken up."""
-        if self._on_disk and self.path.exists() and companion_path(self.path).exists():
+        if self.on_disk and self.path.exists() and companion_path(self.path).exists():
             return Companion.of(self.path)
         return self._companion
 
     def _save_companion(self, companion: Companion) -> None:
         exists = companion_path(self.path).exists()
-        unchanged = self._on_disk and companion == Companion.of(self.path)
+        unchanged = self.on_disk and companion == Companion.of(self.path)
         if not unchanged and (exists or companion != Companion()):
             companion.save(self.path)
         self._companion = companion

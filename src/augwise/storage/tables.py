@@ -21,8 +21,9 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def path_cell(path: str) -> str:
-    """A spreadsheet does not run this as a formula, and it still finds the file."""
-    return "./" + path if path.lstrip(" ").startswith(_FORMULA_STARTS) else path
+    """A spreadsheet does not run this as a formula, no reader trims its start, and it still finds the file."""
+    invisible = path.startswith(" ") or not path[:1].isprintable()
+    return "./" + path if invisible or path.startswith(_FORMULA_STARTS) else path
 
 
 def text_cell(text: str) -> str:

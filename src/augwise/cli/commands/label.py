@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from augwise.api.label import LabelResult
+    from augwise.classifiers.results import Expected
 
 
 def summary(result: "LabelResult") -> list[str]:
@@ -10,16 +11,19 @@ def summary(result: "LabelResult") -> list[str]:
     counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())
     labelled = f"{result.labels} labels {result.labelled:,} of the {result.images:,} images"
     lines = [f"{labelled}: {counts}" if counts else labelled]
-    if expected := result.expected:
-        lines.append(
-            f"Expect {expected.accuracy:.0%} ({expected.low:.0%} to {expected.high:.0%}) of the rest to be right."
-        )
-        if result.expected_on and result.expected_on < result.images:
-            lines.append(f"That is judged from {result.expected_on:,} of the images.")
     if result.written:
         lines.append(f"Wrote {', '.join(result.written)}")
-        lines.append(f"The model in use was {result.model}.")
-    elif expected:
-        command = f"augwise predict {result.model} DATA --labels {result.labels} --out predictions.csv"
-        lines.append(f"Next: {command}")
+        lines.append(f"That classifier works with the model {result.model} alone.")
+        if expected := result.written_expected:
+            lines.append(f"With it, expect {_share(expected)}.")
+    elif expected := result.expected:
+        lines.append(f"With the page's quick classifier, expect {_share(expected)}.")
+        if result.expected_on and result.expected_on < result.images:
+            lines.append(f"That is judged from {result.expected_on:,} of the images.")
+        if result.command:
+            lines.append(f"Next: {result.command}")
     return lines
+
+
+def _share(expected: "Expected") -> str:
+    return f"{expected.accuracy:.0%} ({expected.low:.0%} to {expected.high:.0%}) of the rest to be right"

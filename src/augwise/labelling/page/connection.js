@@ -61,15 +61,15 @@ export class Connection {
     if (response.status >= 500 || response.status === 403 || (!change && !response.ok)) throw new Error(answer.error);
     if (change) {
       this.outbox.shift();
-      if (!response.ok) this.onRefusal(answer.error);
-      else if (change.summary && answer.undo) this.history.push({ summary: change.summary, undo: answer.undo });
+      if (answer.error || answer.warning) this.onRefusal(answer.error || answer.warning);
+      if (change.summary && answer.undo) this.history.push({ summary: change.summary, undo: answer.undo });
       this.#remember();
     }
     if (response.ok) {
       if (this.state?.table !== answer.state.table) this.#recall(answer.state.table);
       this.state = answer.state;
     }
-    this.problem = answer.state?.gone ?? "";
+    this.problem = answer.state?.problem ?? "";
     this.onChange();
   }
 

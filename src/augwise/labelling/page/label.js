@@ -10,7 +10,8 @@ const LARGE = 1200; // px, the short side of the one image
 const SMALL = 320; // and of a card
 const PRELOADED = 4; // images of the queue, so that the next shows at once
 const CARDS_AT_ONCE = 120;
-const SMALLEST_CARD = 72; // px. A batch shrinks to fit the screen, but no further than this.
+const SMALLEST_CARD = 4.5; // rem. A batch shrinks to fit the screen, but no further than this.
+const SMALLEST_CAPTIONED_CARD = 7;
 const CARD_GAP = 10;
 const WARNING_MS = 8000;
 const HINT_MS = 1500;
@@ -33,10 +34,11 @@ let opened = null; // an image that was opened from a list, in place of the queu
 let shown = null; // the large image, with the guess that it had when it appeared
 let ticked = []; // of a multi-label task: the classes chosen so far for that image
 let list = emptyList(); // the cards of the other views
-let leftOut = new Set(); // of a batch
+const leftOut = new Set(); // the paths that are crossed out in a batch
 let listIsStale = false;
 let listRequests = 0;
-let knownClasses = [];
+let knownIds = new Map(); // by name, of the classes in all of the above
+let dismissed = ""; // an offer that was turned down
 let undosWanted = 0;
 let warning = "";
 let warningTimer, hintTimer;
@@ -48,6 +50,8 @@ function emptyList(name = null) {
 const inWords = (names) => names.join(", ") || "no finding";
 const fileName = (item) => item.path.split("/").pop();
 const classNames = () => server.state.classes.map(({ name }) => name);
+const idsOf = (names) => names && names.map((name) => knownIds.get(name) ?? name);
+const crossed = () => list.items.map(({ path }) => path).filter((path) => leftOut.has(path));
 const cardPictures = () => [...$("cards").querySelectorAll("img")];
 
 function imageUrl(path, size) {
@@ -58,9 +62,10 @@ function imageUrl(path, size) {
 
 // A class named by one digit has that digit for its key.
 function classKeys() {
-  const names = classNames();
-  const free = CLASS_KEYS.filter((key) => !(/\d/.test(key) && names.includes(key)));
-  return names.map((name) => (/^\d$/.test(name) ? name : free.shift()));
+  const { classes } = server.state;
+  const digits = classes.filter(({ name }) => /^\d$/.test(name));
+  const free = CLASS_KEYS.filter((key) => !digits.some(({ name }) => name === key));
+  return classes.map((own) => (digits.includes(own) ? own.name : free[own.key - digits.filter(({ key }) => key < own.key).length]));
 }
 
 // The queue as it will be once the outbox is empty, so that the next image never waits for the server.
@@ -107,26 +112,39 @@ function renderAlert() {
   $("alert-text").textContent = server.problem || warning;
   $("alert").hidden = !$("alert-text").textContent;
   $("restore").hidden = !server.tableIsGone;
+  const offer = server.state?.offer;
+  $("offer").hidden = !offer || offer.text === dismissed;
+  $("offer-text").textContent = offer?.text;
+  $("take-offer").textContent = offer?.button;
 }
 
 function renderSaved() {
   const { state, outbox, problem } = server;
   let text = `${state.labelled ? "Saved in" : "Labels go to"} ${state.file}`;
   if (outbox.length) text = problem ? `Not saved: ${outbox.length} waiting` : "Saving…";
-  else if (problem) text = server.tableIsGone ? `${state.file} is gone` : "Not connected";
+  else if (server.tableIsGone) text = `${state.file} is gone`;
+  else if (problem) text = problem === state.problem ? `Waiting for ${state.file}` : "Not connected";
   $("saved").textContent = text;
   $("saved").className = problem ? "bad" : outbox.length ? "" : "good";
 }
 
-// When a class is renamed or merged, perhaps in another tab, what is on screen is out of date and the keys may move.
+// What is on screen stays when a class is renamed or merged, perhaps in another tab, and takes the new name.
 function followRenaming() {
-  const names = classNames();
-  if (knownClasses.some((name) => !names.includes(name))) {
-    opened = shown = null;
-    list = emptyList(list.name);
-    listIsStale = true;
-  }
-  knownClasses = names;
+  const now = namesNow(knownIds);
+  if (view !== "batch" && [...knownIds.keys()].some((name) => now(name) !== name)) listIsStale = true;
+  [opened, shown] = [opened, shown].map((item) => item && renamed(item, now));
+  list = renamedList(list, now);
+  ticked = renamed({ labels: ticked }, now).labels;
+  knownIds = new Map(server.state.classes.map(({ name, id }) => [name, id]));
+}
+
+const namesNow = (ids) => (name) => server.state.names[ids.get(name)] ?? name;
+const renamedList = (old, now) => ({ ...old, name: now(old.name), items: old.items.map((item) => renamed(item, now)) });
+
+function renamed(item, now) {
+  const all = (names) => names && [...new Set(names.map(now))];
+  const likely = item.likely?.map(([name, share]) => [now(name), share]);
+  return { ...item, labels: all(item.labels), guess: all(item.guess), likely };
 }
 
 // A guess does not change once it shows, since Enter would then accept what nobody has read.
@@ -158,7 +176,7 @@ function renderImage() {
 
   $("path").textContent = $("path").title = shown.path;
   const reason = shown.labels ? `Labelled ${inWords(shown.labels)}` : REASONS[shown.chosen_by] ?? "Chosen by you";
-  $("why").textContent = classes.length ? reason : "Add a class, then press its key";
+  $("why").textContent = classes.length ? reason : "Add your classes, then press one's key";
   $("map").disabled = !shown.guess;
   $("map").ariaPressed = mapped;
   $("skip").firstChild.textContent = opened ? "Back" : "Skip";
@@ -186,7 +204,7 @@ function renderClasses() {
       element("kbd", {}, keys[place] ?? "·"), element("span", {}, name), element("small")),
     element("button", { className: "edit", title: "Rename", ariaLabel: `Rename ${name}`, onclick: () => askName(name) }, "✎"),
   );
-  rebuild($("classes"), classNames(), () => classNames().map(row));
+  rebuild($("classes"), [classNames(), keys], () => classNames().map(row));
   $("classes").style.setProperty("--rows", classes.length);
   document.querySelectorAll(".class").forEach((button, place) => {
     const { name, count, recall } = classes[place];
@@ -233,17 +251,21 @@ function renderList() {
 function renderBatch() {
   const settled = cardSights.settled();
   $("confirm").disabled = !settled;
-  $("confirm").firstChild.textContent = `Confirm ${settled ? confirmable().length : list.items.length - leftOut.size}`;
+  $("confirm").firstChild.textContent = `Confirm ${settled ? confirmable().length : list.items.length - crossed().length}`;
   document.querySelectorAll(".card").forEach((node, place) => (node.ariaChecked = !leftOut.has(list.items[place].path)));
 
-  // The fewest columns, and so the largest cards, with which the whole batch is in view.
-  const { clientWidth: width, clientHeight: height } = $("cards");
-  const pitch = (columns) => (width + CARD_GAP) / columns;
-  const caption = server.state.multilabel ? 24 : 0;
-  const fits = (columns) => Math.ceil(list.items.length / columns) * (pitch(columns) + caption) <= height + CARD_GAP;
-  let columns = 3;
-  while (!fits(columns) && pitch(columns + 1) - CARD_GAP >= SMALLEST_CARD) columns++;
-  $("cards").style.setProperty("--columns", columns);
+  // The fewest columns, and so the largest cards, with which the whole batch is in view. Findings need room to be read.
+  const grid = $("cards");
+  const rem = parseFloat(getComputedStyle(document.documentElement).fontSize);
+  const smallest = rem * (server.state.multilabel ? SMALLEST_CAPTIONED_CARD : SMALLEST_CARD);
+  const most = Math.max(1, Math.floor((grid.clientWidth + CARD_GAP) / (smallest + CARD_GAP)));
+  const layout = [grid.shows, grid.clientWidth, grid.clientHeight].join();
+  if (grid.layout === layout) return;
+  grid.layout = layout;
+  for (let columns = Math.min(3, most); columns <= most; columns++) {
+    grid.style.setProperty("--columns", columns);
+    if (grid.scrollHeight <= grid.clientHeight) break;
+  }
 }
 
 // Those of the batch that have been in view, and that the user has not clicked away.
@@ -300,8 +322,7 @@ async function loadList() {
     list.fits = -1; // so that the next poll tries again
     return;
   }
-  list = { ...list, ...found };
-  leftOut = new Set();
+  list = renamedList({ ...list, ...found }, namesNow(new Map(found.ids)));
   render();
 }
 
@@ -323,7 +344,7 @@ function showMore() {
 const online = (action) => (...values) => (server.problem && server.outbox.length) || action(...values);
 
 const save = online((item, labels) => {
-  const change = { path: item.path, labels, was: item.labels, chosen_by: item.chosen_by };
+  const change = { path: item.path, labels: idsOf(labels), was: idsOf(item.labels), chosen_by: item.chosen_by };
   opened = null;
   if (view === "doubted") {
     list.items = list.items.filter(({ path }) => path !== item.path);
@@ -358,10 +379,12 @@ function accept(event) {
 
 const confirmBatch = online((event) => {
   if (!cardSights.settled(event)) return tooQuick();
-  const changes = confirmable(event).map(({ path, guess }) => ({ path, labels: guess, was: null, chosen_by: "grid" }));
+  const changes = confirmable(event).map(({ path, guess }) => ({ path, labels: idsOf(guess), was: null, chosen_by: "grid" }));
+  const ask = crossed();
+  for (const path of ask) leftOut.delete(path);
   list = emptyList(list.name);
   listIsStale = true;
-  server.send("labels", { changes, ask: [...leftOut] }, `${list.name} ← ${changes.length} images`);
+  server.send("labels", { changes, ask }, `${list.name} ← ${changes.length} images`);
 });
 
 // An image that does not load can be skipped unseen.
@@ -389,6 +412,7 @@ function back() {
 
 function askName(name) {
   $("old-name").textContent = $("renamed").value = name;
+  $("rename").old = knownIds.get(name);
   $("rename").showModal();
   $("renamed").select();
 }
@@ -458,18 +482,19 @@ addEventListener("click", ({ target, detail }) => detail && target.closest("butt
 addEventListener("resize", render);
 document.addEventListener("visibilitychange", render);
 
+// The box keeps the focus, or the letters of the next name would act as keys.
 $("new-class").onsubmit = (event) => {
   event.preventDefault();
+  $("new-name").focus();
   const name = $("new-name").value.trim();
-  if (!name || server.problem) return;
+  if (!name) return;
   $("new-name").value = "";
-  $("new-name").blur();
   server.send("classes", { add: [name] }, `Added ${name}`);
 };
 $("rename").onsubmit = online(() => {
   const old = $("old-name").textContent;
   const name = $("renamed").value.trim();
-  if (name && name !== old) server.send("rename", { old, name }, `Renamed ${old} to ${name}`);
+  if (name && name !== old) server.send("rename", { old: $("rename").old, name }, `Renamed ${old} to ${name}`);
 });
 $("rename").onclose = () => document.activeElement.blur();
 $("bands").onchange = ({ target }) => {
@@ -495,6 +520,11 @@ $("views").onclick = ({ target }) => target.closest("button") && show(target.clo
 $("cancel").onclick = () => $("rename").close();
 $("unskip").onclick = () => server.send("skips", { restore: "all" });
 $("restore").onclick = () => server.restoreTable();
+$("take-offer").onclick = () => server.send(server.state.offer.action, server.state.offer.body, server.state.offer.button);
+$("dismiss").onclick = () => {
+  dismissed = server.state.offer.text;
+  render();
+};
 $("write").onclick = online(() => server.send("write", {}));
 $("picture").onclick = $("zoom").onclick = toggleZoom;
 $("accept").onclick = $("confirm").onclick = accept;

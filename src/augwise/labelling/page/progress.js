@@ -21,21 +21,32 @@ function renderExpected({ expected, covered, coverable, labelled, images, in_bat
   else if (covered < coverable) which = `the unlabelled ones of a random sample of ${number(covered)} images`;
   paragraphs($("interval"), [
     `${percent(low)} to ${percent(high)}, on ${which}.`,
+    "This is of a quick classifier. The written one also learns from changed views, and has a figure of its own.",
     labelled < images && `With your labels, ${percent(whole)} of the whole folder.`,
     labelled < images && inBatches > 0 && "Batches take the easy images, so the figure for the rest can fall.",
   ]);
 }
 
-function renderBackground({ background, coverable, covered, labelled }) {
-  const { embedded, model, doing, failures, writing, written } = background;
+function renderBackground({ background, coverable, covered, labelled, problem, unfitted }) {
+  const { embedded, model, doing, failures, writing, written, classifier, can_write: canWrite } = background;
   $("embedding").hidden = embedded >= coverable;
   $("embedded").textContent = `The model has seen ${number(embedded)} of ${number(coverable)} images.`;
   Object.assign($("embedded-bar"), { max: coverable, value: embedded });
   paragraphs($("model"), [model, !writing && doing]);
   paragraphs($("failures"), failures);
 
-  $("write").hidden = !background.can_write;
-  $("write").disabled = writing || !covered || !labelled;
+  let obstacle = "";
+  if (problem) obstacle = "Writing waits until the table can be read.";
+  else if (!labelled) obstacle = "To write, label some images first.";
+  else if (!covered) obstacle = unfitted;
+  $("write").hidden = !canWrite;
+  $("write").disabled = writing || Boolean(obstacle);
   $("write").textContent = writing ? "Writing…" : "Write predictions and ONNX file";
-  paragraphs($("written"), [written.length > 0 && `Wrote ${written.join(", ")}`, writing && doing]);
+  paragraphs($("obstacle"), [canWrite && (writing ? doing : obstacle)]);
+  const expected = classifier?.expected;
+  paragraphs($("written"), classifier ? [
+    `Wrote ${written.join(", ")}`,
+    `That classifier works with the model ${classifier.model} alone.`,
+    expected && `Expect ${percent(expected.accuracy)} (${percent(expected.low)} to ${percent(expected.high)}) of it.`,
+  ] : []);
 }
