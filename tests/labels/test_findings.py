@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli_json, noise_images, read
+from support import cli_json, noise_images, read, save_image
 
 import augwise
 from augwise import InputError
@@ -117,3 +117,13 @@ def test_a_table_without_rows_means_no_labels_yet(tmp_path):
 def test_rows_of_marks_need_no_header(tmp_path, row):
     (tmp_path / "t.txt").write_text("\n".join(row.format(index, *marks) for index, marks in enumerate(MATRIX)))
     np.testing.assert_array_equal(read(IMAGES, labels=tmp_path / "t.txt")[0].findings.present[:5], MATRIX)
+
+
+@pytest.mark.parametrize("names", [["river", "road|rail"], ["[1]", "[2, 3]"], ["0 1", "1 0"], ["(no finding)", "a"]])
+def test_the_name_of_a_folder_or_of_a_numbered_class_is_one_class(tmp_path, names):
+    for name in names:
+        save_image(tmp_path / "folders" / name / "0.png")
+    np.savez(tmp_path / "a.npz", images=IMAGES[:2], labels=[0, 1], classes=names)
+    for data in ("folders", "a.npz"):
+        catalog = open_catalog(tmp_path / data)
+        assert (catalog.findings, catalog.columns) == (None, {"label": names})

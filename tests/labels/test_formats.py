@@ -1,11 +1,13 @@
 """Labels as other programs export them."""
 
 import json
+from datetime import date
 
 import openpyxl
 import pytest
 from support import save_image
 
+from augwise import InputError
 from augwise.sources import open_catalog
 from augwise.storage.tables import write_csv
 
@@ -106,3 +108,53 @@ def test_the_answers_to_augwises_own_tasks_join_the_labels_so_far(tmp_path, labe
     (tmp_path / "so-far.csv").write_text("path,label\n1.png,red fox\n")
     catalog = labels_in("so-far.csv", name)[1]
     assert catalog.findings == [("red fox",), ("hen", "red fox"), ()] and catalog.chosen_by == ["", "random", "random"]
+
+
+def table_of(tmp_path, stems, rows):
+    for stem in stems:
+        save_image(tmp_path / "d" / f"{stem}.png")
+    write_csv(tmp_path / "t.csv", ["id", "label", "patient"], rows)
+    return tmp_path / "d", tmp_path / "t.csv"
+
+
+def test_names_that_a_workbook_keeps_as_dates_find_their_images(tmp_path):
+    data, _ = table_of(tmp_path, ["2024-03-01", "2024-3-2"], [])
+    book = openpyxl.Workbook()
+    for row in (["id", "label"], [date(2024, 3, 1), "a"], [date(2024, 3, 2), "b"]):
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    assert open_catalog(data, tmp_path / "t.xlsx").columns == {"label": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("stem", "cell", "cause"),
+    [
+        ("202403936333", "2.02404E+11", "has rounded long ids"),
+        ("202403936333", "2,02404E+11", "has rounded long ids"),
+        ("2024-03-01", "3/1/2024", "into dates"),
+        ("3-12", "12-Mar", "into dates"),
+    ],
+)
+def test_ids_that_a_spreadsheet_spoilt_are_named_as_the_cause(tmp_path, stem, cell, cause):
+    with pytest.raises(InputError, match=cause):
+        open_catalog(*table_of(tmp_path, [stem, "x"], [[cell, "a"]]))
+    assert cause in " ".join(open_catalog(*table_of(tmp_path, [], [[cell, "a"], ["x", "b"]])).notices)
+
+
+@pytest.mark.parametrize("group", [None, "patient"])
+def test_rounded_groups_are_refused(tmp_path, group):
+    given = table_of(tmp_path, range(4), [[n, "ab"[n % 2], "2.02404E+11"] for n in range(4)])
+    with pytest.raises(InputError, match=r"'patient' .* has rounded long ids"):
+        open_catalog(*given, group=group)
+    assert open_catalog(*given, group="none").target_name == "label"
+
+
+def test_odd_names_are_found_in_a_table_that_another_program_wrote(tmp_path):
+    stems = [" a", "7", "b\nc", "d\re"]
+    rows = [[" a.png", "w"], ["7.0", "x"], ["b\nc.png", "y"], ["d\re.png", "z"]]
+    assert open_catalog(*table_of(tmp_path, stems, rows)).columns == {"label": list("wxyz")}
+
+
+def test_several_targets_are_refused(tmp_path):
+    with pytest.raises(InputError, match="each name one column"):
+        open_catalog(*table_of(tmp_path, ["x"], [["x", "a", "p"]]), target=["label", "patient"])

@@ -5,6 +5,8 @@ import pytest
 from support import cli_json, noise_images, read, refusal, save_image, write_classes
 
 import augwise
+from augwise.sources import open_catalog
+from augwise.storage.files import write_json
 
 
 def test_a_flat_folder_is_unlabelled(tmp_path):
@@ -79,3 +81,26 @@ def test_the_real_sets_are_read_as_they_are_described(real_data):
     assert augwise.inspect(real_data / "flowers").splits == {"train": 2931, "test": 736}
     mnist = augwise.inspect(real_data / "mnist.npz")
     assert (mnist.splits, mnist.channels, len(mnist.classes)) == ({"train": 5000, "test": 1000}, 1, 10)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_what_augwise_wrote_is_never_data(tmp_path, monkeypatch, packed):
+    data = tmp_path / "data"
+    write_classes(data, ("a", "b"), 2)
+    clean = open_catalog(data)
+    augwise.preview(data, out=data / "a" / "sheet.png", quiet=True)
+    (data / "maps" / "a").mkdir(parents=True)
+    shutil.copy(data / "a" / "sheet.png", data / "maps" / "a" / "0.png.png")
+    for folder, kind in (("moved/vectors.json", "export"), ("runs/adapted/adaptation.json", "adaptation")):
+        write_json(data / folder, kind, {})
+        save_image((data / folder).with_name("small.png"))
+    save_image(data / "scores.scene.map.tif")
+    write_json(data / "labels.csv.augwise.json", "labels", {})
+    (data / "predictions.csv").write_text("path,label,confidence,given_label\n")
+    np.savez(data / "found.npz", embeddings=np.zeros(2))
+    if not packed:
+        monkeypatch.setenv("AUGWISE_CACHE", str(data / "cache"))
+        save_image(data / "cache" / "downloads" / "0.png")
+    found = open_catalog(shutil.make_archive(tmp_path / "all", "zip", data) if packed else data)
+    assert (found.ids, found.columns, found.notices) == (clean.ids, clean.columns, [])
+    assert open_catalog(data / "moved").ids == ["small.png"]

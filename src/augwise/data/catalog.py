@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntFlag
 from typing import IO, Any, Protocol, TypeVar
@@ -15,6 +15,7 @@ from augwise.data.parts import Part
 
 Value = TypeVar("Value")
 Columns = dict[str, list[str | None]]
+Lookup = Callable[[str], list[str | None] | None]
 
 SPLIT_NAMES = {
     "train": "train",
@@ -41,11 +42,20 @@ class File(Protocol):
 
 
 @dataclass(frozen=True)
-class Table:
-    """A file in DATA that may hold labels."""
+class Metadata:
+    """What only the reading of labels needs. A source fills it, and it is empty once the labels are settled."""
 
-    file: File
-    folder: str  # the start of the paths of the images beside and below it
+    files: dict[str, File] = field(default_factory=dict)  # those in DATA that may hold labels, by their path
+    lookup: Lookup = field(default=lambda name: None)  # a further column, read only if it is asked for
+    titles: tuple[str, ...] = ()  # of such columns, among which the group is looked for
+    classes: frozenset[str] = frozenset()  # names such as those of folders, each one class whatever it holds
+    headers: dict[str, str] = field(default_factory=dict)  # the columns' names as written, if they are of tables
+
+    def with_lookup(self, lookup: Lookup, titles: Iterable[str] = ()) -> Metadata:
+        return replace(self, lookup=lambda name: lookup(name) or self.lookup(name), titles=(*titles, *self.titles))
+
+    def of_images(self, indices: Sequence[int]) -> Metadata:
+        return replace(self, lookup=lambda name: (values := self.lookup(name)) and [values[each] for each in indices])
 
 
 @dataclass(frozen=True)
@@ -118,15 +128,9 @@ class Catalog:
     separator: str = "|"  # between the findings in the target's cells
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)  # by column
     tabular: bool = False  # the columns are a table's, so some may hold no labels
-    # A further column by its name, read only if --target or --group asks for it.
-    lookup: Callable[[str], list[str | None] | None] = field(default=lambda name: None)
-    further_columns: tuple[str, ...] = ()  # the names of such columns, among which the group is looked for
-    titles: dict[str, str] | None = None  # the columns' names as written, if tables have replaced the source's own
-    tables: list[Table] = field(default_factory=list)
-    annotations: dict[str, File] = field(default_factory=dict)  # the JSON, XML and text files in DATA, by their path
+    metadata: Metadata = field(default_factory=Metadata)
     layout: str = ""  # how the source was understood, in words
     choices: ReadChoices = field(default_factory=ReadChoices)  # the user's, or those of a saved model
-    damage: list[str] = field(default_factory=list)  # notices that an archive is not whole
     left_out: list[Skipped] = field(default_factory=list)  # image files that are not among `ids`
     parts: list[Part | None] | None = None  # if files were cut up: where each image lies in its own
 
@@ -140,11 +144,6 @@ class Catalog:
     @property
     def target_name(self) -> str | None:
         return next(iter(self.columns), None)
-
-    @property
-    def first_rules(self) -> bool:
-        """DATA is read as for a run of augwise 0.1, which must find the labels and splits that it began with."""
-        return self.choices.rules == "0.1"
 
     def with_notices(self, *notices: str) -> Catalog:
         return replace(self, notices=[*self.notices, *notices])
@@ -170,5 +169,6 @@ class Catalog:
             groups=some(self.groups) if self.groups and labelled else None,
             chosen_by=some(self.chosen_by) if self.chosen_by and labelled else None,
             findings=some(self.findings) if self.findings and labelled else None,
+            metadata=self.metadata.of_images(kept),
             parts=self.parts and some(self.parts),
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -24,6 +25,7 @@ OTHER_SENSOR = re.compile(
     r"(?<![a-z])(?:(?:depth|disparity)(?:[ _-]?map)?s?|xyz|point[ _-]?clouds?|thermal|infrared|(?:lw)?ir)(?![a-z])",
     re.IGNORECASE,
 )
+_YOLO_RUN = re.compile(r"(^|/)runs/(detect|segment|classify|pose|obb|[\w-]+/exp\d*)(/|$)")
 _PHOTO_WORDS = _PLAIN_WORDS | {"rgb", "color", "colour", "visible", "photo"}
 
 
@@ -47,6 +49,11 @@ def split_in(name: str) -> str | None:
 def is_plain(name: str) -> bool:
     """Such as `images` or `data_part_2`, which no class is called."""
     return bool(found := words(name)) and _PLAIN_WORDS.issuperset(found)
+
+
+def is_yolo_run(levels: Sequence[str]) -> bool:
+    """Such folders hold its predictions, which look just like labels, and pictures with boxes drawn on them."""
+    return bool(_YOLO_RUN.search("/".join(levels)))
 
 
 def mentions_masks(name: str) -> bool:

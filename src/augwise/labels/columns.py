@@ -15,6 +15,8 @@ from augwise.errors import InputError, listing, unknown
 from augwise.labels import groups
 from augwise.labels.findings import cells_of_matrix
 from augwise.labels.spelling import tidy
+from augwise.labels.text import spoilt_ids
+from augwise.progress import Notice
 
 # A column of these names is the target, wherever it stands, and the only kind that augwise writes to unasked.
 OWN_HEADERS = ("label", "class")
@@ -22,17 +24,13 @@ LABEL_HEADERS = (*OWN_HEADERS, "labels", "category", "target")
 LABEL_LIKE = re.compile(
     r"(?<![a-z])(labels?|class(es)?|category|target|diagnosis|dx|findings?|tags?|choice|species)(?![a-z])"
 )
-# Columns that may say where an image comes from are never the target by default, even if they are not the group.
-_GROUP_LIKE = re.compile("patient|subject|slide|scene|specimen|group")
-# These are groups only if their values repeat. Less certain names need a column of labels beside them, too.
-_SOURCES = "(lesion|case|study|series|exam|person|participant|donor|individual|animal|video|sequence|wsi)"
-_SURE_ID = re.compile(_SOURCES + r"[ _-]?(u?id|no|nr|number|instance ?uid)")
-_LIKELY_ID = re.compile(_SOURCES + r"([ _-]?(name|code))?|.+[ _-]u?id")
 _NO_FINDINGS = re.compile(r"(is[ _-]?)?(sex|gender|(fe)?male|train|test|val|valid|fold)")
 _MARKS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1, "": np.nan}
 
 
 def column_name(text: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"--target and --group each name one column, not {text!r}. Run once for each target.")
     name = tidy(text).casefold()
     return name.replace(" ", "_") if name in ("chosen by", "given label") else name
 
@@ -53,57 +51,71 @@ def with_indicators_joined(catalog: Catalog, target: str | None, group: str | No
         return catalog
 
     marks = np.array([[_MARKS[(value or "").casefold()] for value in columns[name]] for name in marked], float).T
-    names = [unicodedata.normalize("NFC", (catalog.titles or {}).get(name, name)) for name in marked]
+    names = [unicodedata.normalize("NFC", catalog.metadata.headers.get(name, name)) for name in marked]
     cells = cells_of_matrix(marks, names, task, f"the columns {listing(names)}")
-    notices = [f"The 0/1 columns {listing(names)} are read together as the label. To use one alone, give --target."]
+    text = f"The 0/1 columns {listing(names)} are read together as the label. To use one alone, give --target."
     if (marks == -1).any() and (marks == 0).any():
-        notices.append(f"{int((marks == -1).sum()):,} of their cells hold -1, which counts as absent.")
+        text += f" {int((marks == -1).sum()):,} of their cells hold -1, which counts as absent."
     rest = {name: values for name, values in catalog.columns.items() if name not in marked}
     vocabularies = catalog.vocabularies | {"label": Vocabulary(frozenset(names))}
-    return replace(catalog, columns={"label": cells} | rest, vocabularies=vocabularies).with_notices(*notices)
+    catalog = replace(catalog, columns={"label": cells} | rest, vocabularies=vocabularies)
+    return catalog.with_notices(Notice("indicators-joined", text))
 
 
 def _is_indicator(name: str, values: list[str | None]) -> bool:
     given = {value.casefold() for value in set(values) if value}
-    return bool(given) and given <= _MARKS.keys() and not _NO_FINDINGS.fullmatch(name) and not _GROUP_LIKE.match(name)
+    return (
+        bool(given)
+        and given <= _MARKS.keys()
+        and not _NO_FINDINGS.fullmatch(name)
+        and not groups.GROUP_LIKE.match(name)
+    )
 
 
-def with_chosen_columns(
-    catalog: Catalog, target: str | None, group: str | None, source: Catalog | None = None
-) -> Catalog:
-    """`source` has the columns that a table has replaced. They return if it holds only groups or splits."""
-    ids = {} if catalog.first_rules else _repeated_ids(catalog, target)
+def with_chosen_columns(catalog: Catalog, source: Catalog, target: str | None, group: str | None) -> Catalog:
+    """As `with_named_columns`, but the group is looked for if none is named."""
+    candidates = _id_columns(catalog, target)
+    ids = {name: values for name, values in candidates.items() if groups.holds_groups(name, values)}
     if group is not None and column_name(group) != "none":
-        return _chosen(_with_one_id(catalog, ids, column_name(group)), target, group, source)
+        chosen = with_named_columns(_with_one_id(catalog, ids, column_name(group)), source, target, group)
+        _require_whole_ids(group, chosen.groups or [])
+        return chosen
     if group is not None:
-        return _chosen(catalog, target, None, source, ids)
-    for name, values in ids.items():
-        grouped = _chosen(_with_one_id(catalog, ids, name), target, name, source)
+        return with_named_columns(catalog, source, target, None, ids)
+    for name, values in candidates.items():
+        _require_whole_ids(name, values)
+        if name not in ids:
+            continue
+        grouped = with_named_columns(_with_one_id(catalog, ids, name), source, target, name)
         if _can_be_the_group(name, grouped, alone=catalog.columns.keys() <= ids.keys()):
-            return grouped.with_notices(
+            text = (
                 f"'{grouped.group_name}' is the group: the images of each of its {len(set(filter(None, values))):,} "
                 "values stay on one side of every split. To turn that off, give --group none."
             )
-    chosen = _chosen(catalog, target, None, source, ids)
+            return grouped.with_notices(Notice("group-found", text))
+    chosen = with_named_columns(catalog, source, target, None, ids)
     columns = _filled(catalog.columns) if catalog.tabular else {}
     suspects = [name for name in columns if name != chosen.target_name and _is_group(name, columns)]
     if suspects and chosen.columns:
-        return chosen.with_notices(
-            f"Give --group {shlex.quote(suspects[0])} if images that share one are alike, or scores inflate."
-        )
+        text = f"Give --group {shlex.quote(suspects[0])} if images that share one are alike, or scores inflate."
+        return chosen.with_notices(Notice("possible-group", text))
     return chosen
 
 
-def _repeated_ids(catalog: Catalog, target: str | None) -> Columns:
-    """The columns that may be the group, such as those of patients, the widest first."""
+def _id_columns(catalog: Catalog, target: str | None) -> Columns:
+    """Those whose names may be of groups, such as patients, the widest first."""
     own = list(catalog.columns) if catalog.tabular else []
-    ids = {}
-    for name in groups.group_columns([*own, *map(column_name, catalog.further_columns)]):
-        if name != column_name(target or ""):
-            values = groups.without_placeholders(catalog.columns.get(name) or catalog.lookup(name) or ())
-            if groups.holds_groups(name, values):
-                ids[name] = values
-    return ids
+    names = groups.group_columns([*own, *map(column_name, catalog.metadata.titles)])
+    return {
+        name: groups.without_placeholders(catalog.columns.get(name) or catalog.metadata.lookup(name) or ())
+        for name in names
+        if name != column_name(target or "")
+    }
+
+
+def _require_whole_ids(group: str, values: list[str | None]) -> None:
+    if cause := spoilt_ids(list(filter(None, values)), dates=False):
+        raise InputError(f"The groups in '{group}' cannot be told apart. {cause} Or give --group none.")
 
 
 def _with_one_id(catalog: Catalog, ids: Columns, group: str) -> Catalog:
@@ -121,31 +133,34 @@ def _can_be_the_group(name: str, grouped: Catalog, alone: bool) -> bool:
     return not groups.mirror_the_classes(grouped.groups or [], grouped.columns[grouped.target_name])
 
 
-def _chosen(
-    catalog: Catalog, target: str | None, group: str | None, source: Catalog | None, ids: Collection[str] = ()
+def with_named_columns(
+    catalog: Catalog, source: Catalog, target: str | None, group: str | None, ids: Collection[str] = ()
 ) -> Catalog:
+    """The columns all hold labels then, and the target comes first. None of the `ids` is the target by default.
+
+    `source` has the columns that a table has replaced. They return if it holds only groups or splits.
+    """
     if target is not None and group is not None and column_name(group) == column_name(target):
         raise InputError(f"'{target}' cannot be both the --target and the --group. Choose another column for one.")
     columns = _filled(catalog.columns)
     empty = [name for name in catalog.columns if name not in columns] if catalog.tabular else []
     for name in map(column_name, filter(None, (target, group))):
         awaits_labels = name in empty and name in OWN_HEADERS
-        if name not in columns and not awaits_labels and (values := catalog.lookup(name)):
+        if name not in columns and not awaits_labels and (values := catalog.metadata.lookup(name)):
             columns[name] = values
     if group is not None:
         name = _column(group, "--group", columns, catalog)
-        titles = {column_name(title): title for title in catalog.further_columns} | (catalog.titles or {})
+        titles = {column_name(title): title for title in catalog.metadata.titles} | catalog.metadata.headers
         catalog = replace(catalog, groups=columns.pop(name), group_name=titles.get(name, group))
 
     awaited = _awaited_target(empty, columns, target)
     if awaited:
-        return replace(catalog, columns={}).with_notices(
-            f"The column '{awaited}' is empty, so there are no labels yet."
-        )
+        text = f"The column '{awaited}' is empty, so there are no labels yet."
+        return replace(catalog, columns={}).with_notices(Notice("no-labels-yet", text))
     notices = []
     if empty:
-        notices.append(f"These columns of the table are empty: {listing(sorted(empty))}.")
-    elif source is not None and not columns:
+        notices.append(Notice("empty-columns", f"These columns of the table are empty: {listing(sorted(empty))}."))
+    elif catalog.metadata.headers and not columns:
         columns = _filled(source.columns)
         catalog = replace(catalog, tabular=source.tabular)
     if target is not None:
@@ -158,7 +173,8 @@ def _chosen(
         labels = next(iter(columns.values()))
         loose = sum(bool(label and not name) for label, name in zip(labels, catalog.groups, strict=True))
         if loose:
-            notices.append(f"{loose:,} of the labelled images have no {group}, so each is a group of its own.")
+            text = f"{loose:,} of the labelled images have no {group}, so each is a group of its own."
+            notices.append(Notice("images-without-group", text))
     return replace(catalog, columns=columns).with_notices(*notices)
 
 
@@ -173,27 +189,25 @@ def _awaited_target(empty: list[str], filled: Collection[str], target: str | Non
     return None
 
 
-def _label_columns(columns: Columns, target: str | None, ids: Collection[str]) -> tuple[Columns, list[str]]:
+def _label_columns(columns: Columns, target: str | None, ids: Collection[str]) -> tuple[Columns, list[Notice]]:
     """Those of a table's columns that are worth probing, the target first."""
     notices = []
     odd = [name for name, values in columns.items() if name != target and _holds_no_classes(name, values)]
     if odd:
-        notices.append(f"Not probed, since few images share a value: {listing(odd)}.")
+        notices.append(Notice("not-probed", f"Not probed, since few images share a value: {listing(odd)}."))
     # The order of the columns is part of a run's fingerprint, so an id moves only if it would be the target.
     kept = [name for name in columns if name not in odd]
-    kept.sort(key=lambda name: name != target and bool(_GROUP_LIKE.search(name)))
+    kept.sort(key=lambda name: name != target and bool(groups.GROUP_LIKE.search(name)))
     candidates = [name for name in kept if name == target or not (name in ids or _is_group(name, columns))]
     if target is None and len(candidates) > 1 and candidates[0] not in LABEL_HEADERS:
-        notices.append(f"The target is '{candidates[0]}'. To choose another column, give --target.")
+        text = f"The target is '{candidates[0]}'. To choose another column, give --target."
+        notices.append(Notice("target-chosen", text))
     return {name: columns[name] for name in candidates[:1] + kept}, notices
 
 
 def _is_group(name: str, columns: Columns) -> bool:
-    likely = _LIKELY_ID.fullmatch(name) and not LABEL_LIKE.search(name) and any(map(LABEL_LIKE.search, columns))
-    if not (likely or _SURE_ID.fullmatch(name)):
-        return bool(_GROUP_LIKE.search(name))
-    given = list(filter(None, columns[name]))
-    return 1 < len(set(given)) < len(given) or bool(_GROUP_LIKE.search(name))
+    beside_labels = not LABEL_LIKE.search(name) and any(map(LABEL_LIKE.search, columns))
+    return groups.is_a_source(name, columns[name], beside_labels)
 
 
 def _filled(columns: Columns) -> Columns:

@@ -15,6 +15,7 @@ import numpy as np
 from augwise.data.catalog import Catalog, Vocabulary
 from augwise.errors import InputError, listing
 from augwise.labels.spelling import MISSING, tidy
+from augwise.progress import Notice
 from augwise.storage.tables import text_cell
 
 Names = tuple[str, ...]  # one class, or any number of findings
@@ -115,6 +116,8 @@ def with_findings(catalog: Catalog) -> Catalog:
         return catalog
     vocabulary = catalog.vocabularies.get(name, Vocabulary())
     task = catalog.choices.task or ("multilabel" if vocabulary.multilabel else None)
+    if task is None and catalog.metadata.classes.issuperset(filter(None, catalog.columns[name])):
+        return catalog
     if not vocabulary.classes:
         catalog = _with_vectors_read(catalog, name, task)
     column = catalog.columns[name]
@@ -138,10 +141,9 @@ def with_findings(catalog: Catalog) -> Catalog:
     if task is None and sizes == {1}:  # lists of one class each
         return replace(catalog, columns=catalog.columns | {name: [cell and sets[cell][0] for cell in column]})
     if task is None and (separator != "|" or len(sizes) == 1):
-        catalog = catalog.with_notices(
-            f"'{name}' is read as several findings per image, separated by {_SEPARATORS[separator]}. "
-            "If each cell is one class, give --read task=multiclass."
-        )
+        text = f"'{name}' is read as several findings per image, separated by {_SEPARATORS[separator]}."
+        remedy = "If each cell is one class, give --read task=multiclass."
+        catalog = catalog.with_notices(Notice("read-as-findings", f"{text} {remedy}"))
     return replace(catalog, findings=[sets[cell] if cell else None for cell in column], separator=separator)
 
 
@@ -229,7 +231,7 @@ def _with_hint(catalog: Catalog, cells: Collection[str], marks: str, column: str
     for mark in marks:
         if mark == ";" or _shared_parts(cells, mark) >= 0.75:
             examples = listing((f"'{cell}'" for cell in sorted(cells) if mark in cell), 2)
-            return catalog.with_notices(
-                f"Each cell of '{column}' is one class: {examples}. If they list findings, give --read task=multilabel."
-            )
+            text = f"Each cell of '{column}' is one class: {examples}."
+            remedy = "If they list findings, give --read task=multilabel."
+            return catalog.with_notices(Notice("read-as-classes", f"{text} {remedy}"))
     return catalog

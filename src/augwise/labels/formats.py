@@ -8,7 +8,8 @@ import unicodedata
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import datetime, time
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -16,18 +17,19 @@ from xml.etree import ElementTree
 
 from augwise.data.catalog import File
 from augwise.errors import InputError, import_extra
-from augwise.labels import label_studio
-from augwise.labels.annotation_files import AnnotationFiles
-from augwise.labels.annotations import DOCUMENT_ERRORS, Classes, classes_in_json, classes_in_xml
+from augwise.labels import annotations
+from augwise.labels.annotation_files import ANNOTATION_SUFFIXES, YAML_SUFFIXES, annotations_at
+from augwise.labels.annotations import DOCUMENT_ERRORS, Annotations
 from augwise.labels.findings import findings_cell
-from augwise.labels.text import DELIMITERS, Row, as_text, delimited, space_separated
+from augwise.labels.text import DELIMITERS, Row, as_text, content_of, delimited, require_bounded, space_separated
+from augwise.progress import Notice
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")
+LABEL_SUFFIXES = TABLE_SUFFIXES + ANNOTATION_SUFFIXES
 _JSON_LINES = (".jsonl", ".ndjson")
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx, and the older .xls
-_MOST_BYTES = 1 << 30
 
-LabelSource = File | AnnotationFiles
+LabelSource = File | Annotations
 
 
 @dataclass(frozen=True)
@@ -39,39 +41,25 @@ class Reading:
     # Of delimited text, which can be edited.
     text: str = ""
     delimiter: str | None = None
+    # Of annotations: what else they say of the image in each line. It is no label, unless an option names it.
+    fields: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    background: bool = False  # an image without a mark is known to show nothing
+    notices: Sequence[Notice] = ()
 
 
-def readings(source: LabelSource, ids: Sequence[str]) -> Iterator[Reading]:
+def readings(source: LabelSource, root: Path, ids: Sequence[str]) -> Iterator[Reading]:
     """Such as each sheet of a workbook, or a text under each delimiter that it holds. Empty rows are left out."""
-    if isinstance(source, Path) and source.is_dir():
-        source = AnnotationFiles.in_folder(source, ids)
-    elif isinstance(source, Path) and source.is_file() and source.suffix.lower() in (".yaml", ".yml"):
-        source = AnnotationFiles.in_folder(source.parent, ids)
-    if isinstance(source, AnnotationFiles):
-        yield _reading_of_classes(source.classes)
+    if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in YAML_SUFFIXES):
+        source = annotations_at(source, root, ids)
+    if isinstance(source, Annotations):
+        yield _annotations_reading(source)
         return
-    for reading in _readings_of(_content(source), str(source)):
+    for reading in _readings_of(content_of(source), str(source)):
         rows = [row for row in reading.rows if any(row[1])]
-        if label_studio.is_export(rows):
-            yield Reading(label_studio.without_bookkeeping(rows), "label_studio")
+        if annotations.is_studio_export(rows):
+            yield Reading(annotations.without_bookkeeping(rows), "label_studio")
         else:
             yield replace(reading, rows=rows)
-
-
-def _content(file: File) -> bytes:
-    try:
-        with file.open("rb") as stream:
-            if stream.seekable():
-                _require_bounded(stream.seek(0, io.SEEK_END), str(file))
-                stream.seek(0)
-            return stream.read()
-    except OSError as error:
-        raise InputError(f"Cannot read the labels in {file}: {error.strerror}. Give a CSV file, or none.") from None
-
-
-def _require_bounded(size: int, name: str) -> None:
-    if size > _MOST_BYTES:
-        raise InputError(f"{name} is over 1 GB, too large for a table of labels. Leave out what is no label.")
 
 
 def _readings_of(content: bytes, name: str) -> Iterator[Reading]:
@@ -96,6 +84,8 @@ def as_cell(value: Any) -> str:
     """A list is of findings. What is nested deeper, such as a box, is no label."""
     if isinstance(value, Mapping):
         value = value.get("choices")
+    if isinstance(value, datetime) and value.time() == time():  # as a workbook keeps the name 2024-03-01
+        value = value.date()
     if isinstance(value, list):
         return findings_cell(map(str, value)) if all(isinstance(item, str | int) for item in value) else ""
     return "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
@@ -107,7 +97,7 @@ def _sheets(content: bytes, name: str) -> list[list[Row]]:
         raise refusal
     openpyxl = import_extra("openpyxl", "xlsx", "Reading a workbook")
     try:
-        _require_bounded(sum(entry.file_size for entry in zipfile.ZipFile(stream).infolist()), name)
+        require_bounded(sum(entry.file_size for entry in zipfile.ZipFile(stream).infolist()), name)
         with closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book:
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # some programs state them wrongly
@@ -143,9 +133,9 @@ def _json_reading(text: str, name: str) -> Reading:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}. Export it again.") from None
     try:
-        classes = classes_in_json(document)
-        if classes is not None:
-            return _reading_of_classes(classes)
+        marked = annotations.marks_in_json(document)
+        if marked is not None:
+            return _annotations_reading(Annotations(name, marked))
         return Reading(_rows_of(list(_json_records(document))))
     except DOCUMENT_ERRORS as error:
         raise InputError(
@@ -160,9 +150,9 @@ def _json_records(document: Any) -> Iterator[Mapping[str, Any]]:
             yield {"path": path} | (label if isinstance(label, dict) else {"label": label})
         return
     for value in document if isinstance(document, list) else ():
-        if label_studio.is_task(value):
-            yield from label_studio.task_records(value)
-        elif isinstance(value, dict) and {"annotation_id", "annotator"} <= value.keys():
+        if annotations.is_studio_task(value):
+            yield from annotations.studio_records(value)
+        elif annotations.has_keys(value, "annotation_id", "annotator"):
             yield {key: json.dumps(each) if isinstance(each, dict | list) else each for key, each in value.items()}
         elif isinstance(value, dict):
             yield value
@@ -170,19 +160,25 @@ def _json_records(document: Any) -> Iterator[Mapping[str, Any]]:
 
 def _xml_reading(content: bytes, name: str) -> Reading:
     try:
-        classes = classes_in_xml(ElementTree.fromstring(content))
+        marked = annotations.marks_in_xml(ElementTree.fromstring(content))
     except DOCUMENT_ERRORS as error:
         raise InputError(f"Cannot read {name}: {error}. Export it again.") from None
-    if classes is None:
+    if marked is None:
         raise InputError(
             f"{name} is not in the format 'CVAT for images'. Export that, or for Pascal VOC give the folder."
         )
-    return _reading_of_classes(classes)
+    return _annotations_reading(Annotations(name, marked))
 
 
-def _reading_of_classes(classes: Classes) -> Reading:
-    rows = _rows_of([{"path": path, "label": list(filter(None, names))} for path, names in classes.items()])
-    return Reading(rows, "annotations")
+def _annotations_reading(found: Annotations) -> Reading:
+    kind, notices = found.chosen_kind()
+    rows = [(0, ["path", "label", "split"] if found.splits else ["path", "label"])]
+    fields = {}
+    for line, (path, marks) in enumerate(found.images.items(), 1):
+        both = {"tags": marks.tags, "shapes": marks.shapes}
+        rows.append((line, [str(path), as_cell(both[kind]), found.splits.get(path, "")]))
+        fields[line] = {**marks.fields, **both} if notices else marks.fields
+    return Reading(rows, "annotations", fields=fields, background=found.background, notices=notices)
 
 
 def _rows_of(records: Sequence[Mapping[str, Any]]) -> list[Row]:

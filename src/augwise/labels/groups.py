@@ -10,19 +10,22 @@ from collections.abc import Iterable, Sequence
 _SOURCES = (
     *("patient", "pat", "pt", "subject", "participant", "volunteer", "donor", "person", "individual"),
     *("animal", "mouse", "plant", "case", "specimen", "wafer", "slide", "wsi", "lesion", "sample", "scene"),
-    *("study", "accession", "exam", "video", "series", "sequence", "group"),
+    *("study", "accession", "exam", "video", "clip", "encounter", "event", "series", "sequence", "seq", "burst"),
+    *("capture", "trigger", "group"),
 )
 # Without an `id`, any other word may well head a kind of thing: a scene is indoor, and a group is the control.
-_SURE_ALONE = ("patient", "participant", "donor", "slide", "wsi")
+_SURE_ALONE = ("patient", "participant", "donor", "slide", "wsi", "burst")
 # Two or three of these are trials or arms, and not examinations.
-_FEW_ARE_KINDS = ("study", "series", "sequence", "group")
+_FEW_ARE_KINDS = ("study", "event", "series", "sequence", "seq", "capture", "trigger", "group")
 # Where a table has no other label, these are what is to be recognised.
 _IDENTITIES = ("subject", "person", "individual", "animal", "mouse", "plant", "scene", "group")
 
 _SOURCE = "(" + "|".join(_SOURCES) + ")"
 _ID = r"[ _.-]?(?:u?id|identifier|no\.?|nr\.?|num|number|#|barcode|instance[ _]?uid)"
-_WITH_ID = re.compile(rf"(?:.+[ _.-](?!group))?{_SOURCE}{_ID}|id[ _.-]?{_SOURCE}")
+_WITH_ID = re.compile(rf"(?:.+[ _.-](?!group)|capture)?{_SOURCE}{_ID}|id[ _.-]?{_SOURCE}")
 _ALONE = re.compile(rf"{_SOURCE}(?:[ _.-]?(?:name|code))?")
+_ANY_ID = re.compile(r".+[ _-]u?id")
+GROUP_LIKE = re.compile("patient|subject|slide|scene|specimen|group")
 _SERIAL = re.compile(r"(?!\d{1,2}-\d{1,3}$)\D*\d[\w .:/-]*")  # such as P07, but not the ages 20-29
 _PLACEHOLDERS = {"unknown", "anonymous", "anonymized", "anonymised", "anon", "none", "-", "?", "-1"}
 _LEAST_SERIALS = 4
@@ -30,14 +33,23 @@ _LEAST_SERIALS = 4
 _LEAST_NUMBERS = 10
 
 
-def may_name_groups(column: str) -> bool:
-    return _source_of(column) is not None
-
-
 def group_columns(names: Iterable[str]) -> list[str]:
     """Those whose names may be of groups, the widest first."""
     sources = {name: source for name in names if (source := _source_of(name))}
-    return sorted(sources, key=lambda name: _SOURCES.index(sources[name]))
+    return sorted(sources, key=lambda name: (_is_a_counter(name), _SOURCES.index(sources[name])))
+
+
+def _is_a_counter(column: str) -> bool:
+    """Beside a burst's id, `seq_num` is the picture's place in it."""
+    numbered = _WITH_ID.fullmatch(column) and not column.endswith("id")
+    return bool(numbered) and _source_of(column) in ("sequence", "seq", "burst", "capture")
+
+
+def is_a_source(column: str, values: Sequence[str | None], beside_labels: bool) -> bool:
+    """It may say where an image comes from, so it is never the target by default, even if it is not the group."""
+    given = list(filter(None, values))
+    named = _WITH_ID.fullmatch(column) or (beside_labels and (_ALONE.fullmatch(column) or _ANY_ID.fullmatch(column)))
+    return bool(GROUP_LIKE.search(column) or (named and 1 < len(set(given)) < len(given)))
 
 
 def without_placeholders(values: Sequence[str | None]) -> list[str | None]:

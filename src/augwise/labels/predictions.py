@@ -12,6 +12,7 @@ from augwise.labels.findings import findings_among, findings_in
 from augwise.labels.sheet import Sheet, cell_at
 from augwise.labels.spelling import cell_reader, loosely
 from augwise.labels.text import Row
+from augwise.progress import Notice
 
 GIVEN = "given_label"
 PREDICTED = "predicted"  # repeats what `predict` wrote into `label`
@@ -61,13 +62,14 @@ def corrected_lines(sheet: Sheet) -> set[int]:
     return corrected
 
 
-def notice(sheet: Sheet, corrected: set[int]) -> str:
-    start = f"{sheet.source} holds predictions, so only its {GIVEN} is read"
+def notice(sheet: Sheet, corrected: set[int]) -> Notice:
     if corrected:
-        return f"{start}, and the {len(corrected):,} cells of its label that you have corrected."
-    if PREDICTED in sheet.places or _class_places(sheet):
-        return f"{start}. No cell of its label has been corrected."
-    return f"{start}. Write your corrections there."
+        ending = f", and the {len(corrected):,} cells of its label that you have corrected."
+    elif PREDICTED in sheet.places or _class_places(sheet):
+        ending = ". No cell of its label has been corrected."
+    else:
+        ending = ". Write your corrections there."
+    return Notice("predictions-as-labels", f"{sheet.source} holds predictions, so only its {GIVEN} is read{ending}")
 
 
 def as_labels(sheet: Sheet, corrected: set[int]) -> Sheet:

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import filecmp
 import re
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from augwise.data.catalog import Catalog
 from augwise.data.names import split_in, telling_words, words
 from augwise.errors import InputError, listing
 from augwise.labels.columns import column_name
 from augwise.labels.formats import LabelSource, Reading, readings
-from augwise.labels.paths import Matcher, looks_like_a_file
-from augwise.labels.text import Row
+from augwise.labels.spelling import without_decimal_zero
+from augwise.labels.text import Row, looks_like_a_file, spoilt_ids
 
 _PATH_HEADER = re.compile(r"(image|img|file|relative)?[ _-]?(path|name|file|filename|id)?")
 _ROWS_TO_RECOGNISE = 2000
 # A header may have title rows above it.
 _ROWS_WITH_HEADER = 10
+# What Label Studio puts before the name of a file that was uploaded, or that it serves from a folder.
+_UPLOADED = re.compile(r".*upload/(?:\d+/)?[0-9a-f]{8}-(.+)")
+_SERVED = re.compile(r".*local-files/\?d=(.+)|\w+://([^?]+)(?:\?.*)?")
 
 Folders = tuple[str, ...]
 
@@ -59,7 +64,7 @@ def read_sheet(source: LabelSource, catalog: Catalog, scope: Sequence[int] | Non
     """The table may name the images in `scope`, which lie below `folder`. By default it may name all."""
     scope = range(len(catalog.ids)) if scope is None else scope
     ids = [catalog.ids[index].removeprefix(folder) for index in scope]
-    reading, paths = _recognised(source, ids, catalog.name)
+    reading, paths = _recognised(source, Path(catalog.name, folder), ids)
     matcher = Matcher(ids, (cell_at(cells, paths) for _, cells in reading.rows))
     header_line, titles, rows = _header(reading.rows, paths, matcher, source)
     _require_closed_quotes(rows, matcher, source)
@@ -87,6 +92,95 @@ def read_sheet(source: LabelSource, catalog: Catalog, scope: Sequence[int] | Non
     return Sheet(source, reading, header_line, rows, images, paths, titles)
 
 
+# The image that a cell names: by its path, a longer or shorter one, or a bare name
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in unicodedata.normalize("NFC", path).replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if looks_like_a_file(name) else name
+
+
+def _key(path: str) -> str:
+    """Spreadsheets drop the zeros that lead a number, and add them to the month and the day of a date."""
+    stem = _folded(_stem(path.replace("\\", "/").rpartition("/")[2]))
+    return re.sub(r"^(\d{4})-0?(\d\d?)-0?(\d\d?)$", r"\1-\2-\3", stem).lstrip("0")
+
+
+def _folded(name: str) -> str:
+    """Cells are trimmed, and an editor may change the ending of a line within one."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def _local(cell: str) -> str:
+    """The path within a URL."""
+    return unquote(link[1] or link[2]) if (link := _SERVED.fullmatch(cell)) else cell
+
+
+def _as_uploaded(path: str) -> str:
+    """An upload keeps only the letters, digits, dots and dashes of a name, with underscores for spaces."""
+    return re.sub(r"[^-\w.]", "", _parts(path)[-1].replace(" ", "_"))
+
+
+class Matcher:
+    def __init__(self, ids: Sequence[str], cells: Iterable[str]) -> None:
+        """Only the images that one of `cells` could name are indexed."""
+        cells = set(cells)
+        self._ids = ids
+        wanted = {_key(each) for cell in cells for each in {cell, _local(cell), without_decimal_zero(cell)}}
+        self._uploads: dict[str, list[int]] = defaultdict(list)
+        if any(map(_UPLOADED.fullmatch, cells)):
+            for index, path in enumerate(ids):
+                self._uploads[_as_uploaded(path)].append(index)
+        self._whole: dict[str, int] = {}
+        self._endings: dict[str, list[int]] = defaultdict(list)
+        self._loose: dict[str, list[int]] = defaultdict(list)
+        for index, path in enumerate(ids):
+            if (key := _key(path)) in wanted:
+                parts = _parts(path)
+                self._whole["/".join(parts)] = index
+                for first in range(len(parts)):
+                    self._endings["/".join(parts[first:])].append(index)
+                    self._loose["/".join([*map(_folded, parts[first:-1]), key])].append(index)
+
+    def find(self, cell: str) -> list[int]:
+        """The images that fit best: none, one, or several if the cell is ambiguous."""
+        if upload := _UPLOADED.fullmatch(cell):
+            with_prefix = self._uploads.get(_as_uploaded(unquote(cell)))
+            return with_prefix or self._uploads.get(_as_uploaded(unquote(upload[1])), [])
+        forms = dict.fromkeys((cell, _local(cell), without_decimal_zero(cell)))
+        return next(filter(None, map(self._find_path, forms)), [])
+
+    def _find_path(self, cell: str) -> list[int]:
+        parts = _parts(cell)
+        if not parts:
+            return []
+        exact = "/".join(parts)
+        if exact in self._whole:
+            return [self._whole[exact]]
+        if exact in self._endings:
+            return self._endings[exact]
+        loose = "/".join([*map(_folded, parts[:-1]), _key(cell)])
+        if loose in self._loose:
+            return self._loose[loose]
+        for first in range(1, len(parts)):
+            ending = "/".join(parts[first:])
+            if ending in self._whole:
+                return [self._whole[ending]]
+        return []
+
+    def folders_above(self, cell: str) -> tuple[str, ...]:
+        """If the cell's path is longer than its image's: the folders that it names first."""
+        found = [] if _UPLOADED.fullmatch(cell) else self.find(cell)
+        if not found:
+            return ()
+        parts = _parts(_local(cell))
+        extra = len(parts) - len(_parts(self._ids[found[0]]))
+        return tuple(parts[: max(extra, 0)])
+
+
 # The column of paths
 
 
@@ -98,12 +192,12 @@ class _Merit(NamedTuple):
     images: int
 
 
-def _recognised(source: LabelSource, ids: Sequence[str], data: str) -> tuple[Reading, int]:
+def _recognised(source: LabelSource, data: Path, ids: Sequence[str]) -> tuple[Reading, int]:
     """The reading and the column under which most images are named."""
     best, best_merit, best_place = None, _Merit(0, 0, 0), 0
     tied = None
-    examples: list[str] = []
-    for reading in readings(source, ids):
+    seen: list[str] = []
+    for reading in readings(source, data, ids):
         rows = reading.rows
         titles = [cell.casefold() for cell in rows[0][1]] if len(rows) == 1 else []
         if "path" in titles:  # a table that nobody has begun to fill
@@ -112,7 +206,7 @@ def _recognised(source: LabelSource, ids: Sequence[str], data: str) -> tuple[Rea
         width = max(map(len, sample), default=0)
         if width < 2:
             continue
-        examples = examples or [cell for cells in sample for cell in cells if looks_like_a_file(cell)]
+        seen += (cell for cells in sample for cell in cells)
         matcher = Matcher(ids, (cell for cells in sample for cell in cells))
         for place in range(width):
             merit = _merit(rows, sample, place, matcher)
@@ -122,11 +216,10 @@ def _recognised(source: LabelSource, ids: Sequence[str], data: str) -> tuple[Rea
             elif merit == best_merit and reading is best and _name_other_images(sample, place, best_place, matcher):
                 tied = place
     if best is None:
-        named = f" It names files such as {listing(examples[:3])}." if examples else ""
-        raise InputError(
-            f"{source} labels no image in {data}.{named} Give it a column of paths such as "
-            f"'{next(iter(ids), 'a.png')}', and a column of labels."
-        )
+        examples = list(filter(looks_like_a_file, seen))[:3]
+        cause = f"It names files such as {listing(examples)}." if examples else spoilt_ids(seen)
+        remedy = f"Give it a column of paths such as '{next(iter(ids), 'a.png')}', and a column of labels."
+        raise InputError(" ".join(filter(None, (f"{source} labels no image in {data}.", cause, remedy))))
     if tied is not None:
         raise InputError(
             f"Columns {best_place + 1} and {tied + 1} of {source} both name images. Title one of them 'path'."
@@ -218,7 +311,7 @@ def _foreign_folders(
                 f"{source} names files in several folders ({listing(sorted(last_names))}), and {catalog.name} could "
                 "be any of them. Give the folder that holds them all."
             )
-    if catalog.choices.paths or catalog.first_rules:
+    if catalog.choices.paths:
         return foreign
     for folders, cell in cells_above.items():
         if _are_siblings(folders, data.parts) or _is_another_file(cell, data / ids[matcher.find(cell)[0]], source):

@@ -114,7 +114,7 @@ def _respelt(names: tuple[str, ...] | None, usual: Mapping[str, str]) -> tuple[s
 def without_untagged(catalog: Catalog) -> Catalog:
     """A class such as `no_label` holds the images that have none."""
     target = catalog.target_name
-    if target is None or catalog.first_rules or catalog.choices.spelling or catalog.choices.folders:
+    if target is None or catalog.choices.spelling or catalog.choices.folders:
         return catalog
     column = catalog.columns[target]
     names = set(filter(None, column))
@@ -148,7 +148,7 @@ def with_spellings_joined(catalog: Catalog) -> Catalog:
             for name in own:
                 uses[name][split] += count
         usual = {name: name for name in uses}
-        if not (catalog.first_rules or catalog.choices.spelling):
+        if not catalog.choices.spelling:
             usual = _usual_spellings(uses, catalog.vocabularies.get(column, Vocabulary()).classes)
         notices.extend(_spelling_notices(column, usual))
         return usual

@@ -5,9 +5,11 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections.abc import Collection
 
+from augwise.data.catalog import File
+from augwise.data.decode import IMAGE_SUFFIXES
 from augwise.errors import InputError
-from augwise.labels.paths import looks_like_a_file
 
 Row = tuple[int, list[str]]  # its last line in the file, and its trimmed cells
 
@@ -16,6 +18,30 @@ DELIMITERS = "\t,;|"
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # Label Studio's export has a whole picture in one cell.
 _LONGEST_CELL = 1 << 26
+_MOST_BYTES = 1 << 30
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_DATE = re.compile(rf"\d+([-/.])\d+\1\d+( [\d:]+)?|\d+[-. ]+{_MONTH}([-. ]+\d+)?|{_MONTH}[-. ]\d+", re.IGNORECASE)
+
+
+def content_of(file: File) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            if stream.seekable():
+                require_bounded(stream.seek(0, io.SEEK_END), str(file))
+                stream.seek(0)
+            return stream.read()
+    except OSError as error:
+        raise InputError(f"Cannot read the labels in {file}: {error.strerror}. Give a CSV file, or none.") from None
+
+
+def require_bounded(size: int, name: str) -> None:
+    if size > _MOST_BYTES:
+        raise InputError(f"{name} is over 1 GB, too large for a table of labels. Leave out what is no label.")
+
+
+def text_of(file: File) -> str:
+    return as_text(content_of(file), str(file))
 
 
 def as_text(content: bytes, name: str) -> str:
@@ -30,6 +56,20 @@ def as_text(content: bytes, name: str) -> str:
 
 def trimmed(cell: str) -> str:
     return cell.strip().strip("\0\u200b\ufeff")
+
+
+def looks_like_a_file(cell: str) -> bool:
+    return cell.lower().endswith(IMAGE_SUFFIXES)
+
+
+def spoilt_ids(cells: Collection[str], dates: bool = True) -> str:
+    """What to say if a spreadsheet has taken some of these ids for numbers, or for `dates`."""
+    remedy = "Fill the column again from its source, formatted as text."
+    if rounded := next(filter(_ROUNDED.fullmatch, cells), None):
+        return f"A spreadsheet has rounded long ids to numbers such as {rounded}, and their digits are lost. {remedy}"
+    if dates and (date := next(filter(_DATE.fullmatch, cells), None)):
+        return f"A spreadsheet may have turned ids into dates such as {date}. {remedy}"
+    return ""
 
 
 def delimited(text: str, delimiter: str, name: str) -> list[Row]:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from augwise.data import shapes
-from augwise.data.catalog import Catalog, Decoded, Origin, UnreadableError
+from augwise.data.catalog import Catalog, Decoded, Metadata, Origin, UnreadableError
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.decode import ARRAY_SUFFIXES, HEAD_BYTES, IMAGE_SUFFIXES, decode_file, starts_an_image
 from augwise.data.decode.rasters import SIDECAR_SUFFIXES, sidecar
@@ -23,18 +23,14 @@ from augwise.data.imageset import evenly_spaced
 from augwise.data.reading import Reading
 from augwise.data.splits import with_final_splits
 from augwise.errors import InputError, listing
-from augwise.labels.annotations import ANNOTATION_SUFFIXES
-from augwise.labels.columns import with_chosen_columns, with_indicators_joined
-from augwise.labels.discovery import with_own_groups, with_own_labels
-from augwise.labels.findings import with_findings
-from augwise.labels.formats import TABLE_SUFFIXES
-from augwise.labels.merging import with_labels_from
-from augwise.labels.spelling import with_spellings_joined, without_untagged
+from augwise.labels.formats import LABEL_SUFFIXES
+from augwise.labels.reading import with_labels, with_target
 from augwise.labels.table import LabelsOption, label_files
 from augwise.progress import Progress
 from augwise.sources.arrays import catalog_array_file, catalog_arrays
 from augwise.sources.datasets import as_array, catalog_datasets
 from augwise.sources.files import ARCHIVE_SUFFIXES, first_bytes, printable, stamper
+from augwise.sources.first_release import as_first_release
 from augwise.sources.folders import catalog_archive, catalog_folder
 from augwise.sources.named import NAMED, catalog_named
 from augwise.sources.parquet import catalog_parquet_file, holds_images
@@ -81,31 +77,24 @@ def open_catalog(
     choices = ReadChoices.parse(read)
     tables = label_files(labels)
     source = replace(_catalog(data, choices), strict=strict, choices=choices)
-    if strict and source.damage:
-        raise InputError(f"{source.damage[0]} Or leave out --strict to use what is there.")
-    if isinstance(data, str | os.PathLike):
-        source = with_scenes_cut(source, Path(data).expanduser(), tables, like, progress or Progress(quiet=True))
-    if not tables:
-        catalog = with_own_labels(source)
-    elif [table.lower() for table in tables] == ["none"]:
-        catalog = replace(with_own_groups(source), columns={})
+    for notice in source.notices if strict else ():
+        if getattr(notice, "code", None) == "damaged-archive":
+            raise InputError(f"{notice} Or leave out --strict to use what is there.")
+    if choices.rules:
+        catalog = as_first_release(source, tables, target, group)
     else:
-        catalog = with_labels_from(with_own_groups(source), [Path(table).expanduser() for table in tables])
-    catalog = without_copied_groups(catalog)
-    catalog = with_indicators_joined(catalog, target, group)
-    catalog = with_chosen_columns(catalog, target, group, source if catalog.titles is not None else None)
-    catalog = without_untagged(catalog)
-    catalog = with_tiles_grouped(catalog, group)
-    catalog = with_findings(catalog)
-    catalog = with_spellings_joined(catalog)
-    return with_final_splits(catalog)
+        if isinstance(data, str | os.PathLike):
+            source = with_scenes_cut(source, Path(data).expanduser(), tables, like, progress or Progress(quiet=True))
+        catalog = without_copied_groups(with_labels(source, tables))
+        catalog = with_tiles_grouped(with_target(catalog, source, target, group), group)
+    return with_final_splits(replace(catalog, metadata=Metadata()))
 
 
 def is_label_file(path: Path) -> bool:
     """It holds labels for images that lie elsewhere, and so is no DATA."""
     if path.suffix.lower() == ".parquet":
         return path.is_file() and not holds_images(path)
-    return not path.is_dir() and path.suffix.lower() in (*TABLE_SUFFIXES, *ANNOTATION_SUFFIXES, ".ndjson", ".xls")
+    return not path.is_dir() and path.suffix.lower() in (*LABEL_SUFFIXES, ".ndjson", ".xls")
 
 
 def sample_catalog(catalog: Catalog, most: int) -> Catalog:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from augwise.data.catalog import SPLIT_NAMES, Catalog, Decoded
+from augwise.data.catalog import SPLIT_NAMES, Catalog, Decoded, Metadata
 from augwise.data.choices import ReadChoices
 from augwise.data.decode import read_array_header
 from augwise.data.decode.planes import stored
@@ -113,7 +113,8 @@ def catalog_arrays(name: str, arrays: Mapping[str, np.ndarray], task: str | None
             _release(arrays.values())
         return stored(images[index], size)
 
-    return Catalog(name, ids, splits, {"label": labels}, decode, layout="arrays")
+    metadata = Metadata(classes=frozenset(map(_text, arrays.get("classes", ()))))
+    return Catalog(name, ids, splits, {"label": labels}, decode, metadata=metadata, layout="arrays")
 
 
 def channels_last(images: np.ndarray, what: str) -> np.ndarray:

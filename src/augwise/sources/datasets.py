@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from augwise.data.catalog import SPLIT_NAMES, Catalog, Decoded, UnreadableError
+from augwise.data.catalog import SPLIT_NAMES, Catalog, Decoded, Metadata, UnreadableError
 from augwise.data.choices import ReadChoices
 from augwise.data.decode.pictures import picture_pixels
 from augwise.data.decode.planes import stored
@@ -30,6 +30,7 @@ def catalog_datasets(
     ids: list[str] = []
     splits: list[str] = []
     given: list[tuple[Any, Sequence[Any]]] = []
+    named: set[str] = set()
     for split, dataset in sets.items():
         if split not in SPLIT_NAMES:
             raise unknown("split", str(split), SPLIT_NAMES)
@@ -38,6 +39,7 @@ def catalog_datasets(
         ids += [f"{split}/{position}" for position in positions]
         splits += [SPLIT_NAMES[split]] * len(positions)
         classes = getattr(dataset, "classes", None) or getattr(dataset, "categories", None) or ()
+        named.update(map(str, classes))
         given += [(label, classes) for label in (labels[split] if labels else _labels_of(dataset))]
     if not items:
         raise InputError(f"{name} holds no images. Give a data set with items.")
@@ -52,7 +54,8 @@ def catalog_datasets(
             raise UnreadableError(str(error)) from None
         return stored(pixels, image_size)
 
-    return Catalog(name, ids, splits, {"label": label_cells(given, task, name)}, decode, layout="a data set")
+    columns = {"label": label_cells(given, task, name)}
+    return Catalog(name, ids, splits, columns, decode, metadata=Metadata(classes=frozenset(named)), layout="a data set")
 
 
 def _labels_of(dataset: Any) -> list[Any]:

@@ -7,15 +7,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from augwise.data.catalog import Catalog, Columns, File, Origin, Table
+from augwise.data.catalog import Catalog, Columns, File, Metadata, Origin
 from augwise.data.choices import ReadChoices
 from augwise.data.decode import ARRAY_SUFFIXES, decode_file
-from augwise.data.imageset import Skipped
 from augwise.data.names import OTHER_SENSOR, without_sensor_words
 from augwise.errors import InputError, listing
-from augwise.labels.annotations import ANNOTATION_SUFFIXES
-from augwise.labels.companion import COMPANION_SUFFIX
-from augwise.labels.formats import TABLE_SUFFIXES
+from augwise.labels.formats import LABEL_SUFFIXES
 from augwise.progress import Notice
 from augwise.sources.files import (
     ARCHIVE_SUFFIXES,
@@ -28,6 +25,7 @@ from augwise.sources.files import (
 from augwise.sources.image_files import image_files, with_files_joined
 from augwise.sources.layout import Layout, understand
 from augwise.sources.masks import without_masks
+from augwise.sources.outputs import without_outputs
 from augwise.sources.parquet import catalog_parquet, holds_images
 from augwise.sources.sidecars import with_dicom_headers, with_sidecars
 
@@ -45,23 +43,24 @@ _SENSORS = "depth or thermal pictures of what a photograph shows"
 def catalog_folder(root: Path, choices: ReadChoices) -> Catalog:
     """If it has no images of its own, those of its archives or Parquet files are read."""
     folders, notices = list_folder(root)
+    folders = without_outputs(folders, root)
     images = image_files(folders, choices)
     if not images:
-        folders = [each for folder in folders for each in _with_archives_opened(root, folder)]
+        folders = without_outputs([each for folder in folders for each in _with_archives_opened(root, folder)], root)
         images = image_files(folders, choices)
     return _catalog_files(root, folders, images, notices, choices)
 
 
 def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
-    folders = list_archive(path)
+    folders = without_outputs(list_archive(path), path)
     return _catalog_files(path, folders, image_files(folders, choices), [], choices)
 
 
 def _catalog_files(
     root: Path, folders: list[Folder], images: list[Folder], notices: list[str], choices: ReadChoices
 ) -> Catalog:
-    damage = list(dict.fromkeys(notice for folder in folders for notice in folder.damage))
-    notices = notices + damage
+    damage = dict.fromkeys(notice for folder in folders for notice in folder.damage)
+    notices = notices + [Notice("damaged-archive", text) for text in damage]
     if not images:
         return _catalog_without_image_files(root, folders, notices, choices)
     notices = notices + _unread(folders, images, ())
@@ -75,26 +74,11 @@ def _catalog_files(
 
     layout = _layout_of(root, images, choices)
     notices += [
-        Notice(each.code, printable(each)) for each in layout.notices() + _outside_notices(layout, images, choices)
+        Notice(notice.code, printable(notice)) for notice in layout.notices() + _outside_notices(layout, images)
     ]
-    outside = [folder for folder in images if folder.levels not in layout.places]
-    images = [folder for folder in images if folder.levels in layout.places]
-    left_out = [printable(folder.prefix + name) for folder in outside for name in folder.names]
-
-    tables = [Table(folder.file(name), printable(folder.prefix)) for folder, name in _ending(folders, TABLE_SUFFIXES)]
-    annotations = {
-        printable(folder.prefix + name): folder.file(name)
-        for folder, name in _ending(folders, ANNOTATION_SUFFIXES)
-        if not name.endswith(COMPANION_SUFFIX)
-    }
-    catalog = replace(
-        _catalog_images(root, images, layout),
-        notices=notices,
-        damage=damage,
-        tables=tables,
-        annotations=annotations,
-        left_out=[Skipped(path, "it is in no split folder") for path in left_out],
-    )
+    files = {printable(folder.prefix + name): folder.file(name) for folder, name in _ending(folders, LABEL_SUFFIXES)}
+    classes = frozenset(printable(label) for _, label in layout.places.values() if label)
+    catalog = replace(_catalog_images(root, images, layout), notices=notices, metadata=Metadata(files, classes=classes))
     return with_sidecars(with_dicom_headers(catalog, images), folders, images)
 
 
@@ -113,11 +97,7 @@ def _layout_of(root: Path, images: Sequence[Folder], choices: ReadChoices) -> La
     for folder in images:
         counts[folder.levels] += len(folder.names)
     own_name = root.resolve().name if root.is_dir() else archive_stem(root.name)
-    layout = understand(counts, own_name, literally=choices.folders == "classes")
-    if choices.rules is None:
-        layout.find_products()
-        layout.places |= dict.fromkeys(layout.outside, ("unlabeled", None))
-    return layout
+    return understand(counts, own_name, literally=choices.folders == "classes")
 
 
 def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout) -> Catalog:
@@ -188,7 +168,7 @@ def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collectio
     ]
 
 
-def _outside_notices(layout: Layout, images: Sequence[Folder], choices: ReadChoices) -> list[Notice]:
+def _outside_notices(layout: Layout, images: Sequence[Folder]) -> list[Notice]:
     outside = set(layout.outside)
     names: set[str] = set()
     for folder in images:
@@ -196,6 +176,5 @@ def _outside_notices(layout: Layout, images: Sequence[Folder], choices: ReadChoi
             names.update(folder.levels[layout.depth :][:1] or folder.names)
     if not names:
         return []
-    fate = "Read as unlabelled" if choices.rules is None else "Left out"
-    text = f"{fate}, being in no split folder: {listing(sorted(names))}."
+    text = f"Read as unlabelled, being in no split folder: {listing(sorted(names))}."
     return [Notice("outside-splits", f"{text} If the folders are all classes, give --read folders=classes.")]

@@ -28,9 +28,8 @@ class Layout:
 
     def find_products(self) -> None:
         """In MVTec's gasket/train/good/ and gasket/test/dent/, a product comes first and the class last."""
-        within_classes = bool(self.splits) and all(name.startswith("*/") for name in self.splits)
         last = self.depth + 2
-        if not within_classes or any(len(levels) < last for levels in self.places):
+        if any(len(levels) < last for levels in self.places):
             return
         classes = {levels: levels[last] if len(levels) > last else None for levels in self.places}
         trained = {classes[levels] for levels, (split, _) in self.places.items() if split == "train"}
@@ -68,6 +67,7 @@ def understand(counts: Mapping[Levels, int], root: str, literally: bool) -> Layo
     if within:
         layout.places |= {levels: (within[levels[depth + 1]], levels[depth]) for levels in inner}
         layout.splits = {f"*/{name}": split for name, split in within.items()}
+        layout.find_products()
         return layout
 
     by_split: dict[str | None, dict[Levels, int]] = {}  # by the name of the split's folder
@@ -76,6 +76,7 @@ def understand(counts: Mapping[Levels, int], root: str, literally: bool) -> Layo
         by_split.setdefault(name, {})[levels] = count
     if has_splits:
         layout.outside = list(by_split.pop(None, ()))
+        layout.places |= dict.fromkeys(layout.outside, ("unlabeled", None))
     for name, folders in by_split.items():
         split = layout.splits[name] if name else "train"
         class_depth = _class_depth(name, by_split, layout) if name else depth

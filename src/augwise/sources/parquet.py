@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from augwise.data.cache.pixel_cache import short_hash
-from augwise.data.catalog import Catalog, Columns, Decoded, File, Origin, UnreadableError
+from augwise.data.catalog import Catalog, Columns, Decoded, File, Metadata, Origin, UnreadableError
 from augwise.data.choices import ReadChoices
 from augwise.data.decode import decode_file
 from augwise.data.decode.planes import require_bytes
@@ -42,10 +42,12 @@ def catalog_parquet(root: Path, files: Mapping[str, File], stamp: str, choices: 
     splits: list[str] = []
     places: list[tuple[str, int, int]] = []  # file, row group and row
     given: dict[str, dict[int, tuple[Any, list[str]]]] = {}  # by column and image: its label, and the class names
+    named: set[str] = set()
     for path, file in files.items():
         with _opened(file) as table:
             image, *unread = _image_columns(table)
             for name, values, classes in _label_columns(table):
+                named.update(classes)
                 given.setdefault(name, {}).update({row: (value, classes) for row, value in enumerate(values, len(ids))})
             ids += [printable(f"{path}/{name}") for name in _image_names(table, image)]
             groups = (table.metadata.row_group(group).num_rows for group in range(table.num_row_groups))
@@ -84,6 +86,7 @@ def catalog_parquet(root: Path, files: Mapping[str, File], stamp: str, choices: 
         notices=[f"The images are those of the column '{image}'. Not read: {listing(unread)}."] if unread else [],
         origin=Origin(printable(str(root.resolve())), lambda index: f"{version} {ids[index]}"),
         tabular=True,
+        metadata=Metadata(classes=frozenset(named)),
         layout=f"Parquet, with the images in the column '{image}'",
     )
 

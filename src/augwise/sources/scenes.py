@@ -92,7 +92,7 @@ def with_scenes_cut(
         unasked = asked is None and root.is_dir() and _grids(catalog, root, named)
         asked = None if unasked else named
     catalog = replace(catalog, choices=catalog.choices.model_copy(update={"tile": asked}))
-    if asked == "none" or catalog.first_rules:
+    if asked == "none":
         return catalog
     side = asked or int(np.clip(like.side or _USUAL_SIDE, SMALLEST_TILE, LARGEST_TILE))
     grids = _grids(catalog, root, side, like.side)
@@ -306,8 +306,7 @@ def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> C
             return [tile and tile.parent.name for tile in tiles]
         if name == "block":
             return [tile and cuts[file].grid.block(tile) for file, tile in zip(files, tiles, strict=True)]
-        values = catalog.lookup(name)
-        return values and repeated(values)
+        return None
 
     assert catalog.origin is not None
     stamps = list(map(catalog.origin.stamp, range(len(catalog.ids))))
@@ -317,7 +316,7 @@ def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> C
         splits=repeated(catalog.splits),
         columns={name: repeated(values) for name, values in catalog.columns.items()},
         decoder=decode,
-        lookup=lookup,
+        metadata=catalog.metadata.of_images(files).with_lookup(lookup),
         # Not whole: the tiles of another size may still be wanted.
         origin=Origin(catalog.origin.name, lambda index: f"{stamps[files[index]]} {ids[index]}", whole=False),
         parts=tiles if cuts else None,
@@ -331,7 +330,7 @@ def without_copied_groups(catalog: Catalog) -> Catalog:
         return catalog
 
     def is_copy(name: str) -> bool:
-        pairs = zip(catalog.columns[name], catalog.lookup(name) or (), strict=True)
+        pairs = zip(catalog.columns[name], catalog.metadata.lookup(name) or (), strict=True)
         return all(not given or not own or given.endswith(own) or own.endswith(given) for given, own in pairs)
 
     copies = [name for name in GROUPINGS if name in catalog.columns and is_copy(name)]
@@ -342,7 +341,7 @@ def with_tiles_grouped(catalog: Catalog, group: str | None) -> Catalog:
     """By their scene, unless there is another group. Nothing could be validated on one scene, so blocks stand in."""
     if catalog.parts is None or catalog.groups is not None or column_name(group or "") == "none":
         return catalog
-    scenes = catalog.lookup("scene") or []
+    scenes = catalog.metadata.lookup("scene") or []
     labels = next(iter(catalog.columns.values()), [None] * len(scenes))
     learnt = [index for index, split in enumerate(catalog.splits) if split not in ("val", "test")]
     labelled = [index for index in learnt if labels[index]]
@@ -356,7 +355,7 @@ def with_tiles_grouped(catalog: Catalog, group: str | None) -> Catalog:
                 "For the rest of these scenes, give --group block.",
             )
         )
-    blocks = catalog.lookup("block") or []
+    blocks = catalog.metadata.lookup("block") or []
     return replace(catalog, groups=blocks, group_name="block").with_notices(
         Notice(
             "grouped-by-block",

@@ -37,7 +37,7 @@ def with_dicom_headers(catalog: Catalog, images: Sequence[Folder]) -> Catalog:
     patients = list(filter(None, header_values(sample, "PatientID") or ()))
     repeated = len(set(patients)) < len(patients)
     lookup = cache(lambda name: header_values(files, name))
-    return replace(catalog, lookup=lookup, further_columns=("PatientID",) if repeated else ())
+    return replace(catalog, metadata=catalog.metadata.with_lookup(lookup, ["PatientID"] if repeated else []))
 
 
 def with_sidecars(catalog: Catalog, folders: Sequence[Folder], images: Sequence[Folder]) -> Catalog:
@@ -46,10 +46,10 @@ def with_sidecars(catalog: Catalog, folders: Sequence[Folder], images: Sequence[
 
     def lookup(name: str) -> list[str | None] | None:
         values = [_fields(file).get(name) or None for file in described]
-        return values if any(values) else catalog.lookup(name)
+        return values if any(values) else None
 
     first = _fields(next(filter(None, described), None))
-    found = replace(catalog, lookup=lookup, further_columns=(*catalog.further_columns, *first))
+    found = replace(catalog, metadata=catalog.metadata.with_lookup(lookup, first))
     if any(catalog.columns["label"]) and ".tar" not in catalog.name + catalog.ids[0]:
         return found
     if any(classes):
@@ -60,8 +60,8 @@ def with_sidecars(catalog: Catalog, folders: Sequence[Folder], images: Sequence[
         return found
     layout = f"{catalog.layout}; labels in a file beside each image"
     read = set(map(str, filter(None, described)))
-    unread = {path: file for path, file in catalog.annotations.items() if str(file) not in read}
-    return replace(found, columns={"label": labels}, layout=layout, annotations=unread)
+    unread = {path: file for path, file in catalog.metadata.files.items() if str(file) not in read}
+    return replace(found, columns={"label": labels}, layout=layout, metadata=replace(found.metadata, files=unread))
 
 
 def _text(file: File) -> str | None:
