@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,9 +10,10 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
+from augwise.classifiers.targets import CLASSES, Target
 from augwise.embeddings import chunks
+from augwise.numerics import principal_axes
 
 # Of the mean cross-entropy plus penalty / 2 * |weight|^2: scikit-learn's C is 1 / (penalty * images).
 PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
@@ -31,24 +33,20 @@ class LinearProbe:
         return self.logits(features).argmax(dim=1)
 
 
-def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """In float64: the sum of squares along each axis, and the axes [feature, axis], from the smaller Gram matrix."""
-    if len(rows) >= rows.shape[1]:
-        energies, axes = torch.linalg.eigh((rows.T @ rows).double())
-        return energies.clamp(min=0), axes
-    energies, mixtures = torch.linalg.eigh(rows.double() @ rows.double().T)
-    spanning = energies >= 1e-12 * energies[-1]
-    return energies[spanning], normalize(rows.double().T @ mixtures[:, spanning], dim=0)
-
-
 class LogisticProblem:
     """The features are decorrelated once. Solving in that basis takes far fewer steps to the same optimum.
 
-    It is solved on the features' device, and the probe comes back to the CPU. `labels` are class numbers
-    [image], or for a multi-label task booleans [image, finding].
+    It is solved on the features' device, and the probe comes back to the CPU.
     """
 
-    def __init__(self, features: Tensor, labels: Tensor, classes: int | None = None, standardise: bool = True) -> None:
+    def __init__(
+        self,
+        features: Tensor,
+        labels: Tensor,
+        classes: int | None = None,
+        standardise: bool = True,
+        target: Target = CLASSES,
+    ) -> None:
         count, parts = len(features), features.split(chunks.ROWS)
         self._mean = torch.stack([part.sum(dim=0) for part in parts]).sum(dim=0) / count
         std = (torch.stack([(part - self._mean).square().sum(dim=0) for part in parts]).sum(dim=0) / count).sqrt()
@@ -64,56 +62,55 @@ class LogisticProblem:
             chunk.copy_(self._standard(part) @ self._basis)
         self._chunks = list(zip(rotated, labels.to(features.device).split(chunks.ROWS), strict=True))
         self._count = count
-        self._classes = labels.shape[1] if labels.ndim == 2 else classes or int(labels.max()) + 1
+        self._classes = classes or int(labels.max()) + 1
+        self._target = target
 
     def _standard(self, features: Tensor) -> Tensor:
         return (features - self._mean) / self._std
 
     def solve(self, penalty: float) -> LinearProbe:
-        from scipy.optimize import minimize
-
-        classes, count = self._classes, self._count
+        target, classes, count = self._target, self._classes, self._count
         # About the inverse roots of the curvature, for each weight and last for the bias.
         scale = torch.cat([self._variances / classes + penalty, self._variances.new_tensor([1 / classes])]).rsqrt()
 
-        def unpacked(scaled: np.ndarray) -> tuple[Tensor, Tensor]:
+        def loss_and_gradient(both: Tensor) -> tuple[Tensor, Tensor]:
             """The weight is [class, feature]: with few classes, the products are several times as fast that way."""
-            both = torch.from_numpy(scaled).to(scale).view(classes, -1) * scale
-            return both[:, :-1], both[:, -1]
-
-        def loss_and_gradient(scaled: np.ndarray) -> tuple[float, np.ndarray]:
-            weight, bias = unpacked(scaled)
+            weight, bias = both[:, :-1], both[:, -1]
             loss, slope, bias_slope = penalty / 2 * weight.square().sum(), penalty * weight, torch.zeros_like(bias)
             for features, labels in self._chunks:
-                summed, errors = _cross_entropy(torch.addmm(bias, features, weight.T), labels)
-                loss += summed / count
+                logits = torch.addmm(bias, features, weight.T)
+                marks = target.marks(labels, classes).to(logits)
+                errors = target.probabilities(logits) - marks
+                loss += target.loss(logits, marks).sum() / count
                 slope.addmm_(errors.T, features, alpha=1 / count)
                 bias_slope += errors.sum(dim=0) / count
-            return float(loss), (torch.column_stack([slope, bias_slope]) * scale).flatten().cpu().double().numpy()
+            return loss, torch.column_stack([slope, bias_slope])
 
-        # The threads of SciPy's BLAS spin while torch's work, which makes a solve up to ten times as slow.
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            start = np.zeros(classes * len(scale))
-            found = minimize(loss_and_gradient, start, method="L-BFGS-B", jac=True, options=_SOLVER)
-        weight, bias = unpacked(found.x)
-        weight = self._basis @ weight.T / self._std[:, None]
-        return LinearProbe(weight.cpu(), (bias - self._mean @ weight).cpu())
+        both = minimise(loss_and_gradient, scale.expand(classes, -1))
+        weight = self._basis @ both[:, :-1].T / self._std[:, None]
+        return LinearProbe(weight.cpu(), (both[:, -1] - self._mean @ weight).cpu())
+
+
+def minimise(loss_and_gradient: Callable[[Tensor], tuple[Tensor, Tensor]], scale: Tensor) -> Tensor:
+    """By L-BFGS, from zero. `scale` has the shape of the unknowns, and says how large a step each should take."""
+    from scipy.optimize import minimize
+
+    def unscaled(values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(scale).view(scale.shape) * scale
+
+    def for_scipy(values: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = loss_and_gradient(unscaled(values))
+        return float(loss), (gradient * scale).flatten().cpu().double().numpy()
+
+    # The threads of SciPy's BLAS spin while torch's work, which makes a solve up to ten times as slow.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        return unscaled(minimize(for_scipy, np.zeros(scale.numel()), method="L-BFGS-B", jac=True, options=_SOLVER).x)
 
 
 @cache
 def _thread_pools() -> ThreadpoolController:
     """Those of the libraries that are loaded by now."""
     return ThreadpoolController()
-
-
-def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Its sum over the images, and its gradient by the logits."""
-    if labels.ndim == 2:
-        present = labels.float()
-        return binary_cross_entropy_with_logits(logits, present, reduction="sum"), logits.sigmoid_() - present
-    log_probabilities, own = logits.log_softmax(dim=1), labels[:, None]
-    loss = -log_probabilities.gather(1, own).sum()
-    return loss, log_probabilities.exp_().scatter_add_(1, own, -logits.new_ones(len(labels), 1))
 
 
 def choose_penalty(features: Tensor, labels: Tensor, tune_features: Tensor, tune_labels: Tensor) -> float:

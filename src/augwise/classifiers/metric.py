@@ -52,7 +52,8 @@ class NeighbourMetric:
         self._basis = basis
         self._cache = cache and cache.of_changed_images("neighbour maps")
         sample = np.random.RandomState(0).permutation(rows)[:_MOST_SAMPLED]
-        self.sample = self.unit(features[sample])
+        self.sampled_features = features[sample]
+        self.sample = self.unit(self.sampled_features)
         self._groups = None if groups is None else groups[sample]
         self._maps: dict[PartWeights, list[Tensor]] = {}
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from augwise.classifiers.targets import Target
+
 _EM_STEPS = 30
 # The move is believed if it makes each image this much likelier, in nats. Unchanged folders gain less.
 _LEAST_GAIN = 0.3
@@ -25,9 +27,9 @@ class _Mixture(NamedTuple):
     log_likelihood: float
 
 
-def logit_offsets(logits: Tensor, multilabel: bool) -> Tensor:
+def logit_offsets(target: Target, logits: Tensor) -> Tensor:
     """[class]: what to subtract from `logits` [image, class]. It is zero unless they have clearly moved."""
-    if not multilabel:
+    if target.exclusive:
         return _class_offsets(logits)
     # A finding is a choice between two classes.
     pairs = [_class_offsets(torch.stack([column, -column], dim=1) / 2) for column in logits.T]

@@ -13,20 +13,30 @@ from torch import Tensor
 
 from augwise.classifiers.linear import LinearProbe, LogisticProblem
 from augwise.classifiers.metric import NeighbourMetric, PartWeights
-from augwise.classifiers.targets import log_loss
+from augwise.classifiers.targets import Target
 from augwise.classifiers.training_set import TrainingSet
 from augwise.embeddings import chunks
+from augwise.numerics import left_out_errors, ridge, ridge_from_moments
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0)  # of ridge regression, on embeddings of unit length
 USUAL_PENALTY = 0.2  # where something else is being chosen
 _LOGISTIC_C = 30.0  # the inverse of its penalty, as in scikit-learn
-_MOST_FOR_CHOOSING = 600  # labels: leaving one out costs the cube of their number
+MOST_FOR_CHOOSING = 600  # labels: leaving one out costs the cube of their number
 _LABELS_PER_CLASS = 10  # of those, so that an image that is left out still has company
 _SHARPNESS = torch.tensor([2.0, 3.0, 4.5, 7.0, 10.0, 15.0])  # factors that may turn ridge's outputs into logits
 _EVIDENCE = 0.5  # a label counts as this much in a choice, since leave-one-out losses are not independent
 _LEAST_SHARE = 0.01  # a map with less of the evidence is not worth solving for
 _PART_FACTORS = (0.0, 0.5, 2.0)  # other weights for a joined encoder's later parts
 _CLEARLY = 2.0  # standard errors by which a choice must beat the default
+
+
+def fit_regressions(metric: NeighbourMetric, with_logistic: bool, training: TrainingSet) -> LinearProbe:
+    """As one probe: the outputs of ridge regression, then those of logistic regression."""
+    weights = choose_part_weights(metric, training)
+    probes = [fit_ridge(metric, training, weights)]
+    if with_logistic:
+        probes.append(fit_logistic(metric, training, weights))
+    return LinearProbe(torch.cat([each.weight for each in probes], 1), torch.cat([each.bias for each in probes]))
 
 
 def fit_ridge(metric: NeighbourMetric, training: TrainingSet, weights: PartWeights) -> LinearProbe:
@@ -54,14 +64,14 @@ def solve_ridge(training: TrainingSet, mapping: Tensor, penalty: float) -> Linea
     columns = mapping.shape[1] + 1
     if len(training) + len(training.views) < columns:  # then the dual problem is the smaller
         points, outputs = map(torch.cat, zip(*batches, strict=True))
-        solution = points.T @ _solve(points @ points.T, outputs, penalty)
+        solution = ridge(points, outputs, penalty)
     else:
         gram = torch.zeros(columns, columns)
         moments = torch.zeros(columns, training.class_count)
         for points, outputs in batches:
             gram.addmm_(points.T, points)
             moments.addmm_(points.T, outputs)
-        solution = _solve(gram, moments, penalty)
+        solution = ridge_from_moments(gram, moments, penalty)
     return LinearProbe(mapping @ solution[:-1], solution[-1])
 
 
@@ -80,7 +90,7 @@ def fit_logistic(metric: NeighbourMetric, training: TrainingSet, weights: PartWe
         penalty = torch.eye(len(mapping)) + training.view_weight / USUAL_PENALTY * moves.T @ moves
         mapping = torch.linalg.solve_triangular(torch.linalg.cholesky(penalty), mapping.T, upper=False).T
     points = training.unit if mapping is None else _times(training.unit, mapping)
-    problem = LogisticProblem(points, training.targets, training.class_count, standardise=False)
+    problem = LogisticProblem(points, training.targets, training.class_count, standardise=False, target=training.target)
     probe = problem.solve(1 / (_LOGISTIC_C * len(training)))
     return probe if mapping is None else LinearProbe(mapping @ probe.weight, probe.bias)
 
@@ -112,47 +122,35 @@ def clear_gain(gains: Tensor, group_numbers: np.ndarray, standard_errors: float 
 
 def enough_to_choose_by(training: TrainingSet) -> TrainingSet:
     """Where classes are many, whole ones are taken, so that each image keeps some company."""
-    if len(training) <= _MOST_FOR_CHOOSING:
+    if len(training) <= MOST_FOR_CHOOSING:
         return training
     order = np.random.RandomState(0).permutation(len(training))
     has_no_views = ~np.isin(order, training.views.rows)
     order = order[has_no_views.argsort(kind="stable")]
-    if training.multilabel:
-        return training[order[:_MOST_FOR_CHOOSING]]
+    if not training.target.exclusive:
+        return training[order[:MOST_FOR_CHOOSING]]
     codes = training.targets.numpy()[order]
-    commonest = np.bincount(codes).argsort(kind="stable")[-_MOST_FOR_CHOOSING // _LABELS_PER_CLASS :]
-    few = training[order[np.isin(codes, commonest)][:_MOST_FOR_CHOOSING]]
+    commonest = np.bincount(codes).argsort(kind="stable")[-MOST_FOR_CHOOSING // _LABELS_PER_CLASS :]
+    few = training[order[np.isin(codes, commonest)][:MOST_FOR_CHOOSING]]
     present, targets = few.targets.unique(return_inverse=True)
     return replace(few, targets=targets, class_count=len(present))
 
 
 def left_out_losses(training: TrainingSet, points: Tensor, penalties: tuple[float, ...]) -> Tensor:
     """[penalty, image]: the log loss of ridge regression on `points`, fitted without the image's group."""
-    outputs = training.outputs(np.arange(len(training)))
+    outputs = training.outputs()
     kernel = points @ points.T + 1
     losses = []
     for penalty in penalties:
-        errors = left_out_errors(kernel, outputs, torch.full((len(kernel),), penalty), training.groups)
-        losses.append(losses_at_best_sharpness(outputs - errors, training.targets))
+        errors = left_out_errors(kernel, outputs, penalty, training.groups)
+        losses.append(losses_at_best_sharpness(training.target, outputs - errors, training.marks()))
     return torch.stack(losses)
 
 
-def losses_at_best_sharpness(predicted: Tensor, targets: Tensor) -> Tensor:
+def losses_at_best_sharpness(target: Target, predicted: Tensor, marks: Tensor) -> Tensor:
     """[image]: the log loss of ridge regression's outputs, under the factor that suits them best."""
-    by_sharpness = log_loss(_SHARPNESS[:, None, None] * predicted, targets)
+    by_sharpness = target.loss(_SHARPNESS[:, None, None] * predicted, marks)
     return by_sharpness[by_sharpness.sum(dim=1).argmin()]
-
-
-def left_out_errors(kernel: Tensor, outputs: Tensor, penalties: Tensor, groups: np.ndarray | None) -> Tensor:
-    """[row, output]: the residuals of ridge regressions that each lack one group. They have a closed form.
-
-    `penalties` [row] are the penalty divided by each row's weight.
-    """
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel + penalties.diag()))
-    if groups is None:
-        return inverse @ outputs / inverse.diag()[:, None]
-    together = torch.from_numpy(groups[:, None] == groups)
-    return torch.linalg.solve(inverse * together, inverse @ outputs)
 
 
 def _times(unit: Tensor, mapping: Tensor) -> Tensor:
@@ -161,8 +159,3 @@ def _times(unit: Tensor, mapping: Tensor) -> Tensor:
     for chunk, part in zip(product.split(chunks.ROWS), unit.split(chunks.ROWS), strict=True):
         chunk.copy_(part @ mapping)
     return product
-
-
-def _solve(gram: Tensor, aims: Tensor, penalty: float) -> Tensor:
-    penalised = gram.double() + penalty * torch.eye(len(gram))
-    return torch.linalg.solve(penalised, aims.double()).float()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel
 
 from augwise.classifiers.intervals import Estimate
 from augwise.classifiers.metrics import Bounded, MultilabelScores
+from augwise.classifiers.targets import Task
+from augwise.errors import listing
 
 
 class CrossValidation(BaseModel):
@@ -73,7 +76,23 @@ class Expected(BaseModel):
     random_labels: int = 0
     unsettled: float = 0  # the share of the answers that would differ with half of the labels
     more_labels_help: Literal["likely", "unlikely", "unclear"] = "unclear"
+    with_twice_the_labels: float | None = None  # the accuracy to expect then
+    often_missed: list[str] = []  # classes
     warnings: list[str] = []  # whole sentences
+
+    @property
+    def advice(self) -> str:
+        """`more_labels_help` as a sentence."""
+        if self.more_labels_help == "unclear":
+            return (
+                "It is not yet clear that more labels would help. If it stays so, try another model or a larger --size."
+            )
+        parts = [f"More labels are {self.more_labels_help} to help."]
+        if self.with_twice_the_labels is not None:
+            parts.append(f"Twice as many should give about {self.with_twice_the_labels:.0%}.")
+        if self.often_missed:
+            parts.append(f"Most needed are labels of the classes that are often missed: {listing(self.often_missed)}.")
+        return " ".join(parts)
 
 
 class ChangeScores(BaseModel):
@@ -82,9 +101,19 @@ class ChangeScores(BaseModel):
     images: int
     accuracy: float
     cost: float  # the accuracy that the change takes away
+    low: float = -1  # the interval of that cost
+    high: float = 1
     balanced_cost: float  # the same for the mean recall of the classes
+    worst_class: str | None = None  # the one that most clearly loses
+    worst_cost: Bounded | None = None  # the recall that it loses
+    verdict: Literal["withstood", "costly", "unclear"] = "unclear"
     clear: bool  # the loss is more than chance would give
     learnt: bool  # the classifier learnt to ignore the change
+
+    @property
+    def withstood(self) -> bool:
+        """By every class, and by a classifier that is better than guessing."""
+        return self.verdict == "withstood"
 
 
 class Sites(BaseModel):
@@ -95,9 +124,14 @@ class Sites(BaseModel):
     chance: float  # that of guessing blindly
     confounded: bool  # the first is clearly the higher, so the class can be told from the site
 
+    def named(self, names: Sequence[str]) -> Sites:
+        """For a report. In what is stored, a site has only its place among the groups' `names`, as in "group 1"."""
+        by_name = {names[int(key.removeprefix("group ")) - 1]: each for key, each in self.accuracy.items()}
+        return self.model_copy(update={"accuracy": by_name})
+
 
 class Validation(BaseModel):
-    task: Literal["multiclass", "multilabel"] = "multiclass"
+    task: Task = "multiclass"
     expected: Expected | None = None  # on the images that have no label
     cross_validation: CrossValidation | None = None  # of a multiclass task
     multilabel: MultilabelScores | None = None  # cross-validated

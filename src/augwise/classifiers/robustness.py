@@ -1,4 +1,4 @@
-"""Which changes of the images a classifier can learn to ignore, and what each change costs it."""
+"""Which changes of the images a classifier can learn to ignore."""
 
 from __future__ import annotations
 
@@ -6,18 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.classifiers.cross_validation import OutOfFold
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.regression import (
-    USUAL_PENALTY,
-    clear_gain,
-    enough_to_choose_by,
-    left_out_errors,
-    mapped,
-)
-from augwise.classifiers.results import ChangeScores
-from augwise.classifiers.targets import are_right, strata
-from augwise.classifiers.training_set import TrainingSet, Views, with_constant
+from augwise.classifiers.regression import USUAL_PENALTY, enough_to_choose_by, mapped
+from augwise.classifiers.training_set import TrainingSet, with_constant
+from augwise.numerics import left_out_errors
 
 # Views may raise the squared error on unchanged images by this share of it. Few labels could not prove the harm that
 # a view does, so no proof is asked for.
@@ -83,33 +75,3 @@ class _LeftOutErrors:
         errors = left_out_errors(points @ points.T, outputs, self._penalties[rows], self._groups[rows])
         shortfalls = torch.where(outputs > 0, errors, -errors).clamp(min=0)
         return float(shortfalls[-count:].square().sum(dim=1).mean())
-
-
-def score_changes(
-    held_out: OutOfFold, views: Views, view_logits: Tensor, learnt: list[str], accuracy: float
-) -> dict[str, ChangeScores]:
-    """Each view is compared with its own image, which takes out the luck of which images have one.
-
-    `accuracy` is what is expected on unchanged images.
-    """
-    classes = strata(held_out.targets)
-    class_shares = np.bincount(classes) / len(classes)
-    clean = held_out.right.double().mean(dim=1).numpy()
-    changed = are_right(view_logits.transpose(0, 1), held_out.targets[views.rows]).double().mean(dim=0).numpy()
-    scores = {}
-    for name in views.names:
-        own = views.changes == name
-        rows = views.rows[own]
-        counts = np.bincount(classes[rows], minlength=len(class_shares))
-        losses = np.bincount(classes[rows], clean[rows] - changed[own], minlength=len(class_shares))
-        by_class = losses[counts > 0] / counts[counts > 0]
-        cost = float(np.average(by_class, weights=class_shares[counts > 0]))
-        scores[name] = ChangeScores(
-            images=len(rows),
-            accuracy=float(np.clip(accuracy - cost, 0, 1)),
-            cost=cost,
-            balanced_cost=float(by_class.mean()),
-            clear=clear_gain(torch.from_numpy(clean[rows] - changed[own]), np.arange(len(rows))) > 0,
-            learnt=name in learnt,
-        )
-    return scores

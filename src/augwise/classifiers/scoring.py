@@ -9,20 +9,12 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.fitting import Fit, TooFewLabelsError, fit_labels
 from augwise.classifiers.intervals import Estimate
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.metrics import MultilabelScores, multilabel_scores
-from augwise.classifiers.targets import (
-    as_marks,
-    classes_among,
-    labelled_rows,
-    labels_of,
-    own_test,
-    probabilities_of,
-    targets_of,
-)
-from augwise.classifiers.thresholds import decide
+from augwise.classifiers.reliability import Outcomes
+from augwise.classifiers.targets import FINDINGS, classes_among, labelled_rows, labels_of, own_test, target_for
 from augwise.data.imageset import Findings, Labels
 from augwise.embeddings.embedder import Embedder
 
@@ -47,12 +39,12 @@ def score_answers(
     answers: Tensor, classes: list[str], labels: Labels | Findings, rows: np.ndarray, groups: np.ndarray | None
 ) -> TestScores:
     """`answers` are for the labelled images `rows`, and `groups` cover every image."""
-    present = classes_among(labels, rows)
+    target, present = target_for(labels), classes_among(labels, rows)
     unlearnt = [name for name in present if name not in classes]
     every_class = classes + unlearnt
-    truth = as_marks(targets_of(labels, rows, every_class), len(every_class))
+    truth = target.marks(target.truth(labels, rows, every_class), len(every_class))
     said = torch.zeros_like(truth)
-    said[:, : len(classes)] = as_marks(answers, len(classes))
+    said[:, : len(classes)] = target.marks(answers, len(classes))
     counts = dict(zip(every_class, truth.sum(dim=0).tolist(), strict=True))
     found = dict(zip(every_class, (truth & said).sum(dim=0).tolist(), strict=True))
     recall = {name: found[name] / counts[name] for name in present}
@@ -69,16 +61,16 @@ def score_answers(
 def score_findings(
     probabilities: Tensor, classes: list[str], labels: Findings, rows: np.ndarray, groups: np.ndarray | None
 ) -> MultilabelScores:
-    present = targets_of(labels, rows, classes)
+    present = FINDINGS.truth(labels, rows, classes)
     return multilabel_scores(probabilities, present, classes, None if groups is None else groups[rows])
 
 
-def estimate_of(estimator: FewLabelClassifier) -> Estimate:
+def estimate_of(fit: Fit) -> Estimate:
     """The cross-validated accuracy of random labels. If some were suggested, it is `predict`'s expected accuracy."""
-    held_out, expected = estimator.out_of_fold_, estimator.expected_
-    if estimator.labels_are_random_:
-        return held_out.accuracy
-    return Estimate(accuracy=expected.accuracy, low=expected.low, high=expected.high, test_images=len(held_out))
+    outcomes = Outcomes(fit.held_out)
+    if fit.labels_are_random:
+        return outcomes.of_labels
+    return Estimate(**outcomes.accuracy._asdict(), test_images=len(fit.held_out))
 
 
 def measure(
@@ -100,15 +92,13 @@ def measure(
     test = np.zeros(0, np.int64) if test is None else test
     metric = NeighbourMetric(features, np.setdiff1d(np.arange(len(features)), test), group_ids, parts, basis)
     try:
-        estimator = FewLabelClassifier().fit(features, labels, group_ids, chosen_by, test=test, metric=metric)
+        fit = fit_labels(features, labels, group_ids, chosen_by, test=test, metric=metric)
     except TooFewLabelsError:
         return None
-    found = Measure(cross_validated=estimate_of(estimator))
+    found = Measure(cross_validated=estimate_of(fit))
     rows = np.intersect1d(test if scored is None else scored, labelled_rows(labels))
     if len(rows):
-        probabilities = probabilities_of(estimator.logits(features[rows]), estimator.multilabel_)
-        answers = decide(probabilities, estimator.multilabel_)
-        found.test = score_answers(answers, estimator.classes_.tolist(), labels, rows, group_ids)
+        found.test = score_answers(fit.answers(features[rows]), fit.classes, labels, rows, group_ids)
     return found
 
 

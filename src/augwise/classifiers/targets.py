@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Literal
@@ -19,6 +20,8 @@ from augwise.errors import InputError
 
 Task = Literal["multiclass", "multilabel"]
 NO_THRESHOLD = -1.0
+# What people call the class without faults, less its spaces and dashes.
+_GOOD_NAMES = re.compile(r"good|ok(ay)?|normal|pass(ed)?|healthy|(no|non|not)(defect|fault)\w*|(defect|fault)free")
 
 
 class Target(ABC):
@@ -69,8 +72,12 @@ class Target(ABC):
         """Booleans [..., image]: the answer is wholly right."""
 
     @abstractmethod
-    def loss(self, logits: Tensor, marks: Tensor, smoothing: float = 0.0) -> Tensor:
+    def loss(self, logits: Tensor, marks: Tensor) -> Tensor:
         """[..., image]: the log loss of `logits` [..., image, class]. `marks` [image, class] may be probabilities."""
+
+    @abstractmethod
+    def smoothed(self, marks: Tensor, doubt: float) -> Tensor:
+        """As probabilities, if a label were drawn blindly with the chance `doubt`."""
 
     @abstractmethod
     def marks(self, answers: Tensor, class_count: int) -> Tensor:
@@ -83,10 +90,6 @@ class Target(ABC):
     @abstractmethod
     def strata(self, truth: Tensor) -> np.ndarray:
         """[image], from 0. Folds and samples that share these out evenly leave no class out."""
-
-    @abstractmethod
-    def contests(self, logits: Tensor) -> list[Tensor]:
-        """[image, option] each: the separate choices that an answer is made of. A class's own option comes first."""
 
     @abstractmethod
     def widened(self, truth: Tensor, class_count: int) -> Tensor:
@@ -154,9 +157,11 @@ class OneClass(Target):
     def score(self, answers: Tensor, truth: Tensor) -> Tensor:
         return answers == truth
 
-    def loss(self, logits: Tensor, marks: Tensor, smoothing: float = 0.0) -> Tensor:
-        smoothed = marks * (1 - smoothing) + smoothing / marks.shape[-1]
-        return logits.logsumexp(dim=-1) - (logits * smoothed).sum(dim=-1)
+    def loss(self, logits: Tensor, marks: Tensor) -> Tensor:
+        return -(logits.log_softmax(dim=-1) * marks).sum(dim=-1)
+
+    def smoothed(self, marks: Tensor, doubt: float) -> Tensor:
+        return marks * (1 - doubt) + doubt / marks.shape[-1]
 
     def marks(self, answers: Tensor, class_count: int) -> Tensor:
         return answers[..., None] == torch.arange(class_count, device=answers.device)
@@ -166,9 +171,6 @@ class OneClass(Target):
 
     def strata(self, truth: Tensor) -> np.ndarray:
         return truth.numpy()
-
-    def contests(self, logits: Tensor) -> list[Tensor]:
-        return [logits]
 
     def widened(self, truth: Tensor, class_count: int) -> Tensor:
         return truth
@@ -224,8 +226,11 @@ class SeveralFindings(Target):
     def score(self, answers: Tensor, truth: Tensor) -> Tensor:
         return (answers == truth).all(dim=-1)
 
-    def loss(self, logits: Tensor, marks: Tensor, smoothing: float = 0.0) -> Tensor:
-        return (softplus(logits) - logits * (marks * (1 - smoothing) + smoothing / 2)).sum(dim=-1)
+    def loss(self, logits: Tensor, marks: Tensor) -> Tensor:
+        return (softplus(logits) - logits * marks).sum(dim=-1)
+
+    def smoothed(self, marks: Tensor, doubt: float) -> Tensor:
+        return marks * (1 - doubt) + doubt / 2
 
     def marks(self, answers: Tensor, class_count: int) -> Tensor:
         return answers
@@ -238,9 +243,6 @@ class SeveralFindings(Target):
         rarity = truth / truth.sum(dim=0).clamp(min=1)
         return ((rarity.argmax(dim=1) + 1) * truth.any(dim=1)).numpy()
 
-    def contests(self, logits: Tensor) -> list[Tensor]:
-        return [torch.stack([column, -column], dim=1) / 2 for column in logits.T]
-
     def widened(self, truth: Tensor, class_count: int) -> Tensor:
         return pad(truth, (0, class_count - truth.shape[1]))
 
@@ -250,7 +252,7 @@ FINDINGS = SeveralFindings()
 TARGETS: dict[str, Target] = {target.task: target for target in (CLASSES, FINDINGS)}
 
 
-def target_for(labels: Labels | Findings) -> Target:
+def target_for(labels: Labels | Findings | None) -> Target:
     return FINDINGS if isinstance(labels, Findings) else CLASSES
 
 
@@ -285,6 +287,10 @@ def classes_among(labels: Labels | Findings | None, rows: np.ndarray) -> list[st
     else:
         codes = np.unique(labels.codes[rows])
     return [labels.classes[code] for code in codes]
+
+
+def means_good(name: str) -> bool:
+    return bool(_GOOD_NAMES.fullmatch(re.sub(r"[\s_-]", "", name.casefold())))
 
 
 def differ(truth: Tensor) -> bool:
@@ -341,4 +347,5 @@ def confidence_of(probabilities: Tensor, multilabel: bool) -> Tensor:
 
 
 def log_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-    return _kind(targets.ndim == 2).loss(logits, as_marks(targets, logits.shape[-1]), smoothing)
+    kind = _kind(targets.ndim == 2)
+    return kind.loss(logits, kind.smoothed(as_marks(targets, logits.shape[-1]), smoothing))

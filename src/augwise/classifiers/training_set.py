@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from augwise.classifiers.targets import as_marks
+from augwise.classifiers.targets import CLASSES, FINDINGS, Target
 from augwise.embeddings import chunks
 
 # A view's least and greatest weight, and the labels at which it is 1. More costs accuracy on unchanged images.
@@ -59,6 +59,11 @@ class TrainingSet:
     class_count: int
     groups: np.ndarray | None
     views: Views
+    target: Target = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:  # OLD
+        if self.target is None:
+            object.__setattr__(self, "target", FINDINGS if self.multilabel else CLASSES)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -66,7 +71,7 @@ class TrainingSet:
     def __getitem__(self, rows: np.ndarray) -> TrainingSet:
         groups = None if self.groups is None else self.groups[rows]
         unit = chunks.rows_of(self.unit, rows)
-        return TrainingSet(unit, self.targets[rows], self.class_count, groups, self.views.of_rows(rows))
+        return replace(self, unit=unit, targets=self.targets[rows], groups=groups, views=self.views.of_rows(rows))
 
     @property
     def multilabel(self) -> bool:
@@ -75,7 +80,11 @@ class TrainingSet:
     @property
     def counts(self) -> Tensor:
         """[class]"""
-        return self.targets.sum(dim=0) if self.multilabel else self.targets.bincount(minlength=self.class_count)
+        return torch.stack([self.marks(rows).sum(dim=0) for rows in torch.arange(len(self)).split(chunks.ROWS)]).sum(0)
+
+    @property
+    def strata(self) -> np.ndarray:
+        return self.target.strata(self.targets)
 
     @property
     def group_numbers(self) -> np.ndarray:
@@ -86,10 +95,13 @@ class TrainingSet:
         """With the views of these changes alone."""
         return replace(self, views=self.views.under(changes))
 
-    def outputs(self, rows: np.ndarray) -> Tensor:
-        """[row, class]: what ridge regression aims at. A finding is present above zero."""
-        marks = as_marks(self.targets[rows], self.class_count).float()
-        return marks - 0.5 if self.multilabel else marks
+    def marks(self, rows: np.ndarray | Tensor | slice = slice(None)) -> Tensor:
+        """Booleans [row, class]"""
+        return self.target.marks(self.targets[rows], self.class_count)
+
+    def outputs(self, rows: np.ndarray | slice = slice(None)) -> Tensor:
+        """[row, class]: what ridge regression aims at."""
+        return self.target.aims(self.marks(rows))
 
     @property
     def view_weight(self) -> float:

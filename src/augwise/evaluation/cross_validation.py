@@ -25,7 +25,7 @@ class Folded:
     @cached_property
     def assignments(self) -> np.ndarray:
         """[repeat, image]"""
-        return assign_folds(self.codes, self.group_ids)
+        return assign_folds(self.codes.numpy(), self.group_ids)
 
     def predictions(self, protocol: str, k: int = 20) -> Tensor:
         """[image, repeat], by "knn" or "centers"."""

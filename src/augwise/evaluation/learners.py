@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from augwise.classifiers.changes import changes_for, embed_views
-from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.fitting import Fit, fit_labels
 from augwise.classifiers.linear import LinearProbe, LogisticProblem
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.data.imageset import Labels
@@ -57,11 +57,11 @@ class ShippedClassifier:
             return lambda queries: task.codes[rows[:1]].expand(len(queries))
         labels = Labels(task.labels.classes, task.labels.codes[rows])
         metric = NeighbourMetric(features, None, task.group_ids_of(rows), task.parts, task.few_label_basis)
-        return self._predictor(FewLabelClassifier(repeats=1).fit(features, labels, metric=metric))
+        return self._predictor(fit_labels(features, labels, metric=metric, repeats=1))
 
-    def _predictor(self, classifier: FewLabelClassifier) -> Predictor:
-        codes = torch.tensor([self.task.labels.classes.index(name) for name in classifier.classes_])
-        return lambda features: codes[classifier.logits(features).argmax(dim=1)]
+    def _predictor(self, classifier: Fit) -> Predictor:
+        codes = torch.tensor([self.task.labels.classes.index(name) for name in classifier.classes])
+        return lambda features: codes[classifier.answers(features)]
 
 
 @dataclass(frozen=True)

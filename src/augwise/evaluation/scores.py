@@ -12,15 +12,16 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.fitting import Fit, fit_labels
 from augwise.classifiers.intervals import Estimate, effective_count
 from augwise.classifiers.linear import LinearProbe, LogisticProblem, choose_penalty
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.metrics import MultilabelScores, multilabel_scores
+from augwise.classifiers.metrics import MultilabelScores
+from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.results import CrossValidation
-from augwise.classifiers.scoring import estimate_of
-from augwise.classifiers.targets import targets_of
+from augwise.classifiers.scoring import estimate_of, score_findings
 from augwise.classifiers.training_set import Views
+from augwise.classifiers.validation import class_scores, finding_scores
 from augwise.data.imageset import NO_LABEL, Findings, Labels, evenly_spaced, target_of
 from augwise.data.splits import FEW_LABELS, ProbeSplit
 from augwise.device import CPU, with_float64
@@ -133,11 +134,11 @@ class Task:
         rows = np.setdiff1d(np.arange(len(self.features)), self.split.test)
         return NeighbourMetric(self.features, rows, self.group_ids, self.parts, self.few_label_basis)
 
-    def classifier_from(self, rows: np.ndarray, views: Views | None = None) -> FewLabelClassifier:
+    def classifier_from(self, rows: np.ndarray, views: Views | None = None, findings: Findings | None = None) -> Fit:
         """`predict`'s classifier, from the labels of these images."""
-        labels = _only(self.labels, rows)
+        labels = _only(findings or self.labels, rows)
         groups = self.group_ids if _can_be_folded(self.group_ids_of(rows)) else None
-        return FewLabelClassifier(repeats=1).fit(self.features, labels, groups, views=views, metric=self._metric)
+        return fit_labels(self.features, labels, groups, views=views, metric=self._metric, repeats=1)
 
     @cached_property
     def _pool(self) -> np.ndarray | None:
@@ -153,11 +154,11 @@ class Task:
         return None if pool is None else Folded(self.features[pool], self.codes[pool], self.group_ids_of(pool))
 
     @cached_property
-    def validated(self) -> FewLabelClassifier:
+    def validated(self) -> Fit:
         """`predict`'s classifier on the images of `folded`."""
         return self._validate(self.labels)
 
-    def _validate(self, labels: Labels | Findings) -> FewLabelClassifier:
+    def _validate(self, labels: Labels | Findings) -> Fit:
         if self.split.held_out:
             test = None
             metric = NeighbourMetric(self.features, None, self.group_ids, self.parts, self.few_label_basis)
@@ -166,7 +167,7 @@ class Task:
             metric = self._metric
         assert self._pool is not None
         labels = _only(labels, self._pool if test is None else np.union1d(self._pool, test))
-        return FewLabelClassifier().fit(self.features, labels, self.group_ids, self.chosen_by, test=test, metric=metric)
+        return fit_labels(self.features, labels, self.group_ids, self.chosen_by, test=test, metric=metric)
 
     @property
     def cross_validated(self) -> bool:
@@ -177,7 +178,7 @@ class Task:
         if folded is None:
             return None
         if "linear" in protocols:
-            found = self.validated.out_of_fold_.class_scores()
+            found = class_scores(Outcomes(self.validated.held_out))
         else:
             found = CrossValidation(
                 images=len(folded.codes),
@@ -195,13 +196,9 @@ class Task:
 
     def scored_by_finding(self, findings: Findings) -> MultilabelScores:
         if self.cross_validated:
-            return self._validate(findings).out_of_fold_.finding_scores()
-        fit, test = self.split.fit, self.split.test
-        groups = self.group_ids if _can_be_folded(self.group_ids_of(fit)) else None
-        classifier = FewLabelClassifier(repeats=1).fit(self.features, _only(findings, fit), groups, metric=self._metric)
-        classes = classifier.classes_.tolist()
-        logits = classifier.logits(self.features[test])
-        return multilabel_scores(logits, targets_of(findings, test, classes), classes, self.group_ids_of(test))
+            return finding_scores(self._validate(findings).held_out)
+        fit, test = self.classifier_from(self.split.fit, findings=findings), self.split.test
+        return score_findings(fit.logits(self.features[test]), fit.classes, findings, test, self.group_ids)
 
     def share_right(self, predictions: Tensor) -> float:
         return int((predictions == self.truth).sum()) / len(self.truth)
@@ -226,7 +223,7 @@ class Task:
     @property
     def expected(self) -> Estimate | None:
         """`predict`'s figure, where the scores would be those of suggested labels."""
-        if self.cross_validated and not self.validated.labels_are_random_:
+        if self.cross_validated and not self.validated.labels_are_random:
             return estimate_of(self.validated)
         return None
 
@@ -236,8 +233,8 @@ class Task:
             return self._guesses(protocol, k)[:, None], self.truth, self.group_ids_of(self.split.test)
         if protocol != "linear":
             return self.folded.predictions(protocol, k)[..., None], self.folded.codes, self.folded.group_ids
-        held_out = self.validated.out_of_fold_
-        return held_out.logits.topk(min(_TOP, len(held_out.classes))).indices, held_out.targets, held_out.groups
+        held_out = self.validated.held_out
+        return held_out.logits.topk(min(_TOP, len(held_out.classes))).indices, held_out.truth, held_out.groups
 
     def _guesses(self, protocol: str, k: int) -> Tensor:
         """[test image, guess], the best first."""

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.fitting import Fit
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.regression import choose_part_weights, fit_ridge
-from augwise.classifiers.targets import classes_among, differ, labelled_rows, targets_of
+from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows, target_for
 from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.imageset import Findings, Labels
 from augwise.embeddings import chunks
@@ -46,7 +46,7 @@ def choose(
     chosen_by: Sequence[str] | None = None,
     group_ids: np.ndarray | None = None,
     metric: NeighbourMetric | None = None,
-    classifier: FewLabelClassifier | None = None,
+    classifier: Fit | None = None,
     test: np.ndarray | None = None,
     seed: int = 0,
 ) -> list[Choice]:
@@ -63,7 +63,7 @@ def choose(
     count = min(count, len(pool))
     if not count:
         return []
-    metric = classifier.metric_ if classifier else metric or NeighbourMetric(features, None, group_ids)
+    metric = classifier.metric if classifier else metric or NeighbourMetric(features, None, group_ids)
 
     # Counted over all rounds, so that the shares hold even one image at a time.
     before = len(taken) - int(np.isin(how, (GRID, USER)).sum())
@@ -73,15 +73,12 @@ def choose(
     pool = pool[random_count:]
     left = count - random_count
 
-    training = classifier.training_set_ if classifier else _training_set(metric, features, labels, known, group_ids)
+    training = classifier.training if classifier else _training_set(metric, features, labels, known, group_ids)
     can_guess = training is not None and len(training) >= _FEWEST_TO_FIT and len(pool) > 0
     if training is not None and can_guess:
-        if classifier:
-            scores = torch.from_numpy(classifier.label_distributions_[pool])
-        else:
-            scores = _ridge_scores(metric, training, features, pool)
+        scores = classifier.probabilities[pool] if classifier else _ridge_scores(metric, training, features, pool)
         rare = pool[_likeliest_of_rare_classes(scores, training, min(rare_count, left))]
-        weights = uncertainty(scores, training.multilabel)
+        weights = uncertainty(training.target, scores)
         kind = UNCERTAIN
     else:
         # Coverage prefers typical images, so it is the slowest way to a second class.
@@ -96,13 +93,9 @@ def choose(
     return _interleaved({kind: covering, RARE: rare.tolist(), RANDOM: random.tolist()})
 
 
-def uncertainty(probabilities: Tensor, multilabel: bool) -> Tensor:
+def uncertainty(target: Target, probabilities: Tensor) -> Tensor:
     """[image]: a weight from 0 to 1, by the ranking of its margin between the two likeliest answers."""
-    if multilabel:
-        margins = (probabilities - 0.5).abs().amin(dim=1)
-    else:
-        first, second = probabilities.topk(2).values.unbind(dim=1)
-        margins = first - second
+    margins = target.margin(probabilities)
     ranks = margins.argsort(stable=True).argsort()
     return (-ranks / (_UNCERTAIN_SHARE * len(margins))).exp()
 
@@ -184,12 +177,14 @@ def _training_set(
     """None until the labels tell two images apart."""
     if labels is None:
         return None
-    classes = classes_among(labels, rows)
-    targets = targets_of(labels, rows, classes)
+    target, classes = target_for(labels), classes_among(labels, rows)
+    targets = target.truth(labels, rows, classes)
     if not differ(targets):
         return None
     groups = None if group_ids is None else group_ids[rows]
-    return TrainingSet(metric.unit_rows(features, rows), targets, len(classes), groups, Views.none(features.shape[1]))
+    return TrainingSet(
+        metric.unit_rows(features, rows), targets, len(classes), groups, Views.none(features.shape[1]), target
+    )
 
 
 def _ridge_scores(metric: NeighbourMetric, training: TrainingSet, features: Tensor, pool: np.ndarray) -> Tensor:
@@ -197,7 +192,7 @@ def _ridge_scores(metric: NeighbourMetric, training: TrainingSet, features: Tens
     probe = fit_ridge(metric, training, choose_part_weights(metric, training))
     parts = torch.from_numpy(pool).split(chunks.ROWS)
     scores = torch.cat([probe.logits(metric.unit(features[rows])) for rows in parts])
-    return scores + 0.5 if training.multilabel else scores
+    return scores - training.target.aims(torch.zeros(()))
 
 
 def _likeliest_of_rare_classes(scores: Tensor, training: TrainingSet, count: int) -> list[int]:
