@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import new_encoder, noise_images, read, save_image
 
+import augwise
+from augwise.data.loading import load_images
+from augwise.data.reading import Reading
 from augwise.embeddings.embedder import images_for, settled_spec
 from augwise.errors import InputError
 from augwise.models.spec import EncoderSpec
@@ -70,7 +73,7 @@ def specs(tmp_path_factory):
 
 
 @settings(max_examples=20)
-@given(st.integers(0, 3), st.sampled_from(list(KINDS)[:6]), st.sets(st.sampled_from(list(KINDS)), min_size=1))
+@given(st.sampled_from([0, 2, 3]), st.sampled_from(list(KINDS)[:6]), st.sets(st.sampled_from(list(KINDS)), min_size=1))
 def test_neighbours_change_neither_an_images_pixels_nor_its_cache_key(specs, tmp_path_factory, which, name, others):
     root = tmp_path_factory.mktemp("new")
     alone, _ = under(specs[which], write(root / "alone", {name: KINDS[name], "twin": KINDS[name]}))
@@ -89,14 +92,45 @@ def test_the_fitted_range_is_used_although_gray_is_repeated_for_the_encoder(tmp_
     np.testing.assert_allclose(seen(images, "a.npy")[0], (bright[..., 0] - low) / (high - low), atol=1e-5)
 
 
-@pytest.mark.parametrize(("white", "dtype"), [(255, np.uint8), (65535, np.uint16)])
-def test_the_same_picture_at_another_depth_looks_the_same(tmp_path, white, dtype):
-    spec = saved(write(tmp_path / "fit", {seed: scene(seed, white, dtype) for seed in range(4)}))
-    new = {"same": scene(7, white, dtype), "12": scene(7, 4095), "16": scene(7)}
-    images, notices = under(spec, write(tmp_path / "new", new))
-    for name in ("12.npy", "16.npy"):
-        torch.testing.assert_close(seen(images, name), seen(images, "same.npy"), atol=0.005, rtol=0)
-    assert ("fitted on 8-bit" if dtype == np.uint8 else "1 in") in notices
+def test_the_same_picture_in_twelve_bits_looks_the_same_to_a_model_of_sixteen(tmp_path):
+    spec = saved(write(tmp_path / "fit", {seed: scene(seed) for seed in range(4)}))
+    images, notices = under(spec, write(tmp_path / "new", {"12": scene(7, 4095), "16": scene(7)}))
+    torch.testing.assert_close(seen(images, "12.npy"), seen(images, "16.npy"), atol=0.005, rtol=0)
+    assert "1 in" in notices
+
+
+def test_a_classifier_of_eight_bits_has_one_white_for_deeper_images_and_an_older_one_keeps_its_guess(specs, tmp_path):
+    folder = write(tmp_path, {peak: np.full((8, 8, 3), peak, np.uint16) for peak in (4095, 4096)})
+
+    def whites(spec, **options):
+        images, _ = under(spec, folder, **options)
+        return [peak / float(seen(images, f"{peak}.npy").max()) for peak in (4095, 4096)]
+
+    older = PUBLISHED.of_classifier(None, Reading(channels=(3,), dtype="uint8"))
+    assert whites(specs[0]) == pytest.approx([65535, 65535], rel=1e-3)
+    assert whites(specs[0], read="range=0:8000") == pytest.approx([8000, 8000], rel=1e-3)
+    assert whites(older) == pytest.approx([4095, 65535], rel=1e-3)
+    assert "--read range=4095:4096" in under(specs[0], folder)[1]
+    with pytest.raises(InputError, match="conflicts with the model"):
+        under(specs[2], folder, read="range=0:8000")
+    for text in ("4095", "9:1", "0:1/0:1", "0:inf", "a:b"):
+        with pytest.raises(InputError, match="Write LOW:HIGH"):
+            under(specs[0], folder, read=f"range={text}")
+
+
+def test_embed_gives_a_deep_file_one_embedding_in_any_folder(tmp_path):
+    def embedded(name, own, other, **options):
+        folder = write(tmp_path / name, {"a": own, "b": other})
+        return np.load(augwise.embed(new_encoder(), folder, tmp_path / f"{name}.npz", quiet=True, **options).out)
+
+    dark, bright = (embedded(str(white), scene(0, 4095), scene(1, white)) for white in (1000, 65535))
+    np.testing.assert_allclose(dark["embeddings"][0], bright["embeddings"][0], atol=1e-5)
+
+    # Floats in some unit have no usual white, so their range is stored, and can be given again.
+    heights = scene(0, 900, np.float32)
+    first = embedded("first", heights, heights - 500)
+    second = embedded("second", heights, heights + 5000, read=f"range={first['range']}")
+    np.testing.assert_allclose(first["embeddings"][0], second["embeddings"][0], atol=1e-5)
 
 
 def test_a_dark_image_stays_dark_if_the_model_knows_dark_ones(tmp_path):
@@ -187,8 +221,9 @@ def test_a_large_jpeg_is_decoded_whole_but_for_an_older_file(tmp_path):
     path = save_image(tmp_path / "a.jpg", noise_images(1, 256, 256)[0])
     with Image.open(path) as picture:
         whole = np.asarray(picture.resize((16, 16), Image.Resampling.BILINEAR))
-    published = PUBLISHED.model_copy(update={"whole_jpegs": True})
-    images, _ = under(published, tmp_path)
-    specs = [published, published.of_classifier(None, images.reading), published.of_classifier(None, None), PUBLISHED]
+    images, _ = under(PUBLISHED, tmp_path)
+    trained = PUBLISHED.fitted_on(load_images(open_catalog(tmp_path), 16, Progress(quiet=True)))
+    older = [trained.of_classifier(None, trained.reading), PUBLISHED.of_classifier(None, None)]
+    specs = [PUBLISHED, trained, trained.of_classifier(None, images.reading), *older]
     found = [under(spec, tmp_path)[0].batch(np.array([0])).image(0) for spec in specs]
-    assert [np.array_equal(pixels, whole) for pixels in found] == [True, True, False, False]
+    assert [np.array_equal(pixels, whole) for pixels in found] == [True, True, True, False, False]

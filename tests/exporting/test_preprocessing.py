@@ -21,7 +21,8 @@ ONE_STEP = 1 / 255  # a value halfway between two steps may be rounded either wa
 def spec_of(channels=3, reading=None, **fields):
     fields = {"size": 16, "stored_side": 20, "frame": "whole", "interpolation": "bicubic"} | fields
     statistics = {"mean": (0,) * channels, "std": (1,) * channels}
-    return EncoderSpec(backbone="tiny", channels=channels, reading=reading or Reading(), **statistics, **fields)
+    spec = EncoderSpec(backbone="tiny", channels=channels, **statistics, **fields)
+    return spec.model_copy(update={"reading": reading or Reading(guesses_white=False), "settled": True})
 
 
 def as_predict_sees(image, spec, folder):
@@ -35,8 +36,9 @@ def as_predict_sees(image, spec, folder):
 
 
 def as_onnx_sees(image, spec, bgr=False):
-    pixels = PixelInput(image.dtype.name, image.shape[2], bgr)
-    (floats,) = Session(preprocessing_alone(spec, pixels, (spec.size, spec.size)))(pixels.arranged(image)).values()
+    pixels = PixelInput(spec.reading.dtype or image.dtype.name, image.shape[2], bgr)
+    sizes = tuple(spec.size * count for count in spec.squares)
+    (floats,) = Session(preprocessing_alone(spec, pixels, sizes))(pixels.arranged(image)).values()
     return floats
 
 
@@ -67,6 +69,10 @@ def with_gaps(image, fill):
     return image
 
 
+def mixed(dtype):
+    return Reading(dtype=dtype, eight_bits=True)
+
+
 RANGE = PixelRange((100.0, 200.0, 0.0), (3000.0, 3500.0, 4000.0))
 SIXTEEN_BITS = {"value_range": PixelRange((0.0,) * 3, (60000.0,) * 3)}
 DARKER = Reading(other_depth=OtherDepth(above=1000, up_to=4095, gain=16))
@@ -83,6 +89,23 @@ CASES = {
     "12 bits for a model of 16": (noise(SHAPE, 4095, np.uint16), SIXTEEN_BITS | {"reading": DARKER}),
     "16 bits for a model of 16": (noise(SHAPE, 60000, np.uint16), SIXTEEN_BITS | {"reading": DARKER}),
     "12 bits for a model of 8": (noise(SHAPE, 4095, np.uint16), {}),
+    "12 bits for an older classifier of 8": (noise(SHAPE, 4095, np.uint16), {"reading": Reading()}),
+    "8 bits among 16": (noise((20, 25, 3)), {"value_range": RANGE, "reading": mixed("uint16")}),
+    "8 bits among floats": (noise((20, 25, 3)), {"value_range": RANGE, "reading": mixed("float32")}),
+    "16 bits among 8": (noise(SHAPE, 4095, np.uint16), {"value_range": RANGE, "reading": mixed("uint16")}),
+    "dark 16 bits among 8": (noise(SHAPE, 200, np.uint16), {"value_range": RANGE, "reading": mixed("uint16")}),
+    "floats among 8 bits": (noise(SHAPE, 200, np.float32), {"value_range": RANGE, "reading": mixed("float32")}),
+    "infinity": (with_gaps(noise(SHAPE, 4000, np.float32), np.inf), {"value_range": RANGE}),
+    "infinity, not shrunk": (with_gaps(noise((18, 40, 3), 4000, np.float32), np.inf), {"value_range": RANGE}),
+    "infinity, with no fill": (
+        with_gaps(noise((18, 40, 3), 4000, np.float32), np.inf),
+        {"value_range": RANGE, "reading": Reading(choices="nodata=none")},
+    ),
+    "the highest float": (with_gaps(noise(SHAPE, 4000, np.float32), 3.4e38), {"value_range": RANGE}),
+    "a strip": (noise((30, 170, 3)), {"squares": (1, 5)}),
+    "a tall strip": (noise((170, 30, 1)), {"squares": (5, 1)}),
+    "a strip that lies across its squares": (noise((170, 30, 1)), {"squares": (1, 5)}),
+    "a square among strips": (noise((30, 30, 3)), {"squares": (5, 1)}),
     "floats for a model of 8": (noise(SHAPE, 1, np.float32), {}),
     "NaN": (with_gaps(noise(SHAPE, 4000, np.float32), np.nan), {"value_range": RANGE}),
     "the usual fill": (with_gaps(noise(SHAPE, 4000, np.float32), -9999), {"value_range": RANGE}),

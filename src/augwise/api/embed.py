@@ -1,19 +1,26 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 
 from augwise.data.choices import ReadOption
+from augwise.data.imageset import ImageSet
+from augwise.data.loading import load_images
 from augwise.device import Machine
 from augwise.docstrings import documented
-from augwise.embeddings.embedder import Embedder, images_for
-from augwise.embeddings.files import write_embeddings
+from augwise.embeddings.embedder import Embedder
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.launch import share_embedding
 from augwise.runs.own_data import stored_reading
 from augwise.sources import Data, LabelsOption, open_catalog
+from augwise.storage.files import FORMAT_VERSIONS, atomic_writer
 from augwise.storage.outputs import Outputs
+from augwise.storage.tables import path_cell, write_csv
 
 
 class EmbedResult(Result):
@@ -47,7 +54,7 @@ def embed(
     Parameters
     ----------
     out : str or path
-        A .npz file, which gets `embeddings`, `paths`, `labels` and `splits`, or a .csv file.
+        A .npz file, which gets `embeddings`, `paths`, `labels`, `splits` and any `range` of values, or a .csv file.
 
     Returns
     -------
@@ -66,7 +73,25 @@ def embed(
     progress = Progress(quiet)
     catalog = open_catalog(data, labels, target, group, strict, read, like=stored_reading(model), progress=progress)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
-    images = images_for(encoder.spec, catalog, progress)
+    like = replace(encoder.spec.conversion, white="usual")  # nothing here keeps a measured range for the next call
+    images = load_images(catalog, encoder.spec.stored_side, progress, like=like, embedding=True)
     features = Embedder.of(encoder, images, machine, progress).features.numpy()
-    write_embeddings(path, images, features)
+    _write(path, images, features)
     return EmbedResult(out=str(path), images=len(images), dim=encoder.dim, notices=progress.notices)
+
+
+def _write(path: Path, images: ImageSet, features: np.ndarray) -> None:
+    if path.suffix.lower() == ".csv":
+        header = ["path", *(f"e{index}" for index in range(features.shape[1]))]
+        write_csv(path, header, ([path_cell(name), *row] for name, row in zip(images.ids, features, strict=True)))
+        return
+    with atomic_writer(path) as file:
+        np.savez(
+            file,
+            embeddings=features,
+            paths=np.array(images.ids),
+            labels=np.array([(images.target and images.target.name(index)) or "" for index in range(len(images))]),
+            splits=images.splits,
+            range=str(images.value_range or ""),
+            format_version=FORMAT_VERSIONS["embeddings"],
+        )

@@ -31,6 +31,8 @@ class ReadChoices(BaseModel):
     tile: TileSide | None = None
     glass: Literal["keep", "skip"] | None = None
     bands: Literal["separate"] | None = None
+    # The values that become black and white in images deeper than 8 bits: LOW:HIGH, or LOW:HIGH/LOW:HIGH by channel.
+    range: str | None = None
     # The rest decide what a file decodes to.
     alpha: Literal["transparency", "band"] | None = None
     pages: Literal["first", "middle", "max", "channels"] | None = None

@@ -17,7 +17,14 @@ from augwise.data.imageset import Findings, ImageSet, Labels, Skipped, evenly_sp
 from augwise.data.parts import grids_of
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Conversion, OtherDepth, Reading
-from augwise.data.values import common_channels, gains_to_sixteen_bits, measure_range, with_channels
+from augwise.data.values import (
+    AS_EIGHT_BITS,
+    FLOAT_OVERSHOOT,
+    common_channels,
+    gains_to_sixteen_bits,
+    measure_range,
+    with_channels,
+)
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 
@@ -78,7 +85,7 @@ def load_images(
     conversion = _conversion(found, kept, like, progress)
     gains = _gains(found, kept, conversion, progress)
     if embedding:
-        _check_range(found, kept, gains, conversion, like.fitted, progress)
+        _check_range(found, kept, gains, conversion, like, progress)
     return _image_set(found, kept, conversion, gains, progress)
 
 
@@ -172,10 +179,29 @@ def _conversion(found: Scan, kept: np.ndarray, like: Conversion, progress: Progr
     for note, sentence in _NOTICES.items():
         if count := np.count_nonzero(found.records["notes"][kept] & int(note)):
             progress.notice(f"{count:,} of the files {sentence}")
-    value_range = like.value_range
-    if not like.fitted and len(sample := _range_sample(found, kept)):
-        value_range = measure_range(with_channels(found.image(index), channels) for index in sample)
-    return Conversion(channels, value_range, _reading(found, kept, like.reading or Reading(), value_range))
+    value_range = _value_range(found, kept, like, channels)
+    reading = _reading(found, kept, like, value_range)
+    return Conversion(channels, value_range, reading, white=like.white if like.fitted else "fixed")
+
+
+def _value_range(found: Scan, kept: np.ndarray, like: Conversion, channels: int) -> PixelRange | None:
+    sample = _range_sample(found, kept)
+    if (text := found.catalog.choices.range) and len(sample):
+        given = PixelRange.parse(text, channels)
+        if like.value_range and str(like.value_range) != str(given):
+            raise InputError(
+                f"--read range={text} conflicts with the model, whose range is {like.value_range}. "
+                "Leave the flag out, or fit a new model with it."
+            )
+        return like.value_range or given
+    if like.fitted or not len(sample):
+        return like.value_range
+    measured = measure_range(with_channels(found.image(index), channels) for index in sample)
+    if like.white == "measured":
+        return measured
+    floats = (found.records["dtype"][kept] == DTYPES.index(np.dtype(np.float32))).any()
+    in_units = floats and (min(measured.low) < 0 or max(measured.high) >= FLOAT_OVERSHOOT)
+    return PixelRange.parse(str(measured), channels) if in_units else None  # as the flag would repeat it
 
 
 def _range_sample(found: Scan, kept: np.ndarray) -> np.ndarray:
@@ -185,9 +211,10 @@ def _range_sample(found: Scan, kept: np.ndarray) -> np.ndarray:
     return evenly_spaced(training if len(training) else deep, _IMAGES_FOR_RANGE)
 
 
-def _reading(found: Scan, kept: np.ndarray, earlier: Reading, value_range: PixelRange | None) -> Reading:
+def _reading(found: Scan, kept: np.ndarray, like: Conversion, value_range: PixelRange | None) -> Reading:
     """What a model that is fitted on these images remembers of them. A classifier's own reading stays as it is."""
     choices = found.catalog.choices.of_pixels()
+    earlier = like.reading or Reading()
     if earlier.refuses_other_channels:
         return earlier
     records = found.records[kept]
@@ -195,8 +222,9 @@ def _reading(found: Scan, kept: np.ndarray, earlier: Reading, value_range: Pixel
     shaped_by_default = [key for key, mask in _DECIDED_BY.items() if notes & int(mask) and key not in choices]
     other_depth = earlier.other_depth
     peaks = records["peak"][records["dtype"] == DTYPES.index(np.dtype(np.uint16))]
-    if earlier == Reading() and value_range is not None and len(peaks):
+    if earlier == Reading() and value_range is not None and len(peaks) and not found.catalog.choices.range:
         other_depth = OtherDepth.beside(float(peaks.min()), float(peaks.max()))
+    is_mixed = bool(records["dtype"].min() == 0 < records["dtype"].max())
     grids = grids_of(found.catalog.parts)
     return Reading(
         channels=tuple(np.unique(records["channels"]).tolist()),
@@ -204,6 +232,8 @@ def _reading(found: Scan, kept: np.ndarray, earlier: Reading, value_range: Pixel
         choices=str(ReadChoices.parse(choices)),
         defaults=tuple(sorted({*earlier.defaults, *shaped_by_default})),
         other_depth=other_depth,
+        eight_bits=earlier.eight_bits or (is_mixed and like.white == "measured"),
+        guesses_white=False,
         side=grids[0].side if grids else int(np.median(records["native_shape"].min(axis=1))),
         tile=found.catalog.choices.tile,
     )
@@ -213,51 +243,65 @@ def _gains(found: Scan, kept: np.ndarray, conversion: Conversion, progress: Prog
     """[image]: what its values are multiplied by, before the range applies. Each image decides its own."""
     records = found.records[kept]
     deep = records["dtype"] > 0
+    is_integer = records["dtype"] == DTYPES.index(np.dtype(np.uint16))
     gains = np.ones(len(kept))
-    if conversion.value_range is None and deep.any():
-        is_float = records["dtype"] == DTYPES.index(np.dtype(np.float32))
-        gains[deep] = gains_to_sixteen_bits(records["peak"], is_float)[deep]
+    if conversion.value_range is None:
+        gains[deep] = gains_to_sixteen_bits(records["peak"], ~is_integer, conversion.white == "guessed")[deep]
+        return gains
+    reading = conversion.reading or Reading()
+    if other := reading.other_depth:
+        gains[is_integer & (records["peak"] > other.above) & (records["peak"] <= other.up_to)] = other.gain
+    if reading.eight_bits:
+        gains[is_integer & (records["peak"] <= np.iinfo(np.uint8).max)] = AS_EIGHT_BITS
+    if other and (darker := np.count_nonzero(gains == other.gain)):
         progress.notice(
-            f"The model was fitted on 8-bit images, and {deep.sum():,} in {found.catalog.name} are deeper. White is "
-            "taken to be 1, 255, 4095 or 65535, whichever an image fits into. If that is wrong, convert them."
+            "twelve-bits",
+            f"The model was fitted on 16-bit images, and {darker:,} in {found.catalog.name} seem to have "
+            f"12 bits, so their values are multiplied by {other.gain:g}.",
         )
-    elif conversion.reading and (other := conversion.reading.other_depth):
-        is_integer = records["dtype"] == DTYPES.index(np.dtype(np.uint16))
-        darker = is_integer & (records["peak"] > other.above) & (records["peak"] <= other.up_to)
-        gains[darker] = other.gain
-        if darker.any():
-            progress.notice(
-                f"The model was fitted on 16-bit images, and {darker.sum():,} in {found.catalog.name} seem to have "
-                f"12 bits, so their values are multiplied by {other.gain:g}."
-            )
     return gains
 
 
 def _check_range(
-    found: Scan, kept: np.ndarray, gains: np.ndarray, conversion: Conversion, fitted: bool, progress: Progress
+    found: Scan, kept: np.ndarray, gains: np.ndarray, conversion: Conversion, like: Conversion, progress: Progress
 ) -> None:
-    """Say if the range is this folder's own, or if the model's does not suit these images."""
+    """Say how deep images are scaled if the model has no range for them, or if its range does not suit them."""
     expected = conversion.value_range
-    sample = _range_sample(found, kept[gains == 1])
-    if expected is None or not len(sample):
+    sample = _range_sample(found, kept if expected is None else kept[gains == 1])
+    if not len(sample) or (found.catalog.choices.range and like.value_range is None):
         return
-    channels = len(expected.low)
-    measured = measure_range(with_channels(found.image(index), channels) for index in sample) if fitted else expected
+    channels = conversion.channels
+    assert channels is not None
+    is_own = expected is not None and like.value_range is None
+    measured = expected
+    if measured is None or not is_own:
+        measured = measure_range(with_channels(found.image(index), channels) for index in sample)
     start = f"The values in {found.catalog.name} run from about {min(measured.low):.5g} to {max(measured.high):.5g}"
-    if not fitted:
+    if expected is None:
+        white = "65535, or 1 in floats"
+        if like.white == "guessed":
+            white = "1, 255, 4095 or 65535, whichever an image fits into"
         progress.notice(
+            "fixed-range",
+            f"{start}. The model has no range for such images, so white is {white}. If that leaves them dark or "
+            f"clipped, give a range such as --read range={measured}, and the same for every folder.",
+        )
+    elif is_own:
+        progress.notice(
+            "measured-range",
             f"{start}, which becomes 0 to 1, as the encoder has no range for such images. A classifier keeps this "
-            "range. Embeddings of another folder get another one, so embed in one call what you want to compare."
+            f"range. To embed another folder alike, give --read range={measured}.",
         )
-        return
-    low, high = np.array([expected.low, expected.high])
-    starts, ends = (np.array([measured.low, measured.high]) - low) / (high - low)
-    inside = ends.clip(0, 1) - starts.clip(0, 1)
-    if (inside < _LEAST_RANGE_USED).all() or (inside < (ends - starts) / 2).all():
-        progress.notice(
-            f"{start}, but the encoder expects {low.min():.5g} to {high.max():.5g}, so it sees them as nearly flat "
-            "or clipped. If they are in other units, convert them."
-        )
+    else:
+        low, high = np.array([expected.low, expected.high])
+        starts, ends = (np.array([measured.low, measured.high]) - low) / (high - low)
+        inside = ends.clip(0, 1) - starts.clip(0, 1)
+        if (inside < _LEAST_RANGE_USED).all() or (inside < (ends - starts) / 2).all():
+            progress.notice(
+                "unsuitable-range",
+                f"{start}, but the encoder expects {low.min():.5g} to {high.max():.5g}, so it sees them as nearly "
+                "flat or clipped. If they are in other units, convert them.",
+            )
 
 
 def _image_set(
@@ -273,7 +317,7 @@ def _image_set(
     # A digest is of the bytes alone, which a blank image shares with itself turned.
     keys = records["digest"] + records["shape"][:, 0].astype(np.uint64)
     for gain in np.unique(gains[deep]).tolist():
-        keys[deep & (gains == gain)] ^= np.uint64(short_hash(f"{conversion.value_range} {gain}".encode()))
+        keys[deep & (gains == gain)] ^= np.uint64(short_hash(f"{conversion.value_range!r} {gain}".encode()))
     return ImageSet(
         name=catalog.name,
         ids=usable.ids,

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from augwise.errors import InputError
+
 MAX_CHANNELS = 16
 
 
@@ -20,6 +22,25 @@ class PixelRange:
     @classmethod
     def full(cls, dtype: np.dtype, channels: int) -> PixelRange:
         return cls((0.0,) * channels, (float(np.iinfo(dtype).max),) * channels)
+
+    @classmethod
+    def parse(cls, text: str, channels: int) -> PixelRange:
+        """From what `--read range` was given."""
+        try:
+            low, high = np.broadcast_to(np.array([pair.split(":") for pair in text.split("/")], float), (channels, 2)).T
+        except ValueError:
+            low = high = np.zeros(1)
+        if not (np.isfinite([low, high]).all() and (low < high).all()):
+            raise InputError(
+                f"Cannot understand --read range={text}. Write LOW:HIGH, as in range=0:4095, or such a pair for each "
+                f"of the model's {channels} channels, joined by /."
+            )
+        return cls(tuple(low.tolist()), tuple(high.tolist()))
+
+    def __str__(self) -> str:
+        """As `parse` takes it."""
+        pairs = [f"{low:g}:{high:g}" for low, high in zip(self.low, self.high, strict=True)]
+        return "/".join(pairs if len(set(pairs)) > 1 else pairs[:1])
 
 
 @dataclass(frozen=True)

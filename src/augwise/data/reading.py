@@ -60,6 +60,10 @@ class Reading(BaseModel):
     # The keys of --read that were not given, and whose defaults shaped some of the files.
     defaults: tuple[str, ...] = ()
     other_depth: OtherDepth | None = None
+    # Some had 8 bits and others more. Then an image that fits into 8 bits has them, whatever type it comes in.
+    eight_bits: bool = False
+    # Before format version 4, a classifier of 8-bit images guessed the white of each deeper one.
+    guesses_white: bool = True
     # Their median short side, which the tiles of a scene then get.
     side: int | None = None
     # What --read tile was, if it was given.
@@ -80,21 +84,23 @@ class Reading(BaseModel):
 
 @dataclass(frozen=True)
 class Conversion:
-    """From files to a model's pixels. With neither a range nor a reading, the folder at hand decides both."""
+    """From files to a model's pixels. What it leaves open, the folder at hand decides."""
 
     channels: int | None = None
     value_range: PixelRange | None = None
     reading: Reading | None = None
     # Decoding a large JPEG at a fraction of its size is faster, but an exported model is given all its pixels.
     whole_jpegs: bool = False
+    # What becomes white in a deep image if there is no range. "measured": the folder's own percentile. "fixed": 65535,
+    # or 1 in floats. "usual": as "fixed", but floats that leave 0..1 are measured. "guessed": see `guesses_white`.
+    white: Literal["measured", "fixed", "usual", "guessed"] = "measured"
 
     def applied_to(self, given: ReadChoices) -> ReadChoices:
         if self.reading is not None:
-            return self.reading.applied_to(given)
-        if self.whole_jpegs and given.jpeg is None:
-            return given.model_copy(update={"jpeg": "whole"})
-        return given
+            given = self.reading.applied_to(given)
+        return given.model_copy(update={"jpeg": "whole"}) if self.whole_jpegs and given.jpeg is None else given
 
     @property
     def fitted(self) -> bool:
-        return self.value_range is not None or self.reading is not None
+        """Whether no image's values depend on the images beside it."""
+        return self.value_range is not None or self.white in ("fixed", "guessed")

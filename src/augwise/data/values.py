@@ -15,6 +15,8 @@ _DEEP_WHITE = np.iinfo(np.uint16).max
 WHITES = np.array([1, 255, 4095, _DEEP_WHITE])
 # Resizing and sharpening push floats a little past 1.
 FLOAT_OVERSHOOT = 2
+# The gain of a deep image whose values are those of an 8-bit one.
+AS_EIGHT_BITS = 0.0
 
 
 def common_channels(channels: np.ndarray) -> int:
@@ -59,8 +61,10 @@ def _limits(band: np.ndarray) -> tuple[float, float]:
     return float(low), float(high if high > low else low + max(1, abs(low)))
 
 
-def gains_to_sixteen_bits(peaks: np.ndarray, is_float: np.ndarray) -> np.ndarray:
-    """[image]: where no range is known, white is the lowest of the usual ones that holds the image's largest value."""
+def gains_to_sixteen_bits(peaks: np.ndarray, is_float: np.ndarray, guessed: bool) -> np.ndarray:
+    """[image], where no range is known. A `guessed` white is the lowest usual one that holds the largest value."""
+    if not guessed:
+        return np.where(is_float, _DEEP_WHITE, 1.0)
     whites = WHITES[np.searchsorted(WHITES, peaks).clip(1, len(WHITES) - 1)]
     whites[is_float & (peaks < FLOAT_OVERSHOOT)] = 1
     return _DEEP_WHITE / whites
@@ -69,5 +73,6 @@ def gains_to_sixteen_bits(peaks: np.ndarray, is_float: np.ndarray) -> np.ndarray
 def deepened(image: np.ndarray, value_range: PixelRange, gain: float) -> np.ndarray:
     """As uint16, from black to white. An 8-bit image among deep ones keeps its own range."""
     low, high = np.array([value_range.low, value_range.high])
-    unit = image / 255 if image.dtype == np.uint8 else np.nan_to_num((image * np.float64(gain) - low) / (high - low))
+    shallow = image.dtype == np.uint8 or gain == AS_EIGHT_BITS
+    unit = image / 255 if shallow else np.nan_to_num((image * np.float64(gain) - low) / (high - low))
     return np.rint(unit.clip(0, 1) * _DEEP_WHITE).astype(np.uint16)

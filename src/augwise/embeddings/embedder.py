@@ -125,7 +125,9 @@ class Embedder:
     @cached_property
     def few_label_basis(self) -> Tensor | None:
         """[feature, feature]: the backbone's `few_label_basis`."""
-        return self.network.family.few_label_basis(self.network.backbone) if isinstance(self.network, Encoder) else None
+        if not isinstance(self.network, Encoder) or self.framing.squares != ONE_SQUARE:
+            return None
+        return self.network.family.few_label_basis(self.network.backbone)
 
     @cached_property
     def features(self) -> Tensor:

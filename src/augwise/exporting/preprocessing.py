@@ -138,7 +138,7 @@ def _without_fill(
     fill = ReadChoices.parse((spec.reading or Reading()).choices).nodata
     if given.dtype != "float32" and fill in (None, "none"):
         return raw, None
-    measured = op.Less(op.Abs(raw), -LEAST_MEASURED)  # false for NaN too
+    measured = op.Less(op.Abs(raw), np.inf if fill == "none" else -LEAST_MEASURED)  # false for NaN too
     if fill != "none":
         measured = op.And(measured, op.Not(op.Equal(raw, float(USUAL_FILL if fill is None else fill))))
     if given.dtype == "uint8":  # in one channel alone the value is a saturated colour
@@ -155,19 +155,25 @@ def _through_range(op: Operators, image: ir.Value, raw: ir.Value, spec: EncoderS
         return op.ReduceMax(raw, [1, 2, 3])
 
     if spec.value_range is None:
-        return op.Div(image, _usual_white(op, peak(), given))
-    other = spec.reading and spec.reading.other_depth
-    if other and given.dtype == "uint16":
+        fixed = 1.0 if given.dtype == "float32" else float(WHITES[-1])
+        return op.Div(image, _usual_white(op, peak(), given) if spec.conversion.white == "guessed" else fixed)
+    reading = spec.reading or Reading()
+    deep = image
+    if (other := reading.other_depth) and given.dtype == "uint16":
         highest = peak()
         darker = op.And(op.Greater(highest, other.above), op.LessOrEqual(highest, other.up_to))
-        image = op.Mul(image, op.Where(darker, other.gain, 1.0))
+        deep = op.Mul(image, op.Where(darker, other.gain, 1.0))
     low = np.array(spec.value_range.low, np.float32)
     high = np.array(spec.value_range.high, np.float32)
-    return op.Div(op.Sub(image, low), high - low)
+    deep = op.Div(op.Sub(deep, low), high - low)
+    if not reading.eight_bits:
+        return deep
+    beyond_bytes = op.ReduceMax(op.Abs(op.Sub(raw, op.Round(op.Clip(raw, 0.0, 255.0)))), [1, 2, 3])
+    return op.Where(op.Greater(beyond_bytes, 0.0), deep, op.Div(image, 255.0))
 
 
 def _usual_white(op: Operators, peak: ir.Value, given: PixelInput) -> ir.Value:
-    """For a model that was fitted on 8 bits: the lowest usual white that holds an image's largest value."""
+    """For an older classifier of 8-bit images: the lowest usual white that holds an image's largest value."""
     white = op.Identity(float(WHITES[-1]))
     for lower in WHITES[-2:0:-1]:
         white = op.Where(op.LessOrEqual(peak, float(lower)), float(lower), white)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from augwise.data.decode.planes import MAX_ELONGATION
 from augwise.data.pixels import Pixels
@@ -18,12 +19,15 @@ from augwise.models.backbones import backbone_named
 from augwise.models.backbones.base import Backbone, Intermediate, Part
 from augwise.models.backbones.branched import Branched, base_of
 from augwise.models.close_up import CloseUp
-from augwise.models.framing import ONE_SQUARE, Squares, as_strip, render_whole, split_squares
+from augwise.models.framing import ONE_SQUARE, Squares, as_strip, join_squares, render_whole, split_squares
 from augwise.models.spec import CLOSE_UP, EncoderSpec, FrameOption
 from augwise.models.weights import Weights, published_weights, released_weights
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
 Heads = str | Sequence[str] | None
+# The length of what a strip's squares share, in its embedding. More hides flaws, and less the kind of material.
+_USUAL_SHARE = 0.25
+_TINY = 1e-12
 
 
 class Encoder(nn.Module):
@@ -82,6 +86,8 @@ class Encoder(nn.Module):
 
     @property
     def parts(self) -> list[Part]:
+        if self.spec.squares != ONE_SQUARE:
+            return [Part("strip", self.dim)]
         return self.family.parts(self.backbone, self.dim)
 
     @property
@@ -94,12 +100,12 @@ class Encoder(nn.Module):
 
     def check_size(self, size: int, option: str) -> int:
         """Refuse a size that the backbone cannot take; else return the length of an embedding."""
-        known = self.family.known_dim(self.backbone, size) if not self.spec.heads else None
-        if known is not None:
+        is_plain = not self.spec.heads and self.spec.squares == ONE_SQUARE
+        if is_plain and (known := self.family.known_dim(self.backbone, size)):
             return known
         try:
             with torch.no_grad():
-                return self.embed_squares(self.mean.new_zeros(2, self.spec.channels, size, size)).shape[1]
+                return self(self.mean.new_zeros(2, self.spec.channels, size, size)).shape[1]
         except InputError:
             raise
         except (RuntimeError, AssertionError, ValueError) as error:
@@ -111,14 +117,30 @@ class Encoder(nn.Module):
         return (images.to(self.mean.dtype) - self.mean) / self.std
 
     def forward(self, images: Tensor) -> Tensor:
-        squares = self.spec.squares
-        if squares == ONE_SQUARE:
-            return self.embed_squares(images)
-        embeddings = self.embed_squares(split_squares(self.framed(images), squares))
-        return pool_squares(embeddings.unflatten(0, (-1, math.prod(squares))))
+        if self.spec.squares == ONE_SQUARE:
+            return self._embed(images)
+        usual, excess = self.along_strips(images)
+        return torch.cat([_USUAL_SHARE * normalize(usual), excess.amax(dim=(2, 3))], dim=1)
 
-    def embed_squares(self, images: Tensor) -> Tensor:
-        """The embeddings before any pooling over a strip."""
+    def along_strips(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The squares' mean embedding [N,D], and how far each patch exceeds a usual square's peak [N,C,rows,columns].
+
+        A mean over the strip would drown a small flaw. The excess keeps it, and leaves out what the squares share.
+        """
+        squares = self.spec.squares
+        pieces = split_squares(self.framed(images), squares)
+        if self.num_layers > 1:  # the last layer has learnt to overlook small things
+            embeddings, (layer,) = self.forward_intermediates(pieces, [-2], norm=True)
+            patches = layer.patches
+        else:
+            embeddings = self._embed(pieces)
+            patches = embeddings[:, :, None, None]
+        by_image = (-1, math.prod(squares))
+        peaks = patches.amax(dim=(2, 3), keepdim=True).unflatten(0, by_image).mean(dim=1)
+        length = (peaks.square().sum(dim=1, keepdim=True) + _TINY).sqrt()
+        return embeddings.unflatten(0, by_image).mean(dim=1), (join_squares(patches, squares) - peaks) / length
+
+    def _embed(self, images: Tensor) -> Tensor:
         self._check_images(images)
         return self.backbone(self.normalise(images))
 
@@ -156,7 +178,7 @@ class Encoder(nn.Module):
         With `norm`, tokens pass through the network's final LayerNorm, as the embedding does.
         """
         embeddings, layers = self._run_layers(images, indices, norm, stop_early=bool(self.spec.heads))
-        return self(images) if embeddings is None else embeddings, layers
+        return self._embed(images) if embeddings is None else embeddings, layers
 
     def intermediates(
         self, images: Tensor, indices: Sequence[int] | None = None, *, norm: bool = False
@@ -246,6 +268,8 @@ class Encoder(nn.Module):
         side = math.ceil(encoder._whole_side * max(1, max(squares) / MAX_ELONGATION))
         side = close_up.layout.stored_side if close_up else side
         encoder.spec = self.spec.model_copy(update={"stored_side": side, "frame": "whole", "squares": squares})
+        if squares != self.spec.squares:
+            encoder.dim = encoder.check_size(self.spec.size, "--size")
         return encoder
 
     def as_released(self) -> Encoder:
@@ -273,11 +297,6 @@ class Encoder(nn.Module):
         for _, tensor in sorted(weights.items()):
             digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
-
-
-def pool_squares(embeddings: Tensor) -> Tensor:
-    """[N, square, feature] to [N, feature]."""
-    return embeddings.amax(dim=1) - 0.75 * embeddings.mean(dim=1)
 
 
 class _Variant(BaseModel):

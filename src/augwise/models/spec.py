@@ -8,7 +8,7 @@ from pathlib import PurePath
 from statistics import fmean
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from augwise.data.imageset import ImageSet
 from augwise.data.pixels import PixelRange
@@ -52,14 +52,19 @@ class EncoderSpec(BaseModel):
     value_range: PixelRange | None = None
     # How the files that it was fitted on were read; None for a published model, and before format version 3.
     reading: Reading | None = None
-    # Until there is a reading: large JPEGs are decoded whole, and not at a fraction of their size.
-    whole_jpegs: bool = False
+    # The range and the reading are a classifier's, so they alone decide how a file is read.
+    settled: bool = False
     mean: tuple[float, ...]
     std: tuple[float, ...]
     # The weights were pretrained, so training leaves their BatchNorm statistics alone: new ones lose several points.
     fixed_statistics: bool = False
     # Of the random weights that training started from, or would have.
     seed: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_version_3(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in stored.items() if key != "whole_jpegs"}
 
     @property
     def framing(self) -> Framing:
@@ -69,7 +74,10 @@ class EncoderSpec(BaseModel):
 
     @property
     def conversion(self) -> Conversion:
-        return Conversion(self.channels, self.value_range, self.reading, self.whole_jpegs)
+        if not self.settled:
+            return Conversion(self.channels, self.value_range, self.reading, whole_jpegs=True)
+        guesses = self.reading is None or self.reading.guesses_white
+        return Conversion(self.channels, self.value_range, self.reading, white="guessed" if guesses else "fixed")
 
     @property
     def public_name(self) -> str:
@@ -93,7 +101,9 @@ class EncoderSpec(BaseModel):
 
     def fitted_on(self, images: ImageSet) -> EncoderSpec:
         """The spec to store with weights that were trained on these images."""
-        return self.model_copy(update={"value_range": images.conversion.value_range, "reading": images.reading})
+        return self.model_copy(
+            update={"value_range": images.conversion.value_range, "reading": images.reading, "settled": False}
+        )
 
     def of_classifier(self, value_range: PixelRange | None, reading: Reading | None) -> EncoderSpec:
         """With the range and the reading that a classifier or a detector on this encoder has stored."""
@@ -102,7 +112,7 @@ class EncoderSpec(BaseModel):
             reading = reading.model_copy(update={"refuses_other_channels": True})
         elif value_range is not None:  # an older file, whose range is all that tells of its images
             reading = Reading(other_depth=OtherDepth.beside(min(value_range.low), max(value_range.high)))
-        return self.model_copy(update={"value_range": value_range, "reading": reading or Reading()})
+        return self.model_copy(update={"value_range": value_range, "reading": reading or Reading(), "settled": True})
 
     @classmethod
     def pretrained(
@@ -119,7 +129,6 @@ class EncoderSpec(BaseModel):
             mean=mean,
             std=std,
             fixed_statistics=True,
-            whole_jpegs=True,
             **fields,
         )
 

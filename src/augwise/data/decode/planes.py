@@ -93,11 +93,13 @@ def without_fill(pixels: np.ndarray, declared: float | None, choices: ReadChoice
 def is_fill(pixels: np.ndarray, declared: float | None, choices: ReadChoices) -> np.ndarray:
     """Which values stand for no data, in a shape that broadcasts to that of the pixels."""
     fill = declared if choices.nodata is None else choices.nodata
+    if fill == "none" and pixels.dtype.kind == "f":
+        return np.isinf(pixels)
     if fill == "none" or pixels.dtype == np.bool_ or (fill is None and pixels.dtype.kind == "u"):
         return np.zeros((1, 1, 1), bool)
     missing = pixels == (USUAL_FILL if fill is None else fill)
-    if pixels.dtype.kind == "f":  # the lowest float is written with any number of digits
-        missing |= ~(pixels > LEAST_MEASURED)
+    if pixels.dtype.kind == "f":  # the lowest and the highest float are written with any number of digits
+        missing |= ~(np.abs(pixels) < -LEAST_MEASURED)
     if pixels.dtype == np.uint8:
         missing = missing.all(axis=2, keepdims=True)  # in one band alone it is a saturated colour
     return missing
