@@ -14,18 +14,15 @@ from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import require_within
-from augwise.models.close_up import CLOSE_UP
+from augwise.models.spec import CLOSE_UP
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
-from augwise.prediction.answers import Answers, probabilities_for
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
-from augwise.prediction.fitting import fit_classifier
-from augwise.prediction.framing import framed_for_labels
+from augwise.prediction.paths import Job
 from augwise.prediction.results import Prediction
 from augwise.prediction.scene_maps import reserve_scene_maps
 from augwise.prediction.source import FitSource, without_foreign_classes
 from augwise.prediction.summary import summarise
 from augwise.prediction.table import write_predictions
-from augwise.prediction.updating import update_classifier
 from augwise.progress import Progress
 from augwise.report.maps import reserve_maps, write_maps
 from augwise.report.prediction_page import write_prediction
@@ -123,11 +120,10 @@ def predict(
     source.check(update, policy)
 
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
-    table = outputs.file(out, "--out", ".csv", precious=True)  # people write their corrections into it
+    table = outputs.file(out, "--out", ".csv")
     page = outputs.file(report or table.with_suffix(".html"), "--report", ".html")
-    saved = source.classifier
-    if saved is None or rule.is_given or update:
-        saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors", precious=True)
+    makes_classifier = source.classifier is None or rule.is_given or update
+    saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors") if makes_classifier else source.classifier
 
     labelled = open_data_for(
         model, source.learnt_from(data), source.labels, target, group, strict, read, progress, fit=source.classifier
@@ -136,44 +132,40 @@ def predict(
     catalog = labelled
     if source.other_data is not None:
         catalog = open_catalog(data, strict=strict, read=read, like=reading_like(labelled), progress=progress)
-    scene_maps = reserve_scene_maps(catalog.tiles, table, outputs)
+    scene_maps = reserve_scene_maps(catalog.parts, table, outputs)
     pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs, data, fit)
 
-    if source.classifier:
-        shipped = ImageClassifier.load(model, source.classifier, heads, size, frame, progress)
-        if not update:
-            rule.check(shipped.classes)
-        embedder = Embedder.of(shipped.encoder, _read_for(shipped, catalog, progress), machine, progress)
-        fitted = update_classifier(shipped, embedder, policy, rule) if update else None
-    else:
+    job = Job(machine, progress, rule, policy, suggest)
+    if source.classifier is None:
         encoder = as_encoder(model, heads, size, None if frame == CLOSE_UP else frame, labelled, progress)
-        encoder, images = framed_for_labels(encoder, labelled, frame, machine, progress)
-        embedder = Embedder.of(encoder, images, machine, progress)
-        fitted = fit_classifier(encoder, embedder, policy, rule)
-        shipped = ImageClassifier(encoder, fitted.classifier)
-        if catalog is not labelled:
-            embedder = replace(embedder, images=_read_for(shipped, catalog, progress))
-    classifier = fitted.classifier if fitted else _saved_under(rule, shipped.classifier.cpu(), embedder)
+        outcome = job.fit(encoder, labelled, frame)
+        if source.other_data is not None:
+            outcome = job.go_on(outcome, catalog)
+    else:
+        shipped = ImageClassifier.load(model, source.classifier, heads, size, frame, progress)
+        outcome = job.update(shipped, catalog) if update else job.apply(shipped, catalog)
 
-    answers = Answers.of(classifier, embedder, fitted, suggest)
-    if pictures is not None:
-        answers = answers.with_maps(embedder)
-        assert answers.maps is not None
-        write_maps(pictures, answers.images, answers.maps.heat, progress)
-    prediction = summarise(answers, fitted)
+    predicted, learnt, shipped = outcome.predicted, outcome.learnt, outcome.model
+    if pictures is None:
+        predicted = predicted.with_example_maps(outcome.embedder)
+    else:
+        predicted = predicted.with_maps(outcome.embedder)
+        assert predicted.maps is not None
+        write_maps(pictures, predicted.images, predicted.maps.heat, progress)
+    prediction = summarise(predicted, learnt, shipped.encoder.describe_framing())
 
     old_images = None
-    if classifier.reference is not None:
-        if fitted and (not fitted.update or fitted.update.new_site):
-            remember_examples(classifier.reference, source.learnt_from(data), fitted.images)
+    if reference := shipped.classifier.reference:
+        if learnt and (prediction.update is None or prediction.update.new_site):
+            remember_examples(reference, source.learnt_from(data), learnt.images)
         if prediction.drift and prediction.drift.detected:
-            old_images = fitted_examples(classifier.reference, shipped.spec, read)
-    write_prediction(prediction, answers, embedder, fitted, old_images, model_name(model), progress.notices, page)
-    mapped = write_class_maps(scene_maps, answers)
+            old_images = fitted_examples(reference, shipped.spec, read)
+    write_prediction(prediction, predicted, learnt, old_images, model_name(model), progress.notices, page)
+    mapped = write_class_maps(scene_maps, predicted.images, shipped.classes, predicted.answers.label.numpy())
     # These two come last, so that a stopped command can simply be given again.
-    if saved != source.classifier:
-        classifier.save(saved)
-    write_predictions(answers, catalog.group_name, table)
+    if makes_classifier:
+        shipped.save(saved, model)
+    write_predictions(predicted, catalog.group_name, table)
     return PredictResult(
         **dict(prediction),
         out=str(table),
@@ -182,19 +174,3 @@ def predict(
         scene_maps=mapped,
         notices=progress.notices,
     )
-
-
-def _read_for(shipped: ImageClassifier, catalog: Catalog, progress: Progress) -> ImageSet:
-    """As the images were read that the classifier was fitted on."""
-    return images_for(shipped.spec, without_foreign_classes(catalog, shipped.classes), progress)
-
-
-def _saved_under(rule: DecisionRule, saved: Classifier, embedder: Embedder) -> Classifier:
-    if not rule.is_given:
-        return saved
-    if saved.examples is not None:
-        embedder.progress.notice(
-            "This classifier tells unfamiliar images by the labelled images' own embeddings, which a new file does "
-            "not hold. So the new one flags none. Fit it again on its labels to get that back."
-        )
-    return rule.applied_to(saved, probabilities_for(saved, embedder.features))

@@ -9,7 +9,6 @@ import numpy as np
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.targets import labels_of, own_test
-from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.choices import ReadOption
 from augwise.data.sample import sampled
 from augwise.device import Machine
@@ -19,8 +18,10 @@ from augwise.errors import InputError, require_within
 from augwise.labels.table import LabelTable
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.prediction.selection import choose
-from augwise.prediction.source import without_foreign_classes
-from augwise.prediction.updating import start_from
+from augwise.prediction.source import labelled_for
+from augwise.prediction import fitting
+from augwise.prediction.fitting import Embedded
+from augwise.prediction.framing import framed_for_images
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.own_data import open_data_for
@@ -85,28 +86,31 @@ def suggest(
     progress = Progress(quiet)
     require_within("count", count, 1, 100_000)
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
-    path = outputs.file(out, "--out", ".csv", precious=True)  # people write their labels into it
+    path = outputs.file(out, "--out", ".csv")
     catalog = open_data_for(model, data, labels, target, group, strict, read, progress, fit=fit)
     if not label_files(labels) and all(next(iter(catalog.columns.values()), [None])):
-        progress.notice(f"Every image in {catalog.name} has a label already, so those labels are ignored.")
+        progress.notice(
+            "labels-ignored", f"Every image in {catalog.name} has a label already, so those labels are ignored."
+        )
         catalog = replace(catalog, columns={}, findings=None)
     if fit is None:
         shipped = None
         encoder = as_encoder(model, heads, size, frame, catalog, progress)
     else:
         shipped = ImageClassifier.load(model, fit, heads, size, frame, progress)
-        encoder = shipped.encoder
-        catalog = without_foreign_classes(catalog, shipped.classes)
+        catalog = labelled_for(catalog, shipped.classes, progress, learning=True)
     table = LabelTable.copy_of(catalog, labels, path)
-    spec = shipped.spec if shipped else encoder.spec
-    images = images_for(spec, sampled(catalog, sample, seed, progress, keep_labelled=True), progress)
-    embedder = Embedder.of(encoder, images, machine, progress)
+    catalog = sampled(catalog, sample, seed, progress, keep_labelled=True)
 
-    known = labels_of(images, shipped is not None and shipped.multilabel)
-    updated = None
-    if shipped:
-        updated = UpdatedClassifier(start_from(shipped.classifier.cpu(), embedder).prior, repeats=1)
-        updated.fit(embedder.features, known, images.group_ids, images.chosen_by, test=own_test(images))
+    if shipped is None:
+        encoder, images = framed_for_images(encoder, catalog, frame, progress)
+        embedder = Embedder.of(encoder, images, machine, progress)
+        known, fitted = labels_of(images), None
+    else:
+        images = images_for(shipped.spec, catalog, progress)
+        embedder = Embedder.of(shipped.encoder, images, machine, progress)
+        known = shipped.info.target.labels_of(images)
+        fitted = fitting.fit(Embedded.of(embedder), known, shipped.classifier.cpu(), chosen_by=images.chosen_by)
     choices = choose(
         embedder.features,
         known,
@@ -114,8 +118,8 @@ def suggest(
         count,
         chosen_by=images.chosen_by,
         group_ids=images.group_ids,
-        metric=None if updated else NeighbourMetric.of_images(embedder),
-        classifier=updated,
+        metric=None if fitted else NeighbourMetric.of_images(embedder),
+        classifier=fitted and fitted.fit,
         test=own_test(images),
         seed=seed,
     )
@@ -125,7 +129,7 @@ def suggest(
             "Add images, or go on to augwise predict."
         )
     if len(choices) < count:
-        progress.notice(f"Only {len(choices):,} images are left to label.")
+        progress.notice("few-left", f"Only {len(choices):,} images are left to label.")
     table.ask({images.ids[choice.image]: choice.chosen_by for choice in choices})
     return SuggestResult(
         out=str(path),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import hashlib
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +14,12 @@ from torch import Tensor, nn
 from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
-from augwise.errors import InputError
+from augwise.errors import AugwiseError, InputError
 from augwise.models.close_up import CLOSE_UP
 from augwise.models.encoder import Encoder
-from augwise.models.registry import Heads, ModelLike, as_encoder
+from augwise.models.registry import Heads, ModelLike, stamped_encoder
+from augwise.storage.files import write_bytes
+from augwise.storage.scratch import cache_limit, private_folder
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 
@@ -56,7 +60,7 @@ class ImageClassifier(nn.Module):
         self.encoder = encoder
         self.classifier = classifier
         self.classes = classifier.info.classes
-        self.multilabel = classifier.multilabel
+        self.multilabel = not classifier.target.exclusive
         self.thresholds = classifier.info.thresholds
 
     @property
@@ -104,6 +108,13 @@ class ImageClassifier(nn.Module):
         """A copy on the CPU that holds no image's own embedding."""
         return ImageClassifier(copy.deepcopy(self.encoder), self.classifier.for_shipping()).cpu().eval()
 
+    def save(self, path: Path, model: ModelLike) -> None:
+        """The file names no folder. So where `model` lies is noted in the cache, for the refusal of another."""
+        self.classifier.save(path)
+        if isinstance(model, str | os.PathLike) and (place := Path(model).expanduser()).exists() and cache_limit():
+            with suppress(AugwiseError, OSError):
+                write_bytes(_note_of(self.info), os.fsencode(place.resolve()))
+
     @classmethod
     def load(
         cls,
@@ -116,28 +127,19 @@ class ImageClassifier(nn.Module):
     ) -> ImageClassifier:
         """The classifier brings its own heads, size and frame, and is refused by any encoder but its own."""
         classifier = Classifier.load(path)
-        info = classifier.info
-        if frame is not None and (frame == CLOSE_UP) != (classifier.close_up is not None):
-            raise InputError(f"{path} was fitted with another --frame. Leave it out, or fit a new one on the labels.")
-        frame = info.frame if frame in (None, CLOSE_UP) else frame
-        encoder = as_encoder(model, heads, size or info.size, frame, progress=progress)
-        if heads is None and info.heads is not None and set(info.heads) < set(encoder.spec.heads):
-            encoder = encoder.variant(info.heads or "none")
-        if classifier.mean is None:
-            encoder = encoder.as_released()
-            fits = info.encoder == _fingerprint_of_version_1(encoder)
-        else:
-            fits = encoder.has_fingerprint(info.encoder)
-        if not fits:
-            raise InputError(
-                f"{path} was fitted on another encoder, or on images prepared in another way. Give the MODEL, --heads, "
-                "--size and --frame that it was fitted with, or fit a new one on the labels."
-            )
-        return cls(encoder.with_close_up(classifier.close_up), classifier.to(encoder.mean.device)).eval()
+        try:
+            encoder = stamped_encoder(model, classifier.info, classifier.close_up, path, heads, size, frame, progress)
+        except InputError as error:
+            raise InputError(f"{error} {_right_model(classifier.info)}".strip()) from None
+        return cls(encoder, classifier.to(encoder.mean.device)).eval()
 
 
-def _fingerprint_of_version_1(encoder: Encoder) -> str:
-    digest = hashlib.sha256(f"{encoder.spec.size} {encoder.spec.crop_fraction}".encode())
-    for _, tensor in sorted(encoder.state_dict().items()):
-        digest.update(tensor.cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+def _right_model(info: ClassifierInfo) -> str:
+    name = info.model
+    with suppress(OSError):
+        name = os.fsdecode(_note_of(info).read_bytes())
+    return f"The classifier's own MODEL is {name}, at {info.size} px." if name else ""
+
+
+def _note_of(info: ClassifierInfo) -> Path:
+    return private_folder("fitted") / f"{hashlib.sha256(info.encoder.encode()).hexdigest()[:16]}.model"

@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from augwise.classifiers.results import AutomaticShare, Validation
-from augwise.classifiers.targets import probabilities_of
-from augwise.classifiers.thresholds import NO_THRESHOLD, confidence_in, decide
+from augwise.classifiers.targets import TARGETS, Target, thresholds_for
+from augwise.classifiers.evidence import Evidence, EvidenceInfo
+from augwise.models.registry import EncoderStamp
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Reading
 from augwise.drift.clusters import clusters_of
@@ -39,25 +40,25 @@ _EXAMPLES_PER_CENTRE = 10
 _MOST_CENTRES = 64
 
 
-class ClassifierInfo(Validation):
-    """What is stored beside the weights. The defaults are what a file of format version 1 meant."""
+class ClassifierInfo(Validation, EncoderStamp):
+    """What is stored beside the weights. Every figure is of the answers under these thresholds."""
 
     classes: list[str]
-    temperature: float = 1.0
-    thresholds: dict[str, float] = Field(
-        default_factory=dict
-    )  # by class: the probability from which an image is given it
+    thresholds: dict[str, float] = {}  # by class: the probability from which an image is given it
     min_accuracy: float | None = None  # that the answers which are not marked as unsure must have
     automatic: AutomaticShare | None = None  # the answers that have it
-    encoder: str  # a fingerprint
-    heads: tuple[str, ...] | None = None
-    size: int | None = None
-    frame: Frame | None = None
-    close_up: CloseUpInfo | None = None
+    model: str | None = None  # the name of the encoder's network
     value_range: PixelRange | None = None
     reading: Reading | None = None
-    reference: ReferenceInfo | None = None
-    labels: int | None = None  # that it has learnt from: how firmly an update holds on to its weights
+    labels: int  # that it has learnt from: how firmly an update holds on to its weights
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.task]
+
+    @property
+    def figures(self) -> Validation:
+        return Validation(**{name: getattr(self, name) for name in Validation.model_fields})
 
 
 class Answers(NamedTuple):
@@ -89,34 +90,46 @@ class Classifier(nn.Module):
         *,
         reference: Reference | None = None,
         spread: Tensor | None = None,
+        evidence: Evidence | None = None,
         close_up: CloseUp | None = None,
     ) -> None:
         super().__init__()
         self.info = info
-        if not self.holds_examples:
-            self.examples = None
-        self.multilabel = info.task == "multilabel"
+        self.target = info.target
         self.reference = reference  # the fitted images, in summaries
+        self.evidence = evidence  # what its figures follow from, under any thresholds
         self.close_up = close_up  # what finds the part of an image that is embedded
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
         self.register_buffer("mean", mean)
         self.register_buffer("spread", spread)
-        thresholds = torch.tensor([info.thresholds.get(name, NO_THRESHOLD) for name in info.classes])
-        self.register_buffer("thresholds", thresholds if info.thresholds else None, persistent=False)
+        self.register_buffer("thresholds", thresholds_for(info.classes, info.thresholds), persistent=False)
+
+    def with_info(self, info: ClassifierInfo) -> Classifier:
+        """The same weights under other rules, as a new file would hold them."""
+        return Classifier(
+            info,
+            self.weight,
+            self.bias,
+            self.mean,
+            reference=self.reference,
+            spread=self.spread,
+            evidence=self.evidence,
+            close_up=self.close_up,
+        )
 
     def logits(self, embeddings: Tensor) -> Tensor:
-        return (self.unit(embeddings) @ self.weight + self.bias) / self.info.temperature
+        return self.unit(embeddings) @ self.weight + self.bias
 
     def unit(self, embeddings: Tensor) -> Tensor:
         return embeddings if self.mean is None else normalize(embeddings - self.mean)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        return probabilities_of(self.logits(embeddings), self.multilabel)
+        return self.target.probabilities(self.logits(embeddings))
 
     def decide(self, probabilities: Tensor) -> Tensor:
         """The labels under its thresholds."""
-        return decide(probabilities, self.multilabel, self.thresholds)
+        return self.target.decide(probabilities, self.thresholds)
 
     def unfamiliar(self, embeddings: Tensor, statistics: Tensor) -> Tensor:
         """Booleans [N], from the embeddings and the `pixel_statistics`."""
@@ -127,7 +140,7 @@ class Classifier(nn.Module):
     def answers(self, probabilities: Tensor, unfamiliar: Tensor) -> Answers:
         """Under its thresholds and its least accuracy. What it cannot vouch for is unsure."""
         label = self.decide(probabilities)
-        confidence = confidence_in(label, probabilities)
+        confidence = self.target.confidence(probabilities, label)
         unsure = None
         if self.info.min_accuracy is not None:
             automatic = self.info.automatic
@@ -154,7 +167,15 @@ class Classifier(nn.Module):
 
     def save(self, path: Path) -> None:
         tensors = self.state_dict() | (self.close_up.stored_tensors() if self.close_up else {})
-        write_tensors(path, "classifier", tensors, self.info.model_dump(mode="json", exclude_none=True))
+        stored = self.info.model_dump(mode="json", exclude_none=True)
+        stored["temperature"] = 1.0  # it is in the weights, but programs that read the file divide by it
+        if self.reference is not None:
+            stored["reference"] = self.reference.info.model_dump(mode="json")
+        if self.evidence is not None:
+            about, parts = self.evidence.stored()
+            stored["evidence"] = about.model_dump(mode="json")
+            tensors |= parts
+        write_tensors(path, "classifier", tensors, stored)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Classifier:
@@ -166,20 +187,44 @@ class Classifier(nn.Module):
             raise InputError(f"{path} {problem}. Give {remedy}.")
         tensors, stored = read_tensors(path, "classifier")
         try:
-            info = ClassifierInfo.model_validate(stored)
-            if "examples" in tensors:
-                return _ClassifierWithExamples(info, tensors, stored["least_similarity"])
-            return Classifier(
-                info,
-                tensors["weight"],
-                tensors["bias"],
-                tensors.get("mean"),
-                reference=info.reference and Reference(info.reference, within(tensors, "reference")),
-                spread=tensors.get("spread"),
-                close_up=CloseUp.taken_from(tensors, info.close_up),
-            )
+            return _restored(*_migrated(tensors, stored))
         except (ValidationError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Restore it from a copy, or fit a new one on the labels.") from None
+
+
+def _restored(tensors: dict[str, Tensor], stored: dict[str, Any]) -> Classifier:
+    info = ClassifierInfo.model_validate(stored)
+    if "examples" in tensors:
+        return _ClassifierWithExamples(info, tensors, stored["least_similarity"])
+    reference = evidence = None
+    if "reference" in stored:
+        reference = Reference(ReferenceInfo.model_validate(stored["reference"]), within(tensors, "reference"))
+    if "evidence" in stored:
+        evidence = Evidence.restored(EvidenceInfo.model_validate(stored["evidence"]), within(tensors, "evidence"))
+    return Classifier(
+        info,
+        tensors["weight"],
+        tensors["bias"],
+        tensors.get("mean"),
+        reference=reference,
+        spread=tensors.get("spread"),
+        evidence=evidence,
+        close_up=CloseUp.taken_from(tensors, info.close_up),
+    )
+
+
+def _migrated(tensors: dict[str, Tensor], stored: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Format versions 1 to 3 in the terms of version 4, which this leaves as it is."""
+    temperature = stored.get("temperature", 1.0)
+    tensors = tensors | {name: tensors[name] / temperature for name in ("weight", "bias")}
+    stored = {name: value for name, value in stored.items() if value is not None}
+    if "expected" not in stored and "cross_validation" in stored:  # all that version 1 knew
+        stored["expected"] = stored["cross_validation"]["accuracy"]["linear"] | {"recall": {}}
+    stored.setdefault("labels", sum(stored.get("expected", {}).get("labels", {}).values()))
+    if "sites" in stored and "evidence" not in stored:  # version 3 had the groups' names, which may be patients'
+        scores = enumerate(stored["sites"]["accuracy"].values(), start=1)
+        stored["sites"]["accuracy"] = {f"group {number}": each for number, each in scores}
+    return tensors, stored
 
 
 class _ClassifierWithExamples(Classifier):

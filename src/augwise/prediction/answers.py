@@ -9,88 +9,77 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.saved import Classifier
-from augwise.classifiers.targets import as_marks, labelled_rows, labels_of, own_test
-from augwise.classifiers.thresholds import confidence_in
-from augwise.data.imageset import ImageSet
-from augwise.drift.detection import detect_drift
+from augwise.classifiers.saved import Answers, Classifier
+from augwise.classifiers.targets import labelled_rows, labels_of, taking_turns
+from augwise.data.imageset import Findings, ImageSet, Labels
 from augwise.drift.results import Drift
-from augwise.drift.statistics import measure_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder
-from augwise.prediction.fitting import Fitted
+from augwise.prediction.fitting import Embedded, Fitted
 from augwise.prediction.maps import ClassMaps
 from augwise.prediction.selection import cover, uncertainty
 
+_MAPPED_EXAMPLES = 6  # each costs as much as embedding two or three images
+
 
 @dataclass(frozen=True)
-class Answers:
+class Predicted:
     images: ImageSet
     classifier: Classifier
-    probabilities: Tensor  # [image, class]
-    unfamiliar: Tensor  # [image]
-    drift: Drift | None  # None if the classifier was fitted on these images
+    answers: Answers
     label_next: list[int]
-    doubted: list[int]
-    maps: ClassMaps | None = None
+    drift: Drift | None = None  # unless the classifier was fitted on these images
+    fitted: Fitted | None = None  # if it was
+    maps: ClassMaps | None = None  # of every image
+    example_maps: ClassMaps | None = None  # or else of a few
 
     @classmethod
-    def of(cls, classifier: Classifier, embedder: Embedder, fitted: Fitted | None, suggest: int) -> Answers:
-        images, features = embedder.images, embedder.features
-        statistics = measure_statistics(embedder)
-        batches = zip(features.split(chunks.ROWS), statistics.split(chunks.ROWS), strict=True)
+    def by_saved(cls, classifier: Classifier, images: ImageSet, embedded: Embedded, suggest: int) -> Predicted:
+        """Of images that it was not fitted on."""
+        found = cls._of(classifier, images, embedded, classifier.probabilities(embedded.features), suggest)
+        return replace(found, drift=classifier.drift(embedded.features, embedded.statistics, embedded.groups))
+
+    @classmethod
+    def by_fitted(cls, fitted: Fitted, images: ImageSet, embedded: Embedded, suggest: int) -> Predicted:
+        """Of the images that it was just fitted on."""
+        return replace(cls._of(fitted.classifier, images, embedded, fitted.probabilities, suggest), fitted=fitted)
+
+    @classmethod
+    def _of(
+        cls, classifier: Classifier, images: ImageSet, embedded: Embedded, probabilities: Tensor, suggest: int
+    ) -> Predicted:
+        batches = zip(embedded.features.split(chunks.ROWS), embedded.statistics.split(chunks.ROWS), strict=True)
         unfamiliar = torch.cat([classifier.unfamiliar(*batch) for batch in batches])
 
-        if fitted is not None and fitted.images is images:
-            probabilities = torch.from_numpy(fitted.estimator.label_distributions_)
-            label_next = _label_next(embedder, fitted.estimator.metric_, probabilities, classifier, suggest)
-            return cls(images, classifier, probabilities, unfamiliar, None, label_next, fitted.estimator.doubted_)
+        known = labelled_rows(labels_of(images))
+        pool = np.setdiff1d(np.arange(len(images)), np.union1d(known, embedded.test))
+        weights = uncertainty(probabilities[pool], classifier.multilabel)
+        label_next = cover(embedded.metric, embedded.features, pool, weights, known, suggest, embedded.groups)
+        return cls(images, classifier, classifier.answers(probabilities, unfamiliar), label_next)
 
-        probabilities = probabilities_for(classifier, features)
-        drift = Drift.unchecked()
-        if classifier.reference is not None:
-            drift = detect_drift(classifier.reference, features, statistics, probabilities, images.group_ids)
-        label_next = _label_next(embedder, NeighbourMetric.of_images(embedder), probabilities, classifier, suggest)
-        return cls(images, classifier, probabilities, unfamiliar, drift, label_next, [])
-
-    def with_maps(self, embedder: Embedder) -> Answers:
-        return replace(self, maps=self.maps_of(embedder, np.arange(len(self.images))))
-
-    def maps_of(self, embedder: Embedder, rows: np.ndarray) -> ClassMaps:
-        """Of each image's label. Of several findings, of the likeliest."""
-        given = as_marks(self.labels[rows], len(self.classifier.info.classes))
-        classes = (self.probabilities[rows] + given).argmax(dim=1)
-        return ClassMaps.of(embedder, self.classifier, rows, classes)
+    @property
+    def doubted(self) -> list[int]:
+        """The images whose given label is likely wrong, the least believable first."""
+        return self.fitted.doubted if self.fitted else []
 
     @cached_property
-    def labels(self) -> Tensor:
-        """Class numbers [image], or booleans [image, finding]."""
-        return torch.cat([self.classifier.decide(part) for part in self.probabilities.split(chunks.ROWS)])
+    def marks(self) -> Tensor:
+        """Booleans [image, class]: its label holds that class."""
+        return self.classifier.target.marks(self.answers.label, len(self.classifier.info.classes))
 
-    @cached_property
-    def confidence(self) -> Tensor:
-        """[image]"""
-        return confidence_in(self.labels, self.probabilities)
+    def with_maps(self, embedder: Embedder) -> Predicted:
+        rows = np.arange(len(self.images))
+        return replace(self, maps=ClassMaps.of(embedder, self.classifier, rows, self._mapped_classes))
 
-    @cached_property
-    def unsure(self) -> Tensor | None:
-        """[image]: left to a person. None unless an accuracy was asked for."""
-        return self.classifier.answers(self.probabilities, self.unfamiliar).unsure
+    def with_example_maps(self, embedder: Embedder) -> Predicted:
+        """Of the surest answers, with the classes taking turns."""
+        classes = self._mapped_classes
+        surest_first = self.answers.confidence.argsort(descending=True, stable=True).numpy()
+        rows = surest_first[taking_turns(classes[surest_first].numpy())[:_MAPPED_EXAMPLES]]
+        return replace(self, example_maps=ClassMaps.of_few(embedder, self.classifier, rows, classes[rows]))
 
-
-def probabilities_for(classifier: Classifier, features: Tensor) -> Tensor:
-    found = chunks.empty(len(features), len(classifier.info.classes))
-    for chunk, part in zip(found.split(chunks.ROWS), features.split(chunks.ROWS), strict=True):
-        chunk.copy_(classifier(part))
-    return found
-
-
-def _label_next(
-    embedder: Embedder, metric: NeighbourMetric, probabilities: Tensor, classifier: Classifier, count: int
-) -> list[int]:
-    images = embedder.images
-    known = labelled_rows(labels_of(images))
-    pool = np.setdiff1d(np.arange(len(images)), np.union1d(known, own_test(images)))
-    weights = uncertainty(probabilities[pool], classifier.multilabel)
-    return cover(metric, embedder.features, pool, weights, known, count, images.group_ids)
+    @property
+    def _mapped_classes(self) -> Tensor:
+        """[image]: its label. Of several findings, the likeliest."""
+        batches = zip(self.answers.probabilities.split(chunks.ROWS), self.marks.split(chunks.ROWS), strict=True)
+        return torch.cat([(probabilities + marks).argmax(dim=1) for probabilities, marks in batches])

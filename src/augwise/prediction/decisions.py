@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from augwise.classifiers.metrics import Bounded
-from augwise.classifiers.results import AutomaticShare, Expected, OperatingPoint
+from augwise.classifiers.results import AutomaticShare, OperatingPoint, Validation
 from augwise.classifiers.saved import Classifier, ClassifierInfo
-from augwise.classifiers.targets import as_marks
-from augwise.classifiers.thresholds import confidence_in
+from augwise.classifiers.validation import validate
 from augwise.errors import InputError, unknown
 
 ThresholdOption = str | Sequence[str] | Mapping[str, float] | None
@@ -46,35 +44,33 @@ class DecisionRule:
             if name not in classes:
                 raise unknown("class", name, classes)
 
-    def applied_to(self, classifier: Classifier, probabilities: Tensor) -> Classifier:
-        """A classifier that obeys it. `probabilities` are of images like those that its expected accuracy is for."""
-        info = classifier.info.model_copy(deep=True)
-        self.check(info.classes)
-        if self.thresholds is not None:
-            info.thresholds = self.thresholds
-        if self.min_accuracy is not None:
-            info.min_accuracy = self.min_accuracy
-        if info.min_accuracy is not None:
-            if info.automatic_shares is None:
-                raise InputError(
-                    "This classifier does not know how accurate its surest answers are, which --min-accuracy needs. "
-                    "Fit it on more labels, or again if an earlier version saved it."
-                )
-            info.automatic = largest_share(info.automatic_shares, info.min_accuracy)
-        # The examples of format version 2 are images' own embeddings, which no new file holds.
-        changed = Classifier(
-            info,
-            classifier.weight,
-            classifier.bias,
-            classifier.mean,
-            reference=classifier.reference,
-            spread=classifier.spread,
-            close_up=classifier.close_up,
-        )
-        if info.expected is not None and info.thresholds != classifier.info.thresholds:
-            before, after = classifier.decide(probabilities), changed.decide(probabilities)
-            _move_expected(info.expected, info, probabilities, before, after)
-        return changed
+    def applied_to(self, classifier: Classifier) -> Classifier:
+        """A classifier that obeys it, with the figures of its new answers. They depend on no folder."""
+        old = classifier.info
+        self.check(old.classes)
+        thresholds = old.thresholds if self.thresholds is None else self.thresholds
+        min_accuracy = self.min_accuracy or old.min_accuracy
+        if classifier.evidence is not None:
+            figures = validate(classifier.evidence, thresholds)
+        else:
+            figures = old.figures if thresholds == old.thresholds else _whatever_the_thresholds(old)
+        shares = figures.automatic_shares
+        rules = {
+            "thresholds": thresholds,
+            "min_accuracy": min_accuracy,
+            "automatic": largest_share(shares, min_accuracy) if shares and min_accuracy else None,
+            "part_weights": old.part_weights,
+        }
+        return classifier.with_info(ClassifierInfo(**dict(old) | dict(figures) | rules))
+
+
+AS_IT_IS = DecisionRule()
+
+
+def _whatever_the_thresholds(old: Validation) -> Validation:
+    """The figures that still hold. A threshold only changes an answer to one of a confidence under one half."""
+    surest = [each for each in old.automatic_shares or () if each.confidence > 0.5 and each.share < 1]
+    return Validation(task=old.task, operating_points=old.operating_points, automatic_shares=surest or None)
 
 
 def operating_point_at(points: list[OperatingPoint], threshold: float) -> OperatingPoint:
@@ -113,24 +109,3 @@ def largest_share(shares: list[AutomaticShare], min_accuracy: float) -> Automati
     if not safe:
         return AutomaticShare(confidence=1, share=0, accuracy=0, low=0)
     return safe[-1].model_copy(update={"confidence": 0.0}) if safe[-1].share == 1 else safe[-1]
-
-
-def _move_expected(
-    expected: Expected, info: ClassifierInfo, probabilities: Tensor, before: Tensor, after: Tensor
-) -> None:
-    """In place, by as much as the probabilities say that the answers `after` are better than those `before`."""
-    gain = float((confidence_in(after, probabilities) - confidence_in(before, probabilities)).mean())
-    moved = np.clip(np.array([expected.accuracy, expected.low, expected.high]) + gain, 0, 1)
-    expected.accuracy, expected.low, expected.high = moved.tolist()
-
-    count = len(info.classes)
-    newly_given = as_marks(after, count).float() - as_marks(before, count).float()
-    gains = (probabilities * newly_given).sum(dim=0) / probabilities.sum(dim=0).clamp(min=1e-9)
-    points = info.operating_points or {}
-    for name, gain in zip(info.classes, gains.tolist(), strict=True):
-        recall, low, high = np.clip(np.array([expected.recall[name], *expected.recall_intervals[name]]) + gain, 0, 1)
-        if name in info.thresholds and name in points:
-            misses = operating_point_at(points[name], info.thresholds[name]).misses
-            recall, low, high = 1 - misses.value, 1 - misses.high, 1 - misses.low
-        expected.recall[name] = float(recall)
-        expected.recall_intervals[name] = (float(low), float(high))

@@ -1,67 +1,148 @@
-"""Fit the estimator on a data set's labels, and pack it as the classifier that is saved."""
+"""The one way to a classifier: from embedded images, their labels, and perhaps a saved classifier to start from."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from augwise.classifiers.changes import Change, changes_for, embed_views
-from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError, require_enough_labels
+from augwise.classifiers.fitting import Fit, TooFewLabelsError, fit_labels, require_enough_labels
+from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.results import OperatingPoint, Validation
+from augwise.classifiers.results import Validation
 from augwise.classifiers.saved import Classifier, ClassifierInfo
-from augwise.classifiers.sites import score_sites
-from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, own_test, strata, targets_of
+from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, own_test, target_for
 from augwise.classifiers.training_set import Views
-from augwise.classifiers.update import spread_of
-from augwise.data.imageset import Findings, ImageSet, Labels, evenly_spaced
+from augwise.classifiers.update import Prior, rows_to_compare
+from augwise.classifiers.validation import validate
+from augwise.data.imageset import NO_LABEL, Findings, ImageSet, Labels, evenly_spaced
 from augwise.drift.reference import MOST_IMAGES, KnownChange, Reference
+from augwise.drift.results import Drift
 from augwise.drift.statistics import measure_changed, measure_statistics
 from augwise.embeddings.embedder import Embedder
-from augwise.errors import InputError, listing
+from augwise.errors import InputError
 from augwise.models.encoder import Encoder
-from augwise.prediction.decisions import DecisionRule
+from augwise.models.registry import EncoderStamp
+from augwise.prediction.decisions import AS_IT_IS, DecisionRule
 from augwise.prediction.results import Update
 from augwise.views.policy import Policy
 
-_MOST_WITH_OPERATING_POINTS = 30  # classes, the rarest first: they are the ones that get a threshold
+
+@dataclass(frozen=True)
+class Embedded:
+    """Images as a classifier sees them. Each array has a row for each."""
+
+    features: Tensor
+    statistics: Tensor  # of their pixels, for the drift test
+    metric: NeighbourMetric
+    groups: np.ndarray | None = None
+    test: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # rows that are not learnt from
+    embedder: Embedder | None = None  # that made them, and can make views of them
+
+    @classmethod
+    def of(cls, embedder: Embedder) -> Embedded:
+        images = embedder.images
+        metric = NeighbourMetric.of_images(embedder)
+        return cls(embedder.features, measure_statistics(embedder), metric, images.group_ids, own_test(images), embedder)
+
+    def drift_from(self, classifier: Classifier, rows: np.ndarray) -> Drift:
+        groups = None if self.groups is None else self.groups[rows]
+        return classifier.drift(self.features[rows], self.statistics[rows], groups)
 
 
 @dataclass(frozen=True)
 class Fitted:
-    images: ImageSet
-    estimator: FewLabelClassifier
     classifier: Classifier
-    update: Update | None = None  # if it started from a saved one
+    fit: Fit
+    update: Update | None  # if it started from a saved one
+
+    @property
+    def probabilities(self) -> Tensor:
+        """[image, class]. Those of a labelled image are cross-validated."""
+        return self.fit.probabilities
+
+    @property
+    def doubted(self) -> list[int]:
+        return self.fit.doubted
 
 
-def fit_classifier(encoder: Encoder, embedder: Embedder, policy: Policy | None, rule: DecisionRule) -> Fitted:
-    """On every label but those of the user's own test split, and on their views under the `policy`."""
-    images = embedder.images
-    labels = checked_labels(images)
-    test = own_test(images)
-    rows = labelled_rows(labels, without=test)
-    rule.check(classes_among(labels, rows))
+def fit(
+    embedded: Embedded,
+    labels: Labels | Findings | None,
+    prior: Classifier | None = None,
+    *,
+    chosen_by: Sequence[str] | None = None,
+    rule: DecisionRule = AS_IT_IS,
+    robust: Policy | None = None,
+    encoder: Encoder | None = None,
+) -> Fitted:
+    """A whole classifier, every figure of which is of its own answers. It keeps the `prior`'s classes and rules.
 
-    metric = NeighbourMetric.of_images(embedder)
-    changes = changes_for(embedder, policy)
-    views = views_of(embedder, changes, labels, rows)
-    estimator = FewLabelClassifier().fit(
-        embedder.features, labels, images.group_ids, images.chosen_by, views=views, test=test, metric=metric
+    Given the `encoder`, it is one to save: it learns from views under `robust`, describes its images and names its
+    model. Without, it is a quick draft that guides labelling, and needs no `embedder`.
+    """
+    old_classes = prior.info.classes if prior else []
+    rows = labelled_rows(labels, without=embedded.test)
+    added = [name for name in classes_among(labels, rows) if name not in old_classes]
+    rule.check([*old_classes, *added])
+
+    start = prior and _start_from(prior)
+    drift, new_site = _compare(embedded, labels, prior, added) if prior else (None, False)
+    describes_images = encoder is not None and (prior is None or new_site)
+    changes, views = _views(embedded, labels, rows, robust) if describes_images else ([], None)
+    found = fit_labels(
+        embedded.features,
+        labels,
+        embedded.groups,
+        chosen_by,
+        views=views,
+        test=embedded.test,
+        metric=embedded.metric,
+        sites=embedded.embedder and embedded.embedder.images.groups,
+        prior=start,
+        new_site=new_site,
+        repeats=3 if encoder else 1,
     )
-    if estimator.unvalidated_classes_:
-        lonely = listing(estimator.unvalidated_classes_)
-        embedder.progress.notice(
-            f"These classes have one labelled image or group, so they cannot be validated: {lonely}."
-        )
-    reference = describe_images(embedder, estimator, changes, views)
-    return Fitted(images, estimator, _pack(estimator, encoder, images, reference, rule))
+
+    reference = None
+    if describes_images:
+        reference = _describe(embedded, found, changes, views)
+    elif encoder and prior and prior.reference:
+        reference = _with_classes(prior.reference, embedded, labels, rows, added)
+    # A file that an earlier release saved has figures, and no evidence to find them anew from.
+    figures = Validation(task=found.target.task, part_weights=found.part_weights)
+    if prior and prior.evidence is None and not new_site and not added:
+        figures = prior.info.figures
+    info = ClassifierInfo(
+        **dict(figures),
+        **_provenance(encoder, embedded.embedder),
+        classes=found.classes,
+        labels=found.label_count,
+        thresholds=prior.info.thresholds if prior else {},
+        min_accuracy=prior.info.min_accuracy if prior else None,
+    )
+    classifier = Classifier(
+        info,
+        found.probe.weight,
+        found.probe.bias,
+        found.mean,
+        reference=reference,
+        spread=found.spread,
+        evidence=found.evidence,
+        close_up=encoder and encoder.close_up,
+    )
+    update = drift and Update(
+        labels=len(rows), new_site=new_site, validated=found.validated, drift=drift, added=added, kept=found.kept
+    )
+    return Fitted(rule.applied_to(classifier), found, update)
 
 
 def checked_labels(images: ImageSet) -> Labels | Findings:
-    """Refused before anything is embedded."""
+    """Those of a first fit, refused before anything is embedded."""
     labels = labels_of(images)
     rows = labelled_rows(labels, without=own_test(images))
     where = f"{images.name}, outside its test split" if len(own_test(images)) else images.name
@@ -69,93 +150,89 @@ def checked_labels(images: ImageSet) -> Labels | Findings:
         raise InputError(f"There is no label to learn from in {where}. augwise suggest chooses the images to label.")
     classes = classes_among(labels, rows)
     try:
-        require_enough_labels(targets_of(labels, rows, classes), classes, images.group_ids_of(rows))
+        require_enough_labels(target_for(labels).truth(labels, rows, classes), classes, images.group_ids_of(rows))
     except TooFewLabelsError as error:
         hint = " To learn from good images alone, use augwise anomalies MODEL DATA." if len(classes) < 2 else ""
         raise InputError(f"Cannot fit a classifier on {where}. {error}{hint}") from None
     return labels
 
 
-def views_of(embedder: Embedder, changes: list[Change], labels: Labels | Findings, rows: np.ndarray) -> Views | None:
-    targets = targets_of(labels, rows, list(labels.classes))
-    return embed_views(embedder, changes, rows, strata(targets))
+def _start_from(saved: Classifier) -> Prior:
+    if saved.mean is None:
+        raise InputError(
+            "This classifier was saved by the first release, and holds too little to start from. "
+            "Fit it again on its labels."
+        )
+    probe = LinearProbe(saved.weight, saved.bias)
+    return Prior(saved.target, saved.info.classes, saved.mean, probe, saved.spread, saved.info.labels, saved.evidence)
 
 
-def describe_images(
-    embedder: Embedder, estimator: FewLabelClassifier, changes: list[Change], views: Views | None
-) -> Reference:
+def _compare(
+    embedded: Embedded, labels: Labels | Findings | None, prior: Classifier, added: list[str]
+) -> tuple[Drift, bool]:
+    """How the images differ from the prior's, and whether they are a new site. A new class is none."""
+    rows = rows_to_compare(_start_from(prior), embedded.features, labels)
+    if len(rows):
+        drift = embedded.drift_from(prior, rows)
+        return drift, drift.detected or prior.reference is None
+    if added:
+        return Drift(checked=False), False
+    return embedded.drift_from(prior, np.arange(len(embedded.features))), False
+
+
+def _views(
+    embedded: Embedded, labels: Labels | Findings | None, rows: np.ndarray, robust: Policy | None
+) -> tuple[list[Change], Views | None]:
+    embedder = embedded.embedder
+    if embedder is None or labels is None:
+        return [], None
+    target = target_for(labels)
+    changes = changes_for(embedder, robust)
+    return changes, embed_views(embedder, changes, rows, target.strata(target.truth(labels, rows, labels.classes)))
+
+
+def _describe(embedded: Embedded, found: Fit, changes: list[Change], views: Views | None) -> Reference:
     """The summaries that later images are compared with, from a bounded sample."""
-    images = embedder.images
-    labelled = estimator.labelled_rows_
-    others = np.setdiff1d(np.arange(len(images)), np.union1d(labelled, own_test(images)))
-    with_views = labelled[:0] if views is None else views.rows
-    rows = np.unique(
-        np.concatenate([evenly_spaced(labelled, MOST_IMAGES), evenly_spaced(others, MOST_IMAGES), with_views])
-    )
+    others = np.setdiff1d(np.arange(len(embedded.features)), np.union1d(found.rows, embedded.test))
+    with_views = found.rows[:0] if views is None else views.rows
+    sample = [evenly_spaced(found.rows, MOST_IMAGES), evenly_spaced(others, MOST_IMAGES), with_views]
+    rows = np.unique(np.concatenate(sample))
 
+    scores = (found.evidence and validate(found.evidence, {}).changes) or {}
     known_changes = []
     for change in changes:
-        if views is not None and change.apply is not None and change.name in estimator.changes_:
+        if views is not None and change.apply is not None and change.name in scores:
             own = views.under([change.name])
-            statistics = measure_changed(embedder, own.rows, change.key, change.apply)
-            cost = estimator.changes_[change.name].balanced_cost
+            statistics = measure_changed(embedded.embedder, own.rows, change.key, change.apply)
+            cost = scores[change.name].balanced_cost
             known_changes.append(KnownChange(change.name, rows.searchsorted(own.rows), own.features, statistics, cost))
     return Reference.fit(
-        embedder.features[rows],
-        measure_statistics(embedder, rows),
-        torch.from_numpy(estimator.label_distributions_[rows]),
-        estimator.classes_.tolist(),
-        labelled=np.flatnonzero(np.isin(rows, labelled)),
-        groups=images.group_ids_of(rows),
+        embedded.features[rows],
+        embedded.statistics[rows],
+        found.probabilities[rows],
+        found.classes,
+        labelled=np.flatnonzero(np.isin(rows, found.rows)),
+        groups=None if embedded.groups is None else embedded.groups[rows],
         changes=known_changes,
     )
 
 
-def validation_of(estimator: FewLabelClassifier, images: ImageSet, thresholds: dict[str, float]) -> Validation:
-    validation = estimator.validation()
-    validation.sites = score_sites(estimator, images.groups)
-    validation.operating_points = _operating_points(estimator, thresholds)
-    return validation
+def _with_classes(
+    reference: Reference, embedded: Embedded, labels: Labels | Findings | None, rows: np.ndarray, added: list[str]
+) -> Reference:
+    """So that images of the `added` classes are neither unfamiliar nor drift."""
+    if labels is None or not added:
+        return reference
+    target = target_for(labels)
+    marks = target.marks(target.truth(labels, rows, added), len(added)).numpy()
+    own = marks.any(axis=1)
+    return reference.with_classes(added, embedded.features[rows[own]], embedded.statistics[rows[own]], marks[own])
 
 
-def _pack(
-    estimator: FewLabelClassifier, encoder: Encoder, images: ImageSet, reference: Reference, rule: DecisionRule
-) -> Classifier:
-    validation = validation_of(estimator, images, rule.thresholds or {})
-    info = ClassifierInfo(
-        **dict(validation),
-        classes=estimator.classes_.tolist(),
-        encoder=encoder.fingerprint(),
-        heads=encoder.spec.heads,
-        size=encoder.spec.size,
-        frame=encoder.spec.frame,
-        close_up=encoder.close_up.info if encoder.close_up else None,
-        value_range=images.value_range,
-        reading=images.reading,
-        reference=reference.info,
-        labels=len(estimator.labelled_rows_),
-    )
-    probe = estimator.probe_
-    metric = estimator.metric_
-    classifier = Classifier(
-        info,
-        probe.weight,
-        probe.bias,
-        metric.mean,
-        reference=reference,
-        spread=spread_of(metric.sample),
-        close_up=encoder.close_up,
-    )
-    return rule.applied_to(classifier, estimator.error_rates_.pool)
-
-
-def _operating_points(estimator: FewLabelClassifier, thresholds: dict[str, float]) -> dict[str, list[OperatingPoint]]:
-    rates = estimator.error_rates_
-    rarest = rates.pool.sum(dim=0).argsort(stable=True)[:_MOST_WITH_OPERATING_POINTS].tolist()
-    classes = estimator.classes_.tolist()
-    points = {}
-    for place in dict.fromkeys([*rarest, *map(classes.index, thresholds)]):
-        name = classes[place]
-        own = [thresholds[name]] if name in thresholds else []
-        points[name] = rates.operating_points(place, own)
-    return points
+def _provenance(encoder: Encoder | None, embedder: Embedder | None) -> dict[str, Any]:
+    """Which model it is for, and how that is given an image. A draft is for no model."""
+    if encoder is None or embedder is None:
+        return {"encoder": ""}
+    images = embedder.images
+    stamp = dict(EncoderStamp.of(encoder))
+    return stamp | {"model": encoder.spec.public_name, "value_range": images.value_range, "reading": images.reading}

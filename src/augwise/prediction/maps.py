@@ -7,6 +7,7 @@ patch were the whole image. Where the embedding is not pooled from patches, each
 from __future__ import annotations
 
 import copy
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,6 @@ from torch.nn.functional import avg_pool2d, cosine_similarity, interpolate, laye
 
 from augwise.classifiers.saved import Classifier
 from augwise.embeddings import chunks
-from augwise.embeddings.cut_outs import windows_of
 from augwise.embeddings.embedder import Embedder
 from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
 from augwise.embeddings.maps import hottest_points
@@ -40,30 +40,41 @@ _TINY = 1e-12
 
 @dataclass(frozen=True)
 class ClassMaps:
+    rows: np.ndarray  # [image]: which of the data set's
+    classes: Tensor  # [image]: the one that is mapped
     maps: Tensor  # [image, rows, columns], over the whole image
     points: np.ndarray  # [image, (x, y)]: the hottest, in the file's own pixels
 
     @classmethod
     def of(cls, embedder: Embedder, classifier: Classifier, rows: np.ndarray, classes: Tensor) -> ClassMaps:
         """Of the embedder's images at `rows`, each for its class in `classes` [row]."""
-        encoder, machine = embedder.network, embedder.machine
-        assert isinstance(encoder, Encoder)
-        classifier = copy.deepcopy(classifier).to(machine.device)
-        maps = chunks.empty(len(rows), _SIDE, _SIDE)
-        seen = embedder.seen
-        memory = machine.explaining_memory(f"Images of {embedder.size} px", WHOLE_IMAGE_REMEDY)
-        with embedder.progress.task("Mapping", len(rows)) as advance, memory:
-            for first in range(0, len(rows), _IMAGES_AT_ONCE):
-                part = slice(first, first + _IMAGES_AT_ONCE)
-                views = embedder.framing.render(seen.batch(rows[part]), embedder.size, machine.device)
-                maps[part] = class_maps(encoder, classifier, views, classes[part].to(machine.device)).cpu()
-                advance(len(views))
-        return cls._over_whole_images(maps, embedder, rows)
+        return cls._over_whole_images(_of_views(embedder, classifier, rows, classes), embedder, rows, classes)
 
     @classmethod
-    def _over_whole_images(cls, maps: Tensor, embedder: Embedder, rows: np.ndarray) -> ClassMaps:
+    def of_few(cls, embedder: Embedder, classifier: Classifier, rows: np.ndarray, classes: Tensor) -> ClassMaps | None:
+        """As `of`, through the cache, so that a command that embeds nothing need not run the network for them.
+
+        There are none if they would take long.
+        """
+        cache = embedder.cache and embedder.cache.of_changed_images("maps")
+        weights = hashlib.sha256(classifier.weight.contiguous().numpy().tobytes()).digest()
+        keys = embedder.keys[rows] + np.frombuffer(weights[:8], np.uint64) + classes.numpy().astype(np.uint64)
+        maps = torch.full((len(rows), _SIDE, _SIDE), torch.nan)
+        for places, known in cache.read(keys) if cache else ():
+            maps[places] = torch.from_numpy(known)
+        missing = np.flatnonzero(maps[:, 0, 0].isnan().numpy())
+        if len(missing):
+            if not _are_quick(embedder):
+                return None
+            maps[missing] = _of_views(embedder, classifier, rows[missing], classes[missing])
+            if cache:
+                cache.write(keys[missing], maps[missing].numpy())
+        return cls._over_whole_images(maps, embedder, rows, classes)
+
+    @classmethod
+    def _over_whole_images(cls, maps: Tensor, embedder: Embedder, rows: np.ndarray, classes: Tensor) -> ClassMaps:
         """A model may see the centre or a close-up alone. The rest of an image then gets its map's lowest value."""
-        boxes = _seen_boxes(embedder, rows)
+        boxes = embedder.boxes(rows)
         in_pixels = boxes * np.tile(embedder.images.native_shapes[rows], 2)
         points = hottest_points(maps, in_pixels[:, 2:]) + in_pixels[:, [1, 0]].astype(np.int64)
         for own, box in zip(maps, boxes * _SIDE, strict=True):
@@ -73,7 +84,7 @@ class ClassMaps:
             shrunk = interpolate(own[None, None], region.shape, mode="bilinear", antialias=True)[0, 0]
             own.fill_(own.min())
             region.copy_(shrunk)
-        return cls(maps, points)
+        return cls(rows, classes, maps, points)
 
     def heat(self, index: int) -> np.ndarray:
         """For a picture: 1 at the hottest point, and at most 0 wherever little is seen."""
@@ -83,13 +94,28 @@ class ClassMaps:
         return (share - _FIRST_COLOUR) / (1 - _FIRST_COLOUR)
 
 
+def _of_views(embedder: Embedder, classifier: Classifier, rows: np.ndarray, classes: Tensor) -> Tensor:
+    """[row, rows, columns], over what the network is shown."""
+    encoder, machine = embedder.network, embedder.machine
+    assert isinstance(encoder, Encoder)
+    classifier = copy.deepcopy(classifier).to(machine.device)
+    maps = chunks.empty(len(rows), _SIDE, _SIDE)
+    memory = machine.explaining_memory(f"Images of {embedder.size} px", WHOLE_IMAGE_REMEDY)
+    with embedder.progress.task("Mapping", len(rows)) as advance, memory:
+        for first in range(0, len(rows), _IMAGES_AT_ONCE):
+            part = slice(first, first + _IMAGES_AT_ONCE)
+            views = embedder.views(rows[part])
+            maps[part] = class_maps(encoder, classifier, views, classes[part].to(machine.device)).cpu()
+            advance(len(views))
+    return maps
+
+
 @torch.no_grad()
-def maps_are_quick(encoder: Encoder) -> bool:
-    """Whether one takes a pass or two through the network, and not a pass for each covered region."""
-    if _is_adapted(encoder):
-        return True
-    spec = encoder.spec
-    return _last_layer(encoder, encoder.mean.new_zeros(1, spec.channels, spec.size, spec.size)) is not None
+def _are_quick(embedder: Embedder) -> bool:
+    """Whether a map takes a pass or two through the network, and not a pass for each covered region."""
+    encoder = embedder.network
+    assert isinstance(encoder, Encoder)
+    return _is_adapted(encoder) or _last_layer(encoder, embedder.views(np.arange(1))) is not None
 
 
 def _is_adapted(encoder: Encoder) -> bool:
@@ -203,7 +229,7 @@ def _log_odds(classifier: Classifier, embeddings: Tensor, classes: Tensor) -> Te
     """[N]: of each image's class. Unlike a probability, they still move when the classifier is sure."""
     logits = classifier.logits(embeddings)
     own = one_hot(classes, logits.shape[1]).bool()
-    if classifier.multilabel:
+    if not classifier.target.exclusive:
         return logits[own]
     return logits[own] - logits.masked_fill(own, -torch.inf).logsumexp(dim=1)
 
@@ -216,12 +242,3 @@ def _resampled(maps: Tensor) -> Tensor:
     maps = (maps - maps.mean(dim=(1, 2), keepdim=True))[:, None]
     maps = (1 - _NEIGHBOURS_SHARE) * maps + _NEIGHBOURS_SHARE * avg_pool2d(maps, 3, stride=1, padding=1)
     return interpolate(maps, (_SIDE, _SIDE), mode="bicubic")[:, 0]
-
-
-def _seen_boxes(embedder: Embedder, rows: np.ndarray) -> np.ndarray:
-    """[row, (top, left, height, width)] of what the network is shown, as shares of the whole image."""
-    if windows := windows_of(embedder.seen):
-        return windows.boxes[rows]
-    shapes = embedder.images.shapes[rows]
-    boxes = embedder.framing.boxes(shapes)[:, 0]
-    return np.stack([boxes[name] for name in ("top", "left", "height", "width")], axis=1) / np.tile(shapes, 2)

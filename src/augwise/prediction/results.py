@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from pydantic import BaseModel, Field
 
 from augwise.classifiers.metrics import MultilabelScores
@@ -27,6 +29,16 @@ class Update(BaseModel):
     new_site: bool  # it was moved to these images. Else it is still for images like the old ones.
     validated: bool  # the new labels were enough to say how accurate it is
     drift: Drift  # of these images from the old ones
+    added: list[str] = []  # classes that it did not have
+    kept: list[str] = []  # classes that got no new label
+
+
+class LeftOut(BaseModel):
+    """Labelled images that are not scored, counted by the reason."""
+
+    outside_test: int = 0  # the data has a test split, and they are in another
+    chosen: int = 0  # they are no random sample: their chosen_by says so
+    copies: int = 0  # of images that were learnt from
 
 
 class Prediction(Validation):
@@ -47,6 +59,9 @@ class Prediction(Validation):
     # On the labelled data's own test split, or else on the labelled ones among new images.
     test: TestScores | None = None
     test_split: bool = False  # it is the first
+    # If it is further from the expected accuracy than chance would take it.
+    test_surprise: Literal["above", "below"] | None = None
+    left_out: LeftOut | None = None  # of `test`
     test_multilabel: MultilabelScores | None = None
     label_next: list[Flagged] = Field(default_factory=list)
     likely_wrong: list[Flagged] = Field(default_factory=list)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from augwise.classifiers.saved import SUFFIX
 from augwise.data.catalog import Catalog
-from augwise.errors import InputError
+from augwise.errors import InputError, listing
+from augwise.labels.spelling import with_known_spellings
+from augwise.progress import Progress
 from augwise.sources import Data, LabelsOption, is_label_file, label_files
 from augwise.views.policy import Policy
 
@@ -51,8 +54,28 @@ class FitSource:
             )
 
 
-def without_foreign_classes(catalog: Catalog, classes: Sequence[str]) -> Catalog:
-    """Folders that name none of the classifier's classes are no labels. A table's labels always are."""
-    names = next(iter(catalog.columns.values()), ())
-    foreign = not catalog.tabular and catalog.findings is None and set(classes).isdisjoint(names)
-    return replace(catalog, columns={}) if foreign else catalog
+def labelled_for(
+    catalog: Catalog, classes: Sequence[str], progress: Progress, learning: bool = False
+) -> Catalog:
+    """With its labels as a saved classifier knows them. Folders that name none of its `classes` are no labels.
+
+    While `learning`, such folders are new classes, unless they are numbered as batches and days are.
+    """
+    catalog = with_known_spellings(catalog, classes)
+    names = sorted(set(next(iter(catalog.columns.values()), ())) - {None})
+    named_by_folders = names and not catalog.tabular and catalog.findings is None
+    if not named_by_folders or not set(classes).isdisjoint(names):
+        return catalog
+    if learning:
+        if _are_numbered(classes) or not _are_numbered(names):
+            return catalog
+        progress.notice(
+            "folders-are-no-classes",
+            f"These folders look like batches, so they are not learnt as classes: {listing(names)}. "
+            "If they are classes, give them as a table with --labels.",
+        )
+    return replace(catalog, columns={})
+
+
+def _are_numbered(names: Sequence[str]) -> bool:
+    return all(re.search(r"\d", name) for name in names)

@@ -2,111 +2,132 @@
 
 from __future__ import annotations
 
+import math
+from typing import Literal
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.classifiers.results import Validation
-from augwise.classifiers.saved import Classifier
-from augwise.classifiers.scoring import score_answers, score_findings
-from augwise.classifiers.targets import labelled_rows, labels_of, own_test, targets_of
-from augwise.data.imageset import Findings, ImageSet
+from augwise.classifiers.results import Expected, OperatingPoint, Validation
+from augwise.classifiers.saved import ClassifierInfo
+from augwise.classifiers.scoring import TestScores, score_answers, score_findings
+from augwise.classifiers.targets import labelled_rows, labels_of, own_test
+from augwise.data.imageset import Findings
 from augwise.labels.chosen_by import RANDOM
-from augwise.prediction.answers import Answers
-from augwise.prediction.fitting import Fitted
-from augwise.prediction.results import Flagged, Prediction
+from augwise.prediction.answers import Predicted
+from augwise.prediction.results import Flagged, LeftOut, Prediction
 
-# What a classifier promises of images like those that it was fitted on.
-_PROMISES = ("expected", "robustness", "changes", "operating_points", "automatic_shares", "automatic")
+_LEAST_SURPRISE = 0.05  # a smaller gap between a test and the expected accuracy changes no plan, however sure it is
 
 
-def summarise(answers: Answers, fitted: Fitted | None) -> Prediction:
-    images, classifier = answers.images, answers.classifier
-    info = classifier.info
-    fitted_here = fitted is not None and fitted.images is images
-    update = None if fitted is None else fitted.update
-    has_unlabelled = len(labelled_rows(labels_of(images))) < len(images)
-    counts = (
-        answers.labels.sum(dim=0) if classifier.multilabel else answers.labels.bincount(minlength=len(info.classes))
-    )
+def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | None) -> Prediction:
+    """`learnt` is for the images that this command fitted the classifier on, which may be the same."""
+    images, info, answers = predicted.images, predicted.classifier.info, predicted.answers
+    update = learnt.fitted.update if learnt and learnt.fitted else None
+    has_unlabelled = len(labelled_rows(labels_of(predicted.images))) < len(images)
+    drifted = predicted.drift is not None and predicted.drift.detected
     found = Prediction(
-        **{name: getattr(info, name) for name in Validation.model_fields},
+        **dict(_of_fitted_images_alone(info) if drifted else info.figures),
         images=len(images),
         skipped=len(images.skipped),
-        counts=dict(zip(info.classes, counts.tolist(), strict=True)),
-        fitted=fitted is not None,
-        close_up=str(info.close_up) if info.close_up else None,
+        counts=dict(zip(info.classes, predicted.marks.sum(dim=0).tolist(), strict=True)),
+        fitted=learnt is not None,
+        close_up=framing,
         update=update,
-        expected_here=fitted_here and has_unlabelled and (update is None or update.validated),
-        drift=answers.drift,
+        expected_here=predicted.fitted is not None and has_unlabelled and (update is None or update.validated),
+        drift=predicted.drift,
         unfamiliar=int(answers.unfamiliar.sum()),
         thresholds=info.thresholds or None,
         min_accuracy=info.min_accuracy,
-        automatic=info.automatic,
+        automatic=None if drifted else info.automatic,
         unsure=None if answers.unsure is None else int(answers.unsure.sum()),
-        label_next=[_flagged(classifier, images.ids[row], answers.probabilities[row]) for row in answers.label_next],
+        label_next=[_flagged(predicted, row) for row in predicted.label_next],
     )
-    points = info.operating_points or {}
-    found.operating_points = {name: points[name] for name in points if _matters(name, found)} or None
-    # An update that could not be validated keeps the old scores, which are not for images that have drifted.
-    drift = update.drift if update and not update.validated else answers.drift
-    if drift is not None and drift.detected:
-        for name in _PROMISES:
-            setattr(found, name, None)
+    found.operating_points = None if drifted else _operating_points(info)
 
-    if fitted is not None:
-        found.likely_wrong = _likely_wrong(fitted)
-        test = np.intersect1d(own_test(fitted.images), fitted.images.indices("test"))
-        _add_scores(found, classifier, fitted.images, torch.from_numpy(fitted.estimator.label_distributions_), test)
+    if learnt is not None:
+        found.likely_wrong = _likely_wrong(learnt)
+        if found.sites and learnt.images.groups and (update is None or update.validated):
+            found.sites = found.sites.named(learnt.images.groups.classes)
+        _score(found, learnt, *_test_split(learnt))
         found.test_split = found.test is not None
-    if found.test is None and not fitted_here:
-        _add_scores(found, classifier, images, answers.probabilities, _fair_sample(images))
+    if found.test is None and predicted.fitted is None:
+        _score(found, predicted, *_fair_sample(predicted))
+    if found.test and found.expected:
+        found.test_surprise = _surprise(found.test, found.expected)
     return found
 
 
-def _matters(name: str, prediction: Prediction) -> bool:
-    """The classes that have a threshold, or else the rarer of two, or each of a few findings."""
-    if prediction.thresholds:
-        return name in prediction.thresholds
-    if prediction.task == "multilabel":
-        return len(prediction.counts) <= 2
-    return len(prediction.counts) == 2 and name == next(iter(prediction.operating_points or ()))
+def _of_fitted_images_alone(info: ClassifierInfo) -> Validation:
+    """The figures that promise nothing of other images."""
+    promises = ("expected", "robustness", "changes", "operating_points", "automatic_shares")
+    return info.figures.model_copy(update=dict.fromkeys(promises))
 
 
-def _fair_sample(images: ImageSet) -> np.ndarray:
-    """The images whose labels may score a classifier: a test split if there is one, and none that was suggested."""
-    rows = np.flatnonzero(np.isin(images.chosen_by, ("", RANDOM)))
-    labelled_test = np.intersect1d(own_test(images), labelled_rows(labels_of(images)))
-    return np.intersect1d(rows, images.indices("test")) if len(labelled_test) else rows
+def _operating_points(info: ClassifierInfo) -> dict[str, list[OperatingPoint]] | None:
+    """Of the classes that have a threshold, or else of the one of two that matters, or of each of two findings."""
+    points = info.operating_points or {}
+    names = list(info.thresholds)
+    if not names and len(info.classes) <= 2:
+        names = list(points)[:1] if info.target.exclusive else list(points)
+    return {name: points[name] for name in names if name in points} or None
 
 
-def _add_scores(
-    prediction: Prediction, classifier: Classifier, images: ImageSet, probabilities: Tensor, rows: np.ndarray
-) -> None:
-    labels = labels_of(images, multilabel=True) if classifier.multilabel else images.target
-    rows = np.intersect1d(rows, labelled_rows(labels))
+def _test_split(learnt: Predicted) -> tuple[np.ndarray, LeftOut]:
+    rows = np.intersect1d(own_test(learnt.images), labelled_rows(labels_of(learnt.images)))
+    copies = learnt.images.leaked[rows]
+    return rows[~copies], LeftOut(copies=int(copies.sum()))
+
+
+def _fair_sample(predicted: Predicted) -> tuple[np.ndarray, LeftOut]:
+    """The images whose labels may score a classifier: a test split if there is one, and none that was picked."""
+    labelled = labelled_rows(labels_of(predicted.images))
+    rows, left_out = _test_split(predicted)
+    if len(rows) or left_out.copies:
+        left_out.outside_test = len(labelled) - len(rows) - left_out.copies
+    else:
+        rows = labelled
+    at_random = np.isin(predicted.images.chosen_by, ("", RANDOM))[rows]
+    left_out.chosen = int((~at_random).sum())
+    return rows[at_random], left_out
+
+
+def _score(prediction: Prediction, predicted: Predicted, rows: np.ndarray, left_out: LeftOut) -> None:
+    images, info, answers = predicted.images, predicted.classifier.info, predicted.answers
+    if left_out != LeftOut():
+        prediction.left_out = left_out
+    # One class for each image may be scored against findings too, by their combination.
+    labels = images.target if info.target.exclusive else info.target.labels_of(images)
     if labels is None or not len(rows):
         return
-    classes = classifier.info.classes
-    prediction.test = score_answers(classifier.decide(probabilities[rows]), classes, labels, rows, images.group_ids)
+    prediction.test = score_answers(answers.label[rows], info.classes, labels, rows, images.group_ids)
     if isinstance(labels, Findings):
-        prediction.test_multilabel = score_findings(probabilities[rows], classes, labels, rows, images.group_ids)
+        probabilities = answers.probabilities[rows]
+        prediction.test_multilabel = score_findings(probabilities, info.classes, labels, rows, images.group_ids)
 
 
-def _likely_wrong(fitted: Fitted) -> list[Flagged]:
-    images, classifier = fitted.images, fitted.classifier
-    rows = np.array(fitted.estimator.doubted_, np.int64)
-    labels = labels_of(images, classifier.multilabel)
-    if labels is None:
-        return []
-    given = targets_of(labels, rows, classifier.info.classes)
-    probabilities = torch.from_numpy(fitted.estimator.label_distributions_[rows])
-    return [_flagged(classifier, images.ids[row], *each) for row, *each in zip(rows, probabilities, given, strict=True)]
+def _surprise(test: TestScores, expected: Expected) -> Literal["above", "below"] | None:
+    """Whether the gap lies outside its own interval, which is made from the two (Newcombe 1998)."""
+    gap = test.accuracy - expected.accuracy
+    if gap > max(_LEAST_SURPRISE, math.hypot(test.accuracy - test.low, expected.high - expected.accuracy)):
+        return "above"
+    if -gap > max(_LEAST_SURPRISE, math.hypot(test.high - test.accuracy, expected.accuracy - expected.low)):
+        return "below"
+    return None
 
 
-def _flagged(classifier: Classifier, path: str, probabilities: Tensor, given: Tensor | None = None) -> Flagged:
-    names = classifier.info.classes
-    if classifier.multilabel:
+def _likely_wrong(learnt: Predicted) -> list[Flagged]:
+    info = learnt.classifier.info
+    rows = np.array(learnt.doubted, np.int64)
+    given = info.target.truth(info.target.labels_of(learnt.images), rows, info.classes)
+    return [_flagged(learnt, row, own) for row, own in zip(learnt.doubted, given, strict=True)]
+
+
+def _flagged(predicted: Predicted, row: int, given: Tensor | None = None) -> Flagged:
+    info = predicted.classifier.info
+    names, probabilities = info.classes, predicted.answers.probabilities[row]
+    if not info.target.exclusive:
         # The finding that is least certain, or most at odds with the given ones, as a choice between two classes.
         urgency = -(probabilities - 0.5).abs() if given is None else (probabilities - given.float()).abs()
         place = int(urgency.argmax())
@@ -116,7 +137,7 @@ def _flagged(classifier: Classifier, path: str, probabilities: Tensor, given: Te
     first, second = probabilities.topk(2).indices.tolist()
     other = second if given is None else int(given)
     return Flagged(
-        path=path,
+        path=predicted.images.ids[row],
         label=names[first],
         confidence=float(probabilities[first]),
         other=names[other],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
@@ -27,6 +28,7 @@ _MOST_OPACITY = 0.55
 _SMALLEST_SIDE = 224
 # The ring round the hottest point, as a share of the side of a square as large as the picture.
 _RING_RADIUS = 0.06
+_LONGEST_NAME = 255  # of a file, in bytes
 
 
 def map_picture(images: ImageSet, index: int, heat: np.ndarray, longest: int | None = None) -> Image.Image:
@@ -75,7 +77,16 @@ def _stem(path: str) -> str:
 def _below(root: Path, name: str) -> Path:
     """A name from an archive or a Parquet file may hold anything."""
     parts = name.replace("\\", "/").replace(":", "_").split("/")
-    return root.joinpath(*(part for part in parts if part not in ("", "..")))
+    return root.joinpath(*(_short_enough(part) for part in parts if part not in ("", "..")))
+
+
+def _short_enough(name: str) -> str:
+    """A checksum stands for the middle of a name that no file may have."""
+    encoded = os.fsencode(name)
+    if len(encoded) <= _LONGEST_NAME:
+        return name
+    start, end = (part.decode(errors="ignore") for part in (encoded[:200], encoded[-20:]))
+    return f"{start}~{zlib.crc32(encoded):08x}~{end}"
 
 
 def write_maps(

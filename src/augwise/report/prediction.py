@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from augwise.classifiers.metrics import Bounded, MultilabelScores
-from augwise.classifiers.results import AutomaticShare, CalibrationBin, ChangeScores, Expected, OperatingPoint, Sites
+from augwise.classifiers.results import AutomaticShare, CalibrationBin, ChangeScores, CrossValidation, Expected, OperatingPoint, Sites
 from augwise.classifiers.scoring import TestScores
-from augwise.classifiers.thresholds import CAUGHT
+from augwise.classifiers.reliability import CAUGHT
+from augwise.classifiers.targets import TARGETS, Target
 from augwise.errors import listing
 from augwise.prediction.decisions import largest_share, operating_point_at
 from augwise.prediction.results import Prediction, Update
@@ -15,31 +18,24 @@ from augwise.report.drift import drift_sentences
 from augwise.report.tables import Cell, Table, confusion_table, cross_validation_tables, percent
 
 MOST_CLASSES = 30  # rows of a table by class
-_COSTLY = 0.05  # a change that takes so much accuracy, or so much mean recall, is pointed out
 _ACCURACIES = (0.9, 0.95, 0.98, 0.99)  # for which the share that needs no person is tabled
-_POOR_RECALL = 0.8
-_MORE_LABELS = {
-    "likely": "More labels are likely to help: with half of them, {:.0%} of the answers would differ.",
-    "unlikely": "More labels are unlikely to help much: with half of them, only {:.0%} of the answers would differ.",
-    "unclear": "It is not yet clear that more labels would help. If it stays so, try another model or a larger --size.",
+_SURPRISES = {
+    "above": "That is far more than it was expected to get ({:.0%}), so doubt it. These images may be too like those "
+    "that it learnt from: crops of them, or of the same patient or part. If so, name the groups with --group.",
+    "below": "That is far less than it was expected to get ({:.0%}). Unless these images were picked for being hard, "
+    "they differ from those that it learnt from: plan with the lower figure.",
 }
 
 
-def expected_sentences(expected: Expected, images: str, multilabel: bool) -> list[str]:
-    right = "to have every finding right" if multilabel else "to be labelled right"
-    return [
-        f"Expect about {expected.accuracy:.0%} of {images} {right} ({expected.low:.0%} to {expected.high:.0%}).",
-        *expected.warnings,
-        _more_labels_sentence(expected),
-    ]
+def expected_sentences(expected: Expected, images: str, target: Target) -> list[str]:
+    interval = f"{expected.low:.0%} to {expected.high:.0%}"
+    return [f"Expect about {expected.accuracy:.0%} of {images} {target.being_right} ({interval}).", *expected.warnings]
 
 
-def _more_labels_sentence(expected: Expected) -> str:
-    """A rare class hardly moves the share of all answers, however often it is missed."""
-    missed = [name for name, recall in expected.recall.items() if recall < _POOR_RECALL]
-    if expected.more_labels_help == "unlikely" and missed:
-        return f"More labels would change few answers, but may help classes that are often missed: {listing(missed)}."
-    return _MORE_LABELS[expected.more_labels_help].format(expected.unsettled)
+def is_alarming(prediction: Prediction) -> bool:
+    expected, drift = prediction.expected, prediction.drift
+    guesses = expected is not None and expected.accuracy <= expected.majority
+    return guesses or (drift is not None and drift.detected)
 
 
 def prediction_sentences(prediction: Prediction) -> list[str]:
@@ -61,18 +57,33 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
     ]
 
 
-def _accuracy_sentences(prediction: Prediction) -> list[str]:
-    if prediction.expected:
+def _accuracy_sentences(prediction: Prediction) -> Iterator[str]:
+    expected = prediction.expected
+    if expected is None and prediction.update:
+        yield "It has too few labels of these images to say how accurate it is. About 25 random ones would tell."
+    elif expected is None:
+        yield "This classifier does not know how accurate it is. Update it with about 25 random labels to find out."
+    else:
         images = "the unlabelled images" if prediction.expected_here else "images like those that it was fitted on"
-        sentences = expected_sentences(prediction.expected, images, prediction.task == "multilabel")
-        return sentences if prediction.fitted else sentences[:-1]
-    if prediction.cross_validation and not prediction.update:  # all that a classifier of format version 1 knows
-        estimate = prediction.cross_validation.accuracy["linear"]
-        return [
-            f"Expect about {estimate.accuracy:.0%} of the labels to be right ({estimate.low:.0%} to "
-            f"{estimate.high:.0%}), on images like the {estimate.test_images:,} labelled ones."
-        ]
-    return ["It has too few labels of these images to say how accurate it is. About 25 random ones would tell."]
+        yield from expected_sentences(expected, images, TARGETS[prediction.task])
+        if prediction.fitted:
+            yield from _confusion_sentences(prediction.cross_validation)
+            yield expected.advice
+
+
+def _confusion_sentences(folded: CrossValidation | None) -> Iterator[str]:
+    if folded is None or not folded.confusion:
+        return
+    counts = np.rint(folded.confusion).astype(int)
+    mistakes = counts - np.diag(counts.diagonal())
+    pair = np.unravel_index((mistakes + mistakes.T).argmax(), mistakes.shape)
+    true, said = pair if mistakes[pair] >= mistakes[pair[::-1]] else pair[::-1]
+    if mistakes[true, said]:
+        first, second = folded.classes[true], folded.classes[said]
+        yield (
+            f"It most often confuses {first} and {second}: {mistakes[true, said]:,} of {counts[true].sum():,} labelled "
+            f"{first} are taken for {second}, and {mistakes[said, true]:,} of {counts[said].sum():,} the other way."
+        )
 
 
 def _update_sentences(update: Update) -> Iterator[str]:
@@ -85,17 +96,29 @@ def _update_sentences(update: Update) -> Iterator[str]:
         yield f"The saved classifier was updated {labels}, and is still for images like those that it was fitted on."
     else:
         yield "There is no new label, and no new site to move to, so the classifier gives the same answers as before."
+    if update.drift.detected and not update.new_site:
+        yield "These images differ from those. To move it to a new site, give it 30 or more of that site's usual ones."
 
 
 def _test_sentences(prediction: Prediction) -> Iterator[str]:
     test = prediction.test
-    if test is None:
-        return
-    which = "test images, which were not learnt from," if prediction.test_split else "labelled images here,"
-    yield f"Of the {test.test_images:,} {which} {test.accuracy:.1%} are right ({test.low:.0%} to {test.high:.0%})."
-    if test.unlearnt:
-        named = listing(f"'{name}' ({test.labels[name]:,})" for name in test.unlearnt)
-        yield f"It never learnt these of their classes, whose images count as wrong: {named}."
+    if test is not None:
+        which = "test images, which were not learnt from," if prediction.test_split else "labelled images here,"
+        yield f"Of the {test.test_images:,} {which} {test.accuracy:.1%} are right ({test.low:.0%} to {test.high:.0%})."
+        if prediction.test_surprise and prediction.expected:
+            yield _SURPRISES[prediction.test_surprise].format(prediction.expected.accuracy)
+        if test.unlearnt:
+            named = listing(f"'{name}' ({test.labels[name]:,})" for name in test.unlearnt)
+            yield f"It never learnt these of their classes, whose images count as wrong: {named}."
+    if left_out := prediction.left_out:
+        reasons = {
+            "copies of images that were learnt from": left_out.copies,
+            "outside the test split": left_out.outside_test,
+            "suggested or picked, and so no fair sample (--update learns from them)": left_out.chosen,
+        }
+        for reason, count in reasons.items():
+            if count:
+                yield f"Labelled images that are not scored, since they are {reason}: {count:,}."
 
 
 def _decision_sentences(prediction: Prediction) -> Iterator[str]:
@@ -112,9 +135,9 @@ def _decision_sentences(prediction: Prediction) -> Iterator[str]:
         return
     automatic = prediction.automatic
     left = f"{prediction.unsure:,} of the {prediction.images:,} images are marked as unsure"
-    if automatic is None:
+    if automatic is None and prediction.drift and prediction.drift.detected:
         yield f"{left}. After drift, the accuracy of the others is not known."
-    elif automatic.share == 0:
+    elif automatic is None or automatic.share == 0:
         yield f"{left}: the labels cannot show that any answers are {prediction.min_accuracy:.1%} right. Add labels."
     else:
         yield f"{left}, for a person to label. Expect at least {prediction.min_accuracy:.1%} of the others to be right."
@@ -122,14 +145,15 @@ def _decision_sentences(prediction: Prediction) -> Iterator[str]:
 
 def _fit_sentences(prediction: Prediction) -> Iterator[str]:
     changes = prediction.changes or {}
-    costly = [name for name in sorted(changes, key=lambda name: -changes[name].cost) if _is_costly(changes[name])]
-    unclear = [name for name, scores in changes.items() if not scores.clear and scores.cost >= _COSTLY]
+    by_cost = sorted(changes, key=lambda name: -changes[name].cost)
+    costly = [_with_worst_class(name, changes[name]) for name in by_cost if changes[name].verdict == "costly"]
+    unclear = [name for name in by_cost if changes[name].verdict == "unclear"]
     if costly:
         yield f"These changes of the images would cost accuracy: {listing(costly)}."
     if unclear:
-        yield f"These changes may cost accuracy, but too few images were tried to be sure: {listing(unclear)}."
+        yield f"The labels cannot show that it withstands these changes: {listing(unclear)}."
     if changes and not costly and not unclear:
-        yield f"It withstands each of the {len(changes)} changes of the images that were tried."
+        yield f"It withstands each of the {len(changes)} changes of the images that were tried, in every class."
     kept = [name for name, scores in changes.items() if not scores.learnt]
     if kept:
         yield f"It was not taught to ignore these changes, as that cost accuracy on your own images: {listing(kept)}."
@@ -139,6 +163,12 @@ def _fit_sentences(prediction: Prediction) -> Iterator[str]:
     if weights:
         changed = ", ".join(f"{name} by {weight:g}" for name, weight in weights.items())
         yield f"The labels clearly favour other weights for the model's parts: it multiplies {changed}."
+
+
+def _with_worst_class(name: str, scores: ChangeScores) -> str:
+    if scores.worst_cost is None or scores.worst_cost.low <= 0:
+        return name
+    return f"{name} ({100 * scores.worst_cost.value:.0f} more of 100 {scores.worst_class} are missed)"
 
 
 def _site_sentences(sites: Sites) -> Iterator[str]:
@@ -166,7 +196,7 @@ def _attention_sentences(prediction: Prediction) -> Iterator[str]:
         yield f"Given labels that it doubts: {len(prediction.likely_wrong):,}. Often it is the classifier that errs."
 
 
-def prediction_tables(prediction: Prediction) -> Iterator[Table]:
+def prediction_tables(prediction: Prediction, with_matrix: bool = False) -> Iterator[Table]:
     """For the terminal and the page. Those of a saved classifier are about the images at hand alone."""
     yield _class_table(prediction)
     if prediction.test and not prediction.test_split:
@@ -175,12 +205,14 @@ def prediction_tables(prediction: Prediction) -> Iterator[Table]:
         yield _findings_table("Test split" if prediction.test_split else "Labelled here", prediction.test_multilabel)
     if not prediction.fitted:
         return
+    if with_matrix and prediction.cross_validation:
+        yield confusion_table(prediction.cross_validation)
     if prediction.changes:
         yield _robustness_table(prediction.changes)
     if prediction.sites:
         yield _sites_table(prediction.sites)
     for name, points in (prediction.operating_points or {}).items():
-        yield _threshold_table(name, points)
+        yield _threshold_table(name, points, prediction)
 
 
 def detail_tables(prediction: Prediction) -> Iterator[Table]:
@@ -188,28 +220,28 @@ def detail_tables(prediction: Prediction) -> Iterator[Table]:
     expected = prediction.expected
     if not prediction.fitted or expected is None:
         return
-    yield _catch_table(expected, _largest_classes(prediction))
+    yield _catch_table(expected, largest_classes(prediction))
     if prediction.automatic_shares:
         yield _automatic_table(prediction.automatic_shares)
     folded = prediction.cross_validation
     # Where labels were suggested, these scores are of hard cases, and would only confuse.
     if folded and expected.random_labels < folded.images:
-        yield confusion_table(folded)
         return
     if prediction.multilabel:
         yield _findings_table("Cross-validation", prediction.multilabel)
-    if folded:
-        yield from cross_validation_tables(folded)
-    yield _calibration_table(prediction.calibration)
+    if folded and folded.auroc:
+        yield next(cross_validation_tables(folded))  # without the matrix, which is further up
+    if prediction.calibration:
+        yield _calibration_table(prediction.calibration)
 
 
-def _largest_classes(prediction: Prediction) -> list[str]:
+def largest_classes(prediction: Prediction) -> list[str]:
     return sorted(prediction.counts, key=lambda name: -prediction.counts[name])[:MOST_CLASSES]
 
 
 def _class_table(prediction: Prediction) -> Table:
     counts = prediction.counts
-    names = _largest_classes(prediction)
+    names = largest_classes(prediction)
     rows = {name: [Cell(f"{counts[name]:,}", bar=counts[name] / prediction.images)] for name in names}
     cut = f"The {len(names)} largest of {len(counts):,} classes. " if len(names) < len(counts) else ""
     expected = prediction.expected
@@ -228,26 +260,27 @@ def _test_table(test: TestScores) -> Table:
     return Table(["Labelled here", "Images", "Found"], rows, note)
 
 
-def _is_costly(scores: ChangeScores) -> bool:
-    return scores.clear and max(scores.cost, scores.balanced_cost) >= _COSTLY
-
-
 def _robustness_table(changes: dict[str, ChangeScores]) -> Table:
     rows = {}
     for name, scores in sorted(changes.items(), key=lambda item: item[1].accuracy):
-        tone = "loss" if _is_costly(scores) else "soft"
+        tone = "loss" if scores.verdict == "costly" else "soft"
+        worst = scores.worst_cost
         rows[name] = [
             percent(scores.accuracy),
-            Cell(f"{-100 * scores.cost + 0:+.1f}", tone=tone),
-            Cell(f"{-100 * scores.balanced_cost + 0:+.1f}", tone=tone),
+            _loss(Bounded(value=scores.cost, low=scores.low, high=scores.high), tone),
+            _loss(worst, tone, f"{scores.worst_class} ") if worst and worst.value > 0 else Cell(""),
         ]
     images = min(scores.images for scores in changes.values())
     note = (
         f"Each change was tried on at least {images:,} labelled images, with a classifier that had not seen them. "
-        "So a few points either way are chance. The mean recall counts every class alike, and shows what a rare one "
-        "loses."
+        "Differences are in points, and one whose interval holds 0 may be chance."
     )
-    return Table(["Change to the images", "Accuracy", "Difference", "Difference in mean recall"], rows, note)
+    return Table(["Change to the images", "Accuracy", "Difference", "Recall that falls most"], rows, note)
+
+
+def _loss(cost: Bounded, tone: str, whose: str = "") -> Cell:
+    value, low, high = (f"{round(-100 * each):+d}" for each in (cost.value, cost.high, cost.low))
+    return Cell(f"{whose}{value}", f"{low} to {high}", tone)
 
 
 def _sites_table(sites: Sites) -> Table:
@@ -260,8 +293,16 @@ def _sites_table(sites: Sites) -> Table:
     )
 
 
-def _threshold_table(name: str, points: list[OperatingPoint]) -> Table:
-    rows = {f"{point.threshold:g}": [_per_hundred(point.misses), _per_hundred(point.false_alarms)] for point in points}
+def _threshold_table(name: str, points: list[OperatingPoint], prediction: Prediction) -> Table:
+    remarks = {}
+    if prediction.expected and name in prediction.expected.catch:
+        remarks[prediction.expected.catch[name].threshold] = f" (finds {100 * CAUGHT:.0f} of 100)"
+    if prediction.thresholds and name in prediction.thresholds:
+        remarks[prediction.thresholds[name]] = " (in use)"
+    rows = {}
+    for point in points:
+        title = f"{point.threshold:g}{remarks.get(point.threshold, '')}"
+        rows[title] = [_per_hundred(point.misses), _per_hundred(point.false_alarms)]
     header = [f"Threshold for {name}", "Missed per 100", "False alarms per 100"]
     note = f"Misses are per 100 images of {name}, and false alarms per 100 others. Choose with --threshold {name}=P."
     return Table(header, rows, note)

@@ -12,7 +12,6 @@ from PIL import Image, ImageColor
 
 from augwise.data.imageset import ImageSet
 from augwise.data.parts import Grid
-from augwise.prediction.answers import Answers
 from augwise.prediction.scene_maps import rasters_of, write_scene_map
 from augwise.report.exploration import distinct_colours
 from augwise.report.pictures import data_uri, picture_uri, whole_picture
@@ -30,31 +29,29 @@ class ScenePictures:
     legend: dict[str, tuple[str, float]]  # by class, its colour and its share of the tiles
 
 
-def write_class_maps(paths: Mapping[Grid, Path], answers: Answers) -> list[str]:
+def write_class_maps(paths: Mapping[Grid, Path], images: ImageSet, classes: list[str], labels: np.ndarray) -> list[str]:
     """With several findings, there is a band of 0 and 1 for each. Returns the files."""
-    classes = answers.classifier.info.classes
-    colours = None if answers.classifier.multilabel else distinct_colours(len(classes))
-    rasters = _class_rasters(answers)
+    colours = None if labels.ndim == 2 else distinct_colours(len(classes))
+    rasters = _class_rasters(images, classes, labels)
     for grid, raster in rasters.items():
         write_scene_map(paths[grid], grid, raster, classes, colours)
     return [str(paths[grid]) for grid in rasters]
 
 
-def _class_rasters(answers: Answers) -> dict[Grid, np.ndarray]:
-    dtype = np.min_scalar_type(len(answers.classifier.info.classes))  # its largest value is left for no data
-    return rasters_of(answers.images.parts, answers.labels.numpy().astype(dtype))
+def _class_rasters(images: ImageSet, classes: list[str], labels: np.ndarray) -> dict[Grid, np.ndarray]:
+    dtype = np.min_scalar_type(len(classes))  # its largest value is left for no data
+    return rasters_of(images.parts, labels.astype(dtype))
 
 
-def scene_pictures(answers: Answers) -> list[ScenePictures]:
+def scene_pictures(images: ImageSet, classes: list[str], labels: np.ndarray) -> list[ScenePictures]:
     """Of the first few scenes. Several findings have no one colour, so they get none."""
-    if answers.images.parts is None or answers.classifier.multilabel:
+    if images.parts is None or labels.ndim == 2:
         return []
-    classes = answers.classifier.info.classes
     colours = distinct_colours(len(classes))
     opaque = [ImageColor.getcolor(colour, "RGBA") for colour in colours]
     palette = np.array([*opaque, (0, 0, 0, 0)], np.uint8)
     pictures = []
-    for grid, raster in list(_class_rasters(answers).items())[:_MOST_SCENES]:
+    for grid, raster in list(_class_rasters(images, classes, labels).items())[:_MOST_SCENES]:
         numbers = np.minimum(raster, len(classes))
         counts = np.bincount(numbers.ravel(), minlength=len(classes))[: len(classes)]
         present = [code for code in np.argsort(-counts, kind="stable") if counts[code]]
@@ -62,7 +59,7 @@ def scene_pictures(answers: Answers) -> list[ScenePictures]:
         Image.fromarray(palette[numbers]).save(content, "PNG")
         found = ScenePictures(
             name=grid.name,
-            scene=picture_uri(_overview(answers.images, grid), _QUALITY),
+            scene=picture_uri(_overview(images, grid), _QUALITY),
             classes=data_uri(content.getvalue(), "image/png"),
             legend={classes[code]: (colours[code], counts[code] / counts.sum()) for code in present},
         )

@@ -1,0 +1,103 @@
+"""The three paths of `predict`: fit a classifier, apply a saved one, or update it. Each ends in an `Outcome`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from augwise.classifiers.module import ImageClassifier
+from augwise.classifiers.saved import Classifier
+from augwise.data.catalog import Catalog
+from augwise.data.imageset import Findings, ImageSet, Labels
+from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder, images_for
+from augwise.errors import InputError, listing
+from augwise.models.encoder import Encoder
+from augwise.prediction.answers import Predicted
+from augwise.prediction.decisions import DecisionRule
+from augwise.prediction.fitting import Embedded, checked_labels, fit
+from augwise.prediction.framing import framed_for_labels
+from augwise.prediction.source import labelled_for
+from augwise.progress import Progress
+from augwise.views.policy import Policy
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: ImageClassifier
+    embedder: Embedder  # of the predicted images
+    predicted: Predicted
+    learnt: Predicted | None  # for the images that it was just fitted on, which may be the same
+
+
+@dataclass(frozen=True)
+class Job:
+    machine: Machine
+    progress: Progress
+    rule: DecisionRule
+    robust: Policy | None
+    suggest: int  # images to label next
+
+    def fit(self, encoder: Encoder, labelled: Catalog, frame: str | None) -> Outcome:
+        encoder, images = framed_for_labels(encoder, labelled, frame, self.machine, self.progress)
+        return self._learn(encoder, images, checked_labels(images), prior=None)
+
+    def update(self, saved: ImageClassifier, catalog: Catalog) -> Outcome:
+        images = self._read(saved, catalog, learning=True)
+        return self._learn(saved.encoder, images, saved.info.target.labels_of(images), saved.classifier.cpu())
+
+    def apply(self, saved: ImageClassifier, catalog: Catalog) -> Outcome:
+        classifier = saved.classifier.cpu()
+        model = ImageClassifier(saved.encoder, self._under_rule(classifier) if self.rule.is_given else classifier)
+        embedder = Embedder.of(model.encoder, self._read(model, catalog), self.machine, self.progress)
+        return self._answer(model, embedder, learnt=None)
+
+    def go_on(self, fitted: Outcome, catalog: Catalog) -> Outcome:
+        """Apply what was just fitted to other images."""
+        embedder = replace(fitted.embedder, images=self._read(fitted.model, catalog))
+        return self._answer(fitted.model, embedder, fitted.learnt)
+
+    def _read(self, model: ImageClassifier, catalog: Catalog, learning: bool = False) -> ImageSet:
+        """As the images were read that the classifier was fitted on."""
+        catalog = labelled_for(catalog, model.classes, self.progress, learning)
+        return images_for(model.spec, catalog, self.progress)
+
+    def _learn(
+        self, encoder: Encoder, images: ImageSet, labels: Labels | Findings | None, prior: Classifier | None
+    ) -> Outcome:
+        embedder = Embedder.of(encoder, images, self.machine, self.progress)
+        embedded = Embedded.of(embedder)
+        fitted = fit(
+            embedded, labels, prior, chosen_by=images.chosen_by, rule=self.rule, robust=self.robust, encoder=encoder
+        )
+        if fitted.update and fitted.update.added:
+            self.progress.notice(
+                "classes-added",
+                f"These classes are new to the classifier, and are added: {listing(fitted.update.added)}. "
+                "If they are no classes, give --labels none.",
+            )
+        if lonely := fitted.fit.unvalidated:
+            self.progress.notice(
+                "classes-not-validated",
+                f"These classes have one labelled image or group, so they cannot be validated: {listing(lonely)}.",
+            )
+        learnt = Predicted.by_fitted(fitted, images, embedded, self.suggest)
+        return Outcome(ImageClassifier(encoder, fitted.classifier), embedder, learnt, learnt)
+
+    def _answer(self, model: ImageClassifier, embedder: Embedder, learnt: Predicted | None) -> Outcome:
+        predicted = Predicted.by_saved(model.classifier, embedder.images, Embedded.of(embedder), self.suggest)
+        return Outcome(model, embedder, predicted, learnt)
+
+    def _under_rule(self, saved: Classifier) -> Classifier:
+        changed = self.rule.applied_to(saved)
+        if self.rule.min_accuracy and changed.info.automatic is None:
+            raise InputError(
+                "This classifier does not know how accurate its surest answers are, which --min-accuracy needs. "
+                "Fit it on more labels, or again if an earlier version saved it."
+            )
+        if saved.holds_examples:
+            self.progress.notice(
+                "examples-dropped",
+                "This classifier tells unfamiliar images by the labelled images' own embeddings, which a new file does "
+                "not hold. So the new one flags none. Fit it again on its labels to get that back.",
+            )
+        return changed
