@@ -1,26 +1,22 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 
 from augwise.classifiers.changes import RobustOption, parse_robust
 from augwise.classifiers.module import ImageClassifier
-from augwise.classifiers.saved import SUFFIX, Classifier
-from augwise.data.catalog import Catalog
+from augwise.classifiers.saved import SUFFIX
 from augwise.data.choices import ReadOption
-from augwise.data.imageset import ImageSet
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
-from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import require_within
-from augwise.models.spec import CLOSE_UP
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
+from augwise.models.spec import CLOSE_UP
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
 from augwise.prediction.paths import Job
 from augwise.prediction.results import Prediction
 from augwise.prediction.scene_maps import reserve_scene_maps
-from augwise.prediction.source import FitSource, without_foreign_classes
+from augwise.prediction.source import FitSource
 from augwise.prediction.summary import summarise
 from augwise.prediction.table import write_predictions
 from augwise.progress import Progress

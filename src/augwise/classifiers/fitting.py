@@ -76,6 +76,11 @@ class Fit:
         return self._held_out
 
     @property
+    def held_out_rows(self) -> np.ndarray:
+        """The images of `held_out`."""
+        return self.rows[self._data.places]
+
+    @property
     def labels_are_random(self) -> bool:
         return bool(np.isin(self._data.chosen_by, (RANDOM, UNRECORDED)).all())
 
@@ -106,7 +111,7 @@ class Fit:
         for chunk, part in zip(found.split(chunks.ROWS), features.split(chunks.ROWS), strict=True):
             chunk.copy_(self.target.probabilities(self.logits(part)))
         if self._held_out is not None:
-            found[self.rows[self._data.places]] = self.target.probabilities(self._held_out.logits).mean(dim=1)
+            found[self.held_out_rows] = self.target.probabilities(self._held_out.logits).mean(dim=1)
         return found
 
     @cached_property
@@ -114,7 +119,7 @@ class Fit:
         """The images whose label is likely wrong, the least believable first."""
         if self._held_out is None:
             return []
-        rows = self.rows[self._data.places]
+        rows = self.held_out_rows
         given, rival = self.target.support(self.probabilities[rows], self._held_out.truth, self._data.judged)
         ranking = (given - rival).argsort(stable=True)
         return rows[ranking[(rival > _DOUBTING_ODDS * given)[ranking]].numpy()].tolist()

@@ -15,13 +15,12 @@ from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
 from augwise.errors import AugwiseError, InputError
-from augwise.models.close_up import CLOSE_UP
 from augwise.models.encoder import Encoder
 from augwise.models.registry import Heads, ModelLike, stamped_encoder
-from augwise.storage.files import write_bytes
-from augwise.storage.scratch import cache_limit, private_folder
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.storage.files import write_bytes
+from augwise.storage.scratch import cache_limit, private_folder
 
 _IMAGES_AT_ONCE = 32  # of a batch that is checked for drift, which may be a whole day's images
 

@@ -18,10 +18,9 @@ from pydantic import Field, ValidationError
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from augwise.classifiers.evidence import Evidence, EvidenceInfo
 from augwise.classifiers.results import AutomaticShare, Validation
 from augwise.classifiers.targets import TARGETS, Target, thresholds_for
-from augwise.classifiers.evidence import Evidence, EvidenceInfo
-from augwise.models.registry import EncoderStamp
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Reading
 from augwise.drift.clusters import clusters_of
@@ -31,8 +30,8 @@ from augwise.drift.results import Drift
 from augwise.drift.unfamiliar import FLAGGED_ANYWAY, within
 from augwise.embeddings import chunks
 from augwise.errors import InputError
-from augwise.models.close_up import CloseUp, CloseUpInfo
-from augwise.models.spec import Frame
+from augwise.models.close_up import CloseUp
+from augwise.models.registry import EncoderStamp
 from augwise.storage.tensors import read_tensors, write_tensors
 
 SUFFIX = ".classifier.safetensors"
@@ -44,7 +43,8 @@ class ClassifierInfo(Validation, EncoderStamp):
     """What is stored beside the weights. Every figure is of the answers under these thresholds."""
 
     classes: list[str]
-    thresholds: dict[str, float] = {}  # by class: the probability from which an image is given it
+    # By class: the probability from which an image is given it.
+    thresholds: dict[str, float] = Field(default_factory=dict)
     min_accuracy: float | None = None  # that the answers which are not marked as unsure must have
     automatic: AutomaticShare | None = None  # the answers that have it
     model: str | None = None  # the name of the encoder's network

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from augwise.classifiers.targets import are_right, as_marks
 from augwise.data.choices import ReadChoices
 from augwise.errors import InputError
 from augwise.labelling.learner import Guesses
@@ -102,9 +101,10 @@ class Comparison:
 
 def _held_out_scores(guesses: Guesses) -> dict[int, tuple[bool, float]]:
     """By image: whether its held-out answer is right, and its Brier score."""
-    held_out = guesses.classifier.out_of_fold_
-    right = are_right(held_out.logits[:, 0], held_out.targets)
-    truth = as_marks(held_out.targets, len(guesses.classes)).float()
-    errors = (held_out.probabilities[:, 0] - truth).square().sum(dim=1)
-    images = guesses.embedded.images[held_out.rows].tolist()
+    fit = guesses.fitted.fit
+    held_out = fit.held_out
+    probabilities = fit.target.probabilities(held_out.logits[:, 0])
+    right = fit.target.score(fit.target.decide(probabilities), held_out.truth)
+    errors = (probabilities - held_out.marks.float()).square().sum(dim=1)
+    images = guesses.embedded.images[fit.held_out_rows].tolist()
     return dict(zip(images, zip(right.tolist(), errors.tolist(), strict=True), strict=True))

@@ -249,7 +249,7 @@ class Background:
         current = session.guesses
         if current is None or current.embedded is not self._embeddings[self.model].embedded:
             return False
-        labels = len(current.classifier.out_of_fold_.rows)
+        labels = len(current.fitted.fit.held_out_rows)
         if labels < max(FEWEST_LABELS, _GROWTH_FOR_COMPARISON * self._labels_compared):
             return False
         rival = self._adapting.pretrained if self.model == adapted else adapted

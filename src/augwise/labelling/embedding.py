@@ -6,20 +6,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.module import ImageClassifier
-from augwise.classifiers.update import Prior
+from augwise.classifiers.saved import Classifier
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, group_ids_from
 from augwise.data.loading import NoUsableImageError
 from augwise.device import Machine
+from augwise.drift.statistics import measure_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder, images_for, settled_spec
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
-from augwise.prediction.updating import start_from
 from augwise.progress import Progress
 
 NOT_EMBEDDED = -1
@@ -33,9 +34,10 @@ class Embedded:
     images: np.ndarray  # [row]: their places in the catalogue
     rows: np.ndarray  # [image of the catalogue]: its row, or NOT_EMBEDDED
     features: Tensor  # [row, feature]
+    statistics: Tensor  # [row, statistic]: of their pixels
     groups: np.ndarray | None  # [row]
     metric: NeighbourMetric
-    prior: Prior | None  # what a saved classifier knows of them
+    prior: Classifier | None  # a saved one to start from
     embedder_of: Callable[[int], Embedder]  # of one image of the catalogue, under the same model
 
     def __len__(self) -> int:
@@ -63,8 +65,6 @@ class GrowingEmbeddings:
         self._embedder: Embedder | None = None
         self._features: Tensor | None = None  # with room for every image
         self._rows_in_metric = 0
-        self._new_site = False  # the images differ from those of the saved classifier
-        self._rows_tested = 0  # for that
 
     def missing(self, images: np.ndarray) -> np.ndarray:
         return images[~self._tried[images]]
@@ -90,10 +90,7 @@ class GrowingEmbeddings:
             self._embedder = Embedder.of(self._encoder, images, self._machine, progress)
         embedder = replace(self._embedder, images=images, progress=progress)
         new_features = embedder.features
-        was_new_site = self._new_site
-        if self._saved is not None and len(images) > self._rows_tested:  # the largest part says most
-            self._new_site = start_from(self._saved, embedder).prior.new_site
-            self._rows_tested = len(images)
+        statistics = measure_statistics(embedder)
         if self._features is None:
             self._features = chunks.empty(len(self.catalog.ids), new_features.shape[1])
 
@@ -107,16 +104,14 @@ class GrowingEmbeddings:
         named_groups = None if self._named_groups is None else self._named_groups[known]
         groups = group_ids_from(named_groups, self._digests[known], tiled=self.catalog.tiles is not None)
 
-        outgrown = last or len(known) >= _GROWTH_FOR_NEW_METRIC * self._rows_in_metric
-        if before is not None and not outgrown and self._new_site == was_new_site:
-            self.embedded = Embedded(known, rows, features, groups, before.metric, before.prior, self._embedder_of)
-            return
-        saved = self._saved
-        mean = None if saved is None or self._new_site else saved.mean
-        metric = NeighbourMetric(features, None, groups, self._encoder.parts, self._embedder.few_label_basis, mean)
-        prior = None if saved is None else Prior.of(saved, features, metric, self._new_site)
-        self._rows_in_metric = len(known)
-        self.embedded = Embedded(known, rows, features, groups, metric, prior, self._embedder_of)
+        if before is None or last or len(known) >= _GROWTH_FOR_NEW_METRIC * self._rows_in_metric:
+            metric = NeighbourMetric(features, None, groups, self._encoder.parts, self._embedder.few_label_basis)
+            self._rows_in_metric = len(known)
+        else:
+            metric = before.metric
+        if before is not None:
+            statistics = torch.cat([before.statistics, statistics])
+        self.embedded = Embedded(known, rows, features, statistics, groups, metric, self._saved, self._embedder_of)
 
     def _embedder_of(self, image: int) -> Embedder:
         assert self._spec is not None and self._embedder is not None

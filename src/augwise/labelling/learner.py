@@ -7,12 +7,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.fitting import TooFewLabelsError
 from augwise.classifiers.results import Expected
-from augwise.classifiers.saved import Classifier, ClassifierInfo
-from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, Labels
 from augwise.data.sample import random_order
@@ -20,6 +17,7 @@ from augwise.labelling.embedding import NOT_EMBEDDED, Embedded
 from augwise.labels.chosen_by import RANDOM
 from augwise.labels.findings import Names
 from augwise.labels.table import LabelRow
+from augwise.prediction import fitting
 from augwise.prediction.maps import ClassMaps
 from augwise.prediction.selection import choose
 
@@ -30,57 +28,47 @@ Rows = Mapping[str, LabelRow]  # by path
 class Guesses:
     """All that the page shows of a classifier, worked out beforehand so that no request waits for it."""
 
-    classifier: FewLabelClassifier
+    fitted: fitting.Fitted
     embedded: Embedded
     labelled: Rows  # what it was fitted on
     doubted: list[str]
 
     @property
     def classes(self) -> list[str]:
-        return self.classifier.classes_.tolist()
+        return self.fitted.classifier.info.classes
 
     @property
     def expected(self) -> Expected | None:
         """A saved classifier guesses before there are enough labels to say how well."""
-        return self.classifier.expected_
+        return self.fitted.classifier.info.expected
 
     def likely(self, image: int) -> dict[str, float]:
         """Empty for an image that is not embedded yet."""
         row = self.embedded.rows[image]
         if row == NOT_EMBEDDED:
             return {}
-        return dict(zip(self.classes, self.classifier.label_distributions_[row].tolist(), strict=True))
+        return dict(zip(self.classes, self.fitted.probabilities[row].tolist(), strict=True))
 
     def guess(self, image: int) -> Names:
-        likely = self.likely(image)
-        if self.classifier.multilabel_:
-            return tuple(sorted(name for name, probability in likely.items() if probability > 0.5))
-        return (max(likely, key=likely.__getitem__),)
+        classifier = self.fitted.classifier
+        answer = classifier.decide(self.fitted.probabilities[self.embedded.rows[image]])
+        return tuple(sorted(classifier.target.names(answer, self.classes)))
 
     def mapped(self, image: int) -> tuple[ImageSet, ClassMaps]:
         """That image alone, and where its likeliest class is seen in it."""
-        estimator = self.classifier
-        task = "multilabel" if estimator.multilabel_ else "multiclass"
-        info = ClassifierInfo.model_validate({"classes": self.classes, "encoder": "", "task": task})
-        classifier = Classifier(info, estimator.probe_.weight, estimator.probe_.bias, estimator.metric_.mean)
-        likeliest = estimator.label_distributions_[self.embedded.rows[image]].argmax()
+        likeliest = self.fitted.probabilities[self.embedded.rows[image]].argmax()
         embedder = self.embedded.embedder_of(image)
-        return embedder.images, ClassMaps.of(embedder, classifier, np.arange(1), torch.tensor([likeliest]))
+        return embedder.images, ClassMaps.of(embedder, self.fitted.classifier, np.arange(1), likeliest[None])
 
     def surest(self, name: str) -> np.ndarray:
-        """The images that are taken for this class, the surest first."""
+        """The images that are taken for this class, the surest first. A batch confirms all of an image's findings."""
         if name not in self.classes:
             return np.zeros(0, np.int64)
-        probabilities = self.classifier.label_distributions_
-        own = probabilities[:, self.classes.index(name)]
-        if self.classifier.multilabel_:
-            rows = np.flatnonzero(own > 0.5)
-            # A batch confirms all of an image's findings, so the least certain one counts.
-            certainty = np.abs(probabilities[rows] - 0.5).min(axis=1)
-        else:
-            rows = np.flatnonzero(own == probabilities.max(axis=1))
-            certainty = own[rows]
-        return self.embedded.images[rows[np.argsort(-certainty, kind="stable")]]
+        classifier, probabilities = self.fitted.classifier, self.fitted.probabilities
+        answers = classifier.decide(probabilities)
+        rows = np.flatnonzero(classifier.target.marks(answers, len(self.classes))[:, self.classes.index(name)].numpy())
+        confidence = classifier.target.confidence(probabilities[rows], answers[rows])
+        return self.embedded.images[rows[confidence.argsort(descending=True, stable=True).numpy()]]
 
 
 class Learner:
@@ -100,20 +88,12 @@ class Learner:
 
     def fit(self, embedded: Embedded, labelled: Rows, multilabel: bool) -> Guesses | None:
         labels, chosen_by = self._by_row(embedded, labelled, multilabel)
-        classifier: FewLabelClassifier
+        arrays = fitting.Embedded(embedded.features, embedded.statistics, embedded.metric, embedded.groups)
         try:
-            if embedded.prior is not None:
-                updated = UpdatedClassifier(embedded.prior, repeats=1)
-                classifier = updated.fit(embedded.features, labels, embedded.groups, chosen_by)
-            elif labels is not None:
-                new = FewLabelClassifier(repeats=1)
-                classifier = new.fit(embedded.features, labels, embedded.groups, chosen_by, metric=embedded.metric)
-            else:
-                return None
+            fitted = fitting.fit(arrays, labels, embedded.prior, chosen_by=chosen_by)
         except TooFewLabelsError:
             return None
-        doubted = [self.ids[embedded.images[row]] for row in classifier.doubted_]
-        return Guesses(classifier, embedded, labelled, doubted)
+        return Guesses(fitted, embedded, labelled, [self.ids[embedded.images[row]] for row in fitted.doubted])
 
     def choose(
         self, embedded: Embedded, taken: Rows, multilabel: bool, guesses: Guesses | None, count: int
@@ -128,7 +108,7 @@ class Learner:
             chosen_by=chosen_by,
             group_ids=embedded.groups,
             metric=embedded.metric,
-            classifier=guesses.classifier if guesses else None,
+            classifier=guesses.fitted.fit if guesses else None,
             seed=self._seed,
         )
         return {self.ids[embedded.images[choice.image]]: choice.chosen_by for choice in choices}

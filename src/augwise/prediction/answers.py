@@ -11,7 +11,7 @@ from torch import Tensor
 
 from augwise.classifiers.saved import Answers, Classifier
 from augwise.classifiers.targets import labelled_rows, labels_of, taking_turns
-from augwise.data.imageset import Findings, ImageSet, Labels
+from augwise.data.imageset import ImageSet
 from augwise.drift.results import Drift
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder
@@ -53,7 +53,7 @@ class Predicted:
 
         known = labelled_rows(labels_of(images))
         pool = np.setdiff1d(np.arange(len(images)), np.union1d(known, embedded.test))
-        weights = uncertainty(probabilities[pool], classifier.multilabel)
+        weights = uncertainty(classifier.target, probabilities[pool])
         label_next = cover(embedded.metric, embedded.features, pool, weights, known, suggest, embedded.groups)
         return cls(images, classifier, classifier.answers(probabilities, unfamiliar), label_next)
 

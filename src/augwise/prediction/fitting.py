@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,14 @@ from augwise.classifiers.changes import Change, changes_for, embed_views
 from augwise.classifiers.fitting import Fit, TooFewLabelsError, fit_labels, require_enough_labels
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.prior import Prior
 from augwise.classifiers.results import Validation
 from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, own_test, target_for
 from augwise.classifiers.training_set import Views
-from augwise.classifiers.update import Prior, rows_to_compare
+from augwise.classifiers.updating import rows_to_compare
 from augwise.classifiers.validation import validate
-from augwise.data.imageset import NO_LABEL, Findings, ImageSet, Labels, evenly_spaced
+from augwise.data.imageset import Findings, ImageSet, Labels, evenly_spaced
 from augwise.drift.reference import MOST_IMAGES, KnownChange, Reference
 from augwise.drift.results import Drift
 from augwise.drift.statistics import measure_changed, measure_statistics
@@ -47,7 +48,9 @@ class Embedded:
     def of(cls, embedder: Embedder) -> Embedded:
         images = embedder.images
         metric = NeighbourMetric.of_images(embedder)
-        return cls(embedder.features, measure_statistics(embedder), metric, images.group_ids, own_test(images), embedder)
+        return cls(
+            embedder.features, measure_statistics(embedder), metric, images.group_ids, own_test(images), embedder
+        )
 
     def drift_from(self, classifier: Classifier, rows: np.ndarray) -> Drift:
         groups = None if self.groups is None else self.groups[rows]
@@ -148,11 +151,11 @@ def checked_labels(images: ImageSet) -> Labels | Findings:
     where = f"{images.name}, outside its test split" if len(own_test(images)) else images.name
     if labels is None or not len(rows):
         raise InputError(f"There is no label to learn from in {where}. augwise suggest chooses the images to label.")
-    classes = classes_among(labels, rows)
     try:
-        require_enough_labels(target_for(labels).truth(labels, rows, classes), classes, images.group_ids_of(rows))
+        require_enough_labels(labels, rows, images.group_ids_of(rows))
     except TooFewLabelsError as error:
-        hint = " To learn from good images alone, use augwise anomalies MODEL DATA." if len(classes) < 2 else ""
+        one_class = len(classes_among(labels, rows)) < 2
+        hint = " To learn from good images alone, use augwise anomalies MODEL DATA." if one_class else ""
         raise InputError(f"Cannot fit a classifier on {where}. {error}{hint}") from None
     return labels
 

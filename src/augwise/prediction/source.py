@@ -54,9 +54,7 @@ class FitSource:
             )
 
 
-def labelled_for(
-    catalog: Catalog, classes: Sequence[str], progress: Progress, learning: bool = False
-) -> Catalog:
+def labelled_for(catalog: Catalog, classes: Sequence[str], progress: Progress, learning: bool = False) -> Catalog:
     """With its labels as a saved classifier knows them. Folders that name none of its `classes` are no labels.
 
     While `learning`, such folders are new classes, unless they are numbered as batches and days are.

@@ -7,9 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from augwise.classifiers.metrics import Bounded, MultilabelScores
-from augwise.classifiers.results import AutomaticShare, CalibrationBin, ChangeScores, CrossValidation, Expected, OperatingPoint, Sites
-from augwise.classifiers.scoring import TestScores
 from augwise.classifiers.reliability import CAUGHT
+from augwise.classifiers.results import (
+    AutomaticShare,
+    CalibrationBin,
+    ChangeScores,
+    CrossValidation,
+    Expected,
+    OperatingPoint,
+    Sites,
+)
+from augwise.classifiers.scoring import TestScores
 from augwise.classifiers.targets import TARGETS, Target
 from augwise.errors import listing
 from augwise.prediction.decisions import largest_share, operating_point_at
