@@ -14,7 +14,6 @@ from augwise.classifiers.fitting import Fit, TooFewLabelsError, fit_labels, requ
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.prior import Prior
-from augwise.classifiers.results import Validation
 from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, own_test, target_for
 from augwise.classifiers.training_set import Views
@@ -31,6 +30,9 @@ from augwise.models.registry import EncoderStamp
 from augwise.prediction.decisions import AS_IT_IS, DecisionRule
 from augwise.prediction.results import Update
 from augwise.views.policy import Policy
+
+# A classifier without evidence cannot find these anew. A few more labels of the same images leave them true.
+_PROMISES = ("expected", "robustness", "operating_points", "automatic_shares")
 
 
 @dataclass(frozen=True)
@@ -116,13 +118,12 @@ def fit(
         reference = _describe(embedded, found, changes, views)
     elif encoder and prior and prior.reference:
         reference = _with_classes(prior.reference, embedded, labels, rows, added)
-    # A file that an earlier release saved has figures, and no evidence to find them anew from.
-    figures = Validation(task=found.target.task, part_weights=found.part_weights)
-    if prior and prior.evidence is None and not new_site and not added:
-        figures = prior.info.figures
+    keeps_promises = prior and prior.evidence is None and not new_site and not added
     info = ClassifierInfo(
-        **dict(figures),
-        **_provenance(encoder, embedded.embedder),
+        **_provenance(encoder, embedded.embedder, prior),
+        **({name: getattr(prior.info, name) for name in _PROMISES} if prior and keeps_promises else {}),
+        task=found.target.task,
+        part_weights=found.part_weights,
         classes=found.classes,
         labels=found.label_count,
         thresholds=prior.info.thresholds if prior else {},
@@ -232,10 +233,10 @@ def _with_classes(
     return reference.with_classes(added, embedded.features[rows[own]], embedded.statistics[rows[own]], marks[own])
 
 
-def _provenance(encoder: Encoder | None, embedder: Embedder | None) -> dict[str, Any]:
-    """Which model it is for, and how that is given an image. A draft is for no model."""
+def _provenance(encoder: Encoder | None, embedder: Embedder | None, prior: Classifier | None) -> dict[str, Any]:
+    """Which model it is for, and how files are read for that. A draft is for no model."""
     if encoder is None or embedder is None:
         return {"encoder": ""}
-    images = embedder.images
+    first = prior.info if prior else embedder.images
     stamp = dict(EncoderStamp.of(encoder))
-    return stamp | {"model": encoder.spec.public_name, "value_range": images.value_range, "reading": images.reading}
+    return stamp | {"model": encoder.spec.public_name, "value_range": first.value_range, "reading": first.reading}
