@@ -249,3 +249,9 @@ def test_a_burst_is_a_group_in_annotations_and_tables_alike(tmp_path, key):
         assert catalog.groups == [f"b{int(path[:-4]) // 5}" for path in catalog.ids]
         assert list(catalog.columns) == ["label"]
     assert set(open_catalog(tmp_path, group="location").groups) == {"0", "1", "2"}
+
+
+def test_a_folder_of_pictures_beside_images_does_not_hide_the_annotations(tmp_path):
+    files = yolo("labels", {"a": [0], "b": [1]}) | {"data.yaml": "train: images\n" + NAMES}
+    build(tmp_path, files, ["images/a.png", "images/b.png", "drawn/a.png"])
+    assert labels(open_catalog(tmp_path)) == {"drawn/a.png": None, "images/a.png": "River", "images/b.png": "Forest"}

@@ -127,3 +127,10 @@ def test_the_name_of_a_folder_or_of_a_numbered_class_is_one_class(tmp_path, name
     for data in ("folders", "a.npz"):
         catalog = open_catalog(tmp_path / data)
         assert (catalog.findings, catalog.columns) == (None, {"label": names})
+
+
+def test_marks_in_any_notation_are_read_and_a_slip_among_them_is_refused(tmp_path):
+    rows = [[f"{mark:.6e}" for mark in row] for row in MATRIX]
+    assert open_catalog(IMAGES, table(tmp_path, NAMES, [*rows, ["#REF!"] * 3])).findings == SETS
+    with pytest.raises(InputError, match="'dim' also holds maybe"):
+        open_catalog(IMAGES, table(tmp_path, NAMES, [*MATRIX, [1, "maybe", 0]]))

@@ -101,9 +101,9 @@ def test_masks_are_left_out_and_counted(tmp_path, image, mask):
 
 
 def test_data_that_is_not_read_is_named(tmp_path):
-    for name in ("scan.nii.gz", "slide.svs", "notes.txt"):
+    for name in ("scan.nrrd", "stack.czi", "notes.txt"):
         (tmp_path / name).write_bytes(b"x")
-    assert "2 of the files may hold data, and are not read: scan.nii.gz, slide.svs" in refusal("inspect", tmp_path)
+    assert "2 of the files may hold data, and are not read: scan.nrrd, stack.czi" in refusal("inspect", tmp_path)
     save_image(tmp_path / "a.png")
     save_image(tmp_path / "IM0001", format="JPEG")
     np.save(tmp_path / "features.npy", np.zeros((4, 4)))

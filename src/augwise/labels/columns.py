@@ -7,6 +7,7 @@ import shlex
 import unicodedata
 from collections.abc import Collection
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,7 +26,7 @@ LABEL_LIKE = re.compile(
     r"(?<![a-z])(labels?|class(es)?|category|target|diagnosis|dx|findings?|tags?|choice|species)(?![a-z])"
 )
 _NO_FINDINGS = re.compile(r"(is[ _-]?)?(sex|gender|(fe)?male|train|test|val|valid|fold)")
-_MARKS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1, "": np.nan}
+_MARKS = {"true": 1, "yes": 1, "false": 0, "no": 0, "": np.nan}
 
 
 def column_name(text: str) -> str:
@@ -50,7 +51,12 @@ def with_indicators_joined(catalog: Catalog, target: str | None, group: str | No
     if task is None and first_is_the_label:
         return catalog
 
-    marks = np.array([[_MARKS[(value or "").casefold()] for value in columns[name]] for name in marked], float).T
+    for name in marked:
+        if slips := sorted({value for value in columns[name] if value and _mark(value) is None}):
+            raise InputError(
+                f"The 0/1 column '{name}' also holds {listing(slips)}. Write 0 or 1 there, or leave those cells empty."
+            )
+    marks = np.array([list(map(_mark, columns[name])) for name in marked], float).T
     names = [unicodedata.normalize("NFC", catalog.metadata.headers.get(name, name)) for name in marked]
     cells = cells_of_matrix(marks, names, task, f"the columns {listing(names)}")
     text = f"The 0/1 columns {listing(names)} are read together as the label. To use one alone, give --target."
@@ -62,14 +68,22 @@ def with_indicators_joined(catalog: Catalog, target: str | None, group: str | No
     return catalog.with_notices(Notice("indicators-joined", text))
 
 
+@lru_cache(256)
+def _mark(cell: str | None) -> float | None:
+    """NaN for an empty cell, and None for text. NumPy writes 1 as 1.000000e+00."""
+    try:
+        return _MARKS[word] if (word := (cell or "").casefold()) in _MARKS else float(word)
+    except ValueError:
+        return None
+
+
 def _is_indicator(name: str, values: list[str | None]) -> bool:
-    given = {value.casefold() for value in set(values) if value}
-    return (
-        bool(given)
-        and given <= _MARKS.keys()
-        and not _NO_FINDINGS.fullmatch(name)
-        and not groups.GROUP_LIKE.match(name)
-    )
+    """Also with a few words among its numbers, so that a slip is refused and does not take the column away."""
+    if _NO_FINDINGS.fullmatch(name) or groups.GROUP_LIKE.match(name):
+        return False
+    marks = [_mark(value) for value in values if value]
+    mostly_numbers = values.count("0") + values.count("1") > 3 * marks.count(None)
+    return bool(marks) and set(marks) <= ({-1, 0, 1, None} if mostly_numbers else {-1, 0, 1})
 
 
 def with_chosen_columns(catalog: Catalog, source: Catalog, target: str | None, group: str | None) -> Catalog:

@@ -56,7 +56,7 @@ def _with_own_labels(catalog: Catalog) -> Catalog:
     if not catalog.metadata.files:
         return catalog
     classes = catalog.columns.get("label", [])
-    by_folders = len(set(filter(None, classes))) > 1
+    by_folders = len(set(filter(None, classes))) > 1 and "images" not in classes
     found = _OwnFiles(catalog)
     if conventional := found.conventional():
         found.add_tables(conventional, strict=catalog.strict and not by_folders)

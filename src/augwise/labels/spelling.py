@@ -14,7 +14,8 @@ from augwise.labels.text import trimmed
 from augwise.progress import Notice
 from augwise.storage.tables import plain_text
 
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>"}
+# Those with a # are what a spreadsheet shows for a formula that failed.
+MISSING = {"", "na", "n/a", "nan", "null", "<na>", "#n/a", "#div/0!", "#ref!", "#value!", "#name?", "#num!", "#null!"}
 # CVAT, FiftyOne and Roboflow export the images that nobody has tagged under such names.
 _UNTAGGED = re.compile(r"_?(no[ _-]?label|un(labell?ed|tagged|annotated)|not[ _-]?labell?ed)", re.IGNORECASE)
 # A spelling is a slip if another is this many times as common.

@@ -19,7 +19,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 # Label Studio's export has a whole picture in one cell.
 _LONGEST_CELL = 1 << 26
 _MOST_BYTES = 1 << 30
-_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+[1-9]\d", re.IGNORECASE)
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _DATE = re.compile(rf"\d+([-/.])\d+\1\d+( [\d:]+)?|\d+[-. ]+{_MONTH}([-. ]+\d+)?|{_MONTH}[-. ]\d+", re.IGNORECASE)
 

@@ -30,7 +30,7 @@ from augwise.progress import Progress
 from augwise.sources.arrays import catalog_array_file, catalog_arrays
 from augwise.sources.datasets import as_array, catalog_datasets
 from augwise.sources.files import ARCHIVE_SUFFIXES, first_bytes, printable, stamper
-from augwise.sources.first_release import as_first_release
+from augwise.sources.first_release import FIRST_CHOICES, as_first_release
 from augwise.sources.folders import catalog_archive, catalog_folder
 from augwise.sources.named import NAMED, catalog_named
 from augwise.sources.parquet import catalog_parquet_file, holds_images
@@ -75,6 +75,8 @@ def open_catalog(
     Scenes are cut into tiles `like` the images that a model was fitted on.
     """
     choices = ReadChoices.parse(read)
+    if choices.rules:
+        choices = choices.model_copy(update=FIRST_CHOICES)
     tables = label_files(labels)
     source = replace(_catalog(data, choices), strict=strict, choices=choices)
     for notice in source.notices if strict else ():

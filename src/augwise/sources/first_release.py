@@ -10,8 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from augwise.data.catalog import Catalog
+from augwise.data.decode.medical import NIFTI_SUFFIXES
+from augwise.data.decode.slides import SLIDE_SUFFIXES
 from augwise.data.imageset import Skipped
 from augwise.data.names import split_in
+from augwise.errors import InputError
 from augwise.labels import predictions
 from augwise.labels.columns import LABEL_HEADERS, column_name, with_indicators_joined, with_named_columns
 from augwise.labels.findings import with_findings
@@ -19,6 +22,8 @@ from augwise.labels.formats import TABLE_SUFFIXES
 from augwise.labels.merging import with_labels_from
 from augwise.labels.reading import with_labels
 from augwise.labels.sheet import Sheet, read_sheet
+
+FIRST_CHOICES = {"paths": "loose", "bands": "separate", "scale": "ignore"}
 
 
 def as_first_release(source: Catalog, tables: Sequence[str], target: str | None, group: str | None) -> Catalog:
@@ -36,21 +41,23 @@ def as_first_release(source: Catalog, tables: Sequence[str], target: str | None,
 
 
 def _first_layout(source: Catalog) -> Catalog:
-    """Images beside the split folders were left out, and MVTec's products were the classes."""
+    """Slides, volumes and images beside the split folders were left out, and MVTec's products were the classes."""
     outside = {
         path
         for path, split in zip(source.ids, source.splits, strict=True)
         if split == "unlabeled" and "unlabeled" not in map(split_in, path.split("/")[:-1])
     }
-    if outside:
-        source = source.subset([index for index, path in enumerate(source.ids) if path not in outside], labelled=True)
+    unread = outside | {path for path in source.ids if path.lower().endswith(SLIDE_SUFFIXES + NIFTI_SUFFIXES)}
+    if len(unread) == len(source.ids):
+        raise InputError(f"{source.name} holds no images that augwise 0.1 read. Leave out --read rules=0.1.")
+    if unread:
+        source = source.subset([index for index, path in enumerate(source.ids) if path not in unread], labelled=True)
     tables = {path: file for path, file in source.metadata.files.items() if path.lower().endswith(TABLE_SUFFIXES)}
     by_products = "product" in source.columns and not source.tabular
     return replace(
         source,
         columns={"label": source.columns["product"]} if by_products else source.columns,
         metadata=replace(source.metadata, files=tables),
-        choices=source.choices.model_copy(update={"paths": "loose"}),
         notices=[notice for notice in source.notices if getattr(notice, "code", None) != "outside-splits"],
         left_out=source.left_out + [Skipped(path, "it is in no split folder") for path in sorted(outside)],
     )

@@ -44,16 +44,16 @@ def catalog_folder(root: Path, choices: ReadChoices) -> Catalog:
     """If it has no images of its own, those of its archives or Parquet files are read."""
     folders, notices = list_folder(root)
     folders = without_outputs(folders, root)
-    images = image_files(folders, choices)
+    images = image_files(folders)
     if not images:
         folders = without_outputs([each for folder in folders for each in _with_archives_opened(root, folder)], root)
-        images = image_files(folders, choices)
+        images = image_files(folders)
     return _catalog_files(root, folders, images, notices, choices)
 
 
 def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
     folders = without_outputs(list_archive(path), path)
-    return _catalog_files(path, folders, image_files(folders, choices), [], choices)
+    return _catalog_files(path, folders, image_files(folders), [], choices)
 
 
 def _catalog_files(

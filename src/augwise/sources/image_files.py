@@ -28,11 +28,10 @@ _BAND_FILE = re.compile(
 _WELL_FILE = re.compile(r"(?:.*[ _.-])?[ac-p]\d\d?\.\w+", re.IGNORECASE)
 
 
-def image_files(folders: Sequence[Folder], choices: ReadChoices) -> list[Folder]:
+def image_files(folders: Sequence[Folder]) -> list[Folder]:
     """Arrays and volumes are images only where they outnumber the pictures. Else they are features or sources."""
-    suffixes = PICTURE_SUFFIXES + DICOM_SUFFIXES + (() if choices.rules else SLIDE_SUFFIXES)
-    found = [[name for name in folder.names if _is_picture(folder, name, suffixes)] for folder in folders]
-    for others, fewest in ((ARRAY_SUFFIXES, 2), (() if choices.rules else NIFTI_SUFFIXES, 1)):
+    found = [[name for name in folder.names if _is_picture(folder, name)] for folder in folders]
+    for others, fewest in ((ARRAY_SUFFIXES, 2), (NIFTI_SUFFIXES, 1)):
         more = [[name for name in folder.names if name.lower().endswith(others)] for folder in folders]
         paths = (folder.prefix + name for folder, names in zip(folders, found, strict=True) for name in names)
         count = sum(map(len, more))
@@ -41,8 +40,8 @@ def image_files(folders: Sequence[Folder], choices: ReadChoices) -> list[Folder]
     return [replace(folder, names=names) for folder, names in zip(folders, found, strict=True) if names]
 
 
-def _is_picture(folder: Folder, name: str, suffixes: tuple[str, ...]) -> bool:
-    if name.lower().endswith(suffixes):
+def _is_picture(folder: Folder, name: str) -> bool:
+    if name.lower().endswith(PICTURE_SUFFIXES + DICOM_SUFFIXES + SLIDE_SUFFIXES):
         return True
     return (
         bool(_NO_SUFFIX.fullmatch(name))
@@ -53,8 +52,6 @@ def _is_picture(folder: Folder, name: str, suffixes: tuple[str, ...]) -> bool:
 
 def with_files_joined(images: Sequence[Folder], choices: ReadChoices) -> tuple[list[Folder], list[Notice]]:
     """One name for the files of an image's bands, and for those of a DICOM slide's levels."""
-    if choices.rules:
-        return list(images), []
     folders = list(map(_with_one_file_per_slide, images))
     return (folders, []) if choices.bands == "separate" else _with_bands_joined(folders)
 
