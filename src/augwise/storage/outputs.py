@@ -25,7 +25,7 @@ _REPLACEABLE = {
 }
 # People correct predictions by hand, and ship the others.
 _KEPT = {
-    ".csv": (b"path,label,confidence,",),
+    ".csv": (b"path,label,confidence,given_label",),
     ".onnx": (b'"format": "augwise.export"',),
     ".safetensors": (b"augwise.classifier", b"augwise.detector"),
 }
