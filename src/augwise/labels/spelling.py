@@ -95,7 +95,7 @@ def with_known_spellings(catalog: Catalog, classes: Collection[str]) -> Catalog:
         return catalog
     column = catalog.columns[target]
     findings = catalog.findings
-    given = {name for names in findings or [column] for name in names or () if name}
+    given = {name for names in findings for name in names or ()} if findings else set(filter(None, column))
     unused = {_same_text(name): name for name in classes if name not in given}
     matches = ((name, unused.get(_known_spelling(_same_text(name), unused))) for name in sorted(given - set(classes)))
     usual = {name: match for name, match in matches if match}
