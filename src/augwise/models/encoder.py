@@ -117,15 +117,12 @@ class Encoder(nn.Module):
         return (images.to(self.mean.dtype) - self.mean) / self.std
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.spec.squares == ONE_SQUARE:
-            return self._embed(images)
-        usual, excess = self.along_strips(images)
-        return torch.cat([_USUAL_SHARE * normalize(usual), excess.amax(dim=(2, 3))], dim=1)
+        return self._embed(images) if self.spec.squares == ONE_SQUARE else self.along_strips(images)[0]
 
     def along_strips(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The squares' mean embedding [N,D], and how far each patch exceeds a usual square's peak [N,C,rows,columns].
+        """The embeddings, and how far each patch exceeds a usual square's peak [N,C,rows,columns].
 
-        A mean over the strip would drown a small flaw. The excess keeps it, and leaves out what the squares share.
+        An embedding is the mean of its squares', in which a small flaw drowns, and then each channel's largest excess.
         """
         squares = self.spec.squares
         pieces = split_squares(self.framed(images), squares)
@@ -138,7 +135,9 @@ class Encoder(nn.Module):
         by_image = (-1, math.prod(squares))
         peaks = patches.amax(dim=(2, 3), keepdim=True).unflatten(0, by_image).mean(dim=1)
         length = (peaks.square().sum(dim=1, keepdim=True) + _TINY).sqrt()
-        return embeddings.unflatten(0, by_image).mean(dim=1), (join_squares(patches, squares) - peaks) / length
+        excess = (join_squares(patches, squares) - peaks) / length
+        usual = normalize(embeddings.unflatten(0, by_image).mean(dim=1))
+        return torch.cat([_USUAL_SHARE * usual, excess.amax(dim=(2, 3))], dim=1), excess
 
     def _embed(self, images: Tensor) -> Tensor:
         self._check_images(images)
@@ -270,14 +269,6 @@ class Encoder(nn.Module):
         encoder.spec = self.spec.model_copy(update={"stored_side": side, "frame": "whole", "squares": squares})
         if squares != self.spec.squares:
             encoder.dim = encoder.check_size(self.spec.size, "--size")
-        return encoder
-
-    def as_released(self) -> Encoder:
-        """As files of format version 1 knew it: a pretrained model then saw a central square, resized bilinearly."""
-        encoder = copy.copy(self)
-        encoder.spec = self.spec.model_copy(
-            update={"frame": "center", "crop_mode": "center", "interpolation": "bilinear"}
-        )
         return encoder
 
     def fingerprint(self) -> str:

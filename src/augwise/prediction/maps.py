@@ -23,6 +23,7 @@ from augwise.embeddings.maps import hottest_points
 from augwise.models.backbones.base import Intermediate
 from augwise.models.backbones.joined import Joined, join
 from augwise.models.encoder import Encoder
+from augwise.models.framing import ONE_SQUARE, lies_across
 
 # Every map is resampled to this side, which places a point more finely than its patch does.
 _SIDE = 64
@@ -75,6 +76,9 @@ class ClassMaps:
     def _over_whole_images(cls, maps: Tensor, embedder: Embedder, rows: np.ndarray, classes: Tensor) -> ClassMaps:
         """A model may see the centre or a close-up alone. The rest of an image then gets its map's lowest value."""
         boxes = embedder.boxes(rows)
+        for own, shape in zip(maps, embedder.images.shapes[rows], strict=True):
+            if lies_across(shape, embedder.framing.squares):
+                own.copy_(own.T.clone())
         in_pixels = boxes * np.tile(embedder.images.native_shapes[rows], 2)
         points = hottest_points(maps, in_pixels[:, 2:]) + in_pixels[:, [1, 0]].astype(np.int64)
         for own, box in zip(maps, boxes * _SIDE, strict=True):
@@ -115,7 +119,9 @@ def _are_quick(embedder: Embedder) -> bool:
     """Whether a map takes a pass or two through the network, and not a pass for each covered region."""
     encoder = embedder.network
     assert isinstance(encoder, Encoder)
-    return _is_adapted(encoder) or _last_layer(encoder, embedder.views(np.arange(1))) is not None
+    if _is_adapted(encoder) or encoder.spec.squares != ONE_SQUARE:
+        return True
+    return _last_layer(encoder, embedder.views(np.arange(1))) is not None
 
 
 def _is_adapted(encoder: Encoder) -> bool:
@@ -126,6 +132,8 @@ def _is_adapted(encoder: Encoder) -> bool:
 @torch.no_grad()
 def class_maps(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor:
     """[N, rows, columns] over floats 0..1 [N,C,size,size]: the evidence for each image's class in `classes` [N]."""
+    if encoder.spec.squares != ONE_SQUARE:
+        return _of_strips(encoder, classifier, views, classes)
     if _is_adapted(encoder):
         assert isinstance(encoder.backbone, Joined)
         found = _of_adapted(encoder.backbone, classifier, views, classes)
@@ -157,6 +165,16 @@ def _of_plain(encoder: Encoder, classifier: Classifier, views: Tensor, classes: 
         embeddings = embeddings.clone().requires_grad_()
         (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), embeddings)
     return _resampled(_weighted(patches, weights))
+
+
+def _of_strips(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor:
+    """The evidence in what each patch has beyond the usual."""
+    embeddings, excess = encoder.along_strips(views)
+    with torch.enable_grad():
+        embeddings = embeddings.clone().requires_grad_()
+        (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), embeddings)
+    evidence = _weighted(excess.clamp(min=0), weights[:, -excess.shape[1] :])
+    return interpolate(evidence[:, None], (_SIDE, _SIDE), mode="bicubic", antialias=True)[:, 0]
 
 
 def _of_adapted(network: Joined, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor | None:
