@@ -14,6 +14,9 @@ from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.models.backbones.base import Intermediate
 from augwise.models.backbones.joined import _pooled
 from augwise.prediction import maps
+from augwise.report.maps import reserve_maps
+from augwise.storage.files import write_bytes
+from augwise.storage.outputs import Outputs
 
 HEIGHT, WIDTH = 64, 96
 
@@ -49,6 +52,22 @@ def test_the_point_is_on_the_spot_in_the_files_own_pixels(spots, tmp_path, frame
     with Image.open(tmp_path / "maps/red/1.png") as picture:
         assert picture.width / picture.height == pytest.approx(WIDTH / HEIGHT, rel=0.01)
     assert "hottest point" in Path(result.report).read_text()
+
+
+def test_the_longest_names_each_get_a_map(tmp_path):
+    names = ["x" * 240 + ".png", "é" * 125 + ".tiff", "é" * 125 + ".tif"]
+    paths = reserve_maps(tmp_path / "maps", names, Outputs())
+    for path in paths.values():
+        write_bytes(path, b"")
+    assert len(list((tmp_path / "maps").iterdir())) == 3 and paths[names[0]].name == names[0]
+
+
+def test_the_pages_maps_come_from_the_cache_once_they_are_made(spots, tmp_path, monkeypatch):
+    encoder = new_encoder()
+    first = augwise.predict(encoder, spots, tmp_path / "a.csv", robust="none", quiet=True)
+    monkeypatch.setattr(maps, "class_maps", None)
+    again = augwise.predict(encoder, spots, tmp_path / "b.csv", robust="none", quiet=True)
+    assert "Where it looks" in Path(first.report).read_text() == Path(again.report).read_text()
 
 
 def test_a_convolutional_network_gets_its_class_activation_map():

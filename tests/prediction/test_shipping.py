@@ -1,6 +1,7 @@
 """What a saved classifier holds, and that it answers alike wherever it is asked."""
 
 import csv
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch.nn.functional import normalize
 
 import augwise
 from augwise.models.registry import save_encoder
+from augwise.storage.tensors import read_tensors, write_tensors
 
 
 def rows_of(path):
@@ -132,6 +134,58 @@ def test_a_threshold_and_an_accuracy_are_obeyed_and_kept(model, fitted, tmp_path
         ("--min-accuracy", "98", "between 0 and 1"),
     ):
         assert cause in refusal("predict", model, new, flag, value, "--out", tmp_path / "c.csv")
+
+
+def test_every_figure_is_of_the_thresholded_answers_whenever_the_threshold_is_set(model, fitted, tmp_path):
+    data = Path(fitted.out).parent / "data"
+    at_once = augwise.predict(model, data, tmp_path / "a.csv", threshold="dim=0.05", quiet=True)
+    assert np.sum(at_once.cross_validation.confusion, axis=0).tolist() == list(at_once.counts.values())
+    assert at_once.counts["dim"] > fitted.counts["dim"] and at_once.changes != fitted.changes
+
+    for count in (2, 20):
+        other = write_levels(tmp_path / str(count), count, 255, seed=count)
+        later = augwise.predict(model, other, f"{other}.csv", fit=fitted.classifier, threshold="dim=0.05", quiet=True)
+        assert Path(later.classifier).read_bytes() == Path(at_once.classifier).read_bytes()
+    undone = augwise.predict(model, other, tmp_path / "b.csv", fit=later.classifier, threshold="none", quiet=True)
+    assert Path(undone.classifier).read_bytes() == Path(fitted.classifier).read_bytes()
+
+
+def test_no_new_file_holds_a_groups_name_even_if_an_old_one_did(model, tmp_path):
+    data = write_levels(tmp_path / "data", 36, 255, seed=6)
+    names = ["Abbott", "Baker", "Clark"]
+    lines = [f"{path.relative_to(data)},{path.parent.name},{names[n % 3]}" for n, path in enumerate(data.glob("*/*"))]
+    (labels := tmp_path / "labels.csv").write_text("\n".join(["path,label,PatientID", *lines]))
+    first = augwise.predict(model, data, tmp_path / "a.csv", labels=labels, robust="none", quiet=True)
+    assert list(first.sites.accuracy) == names
+
+    tensors, stored = read_tensors(Path(first.classifier), "classifier")
+    del stored["evidence"]
+    stored["sites"] = first.sites.model_dump()
+    write_tensors(old := tmp_path / "old.classifier.safetensors", "classifier", tensors, stored)
+    files = [first.classifier]
+    for name, options in (("b", {"min_accuracy": 0.6}), ("c", {"update": True, "labels": labels})):
+        files.append(augwise.predict(model, data, tmp_path / f"{name}.csv", fit=old, quiet=True, **options).classifier)
+    for file in files:
+        assert not [
+            name for name in (*names, tmp_path.name, model.parent.name) if name.encode() in Path(file).read_bytes()
+        ]
+
+
+def test_the_refusal_of_another_model_names_the_right_one(model, fitted, tmp_path, monkeypatch):
+    wrong = new_encoder(channels=1, seed=1)
+    with pytest.raises(augwise.InputError, match=re.escape(f"own MODEL is {model}, at 16 px")):
+        augwise.load(wrong, classifier=fitted.classifier)
+    monkeypatch.setenv("AUGWISE_CACHE", str(tmp_path))  # as on another machine
+    with pytest.raises(augwise.InputError, match="own MODEL is tiny"):
+        augwise.load(wrong, classifier=fitted.classifier)
+
+
+def test_images_of_one_pixel_are_classified(model, tmp_path):
+    for level in range(12):
+        save_image(
+            tmp_path / f"data/{'ab'[level // 6]}/{level}.png", np.full((1, 1), level + level // 6 * 200, np.uint8)
+        )
+    assert augwise.predict(model, tmp_path / "data", tmp_path / "a.csv", quiet=True).counts == {"a": 6, "b": 6}
 
 
 def test_every_file_has_a_row_and_a_correction_is_learnt(model, tmp_path):
