@@ -15,15 +15,15 @@ from torch.nn.functional import normalize
 
 import augwise
 from augwise.classifiers.targets import labelled_rows
-from augwise.classifiers.update import UpdatedClassifier
 from augwise.data.imageset import Labels
 from augwise.drift.detection import detect_drift
+from augwise.prediction.fitting import Embedded, fit
 from augwise.prediction.selection import choose
-from augwise.prediction.updating import start_from
 from augwise.sources import open_catalog
 
 CHANGES = ["clean", "cool", "JPEG", "dark"]
 NEW_LABELS = 25
+NO_VIEWS = augwise.Policy.parse("none")
 LABORATORIES = ["bccd", "jtsc"]
 
 
@@ -48,43 +48,46 @@ def logistic_regression(encoder, labelled, folders):
         yield balanced_accuracy(answers, names_of(folder))
 
 
-def updated(prior, features, truth, chosen_by):
-    """The estimator of `predict --update --robust none`, from the labels of the images that have a `chosen_by`."""
+def updated(shipped, embedded, truth, chosen_by):
+    """As `predict --update --robust none`, from the labels of the images that have a `chosen_by`."""
     labels = Labels.from_names([name if how else None for name, how in zip(truth, chosen_by, strict=True)])
-    return UpdatedClassifier(prior).fit(features, labels, chosen_by=chosen_by)
+    return fit(embedded, labels, shipped.classifier, chosen_by=chosen_by, robust=NO_VIEWS, encoder=shipped.encoder)
 
 
-def label_at_random(prior, features, truth, seed):
+def answers_of(fitted, embedded):
+    classifier = fitted.classifier
+    return np.array(classifier.info.classes)[classifier.decide(classifier(embedded.features))]
+
+
+def label_at_random(shipped, embedded, truth, seed):
     drawn = np.random.RandomState(seed).permutation(len(truth)) < NEW_LABELS
     return np.where(drawn, "random", "").tolist()
 
 
-def label_as_suggested(prior, features, truth, seed):
+def label_as_suggested(shipped, embedded, truth, seed):
     """In one round, as `suggest --fit` gives them."""
     chosen_by = [""] * len(truth)
-    start = updated(prior, features, truth, chosen_by)
-    for choice in choose(features, None, np.arange(len(truth)), NEW_LABELS, classifier=start, seed=seed):
+    start = updated(shipped, embedded, truth, chosen_by)
+    for choice in choose(embedded.features, None, np.arange(len(truth)), NEW_LABELS, classifier=start.fit, seed=seed):
         chosen_by[choice.image] = choice.chosen_by
     return chosen_by
 
 
 def update(shipped, name, folder, draws):
     truth = names_of(folder)
-    embedder = embedder_for(shipped.encoder, folder)
-    features = embedder.features
-    prior = start_from(shipped.classifier, embedder).prior
-    alone = updated(prior, features, truth, [""] * len(truth))
-    print(f"\n{name}: {balanced_accuracy(alone.predict(features), truth):.0%} after an update without labels")
+    embedded = Embedded.of(embedder_for(shipped.encoder, folder))
+    alone = updated(shipped, embedded, truth, [""] * len(truth))
+    print(f"\n{name}: {balanced_accuracy(answers_of(alone, embedded), truth):.0%} after an update without labels")
     common = np.isin(truth, [each for each in set(truth) if (truth == each).sum() >= 5])
     for label in (label_at_random, label_as_suggested):
         rows = []
         for seed in range(draws):
-            chosen_by = label(prior, features, truth, seed)
-            estimator = updated(prior, features, truth, chosen_by)
+            chosen_by = label(shipped, embedded, truth, seed)
+            fitted = updated(shipped, embedded, truth, chosen_by)
             rest = np.array(chosen_by) == ""
-            right = estimator.predict(features) == truth
+            right = answers_of(fitted, embedded) == truth
             recalls = [right[rest & (truth == each)].mean() for each in set(truth[common & rest])]
-            expected = estimator.expected_
+            expected = fitted.classifier.info.expected
             accuracy = right[rest].mean()
             rows.append([np.mean(recalls), accuracy, expected.accuracy, expected.low <= accuracy <= expected.high])
         balanced, accuracy, promised, inside = np.mean(rows, axis=0)
