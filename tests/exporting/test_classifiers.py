@@ -29,6 +29,8 @@ def test_decoded_files_get_predicts_probabilities_labels_and_flags(exported, tea
     model = Exported(exported.out)
     (pixels,) = model.session.get_inputs()
     assert (pixels.name, pixels.type, pixels.shape) == ("pixels", "tensor(uint8)", ["batch", "height", "width", 3])
+    readers = {node.op_type for node in onnx.load(exported.out).graph.node if "pixels" in node.input}
+    assert readers == {"Cast", "Shape"}, "TensorRT takes uint8 only into a Cast"
     classes = json.loads(model.metadata["classes"])
     overruled = 0
     for path, row in predicted(teacher, folder, fitted).items():
@@ -129,6 +131,24 @@ def test_the_examples_of_an_older_classifier_are_not_shipped(fitted, teacher, fo
     model = Exported(result.out)
     assert np.mean([model(decoded(file))["unfamiliar"] for file in folder.glob("*/*.png")]) < 0.1
     assert "older format" in result.notices[0]
+
+
+@pytest.mark.slow
+def test_an_export_into_data_names_no_patient_and_adds_no_image(teacher, folder, tmp_path):
+    data = shutil.copytree(folder, tmp_path / "ward-seven")
+    model = shutil.copytree(teacher, tmp_path / "st-marys")
+    files = sorted(file.relative_to(data) for file in data.glob("*/*.png"))
+    rows = [f"{file},{file.parent},Smith-{place % 4}" for place, file in enumerate(files)]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label,PatientID", *rows]))
+    fitted = augwise.predict(model, data, tmp_path / "p.csv", fit=tmp_path / "labels.csv", robust="none", quiet=True)
+    assert fitted.sites
+
+    before = snapshot(data)
+    augwise.export(model, data / "a.onnx", classifier=fitted.classifier, test_images=data, quiet=True)
+    shipped = b"".join(content for name, content in snapshot(data).items() if name not in before)
+    for secret in ("Smith", "ward-seven", "st-marys", "reds/", str(tmp_path), "site-packages"):
+        assert shipped and secret.encode() not in shipped
+    assert len(open_catalog(data).ids) == len(files)
 
 
 @pytest.mark.slow
@@ -243,7 +263,10 @@ def test_the_licence_comes_from_the_models_own_card_or_from_timm(teacher, tmp_pa
     student = new_encoder("resnet18.a1_in1k", size=32, fixed_statistics=True)
     network = Joined(augwise.load(tmp_path / "mine"), [0, 1, 2], student, {})
     found = pretrained_models(joined_encoder(network, read(noise_images(2))[0]).spec)
-    assert [model[:2] for model in found] == [("mine", "cc-by-nc-4.0"), ("resnet18.a1_in1k", "apache-2.0")]
+    assert [model[:2] for model in found] == [
+        ("a local dinov2 model", "cc-by-nc-4.0"),
+        ("resnet18.a1_in1k", "apache-2.0"),
+    ]
     assert pretrained_models(new_encoder().spec) == []
     distilled = student.spec.model_copy(update={"fixed_statistics": False, "architecture": {"outputs": 16}})
     assert pretrained_models(distilled) == found[1:]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from augwise._version import __version__
@@ -17,7 +17,8 @@ from augwise.exporting.shipped import ExportResult, Shipped
 from augwise.exporting.vectors import INDEX
 from augwise.models import hub
 from augwise.models.backbones import huggingface, timm
-from augwise.models.spec import EncoderSpec
+from augwise.models.framing import ONE_SQUARE
+from augwise.models.spec import EncoderSpec, is_spec
 from augwise.progress import amount
 
 SIGNATURE = "Made by augwise "
@@ -27,8 +28,6 @@ _NOTABLE_COST = 0.05  # of accuracy: less than that is within the error of its m
 # Only a model's weights and configs are downloaded, so the default model's card is seldom at hand.
 _KNOWN = {f"facebook/dinov2-{size}": "apache-2.0" for size in ("small", "base", "large", "giant")}
 _MODEL_CARD = "README.md"
-# The hub's cache keeps OWNER/NAME in such a folder.
-_CACHED_FOLDER = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots")
 
 
 def card(shipped: Shipped, result: ExportResult, instructions: Sequence[str]) -> str:
@@ -91,7 +90,7 @@ def _of_detector(info: DetectorInfo) -> dict[str, list[str]]:
             "- `score`: float32 [N]: how unusual the image is. A typical good image has 1.",
             f"- `label`: int64 [N]: 1 for an anomaly, which is a score above {info.threshold:.4g}, and 0 for good.",
             "- `map`: float32 [N, rows, columns]: the score of each patch. Stretch it over the whole image.",
-            "- `unfamiliar`: bool [N]: the image as a whole is unlike the good ones, so check the camera and the light. "
+            "- `unfamiliar`: bool [N]: the image as a whole is unlike the good ones, so check the camera and light. "
             "A fault in one place does not set it, and it never overrules an alarm.",
         ],
         "What to expect": [
@@ -203,6 +202,8 @@ def instructions_for_floats(spec: EncoderSpec, given: PixelInput, sizes: Sizes) 
         "Antialias when you resize, as Pillow does. OpenCV's INTER_LINEAR and INTER_CUBIC do not, and change answers.",
         scaling,
     ]
+    if spec.squares != ONE_SQUARE:
+        steps.append("If the image's long side runs the other way, swap its rows and columns before you resize it.")
     if given.channels != spec.channels:
         how = "Repeat channels" if given.channels < spec.channels else "Average runs of neighbouring channels"
         steps.append(f"{how}, to make {spec.channels} of the image's {given.channels}.")
@@ -225,7 +226,7 @@ def settings_for_floats(spec: EncoderSpec, sizes: Sizes) -> dict[str, Any]:
     return spec.model_dump(mode="json", include=own) | {
         "input": "floats",
         "size": sizes[0] if sizes[0] == sizes[1] else sizes,
-        "backbone": public_name(spec.backbone),
+        "backbone": spec.public_name,
         "crop_fraction": spec.framing.fraction,
         "crop_mode": "squash" if spec.framing.squash else "center",
         "channel_order": channel_order(spec.channels, False),
@@ -237,12 +238,6 @@ def channel_order(channels: int, bgr: bool) -> str:
     if channels == 3:
         return "BGR" if bgr else "RGB"
     return "gray" if channels == 1 else "as in the file"
-
-
-def public_name(backbone: str) -> str:
-    """Without the path of a folder on this machine."""
-    place = PurePath(backbone.removeprefix(huggingface.PREFIX).removeprefix(timm.FOLDER))
-    return place.name if place.is_absolute() or backbone.startswith(timm.FOLDER) else backbone
 
 
 def _read_choices(spec: EncoderSpec) -> str:
@@ -273,11 +268,11 @@ def _decoding(spec: EncoderSpec, given: PixelInput) -> list[str]:
 
 def _licences(shipped: Shipped) -> list[str]:
     lines = []
-    for model in pretrained_models(shipped.encoder.spec):
+    for model in pretrained_models(shipped.spec):
         licence = f"the licence {_text(model.licence)}" if model.licence else "a licence that augwise does not know"
         source = f"<{model.page}>" if model.page else "its publisher's page"
         lines.append(f"- It holds weights of {_text(model.name)}, under {licence}. Read the terms at {source}.")
-    if _is_student(shipped.encoder.spec):
+    if _is_student(shipped.spec):
         lines.append("- It learnt to copy the pretrained model that `adapt` started from, whose terms may apply too.")
     return lines or ["augwise knows of no pretrained model in it."]
 
@@ -289,14 +284,14 @@ class Pretrained(NamedTuple):
 
 
 def pretrained_models(spec: EncoderSpec) -> list[Pretrained]:
-    inner = [EncoderSpec.model_validate(each) for each in spec.architecture.values() if _is_spec(each)]
+    inner = [EncoderSpec.model_validate(each) for each in spec.architecture.values() if is_spec(each)]
     if inner:
         return list(dict.fromkeys(model for each in inner for model in pretrained_models(each)))
     if not spec.fixed_statistics and not _is_student(spec):  # it was trained from random weights
         return []
     for prefix in (huggingface.PREFIX, timm.HUB, timm.FOLDER):
         if spec.backbone.startswith(prefix):
-            return [_published(spec.backbone, spec.backbone.removeprefix(prefix))]
+            return [_published(spec, prefix)]
     return _of_timm(spec.backbone)
 
 
@@ -305,19 +300,14 @@ def _is_student(spec: EncoderSpec) -> bool:
     return bool(spec.architecture.get("outputs"))
 
 
-def _is_spec(value: Any) -> bool:
-    return isinstance(value, dict) and {"backbone", "stored_side"} <= value.keys()
-
-
-def _published(backbone: str, place: str) -> Pretrained:
-    in_cache = _CACHED_FOLDER.search(place)
-    if in_cache:
-        place = "/".join(in_cache.groups())
-    elif public_name(backbone) != backbone:
-        return Pretrained(public_name(backbone), _licence_in(Path(place, _MODEL_CARD)))
-    repository = place.partition("@")[0]
-    licence = _licence_in(hub.cached(place, _MODEL_CARD)) or _KNOWN.get(repository)
-    return Pretrained(place, licence, f"https://huggingface.co/{repository}")
+def _published(spec: EncoderSpec, prefix: str) -> Pretrained:
+    place = spec.backbone.removeprefix(prefix)
+    if timm.FOLDER in spec.public_name:
+        return Pretrained(f"a local {spec.public_name.rpartition(':')[2]} model", _licence_in(Path(place, _MODEL_CARD)))
+    name = spec.public_name.partition(":")[2]
+    repository = name.partition("@")[0]
+    licence = _licence_in(hub.cached(name, _MODEL_CARD)) or _KNOWN.get(repository)
+    return Pretrained(name, licence, f"https://huggingface.co/{repository}")
 
 
 def _licence_in(card: Path | None) -> str | None:

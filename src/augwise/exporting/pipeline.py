@@ -73,7 +73,8 @@ class OnnxExport:
         examples = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         with self.progress.if_slow(f"Exporting {spec.backbone}."), torch.no_grad():
             onnx_file.save(onnx_file.trace(shipped.module, examples, shipped.outputs, spec.backbone), path)
-            onnx_file.require_agreement(Session(path)(examples.numpy()), shipped.computed(examples), spec.backbone)
+            expected = dict(zip(shipped.outputs, shipped.module(examples), strict=True))
+            onnx_file.require_agreement(Session(path)(examples.numpy()), expected, spec.backbone)
         return path
 
     def _quantise(self, source: Path, target: Path) -> tuple[Path, Int8 | None]:
@@ -138,7 +139,7 @@ class OnnxExport:
             out=str(out),
             format="onnx",
             input_shape=(spec.channels, *self.shipped.sizes),
-            dim=self.shipped.encoder.dim,
+            dim=self.shipped.dim,
             value_range=spec.value_range,
             classes=self.shipped.classes,
             bytes=onnx_file.bytes_of(finished),

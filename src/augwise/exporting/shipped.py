@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from augwise.classifiers.saved import ClassifierInfo
 from augwise.data.pixels import PixelRange, Pixels
 from augwise.models.encoder import Encoder
 from augwise.models.framing import render_whole
-from augwise.models.patches import Layout
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 from augwise.result import Result
@@ -26,7 +26,6 @@ from augwise.result import Result
 # The order of a classifier's outputs, which programs may take by their places.
 _OUTPUTS_FOR_PIXELS = ("probabilities", "label", "unfamiliar", "unsure", "embeddings")
 _OUTPUTS_FOR_FLOATS = ("probabilities", "embeddings", "unfamiliar", "label", "unsure")
-_DETECTOR_CLASSES = ("good", "anomaly")
 
 
 class Int8(BaseModel):
@@ -62,69 +61,48 @@ class ExportResult(Result):
     test_vectors: str | None = None
 
 
-class NamedOutputs(nn.Module):
-    """The entries `names` of what `model.outputs` returns."""
+class _NamedOutputs(nn.Module):
+    """The entries `names` of what a function of `model` returns, as the tuple that tracing needs."""
 
-    def __init__(self, model: nn.Module, names: tuple[str, ...]) -> None:
+    def __init__(
+        self, model: nn.Module, outputs: Callable[[Any, Tensor], dict[str, Tensor]], names: Sequence[str]
+    ) -> None:
         super().__init__()
         self.model = model
+        self.outputs = outputs
         self.names = names
+        self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs: Callable[[Tensor], Any] = self.model.outputs  # type: ignore[assignment]
-        found = outputs(images)
+        found = self.outputs(self.model, images)
         return tuple(found[name] for name in self.names)
 
 
-class _FramingEncoder(nn.Module):
-    """From whole images to the embeddings of their close-ups."""
-
-    def __init__(self, encoder: Encoder) -> None:
-        super().__init__()
-        self.encoder = encoder
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.encoder(self.encoder.framed(images))
+def _embeddings(encoder: Encoder, images: Tensor) -> dict[str, Tensor]:
+    return {"embeddings": encoder(encoder.framed(images))}
 
 
-class _LabellingDetector(nn.Module):
+def _labelled_scores(detector: ImageDetector, images: Tensor) -> dict[str, Tensor]:
     """Its flag is a `label`, so that a program reads a detector's file as it does a classifier's."""
-
-    def __init__(self, detector: ImageDetector) -> None:
-        super().__init__()
-        self.detector = detector
-
-    def outputs(self, images: Tensor) -> dict[str, Tensor]:
-        found = self.detector.outputs(images)
-        return found | {"label": found["flagged"].long()}
+    found = detector.outputs(images)
+    return found | {"label": found["flagged"].long()}
 
 
 @dataclass(frozen=True)
 class Shipped:
-    module: nn.Module  # from floats 0..1 [N,C,size,size]
-    outputs: tuple[str, ...]
-    encoder: Encoder
+    """It decides nothing itself: every output is one of the module that `augwise.load` gives."""
+
+    module: _NamedOutputs  # from floats 0..1 [N,C,*sizes]
+    sizes: tuple[int, int]
+    views: Callable[[Pixels], Tensor]  # what the module takes, as the verb that fitted it makes that
+    dim: int
     spec: EncoderSpec
     info: ClassifierInfo | DetectorInfo | None = None
     metadata: dict[str, str] = field(default_factory=dict)
 
     @property
-    def layout(self) -> Layout | None:
-        """If the module reads the patches of a whole image."""
-        if isinstance(self.info, DetectorInfo):
-            return self.info.layout
-        return self.encoder.close_up.layout if self.encoder.close_up else None
-
-    @property
-    def sizes(self) -> tuple[int, int]:
-        """The height and width of what the module takes."""
-        return self.layout.shape if self.layout else (self.spec.size, self.spec.size)
-
-    def views(self, pixels: Pixels) -> Tensor:
-        """What the module takes, as the verb that fitted it makes that."""
-        if self.layout:
-            return render_whole(pixels, self.sizes)
-        return self.spec.framing.render(pixels, self.spec.size)
+    def outputs(self) -> Sequence[str]:
+        return self.module.names
 
     @property
     def classes(self) -> list[str] | None:
@@ -133,8 +111,8 @@ class Shipped:
     @classmethod
     def of_encoder(cls, encoder: Encoder) -> Shipped:
         encoder = encoder.variant().cpu()  # a copy, so that the caller's own module keeps its mode and its device
-        module = _FramingEncoder(encoder).eval() if encoder.close_up else encoder
-        return cls(module, ("embeddings",), encoder, encoder.spec)
+        module = _NamedOutputs(encoder, _embeddings, ["embeddings"])
+        return cls(module, encoder.input_shape, encoder.render, encoder.dim, encoder.spec)
 
     @classmethod
     def of_classifier(cls, model: ImageClassifier, takes_floats: bool, progress: Progress) -> Shipped:
@@ -145,27 +123,22 @@ class Shipped:
                 "holds only their clusters, so its 'unfamiliar' may differ from predict's. Fit it again to mend that.",
             )
         model = model.for_shipping()
-        info = model.info
+        info, encoder = model.info, model.encoder
         with torch.no_grad():
-            given = model.outputs(torch.zeros(1, model.spec.channels, model.spec.size, model.spec.size))
-        outputs = tuple(
-            name for name in (_OUTPUTS_FOR_FLOATS if takes_floats else _OUTPUTS_FOR_PIXELS) if name in given
-        )
-        metadata = {"classes": json.dumps(info.classes), "task": info.task, "thresholds": json.dumps(info.thresholds)}
-        return cls(NamedOutputs(model, outputs).eval(), outputs, model.encoder, model.spec, info, metadata)
+            given = model.outputs(torch.zeros(1, model.spec.channels, *encoder.input_shape))
+        order = _OUTPUTS_FOR_FLOATS if takes_floats else _OUTPUTS_FOR_PIXELS
+        module = _NamedOutputs(model, ImageClassifier.outputs, [name for name in order if name in given])
+        metadata = _metadata(info.classes, info.task, info.thresholds)
+        return cls(module, encoder.input_shape, encoder.render, encoder.dim, model.spec, info, metadata)
 
     @classmethod
     def of_detector(cls, model: ImageDetector) -> Shipped:
-        model = copy.deepcopy(model).cpu().eval()
-        outputs = ("score", "label", "map", "unfamiliar")
-        metadata = {
-            "classes": json.dumps(_DETECTOR_CLASSES),
-            "task": "anomaly",
-            "thresholds": json.dumps({_DETECTOR_CLASSES[1]: model.threshold}),
-        }
-        module = NamedOutputs(_LabellingDetector(model), outputs).eval()
-        return cls(module, outputs, model.encoder, model.spec, model.detector.info, metadata)
+        model = copy.deepcopy(model).cpu()
+        module = _NamedOutputs(model, _labelled_scores, ["score", "label", "map", "unfamiliar"])
+        metadata = _metadata(["good", "anomaly"], "anomaly", {"anomaly": model.threshold})
+        views = partial(render_whole, shape=model.shape)
+        return cls(module, model.shape, views, model.encoder.dim, model.spec, model.detector.info, metadata)
 
-    def computed(self, images: Tensor) -> dict[str, Tensor]:
-        found = self.module(images)
-        return dict(zip(self.outputs, found if isinstance(found, tuple) else [found], strict=True))
+
+def _metadata(classes: list[str], task: str, thresholds: dict[str, float]) -> dict[str, str]:
+    return {"classes": json.dumps(classes), "task": task, "thresholds": json.dumps(thresholds)}

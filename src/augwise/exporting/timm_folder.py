@@ -23,8 +23,8 @@ def require_free(folder: Path, overwrite: bool) -> None:
 
 
 def write_timm(encoder: Encoder, folder: Path) -> None:
-    spec = encoder.spec
-    model = encoder.family.as_timm(spec, encoder.backbone)
+    model = encoder.family.as_timm(encoder.spec, encoder.backbone)
+    spec = encoder.spec.without_paths()
     if spec.heads:
         raise InputError(
             "timm cannot build the heads of looc++. Use --format onnx, or augwise.load in Python; "
