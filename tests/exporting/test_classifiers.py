@@ -23,6 +23,7 @@ from augwise.exporting.card import pretrained_models
 from augwise.models.backbones.joined import Joined, joined_encoder
 from augwise.progress import Progress
 from augwise.sources import open_catalog
+from augwise.storage.tensors import write_tensors
 
 
 def test_decoded_files_get_predicts_probabilities_labels_and_flags(exported, teacher, fitted, folder):
@@ -98,6 +99,8 @@ def test_the_card_and_the_metadata_say_what_to_do_and_list_nothing_to_apply_twic
     thresholds = Classifier.load(fitted.classifier).info.thresholds
     assert json.loads(metadata["thresholds"]) == thresholds
     assert f"{fitted.expected.accuracy:.0%} (95% interval" in card and f"at least {thresholds['greens']:g}" in card
+    for name, scores in fitted.changes.items():
+        assert (name.lower() in card.lower().replace("\\", "")) != scores.withstood
     assert r"| \<b\>reds\* |" in card and "<b>" not in card
     assert exported.bytes == Path(exported.out).stat().st_size and exported.milliseconds > 0
 
@@ -122,10 +125,9 @@ def test_nothing_that_is_shipped_holds_an_images_embedding_or_a_path(exported, f
 def test_the_examples_of_an_older_classifier_are_not_shipped(fitted, teacher, folder, tmp_path):
     embeddings = torch.from_numpy(np.load(augwise.embed(teacher, folder, tmp_path / "e.npz").out)["embeddings"])
     new = Classifier.load(fitted.classifier)
-    info = new.info.model_copy(update={"reference": None, "reading": None, "least_similarity": 0.5})
-    Classifier(info, new.weight, new.bias, new.mean, normalize(embeddings - new.mean)).save(
-        tmp_path / "old.safetensors"
-    )
+    tensors = {"weight": new.weight, "bias": new.bias, "mean": new.mean, "examples": normalize(embeddings - new.mean)}
+    stored = new.info.model_dump(mode="json") | {"reading": None, "least_similarity": 0.5}
+    write_tensors(tmp_path / "old.safetensors", "classifier", tensors, stored)
     result = augwise.export(teacher, tmp_path / "a.onnx", classifier=tmp_path / "old.safetensors", quiet=True)
     assert_holds_no_embedding(result.out, embeddings, new.mean)
     model = Exported(result.out)

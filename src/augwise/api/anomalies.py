@@ -21,7 +21,7 @@ from augwise.errors import InputError, listing, require_within
 from augwise.labels.table import LabelRow, LabelTable, label_files
 from augwise.models.encoder import Encoder
 from augwise.models.registry import ModelLike, as_encoder, model_name
-from augwise.prediction.scene_maps import rasters_of, reserve_scene_maps, write_scene_map
+from augwise.prediction.scene_maps import reserve_scene_maps, write_scene_maps
 from augwise.progress import Progress
 from augwise.report.anomalies import heat_of, write_anomalies
 from augwise.report.maps import reserve_maps, write_maps
@@ -158,9 +158,7 @@ def anomalies(
     write_anomalies(found, scored, detector, old_images, model_name(model), progress.notices, page)
     if pictures is not None:
         write_maps(pictures, scored.images, partial(heat_of, scored, detector), progress)
-    rasters = rasters_of(scored.images.parts, scored.scores)
-    for grid, raster in rasters.items():
-        write_scene_map(scene_maps[grid], grid, raster, ["score"])
+    written_maps = write_scene_maps(scene_maps, scored.images.parts, scored.scores, ["score"])
     scored.write(table)
     # These two come last, so that a stopped command can simply be given again.
     if asked is not None:
@@ -173,7 +171,7 @@ def anomalies(
         report=str(page),
         detector=str(saved or fit),
         maps=None if maps is None else str(maps),
-        scene_maps=[str(scene_maps[grid]) for grid in rasters],
+        scene_maps=written_maps,
         to_label=None if asked is None else str(asked),
         notices=progress.notices,
     )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from augwise._version import __version__
 from augwise.anomaly.detector import DetectorInfo
+from augwise.classifiers.results import ChangeScores
 from augwise.classifiers.saved import ClassifierInfo
 from augwise.data.choices import ReadChoices
 from augwise.exporting.onnx_file import FLOATS
@@ -23,8 +24,6 @@ from augwise.progress import amount
 
 SIGNATURE = "Made by augwise "
 _MOST_CLASSES = 20  # more would not fit on a page
-_MOST_CHANGES = 5
-_NOTABLE_COST = 0.05  # of accuracy: less than that is within the error of its measurement
 # Only a model's weights and configs are downloaded, so the default model's card is seldom at hand.
 _KNOWN = {f"facebook/dinov2-{size}": "apache-2.0" for size in ("small", "base", "large", "giant")}
 _MODEL_CARD = "README.md"
@@ -106,7 +105,7 @@ def _of_detector(info: DetectorInfo) -> dict[str, list[str]]:
 
 
 def _outputs(names: Sequence[str], info: ClassifierInfo) -> list[str]:
-    several = info.task == "multilabel"
+    several = not info.target.exclusive
     meanings = {
         "probabilities": "float32 [N, classes]" + (", each finding by itself" if several else ", which sum to 1"),
         "label": "bool [N, classes]: the findings" if several else "int64 [N]: the index of the class",
@@ -137,7 +136,7 @@ def _classes(info: ClassifierInfo) -> list[str]:
 def _accuracy(info: ClassifierInfo) -> list[str]:
     expected = info.expected
     if expected is None:
-        return ["It was not estimated."]
+        return ["It is not known. Check its answers on labelled images of your own."]
     validation = info.cross_validation
     labels = f"{validation.images:,} labelled images" if validation else "the labelled images"
     lines = [
@@ -156,18 +155,25 @@ def _accuracy(info: ClassifierInfo) -> list[str]:
 
 
 def _weaknesses(info: ClassifierInfo) -> list[str]:
-    lines = []
-    if info.robustness and info.expected:
-        worst = sorted(info.robustness.items(), key=lambda change: change[1])[:_MOST_CHANGES]
-        harmful = [(name, accuracy) for name, accuracy in worst if accuracy < info.expected.accuracy - _NOTABLE_COST]
-        lines = [f"- {_text(name.capitalize())}: expect {accuracy:.0%}." for name, accuracy in harmful]
-        if not harmful:
-            lines = [f"- None of the {len(info.robustness)} changes that were tried cost over {_NOTABLE_COST:.0%}."]
+    changes = info.changes or {}
+    costly = sorted(
+        (name for name in changes if changes[name].verdict == "costly"), key=lambda name: -changes[name].balanced_cost
+    )
+    lines = [f"- {_text(name.capitalize())}: {_cost(changes[name])}." for name in costly]
+    if unclear := [name for name, scores in changes.items() if scores.verdict == "unclear"]:
+        lines.append(f"- It is not known to withstand these changes: {_text('; '.join(unclear))}.")
     return [
         *lines,
         "- A real new site, stain or season may cost far more. `augwise predict --fit` checks a folder for drift.",
         "- An image of none of its classes still gets a label. `unfamiliar` flags many such images, but not all.",
     ]
+
+
+def _cost(scores: ChangeScores) -> str:
+    text = f"it was {scores.accuracy:.0%} right"
+    if scores.worst_class and scores.worst_cost:
+        text += f", and found {100 * scores.worst_cost.value:.0f} in 100 fewer of {_text(scores.worst_class)}"
+    return text
 
 
 def instructions_for_pixels(spec: EncoderSpec, given: PixelInput) -> list[str]:
@@ -202,11 +208,13 @@ def instructions_for_floats(spec: EncoderSpec, given: PixelInput, sizes: Sizes) 
         "Antialias when you resize, as Pillow does. OpenCV's INTER_LINEAR and INTER_CUBIC do not, and change answers.",
         scaling,
     ]
-    if spec.squares != ONE_SQUARE:
-        steps.append("If the image's long side runs the other way, swap its rows and columns before you resize it.")
+    if spec.reading and spec.reading.eight_bits:
+        steps.append("Divide an 8-bit image's values by 255 instead.")
     if given.channels != spec.channels:
         how = "Repeat channels" if given.channels < spec.channels else "Average runs of neighbouring channels"
         steps.append(f"{how}, to make {spec.channels} of the image's {given.channels}.")
+    if spec.squares != ONE_SQUARE:
+        steps.append("If the image's long side runs the other way, swap its rows and columns before you resize it.")
     return [*steps, "Do not subtract a mean or divide by a deviation. The file does that."]
 
 
@@ -260,7 +268,10 @@ def _decoding(spec: EncoderSpec, given: PixelInput) -> list[str]:
     if given.channels in (1, 3):
         steps.append("Lay a transparent image over white.")
     if given.dtype == "float32":
-        steps.append("Keep the values in the file's units, after DICOM's rescaling. Give NaN where there is no data.")
+        steps.append("Keep the values in the file's units, after any scale and offset that it declares, as DICOM does.")
+        steps.append("Give NaN where there is no data.")
+    if spec.reading and spec.reading.eight_bits and given.dtype != "uint8":
+        steps.append(f"Cast an 8-bit image to {given.dtype} without scaling its values.")
     if choices:
         steps.append(f"The fitted images were read with --read {choices}. Read yours in the same way.")
     return steps
