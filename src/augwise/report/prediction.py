@@ -41,8 +41,9 @@ def expected_sentences(expected: Expected, images: str, target: Target) -> list[
 
 
 def is_alarming(prediction: Prediction) -> bool:
+    """It has drifted, or only guesses. A threshold may give up accuracy on purpose."""
     expected, drift = prediction.expected, prediction.drift
-    guesses = expected is not None and expected.accuracy <= expected.majority
+    guesses = expected is not None and expected.accuracy <= expected.majority and not prediction.thresholds
     return guesses or (drift is not None and drift.detected)
 
 
@@ -276,7 +277,7 @@ def _robustness_table(changes: dict[str, ChangeScores]) -> Table:
         rows[name] = [
             percent(scores.accuracy),
             _loss(Bounded(value=scores.cost, low=scores.low, high=scores.high), tone),
-            _loss(worst, tone, f"{scores.worst_class} ") if worst and worst.value > 0 else Cell(""),
+            _loss(worst, tone, f"{scores.worst_class} ") if worst and round(100 * worst.value) > 0 else Cell(""),
         ]
     images = min(scores.images for scores in changes.values())
     note = (
