@@ -192,7 +192,9 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
     unit = max(float(np.median(scores[usual])), _TINY)
     ascending = usual[np.argsort(scores[usual])]
     left_out_scores = scores[ascending] / unit
-    left_out_groups = np.unique(ascending if groups is None else groups[ascending], return_inverse=True)[1]
+    # Where most images have no group to speak of, the runs of files in the folds stand in for parts and batches.
+    batches = groups if groups is not None and 1 < len(np.unique(groups)) <= len(groups) / 2 else fold_of
+    left_out_groups = np.unique(batches[ascending], return_inverse=True)[1]
     threshold, expected = tolerance_bound(left_out_scores, left_out_groups, false_alarms)
     info = DetectorInfo(
         encoder=extractor.encoder.fingerprint(),
