@@ -147,7 +147,7 @@ class Life(RuleBasedStateMachine):
         result = self.predict(folder, fit=self.file)
         self.rows = rows_of(result.out)
 
-        assert sorted(result.classes) == self.classes
+        assert sorted(title[2:] for title in self.rows[0] if title.startswith("p_")) == self.classes
         assert ("unsure" in self.rows[0]) == self.marks_unsure
         truth = np.array([name for name, _ in shown])
         right = truth == [row["label"] for row in self.rows]
