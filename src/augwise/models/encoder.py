@@ -21,7 +21,7 @@ from augwise.models.backbones.branched import Branched, base_of
 from augwise.models.close_up import CloseUp
 from augwise.models.framing import ONE_SQUARE, Squares, as_strip, join_squares, render_whole, split_squares
 from augwise.models.spec import CLOSE_UP, EncoderSpec, FrameOption
-from augwise.models.weights import Weights, published_weights, released_weights
+from augwise.models.weights import Weights, every_spelling, published_weights
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 
 Heads = str | Sequence[str] | None
@@ -277,8 +277,7 @@ class Encoder(nn.Module):
 
     def has_fingerprint(self, fingerprint: str) -> bool:
         """Whether a stored fingerprint is this encoder's. Before format version 3 it followed transformers' names."""
-        spellings = (published_weights, released_weights, nn.Module.state_dict)
-        return any(self._digest(weights_of(self)) == fingerprint for weights_of in spellings)
+        return any(self._digest(weights) == fingerprint for weights in every_spelling(self))
 
     def _digest(self, weights: Weights) -> str:
         spec = self.spec

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,12 +22,12 @@ class ForeignNames(nn.Module, ABC):
         """Under the names that every version reads."""
 
     @abstractmethod
-    def released_weights(self) -> Weights:
-        """Under the other names that a file of format version 2 may have."""
+    def released_weights(self, later: bool) -> Weights:
+        """As format version 2 stored them, under an early or a `later` version of the library."""
 
     @abstractmethod
     def with_own_names(self, weights: Weights) -> Weights:
-        """From either of those to the names of `state_dict`."""
+        """From any of those to the names of `state_dict`."""
 
 
 class skipping_init(TorchFunctionMode):
@@ -44,8 +44,13 @@ def published_weights(module: nn.Module) -> Weights:
     return _renamed(module, module.state_dict(), lambda part, _: part.published_weights())
 
 
-def released_weights(module: nn.Module) -> Weights:
-    return _renamed(module, module.state_dict(), lambda part, _: part.released_weights())
+def every_spelling(module: nn.Module) -> Iterator[Weights]:
+    """The state dict in each form that a stored fingerprint may be of, today's first."""
+    yield published_weights(module)
+    if any(isinstance(part, ForeignNames) for part in module.modules()):
+        yield module.state_dict()
+        yield _renamed(module, module.state_dict(), lambda part, _: part.released_weights(later=False))
+        yield _renamed(module, module.state_dict(), lambda part, _: part.released_weights(later=True))
 
 
 def misfits(module: nn.Module, weights: Mapping[str, Tensor]) -> str:

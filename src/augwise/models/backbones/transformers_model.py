@@ -79,7 +79,9 @@ class TransformersModel(ForeignNames):
     def published_weights(self) -> Weights:
         return _under_model(transformers_names.published_weights(self.model))
 
-    def released_weights(self) -> Weights:
+    def released_weights(self, later: bool) -> Weights:
+        if not later:
+            return _under_model(transformers_names.early_weights(self.model))
         published = transformers_names.published_weights(self.model)
         return _under_model(transformers_names.with_later_names(published, self.model.config.model_type))
 

@@ -7,6 +7,7 @@ published ones, and in 5.27 were not.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,13 @@ _ATTENTION = (
     ("attention.attention.value", "attention.v_proj"),
     ("attention.output.dense", "attention.o_proj"),
 )
-_VIT = (("encoder.layer.", "layers."), *_ATTENTION, ("intermediate.dense", "mlp.fc1"), ("output.dense", "mlp.fc2"))
+_MLP = (("intermediate.dense", "mlp.fc1"), ("output.dense", "mlp.fc2"))
+_VIT = (("encoder.layer.", "layers."), *_ATTENTION, *_MLP)
+_SWIN = (
+    *((published.replace(".attention.", ".self."), later) for published, later in _ATTENTION),
+    ("attention.self.relative_position", "attention.relative_position_bias.relative_position"),
+    *_MLP,
+)
 _DINOV2 = (*_ATTENTION, ("mlp.weights_out", "mlp.down_proj"))
 _RENAMED = {
     "vit": _VIT,
@@ -33,10 +40,19 @@ _RENAMED = {
     "dinov2": _DINOV2,
     "dinov2_with_registers": _DINOV2,
     "dinov3_vit": (("layer.", "model.layer."),),
+    "dinov3_convnext": (("stages.", "model.stages."),),
+    "swin": _SWIN,
+    "beit": (
+        ("encoder.relative_position_bias.", "shared_position_bias."),
+        ("attention.attention.relative_position_bias.", "relative_position_bias."),
+        *_VIT,
+    ),
 }
 # A large DINOv2 was published with one layer where 5.27 has two.
 _FUSED = "mlp.weights_in"
 _HALVES = ("mlp.gate_proj", "mlp.up_proj")
+# Swin computes this table from its sizes. transformers 5.0 counted it among the weights.
+_COMPUTED = "relative_position_index"
 # These were published as one tower of a model of images and text.
 _TOWERS = ("clip_vision_model", "siglip_vision_model", "siglip2_vision_model")
 _TOWER = "vision_model."
@@ -46,7 +62,21 @@ def published_weights(model: Any) -> Weights:
     """As `save_pretrained` would write them."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    return with_published_names(revert_weight_conversion(model, model.state_dict()), model.config.model_type)
+    weights = with_published_names(revert_weight_conversion(model, model.state_dict()), model.config.model_type)
+    is_swin = model.config.model_type == "swin"
+    return {name: tensor for name, tensor in weights.items() if not (is_swin and name.endswith(_COMPUTED))}
+
+
+def early_weights(model: Any) -> Weights:
+    """As transformers 5.0 had them in memory."""
+    kind = model.config.model_type
+    weights = published_weights(model)
+    if kind == "swin":
+        return weights | with_published_names({n: t for n, t in model.named_buffers() if n.endswith(_COMPUTED)}, kind)
+    if kind == "pixio":  # a later version takes its MLP for a renamed one
+        for published, later in _MLP:
+            weights = {re.sub(rf"(?<=\d\.){published}", later, name): tensor for name, tensor in weights.items()}
+    return weights
 
 
 def with_published_names(weights: Mapping[str, Tensor], model_type: str) -> Weights:
