@@ -127,12 +127,12 @@ def test_a_new_class_is_learnt_beside_the_old_ones_and_is_no_new_site(line, tmp_
     assert not augwise.load(model, classifier=grown.classifier).drift(pictures(40, seed=9)[0]).detected
 
 
-def test_another_spelling_is_the_same_class_and_a_numbered_folder_is_none(line, tmp_path):
+def test_another_spelling_is_the_same_class_and_a_batchs_folder_is_none(line, tmp_path):
     model, fitted, _ = line
     images = pictures(6, (1, 0, 0), seed=5)[0]
-    for name, labels in (("LEFT", 6), ("batch 7", 0)):
-        data = write(tmp_path / str(labels) / name, images).parent
-        result = augwise.predict(model, data, tmp_path / f"{labels}.csv", fit=fitted.classifier, update=True)
+    for name, labels in (("LEFT", 6), ("Monday", 0), ("batch 7", 0)):
+        data = write(tmp_path / name / name, images).parent
+        result = augwise.predict(model, data, tmp_path / f"{name}.csv", fit=fitted.classifier, update=True)
         assert (set(result.counts), result.update.labels) == (set(CLASSES), labels)
     assert "not learnt as classes: batch 7" in result.notices[0]
 

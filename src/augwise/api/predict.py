@@ -13,10 +13,9 @@ from augwise.errors import require_within
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
 from augwise.models.spec import CLOSE_UP
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
-from augwise.prediction.paths import Job
+from augwise.prediction.paths import FitSource, Job
 from augwise.prediction.results import Prediction
 from augwise.prediction.scene_maps import reserve_scene_maps
-from augwise.prediction.source import FitSource
 from augwise.prediction.summary import summarise
 from augwise.prediction.table import write_predictions
 from augwise.progress import Progress

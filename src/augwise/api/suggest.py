@@ -20,8 +20,8 @@ from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.prediction import fitting
 from augwise.prediction.fitting import Embedded
 from augwise.prediction.framing import framed_for_images
+from augwise.prediction.paths import labelled_for
 from augwise.prediction.selection import choose
-from augwise.prediction.source import labelled_for
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.own_data import open_data_for
