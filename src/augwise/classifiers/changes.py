@@ -18,7 +18,7 @@ from augwise.classifiers.training_set import Views
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
 from augwise.views.draw import Draw
-from augwise.views.ops import Blur, Jpeg, Op
+from augwise.views.ops import SMALLEST_SIZE, Blur, Jpeg, Op
 from augwise.views.policy import AUTO, Policy, for_channels, stylised_source
 from augwise.views.renderers.torch import finish
 
@@ -77,7 +77,7 @@ def changes_for(embedder: Embedder, policy: Policy | None = None) -> list[Change
         ops = for_channels(policy, images.channels, embedder.progress).ops
         return [Change(op.name, policy=Policy((op.model_copy(update={"p": 1.0}),))) for op in ops]
 
-    side = int(min(embedder.size, embedder.typical_side))
+    side = int(np.clip(embedder.typical_side, SMALLEST_SIZE, embedder.size))
     sigma = max(_LEAST_BLUR, _BLUR * side)
     blur = Blur(p=1, sigma=sigma, min_sigma=sigma)
     jpeg = Jpeg(p=1, quality=_JPEG_QUALITY, min_quality=_JPEG_QUALITY)

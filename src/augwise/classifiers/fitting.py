@@ -14,13 +14,14 @@ from augwise.classifiers.cross_validation import assign_folds, choose_blend, cro
 from augwise.classifiers.evidence import UNRECORDED, Evidence, EvidenceInfo, known_ways
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.new_site import NewSite
 from augwise.classifiers.prior import FEWEST_TO_VALIDATE, Prior, spread_of
 from augwise.classifiers.regression import USUAL_PENALTY, choose_part_weights, fit_regressions, solve_ridge
 from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.robustness import harmless_changes
 from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows, target_for
 from augwise.classifiers.training_set import TrainingSet, Views
-from augwise.classifiers.updating import evidence_at_new_site, evidence_at_old_site
+from augwise.classifiers.updating import evidence_at_old_site, were_picked
 from augwise.data.imageset import NO_LABEL, Findings, Labels, evenly_spaced
 from augwise.embeddings import chunks
 from augwise.errors import InputError
@@ -248,18 +249,21 @@ class _Data:
 
 
 def _fit_at_new_site(prior: Prior, data: _Data, sites: Labels | None, repeats: int) -> Fit:
-    moved = prior.moved_to(data.metric)
     training = data.training
-    count = moved.label_count + len(training)
+    old_answers = prior.target.widened(prior.answers(data.features, data.rows), len(data.classes))
+    picked = were_picked(data.chosen_by, prior.target.score(old_answers, training.targets))
+    site = NewSite(prior, data.metric, picked)
+    count = site.guess.label_count + len(training)
     # A few labels, or those of one class, say nothing of the rest.
     if len(training) < FEWEST_TO_VALIDATE or not differ(training.targets):
-        return Fit(data.classes, moved.amended(training), None, count, data.metric, data, None, validated=False)
-    if not data.can_be_folded:
+        return Fit(data.classes, site.guess.amended(training), None, count, data.metric, data, None, validated=False)
+    validated = data.can_be_folded and not picked
+    if not data.can_be_folded:  # one group can calibrate it, but not say how it does on another
         data = replace(data, training=replace(training, groups=None))
-    probe, held_out = _calibrated(partial(moved.relearnt, prior, data.metric), data, sites, repeats)
-    old_answers = prior.target.answers(prior.logits(data.features[data.rows[data.places]]))
-    evidence = evidence_at_new_site(held_out, old_answers, prior) if data.training is training else None
-    return Fit(data.classes, probe, evidence, count, data.metric, data, held_out, validated=evidence is not None)
+    probe, held_out = _calibrated(site.learn, data, sites, repeats)
+    unchecked = [name for name, labels in zip(data.classes, training.counts, strict=True) if not labels]
+    evidence = held_out.noting(unchecked=unchecked) if validated else None
+    return Fit(data.classes, probe, evidence, count, data.metric, data, held_out, validated=validated)
 
 
 def _fit_at_old_site(prior: Prior, data: _Data, metric: NeighbourMetric) -> Fit:

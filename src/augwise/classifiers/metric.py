@@ -86,14 +86,14 @@ class NeighbourMetric:
         return scale / _typical_length(self.sample * scale)
 
     def maps(self, weights: PartWeights) -> list[Tensor]:
-        """[feature, feature] each: other ways to measure the distance between images. The neighbours' is first."""
+        """[feature, feature] each: ways to measure the distance between images, the neighbours' first."""
         if weights not in self._maps:
             scale = self.scale(weights)
             found = [self._cached_neighbour_map(self.sample * scale)]
             if self._basis is not None:
                 found.append(self._basis)
             scaled = [scale[:, None] * each for each in found]
-            self._maps[weights] = [each / _typical_length(self.sample @ each) for each in scaled]
+            self._maps[weights] = [each / _typical_length(self.sample @ each) for each in scaled] + [scale.diag()]
         return self._maps[weights]
 
     def _cached_neighbour_map(self, points: Tensor) -> Tensor:

@@ -14,8 +14,7 @@ from torch import Tensor
 from augwise.classifiers.linear import LinearProbe, LogisticProblem
 from augwise.classifiers.metric import NeighbourMetric, PartWeights
 from augwise.classifiers.targets import Target
-from augwise.classifiers.training_set import TrainingSet
-from augwise.embeddings import chunks
+from augwise.classifiers.training_set import TrainingSet, times
 from augwise.numerics import left_out_errors, ridge, ridge_from_moments
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0)  # of ridge regression, on embeddings of unit length
@@ -41,9 +40,9 @@ def fit_regressions(metric: NeighbourMetric, with_logistic: bool, training: Trai
 
 def fit_ridge(metric: NeighbourMetric, training: TrainingSet, weights: PartWeights) -> LinearProbe:
     """A mean over the metric's maps, each weighted by how well it predicts labels that are left out."""
-    maps = [*metric.maps(weights), metric.scale(weights).diag()]
+    maps = metric.maps(weights)
     few = enough_to_choose_by(training)
-    losses = torch.stack([left_out_losses(few, few.unit @ each, PENALTIES).sum(dim=1) for each in maps])
+    losses = torch.stack([left_out_losses(few, few.through(each).unit, PENALTIES).sum(dim=1) for each in maps])
     shares = (-_EVIDENCE * losses).flatten().softmax(dim=0).view(len(maps), len(PENALTIES))
 
     weight = torch.zeros(training.unit.shape[1], training.class_count)
@@ -60,7 +59,7 @@ def fit_ridge(metric: NeighbourMetric, training: TrainingSet, weights: PartWeigh
 
 def solve_ridge(training: TrainingSet, mapping: Tensor, penalty: float) -> LinearProbe:
     """On `unit @ mapping` and a constant, of the images and their views."""
-    batches = ((mapped(points, mapping), outputs) for points, outputs in training.batches())
+    batches = training.through(mapping).batches()
     columns = mapping.shape[1] + 1
     if len(training) + len(training.views) < columns:  # then the dual problem is the smaller
         points, outputs = map(torch.cat, zip(*batches, strict=True))
@@ -75,11 +74,6 @@ def solve_ridge(training: TrainingSet, mapping: Tensor, penalty: float) -> Linea
     return LinearProbe(mapping @ solution[:-1], solution[-1])
 
 
-def mapped(points: Tensor, mapping: Tensor) -> Tensor:
-    """Rows that end in a constant, which stays as it is."""
-    return torch.cat([points[:, :-1] @ mapping, points[:, -1:]], dim=1)
-
-
 def fit_logistic(metric: NeighbourMetric, training: TrainingSet, weights: PartWeights) -> LinearProbe:
     """The directions in which views move their images are shrunk, by as much as ridge regression penalises them."""
     mapping = metric.scale(weights).diag() if weights != metric.given_weights else None
@@ -89,7 +83,7 @@ def fit_logistic(metric: NeighbourMetric, training: TrainingSet, weights: PartWe
         moves = (views.features - training.unit[views.rows]) @ mapping
         penalty = torch.eye(len(mapping)) + training.view_weight / USUAL_PENALTY * moves.T @ moves
         mapping = torch.linalg.solve_triangular(torch.linalg.cholesky(penalty), mapping.T, upper=False).T
-    points = training.unit if mapping is None else _times(training.unit, mapping)
+    points = training.unit if mapping is None else times(training.unit, mapping)
     problem = LogisticProblem(points, training.targets, training.class_count, standardise=False, target=training.target)
     probe = problem.solve(1 / (_LOGISTIC_C * len(training)))
     return probe if mapping is None else LinearProbe(mapping @ probe.weight, probe.bias)
@@ -151,11 +145,3 @@ def losses_at_best_sharpness(target: Target, predicted: Tensor, marks: Tensor) -
     """[image]: the log loss of ridge regression's outputs, under the factor that suits them best."""
     by_sharpness = target.loss(_SHARPNESS[:, None, None] * predicted, marks)
     return by_sharpness[by_sharpness.sum(dim=1).argmin()]
-
-
-def _times(unit: Tensor, mapping: Tensor) -> Tensor:
-    """For more rows than memory may hold."""
-    product = chunks.empty(len(unit), mapping.shape[1])
-    for chunk, part in zip(product.split(chunks.ROWS), unit.split(chunks.ROWS), strict=True):
-        chunk.copy_(part @ mapping)
-    return product

@@ -8,6 +8,7 @@ that were drawn at random anchor that relation, and the others may deviate from 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -97,13 +98,17 @@ class Outcomes:
 
     def accuracy_of(self, logits: Tensor) -> Interval:
         """Of the answers to images that have these logits."""
-        line, covariance = self._line
-        terms = self._terms(logits)
+        likeliest = self._likeliest
+        line, covariance = likeliest._line
+        terms = likeliest._terms(logits)
         chances = _sigmoid(terms @ line)
-        accuracy = float(chances.mean().clip(1e-6, 1 - 1e-6))
+        # An answer that a threshold has changed gets its share of the chance that the likeliest one is wrong.
+        changed = ~self.evidence.target.score(self.answers(logits), likeliest.answers(logits)).numpy()
+        part = (self.confidence(logits) / (1 - likeliest.confidence(logits)).clamp(min=1e-6)).clamp(max=1).numpy()
+        accuracy = float(np.where(changed, part * (1 - chances), chances).mean().clip(1e-6, 1 - 1e-6))
         # Three variances in log odds.
         spread = accuracy * (1 - accuracy)
-        gradient = chances * (1 - chances) @ terms / len(terms) / spread
+        gradient = np.where(changed, -part, 1) * chances * (1 - chances) @ terms / len(terms) / spread
         of_line = gradient @ covariance @ gradient
         of_suggestions = (_ADDED_DOUBT * (~self.evidence.random).mean()) ** 2
         of_luck = min(1.0, 1 / (len(terms) * spread))
@@ -112,6 +117,10 @@ class Outcomes:
         # However sure the classifier is, about this share of the images may be of a kind that no label has met.
         unmet = 1 / len(self.evidence)
         return Interval.of(np.array([accuracy, low * self._checked_share(logits) - unmet, high]))
+
+    @cached_property
+    def _likeliest(self) -> Outcomes:
+        return self if self.thresholds is None else Outcomes(self.evidence)
 
     def _checked_share(self, logits: Tensor) -> float:
         """No label vouches for an answer that names a class without labels."""
@@ -197,19 +206,15 @@ class Outcomes:
         return [(rate, wilson(rate, count) if has_labels else (0, 1)) for rate, count, has_labels in pairs]
 
     def operating_points(self, place: int, *more_thresholds: float) -> list[OperatingPoint]:
-        column = [place]
-        sample, labelled, present = self._sample[:, column], self._labelled[..., column], self.evidence.marks[:, column]
-        points = []
-        for threshold in sorted({*_TABLED, *more_thresholds}):
-            misses = self._rate(sample < threshold, sample, labelled < threshold, present)
-            false_alarms = self._rate(sample >= threshold, 1 - sample, labelled >= threshold, ~present)
-            point = OperatingPoint(
-                threshold=threshold,
-                misses=_bounded(misses, self._worth(present)),
-                false_alarms=_bounded(false_alarms, self._worth(~present)),
-            )
-            points.append(point)
-        return points
+        thresholds = sorted({*_TABLED, *more_thresholds})
+        sample, present = self._sample[:, [place]], self.evidence.marks[:, [place]]
+        in_sample, in_labels = (
+            each[..., [place]] >= torch.tensor(thresholds) for each in (self._sample, self._labelled)
+        )
+        misses = _bounded(self._rate(~in_sample, sample, ~in_labels, present), self._worth(present))
+        false_alarms = _bounded(self._rate(in_sample, 1 - sample, in_labels, ~present), self._worth(~present))
+        rows = zip(thresholds, misses, false_alarms, strict=True)
+        return [OperatingPoint(threshold=at, misses=missed, false_alarms=alarms) for at, missed, alarms in rows]
 
     def recall_threshold(self, place: int) -> RecallThreshold:
         """It must hold both by the probabilities and for the class's held-out labels."""
@@ -239,13 +244,13 @@ class Outcomes:
         return (count * self.independence).clamp(min=0.5)
 
 
-def _bounded(rate: Tensor, count: Tensor) -> Bounded:
-    """Wilson's interval, widened by a label either way, since a rate near 0 rests on very few."""
-    value = float(rate)
+def _bounded(rates: Tensor, count: Tensor) -> Iterator[Bounded]:
+    """Wilson's intervals, widened by a label either way, since a rate near 0 rests on very few."""
     labels = float(count)
-    low = wilson(max(0, value - 1 / labels), labels)[0]
-    high = wilson(min(1, value + 1 / labels), labels)[1]
-    return Bounded(value=value, low=min(low, value), high=high)
+    for value in rates.tolist():
+        low = wilson(max(0, value - 1 / labels), labels)[0]
+        high = wilson(min(1, value + 1 / labels), labels)[1]
+        yield Bounded(value=value, low=min(low, value), high=high)
 
 
 def _sigmoid(log_odds: np.ndarray) -> np.ndarray:

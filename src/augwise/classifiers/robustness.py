@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 import torch
-from torch import Tensor
 
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.regression import USUAL_PENALTY, enough_to_choose_by, mapped
+from augwise.classifiers.regression import USUAL_PENALTY, enough_to_choose_by
 from augwise.classifiers.training_set import TrainingSet, with_constant
 from augwise.numerics import left_out_errors
 
@@ -25,29 +26,35 @@ def harmless_changes(metric: NeighbourMetric, training: TrainingSet) -> list[str
     """
     if not len(training.views):
         return []
-    errors = _LeftOutErrors(enough_to_choose_by(training), metric.maps(metric.given_weights)[0])
+    errors = _LeftOutErrors(enough_to_choose_by(training).through(metric.maps(metric.given_weights)[0]))
     without_views = errors.clean([])
-    harms = {}
-    allowances = {}
-    for name in training.views.names:
-        gain = errors.changed(name, learnt=[]) - errors.changed(name, learnt=[name])
-        harms[name] = errors.clean([name]) - without_views
-        allowances[name] = _TOLERATED * without_views + _PRICE * max(0, gain)
-    kept = [name for name in harms if harms[name] <= allowances[name]]
+
+    @cache
+    def excess(*names: str) -> float:
+        return errors.clean(list(names)) - (1 + _TOLERATED) * without_views
+
+    @cache
+    def price(name: str) -> float:
+        return _PRICE * max(0, errors.changed(name, learnt=[]) - errors.changed(name, learnt=[name]))
+
+    def is_harmless(*names: str) -> bool:
+        return excess(*names) <= 0 or any(excess(*names) <= price(name) for name in names)
+
+    kept = list(filter(is_harmless, training.views.names))
     # Changes that do little harm alone may do much together.
-    while kept and errors.clean(kept) - without_views > max(allowances[name] for name in kept):
-        kept.remove(max(kept, key=lambda name: harms[name] - allowances[name]))
+    while kept and not is_harmless(*kept):
+        kept.remove(max(kept, key=lambda name: excess(name) - price(name)))
     return kept
 
 
 class _LeftOutErrors:
     """Mean squared errors of ridge regressions that learn from the images, and from the views of some changes."""
 
-    def __init__(self, training: TrainingSet, mapping: Tensor) -> None:
+    def __init__(self, training: TrainingSet) -> None:
         views = training.views
         points, outputs = map(torch.cat, zip(*training.batches(), strict=True))
         # The rows are the images, the views as they are learnt from, and the views as they are scored.
-        self._points = mapped(torch.cat([points, with_constant(views.features)]), mapping)
+        self._points = torch.cat([points, with_constant(views.features)])
         self._outputs = torch.cat([outputs, training.outputs(views.rows)])
         self._groups = training.group_numbers[np.concatenate([np.arange(len(training)), views.rows, views.rows])]
         self._penalties = torch.full((len(self._points),), USUAL_PENALTY)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ class Views:
         return replace(own, rows=order[rows[order].searchsorted(own.rows)])
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainingSet:
     """Embeddings are centred and of unit length. A subset takes its images' views along, so no fold parts them."""
 
@@ -60,6 +60,9 @@ class TrainingSet:
     groups: np.ndarray | None
     views: Views
     target: Target = None  # type: ignore[assignment]
+    # A subset remembers where it came from, so that the folds share one product with each mapping.
+    _origin: tuple[TrainingSet, np.ndarray] | None = field(default=None, init=False)
+    _products: dict[Tensor, TrainingSet] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:  # OLD
         if self.target is None:
@@ -71,7 +74,22 @@ class TrainingSet:
     def __getitem__(self, rows: np.ndarray) -> TrainingSet:
         groups = None if self.groups is None else self.groups[rows]
         unit = chunks.rows_of(self.unit, rows)
-        return replace(self, unit=unit, targets=self.targets[rows], groups=groups, views=self.views.of_rows(rows))
+        subset = replace(self, unit=unit, targets=self.targets[rows], groups=groups, views=self.views.of_rows(rows))
+        subset._origin = (self, rows) if len(self) <= chunks.ROWS else None
+        return subset
+
+    def through(self, mapping: Tensor) -> TrainingSet:
+        """With each embedding multiplied by `mapping` [feature, column]."""
+        if self._origin is not None:
+            whole, rows = self._origin
+            return whole.through(mapping)[rows]
+        if mapping in self._products:
+            return self._products[mapping]
+        views = replace(self.views, features=self.views.features @ mapping)
+        product = replace(self, unit=times(self.unit, mapping), views=views)
+        if len(self) <= chunks.ROWS:
+            self._products[mapping] = product
+        return product
 
     @property
     def multilabel(self) -> bool:
@@ -108,6 +126,12 @@ class TrainingSet:
         """Beside an image's weight of 1. The views are bounded in number, so it grows with the labels."""
         return float(np.clip(len(self) / _LABELS_PER_WEIGHT, *_VIEW_WEIGHTS))
 
+    def with_views(self) -> tuple[Tensor, np.ndarray, Tensor]:
+        """The embeddings of the images and then of their views, the image that each shows, and its weight."""
+        views = self.views
+        weights = torch.cat([torch.ones(len(self)), torch.full((len(views),), self.view_weight)])
+        return torch.cat([self.unit, views.features]), np.concatenate([np.arange(len(self)), views.rows]), weights
+
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Ridge regression's rows, each ending in a constant, and their outputs. The views come last, weighted.
 
@@ -124,6 +148,14 @@ class TrainingSet:
             points = with_constant(views.features) - (1 - share_with_views) * with_constant(self.unit[views.rows])
             root = self.view_weight**0.5
             yield root * points, root * share_with_views * self.outputs(views.rows)
+
+
+def times(unit: Tensor, mapping: Tensor) -> Tensor:
+    """For more rows than memory may hold."""
+    product = chunks.empty(len(unit), mapping.shape[1])
+    for chunk, part in zip(product.split(chunks.ROWS), unit.split(chunks.ROWS), strict=True):
+        chunk.copy_(part @ mapping)
+    return product
 
 
 def with_constant(unit: Tensor) -> Tensor:

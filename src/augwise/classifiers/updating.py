@@ -16,7 +16,6 @@ from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.targets import classes_among, differ, labelled_rows
 from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.imageset import Findings, Labels, evenly_spaced
-from augwise.embeddings import chunks
 from augwise.labels.chosen_by import RANDOM
 
 _FEWEST_FOR_SITE = 30  # fewer images cannot describe a site. They are taken as additions to the old one.
@@ -40,31 +39,20 @@ def rows_to_compare(prior: Prior, features: Tensor, labels: Labels | Findings | 
         unit = normalize(features[rows[few]] - prior.mean)
         training = TrainingSet(unit, truth[few], len(classes), None, Views.none(unit.shape[1]), target)
         wider = replace(prior, probe=prior.amended(training), classes=classes)
-        is_new = target.marks(_answers(wider, features, unlabelled), len(classes))[:, known:].any(dim=1)
+        is_new = target.marks(wider.answers(features, unlabelled), len(classes))[:, known:].any(dim=1)
         unlabelled = unlabelled[~is_new.numpy()]
 
     varied = int(is_old.sum()) if differ(truth[is_old]) else 0
     if len(unlabelled) + varied < _FEWEST_FOR_SITE:
         return rows[:0]
-    right = target.score(target.widened(_answers(prior, features, rows), len(classes)), truth)
+    right = target.score(target.widened(prior.answers(features, rows), len(classes)), truth)
     return np.union1d(unlabelled, rows[right.numpy()])
 
 
-def _answers(prior: Prior, features: Tensor, rows: np.ndarray) -> Tensor:
-    parts = torch.from_numpy(rows).split(chunks.ROWS)
-    return torch.cat([prior.target.answers(prior.logits(features[part])) for part in parts])
-
-
-def evidence_at_new_site(held_out: Evidence, old_answers: Tensor, prior: Prior) -> Evidence | None:
-    """Only the new labels can say. They cannot if the user picked them, or if each is a mistake of the prior."""
-    target = held_out.target
-    drawn = np.isin(held_out.chosen_by, (RANDOM, *SUGGESTED))
-    if not drawn.any():
-        old_right = target.score(target.widened(old_answers, len(held_out.classes)), held_out.truth)
-        if not old_right[held_out.random].any():
-            return None
-    unchecked = [name for name, count in zip(held_out.classes, held_out.info.labels, strict=True) if not count]
-    return held_out.noting(unchecked=unchecked)
+def were_picked(chosen_by: np.ndarray, old_right: Tensor) -> bool:
+    """The labels are no sample: the user says so, or none has a record and each is a mistake of the old classifier."""
+    drawn = np.isin(chosen_by, (RANDOM, *SUGGESTED))
+    return not drawn.any() and not old_right[chosen_by == UNRECORDED].any()
 
 
 def evidence_at_old_site(

@@ -64,6 +64,12 @@ def expected_of(evidence: Evidence, thresholds: dict[str, float] | None = None) 
     return _expected(Outcomes(evidence, thresholds_for(evidence.classes, thresholds or {})))
 
 
+def changes_of(evidence: Evidence) -> dict[str, ChangeScores]:
+    """Of the likeliest answers."""
+    outcomes = Outcomes(evidence)
+    return _changes(outcomes, _expected(outcomes)) or {}
+
+
 def _expected(outcomes: Outcomes) -> Expected:
     evidence = outcomes.evidence
     info = evidence.info
