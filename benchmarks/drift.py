@@ -1,7 +1,7 @@
 """How often drift is reported, and which images are unfamiliar: python benchmarks/drift.py DATA_FOLDER OUT_FOLDER
 
 A classifier is fitted on each set's training images. Folders of several sizes are then drawn from its test images, as
-they are and after each change.
+they are, after each change, with a change to a third of them, and with a frozen camera.
 """
 
 import argparse
@@ -12,11 +12,13 @@ import torch
 from new_images import CHANGES, HELD_OUT, arrays, balanced_accuracy, changed, fit, read
 
 from augwise.drift.detection import detect_drift
+from augwise.drift.reference import HARMLESS_COST
 from augwise.sources import open_catalog
 
 SETS = ["blood", "eurosat", "flowers", "cifar10", "mnist", "kolektor"]
 HARMFUL = 0.1
 DRAWS = 10
+STRONG_TINT = (1.6, 0.9, 0.55)
 
 
 def unchanged_folders(test, random):
@@ -47,6 +49,13 @@ def blank_and_noise(side):
     return np.stack([*blank, *uniform, *faint]).clip(0, 255).astype(np.uint8)
 
 
+def frozen_frames(pixels, noise):
+    """Thirty shots of one picture, each with the sensor's noise."""
+    return (
+        (pixels + np.random.RandomState(0).normal(0, noise, (30, *pixels.shape))).round().clip(0, 255).astype(np.uint8)
+    )
+
+
 def measure(name, tests, arguments):
     test = tests[name]
     train = read(arguments.data, name, "train", arguments.fitted)
@@ -56,6 +65,11 @@ def measure(name, tests, arguments):
 
     def detected(found, rows):
         return detect_drift(reference, *(each[rows] for each in found)).detected
+
+    def mixed(part, count, others):
+        """The check of a folder with the first `count` images of `part`, and so many unchanged `others`."""
+        pairs = zip(part, clean, strict=True)
+        return detect_drift(reference, *(torch.cat([own[:count], rest[len(rest) - others :]]) for own, rest in pairs))
 
     def arrays_of(pixels):
         return arrays(shipped, open_catalog(pixels))
@@ -70,6 +84,7 @@ def measure(name, tests, arguments):
     clean = arrays_of(test.pixels)
     alarms = {kind: [detected(clean, rows) for rows in each] for kind, each in unchanged_folders(test, random).items()}
     reported = {"tuned on": [], "held out": []}
+    counted = {"a third with a harmful change": [], "changes that cost under 4 points": []}
     print(f"\n{name}: {accuracy(clean):.0%} right, from {len(train.labels)} images")
     for change in arguments.changes:
         kept = arguments.out / name / f"{change}.pt"
@@ -82,16 +97,27 @@ def measure(name, tests, arguments):
         large = [detected(found, random.permutation(count)[:size]) for size in (60, 100, 150, count)]
         if cost > HARMFUL:
             reported["held out" if change in HELD_OUT else "tuned on"].append((np.mean(small), np.mean(large)))
+            counted["a third with a harmful change"].append(mixed(found, 33, 66).detected)
         whole = detect_drift(reference, *found)
+        if cost < HARMLESS_COST:
+            counted["changes that cost under 4 points"].append(whole.detected)
         said = " ".join(whole.causes[:1] or whole.notes)
         print(f"  {change:<21} costs {100 * cost:3.0f}  reported {np.mean(small):4.0%} {np.mean(large):4.0%}  {said}")
+
+    tinted = arrays_of((test.pixels[:33] * STRONG_TINT).clip(0, 255).astype(np.uint8))
+    counted["a third strongly tinted"] = [mixed(tinted, count, 2 * count).detected for count in (10, 33)]
+    shots = [arrays_of(frozen_frames(test.pixels[row], noise)) for row, noise in enumerate((0, 2, 8))]
+    shots.append(arrays_of(frozen_frames(np.zeros_like(test.pixels[0]), 0)))
+    counted["frozen, and named so"] = [mixed(each, 30, 0).codes == ["frozen"] for each in shots]
+    counted["frozen for a tenth, and named so"] = [mixed(each, 10, 90).codes == ["frozen"] for each in shots]
+    print("  reported:", ", ".join(f"{kind} {sum(each)} of {len(each)}" for kind, each in counted.items()))
 
     junk = arrays_of(blank_and_noise(test.pixels.shape[1]))
     others = {other: unfamiliar(arrays_of(tests[other].pixels[:100])) for other in tests if other != name}
     print("  false alarms:", ", ".join(f"{kind} {sum(each)} of {len(each)}" for kind, each in alarms.items()))
     print(f"  unfamiliar: own {unfamiliar(clean):.1%}, blank and noise {unfamiliar(junk):.0%},", end=" ")
     print(", ".join(f"{other} {share:.0%}" for other, share in others.items()), flush=True)
-    return alarms, reported
+    return {f"unchanged, {kind}": each for kind, each in alarms.items()} | counted, reported
 
 
 @torch.no_grad()
@@ -113,7 +139,7 @@ def main():
     print("\nAll sets")
     for kind in results[0][0]:
         alarms = [alarm for found, _ in results for alarm in found[kind]]
-        print(f"  unchanged, {kind}: {sum(alarms)} of {len(alarms)} folders reported")
+        print(f"  {kind}: {sum(alarms)} of {len(alarms)} folders reported")
     for kind in results[0][1]:
         harmful = [shares for _, found in results for shares in found[kind]]
         if harmful:

@@ -47,7 +47,7 @@ def fit(images, costs=None, **options):
     """`costs` is by change, a function of the images."""
     rows = np.arange(min(60, len(images)))
     changes = [
-        KnownChange(change.__name__, rows, *arrays(change(images[rows]))[:2], cost)
+        KnownChange(change.__name__, rows, *arrays(change(images[rows]))[:2], cost, cost <= 0.04)
         for change, cost in (costs or {}).items()
     ]
     return Reference.fit(*arrays(images), CLASSES, changes=changes, **options)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from scenes import CLASSES, arrays, bluer, blurred, check, darker, fit, noisy, pictures, rolled
+from scenes import CLASSES, arrays, bluer, blurred, check, darker, fit, flagged, noisy, pictures, rolled
 
 from augwise.drift.detection import detect_drift
-from augwise.drift.reference import Reference
+from augwise.drift.reference import KnownChange, Reference, ReferenceInfo
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +159,85 @@ def test_few_fitted_images_still_tell():
 
 def test_too_few_images_are_not_checked_unless_they_are_plainly_foreign(reference):
     new = pictures(40, seed=1)[0]
-    for drift in (check(reference, new[:3]), check(reference, new[[0] * 40]), check(fit(new[:5]), darker(new))):
+    for drift in (check(reference, new[:3]), check(fit(new[:5]), darker(new))):
         assert (drift.detected, drift.checked) == (False, False)
         assert "10" in drift.notes[0]
     assert check(reference, darker(new[:4], 0.3)).detected
+    assert check(fit(new[:5]), torch.rand(1, 3, 32, 32)).codes == ["unfamiliar"]
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.parametrize("others", [0, 160])
+def test_a_frozen_camera_is_named(reference, noise, others):
+    new = pictures(1 + others, seed=1)[0]
+    frames = new[[0] * 40] + noise * torch.randn(40, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    drift = check(reference, torch.cat([new[1:], frames]))
+    assert drift.detected and drift.codes == ["frozen"]
+    assert drift.causes[0].startswith("20%" if others else "100%")
+
+
+def test_black_frames_are_drift_unless_as_many_were_fitted(old, reference):
+    black = torch.zeros(100, 3, 32, 32)
+    assert check(reference, black[:40]).codes == ["frozen"]
+    with_gaps = fit(torch.cat([old, black]))
+    assert not check(with_gaps, torch.cat([pictures(80, seed=1)[0], black[:20]])).detected
+    assert check(with_gaps, black[:40]).codes == ["frozen"]
+
+
+def test_a_file_that_was_saved_twice_is_no_frozen_camera(reference):
+    new = pictures(30, seed=1)[0]
+    assert not check(reference, torch.cat([new, new[:5]])).detected
+
+
+def test_a_part_that_changed_more_than_was_tested_is_drift(old):
+    reference = fit(old, {darker: 0.0, bluer: 0.0})
+    new = pictures(90, seed=1)[0]
+    for change, strong in ((bluer, False), (lambda images: bluer(bluer(bluer(images))), True)):
+        assert check(reference, torch.cat([change(new[:30]), new[30:]])).detected == strong
+
+
+def test_a_cheap_change_that_one_class_did_not_withstand_is_drift(old):
+    rows = np.arange(60)
+    change = KnownChange("bluer", rows, *arrays(bluer(old[rows]))[:2], cost=0.01, withstood=False)
+    assert check(Reference.fit(*arrays(old), CLASSES, changes=[change]), bluer(pictures(60, seed=1)[0])).detected
+
+
+def test_an_added_class_is_familiar_and_other_changes_are_still_drift(reference):
+    def newcomers(count, seed):
+        return bluer(rolled(rolled(pictures(count, (1, 0, 0), seed=seed)[0])))
+
+    later = newcomers(60, 2)
+    assert flagged(reference, later) > 0.9
+    extended = reference.with_classes(["new"], *arrays(newcomers(20, 1))[:2], np.ones((20, 1), bool))
+    extended = Reference(ReferenceInfo.model_validate(extended.info.model_dump()), extended.state_dict())
+    assert extended.info.classes == [*CLASSES, "new"] and flagged(extended, later) < 0.1
+    embeddings, statistics, _ = arrays(later)
+    drift = detect_drift(extended, embeddings, statistics, torch.eye(4)[[3] * 60])
+    assert not drift.detected and "predicted as new went from 0% to 100%" in drift.notes[0]
+    usual = pictures(60, seed=3)[0]
+    assert not check(extended, torch.cat([usual, later])).detected
+    assert check(extended, darker(usual)).detected and check(extended, darker(later)).detected
+
+
+def test_left_out_groups_show_their_intraclass_correlation():
+    random = torch.Generator().manual_seed(0)
+    groups = np.arange(1000) // 20
+    embeddings = 3 + torch.randn(1000, 256, generator=random) + 0.5 * torch.randn(50, 256, generator=random)[groups]
+    statistics = 0.1 * torch.randn(1000, 21, generator=random)
+    statistics[:, 0] += 0.1 * torch.randn(50, generator=random)[groups]
+    by_embeddings, first, *others = Reference.fit(embeddings, statistics, groups=groups).info.groups.correlations
+    assert by_embeddings == pytest.approx(0.25 / 1.25, abs=0.05)
+    assert first == pytest.approx(0.5, abs=0.15) and max(others) < 0.05
+
+
+def test_a_reference_of_release_0_2_is_migrated(old):
+    reference = fit(old, {bluer: 0.0})
+    stored = {"images": 400, "classes": CLASSES, "changes": [{"name": "bluer", "cost": 0.0}], "group_size": 1.0}
+    stored |= {"group_correlation": 0.0, "run_correlations": {"8": 0.0, "32": 0.001}}
+    added = ("gauges", "gauge_limits", "component_over_limits")
+    tensors = {name: tensor for name, tensor in reference.state_dict().items() if name not in added}
+    migrated = Reference(ReferenceInfo.model_validate(stored), tensors)
+    new = pictures(90, seed=1)[0]
+    assert not check(migrated, new).detected and "withstood" in check(migrated, bluer(new)).notes[0]
+    assert check(migrated, torch.cat([bluer(bluer(bluer(new[:30]))), new[30:]])).detected
+    assert check(migrated, new[[0] * 40]).codes == ["frozen"]

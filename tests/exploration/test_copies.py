@@ -69,3 +69,10 @@ def test_parts_under_a_fixed_camera_can_still_be_scored(tmp_path):
     images = load_images(open_catalog(tmp_path / "data"), 32, progress)
     assert len(images.scored_indices) == 6 and images.group_ids is None
     assert "fixed-scene" in [notice.code for notice in progress.notices]
+
+
+def test_copies_of_another_folder_are_found(leaky):
+    (new, _), (old, _) = read(leaky / "test"), read(leaky / "train", side=16)
+    found = copies.copies_of(new, np.arange(len(new)), old, np.arange(len(old)))
+    expected = ["a/same.bmp", "a/small.png", "b/compressed.jpg", "b/turned.jpg"]
+    assert [new.ids[row] for row in np.flatnonzero(found)] == expected

@@ -10,6 +10,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import lru_cache
 from zipfile import BadZipFile
 
@@ -19,7 +20,7 @@ from PIL import Image
 from augwise._version import __version__
 from augwise.data.cache.pixel_cache import cache_folder, short_hash
 from augwise.data.cache.scan import in_parallel
-from augwise.data.imageset import ImageSet, evenly_spaced, joined_groups
+from augwise.data.imageset import ImageSet, Labels, evenly_spaced
 from augwise.data.originals import Originals
 from augwise.errors import AugwiseError, listing
 from augwise.progress import Progress
@@ -30,6 +31,7 @@ PICTURE_SIZE = 128  # the short side at which files are read
 _SKETCH = 16  # the side of the gray copy that proposes pairs
 _IMAGES_PER_JOB = 32
 _ROWS_AT_ONCE = 8192
+_SEARCHES_KEPT = 4  # a folder is searched alone, beside another, and with other labels
 _ORIENTATIONS = 8  # four quarter turns, each also mirrored
 _COMPONENTS = 64  # of a sketch: the finer ones are mostly compression noise
 _SKETCHES_TO_FIT = 5000  # enough to find those components
@@ -51,21 +53,24 @@ def copy_ids(images: ImageSet, cache: tuple[str, int] | None, progress: Progress
     Only the images of train, val and test are searched, since no other is scored or put into a fold. So a million
     images with a few labels cost little. The others are copies where their pixels are identical.
     """
-    identical = np.unique(images.digests, return_inverse=True)[1]
-    rows = np.flatnonzero(images.splits != "unlabeled")
-    if len(rows) < 2:
-        return identical
+    # One image stands for those with the same pixels, and it is a searched one if there is any.
+    searched = images.splits != "unlabeled"
+    order = np.argsort(~searched, kind="stable")
+    _, places, identical = np.unique(images.digests[order], return_index=True, return_inverse=True)
+    stands_for = np.empty(len(images), np.int64)
+    stands_for[order] = order[places][identical]
+    rows = np.unique(stands_for[searched])
     firsts = np.arange(len(images))
-    firsts[rows] = rows[_cached_search(images, rows, cache, progress)]
-    if (still := _of_a_fixed_scene(images, rows, firsts)).any():
+    if len(rows) > 1:
+        firsts[rows] = rows[_cached_search(images, rows, cache, progress)]
+    if len(rows) > 1 and (still := _of_a_fixed_scene(images, rows, firsts)).any():
         firsts[still] = np.flatnonzero(still)
         progress.notice(
             "fixed-scene",
             f"Most images of a class are as alike as copies: {_named(images, still)}. They are taken for different "
             "things under a fixed camera. If they show the same thing, the scores are too high: give --group.",
         )
-    # Joining needs SciPy, whose import a cached run without copies is spared.
-    found = identical if (identical[firsts] == identical).all() else joined_groups(firsts, identical)
+    found = firsts[stands_for]
     if (leaked := images.leaked_by(found)).any():
         progress.notice(
             "copies-not-scored",
@@ -75,32 +80,50 @@ def copy_ids(images: ImageSet, cache: tuple[str, int] | None, progress: Progress
     return found
 
 
+def copies_of(images: ImageSet, rows: np.ndarray, others: ImageSet, other_rows: np.ndarray) -> np.ndarray:
+    """[row] bool: it is a copy of one of the `other_rows` of another set, which was learnt from."""
+    sources = [(images, row) for row in rows.tolist()] + [(others, row) for row in other_rows.tolist()]
+    together = replace(
+        images,
+        ids=[source.ids[row] for source, row in sources],
+        splits=np.repeat(["test", "train"], [len(rows), len(other_rows)]),
+        columns={"label": Labels.from_names([source.target and source.target.name(row) for source, row in sources])},
+        native_shapes=np.concatenate([images.native_shapes[rows], others.native_shapes[other_rows]]),
+        digests=np.concatenate([images.digests[rows], others.digests[other_rows]]),
+        original=lambda index, side: sources[index][0].original(sources[index][1], side),
+        whole=None,
+    )
+    return together.leaked[: len(rows)]
+
+
 def _named(images: ImageSet, chosen: np.ndarray) -> str:
     return listing([images.ids[index] for index in np.flatnonzero(chosen)], 3)
 
 
 def _of_a_fixed_scene(images: ImageSet, rows: np.ndarray, firsts: np.ndarray) -> np.ndarray:
     """[image] bool: its copies are most of a class, as parts under a fixed camera may be. No fold holds so many."""
-    rows = rows[np.unique(images.digests[rows], return_index=True)[1]]
     classes = np.zeros(len(rows), np.int64) if images.target is None else images.target.codes[rows] + 1
     (groups, of_class), sizes = np.unique([firsts[rows], classes], axis=1, return_counts=True)
     return np.isin(firsts, groups[(sizes > 2) & (2 * sizes > np.bincount(classes)[of_class])])
 
 
 def _cached_search(images: ImageSet, rows: np.ndarray, cache: tuple[str, int] | None, progress: Progress) -> np.ndarray:
-    """The last search is kept beside the decoded images. Other processes wait for it."""
+    """The last searches are kept beside the decoded images. Other processes wait for it."""
     key = hashlib.sha256(__version__.encode() + images.digests[rows].tobytes()).hexdigest()
     file = None
+    kept: dict[str, np.ndarray] = {}
     with ExitStack() as stack:
         if cache and cache_limit() > 0:
-            with suppress(AugwiseError, OSError, ValueError, KeyError, EOFError, BadZipFile):
+            with suppress(AugwiseError, OSError, ValueError, EOFError, BadZipFile):
                 file = stack.enter_context(cache_folder(*cache)) / "copies.npz"
                 with np.load(file) as stored:
-                    return stored[key]
+                    kept = dict(stored)
+        if key in kept:
+            return kept[key]
         firsts = find_copies(Originals(images.ids, images.original), rows, images.native_shapes, progress)
         if file:
             with suppress(AugwiseError), atomic_writer(file) as writer:
-                np.savez(writer, **{key: firsts})
+                np.savez(writer, **dict([*kept.items(), (key, firsts)][-_SEARCHES_KEPT:]))
     return firsts
 
 

@@ -222,10 +222,10 @@ def group_ids_from(named: np.ndarray | None, copy_ids: np.ndarray, tiled: bool =
     if tiled and named is not None:
         # Flat sea or cloud is the same everywhere, and would join all the groups. So a copy moves to the first's.
         return named[firsts[by_pixels]]
-    return by_pixels if named is None else joined_groups(named, by_pixels)
+    return by_pixels if named is None else _joined(named, by_pixels)
 
 
-def joined_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """[image]: groups that keep together whatever either of two groupings does."""
     from scipy.sparse import coo_array, csgraph  # slow to import, and seldom needed
 

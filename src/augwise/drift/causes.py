@@ -8,12 +8,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from augwise.drift.reference import ChangeInfo
+from augwise.drift.reference import HARMLESS_COST, ChangeInfo, Reference, predicted_shares
 from augwise.drift.statistics import Statistic, channel_columns
 from augwise.drift.unfamiliar import FLAGGED_ANYWAY
+from augwise.progress import Notice
 
-# Once there is drift, a statistic is named from this share of the change that would be drift by itself.
-_WORTH_NAMING = 0.6
+# How far a statistic must move before a person sees it. These only choose the words.
+_VISIBLE = 0.04
+_LESS_VISIBLE = {
+    Statistic.BRIGHTNESS: 0.08,
+    Statistic.CONTRAST: 0.15,
+    Statistic.GRAIN: 0.08,
+    Statistic.DIRECTION: 0.12,
+    Statistic.SATURATION: 0.2,
+}
 # Beside a large change, one under this share of it is mostly its side effect.
 _SIDE_EFFECT = 0.3
 _MOST_LOOKS = 3
@@ -47,11 +55,13 @@ _CASTS = {
 }
 
 
-def looks_of(differences: Tensor, evidence: Tensor) -> list[str]:
+def looks_of(differences: Tensor, clear: Tensor) -> list[str]:
     """Words that follow "The images are", the clearest first.
 
-    `differences` are those of the mean statistics. `evidence` is 1 where a difference would be drift by itself.
+    `differences` are those of the mean statistics. `clear` marks those that are beyond chance.
     """
+    visible = torch.tensor([_LESS_VISIBLE.get(column, _VISIBLE) for column in range(len(differences))])
+    evidence = clear * differences.abs() / visible
     found = {_brightness(float(differences[Statistic.BRIGHTNESS])): float(evidence[Statistic.BRIGHTNESS])}
     for statistic, (fall, rise) in _WORDS.items():
         found[rise if differences[statistic] > 0 else fall] = float(evidence[statistic])
@@ -72,20 +82,27 @@ def looks_of(differences: Tensor, evidence: Tensor) -> list[str]:
             found.pop(_WORDS[statistic][bool(differences[statistic] > 0)])
 
     # Noise and a cast both put colour into an image that had little.
-    if found.get("noisier or sharper", 0) >= _WORTH_NAMING or evidence[colours].max() >= 1:
+    if found.get("noisier or sharper", 0) >= 1 or evidence[colours].max() >= 1:
         found.pop("more vivid in colour", None)
 
-    least = max(_WORTH_NAMING, min(2.0, _SIDE_EFFECT * max(found.values())))
+    least = max(1, min(3, _SIDE_EFFECT * max(found.values())))
     clearest = sorted(found, key=lambda words: -found[words])[:_MOST_LOOKS]
     return [words for words in clearest if found[words] >= least]
 
 
-def looks_sentence(looks: Sequence[str], subject: str = "The images") -> str:
+def looks_sentence(looks: Sequence[str], subject: str = "The images") -> Notice:
     if looks:
-        return f"{subject} are {_listed(looks)}."
-    return (
+        return Notice("looks", f"{subject} are {_listed(looks)}.")
+    return Notice(
+        "embeddings",
         f"{subject} do not clearly differ in light, colour or sharpness. The objects, their background, their "
-        "position or the files' compression may have changed."
+        "position or the files' compression may have changed.",
+    )
+
+
+def frozen(share: float) -> Notice:
+    return Notice(
+        "frozen", f"{share:.0%} of the images show one and the same frame. The camera may be frozen or covered."
     )
 
 
@@ -94,26 +111,34 @@ def withstood(looks: Sequence[str], changes: Sequence[ChangeInfo], strengths: Te
     return f"The images have changed ({_listed(named)}), but the classifier was tested on that and withstood it."
 
 
-def like_known_change(change: ChangeInfo) -> str:
-    return (
-        f'To the model they look like the tested change "{change.name}", '
-        f"which cost {100 * change.cost:.0f} points of accuracy."
-    )
+def like_known_change(change: ChangeInfo) -> Notice:
+    cost = f"cost {100 * change.cost:.0f} points of accuracy"
+    outcome = cost if change.cost > HARMLESS_COST else "not every class withstood"
+    return Notice("known-change", f'To the model they look like the tested change "{change.name}", which {outcome}.')
 
 
-def unfamiliar_share(share: float) -> str:
-    return f"{share:.0%} of the images are unfamiliar, where about {FLAGGED_ANYWAY:.0%} is usual."
+def stronger_than_tested(share: float) -> Notice:
+    return Notice("stronger", f"{share:.0%} of the images have changed more strongly than anything that was tested.")
 
 
-def class_shares(classes: Sequence[str], before: Tensor, now: Tensor, images: int) -> list[str]:
+def unfamiliar_share(share: float) -> Notice:
+    return Notice("unfamiliar", f"{share:.0%} of the images are unfamiliar, where about {FLAGGED_ANYWAY:.0%} is usual.")
+
+
+def class_shares(reference: Reference, probabilities: Tensor) -> list[Notice]:
     """A sentence on the class whose share rose most, or else fell most, if that is beyond chance."""
+    classes, before, images = reference.info.classes, reference.predicted_shares, len(probabilities)
+    if not 0 < len(classes) == probabilities.shape[1]:
+        return []
+    now = predicted_shares(probabilities)
     pooled = (before + now) / 2
     clear = (now - before).abs() > (_SHARE_ERRORS * (pooled * (1 - pooled) / images).sqrt()).clamp(min=_SHARE_CHANGE)
     if not clear.any():
         return []
     changes = (now - before) * clear
     place = int(changes.argmax() if changes.max() > 0 else changes.argmin())
-    return [f"The share of images predicted as {classes[place]} went from {before[place]:.0%} to {now[place]:.0%}."]
+    sentence = f"The share of images predicted as {classes[place]} went from {before[place]:.0%} to {now[place]:.0%}."
+    return [Notice("class-shares", sentence)]
 
 
 def too_few_new(fewest: int) -> str:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
+from augwise.numerics import leading_axes
+
 # The clusters only have to cover the rows, so k-means need not converge.
 _KMEANS_ROUNDS = 8
 # A smaller cluster is dissolved, since its mean would be nearly one image's own embedding.
@@ -30,13 +32,17 @@ def clusters_of(rows: Tensor, count: int) -> Tensor:
 
 
 def _distances_to_kmeans(rows: Tensor, count: int) -> Tensor:
-    """[row, centre]. scikit-learn's k-means takes longer to import than all of a fit takes to run."""
+    """[row, centre], squared and less the row's own square. scikit-learn takes longer to import than this to run."""
     centres = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:count]]
+
+    def distances() -> Tensor:
+        return torch.addmm(centres.square().sum(dim=1), rows, centres.T, alpha=-2)
+
     for _ in range(_KMEANS_ROUNDS):
-        members = one_hot(torch.cdist(rows, centres).argmin(dim=1), count).T.float()
-        sizes = members.sum(dim=1, keepdim=True)
-        centres = torch.where(sizes > 0, members @ rows / sizes, centres)
-    return torch.cdist(rows, centres)
+        nearest = torch.from_numpy(distances().numpy().argmin(axis=1))  # several times as quick as torch's
+        sizes = nearest.bincount(minlength=count)[:, None]
+        centres = torch.where(sizes > 0, torch.zeros_like(centres).index_add_(0, nearest, rows) / sizes, centres)
+    return distances()
 
 
 def off_centre(rows: Tensor, clusters: Tensor) -> Tensor:
@@ -62,15 +68,14 @@ class Whitening(nn.Module):
     def fit(cls, deviations: Tensor) -> Whitening:
         rows, features = deviations.shape
         count = max(1, min(_MOST_AXES, rows // _ROWS_PER_AXIS, features - 1))
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            _, lengths, axes = torch.svd_lowrank(deviations, min(2 * count, rows, features))
-        variances = lengths[:count].square() / rows
+        # A rough decomposition will do, since the last axes are shrunk little.
+        lengths, axes = leading_axes(deviations, count, spare=count // 4, rounds=1)
+        variances = lengths.square() / rows
         total = deviations.square().sum() / rows
         others = (total - variances.sum()).clamp(min=0) / max(1, features - count)
         # Without this ridge, a direction that few images happen to lack would count for too much.
         ridge = total / features + TINY
-        return cls(axes[:, :count].T.contiguous(), ((others + ridge) / (variances + ridge)).sqrt())
+        return cls(axes.T.contiguous(), ((others + ridge) / (variances + ridge)).sqrt())
 
     def forward(self, rows: Tensor) -> Tensor:
         return rows + ((rows @ self.axes.T) * (self.factors - 1)) @ self.axes

@@ -1,8 +1,8 @@
 """Has a folder or a batch drifted from the images that were fitted on?
 
 The mixture of the reference's components that lies nearest to the new images is what they would be like if only the
-class shares had changed. Drift is whatever remains, beyond a tolerance and beyond chance. If it goes once the known
-changes are mixed in too, and those cost little, the classifier withstands it.
+class shares had changed. Drift is whatever remains, beyond what chance gives and what left-out groups of the fitted
+images showed. If it goes once the withstood changes are mixed in too, there is no alarm.
 """
 
 from __future__ import annotations
@@ -13,59 +13,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Binomial
 
 from augwise.data.imageset import evenly_spaced
 from augwise.drift import causes
 from augwise.drift.clusters import TINY
-from augwise.drift.least_squares import bounded_least_squares
-from augwise.drift.reference import HARMLESS_COST, MOST_IMAGES, Reference, distinct_rows, group_size, predicted_shares
+from augwise.drift.reference import HARMLESS_COST, MOST_IMAGES, ROUGHNESS, Reference, distinct_rows, group_size
 from augwise.drift.results import Drift
-from augwise.drift.statistics import Statistic, channel_columns
 from augwise.drift.unfamiliar import FEWEST_IMAGES, FLAGGED_ANYWAY
+from augwise.progress import Notice
 
-# A difference must exceed its tolerance by this many standard errors.
-_STANDARD_ERRORS = 2.5
-# The squared distance of the mean embedding that is let pass, as a share of the variance between images.
-_EMBEDDING_TOLERANCE = 0.004
-# Components and changes are rough, so this share of the squared distance that they explain is let pass as well.
-_UNEXPLAINED_BY_SHARES = 0.1
-_UNEXPLAINED_BY_CHANGES = 0.15
-# The components of few images are rougher still: this over their number is added to the first share.
-_ROUGH_IMAGES = 30
-# The same for a statistic, whose distance is not squared.
-_UNEXPLAINED_STATISTIC = 0.4
-# A statistic may move by this share of its spread between images, and further by what a person would hardly see.
-_SPREAD_TOLERANCE = 0.12
-_HARDLY_SEEN: dict[int, float] = {
-    Statistic.BRIGHTNESS: 0.08,
-    Statistic.CONTRAST: 0.15,
-    Statistic.SHARPNESS: 0.04,
-    Statistic.GRAIN: 0.08,
-    Statistic.DIRECTION: 0.08,
-    Statistic.EDGE_LIGHT: 0.04,
-    Statistic.LEFT_LIGHT: 0.06,
-    Statistic.TOP_LIGHT: 0.06,
-    Statistic.SATURATION: 0.2,
-}
-_HARDLY_SEEN_CAST = 0.04
-_HARDLY_SEEN_TEXTURE = 0.12
-# This share of the images may be unfamiliar, beyond the share among fitted images of the same classes.
-_UNFAMILIAR_TOLERANCE = 0.05
-# Under a known change this share more may be, since the copies that it was measured on were also learnt from.
-_UNFAMILIAR_IF_CHANGED = 0.2
-# More are drift if chance would give as many this rarely.
-_UNFAMILIAR_CHANCE = 0.002
-# The mean probability of a class may differ by this much from what the embeddings lead one to expect.
-_SHARE_TOLERANCE = 0.25
-# A known change speaks for one that is up to this many times as strong.
-_STRONGEST_KNOWN = 1.35
-# Changes were tried one at a time. Each counts as costing at least this, so that only a few add up to no harm.
-_LEAST_COST = 0.015
-# Under this share of unfamiliar images, it may be that only they have changed.
-_MOST_OF_A_FOLDER = 0.6
-# A ridge on the changes' strengths. Without it, one that hardly moves an image is used to explain chance.
-_STRENGTH_PENALTY = 0.7
+# Every test's limit lies this many standard errors beyond what is expected.
+_STANDARD_ERRORS = 3.0
+# A person would hardly see a change of this share. Without it, every large folder from a real camera would drift.
+_HARDLY_SEEN = 0.05
 # The weight of the row that makes a mixture's weights sum to 1.
 _SUM_WEIGHT = 100.0
 
@@ -75,39 +35,39 @@ class _Folder:
     """The new images."""
 
     points: Tensor  # [image, feature], in the reference's space
-    statistics: Tensor
-    probabilities: Tensor
+    statistics: Tensor  # less the fitted images' means
     unfamiliar: Tensor
-    independent: float  # as many unrelated images would say as much
+    over_limits: Tensor  # [image, change]
+    design_effects: Tensor  # as from `ReferenceInfo.design_effects`
 
-    @property
-    def unfamiliar_share(self) -> float:
-        return float(self.unfamiliar.float().mean())
+    def __len__(self) -> int:
+        return len(self.points)
 
-    def unfamiliar_part(self) -> _Folder:
-        rows = self.unfamiliar
-        independent = self.independent * self.unfamiliar_share
-        return _Folder(self.points[rows], self.statistics[rows], self.probabilities[rows], rows[rows], independent)
+    def part(self, rows: Tensor) -> _Folder:
+        return _Folder(
+            self.points[rows], self.statistics[rows], self.unfamiliar[rows], self.over_limits[rows], self.design_effects
+        )
 
 
 @dataclass(frozen=True)
 class _Mixture:
-    weights: Tensor  # [component], which sum to 1
-    strengths: Tensor  # [change]: 1 is as strong as it was tried
+    weights: Tensor  # [component], which sum to 1. All are 0 for the fitted images as they were.
+    strengths: Tensor  # [change]: 1 is as strong as it was tested
 
 
 @dataclass(frozen=True)
 class _Remainder:
-    """What a mixture leaves unexplained. Each number is a multiple of what is let pass."""
+    """What a mixture leaves unexplained. Each number is a multiple of its limit."""
 
     embeddings: float
     statistics: Tensor  # [statistic], signed
-    shares: float
     too_many_unfamiliar: bool
+    too_strong: list[int]  # the changes that too many images show more strongly than was tested
 
     @property
     def is_drift(self) -> bool:
-        return max(self.embeddings, float(self.statistics.abs().max()), self.shares) > 1 or self.too_many_unfamiliar
+        in_the_means = max(self.embeddings, float(self.statistics.abs().max())) > 1
+        return in_the_means or self.too_many_unfamiliar or bool(self.too_strong)
 
 
 def detect_drift(
@@ -117,53 +77,63 @@ def detect_drift(
     probabilities: Tensor | None = None,
     groups: np.ndarray | None = None,
 ) -> Drift:
-    """From the new images' embeddings, `pixel_statistics` and probabilities. All are on the CPU."""
-    if reference.info.images < FEWEST_IMAGES:
-        return Drift(checked=False, notes=[causes.too_few_fitted(FEWEST_IMAGES)])
-    folder = _folder_of(reference, embeddings, statistics, probabilities, groups)
-    if len(folder.points) < FEWEST_IMAGES:
-        if _too_many_unfamiliar(reference, folder, FLAGGED_ANYWAY):
-            return Drift(detected=True, causes=[causes.unfamiliar_share(folder.unfamiliar_share)])
-        return Drift(checked=False, notes=[causes.too_few_new(FEWEST_IMAGES)])
+    """From the new images' embeddings and `pixel_statistics`, on the CPU. `probabilities` only add a note on shares."""
+    rows = evenly_spaced(np.arange(len(embeddings)), MOST_IMAGES)
+    if frozen := frozen_camera(reference, statistics[rows]):
+        return frozen
+    unfamiliar = reference.unfamiliar(embeddings[rows].float(), statistics[rows])
+    share = float(unfamiliar.float().mean())
+    mostly_unfamiliar = share > 0.5
+    distinct = distinct_rows(embeddings[rows])
+    rows = rows[distinct]
+    if min(len(rows), reference.info.images) < FEWEST_IMAGES:
+        if mostly_unfamiliar:
+            return Drift.because([causes.unfamiliar_share(share)])
+        too_few = causes.too_few_fitted if reference.info.images < FEWEST_IMAGES else causes.too_few_new
+        return Drift(checked=False, notes=[too_few(FEWEST_IMAGES)])
 
+    design_effects = reference.info.design_effects(len(rows), 1 if groups is None else group_size(groups[rows]))
+    folder = _Folder(
+        points=reference.points(embeddings[rows]),
+        statistics=statistics[rows] - reference.statistic_means,
+        unfamiliar=unfamiliar[distinct],
+        over_limits=reference.over_limits(statistics[rows]),
+        design_effects=design_effects.expand(1 + statistics.shape[1]),
+    )
+    other_shares = [] if probabilities is None else causes.class_shares(reference, probabilities)
+    no_drift = Drift(notes=[f"{sentence} That alone is no drift." for sentence in other_shares])
+    # Most folders pass as they are, and are spared the solver's import.
+    as_fitted = _Mixture(torch.zeros(len(reference.component_limits)), torch.zeros(len(reference.info.changes)))
+    if not _remainder(reference, folder, as_fitted).is_drift and not mostly_unfamiliar:
+        return no_drift
     by_shares = _nearest_mixture(reference, folder)
-    other_shares = []
-    if probabilities is not None and reference.info.classes:
-        shares = predicted_shares(probabilities)
-        other_shares = causes.class_shares(reference.info.classes, reference.predicted_shares, shares, len(embeddings))
-    if not _remainder(reference, folder, by_shares).is_drift:
-        return Drift(notes=[f"{sentence} That alone is no drift." for sentence in other_shares])
+    if not _remainder(reference, folder, by_shares).is_drift and not mostly_unfamiliar:
+        return no_drift
 
-    with_changes = _nearest_mixture_with_changes(reference, folder)
-    if _is_withstood(reference, folder, with_changes):
+    with_changes = _nearest_with_changes(reference, folder)
+    if _is_withstood(reference, folder, with_changes) and not mostly_unfamiliar:
         looks = _changed_looks(reference, folder, by_shares)
         return Drift(notes=[causes.withstood(looks, reference.info.changes, with_changes.strengths)])
-    return Drift(detected=True, causes=_causes(reference, folder, by_shares, with_changes) + other_shares)
+    return Drift.because(_causes(reference, folder, by_shares, with_changes, share) + other_shares)
 
 
-def _folder_of(
-    reference: Reference,
-    embeddings: Tensor,
-    statistics: Tensor,
-    probabilities: Tensor | None,
-    groups: np.ndarray | None,
-) -> _Folder:
-    rows = distinct_rows(embeddings, evenly_spaced(np.arange(len(embeddings)), MOST_IMAGES))
-    together = min(reference.info.group_size, len(rows)) if groups is None else group_size(groups[rows])
-    return _Folder(
-        points=reference.points(embeddings[rows]),
-        statistics=statistics[rows],
-        probabilities=torch.zeros(len(rows), 0) if probabilities is None else probabilities[rows].float(),
-        unfamiliar=reference.unfamiliar(embeddings[rows].float(), statistics[rows]),
-        independent=len(rows) / _design_effect(reference, len(rows), together),
-    )
+def frozen_camera(reference: Reference, statistics: Tensor) -> Drift | None:
+    """Drift if one frame is repeated more often than the fitted images explain. Noise hardly moves its statistics."""
+    statistics = statistics[evenly_spaced(np.arange(len(statistics)), MOST_IMAGES)]
+    centred = statistics - statistics.mean(dim=0)
+    count = int((torch.cdist(centred, centred) <= reference.info.same_frame).sum(dim=1).max())
+    usual = reference.info.repeated + FLAGGED_ANYWAY / 2
+    if not _beyond_chance((count - 1) / len(statistics), usual, len(statistics)):
+        return None
+    return Drift.because([causes.frozen(count / len(statistics))])
 
 
-def _design_effect(reference: Reference, count: int, together: float) -> float:
-    """How many times the variance of `count` images' mean grows, since they come in runs or in groups (Kish)."""
-    info = reference.info
-    by_runs = [(min(length, count) - 1) * correlation for length, correlation in info.run_correlations.items()]
-    return 1 + max(0, (together - 1) * info.group_correlation, *by_runs)
+def _beyond_chance(share: float, usual: float, count: float) -> bool:
+    """The likelihood-ratio test of a share of `count` images."""
+    if share <= usual:
+        return False
+    divergence = share * math.log(share / usual) + (1 - share) * math.log((1 - share + TINY) / (1 - usual))
+    return 2 * count * divergence > _STANDARD_ERRORS**2
 
 
 def _nearest_mixture(reference: Reference, folder: _Folder) -> _Mixture:
@@ -173,51 +143,57 @@ def _nearest_mixture(reference: Reference, folder: _Folder) -> _Mixture:
     return _Mixture(weights, torch.zeros(len(reference.info.changes)))
 
 
-def _nearest_mixture_with_changes(reference: Reference, folder: _Folder) -> _Mixture:
-    """By the statistics too, since an encoder may hardly see a change. Each column counts by what is let pass."""
-    embedding_unit = math.sqrt(_EMBEDDING_TOLERANCE + 1 / len(folder.points))
-    statistic_units = _statistic_tolerances(reference)
+def _nearest_with_changes(reference: Reference, folder: _Folder) -> _Mixture:
+    """By the statistics too, since an encoder may hardly see a change. Each column counts by its own error."""
+    errors = (folder.design_effects / len(folder) + 1 / reference.info.images).sqrt()
+    statistic_units = _HARDLY_SEEN + errors[1:] * reference.statistic_spreads
 
     def joined(points: Tensor, statistics: Tensor) -> Tensor:
-        return torch.cat([points / embedding_unit, statistics / statistic_units], dim=-1)
+        return torch.cat([points / errors[0], statistics / statistic_units], dim=-1)
 
     weights, strengths = _mix(
         joined(reference.component_embeddings, reference.component_statistics - reference.statistic_means),
         reference.component_limits,
         joined(reference.change_embeddings, reference.change_statistics),
-        joined(folder.points.mean(dim=0), folder.statistics.mean(dim=0) - reference.statistic_means),
+        joined(folder.points.mean(dim=0), folder.statistics.mean(dim=0)),
     )
     return _Mixture(weights, strengths)
 
 
 def _mix(components: Tensor, limits: Tensor, changes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The weights of the components and the strengths of the changes that come nearest to the target."""
+    from scipy.optimize import lsq_linear  # slow to import, and a fit does not need it
+
     sums = torch.cat([torch.full((len(components), 1), _SUM_WEIGHT), torch.zeros(len(changes), 1)])
     matrix = torch.cat([torch.cat([components, changes]), sums], dim=1).T.double().numpy()
     upper = np.append(limits.numpy(), np.full(len(changes), np.inf))
-    sparing = _STRENGTH_PENALTY * np.eye(len(upper))[len(components) :]
-    aims = np.concatenate([target.numpy(), [_SUM_WEIGHT], np.zeros(len(changes))])
-    solution = bounded_least_squares(np.vstack([matrix, sparing]), aims, upper)
+    # The triangle of a QR decomposition poses the same problem in as many rows as there are unknowns.
+    triangle = np.linalg.qr(np.column_stack([matrix, np.append(target.numpy(), _SUM_WEIGHT)]), mode="r")
+    solution = lsq_linear(triangle[:, :-1], triangle[:, -1], bounds=(0, upper), method="bvls").x
     weights, strengths = torch.from_numpy(solution.round(6)).float().split([len(components), len(changes)])
     return weights / weights.sum(), strengths
 
 
 def _remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> _Remainder:
-    usual = float(mixture.weights @ reference.component_unfamiliar)
-    if_changed = float(mixture.strengths.clamp(max=1) @ (reference.change_unfamiliar + _UNFAMILIAR_IF_CHANGED))
+    usual = max(FLAGGED_ANYWAY, float(mixture.weights @ reference.component_unfamiliar))
+    usual += float(mixture.strengths.clamp(max=1) @ reference.change_unfamiliar)
+    independent = 1 / float(_error_shares(reference, folder, mixture)[0])
+    usually_over = (mixture.weights @ reference.component_over_limits).clamp(min=FLAGGED_ANYWAY)
+    over = zip(folder.over_limits.float().mean(dim=0).tolist(), usually_over.tolist(), strict=True)
     return _Remainder(
         embeddings=_embedding_remainder(reference, folder, mixture),
         statistics=_statistic_remainder(reference, folder, mixture),
-        shares=_share_remainder(reference, folder, mixture),
-        too_many_unfamiliar=_too_many_unfamiliar(reference, folder, max(usual, FLAGGED_ANYWAY) + if_changed),
+        # These two see a change to a part of the folder, which moves the means little.
+        too_many_unfamiliar=_beyond_chance(float(folder.unfamiliar.float().mean()), usual, independent),
+        too_strong=[place for place, (now, before) in enumerate(over) if _beyond_chance(now, before, independent)],
     )
 
 
-def _error_share(reference: Reference, folder: _Folder, mixture: _Mixture) -> float:
-    """The variance of the difference between the folder's mean and the mixture, in variances of one image."""
-    of_reference = float(mixture.weights @ reference.component_overlaps @ mixture.weights)
-    design_effect = _design_effect(reference, reference.info.images, reference.info.group_size)
-    return 1 / folder.independent + of_reference * design_effect
+def _error_shares(reference: Reference, folder: _Folder, mixture: _Mixture) -> Tensor:
+    """[1 + statistic]: the variance of the folder's mean about the mixture, in variances of one image."""
+    overlap = float(mixture.weights @ reference.component_overlaps @ mixture.weights)
+    of_reference = max(overlap, 1 / reference.info.images)
+    return folder.design_effects / len(folder) + of_reference * reference.info.design_effects(reference.info.images)
 
 
 def _embedding_remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> float:
@@ -240,69 +216,46 @@ def _embedding_remainder(reference: Reference, folder: _Folder, mixture: _Mixtur
     products = deviations @ deviations.T if count < deviations.shape[1] else deviations.T @ deviations
     squared_covariance = float(products.square().sum() - squares.square().sum()) / (count * (count - 1))
 
-    share = _error_share(reference, folder, mixture)
+    share = float(_error_shares(reference, folder, mixture)[0])
     by_chance = share * variance + float(mixture.strengths.square() @ reference.change_errors)
     error = share * math.sqrt(2 * max(0, squared_covariance))
-    tolerance = (
-        _EMBEDDING_TOLERANCE
-        + (_UNEXPLAINED_BY_SHARES + _ROUGH_IMAGES / reference.info.images) * float(by_shares.square().sum())
-        + _UNEXPLAINED_BY_CHANGES * float(by_changes.square().sum())
-    )
-    return (distance - by_chance) / (tolerance + _STANDARD_ERRORS * error)
-
-
-def _statistic_tolerances(reference: Reference) -> Tensor:
-    columns = range(len(reference.statistic_spreads))
-    hardly_seen = torch.tensor([_HARDLY_SEEN.get(column, _HARDLY_SEEN_TEXTURE) for column in columns])
-    hardly_seen[channel_columns(hardly_seen)[0]] = _HARDLY_SEEN_CAST
-    return hardly_seen + _SPREAD_TOLERANCE * reference.statistic_spreads
+    rough = ROUGHNESS**2 * float(by_shares.square().sum() + by_changes.square().sum())
+    return (distance - by_chance) / (rough + math.hypot(_HARDLY_SEEN**2, _STANDARD_ERRORS * error))
 
 
 def _statistic_remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> Tensor:
-    by_shares = mixture.weights @ reference.component_statistics - reference.statistic_means
+    by_shares = mixture.weights @ (reference.component_statistics - reference.statistic_means)
     by_changes = mixture.strengths @ reference.change_statistics
-    difference = folder.statistics.mean(dim=0) - reference.statistic_means - by_shares - by_changes
+    difference = folder.statistics.mean(dim=0) - by_shares - by_changes
     spreads = torch.maximum(reference.statistic_spreads, folder.statistics.std(dim=0))
-    error = spreads * math.sqrt(_error_share(reference, folder, mixture))
-    tolerance = _statistic_tolerances(reference) + _UNEXPLAINED_STATISTIC * (by_shares.abs() + by_changes.abs())
-    return difference / (tolerance + _STANDARD_ERRORS * error)
-
-
-def _share_remainder(reference: Reference, folder: _Folder, mixture: _Mixture) -> float:
-    """Where class shares really change, the predictions move with the embeddings. Under drift they may move alone."""
-    if not folder.probabilities.shape[1] or not len(reference.shares):
-        return 0.0
-    expected = (mixture.weights @ reference.component_shares).clamp(0, 1)
-    difference = (folder.probabilities.mean(dim=0) - expected).abs()
-    error = folder.probabilities.std(dim=0) * math.sqrt(_error_share(reference, folder, mixture))
-    tolerance = _SHARE_TOLERANCE + _UNEXPLAINED_STATISTIC * (expected - reference.shares).abs()
-    return float((difference / (tolerance + _STANDARD_ERRORS * error)).max())
-
-
-def _too_many_unfamiliar(reference: Reference, folder: _Folder, usual: float) -> bool:
-    """This sees a change to a part of the folder, which moves the means little."""
-    count = max(1, round(folder.independent))
-    flagged = round(count * float(folder.unfamiliar.sum()) / max(1, len(folder.unfamiliar)))
-    # By the rule of three, a share of up to 3/n can go unseen among n fitted images.
-    allowed = min(1.0, usual + _UNFAMILIAR_TOLERANCE + 3 / reference.info.images)
-    by_chance = Binomial(count, torch.tensor(allowed, dtype=torch.float64))
-    return bool(by_chance.log_prob(torch.arange(flagged, count + 1).double()).exp().sum() < _UNFAMILIAR_CHANCE)
+    error = spreads * _error_shares(reference, folder, mixture)[1:].sqrt()
+    rough = ROUGHNESS * (by_shares.abs() + by_changes.abs())
+    return difference / (rough + (_STANDARD_ERRORS * error).hypot(torch.tensor(_HARDLY_SEEN)))
 
 
 def _is_withstood(reference: Reference, folder: _Folder, mixture: _Mixture) -> bool:
-    if not mixture.strengths.any() or mixture.strengths.max() > _STRONGEST_KNOWN:
+    changes = reference.info.changes
+    if not mixture.strengths.any() or not changes[int(mixture.strengths.argmax())].withstood:
         return False
-    costs = torch.tensor([max(change.cost, _LEAST_COST) for change in reference.info.changes])
-    cost = float(mixture.strengths.clamp(max=1) @ costs)
-    return cost <= HARMLESS_COST + _LEAST_COST and not _remainder(reference, folder, mixture).is_drift
+    strongest = torch.tensor([change.withstood + ROUGHNESS for change in changes])
+    # Changes were tested one at a time, so together they may cost no more than one alone.
+    cost = mixture.strengths @ torch.tensor([max(0.0, change.cost) for change in changes])
+    as_tested = (mixture.strengths <= strongest).all() and cost <= (1 + ROUGHNESS) * HARMLESS_COST
+    return bool(as_tested) and not _remainder(reference, folder, mixture).is_drift
 
 
-def _causes(reference: Reference, folder: _Folder, by_shares: _Mixture, with_changes: _Mixture) -> list[str]:
-    many_unfamiliar = _remainder(reference, folder, by_shares).too_many_unfamiliar
+def _causes(
+    reference: Reference, folder: _Folder, by_shares: _Mixture, with_changes: _Mixture, unfamiliar_share: float
+) -> list[Notice]:
+    remainder = _remainder(reference, folder, by_shares)
+    many_unfamiliar = unfamiliar_share > 0.5 or remainder.too_many_unfamiliar
+    odd = folder.over_limits[:, remainder.too_strong].any(dim=1) | (folder.unfamiliar & many_unfamiliar)
     looks = _changed_looks(reference, folder, by_shares)
-    if many_unfamiliar and not looks and folder.unfamiliar_share < _MOST_OF_A_FOLDER:
-        looks = _changed_looks(reference, folder.unfamiliar_part(), by_shares)
-        return [causes.unfamiliar_share(folder.unfamiliar_share), causes.looks_sentence(looks, "Those")]
+    # If the other images are as they were, only a part has changed.
+    if 1 < odd.sum() <= len(folder) / 2 and not _changed_looks(reference, folder.part(~odd), by_shares):
+        stronger = causes.stronger_than_tested(float(odd.float().mean()))
+        those = causes.looks_sentence(_changed_looks(reference, folder.part(odd), by_shares), "Those")
+        return [causes.unfamiliar_share(unfamiliar_share) if many_unfamiliar else stronger, those]
 
     likeness = _likeness(reference, folder, with_changes)
     found = []
@@ -311,25 +264,23 @@ def _causes(reference: Reference, folder: _Folder, by_shares: _Mixture, with_cha
     if likeness is not None:
         found.append(causes.like_known_change(reference.info.changes[likeness]))
     if many_unfamiliar:
-        found.append(causes.unfamiliar_share(folder.unfamiliar_share))
+        found.append(causes.unfamiliar_share(unfamiliar_share))
     return found
 
 
 def _changed_looks(reference: Reference, folder: _Folder, by_shares: _Mixture) -> list[str]:
-    differences = folder.statistics.mean(dim=0) - reference.statistic_means
+    differences = folder.statistics.mean(dim=0)
     remainder = _statistic_remainder(reference, folder, by_shares)
     # Under drift the nearest mixture may be far off. So only what differs from the fitted images too is named.
-    agreed = differences * remainder > 0
-    visible = differences.abs() > _statistic_tolerances(reference) / 2
-    return causes.looks_of(differences, remainder.abs() * (agreed & visible))
+    return causes.looks_of(differences, remainder * differences.sign() > 1)
 
 
-def _likeness(reference: Reference, folder: _Folder, with_changes: _Mixture) -> int | None:
-    """The known change that accounts for most of how the embeddings moved, if one does."""
-    if not with_changes.strengths.any():
+def _likeness(reference: Reference, folder: _Folder, mixture: _Mixture) -> int | None:
+    """The harmful change that accounts for most of how the embeddings moved, if one does."""
+    if not mixture.strengths.any():
         return None
-    moves = with_changes.strengths[:, None] * reference.change_embeddings
+    moves = mixture.strengths[:, None] * reference.change_embeddings
     place = int(moves.norm(dim=1).argmax())
-    moved = folder.points.mean(dim=0) - with_changes.weights @ reference.component_embeddings
+    moved = folder.points.mean(dim=0) - mixture.weights @ reference.component_embeddings
     left = (moved - moves[place]).square().sum() / (moved.square().sum() + TINY)
-    return place if left < 0.5 and reference.info.changes[place].cost > HARMLESS_COST else None
+    return place if left < 0.5 and not reference.info.changes[place].withstood else None

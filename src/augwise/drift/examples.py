@@ -23,7 +23,7 @@ from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 from augwise.sources import Data, open_catalog
 from augwise.storage.files import read_model, write_json
-from augwise.storage.scratch import cache_home, cache_limit
+from augwise.storage.scratch import cache_home, cache_limit, private_folder
 
 # More than a page shows, since some may be moved or deleted.
 _NOTED_IMAGES = 32
@@ -44,7 +44,7 @@ def remember_examples(reference: Reference, data: Data, images: ImageSet) -> Non
         digests={images.ids[index]: _digest(images, index) for index in chosen},
     )
     with suppress(AugwiseError, OSError):  # without the note, a page only lacks the old images
-        _note_path(reference).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        private_folder("fitted")
         write_json(_note_path(reference), "cache", note.model_dump())
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pydantic import BaseModel
+
+from augwise.progress import Notice
 
 
 class Drift(BaseModel):
@@ -14,6 +18,8 @@ class Drift(BaseModel):
         They differ, in a way that the classifier is not known to withstand. Its expected accuracy does not hold.
     causes : list of str
         How they differ, in sentences. It is empty unless drift was detected.
+    codes : list of str
+        For each cause: "frozen", "unfamiliar", "looks", "embeddings", "stronger", "known-change" or "class-shares".
     notes : list of str
         What is no cause for alarm, such as other class shares or a change that the classifier withstands, or why the
         images could not be checked.
@@ -23,8 +29,13 @@ class Drift(BaseModel):
 
     detected: bool = False
     causes: list[str] = []
+    codes: list[str] = []
     notes: list[str] = []
     checked: bool = True
+
+    @classmethod
+    def because(cls, causes: Sequence[Notice]) -> Drift:
+        return cls(detected=True, causes=[str(cause) for cause in causes], codes=[cause.code for cause in causes])
 
     @classmethod
     def unchecked(cls) -> Drift:

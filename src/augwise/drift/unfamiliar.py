@@ -24,7 +24,7 @@ FLAGGED_ANYWAY = 0.02
 # Fewer images than this say too little of what is ordinary. Only blank and noise images are flagged then.
 FEWEST_IMAGES = 10
 # The limit is set on images that were left out, this share at a time.
-_FOLDS = 5
+FOLDS = 5
 # A cluster of embeddings needs only a mean.
 _IMAGES_PER_CENTRE = 10
 _MOST_CENTRES = 32
@@ -34,7 +34,7 @@ _MOST_GAUSSIANS = 8
 # A cluster's own spread is blended with that of all images, which counts as this many members.
 _PRIOR_IMAGES = 5
 # No statistic is taken to be steadier than this, so that a change of a few percent flags nothing.
-_STEADIEST = 0.02
+STEADIEST = 0.02
 # Nor is any combination of statistics taken to be steadier than this share of their variances.
 _SHRINKAGE = 0.03
 # The Gaussians are widened until a harmless change is a move of at most this many standard deviations.
@@ -110,6 +110,27 @@ class Distances(nn.Module):
         by_pixels = _fit_gaussians(sample.statistics, allowance.statistics)
         return cls(by_embedding | by_pixels)
 
+    def extended(self, embeddings: Tensor, statistics: Tensor) -> Distances:
+        """With one more cluster of each kind, for images of a new class. The whitening stays."""
+        points = self.whitening(normalize(embeddings))
+        # A new member differs from the mean of a few by that mean's error too.
+        reach = 1 + 1 / len(points)
+        radius = (reach * points.var(dim=0).sum()).sqrt().clamp(min=self.radii.min())
+        # Few images cannot show a covariance, so those of the other clusters count as one image for each statistic.
+        covariances = self.precisions.double().inverse()
+        deviations = (statistics - statistics.mean(dim=0)).double()
+        prior = statistics.shape[1]
+        covariance = reach * (deviations.T @ deviations + prior * covariances.mean(dim=0)) / (len(points) - 1 + prior)
+        offset = (self.offsets[0] + covariance.logdet() - covariances[0].logdet()).clamp(min=self.offsets.min())
+        added = {
+            "centres": points.mean(dim=0),
+            "radii": radius,
+            "means": statistics.mean(dim=0),
+            "precisions": covariance.inverse().float(),
+            "offsets": offset.float(),
+        }
+        return Distances(appended(self.state_dict(), added))
+
     def forward(self, embeddings: Tensor, statistics: Tensor) -> Tensor:
         # Measured from the middle of the centres, or rounding would swamp the distances in a crowded data set.
         middle = self.centres.mean(dim=0)
@@ -148,20 +169,22 @@ class Unfamiliar(nn.Module):
         return far | blank | noise
 
 
-def fit_unfamiliar(sample: Sample, labelled: np.ndarray, allowance: Allowance) -> tuple[Unfamiliar, Tensor]:
-    """The module, and for each image whether it is flagged when it is left out. `labelled` is a mask.
+def fit_unfamiliar(
+    sample: Sample, labelled: np.ndarray, allowance: Allowance, changed: Sample
+) -> tuple[Unfamiliar, Tensor, Tensor]:
+    """The module, and whether each image and each `changed` copy is flagged when its group is left out.
 
-    Nobody has looked at an image without a label. So it is learnt from only if it is like the labelled ones.
+    `labelled` is a mask. Nobody has looked at an image without a label, so it is learnt from only if it is like those.
     """
     trusted = np.ones(len(sample), bool)
     if FEWEST_IMAGES <= labelled.sum() < len(sample):
-        by_labelled, _ = _fit_on(sample[labelled], allowance)
+        by_labelled, _, _ = _fit_on(sample[labelled], allowance, changed[np.arange(0)])
         by_labelled.limit *= _DISTRUSTED
         trusted = labelled | ~by_labelled(sample.embeddings, sample.statistics).numpy()
-    unfamiliar, flagged_if_left_out = _fit_on(sample[trusted], allowance)
+    unfamiliar, flagged_if_left_out, flagged_if_changed = _fit_on(sample[trusted], allowance, changed)
     flagged = unfamiliar(sample.embeddings, sample.statistics)
     flagged[trusted] = flagged_if_left_out
-    return unfamiliar, flagged
+    return unfamiliar, flagged, flagged_if_changed
 
 
 def conformal_limit(scores: Tensor, chance: float) -> float:
@@ -181,10 +204,22 @@ def within(tensors: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _fit_on(sample: Sample, allowance: Allowance) -> tuple[Unfamiliar, Tensor]:
+def appended(tensors: Mapping[str, Tensor], rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict in which some tensors have one more row."""
+    return dict(tensors) | {name: torch.cat([tensors[name], row[None]]) for name, row in rows.items()}
+
+
+def _fit_on(sample: Sample, allowance: Allowance, changed: Sample) -> tuple[Unfamiliar, Tensor, Tensor]:
     distances = Distances.fit(sample, allowance)
     enough = len(sample) >= FEWEST_IMAGES
-    left_out = _cross_validated(sample, allowance) if enough else distances(sample.embeddings, sample.statistics)
+    left_out = distances(sample.embeddings, sample.statistics)
+    if_changed = distances(changed.embeddings, changed.statistics)
+    for groups in _left_out_groups(sample.groups) if enough else []:
+        # How an image moves under a change gives away much of the image itself.
+        without = Distances.fit(sample[~np.isin(sample.groups, groups)], allowance.without(groups))
+        for images, found in ((sample, left_out), (changed, if_changed)):
+            held = np.isin(images.groups, groups)
+            found[held] = without(images.embeddings[held], images.statistics[held])
     medians = left_out.median(dim=0).values
     steps = (left_out.quantile(_STEP_QUANTILE, dim=0) - medians).clamp(min=_SHORTEST_STEP)
     limit = _limit(_scores(left_out, medians, steps)) if enough else torch.finfo(torch.float32).max
@@ -197,20 +232,13 @@ def _fit_on(sample: Sample, allowance: Allowance) -> tuple[Unfamiliar, Tensor]:
         "roughest": (_ROUGHER * usual_roughness).clamp(min=_NOISE_ROUGHNESS),
     }
     unfamiliar = Unfamiliar(tensors)
-    return unfamiliar, unfamiliar._flags(left_out, sample.statistics)
+    return unfamiliar, unfamiliar._flags(left_out, sample.statistics), unfamiliar._flags(if_changed, changed.statistics)
 
 
-def _cross_validated(sample: Sample, allowance: Allowance) -> Tensor:
-    """Each image's distances from clusters that were found without it, and without its group."""
-    groups = sample.groups if len(np.unique(sample.groups)) >= _FOLDS else None
-    fold_of = folds(np.zeros(len(sample), np.int64), groups, _FOLDS)
-    found = torch.empty(len(sample), 2)
-    for fold in np.unique(fold_of):
-        held = fold_of == fold
-        # How an image moves under a change gives away much of the image itself.
-        distances = Distances.fit(sample[~held], allowance.without(sample.groups[held]))
-        found[held] = distances(sample.embeddings[held], sample.statistics[held])
-    return found
+def _left_out_groups(groups: np.ndarray) -> list[np.ndarray]:
+    """Those of each fold, unless a fold would leave nothing to learn from."""
+    fold_of = folds(np.zeros(len(groups), np.int64), groups, FOLDS)
+    return [np.unique(groups[fold_of == fold]) for fold in np.unique(fold_of) if (fold_of != fold).any()]
 
 
 def _scores(distances: Tensor, medians: Tensor, steps: Tensor) -> Tensor:
@@ -240,13 +268,13 @@ def _fit_centres(unit: Tensor, allowed: Tensor) -> dict[str, Tensor]:
 
 def _fit_gaussians(statistics: Tensor, allowed: Tensor) -> dict[str, Tensor]:
     overall = statistics.T.cov(correction=0)
-    standardised = statistics / (overall.diag().sqrt() + _STEADIEST)
+    standardised = statistics / (overall.diag().sqrt() + STEADIEST)
     clusters = clusters_of(standardised, min(_MOST_GAUSSIANS, len(statistics) // _IMAGES_PER_GAUSSIAN))
     covariances = []
     for members in clusters > 0:
         deviations = statistics[members] - statistics[members].mean(dim=0)
         covariance = (deviations.T @ deviations + _PRIOR_IMAGES * overall) / (len(deviations) + _PRIOR_IMAGES)
-        floor = _SHRINKAGE * covariance.diag() + _STEADIEST**2
+        floor = _SHRINKAGE * covariance.diag() + STEADIEST**2
         covariances.append(covariance + floor.diag() + allowed.T @ allowed / _ALLOWED_DEVIATIONS**2)
     stacked = torch.stack(covariances).double()
     volumes = stacked.logdet()

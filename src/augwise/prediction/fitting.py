@@ -208,8 +208,9 @@ def _describe(embedded: Embedded, found: Fit, changes: list[Change], views: View
         if views is not None and change.apply is not None and change.name in scores:
             own = views.under([change.name])
             statistics = measure_changed(embedded.embedder, own.rows, change.key, change.apply)
-            cost = scores[change.name].balanced_cost
-            known_changes.append(KnownChange(change.name, rows.searchsorted(own.rows), own.features, statistics, cost))
+            cost, withstood = scores[change.name].balanced_cost, scores[change.name].withstood
+            places = rows.searchsorted(own.rows)
+            known_changes.append(KnownChange(change.name, places, own.features, statistics, cost, withstood))
     return Reference.fit(
         embedded.features[rows],
         embedded.statistics[rows],
