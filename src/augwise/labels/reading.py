@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from augwise.data.catalog import Catalog
@@ -104,10 +105,14 @@ class _OwnFiles:
         self.files = catalog.metadata.files
         self.tables = [path for path in self.files if path.lower().endswith(TABLE_SUFFIXES)]
         self.others = {path: file for path, file in self.files.items() if path.lower().endswith(ANNOTATION_SUFFIXES)}
-        self.paired = paired_with_images(self.others, catalog.ids)
         self.merged = MergedTables(catalog)
         self.read: list[str] = []
         self.refused: list[str] = []
+
+    @cached_property
+    def paired(self) -> Collection[str]:
+        """Those that are named after an image."""
+        return paired_with_images(self.others, self.catalog.ids)
 
     def conventional(self) -> dict[str, list[int]]:
         """The tables, with the images that each may name."""
