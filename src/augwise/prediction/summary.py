@@ -13,6 +13,7 @@ from augwise.classifiers.results import Expected, OperatingPoint, Validation
 from augwise.classifiers.saved import ClassifierInfo
 from augwise.classifiers.scoring import TestScores, score_answers, score_findings
 from augwise.classifiers.targets import labelled_rows, labels_of, own_test
+from augwise.data.copies import copies_of
 from augwise.data.imageset import Findings
 from augwise.labels.chosen_by import RANDOM
 from augwise.prediction.answers import Predicted
@@ -53,7 +54,7 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
         _score(found, learnt, *_test_split(learnt))
         found.test_split = found.test is not None
     if found.test is None and predicted.fitted is None:
-        _score(found, predicted, *_fair_sample(predicted))
+        _score(found, predicted, *_fair_sample(predicted, learnt))
     if found.test and found.expected:
         found.test_surprise = _surprise(found.test, found.expected)
     return found
@@ -80,7 +81,7 @@ def _test_split(learnt: Predicted) -> tuple[np.ndarray, LeftOut]:
     return rows[~copies], LeftOut(copies=int(copies.sum()))
 
 
-def _fair_sample(predicted: Predicted) -> tuple[np.ndarray, LeftOut]:
+def _fair_sample(predicted: Predicted, learnt: Predicted | None) -> tuple[np.ndarray, LeftOut]:
     """The images whose labels may score a classifier: a test split if there is one, and none that was picked."""
     labelled = labelled_rows(labels_of(predicted.images))
     rows, left_out = _test_split(predicted)
@@ -90,7 +91,12 @@ def _fair_sample(predicted: Predicted) -> tuple[np.ndarray, LeftOut]:
         rows = labelled
     at_random = np.isin(predicted.images.chosen_by, ("", RANDOM))[rows]
     left_out.chosen = int((~at_random).sum())
-    return rows[at_random], left_out
+    rows = rows[at_random]
+    if learnt and learnt.fitted and len(rows):
+        copies = copies_of(predicted.images, rows, learnt.images, learnt.fitted.fit.rows)
+        left_out.copies += int(copies.sum())
+        rows = rows[~copies]
+    return rows, left_out
 
 
 def _score(prediction: Prediction, predicted: Predicted, rows: np.ndarray, left_out: LeftOut) -> None:
