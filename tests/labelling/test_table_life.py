@@ -11,7 +11,14 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from support import noise_images
 
 from augwise import InputError
@@ -51,7 +58,11 @@ class Labelling(RuleBasedStateMachine):
         self.look(1)
 
     def teardown(self):
-        self.folder.cleanup()
+        """Every edit is undone in the end, whatever has come after it. The first tab goes first."""
+        with self.folder:
+            while any(self.undos.values()):
+                self.undo(0)
+                self.the_page_and_the_file_hold_what_was_asked_for()
 
     def state(self):
         return state_of(self.session)
@@ -93,6 +104,16 @@ class Labelling(RuleBasedStateMachine):
             found = next(each for each in self.state()["classes"] if each["name"] == name)
             self.removed.discard(found["id"])
             self.names[found["id"]], self.keys[found["id"]] = name, found["key"]
+
+    @initialize(labels=st.lists(st.tuples(TABS, PATHS, PLACES), min_size=4, max_size=4), names=st.tuples(NAMES, NAMES))
+    def begin(self, labels, names):
+        """With an editor that is behind, and a renaming or merge to undo in each tab."""
+        for count, (tab, path, place) in enumerate(labels):
+            self.label(tab, path, [place], "random")
+            if count == 1:
+                self.open_editor()
+        for tab, name in enumerate(names):
+            self.rename_or_merge(tab, tab, name)
 
     @rule()
     def restart(self):
@@ -212,8 +233,8 @@ class Labelling(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("multilabel", [False, True])
-@pytest.mark.parametrize("examples", [4, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [10, pytest.param(150, marks=pytest.mark.slow)])
 def test_no_label_or_class_is_lost_or_changed_unasked(multilabel, examples, monkeypatch):
     monkeypatch.setattr(Labelling, "multilabel", multilabel)
-    chosen = settings(max_examples=examples, stateful_step_count=40, derandomize=True, deadline=None)
+    chosen = settings(max_examples=examples, stateful_step_count=20, derandomize=True, deadline=None)
     run_state_machine_as_test(Labelling, settings=chosen)

@@ -139,16 +139,17 @@ class Ledger:
         steps = self._history.read()
         known = {**self._rows, **latest_rows(steps)}
         saved = self.table.entries
-        mended = lost = overwritten(steps, saved)
+        lost = overwritten(steps, saved)
+        mended = self._in_todays_names(saved) | lost if lost else {}
         if lost:
-            mended = self._in_todays_names(saved) | lost
             self.table.write(mended)
             text = f"{self.table.path.name} was saved without the page's latest changes, so they were put back"
             self.offer = Offer(f"{text}: {listing(lost, 3)}.", "I removed them on purpose", _edit(saved | lost, saved))
         self._history.append(known, saved, by_page=False)
         self._history.append(saved, saved | mended, by_page=True)
         self._rows = self.table.entries
-        self._add_classes()
+        if self._add_classes():
+            self.note()
 
     def _in_todays_names(self, rows: Rows) -> dict[str, LabelRow]:
         """Those of the rows that an editor wrote under a class's former name."""
@@ -159,9 +160,10 @@ class Ledger:
             if row.labels and not former.keys().isdisjoint(row.labels)
         }
 
-    def _add_classes(self) -> None:
+    def _add_classes(self) -> bool:
+        """True if the table or the saved classifier has a new one."""
         in_table = Labels.from_names([name for row in self.table.entries.values() for name in row.labels or ()])
-        self.notes.roster.add([*self._saved_classes, *in_table.classes])
+        return bool(self.notes.roster.add([*self._saved_classes, *in_table.classes]))
 
 
 def _edit(before: Rows, after: Rows) -> Relabel:
