@@ -226,7 +226,6 @@ def test_what_cannot_work_is_refused(found, product, teacher, tmp_path):
     assert "it takes 4" in refusal(*command, "--good", tmp_path / "few")
     assert "such as 0.05" in refusal(*command, "--false-alarms", 5)
     assert "Leave out --good" in refusal(*command, "--fit", found.detector, "--good", product)
-    assert "read as images" in refusal(*command, "--maps", product / "maps")
     assert "--overwrite" in refusal("anomalies", teacher, product, "--out", found.out)
     assert not (tmp_path / "a.csv").exists()
 

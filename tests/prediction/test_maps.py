@@ -1,6 +1,7 @@
 """A map for each prediction, on images whose class is the colour of one spot."""
 
 import csv
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,15 @@ def test_the_point_is_on_the_spot_in_the_files_own_pixels(spots, tmp_path, frame
     with Image.open(tmp_path / "maps/red/1.png") as picture:
         assert picture.width / picture.height == pytest.approx(WIDTH / HEIGHT, rel=0.01)
     assert "hottest point" in Path(result.report).read_text()
+
+
+def test_a_map_never_replaces_its_image_and_is_never_read_as_one(spots, tmp_path):
+    data = shutil.copytree(spots, tmp_path / "data")
+    options = {"robust": "none", "size": 32, "overwrite": True, "quiet": True}
+    with pytest.raises(augwise.InputError, match="inputs"):
+        augwise.predict(mean_colour, data, tmp_path / "a.csv", maps=data, **options)
+    augwise.predict(mean_colour, data, tmp_path / "a.csv", maps=data / "maps", **options)
+    assert augwise.predict(mean_colour, data, tmp_path / "a.csv", **options).counts == {"blue": 12, "red": 12}
 
 
 def test_the_longest_names_each_get_a_map(tmp_path):

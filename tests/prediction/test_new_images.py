@@ -131,7 +131,7 @@ def test_another_spelling_is_the_same_class_and_a_batchs_folder_is_none(line, tm
     model, fitted, _ = line
     images = pictures(6, (1, 0, 0), seed=5)[0]
     for name, labels in (("LEFT", 6), ("Monday", 0), ("batch 7", 0)):
-        data = write(tmp_path / name / name, images).parent
+        data = write(tmp_path / f"data{len(name)}" / name, images).parent
         result = augwise.predict(model, data, tmp_path / f"{name}.csv", fit=fitted.classifier, update=True)
         assert (set(result.counts), result.update.labels) == (set(CLASSES), labels)
     assert "not learnt as classes: batch 7" in result.notices[0]

@@ -124,7 +124,7 @@ def anomalies(
         like = reading_like(open_catalog(good, "none", read=read, like=like, progress=progress))
     catalog = _open(data, labels, target, group, strict, read, like=like, progress=progress)
     scene_maps = reserve_scene_maps(catalog.parts, table, outputs)
-    pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs, data, good, masks)
+    pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs)
     found_masks = mask_files(data, masks, catalog.ids)
 
     sample = None

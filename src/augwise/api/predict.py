@@ -128,7 +128,7 @@ def predict(
     if source.other_data is not None:
         catalog = open_catalog(data, strict=strict, read=read, like=reading_like(labelled), progress=progress)
     scene_maps = reserve_scene_maps(catalog.parts, table, outputs)
-    pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs, data, fit)
+    pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs)
 
     job = Job(machine, progress, rule, policy, suggest)
     if source.classifier is None:

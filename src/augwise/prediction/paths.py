@@ -123,7 +123,7 @@ class Job:
                 f"These classes are new to the classifier, and are added: {listing(fitted.update.added)}. "
                 "If they are no classes, give --labels none.",
             )
-        if lonely := fitted.fit.unvalidated:
+        if (lonely := fitted.fit.unvalidated) and (fitted.update is None or fitted.update.new_site):
             self.progress.notice(
                 "classes-not-validated",
                 f"These classes have one labelled image or group, so they cannot be validated: {listing(lonely)}.",

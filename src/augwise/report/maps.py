@@ -13,7 +13,6 @@ from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
 
 from augwise.data.imageset import ImageSet
-from augwise.errors import InputError
 from augwise.progress import Progress
 from augwise.report.pictures import whole_picture
 from augwise.storage.files import atomic_writer, require_writable
@@ -56,15 +55,10 @@ def map_picture(images: ImageSet, index: int, heat: np.ndarray, longest: int | N
     return picture
 
 
-def reserve_maps(
-    folder: str | os.PathLike[str], ids: Sequence[str], outputs: Outputs, *sources: object
-) -> dict[str, Path]:
-    """By image, where its picture goes: under its own path in `folder`, which lies in none of the `sources`."""
+def reserve_maps(folder: str | os.PathLike[str], ids: Sequence[str], outputs: Outputs) -> dict[str, Path]:
+    """By image, where its picture goes: under its own path in `folder`."""
     root = Path(folder).expanduser()
     require_writable(root, "--maps")
-    for source in sources:
-        if isinstance(source, str | os.PathLike) and root.resolve().is_relative_to(Path(source).expanduser().resolve()):
-            raise InputError(f"--maps {root} lies in {source}, where they would be read as images. Choose another.")
     stems = Counter(_stem(path).casefold() for path in ids)
     names = {path: path if stems[_stem(path).casefold()] > 1 else _stem(path) for path in ids}
     return {path: outputs.file(_below(root, f"{name}.png"), "--maps", ".png") for path, name in names.items()}
