@@ -4,6 +4,7 @@ from augwise.data.cache.pixel_cache import CacheEntry, list_caches, remove_cache
 from augwise.docstrings import documented
 from augwise.drift.examples import forget_examples
 from augwise.embeddings.cache import CachedModel, list_cached_embeddings, remove_cached_embeddings
+from augwise.models.deferred import remove_notes
 from augwise.result import Result
 from augwise.storage.scratch import cache_home
 
@@ -43,6 +44,7 @@ def cache(*, clear: bool = False) -> CacheResult:
     if clear:
         remove_caches()
         remove_cached_embeddings()
+        remove_notes()
         forget_examples()
         left = cache()
         return left.model_copy(update={"freed": max(0, size - left.bytes)})

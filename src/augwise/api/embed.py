@@ -12,7 +12,7 @@ from augwise.data.loading import load_images
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder
-from augwise.models.registry import Heads, ModelLike, as_encoder
+from augwise.models.registry import Heads, ModelLike, deferred_encoder
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.launch import share_embedding
@@ -72,7 +72,7 @@ def embed(
     machine = Machine.for_embedding(device, precision)
     progress = Progress(quiet)
     catalog = open_catalog(data, labels, target, group, strict, read, like=stored_reading(model), progress=progress)
-    encoder = as_encoder(model, heads, size, frame, catalog, progress)
+    encoder = deferred_encoder(model, heads, size, frame, catalog, progress)
     like = replace(encoder.spec.conversion, white="usual")  # nothing here keeps a measured range for the next call
     images = load_images(catalog, encoder.spec.stored_side, progress, like=like, embedding=True)
     features = Embedder.of(encoder, images, machine, progress).features.numpy()

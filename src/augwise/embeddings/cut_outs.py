@@ -102,6 +102,6 @@ def cut_outs(
 
 
 def patch_cache(encoder: Encoder, name: str, machine: Machine, progress: Progress) -> EmbeddingCache | None:
-    if not encoder.family.cacheable(encoder.backbone):
+    if not encoder.cacheable:
         return None
     return EmbeddingCache.of(encoder, machine.runtime, progress).of_changed_images(f"patches {name}")

@@ -78,7 +78,7 @@ class Embedder:
         network = copy.deepcopy(encoder).eval()
         machine.place(network)
         cache = None
-        if cached and encoder.family.cacheable(encoder.backbone):
+        if cached and encoder.cacheable:
             cache = EmbeddingCache.of(encoder, machine.runtime, progress)
         size = encoder.spec.size
         framing = encoder.spec.framing
@@ -125,9 +125,7 @@ class Embedder:
     @cached_property
     def few_label_basis(self) -> Tensor | None:
         """[feature, feature]: the backbone's `few_label_basis`."""
-        if not isinstance(self.network, Encoder) or self.framing.squares != ONE_SQUARE:
-            return None
-        return self.network.family.few_label_basis(self.network.backbone)
+        return self.network.few_label_basis if isinstance(self.network, Encoder) else None
 
     @cached_property
     def features(self) -> Tensor:
@@ -274,8 +272,9 @@ class Embedder:
     def _extractor(self) -> Extractor:
         """A module of the user's own is run as it was given: in one thread of this process, and in float32."""
         network = self.network
-        if not (isinstance(network, Encoder) and network.family.cacheable(network.backbone)):
+        if not (isinstance(network, Encoder) and network.cacheable):
             return Extractor(network, self.machine, stateless=False)
+        network.get_submodule("backbone")  # a deferred one is built before any threads share it
         if precision := self.machine.embedding_precision:
             return Extractor(network, self.machine, True, precision)
         return Extractor(network, self.machine, True).in_half_if_harmless(self._views(np.arange(len(self.images))))

@@ -71,18 +71,21 @@ class Encoder(nn.Module):
         family: Backbone | None = None,
     ) -> None:
         super().__init__()
-        self.spec = spec
+        self._prepare(spec)
         self.family = family or backbone_named(spec.backbone)
         if network is None:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(spec.seed)
                 network = Branched(self.family, spec, pretrained) if spec.heads else self.family.build(spec, pretrained)
         self.backbone = network
+        self.dim = self.eval().check_size(spec.size, "--size")
+
+    def _prepare(self, spec: EncoderSpec) -> None:
+        self.spec = spec
         self.close_up: CloseUp | None = None
         self._whole_side = spec.stored_side  # for when it is shown one square again
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
-        self.dim = self.eval().check_size(spec.size, "--size")
 
     @property
     def parts(self) -> list[Part]:
@@ -97,6 +100,16 @@ class Encoder(nn.Module):
     @property
     def num_prefix_tokens(self) -> int:
         return self.family.num_prefix_tokens(base_of(self.backbone))
+
+    @property
+    def cacheable(self) -> bool:
+        """Whether the weights and the spec alone decide the embeddings."""
+        return self.family.cacheable(self.backbone)
+
+    @property
+    def few_label_basis(self) -> Tensor | None:
+        """[feature, feature]: a linear map after which a few labels are learnt better, if there is one."""
+        return self.family.few_label_basis(self.backbone) if self.spec.squares == ONE_SQUARE else None
 
     def check_size(self, size: int, option: str) -> int:
         """Refuse a size that the backbone cannot take; else return the length of an embedding."""

@@ -28,6 +28,13 @@ def cached(model: str, name: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
+def files_in(folder: Path | None) -> list[Path]:
+    """A model's folder and files. In the hub's cache, also those that say which revision is the latest."""
+    if folder is None:
+        return []
+    return [folder, *filter(Path.is_file, [*folder.iterdir(), *folder.parent.parent.glob("refs/*")])]
+
+
 def fetch(model: str, name: str, progress: Progress) -> Path | None:
     """The file's place on this machine, or None if the model has no such file."""
     if _look_up(model, name) is not None:  # the cache also remembers which files do not exist

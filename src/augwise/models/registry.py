@@ -6,6 +6,7 @@ import copy
 import hashlib
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -20,6 +21,7 @@ from augwise.models.backbones.huggingface import HuggingFaceBackbone
 from augwise.models.backbones.joined import build_encoder
 from augwise.models.backbones.module import Function, Wrapped, module_spec
 from augwise.models.close_up import CloseUp, CloseUpInfo
+from augwise.models.deferred import DeferredEncoder, note_path, read_note, write_note
 from augwise.models.encoder import Encoder, Heads
 from augwise.models.framing import ONE_SQUARE, Squares
 from augwise.models.spec import CLOSE_UP, EncoderSpec, Frame
@@ -58,6 +60,31 @@ def as_encoder(
     return encoder if heads is None and size is None and frame is None else encoder.variant(heads, size, frame)
 
 
+def deferred_encoder(
+    model: ModelLike,
+    heads: Heads = None,
+    size: int | None = None,
+    frame: str | None = None,
+    catalog: Catalog | None = None,
+    progress: Progress | None = None,
+) -> Encoder:
+    """As `as_encoder`, for a verb that may find all its embeddings cached. The network is built when it is needed."""
+    if not isinstance(model, str | os.PathLike):
+        return as_encoder(model, heads, size, frame, catalog, progress)
+    progress = progress or Progress()
+    stored = encoder_file(model)
+    place = Path(os.fspath(model).split(":")[-1]).expanduser()
+    path_for = partial(note_path, os.fspath(model), str(stored), place.exists() and str(Path.cwd()), heads)
+    if note := read_note(path := path_for(size, frame)):
+        return DeferredEncoder(note, path, lambda: as_encoder(model, heads, size, frame))
+    said = len(progress.notices)
+    encoder = as_encoder(model, heads, size, frame, progress=progress)
+    if len(progress.notices) == said:  # a notice must be given again
+        files = [stored.absolute()] if stored else hub.files_in(encoder.family.folder())
+        write_note([path, path_for(encoder.spec.size, encoder.spec.frame)], encoder, files)  # as a classifier will ask
+    return encoder
+
+
 class EncoderStamp(BaseModel):
     """What a classifier stores of its encoder. The defaults are what a file of format version 1 meant."""
 
@@ -90,13 +117,15 @@ def stamped_encoder(
     size: int | None = None,
     frame: str | None = None,
     progress: Progress | None = None,
+    deferred: bool = False,
 ) -> Encoder:
     """MODEL as the classifier at `path` knew it, with its heads, size and framing. Any other model is refused."""
     if frame is not None and ((frame == CLOSE_UP) != (close_up is not None) or stamp.squares != ONE_SQUARE):
         raise InputError(f"{path} was fitted with another --frame. Leave it out, or fit a new one on the labels.")
     frame = stamp.frame if frame in (None, CLOSE_UP) else frame
-    for opened in _as_each_release_opened(model, progress):
-        encoder = as_encoder(opened, heads, size or stamp.size, frame)
+    size = size or stamp.size
+    opened = (deferred_encoder if deferred else as_encoder)(model, heads, size, frame, progress=progress)
+    for encoder in _as_each_release_opened(opened, model, heads):
         if heads is None and stamp.heads is not None and set(stamp.heads) < set(encoder.spec.heads):
             encoder = encoder.variant(stamp.heads or "none")
         encoder = encoder.with_close_up(close_up) if close_up else encoder.in_squares(stamp.squares)
@@ -112,13 +141,12 @@ def stamped_encoder(
     )
 
 
-def _as_each_release_opened(model: ModelLike, progress: Progress | None) -> Iterator[ModelLike]:
-    if not isinstance(model, str | os.PathLike):
-        yield model
-        return
-    yield (encoder := as_encoder(model, progress=progress))
-    if isinstance(encoder.family, HuggingFaceBackbone) and not encoder_file(model):
-        yield Encoder(encoder.family.spec_without_processor(encoder.spec.architecture), network=encoder.backbone)
+def _as_each_release_opened(encoder: Encoder, model: ModelLike, heads: Heads) -> Iterator[Encoder]:
+    yield encoder
+    family, spec = encoder.family, encoder.spec
+    if isinstance(family, HuggingFaceBackbone) and isinstance(model, str | os.PathLike) and not encoder_file(model):
+        earlier = Encoder(family.spec_without_processor(spec.architecture), network=encoder.backbone)
+        yield earlier.variant(heads, spec.size, spec.frame)
 
 
 def _fingerprint_of_version_1(encoder: Encoder) -> str:

@@ -16,7 +16,7 @@ from platformdirs import user_cache_dir
 from augwise.errors import InputError
 
 _LARGEST_IN_MEMORY = 128 << 20
-_FOLDERS = ("images", "embeddings", "fitted", "tokens", "downloads")
+_FOLDERS = ("images", "models", "embeddings", "fitted", "tokens", "downloads")
 
 
 def cache_home() -> Path:

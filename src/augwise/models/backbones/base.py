@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -75,6 +76,10 @@ class Backbone(ABC):
 
     @abstractmethod
     def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module: ...
+
+    def folder(self) -> Path | None:
+        """Where its pretrained weights lie on this machine, if that is known."""
+        return None
 
     def training_size(self, image_size: int, on_cpu: bool) -> int:
         """The default for images of this short side."""

@@ -70,6 +70,10 @@ class HuggingFaceBackbone(Backbone):
     def _place(self) -> str:
         return self.name.removeprefix(PREFIX)
 
+    def folder(self) -> Path | None:
+        config = self._file(hub.CONFIG, Progress())
+        return config and config.parent
+
     def _file(self, name: str, progress: Progress) -> Path | None:
         if not Path(self._place).is_absolute():
             return hub.fetch(self._place, name, progress)

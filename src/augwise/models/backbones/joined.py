@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, layer_norm, normalize
 
 from augwise.data.imageset import ImageSet
+from augwise.models.backbones import backbone_named
 from augwise.models.backbones.base import Backbone, Intermediate, Part
 from augwise.models.backbones.released_layers import released_features, watch_layers
 from augwise.models.encoder import Encoder
@@ -153,7 +154,11 @@ def joined_encoder(network: Joined, images: ImageSet) -> Encoder:
 
 def build_encoder(spec: EncoderSpec) -> Encoder:
     """The encoder of any stored spec, joined or not. Its weights are still to be loaded."""
-    return Encoder(spec, family=JoinedBackbone(JOINED) if spec.backbone == JOINED else None)
+    return Encoder(spec, family=family_of(spec))
+
+
+def family_of(spec: EncoderSpec) -> Backbone:
+    return JoinedBackbone(JOINED) if spec.backbone == JOINED else backbone_named(spec.backbone)
 
 
 def _architecture(network: Joined, teacher: EncoderSpec, specialist: EncoderSpec | None) -> dict[str, Any]:
@@ -217,7 +222,7 @@ class JoinedBackbone(Backbone):
 
     def cacheable(self, network: nn.Module) -> bool:
         assert isinstance(network, Joined)
-        return network.teacher.family.cacheable(network.teacher.backbone)
+        return network.teacher.cacheable
 
     def stored(self, spec: EncoderSpec, network: nn.Module) -> tuple[EncoderSpec, dict[str, Tensor]]:
         assert isinstance(network, Joined)

@@ -111,6 +111,11 @@ class TimmBackbone(Backbone):
             _shrink_stem(network, spec.channels)
         return network
 
+    def folder(self) -> Path | None:
+        file = self._cached().get("pretrained_cfg_overlay", {}).get("file") if self._listed else None
+        file = file if self._listed else _weight_file(self.name, Progress())
+        return file and Path(file).parent
+
     def _cached(self) -> dict[str, Any]:
         """Arguments that make timm read the weights that are on this machine, without asking the hub for newer ones."""
         published = self._published()

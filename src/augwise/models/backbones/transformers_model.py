@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from augwise.errors import InputError, import_extra, listing
 from augwise.models.backbones import transformers_names
 from augwise.models.backbones.base import Intermediate
+from augwise.models.backbones.transformers_names import COMPUTED
 from augwise.models.weights import ForeignNames, Weights
 
 # What transformers calls the learnt tokens that stand before the patches.
@@ -191,7 +192,7 @@ def _build(place: str, config: dict[str, Any], weights: dict[str, Tensor]) -> An
         ) from None
     finally:
         transformers.logging.set_verbosity(verbosity)
-    missing = [key for key in found["missing_keys"] if not key.startswith("pooler.dense")]
+    missing = [key for key in found["missing_keys"] if not key.startswith("pooler.dense") and COMPUTED not in key]
     if missing:
         raise InputError(f"The weights in {place} lack {listing(missing)}. Download or save the model again.")
     return model

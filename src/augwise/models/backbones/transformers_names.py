@@ -42,17 +42,12 @@ _RENAMED = {
     "dinov3_vit": (("layer.", "model.layer."),),
     "dinov3_convnext": (("stages.", "model.stages."),),
     "swin": _SWIN,
-    "beit": (
-        ("encoder.relative_position_bias.", "shared_position_bias."),
-        ("attention.attention.relative_position_bias.", "relative_position_bias."),
-        *_VIT,
-    ),
 }
 # A large DINOv2 was published with one layer where 5.27 has two.
 _FUSED = "mlp.weights_in"
 _HALVES = ("mlp.gate_proj", "mlp.up_proj")
 # Swin computes this table from its sizes. transformers 5.0 counted it among the weights.
-_COMPUTED = "relative_position_index"
+COMPUTED = "relative_position_index"
 # These were published as one tower of a model of images and text.
 _TOWERS = ("clip_vision_model", "siglip_vision_model", "siglip2_vision_model")
 _TOWER = "vision_model."
@@ -64,7 +59,7 @@ def published_weights(model: Any) -> Weights:
 
     weights = with_published_names(revert_weight_conversion(model, model.state_dict()), model.config.model_type)
     is_swin = model.config.model_type == "swin"
-    return {name: tensor for name, tensor in weights.items() if not (is_swin and name.endswith(_COMPUTED))}
+    return {name: tensor for name, tensor in weights.items() if not (is_swin and name.endswith(COMPUTED))}
 
 
 def early_weights(model: Any) -> Weights:
@@ -72,7 +67,7 @@ def early_weights(model: Any) -> Weights:
     kind = model.config.model_type
     weights = published_weights(model)
     if kind == "swin":
-        return weights | with_published_names({n: t for n, t in model.named_buffers() if n.endswith(_COMPUTED)}, kind)
+        return weights | with_published_names({n: t for n, t in model.named_buffers() if n.endswith(COMPUTED)}, kind)
     if kind == "pixio":  # a later version takes its MLP for a renamed one
         for published, later in _MLP:
             weights = {re.sub(rf"(?<=\d\.){published}", later, name): tensor for name, tensor in weights.items()}
