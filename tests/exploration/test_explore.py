@@ -280,3 +280,32 @@ def test_a_phone_can_pinch_and_sees_the_map_above_the_sheet(crowded, open_page):
     for _ in range(4):  # each undoes a factor of 1.6, of the pinch's 4.5
         page.click("#zoom-out")
     assert page.evaluate(drawn) == whole
+
+
+def test_the_map_works_by_keyboard(crowded, open_page):
+    page = open_page(crowded)
+    page.focus("#canvas")
+    visited = []
+    for key in ("ArrowRight", "ArrowRight", "ArrowLeft", "ArrowUp", "ArrowDown"):
+        page.keyboard.press(key)
+        visited.append(page.inner_text("#details .path"))
+    assert len(set(visited)) > 1 and page.text_content("#status").endswith(".png")
+
+    for key in ("Enter", "Enter"):  # to the details, and to the enlarged picture
+        page.keyboard.press(key)
+    expect(page.locator("#enlarged")).to_be_visible()
+    for key in ("Escape", "Tab"):
+        page.keyboard.press(key)
+    neighbour = page.locator("#details .card:focus").get_attribute("title")
+    page.keyboard.press("Enter")
+    expect(page.locator("#details .path")).to_have_text(neighbour)
+    page.keyboard.press("Escape")
+    expect(page.locator("#canvas")).to_be_focused()
+
+
+def test_long_pictures_are_wide_and_one_cluster_is_singular(tmp_path, open_page):
+    strips = np.stack([np.hstack([scene(number, 32) for number in range(first, first + 12)]) for first in (0, 12)])
+    page = open_page(explore(strips, tmp_path).out)
+    expect(page.locator("nav a").first).to_have_text("1 cluster")
+    box = page.locator("#clusters .card img").first.bounding_box()
+    assert box["width"] > 300 and box["width"] / box["height"] == pytest.approx(12, rel=0.05)

@@ -8,15 +8,14 @@ import numpy as np
 
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.drift.results import Drift
-from augwise.report.pictures import picture_uri, whole_picture
+from augwise.report.pictures import Thumbnail, whole_picture
 
 _SHOWN = 8
-_LONGEST_SIDE = 256
 
 
 @dataclass(frozen=True)
 class Example:
-    uri: str
+    thumbnail: Thumbnail
     path: str
     size: str  # of the file, in pixels
 
@@ -49,8 +48,6 @@ def _examples(images: ImageSet, candidates: np.ndarray) -> list[Example]:
     pixels = images.batch(indices)
     examples = []
     for place, index in enumerate(indices):
-        picture = whole_picture(pixels, place)
-        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         height, width = images.native_shapes[index]
-        examples.append(Example(picture_uri(picture), images.ids[index], f"{width} x {height}"))
+        examples.append(Example(Thumbnail.of(whole_picture(pixels, place)), images.ids[index], f"{width} x {height}"))
     return examples

@@ -20,7 +20,7 @@ from augwise.data.originals import Originals
 from augwise.exploration.overview import Duplicates, Overview, own_splits
 from augwise.report.charts import NEUTRAL, PALETTE
 from augwise.report.page import write_html
-from augwise.report.pictures import picture_uri
+from augwise.report.pictures import Thumbnail, picture_uri
 from augwise.report.tsne import tsne
 
 _NEIGHBOURS = 9  # three rows of the side panel
@@ -28,7 +28,7 @@ _NEIGHBOURS = 9  # three rows of the side panel
 _MOST_GROUPS = 150
 _MOST_OF_A_GROUP = 6
 _MOST_FAULTY = 100
-_LISTED_SIZE = 160
+_LISTED_SIZE = 144  # the short side
 _SHEET_SIZE = 2048  # every browser takes a picture of this side
 _QUALITY = 72
 _LUMA = (0.299, 0.587, 0.114)
@@ -109,9 +109,7 @@ def distinct_colours(count: int) -> list[str]:
 
 
 def _listed_picture(originals: Originals, index: int) -> str:
-    picture = originals.picture(index, _LISTED_SIZE)
-    picture.thumbnail((_LISTED_SIZE, _LISTED_SIZE))
-    return picture_uri(picture, _QUALITY)
+    return Thumbnail.of(originals.picture(index, _LISTED_SIZE), _LISTED_SIZE, _QUALITY).uri
 
 
 def _commonest_label(labels: Labels | None, members: np.ndarray) -> str:

@@ -24,6 +24,7 @@ const MOST_ZOOM = 2000;
 const MOST_ZOOM_TO_MATCHES = 8; // closer than this, a single match would be shown without its surroundings
 const FIRST_CARDS = 30; // of a list in the side panel, which is redrawn as the pointer moves
 const MORE_CARDS = 120; // for each press of "Show more"
+const LONG = 2; // a picture with one side this many times the other does not fit a square
 const LONGEST_CLICK = 5; // px that the pointer may move
 
 const canvas = $("canvas"), pen = canvas.getContext("2d");
@@ -179,18 +180,28 @@ function bringIntoView(images) {
 
 // The lists and the panel
 
-function picture(image, className = "") {
-  if (listed.has(image)) return Object.assign(listed.get(image).cloneNode(), { className });
-  const [height, width] = shapes.subarray(2 * image, 2 * image + 2), factor = 192 / Math.max(height, width);
-  const node = element("canvas", { className, width: Math.ceil(width * factor), height: Math.ceil(height * factor) });
+function picture(image) {
+  if (listed.has(image)) return listed.get(image).cloneNode();
+  const [height, width] = shapes.subarray(2 * image, 2 * image + 2), factor = 192 / Math.sqrt(height * width);
+  const node = element("canvas", { width: Math.ceil(width * factor), height: Math.ceil(height * factor) });
   drawThumbnail(node.getContext("2d"), image, 0, 0, node.width, node.height);
   return node;
+}
+
+function shapeOf(image) {
+  const [height, width] = shapes.subarray(2 * image, 2 * image + 2);
+  return width > LONG * height ? "wide" : height > LONG * width ? "tall" : "square";
+}
+
+function enlarge(image) {
+  $("enlarged").replaceChildren(picture(image), element("p", { className: "fine" }, paths[image]));
+  $("enlarged").showModal();
 }
 
 function card(image) {
   const name = element("span", {}, element("bdi", {}, fileName(image)));
   const button = element("button", { className: "card", title: paths[image] }, picture(image), name);
-  button.dataset.image = image;
+  Object.assign(button.dataset, { image, shape: shapeOf(image) });
   return button;
 }
 
@@ -237,8 +248,9 @@ function describe(image) {
   const tags = Object.entries({ outliers: "unusual", blank: "blank", blurred: "blurred" })
     .filter(([list]) => data.flags[list].includes(image))
     .map(([, text]) => element("span", { className: "tag" }, text));
+  const onclick = () => enlarge(image);
   return [
-    picture(image, "portrait"),
+    element("button", { className: "portrait", title: "Enlarge", ariaLabel: "Enlarge", onclick }, picture(image)),
     element("p", { className: "path" }, paths[image].slice(0, -fileName(image).length), element("b", {}, fileName(image))),
     element("p", { className: "soft fine" }, [sizeOf(image), ...facts].join(" · ")),
     ...tags,
@@ -271,8 +283,11 @@ function keepMapAboveSheet() {
 }
 
 function select(image) {
+  const focusWasInPanel = $("details").contains(document.activeElement);
   [selected, hovered] = [image, null];
+  $("status").textContent = paths[image] ?? "";
   showDetails();
+  if (focusWasInPanel) $("details").querySelector("button")?.focus();
   redraw();
 }
 
@@ -341,6 +356,26 @@ function hover(image) {
   showDetails();
 }
 
+// Selects the next image to the right or down, or their opposites. The first is the one in the middle.
+function step(right, down) {
+  const place = placer(), [x, y] = selected === null ? [view.width / 2, view.height / 2] : place(selected);
+  let best = selected, least = Infinity;
+  for (const image of shown) {
+    const [u, v] = place(image), along = (u - x) * right + (v - y) * down, aside = Math.abs((u - x) * down - (v - y) * right);
+    // A step is half a thumbnail at least, or crossing a large map would take thousands. Zooming in reaches the rest.
+    const ahead = selected === null || along > tileSize / 2, distance = Math.abs(along) + 2 * aside;
+    if (ahead && distance < least) [best, least] = [image, distance];
+  }
+  if (best === null) return;
+  select(best);
+  const [u, v] = place(best);
+  if (u < 0 || v < 0 || u > view.width || v > view.height) centreOn(best);
+}
+
+function centreOn(image) {
+  if (view.zoom > 1) [view.x, view.y] = points.subarray(2 * image, 2 * image + 2);
+}
+
 canvas.onpointerdown = ({ pointerId, offsetX: x, offsetY: y }) => {
   travelled = pressed.size ? Infinity : 0; // a pinch is no click
   pressed.set(pointerId, { x, y });
@@ -362,12 +397,21 @@ canvas.addEventListener("wheel", (event) => {
   zoomBy(Math.exp(-event.deltaY / (event.deltaMode ? 12 : 350)), event.offsetX, event.offsetY);
 }, { passive: false });
 canvas.onkeydown = (event) => {
-  const step = { ArrowLeft: [60, 0], ArrowRight: [-60, 0], ArrowUp: [0, 60], ArrowDown: [0, -60] }[event.key];
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  const way = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key];
   const factor = { "+": 1.6, "=": 1.6, "-": 1 / 1.6 }[event.key];
-  if (event.ctrlKey || event.metaKey || !(step || factor)) return;
+  if (way && event.shiftKey) moveBy(-60 * way[0], -60 * way[1]);
+  else if (way) step(...way);
+  else if (factor) zoomBy(factor, ...(selected === null ? [] : placer()(selected)));
+  else if (event.key === "Enter") selected === null ? step(1, 0) : $("details").querySelector("button").focus();
+  else if (event.key === "Escape") select(null);
+  else return;
   event.preventDefault();
-  step ? moveBy(...step) : zoomBy(factor);
 };
+$("inspector").onkeydown = ({ key }) => {
+  if (key === "Escape") canvas.focus();
+};
+$("enlarged").onclick = () => $("enlarged").close();
 
 $("zoom-in").onclick = () => zoomBy(1.6);
 $("zoom-out").onclick = () => zoomBy(1 / 1.6);
@@ -380,7 +424,7 @@ matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
 document.addEventListener("click", ({ target }) => {
   const { image, cluster } = target.closest("button")?.dataset ?? {};
   if (image) {
-    if (view.zoom > 1) [view.x, view.y] = points.subarray(2 * image, 2 * image + 2);
+    centreOn(image);
     select(+image);
   } else if (cluster) {
     $("search").value = "";
@@ -391,6 +435,7 @@ document.addEventListener("click", ({ target }) => {
   }
 });
 
+for (const each of document.querySelectorAll(".card")) each.dataset.shape = shapeOf(each.dataset.image);
 for (const line of document.querySelectorAll("[data-list]")) {
   const { list } = line.dataset;
   if (list === "duplicates") offerMore(line, line.previousElementSibling, data.duplicates, groupPanel);
