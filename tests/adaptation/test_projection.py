@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression
 
 from augwise.adaptation.projection import Components, Views, fit_parts, frozen_part
 from augwise.adaptation.survey import asymmetry, spread
-from augwise.embeddings.neighbours import nearest_others
+from augwise.data.neighbours import nearest_others
 
 
 def classes_behind_noise(count, seed=0):

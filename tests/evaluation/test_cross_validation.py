@@ -8,9 +8,9 @@ from augwise.classifiers import metrics
 from augwise.classifiers.estimator import FewLabelClassifier
 from augwise.classifiers.linear import LogisticProblem
 from augwise.data.imageset import Labels
+from augwise.data.neighbours import nearest
 from augwise.data.splits import ProbeSplit
 from augwise.embeddings import chunks
-from augwise.embeddings.neighbours import nearest
 from augwise.evaluation import knn
 from augwise.evaluation.scores import Task
 

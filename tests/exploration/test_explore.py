@@ -14,8 +14,7 @@ from support import cli_json, new_encoder, noise_images, read, refusal, save_ima
 import augwise
 from augwise.data.neighbours import nearest_others
 from augwise.data.originals import Originals
-from augwise.exploration.clusters import find_clusters
-from augwise.exploration.outliers import _left_out_distances, rank_outliers
+from augwise.exploration.overview import _left_out_distances, find_clusters, rank_outliers
 from augwise.report.exploration import distinct_colours
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -19,8 +19,8 @@ from augwise.adaptation.plan import AdaptationPlan
 from augwise.adaptation.pretrained import with_inner_layers
 from augwise.adaptation.survey import spread
 from augwise.data.imageset import evenly_spaced
+from augwise.data.neighbours import nearest_others
 from augwise.embeddings.embedder import Embedder
-from augwise.embeddings.neighbours import nearest_others
 from augwise.embeddings.whitening import neighbour_whitening
 from augwise.models.backbones.joined import Joined, Projection, join, joined_encoder
 from augwise.models.encoder import Encoder

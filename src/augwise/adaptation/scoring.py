@@ -26,9 +26,9 @@ from augwise.adaptation.survey import SURVEYED_IMAGES, spread
 from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.data.neighbours import nearest_others
 from augwise.data.splits import ProbeSplit, probe_split
 from augwise.embeddings.embedder import Embedder
-from augwise.embeddings.neighbours import nearest_others
 from augwise.evaluation.scores import Task
 from augwise.models.backbones.joined import Joined
 from augwise.models.encoder import Encoder

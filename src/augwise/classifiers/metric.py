@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from augwise.classifiers.targets import own_test
+from augwise.data.neighbours import nearest_others
 from augwise.embeddings import chunks
 from augwise.embeddings.cache import EmbeddingCache
 from augwise.embeddings.embedder import Embedder
-from augwise.embeddings.neighbours import nearest_others
 from augwise.embeddings.whitening import mean_of_neighbours, neighbour_whitening
 from augwise.models.encoder import Encoder
 

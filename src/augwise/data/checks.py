@@ -9,21 +9,23 @@ import numpy as np
 from augwise.data.imageset import ImageSet
 from augwise.data.splits import FEW_LABELS, probe_split
 from augwise.errors import listing
+from augwise.progress import Notice
 
 
-def concerns(images: ImageSet) -> Iterator[str]:
+def concerns(images: ImageSet) -> Iterator[Notice]:
     labels = images.target
     if labels is None:
         return
     split = probe_split(images, labels)
     if split is None:
-        yield "No accuracy can be measured: that needs two classes in training, and labelled images to score."
+        needs = "two classes in training, and labelled images to score"
+        yield Notice("no-accuracy", f"No accuracy can be measured: that needs {needs}.")
         return
     if images.findings is not None:
         counts = images.findings.present.sum(axis=0)
         rare = [name for name, count in zip(images.findings.classes, counts, strict=True) if count < 2]
         if rare:
-            yield f"Findings with a single image: {listing(rare)}."
+            yield Notice("rare-classes", f"Findings with a single image: {listing(rare)}.")
         return
     counts = np.bincount(labels.codes[split.fit], minlength=len(labels.classes))
     tested = np.bincount(labels.codes[split.test], minlength=len(labels.classes)) > 0
@@ -36,4 +38,5 @@ def concerns(images: ImageSet) -> Iterator[str]:
         (~tested, "Classes without an image to score"),
     ):
         if chosen.any():
-            yield f"{sentence}: {listing(labels.classes[code] for code in np.flatnonzero(chosen))}."
+            names = listing(labels.classes[code] for code in np.flatnonzero(chosen))
+            yield Notice("rare-classes", f"{sentence}: {names}.")

@@ -79,7 +79,7 @@ def detect_drift(
 ) -> Drift:
     """From the new images' embeddings and `pixel_statistics`, on the CPU. `probabilities` only add a note on shares."""
     rows = evenly_spaced(np.arange(len(embeddings)), MOST_IMAGES)
-    if frozen := frozen_camera(reference, statistics[rows]):
+    if frozen := frozen_camera(reference, statistics):
         return frozen
     unfamiliar = reference.unfamiliar(embeddings[rows].float(), statistics[rows])
     share = float(unfamiliar.float().mean())
@@ -251,11 +251,13 @@ def _causes(
     many_unfamiliar = unfamiliar_share > 0.5 or remainder.too_many_unfamiliar
     odd = folder.over_limits[:, remainder.too_strong].any(dim=1) | (folder.unfamiliar & many_unfamiliar)
     looks = _changed_looks(reference, folder, by_shares)
-    # If the other images are as they were, only a part has changed.
-    if 1 < odd.sum() <= len(folder) / 2 and not _changed_looks(reference, folder.part(~odd), by_shares):
-        stronger = causes.stronger_than_tested(float(odd.float().mean()))
-        those = causes.looks_sentence(_changed_looks(reference, folder.part(odd), by_shares), "Those")
-        return [causes.unfamiliar_share(unfamiliar_share) if many_unfamiliar else stronger, those]
+    if 1 < odd.sum() <= len(folder) / 2:
+        rest = folder.part(~odd)
+        their_looks = _changed_looks(reference, folder.part(odd), by_shares)
+        if (their_looks and not looks) or not _remainder(reference, rest, _nearest_mixture(reference, rest)).is_drift:
+            stronger = causes.stronger_than_tested(float(odd.float().mean()))
+            how_many = causes.unfamiliar_share(unfamiliar_share) if many_unfamiliar else stronger
+            return [how_many, causes.looks_sentence(their_looks, "Those")]
 
     likeness = _likeness(reference, folder, with_changes)
     found = []

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from augwise.data.neighbours import nearest
 from augwise.device import CPU
 from augwise.embeddings.chunks import ROWS
-from augwise.embeddings.neighbours import nearest
 
 _TEMPERATURE = 0.1
 

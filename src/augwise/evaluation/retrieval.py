@@ -6,8 +6,8 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.classifiers.intervals import effective_count, mean_interval, wilson
+from augwise.data.neighbours import nearest
 from augwise.embeddings.chunks import rows_of
-from augwise.embeddings.neighbours import nearest
 from augwise.evaluation.scores import Task
 
 _NEIGHBOURS = 10

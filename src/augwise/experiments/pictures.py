@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from augwise.data.imageset import evenly_spaced
+from augwise.data.neighbours import nearest
 from augwise.embeddings.chunks import rows_of
 from augwise.embeddings.embedder import Embedder
-from augwise.embeddings.neighbours import nearest
 from augwise.experiments.charts import png
 from augwise.experiments.design import Maps, Retrieval
 from augwise.experiments.runner import Runner

@@ -17,8 +17,8 @@ from augwise.classifiers.regression import choose_part_weights, fit_ridge
 from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows, target_for
 from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.imageset import Findings, Labels
+from augwise.data.neighbours import nearest
 from augwise.embeddings import chunks
-from augwise.embeddings.neighbours import nearest
 from augwise.labels.chosen_by import COVERAGE, GRID, RANDOM, RARE, UNCERTAIN, USER
 
 _ONE_RANDOM_IN = 5  # of the chosen images: they keep the expected accuracy honest

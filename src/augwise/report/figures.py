@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.data.imageset import NO_LABEL, ImageSet, evenly_spaced
+from augwise.data.neighbours import nearest
 from augwise.embeddings.chunks import rows_of
-from augwise.embeddings.neighbours import nearest
 from augwise.report import charts
 from augwise.report.pictures import picture_uri, sample_views, view_picture
 from augwise.report.tsne import tsne
