@@ -77,6 +77,7 @@ def test_it_finds_the_stains_and_checks_itself(found):
     check = found.check
     assert check.auroc.value == roc_auc_score(["stain" in path for path in tested], list(tested.values())) == 1
     assert (check.faulty, check.caught, check.good, check.masks, check.pointed) == (4, 4, 20, 4, 4)
+    assert 0 < found.expected_false_alarms.low < found.expected_false_alarms.high == pytest.approx(0.05)
     assert check.false_alarms <= 3 and not found.drift.detected
     assert not [notice for notice in found.notices if "augwise anomalies" in notice]
 
@@ -184,6 +185,7 @@ def test_a_mixed_folder_needs_no_labels_and_starts_the_labelling(product, teache
     flags = ("--out", tmp_path / "a.csv", "--to-label", table, "--count", 10)
     result = cli_json("anomalies", teacher, tmp_path / "all", *flags)
     assert result["presumed_good"] and 4 <= result["flagged"] <= 9 and "check" not in result
+    assert "expected_false_alarms" not in result
     rows = rows_of(table)
     assert [row["chosen_by"] for row in rows.values()] == (["rare"] * 4 + ["random"]) * 2
     assert sum("stain" in path for path in rows) == 4 and not any(row["label"] for row in rows.values())

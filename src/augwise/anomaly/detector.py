@@ -71,8 +71,8 @@ class DetectorInfo(BaseModel):
     left_out_scores: list[float]
     left_out_groups: list[int]
     false_alarms: float  # the share that was asked for
-    threshold: float
-    expected_false_alarms: FalseAlarms | None  # None if the threshold is no bound
+    threshold: float = math.inf  # until `Detector.with_false_alarms` sets it
+    expected_false_alarms: FalseAlarms | None = None  # None if the threshold is no bound
     reference: ReferenceInfo
 
 
@@ -135,7 +135,9 @@ class Detector(nn.Module):
     def with_false_alarms(self, share: float) -> Detector:
         scores, groups = np.array(self.info.left_out_scores), np.array(self.info.left_out_groups)
         threshold, expected = tolerance_bound(scores, groups, share)
-        changes = {"false_alarms": share, "threshold": threshold, "expected_false_alarms": expected}
+        # A mixed folder's scores include faint faults and lack the oddest good images, so they promise nothing.
+        promised = None if self.info.presumed_good else expected
+        changes = {"false_alarms": share, "threshold": threshold, "expected_false_alarms": promised}
         return Detector(self.info.model_copy(update=changes), self.distances, self.edges, self.reference)
 
     def save(self, path: Path) -> None:
@@ -179,7 +181,6 @@ def _migrate_version_1(tensors: dict[str, Tensor], header: dict[str, Any]) -> No
     tensors["edges"] = torch.ones(1, 1)
     header.update(
         threshold=float(threshold),
-        expected_false_alarms=None,
         left_out_groups=list(range(len(scores))),
         background=float(usual_distance) / header["unit"],
     )

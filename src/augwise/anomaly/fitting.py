@@ -22,7 +22,6 @@ from augwise.anomaly.detector import (
     image_scores,
     spec_under,
 )
-from augwise.anomaly.threshold import tolerance_bound
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.drift.reference import Reference
@@ -191,11 +190,8 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
     )
     unit = max(float(np.median(scores[usual])), _TINY)
     ascending = usual[np.argsort(scores[usual])]
-    left_out_scores = scores[ascending] / unit
     # Where most images have no group to speak of, the runs of files in the folds stand in for parts and batches.
     batches = groups if groups is not None and 1 < len(np.unique(groups)) <= len(groups) / 2 else fold_of
-    left_out_groups = np.unique(batches[ascending], return_inverse=True)[1]
-    threshold, expected = tolerance_bound(left_out_scores, left_out_groups, false_alarms)
     info = DetectorInfo(
         encoder=extractor.encoder.fingerprint(),
         layout=extractor.layout,
@@ -205,14 +201,13 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
         presumed_good=mixed,
         unit=unit,
         background=max(float(backgrounds_of(maps[usual] / edges).median()), _TINY) / unit,
-        left_out_scores=left_out_scores.tolist(),
-        left_out_groups=left_out_groups.tolist(),
+        left_out_scores=(scores[ascending] / unit).tolist(),
+        left_out_groups=np.unique(batches[ascending], return_inverse=True)[1].tolist(),
         false_alarms=false_alarms,
-        threshold=threshold,
-        expected_false_alarms=expected,
         reference=reference.info,
     )
-    return Detector(info, fit_distances(sample.patches, np.flatnonzero(good), _MOST_CENTRES), edges, reference)
+    distances = fit_distances(sample.patches, np.flatnonzero(good), _MOST_CENTRES)
+    return Detector(info, distances, edges, reference).with_false_alarms(false_alarms)
 
 
 def _left_out_maps(patches: Tensor, good: np.ndarray, fold_of: np.ndarray, centres: int) -> Tensor:

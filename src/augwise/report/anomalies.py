@@ -76,16 +76,13 @@ def anomaly_sentences(found: Anomalies) -> list[str]:
 def _false_alarm_sentence(found: Anomalies) -> str:
     asked = f"{100 * found.false_alarms:.3g}"
     expected = found.expected_false_alarms
-    if expected is None:
+    if expected is not None:
         return (
-            f"That aims at {asked} false alarms per 100 good images, but this detector is of an older kind that often "
-            "raises more. Give --false-alarms to make that a bound."
+            f"In nine fits of ten, that raises at most {asked} false alarms per 100 good images. "
+            f"Expect about {100 * expected.value:.2g} (80% interval {100 * expected.low:.1g} to {asked})."
         )
-    condition = ", as far as a folder without labels can tell" if found.presumed_good else ""
-    return (
-        f"In nine fits of ten, that raises at most {asked} false alarms per 100 good images{condition}. "
-        f"Expect about {100 * expected.value:.2g} (80% interval {100 * expected.low:.1g} to {asked})."
-    )
+    remedy = "give --good" if found.presumed_good else "give this older detector --false-alarms"
+    return f"That aims at {asked} false alarms per 100 good images, and may raise twice as many. For a bound, {remedy}."
 
 
 def _check_sentences(check: Check) -> list[str]:
