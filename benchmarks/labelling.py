@@ -15,8 +15,10 @@ from common import hardware, remembered
 from matplotlib.figure import Figure
 from sklearn.linear_model import LogisticRegression
 
-from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.reliability import Outcomes
+from augwise.classifiers.validation import expected_of
 from augwise.data.imageset import NO_LABEL, Labels
 from augwise.prediction.selection import choose
 
@@ -72,15 +74,15 @@ def loop(images, metric, draw, suggested, scored):
         said = np.full(len(codes), truth[order[0]])  # until a second class turns up
         fit = None
         if len(set(truth[order])) > 1:
-            fit = FewLabelClassifier(repeats=1).fit(features, labels, chosen_by=how, metric=metric)
-            places = np.array([labels.classes.index(name) for name in fit.classes_])
+            fit = fit_labels(features, labels, chosen_by=how, metric=metric, repeats=1)
+            places = np.array([labels.classes.index(name) for name in fit.classes])
             said = places[fit.logits(images.features).argmax(dim=1).numpy()]
         found["accuracy"][count] = np.mean((said == codes)[images.test])
         found["by logistic regression"][count] = regression_accuracy(images, images.train[order])
         if fit and count == ESTIMATED:
-            found["expected"] = fit.expected_.model_dump(include={"accuracy", "low", "high"})
+            found["expected"] = expected_of(fit.evidence).model_dump(include={"accuracy", "low", "high"})
             found["unlabelled"] = np.mean((said[images.train] == truth)[labels.codes == NO_LABEL])
-            found["cross-validated"] = fit.out_of_fold_.accuracy.accuracy
+            found["cross-validated"] = Outcomes(fit.evidence).of_labels.accuracy
     # A class that never turns up counts as found at the last label.
     found["labels to find"] = [
         int(np.append(truth[order], code).tolist().index(code)) + 1 for code in set(truth.tolist())

@@ -10,8 +10,9 @@ import argparse
 import numpy as np
 import torch
 
-from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.validation import validate
 from augwise.data.imageset import NO_LABEL, Labels
 from augwise.prediction.decisions import largest_share
 from augwise.prediction.selection import choose
@@ -43,22 +44,23 @@ def fitted(features, truth, metric, count, suggested, draw):
         for row, way in choices:
             labels.codes[row] = truth.codes[row]
             ways[row] = way
-    return FewLabelClassifier().fit(features, labels, chosen_by=ways, metric=metric), labels.codes == NO_LABEL
+    return fit_labels(features, labels, chosen_by=ways, metric=metric), labels.codes == NO_LABEL
 
 
 def check(classifier, unlabelled, truth):
-    probabilities = classifier.label_distributions_[unlabelled]
+    probabilities = classifier.probabilities[unlabelled].numpy()
+    validation = validate(classifier.evidence)
     names = np.array(truth.classes, dtype=object)[truth.codes[unlabelled]]
-    right = classifier.classes_[probabilities.argmax(axis=1)] == names
-    expected = classifier.expected_
+    right = np.array(classifier.classes)[probabilities.argmax(axis=1)] == names
+    expected = validation.expected
     found = {
         "accuracy": [right.mean()],
         "bias": [expected.accuracy - right.mean()],
         "error": [abs(expected.accuracy - right.mean())],
         "interval holds": [expected.low <= right.mean() <= expected.high],
     }
-    own = names == classifier.classes_[0]
-    for point in classifier.error_rates_.operating_points(0):
+    own = names == classifier.classes[0]
+    for point in validation.operating_points[classifier.classes[0]]:
         reached = probabilities[:, 0] >= point.threshold
         for name, rate, true in (
             ("misses hold", point.misses, 1 - reached[own].mean()),
@@ -66,7 +68,7 @@ def check(classifier, unlabelled, truth):
         ):
             found.setdefault(name, []).append(rate.low - 1e-9 <= true <= rate.high + 1e-9)
     for accuracy in ACCURACIES:
-        automatic = largest_share(classifier.automatic_shares_, accuracy)
+        automatic = largest_share(validation.automatic_shares, accuracy)
         kept = probabilities.max(axis=1) >= automatic.confidence
         if automatic.share and kept.any():
             found.setdefault("min-accuracy holds", []).append(right[kept].mean() >= accuracy)

@@ -1,8 +1,8 @@
 """Is the promise true after an update? python benchmarks/updates.py MODEL DATA OUT [--size 64] [--draws 20]
 
-DATA has eurosat/, blood/, flowers/ and other-labs/. Each draw fits a classifier on random labels of training images, and
-updates it as `predict --update --robust none` does. Its interval is compared with the accuracy on test images that were
-not labelled. No new label has a `chosen_by`. With `--design`, other training images take the test images' place.
+DATA has eurosat/, blood/, flowers/ and other-labs/. Each draw fits a classifier on random labels of training images,
+and updates it as `predict --update --robust none` does. Its interval is compared with the accuracy on test images that
+were not labelled. No new label has a `chosen_by`. With `--design`, other training images replace the test images.
 """
 
 import argparse

@@ -4,29 +4,30 @@ import numpy as np
 import pytest
 import torch
 from blobs import blobs, first
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 from torch.nn.functional import normalize
 
-from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.fitting import TooFewLabelsError, fit_labels
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.regression import left_out_errors
 from augwise.classifiers.scoring import measure
+from augwise.classifiers.validation import expected_of
 from augwise.data.imageset import NO_LABEL, Labels
 from augwise.embeddings.cache import CachedModel, EmbeddingCache
 from augwise.prediction.selection import choose
 from augwise.progress import Progress
 
 
-def quick_fit(features, labels, chosen_by=None, parts=(), views=None):
+def quick_fit(features, labels, chosen_by=None, parts=()):
     metric = NeighbourMetric(features, parts=parts)
-    return FewLabelClassifier(repeats=1).fit(features, labels, None, chosen_by, views=views, metric=metric)
+    return fit_labels(features, labels, None, chosen_by, metric=metric, repeats=1)
 
 
-@pytest.mark.filterwarnings("ignore:.*does not inherit from", "ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 def test_it_passes_scikit_learns_estimator_checks():
     waived = {"check_classifiers_classes": "-1 means no label"}
     results = check_estimator(FewLabelClassifier(repeats=1), expected_failed_checks=waived)
@@ -57,20 +58,6 @@ def test_a_refusal_names_its_own_cause():
             FewLabelClassifier().fit(features, labels, groups)
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-def test_the_closed_form_is_a_weighted_ridge_regression_without_each_group(grouped):
-    points, codes = blobs(24, [1, 1, 1], 0.5)
-    groups = np.arange(24) // (4 if grouped else 1)
-    outputs, weights = torch.eye(3)[codes], torch.linspace(0.5, 2, 24)
-    predicted = np.zeros((24, 3))
-    for group in set(groups):
-        kept = groups != group
-        model = Ridge(0.3, fit_intercept=False).fit(points[kept], outputs[kept], weights[kept])
-        predicted[~kept] = model.predict(points[~kept])
-    errors = left_out_errors(points @ points.T, outputs, 0.3 / weights, groups if grouped else None)
-    np.testing.assert_allclose(outputs - errors, predicted, atol=1e-3)
-
-
 @pytest.mark.parametrize("count", [50, 700])
 def test_it_is_as_accurate_as_scikit_learns_logistic_regression(count):
     features, codes = blobs(1500, [1] * 5, 0.45)
@@ -84,11 +71,11 @@ def test_it_is_as_accurate_as_scikit_learns_logistic_regression(count):
 def test_confidence_warnings_and_thresholds_hold_on_the_unlabelled_images(signal):
     features, codes = blobs(1500, [1] * 4, signal)
     fit = quick_fit(features, first(codes, 300))
-    confidence, said = torch.from_numpy(fit.label_distributions_)[300:].max(dim=1)
-    accuracy, expected = np.mean(said.numpy() == codes[300:]), fit.expected_
+    confidence, said = fit.probabilities[300:].max(dim=1)
+    accuracy, expected = np.mean(said.numpy() == codes[300:]), expected_of(fit.evidence)
     assert confidence.mean().item() == pytest.approx(accuracy, abs=0.06)
     assert any("largest class" in warning for warning in expected.warnings) == (signal == 0)
-    caught = fit.label_distributions_[300:, 0][codes[300:] == 0] >= expected.catch["0"].threshold
+    caught = fit.probabilities.numpy()[300:, 0][codes[300:] == 0] >= expected.catch["0"].threshold
     assert caught.mean() > 0.9
 
 
@@ -101,8 +88,12 @@ def test_the_interval_holds_the_truth_after_suggested_labels():
             for image, way in choose(features, labels, np.arange(500), 40, chosen_by=how):
                 labels.codes[image], how[image] = codes[image], way
         fit = quick_fit(features, labels, chosen_by=how)
-        said = np.array(fit.classes_, int)[fit.label_distributions_.argmax(axis=1)]
-        held.append(fit.expected_.low < np.mean((said == codes)[labels.codes == NO_LABEL]) < fit.expected_.high)
+        said = np.array(fit.classes, int)[fit.probabilities.numpy().argmax(axis=1)]
+        held.append(
+            expected_of(fit.evidence).low
+            < np.mean((said == codes)[labels.codes == NO_LABEL])
+            < expected_of(fit.evidence).high
+        )
     assert sum(held) >= 8
 
 
@@ -112,7 +103,7 @@ def test_parts_are_weighed_anew_only_when_the_labels_clearly_say_so():
 
     def weights(frozen, specialist):
         fit = quick_fit(torch.cat([frozen, specialist], dim=1), first(codes, 150), parts=parts)
-        return tuple(fit.validation().part_weights.values())
+        return tuple(fit.part_weights.values())
 
     assert weights(useful, 3 * noise) == (1, 0) and weights(noise, useful / 2) == (1, 2)
     assert weights(useful, also_useful) == (1, 1)
@@ -130,14 +121,14 @@ def test_labels_confirmed_in_a_grid_do_not_flatter_the_figure():
     features, codes = blobs(1200, [1] * 3, 0.25)
     labels = first(codes, 100)
     before = quick_fit(features, labels)
-    confidence, said = torch.from_numpy(before.label_distributions_).max(dim=1)
+    confidence, said = before.probabilities.max(dim=1)
     confirmed = 100 + (confidence * (said == torch.from_numpy(codes)))[100:].topk(200).indices.numpy()
     labels.codes[confirmed] = codes[confirmed]
     fit = quick_fit(features, labels, chosen_by=np.where(np.arange(1200) < 100, "random", "grid").tolist())
     left = labels.codes == NO_LABEL
-    accuracy = np.mean((fit.label_distributions_.argmax(axis=1) == codes)[left])
+    accuracy = np.mean((fit.probabilities.numpy().argmax(axis=1) == codes)[left])
     assert measure(features, labels).cross_validated.accuracy > accuracy + 0.1
-    assert fit.expected_.low < accuracy < fit.expected_.high
+    assert expected_of(fit.evidence).low < accuracy < expected_of(fit.evidence).high
 
 
 def test_suggestions_find_a_rare_class_and_keep_a_random_share_one_image_at_a_time():

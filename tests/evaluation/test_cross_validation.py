@@ -6,7 +6,9 @@ from sklearn.datasets import make_classification
 
 from augwise.classifiers import metrics
 from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.linear import LogisticProblem
+from augwise.classifiers.validation import validate
 from augwise.data.imageset import Labels
 from augwise.data.neighbours import nearest
 from augwise.data.splits import ProbeSplit
@@ -19,10 +21,10 @@ FEATURES, CODES = torch.from_numpy(X).float(), torch.from_numpy(Y)
 
 
 def test_every_score_is_scikit_learns_of_the_same_predictions():
-    held_out = FewLabelClassifier().fit(X[:90], Y[:90], np.arange(90) // 3).out_of_fold_
-    found, truth = held_out.class_scores(), Y[:90]
-    repeats = held_out.probabilities.transpose(0, 1).numpy()
-    assert len({tuple(each) for each in held_out.assignments}) == found.repeats == 3
+    held_out = fit_labels(FEATURES[:90], Labels(tuple("abc"), Y[:90]), np.arange(90) // 3).evidence
+    found, truth = validate(held_out).cross_validation, Y[:90]
+    repeats = held_out.logits.softmax(dim=2).transpose(0, 1).numpy()
+    assert len({each.tobytes() for each in repeats}) == found.repeats == 3
 
     def mean(score):
         return np.mean([score(truth, each.argmax(axis=1)) for each in repeats])
@@ -39,8 +41,8 @@ def test_a_few_label_score_is_the_classifiers_and_allows_for_suggested_labels(wa
     labels, chosen_by = Labels(tuple("abc"), np.where(np.arange(240) < 60, Y, -1)), [way] * 240
     split = ProbeSplit(np.arange(48), np.arange(48, 60), np.arange(40), np.arange(40, 48), held_out=True)
     found = Task(FEATURES, labels, split, chosen_by=chosen_by).scored(["linear"], 1)[0].linear
-    classifier = FewLabelClassifier().fit(FEATURES, labels, chosen_by=chosen_by)
-    assert found == (classifier.out_of_fold_.accuracy if way == "random" else classifier.expected_).accuracy
+    own = validate(fit_labels(FEATURES, labels, chosen_by=chosen_by).evidence)
+    assert found == (own.cross_validation.accuracy["linear"] if way == "random" else own.expected).accuracy
 
 
 def test_weighted_scores_with_ties_are_scikit_learns():
@@ -55,8 +57,8 @@ def test_weighted_scores_with_ties_are_scikit_learns():
 
 def test_the_multilabel_scores_are_scikit_learns():
     present = np.stack([Y == 0, X[:, 1] + X[:, 2] > 2, np.zeros(240, bool)], axis=1)
-    logits = FewLabelClassifier(repeats=1).fit(X[:120], present[:120]).logits(FEATURES[120:])
-    found = metrics.multilabel_scores(logits, torch.from_numpy(present[120:]), "abc")
+    logits = FewLabelClassifier(repeats=1).fit(X[:120], present[:120]).predict_proba(FEATURES[120:])
+    found = metrics.multilabel_scores(torch.from_numpy(logits), torch.from_numpy(present[120:]), "abc")
     for place, name in enumerate("ab"):
         scores, pair = found.findings[name], (present[120:, place], logits[:, place])
         assert scores.auroc.value == pytest.approx(reference.roc_auc_score(*pair))

@@ -89,9 +89,19 @@ class NewSite:
         lacking = training.counts == 0
         if not lacking[: len(self._prior.classes)].any():
             return plain
-        # Stand-ins keep the classes without a label. The site's own images stop those from taking over the others.
-        kept = self._stand_ins(training, even, lacking)
-        return solve(labelled, kept, self._own_images(training, plain, solve(labelled, kept), lacking))
+        # Stand-ins keep the classes without a label.
+        stand_ins, old_share = self._stand_ins(training, even, lacking)
+        discounted = stand_ins._replace(weights=stand_ins.weights * self._credibility(training))
+        target, own = training.target, self._metric.sample[:MOST_FOR_CHOOSING]
+        taken = (target.marks(target.answers(solve(labelled, discounted).logits(own)), len(lacking)) & lacking).any(
+            dim=1
+        )
+        if taken.float().mean() >= old_share / 2:
+            return solve(labelled, stand_ins)
+        # They are rare here, or absent. The site's other images, weighing as the labels do, stop them from spreading.
+        answers = target.answers(plain.logits(own[~taken]))
+        weights = _even_weights(target.strata(answers)) * len(training) / len(answers)
+        return solve(labelled, discounted, _Rows(own[~taken], target.marks(answers, len(lacking)), weights))
 
     @cached_property
     def _mapping(self) -> Tensor:
@@ -117,8 +127,8 @@ class NewSite:
         shares = (-_EVIDENCE * losses).flatten().softmax(dim=0).view(losses.shape)
         return (shares.sum(dim=1) @ _PENALTIES.log()).exp(), shares.sum(dim=0) @ _TRUSTS
 
-    def _stand_ins(self, training: TrainingSet, weights: Tensor, lacking: Tensor) -> _Rows:
-        """For the old images of the `lacking` classes, moved as those of the labelled classes have moved."""
+    def _stand_ins(self, training: TrainingSet, weights: Tensor, lacking: Tensor) -> tuple[_Rows, float]:
+        """For the old images of the `lacking` classes, moved as the labelled classes have; and their share."""
         prior, target = self._prior, training.target
         points, probabilities = prior.rehearsed
         marks = target.marks(target.widened(target.decide(probabilities), len(lacking)), len(lacking))
@@ -128,8 +138,8 @@ class NewSite:
 
         own = (marks & lacking).any(dim=1)
         company = (marks[own] & lacking).float() @ marks[own].sum(dim=0).float()
-        of_class = len(training) / len(np.unique(training.strata)) * self._credibility(training)
-        return _Rows(points[own] + shift, marks[own], of_class / company)
+        of_class = len(training) / len(np.unique(training.strata))
+        return _Rows(points[own] + shift, marks[own], of_class / company), float(own.float().mean())
 
     def _credibility(self, training: TrainingSet) -> float:
         """Of what was known at the old site, by how much of its accuracy the guess keeps on the new labels."""
@@ -140,14 +150,6 @@ class NewSite:
         here = float(target.score(answers, training.targets).double().mean())
         before = 1.0 if evidence is None else float(Outcomes(evidence).right.double().mean())
         return (here / before) ** 2 if here < before else 1.0
-
-    def _own_images(self, training: TrainingSet, plain: LinearProbe, keeping: LinearProbe, lacking: Tensor) -> _Rows:
-        """Those that `keeping` gives to labelled classes, with `plain`'s answers. They weigh as much as the labels."""
-        target, unit = training.target, self._metric.sample[:MOST_FOR_CHOOSING]
-        unit = unit[~(target.marks(target.answers(keeping.logits(unit)), len(lacking)) & lacking).any(dim=1)]
-        answers = target.answers(plain.logits(unit))
-        weights = _even_weights(target.strata(answers)) * len(training) / max(1, len(unit))
-        return _Rows(unit, target.marks(answers, len(lacking)), weights)
 
 
 def _even_weights(strata: np.ndarray) -> Tensor:

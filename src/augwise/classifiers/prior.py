@@ -95,6 +95,10 @@ class Prior:
         stand_ins, kept = self.rehearsed
         # However many labels one class brings, each of the old classes weighs as much.
         old_weight = max(self.label_count, len(self.classes) * int(training.counts.max()) - len(training))
+        # However few labels a new class brings, it weighs as much as an old one.
+        added = training.marks(rows)[:, len(self.classes) :]
+        boost = old_weight / len(self.classes) / training.counts[len(self.classes) :].clamp(min=1)
+        weights = weights * pad(added * boost, (0, 1), value=1).amax(dim=1)
         points = torch.cat([unit, stand_ins])
         aims = torch.cat([training.marks(rows), pad(kept, (0, training.class_count - len(self.classes)))])
         weights = torch.cat([weights, torch.full((len(stand_ins),), old_weight / len(stand_ins))])
