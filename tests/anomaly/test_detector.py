@@ -8,9 +8,7 @@ from support import new_encoder, noise_images
 import augwise
 from augwise.anomaly import fitting
 from augwise.anomaly.threshold import tolerance_bound
-from augwise.embeddings import patch_clusters
-from augwise.embeddings.maps import hottest_points
-from augwise.embeddings.patches import choose_layout
+from augwise.embeddings.patches import _RIDGE, choose_layout, fit_distances, hottest_points
 from augwise.progress import Progress
 from augwise.sources import open_catalog
 
@@ -19,17 +17,15 @@ def test_one_centre_gives_the_mahalanobis_distance():
     patches = torch.randn(6, 5, 5, 4) * torch.tensor([1, 2, 3, 0.1]) + 7
     points = patches.flatten(0, 2).numpy()
     covariance = np.cov(points.T, ddof=0)
-    covariance += patch_clusters._RIDGE * covariance.trace() / 4 * np.eye(4)
+    covariance += _RIDGE * covariance.trace() / 4 * np.eye(4)
     expected = cdist(points, points.mean(axis=0, keepdims=True), "mahalanobis", VI=np.linalg.inv(covariance))
-    np.testing.assert_allclose(
-        patch_clusters.fit_distances(patches, np.arange(6), 1)(patches).ravel(), expected[:, 0], 1e-3
-    )
+    np.testing.assert_allclose(fit_distances(patches, np.arange(6), 1)(patches).ravel(), expected[:, 0], 1e-3)
 
 
 def test_what_one_image_alone_has_gets_no_centre():
     patches = torch.randn(8, 16, 16, 3)
     patches[0, :8] += 50
-    distances = patch_clusters.fit_distances(patches, np.arange(8), 32)
+    distances = fit_distances(patches, np.arange(8), 32)
     centres = distances.centres @ distances.whitening.inverse() + distances.mean
     assert len(centres) > 10 and centres.abs().max() < 10
 

@@ -10,7 +10,7 @@ from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 import augwise
 from augwise.data.imageset import Labels
-from augwise.diagnosis.invariance import recovery
+from augwise.diagnosis.probes import recovery
 from augwise.evaluation.sampling import choose_sample
 from augwise.theory.measures import movement
 

@@ -18,7 +18,7 @@ from augwise import distributed
 from augwise.device import Machine
 from augwise.embeddings import extraction
 from augwise.embeddings.embedder import Embedder
-from augwise.embeddings.sharing import with_helpers
+from augwise.embeddings.extraction import with_helpers
 from augwise.errors import LostProcessError
 from augwise.progress import Progress
 

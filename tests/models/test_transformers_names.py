@@ -10,7 +10,7 @@ from support import noise_images, read
 
 import augwise
 from augwise.models.backbones.joined import Joined, joined_encoder
-from augwise.models.backbones.transformers_names import with_later_names
+from augwise.models.backbones.transformers_model import with_later_names
 from augwise.models.registry import save_encoder
 from augwise.storage.tensors import write_tensors
 

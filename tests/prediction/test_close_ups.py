@@ -12,7 +12,7 @@ from support import refusal, save_image
 from torch.nn.functional import interpolate
 
 import augwise
-from augwise.embeddings.close_up_search import find_object
+from augwise.embeddings.close_ups import find_object
 from augwise.models.close_up import CloseUp, CloseUpInfo
 from augwise.models.patches import Layout
 

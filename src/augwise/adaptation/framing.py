@@ -7,8 +7,9 @@ import numpy as np
 from augwise.adaptation.job import Job
 from augwise.adaptation.pretrained import on_bands
 from augwise.adaptation.survey import SURVEYED_IMAGES
-from augwise.embeddings.close_up_search import may_hold_small_things, search_close_ups
-from augwise.models.close_up import CLOSE_UP, CloseUp
+from augwise.embeddings.close_ups import may_hold_small_things, search_close_ups
+from augwise.models.close_up import CloseUp
+from augwise.models.spec import CLOSE_UP
 
 
 def choose_close_up(job: Job) -> CloseUp | None:

@@ -14,7 +14,7 @@ from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
 from augwise.data.reading import Conversion
 from augwise.device import Machine
-from augwise.embeddings.cut_outs import cut_outs
+from augwise.embeddings.close_ups import cut_outs
 from augwise.embeddings.embedder import Embedder
 from augwise.models.close_up import CloseUp
 from augwise.models.encoder import Encoder

@@ -27,8 +27,7 @@ from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.drift.reference import Reference
 from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings.embedder import images_for
-from augwise.embeddings.patch_clusters import fit_distances
-from augwise.embeddings.patches import PatchExtractor
+from augwise.embeddings.patches import PatchExtractor, fit_distances
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 from augwise.sources import Data

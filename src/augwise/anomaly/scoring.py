@@ -16,8 +16,7 @@ from augwise.data.imageset import ImageSet
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings import chunks
-from augwise.embeddings.maps import hottest_points
-from augwise.embeddings.patches import PatchExtractor
+from augwise.embeddings.patches import PatchExtractor, hottest_points
 from augwise.labels.chosen_by import RANDOM, RARE
 from augwise.storage.tables import path_cell, text_cell, write_csv
 

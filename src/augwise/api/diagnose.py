@@ -15,7 +15,6 @@ from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
 from augwise.diagnosis.results import Diagnosis
 from augwise.docstrings import documented
-from augwise.embeddings.cut_outs import as_framed
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within
 from augwise.evaluation.sampling import default_sample, sample_of
@@ -104,7 +103,7 @@ def diagnose(
     part, available = sample_of(catalog, sample or default_sample(encoder.spec.size), seed)
     if encoder.close_up and stylised_source(policy):
         raise InputError("Close-ups cannot be cut from texture's source. Leave it out, or give --frame whole.")
-    images = as_framed(encoder, images_for(encoder.spec, part, progress), machine, progress)
+    images = Embedder.of(encoder, images_for(encoder.spec, part, progress), machine, progress).seen
     images = with_stylised_copies(images, stylised_source(policy), progress)
     if len(images) < 2:
         raise InputError(f"{catalog.name} has fewer than two images, and a diagnosis compares images. Add more.")
@@ -145,7 +144,9 @@ def diagnose(
 def _own_policy(record: RunRecord | None, catalog: Catalog, progress: Progress) -> Policy:
     policy = Policy.parse(record.recipe.policy if record else "standard")
     if record and stylised_source(policy) and source_fingerprint(catalog) != record.data.source_fingerprint:
-        progress.notice("The run's stylised copies are of other images, so plain texture takes their place.")
+        progress.notice(
+            "stylised-copies", "The run's stylised copies are of other images, so plain texture takes their place."
+        )
         return including(without(policy, "texture"), ["texture"])
     return policy
 

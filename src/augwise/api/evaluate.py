@@ -13,7 +13,7 @@ from augwise.data.choices import ReadOption
 from augwise.data.splits import probe_split
 from augwise.device import Machine, keep_freed_memory
 from augwise.docstrings import documented
-from augwise.embeddings.cut_outs import as_framed
+from augwise.embeddings.close_ups import as_framed
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within, unknown
 from augwise.evaluation.scores import ScoredResult

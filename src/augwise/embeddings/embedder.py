@@ -20,9 +20,8 @@ from augwise.data.loading import conversion_from_sample, load_images
 from augwise.device import Machine
 from augwise.embeddings import chunks
 from augwise.embeddings.cache import EmbeddingCache
-from augwise.embeddings.cut_outs import as_framed, keys_under
-from augwise.embeddings.extraction import Extractor, Network, Views
-from augwise.embeddings.sharing import shared_batches
+from augwise.embeddings.close_ups import as_framed, keys_under
+from augwise.embeddings.extraction import Extractor, Network, Views, shared_batches
 from augwise.errors import AugwiseError
 from augwise.models.encoder import Encoder
 from augwise.models.framing import ONE_SQUARE, Framing

@@ -1,9 +1,10 @@
-"""The layout that suits a folder's images, and their patches under it."""
+"""The layout that suits a folder's images, their patches under it, and what the usual patches look like."""
 
 from __future__ import annotations
 
 import copy
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,7 +20,8 @@ from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.framing import render_whole
-from augwise.models.patches import Layout
+from augwise.models.patches import Layout, PatchDistances
+from augwise.numerics import whitening
 from augwise.progress import Progress
 from augwise.sources import sample_catalog
 from augwise.views.ops import SMALLEST_SIZE
@@ -40,6 +42,14 @@ _MOST_ZOOM = 3
 _MOST_STRETCH = 1.5
 _IMAGES_FOR_SHAPE = 32
 _PIXELS_PER_BATCH = 8 * 224 * 224
+
+_MOST_CLUSTERED = 24_000
+_PATCHES_PER_CENTRE = 32
+_KMEANS_STEPS = 6
+# The variance that is added in every direction, as a share of the mean variance. Without it, noise counts too much.
+_RIDGE = 1.0
+# Keeps a division finite where all patches are the same.
+_TINY = 1e-6
 
 
 def choose_layout(
@@ -148,3 +158,43 @@ class PatchExtractor:
                     patches = self.layout.patches(self.encoder, views.to(self.machine.device))
                 yield Batch(rows, patches.cpu(), views)
                 advance(len(views))
+
+
+def fit_distances(patches: Tensor, rows: np.ndarray, most_centres: int) -> PatchDistances:
+    """k-means on the patches of the images in `rows`, and one covariance for all the clusters."""
+    per_image = patches.shape[1] * patches.shape[2]
+    drawn = np.random.RandomState(0).permutation(len(rows) * per_image)[:_MOST_CLUSTERED]  # a frozen generator
+    owners = rows[drawn // per_image]
+    points = patches.flatten(1, 2)[owners, drawn % per_image]
+    mean = points.mean(dim=0)
+    points -= mean
+
+    centres = _centres(points, owners, min(most_centres, len(points) // _PATCHES_PER_CENTRE))
+    deviations = points - centres[torch.cdist(points, centres).argmin(dim=1)]
+    covariance = (deviations.T @ deviations).double() / len(points)
+    matrix = whitening(covariance, _RIDGE * covariance.diagonal().mean() + _TINY / len(covariance)).float()
+    return PatchDistances(mean, matrix, centres @ matrix)
+
+
+def _centres(points: Tensor, owners: np.ndarray, count: int) -> Tensor:
+    """Of points whose mean is 0. A cluster from one image alone is dropped: it would give that image away."""
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
+    origin = torch.zeros(1, points.shape[1])
+    if count <= 1:
+        return origin
+    kmeans = KMeans(count, init="random", n_init=1, max_iter=_KMEANS_STEPS, random_state=0)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # there are few distinct patches
+        clusters = kmeans.fit_predict(points.numpy())
+    pairs = np.unique(np.stack([clusters, owners]), axis=1)
+    shared = np.bincount(pairs[0], minlength=count) > 1
+    return torch.from_numpy(kmeans.cluster_centers_[shared]) if shared.any() else origin
+
+
+def hottest_points(maps: Tensor, native_shapes: np.ndarray) -> np.ndarray:
+    """[image, (x, y)]: the middle of each map's highest patch, in the pixels of the upright file."""
+    rows, columns = np.unravel_index(maps.flatten(1).argmax(dim=1).numpy(), maps.shape[1:])
+    x = (columns + 0.5) / maps.shape[2] * native_shapes[:, 1]
+    y = (rows + 0.5) / maps.shape[1] * native_shapes[:, 0]
+    return np.stack([x, y], axis=1).astype(np.int64)

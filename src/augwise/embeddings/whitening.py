@@ -6,9 +6,10 @@ neighbours differ along it (locality preserving projections, He and Niyogi 2003)
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
+
+from augwise.numerics import whitening
 
 # Added to every direction's variance, as a share of their mean, so that none is stretched without bound.
 _SHRINKAGE = 1.0
@@ -27,9 +28,7 @@ def neighbour_whitening(points: Tensor, neighbours: Tensor, moves: Tensor | None
     floor = _SHRINKAGE * covariance.diagonal().mean().maximum(least) + 1e-12
     if moves is not None:
         covariance = covariance + moves.T @ moves / len(moves)
-    # In float32, and with the floor added afterwards, the decomposition can fail where many features are constant.
-    variances, directions = torch.linalg.eigh(covariance.double() + floor * torch.eye(len(covariance)).to(covariance))
-    return (directions * variances.maximum(floor).rsqrt()).to(points.dtype)
+    return whitening(covariance, floor)
 
 
 def mean_of_neighbours(points: Tensor, neighbours: Tensor) -> Tensor:

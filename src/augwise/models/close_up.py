@@ -13,7 +13,6 @@ from torch.nn.functional import avg_pool2d
 
 from augwise.models.framing import resized
 from augwise.models.patches import Layered, Layout, PatchDistances
-from augwise.models.spec import CLOSE_UP as CLOSE_UP
 
 _PREFIX = "close_up."  # of its tensors, in the file of an encoder or a classifier
 # Patches over this share of a map's top pull the window towards themselves.

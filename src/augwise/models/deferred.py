@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from augwise._version import __version__
 from augwise.errors import AugwiseError
+from augwise.models.backbones.base import Part
 from augwise.models.backbones.joined import family_of
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
@@ -35,6 +36,7 @@ class Note(BaseModel):
     files: dict[str, list[int]]
     spec: EncoderSpec
     dim: int
+    parts: list[Part]
     num_layers: int
     fingerprint: str
 
@@ -57,6 +59,7 @@ def write_note(paths: list[Path], encoder: Encoder, files: list[Path]) -> None:
             files={str(file): _state(file) for file in files},
             spec=encoder.spec,
             dim=encoder.dim,
+            parts=encoder.parts,
             num_layers=encoder.num_layers,
             fingerprint=encoder.fingerprint(),
         )
@@ -128,6 +131,10 @@ class DeferredEncoder(Encoder):
     def state_dict(self, *arguments: Any, **options: Any) -> dict[str, Any]:  # type: ignore[override]
         self._build()
         return super().state_dict(*arguments, **options)
+
+    @property
+    def parts(self) -> list[Part]:
+        return self._note.parts if self.dim == self._note.dim else super().parts
 
     @property
     def num_layers(self) -> int:

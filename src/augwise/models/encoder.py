@@ -16,8 +16,7 @@ from augwise.data.decode.planes import MAX_ELONGATION
 from augwise.data.pixels import Pixels
 from augwise.errors import InputError, require_within, validated
 from augwise.models.backbones import backbone_named
-from augwise.models.backbones.base import Backbone, Intermediate, Part
-from augwise.models.backbones.branched import Branched, base_of
+from augwise.models.backbones.base import Backbone, Branched, Intermediate, Part, base_of
 from augwise.models.close_up import CloseUp
 from augwise.models.framing import ONE_SQUARE, Squares, as_strip, join_squares, render_whole, split_squares
 from augwise.models.spec import CLOSE_UP, EncoderSpec, FrameOption

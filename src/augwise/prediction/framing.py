@@ -24,8 +24,7 @@ from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
 from augwise.device import Machine
-from augwise.embeddings.close_up_search import may_hold_small_things, search_close_ups
-from augwise.embeddings.cut_outs import cut_outs
+from augwise.embeddings.close_ups import cut_outs, may_hold_small_things, search_close_ups
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.models.encoder import Encoder
 from augwise.models.framing import squares_for

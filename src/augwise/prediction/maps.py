@@ -19,7 +19,7 @@ from augwise.classifiers.saved import Classifier
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder
 from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
-from augwise.embeddings.maps import hottest_points
+from augwise.embeddings.patches import hottest_points
 from augwise.models.backbones.base import Intermediate
 from augwise.models.backbones.joined import Joined, join
 from augwise.models.encoder import Encoder

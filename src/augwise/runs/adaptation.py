@@ -19,8 +19,8 @@ from augwise.data.catalog import Catalog
 from augwise.data.loading import check_every_file, conversion_from_sample, load_images
 from augwise.device import Machine, keep_freed_memory
 from augwise.errors import InputError
-from augwise.models.close_up import CLOSE_UP
 from augwise.models.registry import ModelLike, as_encoder
+from augwise.models.spec import CLOSE_UP
 from augwise.progress import Progress
 from augwise.runs.claim import catalog_as_recorded, claim, read_as_recorded, require_same_options
 from augwise.sources import Data, open_catalog, sample_catalog, source_fingerprint

@@ -10,8 +10,7 @@ from augwise.advice.results import Advice
 from augwise.diagnosis.examine import examine
 from augwise.diagnosis.findings import with_findings
 from augwise.embeddings.embedder import Embedder
-from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
-from augwise.embeddings.sharing import with_helpers
+from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY, with_helpers
 from augwise.evaluation.sampling import choose_sample, default_sample
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, Suite
 from augwise.models.encoder import Encoder

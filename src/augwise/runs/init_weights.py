@@ -15,7 +15,7 @@ from augwise.errors import InputError
 from augwise.methods.base import Method
 from augwise.models import registry
 from augwise.models.backbones import backbone_named
-from augwise.models.backbones.branched import Branched, base_of
+from augwise.models.backbones.base import Branched, base_of
 from augwise.models.backbones.joined import build_encoder
 from augwise.models.backbones.module import Function, Wrapped
 from augwise.models.backbones.tiny import TINY

@@ -17,7 +17,7 @@ import torch
 
 from augwise import distributed, errors
 from augwise.device import Machine
-from augwise.embeddings.sharing import Value, with_helpers
+from augwise.embeddings.extraction import Value, with_helpers
 from augwise.processes import VerbProcess, deferred_signals
 from augwise.views.custom import CustomOp
 from augwise.views.ops import OPS

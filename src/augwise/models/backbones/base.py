@@ -1,4 +1,4 @@
-"""All that augwise asks of a source of networks."""
+"""All that augwise asks of a source of networks, and the branches that LooC++ adds to one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from augwise.errors import InputError
@@ -161,3 +162,35 @@ def run_layers(
         maps.append(layer(maps[-1] if maps else images))
     features = None if stop_early else pooling(maps[-1])
     return features, [Intermediate(maps[index]) for index in indices]
+
+
+class Branched(nn.Module):
+    """`base` is the whole backbone, and gives space 0."""
+
+    def __init__(self, family: Backbone, spec: EncoderSpec, pretrained: bool) -> None:
+        super().__init__()
+        self._family = family
+        self.base = family.build(spec, pretrained)
+        self.heads = nn.ModuleDict(
+            {name: family.split_last_stage(family.build(spec, pretrained))[1] for name in spec.heads}
+        )
+
+    def keeping(self, heads: tuple[str, ...]) -> nn.Module:
+        self.heads = nn.ModuleDict({name: stage for name, stage in self.heads.items() if name in heads})
+        return self if self.heads else self.base
+
+    def start_from(self, earlier: nn.Module) -> None:
+        """A head that `earlier` lacks starts as its last stage. `base` is the caller's to fill."""
+        known = earlier.heads if isinstance(earlier, Branched) else nn.ModuleDict()
+        for name, stage in self.heads.items():
+            source = known[name] if name in known else self._family.split_last_stage(base_of(earlier))[1]
+            stage.load_state_dict(source.state_dict())
+
+    def forward(self, images: Tensor) -> Tensor:
+        trunk, last = self._family.split_last_stage(self.base)
+        shared = trunk(images)
+        return torch.cat([stage(shared) for stage in (last, *self.heads.values())], dim=1)
+
+
+def base_of(network: nn.Module) -> nn.Module:
+    return network.base if isinstance(network, Branched) else network

@@ -7,6 +7,7 @@ the weights, and so here, the pretrained model is called `teacher`, whether it w
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from torch.nn.functional import interpolate, layer_norm, normalize
 from augwise.data.imageset import ImageSet
 from augwise.models.backbones import backbone_named
 from augwise.models.backbones.base import Backbone, Intermediate, Part
-from augwise.models.backbones.released_layers import released_features, watch_layers
+from augwise.models.backbones.dinov2 import Dinov2
+from augwise.models.backbones.transformers_model import TransformersModel, layers_of
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 
@@ -234,3 +236,62 @@ class JoinedBackbone(Backbone):
                 weights |= {f"{role}.backbone.{name}": each for name, each in own.items()}
         architecture = _architecture(network, specs["teacher"], specs.get("specialist"))
         return spec.model_copy(update={"architecture": architecture}), weights
+
+
+# The pooled inner layers of a joined encoder of format version 2.
+#
+# Its projections were fitted on exactly these features, which count registers as patches and take timm's layers
+# before their activations in some networks. So such a file cannot be read through `Encoder.forward_intermediates`.
+
+
+class _Pooled(threading.local):
+    features: list[Tensor] | None = None
+
+
+_POOLED = _Pooled()
+
+
+def watch_layers(encoder: Encoder) -> None:
+    """Call it once, before `released_features`."""
+    layers = _layers(encoder.backbone)
+    layers = layers[len(layers) // 4 :]
+    step = max(1, math.ceil(len(layers) / _MOST_LAYERS))
+    for layer in layers[::-step]:
+        layer.register_forward_hook(_pool)
+
+
+def released_features(encoder: Encoder, images: Tensor) -> Tensor:
+    """The embedding, and then the pooled layers."""
+    pooled: list[Tensor] = []
+    _POOLED.features = pooled
+    try:
+        embeddings = encoder(images)
+    finally:
+        _POOLED.features = None
+    return torch.cat([embeddings, *pooled], dim=1)
+
+
+def _layers(network: nn.Module) -> list[nn.Module]:
+    if isinstance(network, Dinov2 | TransformersModel):
+        return layers_of(network)
+    info = getattr(network, "feature_info", [])
+    try:
+        return [network.get_submodule(stage["module"]) for stage in getattr(info, "info", info)]
+    except AttributeError:  # a few of timm's networks name layers that only their feature extractors have
+        return []
+
+
+def _pool(layer: nn.Module, inputs: Any, output: Any) -> None:
+    if _POOLED.features is None:
+        return
+    output = output if isinstance(output, Tensor) else output[0]
+    if output.ndim == 4:
+        channels_last = output.shape[1] == output.shape[2] != output.shape[3]
+        tokens = output.flatten(1, 2) if channels_last else output.flatten(2).transpose(1, 2)
+    else:
+        tokens = layer_norm(output, output.shape[-1:], eps=1e-6)
+    has_class_token = output.ndim == 3 and math.isqrt(tokens.shape[1]) ** 2 != tokens.shape[1]
+    patches = tokens[:, int(has_class_token) :]
+    mean = patches.mean(dim=1)
+    spread = ((patches - mean[:, None]).square().mean(dim=1) + 1e-12).sqrt()
+    _POOLED.features.append(torch.cat([tokens[:, 0] if has_class_token else mean, spread], dim=1))

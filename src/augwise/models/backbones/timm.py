@@ -93,7 +93,9 @@ class TimmBackbone(Backbone):
             if not pretrained:
                 network = timm.create_model(name, False, **arguments, num_classes=outputs)
             elif self._listed:
-                network = timm.create_model(self.name, True, **arguments, **self._cached(), num_classes=outputs)
+                if file := self._cached_file():
+                    arguments["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
+                network = timm.create_model(self.name, True, **arguments, num_classes=outputs)
             else:
                 network = self._load_unlisted(name, arguments, outputs)
         except InputError:
@@ -112,17 +114,15 @@ class TimmBackbone(Backbone):
         return network
 
     def folder(self) -> Path | None:
-        file = self._cached().get("pretrained_cfg_overlay", {}).get("file") if self._listed else None
-        file = file if self._listed else _weight_file(self.name, Progress())
-        return file and Path(file).parent
+        file = self._cached_file() if self._listed else _weight_file(self.name, Progress())
+        return file and file.parent
 
-    def _cached(self) -> dict[str, Any]:
-        """Arguments that make timm read the weights that are on this machine, without asking the hub for newer ones."""
+    def _cached_file(self) -> Path | None:
+        """Given this, timm does not ask the hub for newer weights."""
         published = self._published()
         if not published.get("hf_hub_id") or published.get("hf_hub_filename"):
-            return {}
-        file = hub.cached(published["hf_hub_id"], hub.WEIGHTS)
-        return {"pretrained_cfg_overlay": {"file": str(file), "custom_load": False}} if file else {}
+            return None
+        return hub.cached(published["hf_hub_id"], hub.WEIGHTS)
 
     def _load_unlisted(self, architecture: str, arguments: dict[str, Any], outputs: int) -> nn.Module:
         """Of a model whose own config.json names its architecture, which may not be all that its weights need."""

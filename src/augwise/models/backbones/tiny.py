@@ -11,6 +11,7 @@ from torch.nn.functional import conv2d, unfold
 
 from augwise.models.backbones.base import Backbone, Intermediate, run_layers
 from augwise.models.spec import EncoderSpec
+from augwise.numerics import whitening
 from augwise.views.ops import SMALLEST_SIZE
 
 TINY = "tiny"
@@ -44,8 +45,7 @@ class Whitening(nn.Module):
         per_image = images[0, 0].numel() // _PATCH**2
         patches = unfold(images[: max(1, _MOST_PATCHES // per_image)], _PATCH, stride=_PATCH)
         patches = patches.transpose(1, 2).flatten(0, 1).double()
-        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
-        filters = (directions / (variances + _WHITENING_FLOOR).sqrt()).T[-_FILTERS:]
+        filters = whitening(patches.T @ patches / len(patches), _WHITENING_FLOOR).T[-_FILTERS:]
         self.filters.copy_(torch.cat([filters, -filters]).view(self.filters.shape))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -97,8 +97,8 @@ class Decorrelation(nn.Module):
 
     def fit(self, features: Tensor) -> None:
         """From standardised features [N,D]."""
-        variances, directions = torch.linalg.eigh((features.T @ features).cpu().double() / len(features))
-        self.matrix.copy_(directions / (variances + _DECORRELATION_FLOOR).sqrt() @ directions.T)
+        covariance = (features.T @ features).cpu().double() / len(features)
+        self.matrix.copy_(whitening(covariance, _DECORRELATION_FLOOR, symmetric=True))
 
     def forward(self, features: Tensor) -> Tensor:
         return features if self.training else features @ self.matrix

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,9 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from augwise.errors import InputError, import_extra, listing
-from augwise.models.backbones import transformers_names
 from augwise.models.backbones.base import Intermediate
-from augwise.models.backbones.transformers_names import COMPUTED
 from augwise.models.weights import ForeignNames, Weights
 
 # What transformers calls the learnt tokens that stand before the patches.
@@ -25,6 +24,42 @@ _REGISTERS = ("distillation_token", "register_tokens")
 _FINAL_NORMS = ("layernorm", "post_layernorm", "norm")
 # The inputs that augwise can give. The last two are those of SigLIP 2's NaFlex models.
 _INPUTS = ("self", "pixel_values", "pixel_attention_mask", "spatial_shapes")
+
+# Pairs of a part of a published name and what transformers 5.27 calls it.
+_ATTENTION = (
+    ("attention.attention.query", "attention.q_proj"),
+    ("attention.attention.key", "attention.k_proj"),
+    ("attention.attention.value", "attention.v_proj"),
+    ("attention.output.dense", "attention.o_proj"),
+)
+_MLP = (("intermediate.dense", "mlp.fc1"), ("output.dense", "mlp.fc2"))
+_VIT = (("encoder.layer.", "layers."), *_ATTENTION, *_MLP)
+_SWIN = (
+    *((published.replace(".attention.", ".self."), later) for published, later in _ATTENTION),
+    ("attention.self.relative_position", "attention.relative_position_bias.relative_position"),
+    *_MLP,
+)
+_DINOV2 = (*_ATTENTION, ("mlp.weights_out", "mlp.down_proj"))
+_RENAMED = {
+    "vit": _VIT,
+    "vit_mae": _VIT,
+    "vit_msn": _VIT,
+    "deit": _VIT,
+    "ijepa": _VIT,
+    "dinov2": _DINOV2,
+    "dinov2_with_registers": _DINOV2,
+    "dinov3_vit": (("layer.", "model.layer."),),
+    "dinov3_convnext": (("stages.", "model.stages."),),
+    "swin": _SWIN,
+}
+# A large DINOv2 was published with one layer where 5.27 has two.
+_FUSED = "mlp.weights_in"
+_HALVES = ("mlp.gate_proj", "mlp.up_proj")
+# Swin computes this table from its sizes. transformers 5.0 counted it among the weights.
+_COMPUTED = "relative_position_index"
+# These were published as one tower of a model of images and text.
+_TOWERS = ("clip_vision_model", "siglip_vision_model", "siglip2_vision_model")
+_TOWER = "vision_model."
 
 
 def import_transformers(place: str) -> Any:
@@ -78,20 +113,20 @@ class TransformersModel(ForeignNames):
         return embeddings, [self._intermediate(outputs[index], images, norm) for index in indices]
 
     def published_weights(self) -> Weights:
-        return _under_model(transformers_names.published_weights(self.model))
+        return _under_model(_published(self.model))
 
     def released_weights(self, later: bool) -> Weights:
         if not later:
-            return _under_model(transformers_names.early_weights(self.model))
-        published = transformers_names.published_weights(self.model)
-        return _under_model(transformers_names.with_later_names(published, self.model.config.model_type))
+            return _under_model(_early_weights(self.model))
+        published = _published(self.model)
+        return _under_model(with_later_names(published, self.model.config.model_type))
 
     def with_own_names(self, weights: Weights) -> Weights:
         own = self.state_dict()
         if not weights or weights.keys() == own.keys():
             return weights
         stored = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
-        published = transformers_names.with_published_names(stored, self.model.config.model_type)
+        published = with_published_names(stored, self.model.config.model_type)
         loaded = _under_model(_build(self._place, self._config, published).state_dict())
         return {name: loaded[name] for name in own}
 
@@ -192,7 +227,7 @@ def _build(place: str, config: dict[str, Any], weights: dict[str, Tensor]) -> An
         ) from None
     finally:
         transformers.logging.set_verbosity(verbosity)
-    missing = [key for key in found["missing_keys"] if not key.startswith("pooler.dense") and COMPUTED not in key]
+    missing = [key for key in found["missing_keys"] if not key.startswith("pooler.dense") and _COMPUTED not in key]
     if missing:
         raise InputError(f"The weights in {place} lack {listing(missing)}. Download or save the model again.")
     return model
@@ -236,3 +271,61 @@ def _record(layer: nn.Module, inputs: Any, output: Any) -> None:
     _RECORDING.outputs.append(output if isinstance(output, Tensor) else output[0])
     if len(_RECORDING.outputs) == _RECORDING.stop_after:
         raise _StopEarly
+
+
+# The names of a transformers model's parameters.
+#
+# transformers renames them in memory from one version to the next, but always reads the names under which a model was
+# published. So augwise stores those. Format version 2 stored the names in memory, which in transformers 5.0 were the
+# published ones, and in 5.27 were not.
+
+
+def _published(model: Any) -> Weights:
+    """As `save_pretrained` would write them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    weights = with_published_names(revert_weight_conversion(model, model.state_dict()), model.config.model_type)
+    is_swin = model.config.model_type == "swin"
+    return {name: tensor for name, tensor in weights.items() if not (is_swin and name.endswith(_COMPUTED))}
+
+
+def _early_weights(model: Any) -> Weights:
+    """As transformers 5.0 had them in memory."""
+    kind = model.config.model_type
+    weights = _published(model)
+    if kind == "swin":
+        return weights | with_published_names({n: t for n, t in model.named_buffers() if n.endswith(_COMPUTED)}, kind)
+    if kind == "pixio":  # a later version takes its MLP for a renamed one
+        for published, later in _MLP:
+            weights = {re.sub(rf"(?<=\d\.){published}", later, name): tensor for name, tensor in weights.items()}
+    return weights
+
+
+def with_published_names(weights: Mapping[str, Tensor], model_type: str) -> Weights:
+    """From the published names, or from those of transformers 5.27."""
+    renamed = {}
+    for name, tensor in weights.items():
+        for published, later in _RENAMED.get(model_type, ()):
+            name = name.replace(later, published)
+        if model_type in _TOWERS and not name.startswith(_TOWER):
+            name = _TOWER + name
+        renamed[name] = tensor
+    if _RENAMED.get(model_type) is _DINOV2:
+        gate, up = _HALVES
+        for name in [name for name in renamed if gate in name]:
+            halves = [renamed.pop(name), renamed.pop(name.replace(gate, up))]
+            renamed[name.replace(gate, _FUSED)] = torch.cat(halves)
+    return renamed
+
+
+def with_later_names(weights: Mapping[str, Tensor], model_type: str) -> Weights:
+    """From the published names to those of transformers 5.27."""
+    renamed: Weights = {}
+    for name, tensor in weights.items():
+        for published, later in _RENAMED.get(model_type, ()):
+            name = name.replace(published, later)
+        if _FUSED in name:
+            renamed |= {name.replace(_FUSED, half): part for half, part in zip(_HALVES, tensor.chunk(2), strict=True)}
+        else:
+            renamed[name.removeprefix(_TOWER)] = tensor
+    return renamed

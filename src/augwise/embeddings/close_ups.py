@@ -1,9 +1,10 @@
-"""Learn where to take close-ups, from the patches of a few images and no labels."""
+"""Learn where to take close-ups, from a few images and no labels, and cut them as a data set of their own."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,15 +14,18 @@ from torch.nn.functional import normalize
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.data.loading import load_images
+from augwise.data.pixels import Pixels
 from augwise.data.reading import Conversion
 from augwise.device import Machine
-from augwise.embeddings.cut_outs import patch_cache
-from augwise.embeddings.patch_clusters import fit_distances
-from augwise.embeddings.patches import PatchExtractor, choose_layout
+from augwise.embeddings.cache import EmbeddingCache
+from augwise.embeddings.patches import PatchExtractor, choose_layout, fit_distances
 from augwise.models.close_up import CloseUp, CloseUpInfo, blurred, patch_places
 from augwise.models.encoder import Encoder
+from augwise.models.framing import as_pixels, render_whole
 from augwise.models.patches import Layout
 from augwise.progress import Progress
+
+_IMAGES_PER_SHARD = 64  # a command that is stopped loses no more
 
 # Images are large from this many times the side that a pretrained model sees.
 _LARGE = 2
@@ -52,6 +56,82 @@ _LEAST_ROAMING = 0.18  # the deviation of its place, as a share of the room. An 
 _LEAST_STANDING_OUT = 0.7  # the share of images in which it is the least like the rest
 
 _TINY = 1e-9
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A store that cuts each close-up when it is asked for, so that only its corner is kept."""
+
+    whole: ImageSet
+    close_up: CloseUp
+    corners: Tensor  # [image, (top, left)]
+    size: int
+
+    @property
+    def shapes(self) -> np.ndarray:
+        return np.full((len(self.whole), 2), self.size, np.int64)
+
+    @property
+    def channels(self) -> int:
+        return self.whole.channels
+
+    def as_images(self) -> ImageSet:
+        places = np.hstack([self.corners.numpy(), np.full(self.corners.shape, self.close_up.info.window)])
+        boxes = places / np.tile(self.close_up.layout.shape, 2)
+        return self.whole.cut(boxes, keys_under(self.close_up, self.whole), self)
+
+    def select(self, indices: np.ndarray) -> Pixels:
+        views = torch.empty(len(indices), self.channels, self.size, self.size)
+        for row, index in enumerate(np.asarray(indices)[:, None]):
+            image = render_whole(self.whole.batch(index), self.close_up.layout.shape)
+            views[row] = self.close_up.cut(image, self.corners[index], self.size)[0]
+        return as_pixels(views)
+
+
+def keys_under(close_up: CloseUp | None, images: ImageSet) -> np.ndarray:
+    """The `keys` of the images' close-ups, which are known without a search."""
+    if close_up is None or images.whole:
+        return images.keys
+    return images.keys ^ np.uint64(int(close_up.fingerprint(), 16))
+
+
+def as_framed(encoder: Encoder, images: ImageSet, machine: Machine, progress: Progress) -> ImageSet:
+    """The encoder's close-ups of the images, if it takes any and they are not cut yet."""
+    if encoder.close_up is None or images.whole:
+        return images
+    return cut_outs(encoder, [encoder.close_up], images, machine, progress)[0]
+
+
+def cut_outs(
+    encoder: Encoder, close_ups: Sequence[CloseUp], images: ImageSet, machine: Machine, progress: Progress
+) -> list[ImageSet]:
+    """The images under each of the close-ups. They have one layout, so one pass serves all."""
+    caches = [patch_cache(encoder, each.fingerprint(), machine, progress) for each in close_ups]
+    corners = torch.full((len(close_ups), len(images), 2), torch.nan)
+    for own, cache in zip(corners, caches, strict=True):
+        for rows, found in cache.read(images.keys) if cache else ():
+            own[rows] = torch.from_numpy(found)
+
+    missing = np.flatnonzero(corners.isnan().any(dim=2).any(dim=0).numpy())
+    if len(missing):
+        extractor = PatchExtractor.of(encoder, close_ups[0].layout, machine, progress)
+        saved = 0
+        for batch in extractor.batches(images, missing, "Finding close-ups"):
+            for own, close_up in zip(corners, close_ups, strict=True):
+                own[missing[batch.rows]] = close_up.corners(close_up.maps(batch.patches))
+            new = missing[saved : batch.rows.stop]
+            if len(new) >= _IMAGES_PER_SHARD or batch.rows.stop >= len(missing):
+                saved += len(new)
+                for own, cache in zip(corners, caches, strict=True):
+                    if cache:
+                        cache.write(images.keys[new], own[new].numpy())
+    return [Windows(images, *each, encoder.spec.size).as_images() for each in zip(close_ups, corners, strict=True)]
+
+
+def patch_cache(encoder: Encoder, name: str, machine: Machine, progress: Progress) -> EmbeddingCache | None:
+    if not encoder.cacheable:
+        return None
+    return EmbeddingCache.of(encoder, machine.runtime, progress).of_changed_images(f"patches {name}")
 
 
 def may_hold_small_things(encoder: Encoder, images: ImageSet) -> bool:
