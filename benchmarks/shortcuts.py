@@ -17,7 +17,9 @@ from torch import nn
 from torch.nn.functional import avg_pool2d
 
 import augwise
+from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.metric import NeighbourMetric
+from augwise.data.imageset import Labels
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.models.backbones.dinov2 import Dinov2
@@ -116,7 +118,8 @@ def fitted_classifiers(features, parts, codes):
     for count in LABELS:
         for draw in range(DRAWS):
             known = np.random.default_rng(draw).permutation(len(codes)) < count
-            yield augwise.FewLabelClassifier(repeats=1).fit(features, np.where(known, codes, -1), metric=metric), ~known
+            labels = Labels(tuple(map(str, range(codes.max() + 1))), np.where(known, codes, -1))
+            yield fit_labels(features, labels, metric=metric, classes=labels.classes, repeats=1), ~known
 
 
 def main():
@@ -142,7 +145,7 @@ def main():
 
     def answers(features):
         """[classifier, image], with NaN for the images that it learnt from."""
-        return np.stack([np.where(new, classifier.predict(features), np.nan) for classifier, new in classifiers])
+        return np.stack([np.where(new, classifier.answers(features), np.nan) for classifier, new in classifiers])
 
     expected = answers(exact)
     asked = ~np.isnan(expected)

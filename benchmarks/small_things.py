@@ -16,8 +16,10 @@ import numpy as np
 from PIL import Image
 
 import augwise
+from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.module import ImageClassifier
+from augwise.data.imageset import Labels
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.progress import Progress
@@ -80,9 +82,9 @@ def from_few_labels(model, classifier, data):
     scores = []
     for draw in range(DRAWS):
         known = np.random.default_rng(draw).choice(images.training_indices, FEW_LABELS, replace=False)
-        labels = np.where(np.isin(np.arange(len(images)), known), codes, -1)
-        estimator = augwise.FewLabelClassifier(repeats=1).fit(embedder.features, labels, metric=metric)
-        scores.append(np.mean(estimator.predict(embedder.features[test]) == codes[test]))
+        labels = Labels(images.target.classes, np.where(np.isin(np.arange(len(images)), known), codes, -1))
+        fit = fit_labels(embedder.features, labels, metric=metric, classes=labels.classes, repeats=1)
+        scores.append(np.mean(fit.answers(embedder.features[test]).numpy() == codes[test]))
     return np.mean(scores)
 
 

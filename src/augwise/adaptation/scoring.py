@@ -23,9 +23,9 @@ from augwise.adaptation.results import (
 )
 from augwise.adaptation.student import images_per_second
 from augwise.adaptation.survey import SURVEYED_IMAGES, spread
-from augwise.classifiers.estimator import FewLabelClassifier, TooFewLabelsError
+from augwise.classifiers.fitting import TooFewLabelsError, fit_labels
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.data.imageset import NO_LABEL, ImageSet, Labels
 from augwise.data.neighbours import nearest_others
 from augwise.data.splits import ProbeSplit, probe_split
 from augwise.embeddings.embedder import Embedder
@@ -151,10 +151,10 @@ def _few_label_accuracies(embedder: Embedder, split: ProbeSplit) -> dict[str, fl
         scores = []
         for draw in range(DRAWS if count <= len(split.fit) else 0):
             drawn = shuffled(split.fit, f"few labels/{draw}")[:count]
-            labels = np.where(np.isin(known, drawn), codes[known], NO_LABEL)
+            labels = Labels(images.target.classes, np.where(np.isin(known, drawn), codes[known], NO_LABEL))
             with suppress(TooFewLabelsError):  # a draw may hold one class only
-                classifier = FewLabelClassifier(repeats=1).fit(features[known], labels, groups, metric=metric)
-                scores.append(np.mean(classifier.predict(features[split.test]) == codes[split.test]))
+                fit = fit_labels(features[known], labels, groups, metric=metric, classes=labels.classes, repeats=1)
+                scores.append(np.mean(fit.answers(features[split.test]).numpy() == codes[split.test]))
         if scores:
             accuracies[str(count)] = float(np.mean(scores))
     return accuracies

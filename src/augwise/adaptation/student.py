@@ -13,8 +13,8 @@ from torch.nn.functional import cosine_similarity, normalize
 from augwise.adaptation.job import Job
 from augwise.adaptation.plan import PASSES_PER_STEP, AdaptationPlan, flop_per_image, work_allowed
 from augwise.adaptation.results import StudentCheck
-from augwise.classifiers.estimator import FewLabelClassifier
-from augwise.data.imageset import NO_LABEL, ImageSet
+from augwise.classifiers.fitting import fit_labels
+from augwise.data.imageset import NO_LABEL, ImageSet, Labels
 from augwise.data.splits import folds
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
@@ -173,8 +173,8 @@ def _balanced_accuracies(data: StudentData, embeddings: dict[str, Tensor]) -> di
         return {}
     accuracies = {}
     for name, features in embeddings.items():
-        classifier = FewLabelClassifier().fit(features[data.seen].numpy(), labels[data.seen])
-        predictions = torch.from_numpy(classifier.predict(features[scored].numpy()))
+        fit = fit_labels(features[data.seen], Labels(target.classes, labels[data.seen]), classes=target.classes)
+        predictions = fit.answers(features[scored])
         accuracies[name] = mean_per_class(predictions, torch.from_numpy(target.codes[scored]))
     return accuracies
 

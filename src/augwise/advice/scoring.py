@@ -14,7 +14,7 @@ from augwise.advice.proxy import MOST_DIRECTIONS, Learnt, ProxyModel, Training
 from augwise.advice.results import Difference
 from augwise.advice.space import COMMON_OPS
 from augwise.classifiers.intervals import Z, variance_of_mean
-from augwise.classifiers.targets import strata
+from augwise.classifiers.targets import FINDINGS
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, target_of
 from augwise.data.splits import folds
 from augwise.numerics import ridge_from_moments
@@ -57,7 +57,7 @@ class Column:
     def of_findings(cls, findings: Findings, group_ids: np.ndarray | None) -> Column:
         """Each finding counts as a column of two classes. The codes are each image's rarest finding."""
         present = torch.from_numpy(findings.present)
-        column = cls(np.where(findings.known, strata(present), NO_LABEL), group_ids)
+        column = cls(np.where(findings.known, FINDINGS.strata(present), NO_LABEL), group_ids)
         column._targets = torch.cat([present, ~present], dim=1)[column.rows] / len(findings.classes) ** 0.5
         return column
 

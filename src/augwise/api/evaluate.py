@@ -123,8 +123,7 @@ def evaluate(
     images = images_for(encoder.spec, catalog, progress)
     if needs_labels and (images.target is None or probe_split(images, images.target) is None):
         raise _unscorable(catalog)
-    for concern in concerns(images):
-        progress.notice(concern)
+    progress.pass_on(concerns(images))
 
     keep_freed_memory()
     images = as_framed(encoder, images, machine, progress)  # some protocols read the pixels themselves

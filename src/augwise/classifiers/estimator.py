@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
-from augwise.classifiers.fitting import TooFewLabelsError, fit_labels  # noqa: F401  OLD
+from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.validation import expected_of
 from augwise.data.imageset import NO_LABEL, Findings, Labels
 from augwise.errors import InputError
@@ -61,7 +61,6 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
         y: ArrayLike,
         groups: ArrayLike | None = None,
         chosen_by: Sequence[str] | None = None,
-        metric: Any = None,  # OLD
     ) -> Self:
         """Learn from the embeddings `X` [row, feature] and the labels `y`, in which -1 means none.
 
@@ -72,11 +71,8 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
         labels, self.classes_ = _as_labels(y, len(features))
         group_ids = None if groups is None else np.unique(_per_row(groups, features, "groups"), return_inverse=True)[1]
         ways = None if chosen_by is None else _per_row(chosen_by, features, "chosen_by")
-        self._fit = fit_labels(
-            features, labels, group_ids, ways, classes=labels.classes, metric=metric, repeats=self.repeats
-        )
-        assert self._fit.evidence is not None
-        self.expected_ = expected_of(self._fit.evidence)
+        self._fit = fit_labels(features, labels, group_ids, ways, classes=labels.classes, repeats=self.repeats)
+        self.expected_ = expected_of(self._fit.held_out)
         self.label_distributions_ = self._fit.probabilities.numpy()
         self.doubted_ = self._fit.doubted
         return self
@@ -112,8 +108,6 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
 
 def _as_labels(y: ArrayLike, count: int) -> tuple[Labels | Findings, np.ndarray]:
     """The labels, and the value in `y` that each class stands for."""
-    if isinstance(y, Labels):  # OLD
-        y = np.array([*y.classes, NO_LABEL], dtype=object)[y.codes]  # OLD
     if y is None:
         raise InputError("The classifier requires y to be passed, but the target y is None. Give the labels.")
     values = check_array(y, ensure_2d=False, dtype=None, input_name="y")

@@ -268,9 +268,9 @@ def labelled_rows(labels: Labels | Findings | None, without: np.ndarray | None =
     return rows if without is None else np.setdiff1d(rows, without)
 
 
-def labels_of(images: ImageSet, multilabel: bool = False) -> Labels | Findings | None:
+def labels_of(images: ImageSet) -> Labels | Findings | None:
     """Of whichever kind they are."""
-    return FINDINGS.labels_of(images) if multilabel else images.findings or images.target
+    return images.findings or images.target
 
 
 def own_test(images: ImageSet) -> np.ndarray:
@@ -290,7 +290,7 @@ def classes_among(labels: Labels | Findings | None, rows: np.ndarray) -> list[st
 
 
 def means_good(name: str) -> bool:
-    return bool(_GOOD_NAMES.fullmatch(re.sub(r"[\s_-]", "", name.casefold())))
+    return bool(_GOOD_NAMES.fullmatch(re.sub(r"[\W_]", "", name.casefold())))
 
 
 def differ(truth: Tensor) -> bool:
@@ -308,44 +308,3 @@ def taking_turns(classes: np.ndarray) -> np.ndarray:
 def _places(labels: Labels | Findings, classes: Sequence[str]) -> np.ndarray:
     place_of = {name: place for place, name in enumerate(classes)}
     return np.array([place_of.get(name, NO_LABEL) for name in labels.classes], np.int64)
-
-
-# OLD NAMES: each goes once nothing imports it.
-
-
-def targets_of(labels: Labels | Findings, rows: np.ndarray, classes: list[str]) -> Tensor:
-    return target_for(labels).truth(labels, rows, classes)
-
-
-def _kind(multilabel: bool) -> Target:
-    return FINDINGS if multilabel else CLASSES
-
-
-def strata(targets: Tensor) -> np.ndarray:
-    return _kind(targets.ndim == 2).strata(targets)
-
-
-def as_marks(answers: Tensor, class_count: int) -> Tensor:
-    return _kind(answers.dtype == torch.bool).marks(answers, class_count)
-
-
-def probabilities_of(logits: Tensor, multilabel: bool) -> Tensor:
-    return _kind(multilabel).probabilities(logits)
-
-
-def answers_of(logits: Tensor, multilabel: bool) -> Tensor:
-    return _kind(multilabel).answers(logits)
-
-
-def are_right(logits: Tensor, targets: Tensor) -> Tensor:
-    target = _kind(targets.ndim == 2)
-    return target.score(target.answers(logits), targets)
-
-
-def confidence_of(probabilities: Tensor, multilabel: bool) -> Tensor:
-    return _kind(multilabel).confidence(probabilities, _kind(multilabel).decide(probabilities))
-
-
-def log_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-    kind = _kind(targets.ndim == 2)
-    return kind.loss(logits, kind.smoothed(as_marks(targets, logits.shape[-1]), smoothing))

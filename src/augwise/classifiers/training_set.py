@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from augwise.classifiers.targets import CLASSES, FINDINGS, Target
+from augwise.classifiers.targets import Target, classes_among, target_for
+from augwise.data.imageset import Findings, Labels
 from augwise.embeddings import chunks
 
 # A view's least and greatest weight, and the labels at which it is 1. More costs accuracy on unchanged images.
@@ -59,14 +60,23 @@ class TrainingSet:
     class_count: int
     groups: np.ndarray | None
     views: Views
-    target: Target = None  # type: ignore[assignment]
+    target: Target
     # A subset remembers where it came from, so that the folds share one product with each mapping.
     _origin: tuple[TrainingSet, np.ndarray] | None = field(default=None, init=False)
     _products: dict[Tensor, TrainingSet] = field(default_factory=dict, init=False)
 
-    def __post_init__(self) -> None:  # OLD
-        if self.target is None:
-            object.__setattr__(self, "target", FINDINGS if self.multilabel else CLASSES)
+    @classmethod
+    def of(
+        cls,
+        unit: Tensor,
+        labels: Labels | Findings,
+        rows: np.ndarray,
+        groups: np.ndarray | None = None,
+        classes: list[str] | None = None,
+    ) -> TrainingSet:
+        """Of the labelled images `rows`, which `unit` and `groups` are of, without views."""
+        target, classes = target_for(labels), classes or classes_among(labels, rows)
+        return cls(unit, target.truth(labels, rows, classes), len(classes), groups, Views.none(unit.shape[1]), target)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -90,10 +100,6 @@ class TrainingSet:
         if len(self) <= chunks.ROWS:
             self._products[mapping] = product
         return product
-
-    @property
-    def multilabel(self) -> bool:
-        return self.targets.ndim == 2
 
     @property
     def counts(self) -> Tensor:

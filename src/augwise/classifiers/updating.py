@@ -14,7 +14,7 @@ from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.prior import FEWEST_TO_VALIDATE, Prior
 from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.targets import classes_among, differ, labelled_rows
-from augwise.classifiers.training_set import TrainingSet, Views
+from augwise.classifiers.training_set import TrainingSet
 from augwise.data.imageset import Findings, Labels, evenly_spaced
 from augwise.labels.chosen_by import RANDOM
 
@@ -34,10 +34,9 @@ def rows_to_compare(prior: Prior, features: Tensor, labels: Labels | Findings | 
     classes = list(dict.fromkeys([*prior.classes, *classes_among(labels, rows)]))
     truth = target.truth(labels, rows, classes)
     is_old = ~target.marks(truth, len(classes))[:, known:].any(dim=1).numpy()
-    if len(classes) > known and len(unlabelled):
-        few = evenly_spaced(np.arange(len(rows)), _MOST_TO_FIND_NEW)
-        unit = normalize(features[rows[few]] - prior.mean)
-        training = TrainingSet(unit, truth[few], len(classes), None, Views.none(unit.shape[1]), target)
+    if labels is not None and len(classes) > known and len(unlabelled):
+        few = evenly_spaced(rows, _MOST_TO_FIND_NEW)
+        training = TrainingSet.of(normalize(features[few] - prior.mean), labels, few, classes=classes)
         wider = replace(prior, probe=prior.amended(training), classes=classes)
         is_new = target.marks(wider.answers(features, unlabelled), len(classes))[:, known:].any(dim=1)
         unlabelled = unlabelled[~is_new.numpy()]

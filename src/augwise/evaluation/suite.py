@@ -118,11 +118,14 @@ class Suite:
             for name, task in tasks.items():
                 columns[name] = score_column(task, baselines[name], protocols, self.k)
                 if columns[name].k not in (None, self.k):
-                    progress.notice(f"k is {columns[name].k}, not {self.k}: only so many training images have a label.")
+                    progress.notice(
+                        "k-lowered", f"k is {columns[name].k}, not {self.k}: only so many training images have a label."
+                    )
                 if columns[name].expected:
                     progress.notice(
+                        "suggested-labels",
                         "The labels were suggested, so they are no fair sample. The linear score is predict's expected "
-                        "accuracy, which allows for that. The other scores do not, and may be far off."
+                        "accuracy, which allows for that. The other scores do not, and may be far off.",
                     )
                 advance()
         if (name := self.embedder.images.target_name or "") in columns:
@@ -139,7 +142,8 @@ class Suite:
         fewest = int(task.codes[task.split.fit].unique(return_counts=True)[1].min())
         if fewest < max(self.shots):
             self.embedder.progress.notice(
-                f"The smallest class has {fewest} training images, so it gives only those to {max(self.shots)}-shot."
+                "few-shots",
+                f"The smallest class has {fewest} training images, so it gives only those to {max(self.shots)}-shot.",
             )
         return {str(shots): few_shot(self._shipped, untrained, shots) for shots in self.shots}
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.classifiers.estimator import FewLabelClassifier
+from augwise.classifiers.fitting import Fit, fit_labels
 from augwise.data.catalog import Catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
@@ -113,9 +113,9 @@ class AdaptedMeasures:
         return open_catalog(self.sets.ready(BLOOD))
 
     @cached_property
-    def _classifier(self) -> FewLabelClassifier:
+    def _classifier(self) -> Fit:
         embedder = self._embedder(self._blood, self._rows("train")[:LABELS])
-        return FewLabelClassifier(repeats=1).fit(embedder.features, _class_names(embedder))
+        return fit_labels(embedder.features, embedder.images.target, repeats=1)
 
     def _rows(self, split: str) -> np.ndarray:
         return shuffled(np.flatnonzero(np.array(self._blood.splits) == split), "0/adapt")
@@ -131,7 +131,7 @@ class AdaptedMeasures:
     def _score(self, embedder: Embedder, features: Tensor) -> Score:
         """The mean recall of the classes that have five images or more."""
         truth = _class_names(embedder)
-        right = self._classifier.predict(features) == truth
+        right = np.array(self._classifier.classes)[self._classifier.answers(features).numpy()] == truth
         names, counts = np.unique(truth, return_counts=True)
         recalls = [right[truth == name].mean() for name in names[counts >= min(5, counts.max())]]
         return Score(value=float(np.mean(recalls)), images=len(truth))

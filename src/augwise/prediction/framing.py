@@ -15,11 +15,10 @@ from augwise.classifiers.targets import (
     labelled_rows,
     labels_of,
     own_test,
-    strata,
     taking_turns,
-    targets_of,
+    target_for,
 )
-from augwise.classifiers.training_set import TrainingSet, Views
+from augwise.classifiers.training_set import TrainingSet
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
@@ -87,7 +86,8 @@ def _rows_to_try(images: ImageSet) -> np.ndarray:
     labels = checked_labels(images)
     rows = labelled_rows(labels, without=own_test(images))
     rows = rows[images.digests[rows].argsort()]
-    classes = strata(targets_of(labels, rows, classes_among(labels, rows)))
+    target = target_for(labels)
+    classes = target.strata(target.truth(labels, rows, classes_among(labels, rows)))
     return np.sort(rows[taking_turns(classes)[:_MOST_TRIED]])
 
 
@@ -97,12 +97,10 @@ def _best(embedders: list[Embedder]) -> int:
     labels = labels_of(images)
     assert labels is not None
     rows = np.arange(len(images))
-    classes = classes_among(labels, rows)
-    targets = targets_of(labels, rows, classes)
 
     def losses(features: Tensor) -> Tensor:
         unit = normalize(features - features.mean(dim=0))
-        training = TrainingSet(unit, targets, len(classes), images.group_ids, Views.none(unit.shape[1]))
+        training = TrainingSet.of(unit, labels, rows, images.group_ids)
         by_penalty = left_out_losses(training, unit, PENALTIES)
         return by_penalty[by_penalty.sum(dim=1).argmin()]
 

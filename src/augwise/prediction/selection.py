@@ -14,8 +14,8 @@ from torch.nn.functional import normalize
 from augwise.classifiers.fitting import Fit
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.regression import choose_part_weights, fit_ridge
-from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows, target_for
-from augwise.classifiers.training_set import TrainingSet, Views
+from augwise.classifiers.targets import Target, differ, labelled_rows
+from augwise.classifiers.training_set import TrainingSet
 from augwise.data.imageset import Findings, Labels
 from augwise.data.neighbours import nearest
 from augwise.embeddings import chunks
@@ -73,9 +73,16 @@ def choose(
     pool = pool[random_count:]
     left = count - random_count
 
-    training = classifier.training if classifier else _training_set(metric, features, labels, known, group_ids)
-    can_guess = training is not None and len(training) >= _FEWEST_TO_FIT and len(pool) > 0
-    if training is not None and can_guess:
+    training = classifier.training if classifier else None
+    if training is None and labels is not None:
+        groups = None if group_ids is None else group_ids[known]
+        training = TrainingSet.of(metric.unit_rows(features, known), labels, known, groups)
+    if (
+        training is not None
+        and len(training) >= _FEWEST_TO_FIT
+        and len(pool)
+        and (classifier or differ(training.targets))
+    ):
         scores = classifier.probabilities[pool] if classifier else _ridge_scores(metric, training, features, pool)
         rare = pool[_likeliest_of_rare_classes(scores, training, min(rare_count, left))]
         weights = uncertainty(training.target, scores)
@@ -165,26 +172,6 @@ def _farthest(features: Tensor, pool: np.ndarray, known: np.ndarray, count: int)
     """The images of `pool` least like any of `known`. Centred features would hide how alike those all are."""
     likeness = nearest(chunks.rows_of(features, pool), features[known[:_MOST_COMPARED]], 1)[0][:, 0]
     return pool[likeness.argsort(stable=True)[:count].numpy()]
-
-
-def _training_set(
-    metric: NeighbourMetric,
-    features: Tensor,
-    labels: Labels | Findings | None,
-    rows: np.ndarray,
-    group_ids: np.ndarray | None,
-) -> TrainingSet | None:
-    """None until the labels tell two images apart."""
-    if labels is None:
-        return None
-    target, classes = target_for(labels), classes_among(labels, rows)
-    targets = target.truth(labels, rows, classes)
-    if not differ(targets):
-        return None
-    groups = None if group_ids is None else group_ids[rows]
-    return TrainingSet(
-        metric.unit_rows(features, rows), targets, len(classes), groups, Views.none(features.shape[1]), target
-    )
 
 
 def _ridge_scores(metric: NeighbourMetric, training: TrainingSet, features: Tensor, pool: np.ndarray) -> Tensor:
