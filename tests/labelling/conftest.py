@@ -8,8 +8,7 @@ from werkzeug.serving import make_server
 from augwise.data.originals import Originals
 from augwise.device import Machine
 from augwise.labelling.background import Background
-from augwise.labelling.embedding import GrowingEmbeddings
-from augwise.labelling.learner import Learner
+from augwise.labelling.learner import GrowingEmbeddings, Learner
 from augwise.labelling.ledger import Ledger
 from augwise.labelling.server import create_app
 from augwise.labelling.session import Session

@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from support import new_encoder, write_classes
+from PIL import Image
+from support import new_encoder, noise_images, write_classes
 
 import augwise
 from augwise.device import Machine
+from augwise.embeddings.embedder import Embedder, images_for
 from augwise.labelling.adapting import Adapting
 from augwise.labelling.background import Background
 from augwise.labelling.edits import Change, Relabel
-from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.job import Job
+from augwise.labelling.learner import GrowingEmbeddings
 from augwise.labelling.views import state_of
 from augwise.progress import Progress
 from augwise.sources import open_catalog
@@ -43,7 +45,8 @@ def test_parts_give_the_embeddings_of_the_whole_folder(tmp_path):
         embeddings.add(np.array(part), Progress(quiet=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUGWISE_CACHE", str(tmp_path / "another cache"))
-        whole = np.load(augwise.embed(encoder, data, tmp_path / "whole.npz", quiet=True).out)["embeddings"]
+        images = images_for(encoder.spec, open_catalog(data), Progress(quiet=True))
+        whole = Embedder.of(encoder, images, Machine.choose("cpu"), Progress(quiet=True)).features.numpy()
     embedded = embeddings.embedded
     assert embedded.features[embedded.rows[:12]].numpy() == pytest.approx(whole, abs=1e-4)
     assert list(embeddings.unreadable) == ["broken.tif"]
@@ -76,6 +79,28 @@ def test_every_image_is_embedded_in_the_background_and_bad_files_leave_the_queue
     state = state_of(session)
     assert state["images"] == 120 and "reds/broken.png" not in [item["path"] for item in state["queue"]]
     assert "Skipped 1 of the files: reds/broken.png" in progress.notices[-1]
+
+
+def test_labelled_copies_share_a_fold(open_session, embeddings_of, tmp_path):
+    data = write_classes(tmp_path / "images", count=8)
+    Image.open(data / "reds/0.png").transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(data / "reds/flipped.png")
+    session = open_session(data, embedded=False)
+    label_truly(session, session.learner.ids)
+    catalog = session.ledger.table.catalog
+    background = Background(session, "colour", lambda _: embeddings_of(catalog), Progress(quiet=True))
+    while background._step():
+        session.learn()
+    embedded = session.guesses.embedded
+    first, second = embedded.groups[embedded.rows[[catalog.ids.index(f"reds/{n}.png") for n in (0, "flipped")]]]
+    assert first == second and len(set(embedded.groups)) == 24
+
+
+def test_a_strip_is_embedded_in_squares_as_predict_will():
+    catalog = open_catalog(noise_images(4, 16, 128))
+    encoder = new_encoder()
+    embeddings = GrowingEmbeddings(encoder, catalog, Machine.choose("cpu"))
+    embeddings.add(np.arange(4), Progress(quiet=True))
+    assert embeddings.embedded.features.shape[1] > encoder.dim
 
 
 @pytest.mark.parametrize("better", ["pretrained", "adapted"])

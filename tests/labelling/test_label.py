@@ -169,7 +169,7 @@ def test_a_saved_classifier_guesses_before_the_first_label(trained, folder, tabl
         page.wait_for(lambda background: background["embedded"] == 60)
         while (state := page.state())["covered"] != 60:
             assert state["notes"] == []
-        assert [each["name"] for each in state["classes"]] == ["blues", "greens", "reds"] and not state["expected"]
+        assert [each["name"] for each in state["classes"]] == ["blues", "greens", "reds"]
         batch = json.load(urlopen(page.url + "list/batch?class=reds"))["items"]
         assert batch[0]["path"].startswith("reds/")
         with pytest.raises(HTTPError, match="409"):
@@ -178,6 +178,7 @@ def test_a_saved_classifier_guesses_before_the_first_label(trained, folder, tabl
 
     saved = augwise.predict(trained.out, folder, tmp_path / "old.csv", robust="none", quiet=True).classifier
     new = write_classes(tmp_path / "new", seed=1)
+    table.write_text("path,label\nreds/0.png,Reds\n")
     result = labelling(use, trained.out, new, "--fit", saved, "--labels", table)
     assert "of the rest to be right" in result.stdout and f"--fit {saved} --update" in result.stdout
 

@@ -289,10 +289,15 @@ def test_a_batch_shows_all_that_it_will_save_also_in_large_text(serve, visit, ta
     )
     page = visit(serve(multilabel=True)[0])
     page.set_viewport_size({"width": width, "height": 700})
-    page.context.new_cdp_session(page).send("Page.setFontSizes", {"fontSizes": {"standard": font}})
+    page.evaluate(f"document.documentElement.style.fontSize = '{font}px'")
     page.click("[data-view=batch]")
     expect(page.locator(".card span").first).to_contain_text("widened mediastinum")
     too_wide = (
         "(nodes) => nodes.filter((node) => node.scrollWidth > node.clientWidth + 1).map((node) => node.outerHTML)"
     )
-    assert page.locator("html, main, aside, button, .card span, .class span").evaluate_all(too_wide) == []
+    parts = page.locator("html, main, aside, button, .card span, .class span")
+    assert parts.evaluate_all(too_wide) == []
+    page.click("[data-view=one]")
+    shown(page)
+    page.keyboard.type("123")
+    assert parts.evaluate_all(too_wide) == []

@@ -58,10 +58,17 @@ def test_the_whole_folder_is_asked_for_once_except_its_test_split(open_session, 
 def test_labelling_goes_on_when_the_classifier_fails(open_session, monkeypatch):
     session = open_session()
     give(session, "reds/0.png", "reds")
-    monkeypatch.setattr("augwise.labelling.learner.FewLabelClassifier.fit", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("augwise.prediction.fitting.fit", lambda *_, **__: 1 / 0)
     with session.learning():
         state = state_of(session)
     assert len(state["queue"]) >= 3 and "division by zero" in state["notes"][0]
+
+
+def test_the_page_is_told_why_there_is_no_classifier_yet(open_session):
+    give(session := open_session(), "reds/0.png", "reds")
+    session.learn()
+    state = state_of(session)
+    assert not state["covered"] and "Label some images of another class" in state["unfitted"]
 
 
 def test_suggested_rows_come_first_and_keep_how_they_were_chosen(open_session, table):

@@ -19,9 +19,8 @@ from augwise.errors import InputError, require_within
 from augwise.labelling.adapting import Adapting, finished_run
 from augwise.labelling.background import Background
 from augwise.labelling.edits import Notes
-from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.label_studio import write_tasks
-from augwise.labelling.learner import Learner
+from augwise.labelling.learner import GrowingEmbeddings, Learner
 from augwise.labelling.ledger import Ledger
 from augwise.labelling.server import create_app, listen, serve, token_for
 from augwise.labelling.session import Session
@@ -116,7 +115,7 @@ def label(
     -------
     LabelResult
         How many images are `labelled`, the `counts` of the classes, and the accuracy that is `expected` on the rest, of
-        the page's quick classifier. `written` names the files from the page's button, and `written_expected` is of the
+        the page's quick draft. `written` names the files from the page's button, and `written_expected` is of the
         classifier among them. `model` is that classifier's, or else the one that was in use at the end. `command` is
         the call of `predict` that the button stands for.
 
@@ -179,7 +178,7 @@ def label(
         if shipped:
             return GrowingEmbeddings(shipped, catalog, machine)
         encoder = as_encoder(name if given_model is None else given_model, heads, size, frame, catalog, progress)
-        return GrowingEmbeddings(encoder, catalog, machine)
+        return GrowingEmbeddings(encoder, catalog, machine, frame)
 
     if tasks is not None:
         embeddings = open_model(first_name)

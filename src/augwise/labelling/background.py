@@ -18,8 +18,8 @@ import numpy as np
 from augwise.data.catalog import Catalog
 from augwise.errors import InputError, listing
 from augwise.labelling.adapting import FEWEST_LABELS, Adapting, Comparison
-from augwise.labelling.embedding import GrowingEmbeddings
 from augwise.labelling.job import Job
+from augwise.labelling.learner import NOT_EMBEDDED, GrowingEmbeddings
 from augwise.labelling.session import Json, Session
 from augwise.labelling.writing import Writing
 from augwise.progress import Advance, Notice, Progress
@@ -29,7 +29,7 @@ _FIRST_PART = 32  # images: a few seconds of a large model on one core
 _LARGEST_PART = 32_768  # bounds the decoded pixels that are held
 _SECONDS_PER_PART = 20  # each part costs a look through the caches and a refit, so parts double until they take this
 _SAMPLE = 1000  # images that are embedded before adapting starts, and on which two models are compared
-_GROWTH_FOR_COMPARISON = 1.2  # the models are compared again once the labels have grown by this factor
+_GROWTH = 1.2  # of the labels, after which copies are looked for and the models are compared again
 _IDLE_SECONDS = 0.25
 _NICENESS = 5  # so that a request or a refit goes first
 
@@ -78,6 +78,7 @@ class Background:
         self._refused_runs: set[Path] = set()
         self._comparison: Comparison | None = None
         self._labels_compared = 0
+        self._labels_searched: dict[str, int] = {}  # for copies, by model
         self._must_write = False
         self._serving = False
         self._closed = False
@@ -170,6 +171,8 @@ class Background:
         if self._try("Embedding", lambda: self._embed(self.model, _SAMPLE)):
             return True
         self._ready.set()
+        if self._try("Looking for copies", lambda: self._join_copies(self.model)):
+            return True
         if self._adapting and not self._adapting.finished and self._try("Adapting", self._adapt):
             return False
         if self._adapting and self._adapting.finished and self._try("Comparing the models", self._compare):
@@ -206,6 +209,22 @@ class Background:
         affordable = len(part) * _SECONDS_PER_PART / max(time.monotonic() - started, 1e-3)
         self._part_size = int(np.clip(min(affordable, 2 * self._part_size), _FIRST_PART, _LARGEST_PART))
         self._pass_on(progress.notices, len(part))
+        if model == self.model:
+            self._session.use(embeddings.embedded, embeddings.unreadable)
+        return True
+
+    def _join_copies(self, model: str) -> bool:
+        embeddings = self._embeddings[model]
+        embedded = embeddings.embedded
+        with self._session.current():
+            labelled = self._session.labelled()
+        index_of = self._session.learner.index_of
+        labels = {index_of[path]: str(row.labels) for path, row in labelled.items()}
+        labels = {image: name for image, name in labels.items() if embedded and embedded.rows[image] != NOT_EMBEDDED}
+        if len(labels) < max(FEWEST_LABELS, _GROWTH * self._labels_searched.get(model, 0)):
+            return False
+        self._labels_searched[model] = len(labels)
+        embeddings.join_copies(labels)
         if model == self.model:
             self._session.use(embeddings.embedded, embeddings.unreadable)
         return True
@@ -250,7 +269,7 @@ class Background:
         if current is None or current.embedded is not self._embeddings[self.model].embedded:
             return False
         labels = len(current.fitted.fit.held_out_rows)
-        if labels < max(FEWEST_LABELS, _GROWTH_FOR_COMPARISON * self._labels_compared):
+        if labels < max(FEWEST_LABELS, _GROWTH * self._labels_compared):
             return False
         rival = self._adapting.pretrained if self.model == adapted else adapted
         if rival not in self._embeddings:
@@ -261,10 +280,11 @@ class Background:
 
         self._labels_compared = labels
         embeddings = self._embeddings[rival]
+        self._join_copies(rival)
         assert embeddings.embedded  # it holds the labelled images
         guesses = session.learner.fit(embeddings.embedded, current.labelled, session.ledger.table.multilabel)
-        found = Comparison.of(current, guesses) if guesses else None
-        if guesses and found and found.rival_wins:
+        found = Comparison.of(current, guesses)
+        if found and found.rival_wins:
             found = Comparison.of(guesses, current)
             self.model = rival
             session.use(embeddings.embedded, embeddings.unreadable)

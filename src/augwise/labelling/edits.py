@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, RootModel, model_validator
 
-from augwise.errors import InputError
+from augwise.errors import InputError, listing
 from augwise.labels.chosen_by import GRID, USER
 from augwise.labels.findings import Names
 from augwise.labels.spelling import class_name
@@ -127,9 +127,20 @@ class Draft:
     fixed_names: Collection[str]  # those of a saved classifier
     rows: dict[str, LabelRow] = field(default_factory=dict)  # that the edit has set
     left_alone: list[str] = field(default_factory=list)  # the images that were changed elsewhere
+    undo: Edit | None = None
 
     def row(self, path: str) -> LabelRow:
         return self.rows.get(path, self.table.entries.get(path, LabelRow()))
+
+    @property
+    def warning(self) -> str:
+        labels = {path: self.row(path).labels for path in self.left_alone}
+        found = [f"{path} was {_in_words(names)} elsewhere" for path, names in labels.items()]
+        return f"{listing(found, 3)} in the meantime, and that stands." if found else ""
+
+
+def _in_words(labels: Names | None) -> str:
+    return "unlabelled" if labels is None else f"labelled {', '.join(labels) or 'with no finding'}"
 
 
 class Edit(BaseModel):

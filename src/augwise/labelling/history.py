@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import itertools
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from augwise.labels.table import LabelRow
+from augwise.labels.table import LabelRow, Rows
 
-Rows = Mapping[str, LabelRow]  # by path
 _NO_ROW = LabelRow()
 
 

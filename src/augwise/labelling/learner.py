@@ -1,27 +1,158 @@
-"""What the labels so far say: a classifier, and the images to ask for next. Everything here works on a snapshot."""
+"""What the labels so far say, on embeddings that grow a part at a time: a classifier, and what to ask for next."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from augwise.classifiers.fitting import TooFewLabelsError
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.results import Expected
+from augwise.classifiers.saved import Classifier
+from augwise.classifiers.targets import CLASSES, FINDINGS
 from augwise.data.catalog import Catalog
-from augwise.data.imageset import NO_LABEL, Findings, ImageSet, Labels
+from augwise.data.imageset import Findings, ImageSet, Labels, group_ids_from
+from augwise.data.loading import NoUsableImageError
 from augwise.data.sample import random_order
-from augwise.labelling.embedding import NOT_EMBEDDED, Embedded
+from augwise.device import Machine
+from augwise.drift.statistics import measure_statistics
+from augwise.embeddings import chunks
+from augwise.embeddings.embedder import Embedder, images_for, settled_spec
 from augwise.labels.chosen_by import RANDOM
 from augwise.labels.findings import Names
-from augwise.labels.table import LabelRow
+from augwise.labels.table import Rows
+from augwise.models.encoder import Encoder
 from augwise.prediction import fitting
+from augwise.prediction.framing import framed_for_images
 from augwise.prediction.maps import ClassMaps
 from augwise.prediction.selection import choose
+from augwise.progress import Progress
+from augwise.sources import sample_catalog
 
-Rows = Mapping[str, LabelRow]  # by path
+NOT_EMBEDDED = -1
+_IMAGES_FOR_FRAMING = 16
+_GROWTH_FOR_NEW_METRIC = 2  # it takes a second to learn, and changes little until the sample has doubled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedded(fitting.Embedded):
+    """The images that are embedded so far. It never changes, so any thread may read it."""
+
+    images: np.ndarray  # [row]: their places in the catalogue
+    rows: np.ndarray  # [image of the catalogue]: its row, or NOT_EMBEDDED
+    prior: Classifier | None  # a saved one to start from
+    embedder_of: Callable[[int], Embedder]  # of one image of the catalogue, under the same model
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+
+class GrowingEmbeddings:
+    """Each part goes through the cache, so a restart and `predict` find it there. Only one thread may add."""
+
+    def __init__(
+        self, model: Encoder | ImageClassifier, catalog: Catalog, machine: Machine, frame: str | None = None
+    ) -> None:
+        self.embedded: Embedded | None = None
+        self.unreadable: dict[str, str] = {}  # paths, with the reasons
+        self._encoder = model.encoder if isinstance(model, ImageClassifier) else model
+        self._saved = model.classifier.cpu() if isinstance(model, ImageClassifier) else None
+        reading = model.spec.reading
+        choices = reading.applied_to(catalog.choices) if reading else catalog.choices
+        # As the model reads it, and without what concerns the whole and no part.
+        self.catalog = replace(catalog, choices=choices, notices=[], left_out=[])
+        self._machine = machine
+        if self._saved is None:  # a few images say whether these are strips
+            few = sample_catalog(self.catalog, _IMAGES_FOR_FRAMING)
+            model = self._encoder = framed_for_images(self._encoder, few, frame, Progress(quiet=True))[0]
+        self._spec = settled_spec(model.spec, self.catalog)
+        self._tried = np.zeros(len(catalog.ids), bool)
+        self._named_groups = catalog.group_ids()
+        self._digests = np.zeros(len(catalog.ids), np.uint64)  # copies share one
+        self._embedder: Embedder | None = None
+        self._features: Tensor | None = None  # with room for every image
+        self._rows_in_metric = 0
+
+    def missing(self, images: np.ndarray) -> np.ndarray:
+        return images[~self._tried[images]]
+
+    def add(self, part: np.ndarray, progress: Progress, last: bool = False) -> None:
+        """Embed these images of the catalogue. With `last`, no more are to come."""
+        catalog = self.catalog.subset(part.tolist())
+        try:
+            images = images_for(self._spec, catalog, progress, embedding=False)
+        except NoUsableImageError:
+            if self.embedded is None:
+                raise
+            self.unreadable = self.unreadable | dict.fromkeys(catalog.ids, "it cannot be read like the others")
+        else:
+            place_of = dict(zip(catalog.ids, part.tolist(), strict=True))
+            self._append(np.array([place_of[path] for path in images.ids]), images, progress, last)
+            self.unreadable = self.unreadable | {file.path: file.reason for file in images.skipped}
+        self._tried[part] = True
+
+    def join_copies(self, labels: Mapping[int, str]) -> None:
+        """Keep the copies among these labelled images in one fold, as `predict` does."""
+        assert self.embedded
+        catalog = self.catalog.subset(list(labels))
+        catalog = replace(
+            catalog, splits=["train"] * len(labels), columns={"label": list(labels.values())}, findings=None
+        )
+        images = images_for(self._spec, catalog, Progress(quiet=True), embedding=False)
+        _, firsts, copy_of = np.unique(images.copy_ids, return_index=True, return_inverse=True)
+        self._digests[list(labels)] = images.digests[firsts[copy_of]]
+        self.embedded = replace(self.embedded, groups=self._groups(self.embedded.images))
+
+    def _groups(self, images: np.ndarray) -> np.ndarray | None:
+        named = None if self._named_groups is None else self._named_groups[images]
+        return group_ids_from(named, self._digests[images], tiled=self.catalog.parts is not None)
+
+    def _append(self, places: np.ndarray, images: ImageSet, progress: Progress, last: bool) -> None:
+        if self._embedder is None:
+            self._embedder = Embedder.of(self._encoder, images, self._machine, progress)
+        embedder = replace(self._embedder, images=images, progress=progress)
+        new_features = embedder.features
+        statistics = measure_statistics(embedder)
+        if self._features is None:
+            self._features = chunks.empty(len(self.catalog.ids), new_features.shape[1])
+
+        before = self.embedded
+        known = places if before is None else np.concatenate([before.images, places])
+        features = self._features[: len(known)]
+        features[-len(places) :] = new_features
+        rows = np.full(len(self.catalog.ids), NOT_EMBEDDED)
+        rows[known] = np.arange(len(known))
+        self._digests[places] = images.digests
+        groups = self._groups(known)
+
+        if before is None or last or len(known) >= _GROWTH_FOR_NEW_METRIC * self._rows_in_metric:
+            metric = NeighbourMetric(features, None, groups, self._encoder.parts, self._embedder.few_label_basis)
+            self._rows_in_metric = len(known)
+        else:
+            metric = before.metric
+        if before is not None:
+            statistics = torch.cat([before.statistics, statistics])
+        self.embedded = Embedded(
+            features,
+            statistics,
+            metric,
+            groups,
+            images=known,
+            rows=rows,
+            prior=self._saved,
+            embedder_of=self._embedder_of,
+        )
+
+    def _embedder_of(self, image: int) -> Embedder:
+        assert self._embedder is not None
+        quiet = Progress(quiet=True)
+        images = images_for(self._spec, self.catalog.subset([image]), quiet, embedding=False)
+        return replace(self._embedder, images=images, progress=quiet)
 
 
 @dataclass(frozen=True)
@@ -82,17 +213,14 @@ class Learner:
         self.order = order[self._usable[order]]
         self._seed = seed
 
-    def usable_among(self, paths: Rows | Mapping[str, str]) -> np.ndarray:
+    def usable_among(self, paths: Rows) -> np.ndarray:
         images = np.array([self.index_of[path] for path in paths if path in self.index_of], np.int64)
         return images[self._usable[images]]
 
-    def fit(self, embedded: Embedded, labelled: Rows, multilabel: bool) -> Guesses | None:
+    def fit(self, embedded: Embedded, labelled: Rows, multilabel: bool) -> Guesses:
+        """Raises TooFewLabelsError."""
         labels, chosen_by = self._by_row(embedded, labelled, multilabel)
-        arrays = fitting.Embedded(embedded.features, embedded.statistics, embedded.metric, embedded.groups)
-        try:
-            fitted = fitting.fit(arrays, labels, embedded.prior, chosen_by=chosen_by)
-        except TooFewLabelsError:
-            return None
+        fitted = fitting.fit(embedded, labels, embedded.prior, chosen_by=chosen_by)
         return Guesses(fitted, embedded, labelled, [self.ids[embedded.images[row]] for row in fitted.doubted])
 
     def choose(
@@ -120,24 +248,14 @@ class Learner:
         return dict.fromkeys(itertools.islice(free, count), RANDOM)
 
     def _by_row(self, embedded: Embedded, given: Rows, multilabel: bool) -> tuple[Labels | Findings | None, list[str]]:
-        """The labels and `chosen_by` of the embedded images. It loops over `given` alone, which is far shorter."""
+        """The labels and `chosen_by` of the embedded images."""
         chosen_by = [""] * len(embedded)
-        names_of: dict[int, Names] = {}
+        names: list[Names | None] = [None] * len(embedded)
         for path, (labels, how) in given.items():
             row = embedded.rows[self.index_of[path]] if path in self.index_of else NOT_EMBEDDED
             if row != NOT_EMBEDDED:
                 chosen_by[row] = how.casefold()
-                if labels is not None:
-                    names_of[row] = labels
-        if not names_of or not (embedded.prior or any(names_of.values())):
+                names[row] = labels
+        if not any(names) and not (embedded.prior and () in names):
             return None, chosen_by
-        rows = list(names_of)
-        if multilabel:
-            findings = Findings.from_sets(list(names_of.values()))
-            present = np.zeros((len(embedded), len(findings.classes)), bool)
-            present[rows] = findings.present
-            return Findings(findings.classes, present, np.isin(np.arange(len(embedded)), rows)), chosen_by
-        own = Labels.from_names([names[0] for names in names_of.values()])
-        codes = np.full(len(embedded), NO_LABEL)
-        codes[rows] = own.codes
-        return Labels(own.classes, codes), chosen_by
+        return (FINDINGS if multilabel else CLASSES).labels_from(names), chosen_by

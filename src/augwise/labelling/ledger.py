@@ -13,16 +13,11 @@ from filelock import FileLock
 
 from augwise.data.imageset import Labels
 from augwise.errors import AugwiseError, InputError, listing
-from augwise.labelling.edits import Change, Class, Draft, Edit, Notes, Relabel
-from augwise.labelling.history import History, Rows, differences, latest_rows, overwritten
-from augwise.labels.table import LabelRow, LabelTable, TableGoneError
+from augwise.labelling.edits import Change, Class, Draft, Edit, Notes, Relabel, Rename
+from augwise.labelling.history import History, differences, latest_rows, overwritten
+from augwise.labels.spelling import class_name
+from augwise.labels.table import LabelRow, LabelTable, Rows, TableGoneError
 from augwise.progress import Progress
-
-
-class Applied(NamedTuple):
-    undo: Edit | None
-    rows: Rows  # that were set
-    warning: str = ""
 
 
 class Offer(NamedTuple):
@@ -74,6 +69,12 @@ class Ledger:
             text = f"{self.table.path.name} was saved without the page's latest changes: {listing(lost, 3)}."
             self.offer = Offer(text, "Put them back", _edit(saved, saved | lost))
             progress.notice("labels-overwritten", f"{text} The page can put them back.")
+        in_use = {name for row in saved.values() for name in row.labels or ()}
+        for name in sorted(in_use - set(self._saved_classes)):
+            spelling = class_name(name, [each for each in self._saved_classes if each not in in_use])
+            if spelling in self._saved_classes:
+                self.apply(Rename(old=name, name=spelling))
+                progress.notice("class-respelt", f"'{name}' is now '{spelling}', as the saved classifier spells it.")
         yield
         try:
             if self.restore():
@@ -94,15 +95,14 @@ class Ledger:
             self._merge()
             return True
 
-    def apply(self, edit: Edit) -> Applied:
+    def apply(self, edit: Edit) -> Draft:
         """It is on the disk when this returns."""
         with self._lock:
             self.refresh()
             draft = Draft(self.table, self.notes.model_copy(deep=True), self._saved_classes)
-            undo = edit.apply(draft)
-            warning = _conflicts(draft.left_alone, draft)
-            if warning and not draft.rows and draft.notes == self.notes:
-                raise InputError(warning)
+            draft.undo = edit.apply(draft)
+            if draft.left_alone and not draft.rows and draft.notes == self.notes:
+                raise InputError(draft.warning)
             before = {path: self.row(path) for path in draft.rows}
             if not self.table.on_disk or draft.rows != before:
                 self.table.write(draft.rows)
@@ -112,7 +112,7 @@ class Ledger:
             self.note()
         if self.offer and self.offer.edit == edit:
             self.offer = None
-        return Applied(undo, draft.rows, warning)
+        return draft
 
     def note(self, **values: Any) -> None:
         """Change these fields of the notes, and save them. If that cannot be done yet, the next edit does it."""
@@ -172,15 +172,6 @@ def _edit(before: Rows, after: Rows) -> Relabel:
     for path, (old, new) in differences(before, after).items():
         changes.append(Change(path=path, labels=new.labels, was=old.labels, chosen_by=new.chosen_by, kept=False))
     return Relabel(changes=changes)
-
-
-def _conflicts(paths: Sequence[str], draft: Draft) -> str:
-    if not paths:
-        return ""
-    labels = draft.row(paths[0]).labels
-    found = "unlabelled" if labels is None else f"labelled {', '.join(labels) or 'with no finding'}"
-    others = f" The same goes for {listing(paths[1:], 3)}." if paths[1:] else ""
-    return f"{paths[0]} was {found} elsewhere in the meantime, so it stays as it is.{others}"
 
 
 def _digest(*parts: object) -> str:

@@ -31,7 +31,7 @@ from augwise.labelling.views import cards_of, guesses_about, state_of
 from augwise.labels.table import TableGoneError
 from augwise.progress import Progress
 from augwise.report.maps import map_picture
-from augwise.storage.scratch import cache_home
+from augwise.storage.scratch import cache_home, private_folder
 
 _LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 8642  # a port that stays the same lets an open page carry on after a restart
@@ -142,10 +142,10 @@ def _routes(session: Session, originals: Originals, background: Background) -> B
         try:
             if action in others:
                 return {"undo": validate_call(others[action])(**body), "state": state()}
-            undo, _, warning = session.edit(EDITS[action].model_validate(body))
+            done = session.edit(EDITS[action].model_validate(body))
         except (InputError, ValidationError) as error:
             abort(409, str(error))
-        return {"undo": undo and undo.request(), "warning": warning, "state": state()}
+        return {"undo": done.undo and done.undo.request(), "warning": done.warning, "state": state()}
 
     @routes.get("/image")
     def image() -> Response:
@@ -181,11 +181,9 @@ def token_for(table: Path, progress: Progress) -> str:
 
     It is the same at every start, so that an open page carries on. It is not kept beside the table, which gets shared.
     """
-    file = cache_home() / "tokens" / hashlib.sha256(os.fsencode(table)).hexdigest()[:16]
     new = secrets.token_hex(_TOKEN_BYTES)
     try:
-        cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
-        file.parent.mkdir(mode=0o700, exist_ok=True)
+        file = private_folder("tokens") / hashlib.sha256(os.fsencode(table)).hexdigest()[:16]
         file.touch(_OWNER_ONLY)
         stored = file.read_bytes()
         if len(stored) == len(new) and stored.isalnum():

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
+from augwise.classifiers.fitting import TooFewLabelsError
 from augwise.errors import AugwiseError, InputError
-from augwise.labelling.edits import Edit, Relabel
-from augwise.labelling.embedding import Embedded
-from augwise.labelling.learner import Guesses, Learner, TooFewLabelsError
-from augwise.labelling.ledger import Applied, Ledger
+from augwise.labelling.edits import Draft, Edit, Relabel
+from augwise.labelling.learner import Embedded, Guesses, Learner
+from augwise.labelling.ledger import Ledger
 from augwise.labels.table import LabelRow
 
 Json = dict[str, Any]
@@ -79,7 +79,7 @@ class Session:
 
     # Changes
 
-    def edit(self, edit: Edit) -> Applied:
+    def edit(self, edit: Edit) -> Draft:
         with self.current():
             if self.problem:
                 raise self.problem

@@ -49,6 +49,9 @@ class LabelRow(NamedTuple):
     chosen_by: str = ""
 
 
+Rows = Mapping[str, LabelRow]  # by path
+
+
 class _Source(NamedTuple):
     """What it takes to read the file again."""
 
@@ -131,20 +134,18 @@ class LabelTable:
 
     # Reading
 
-    def refresh(self) -> bool:
-        """Take in what another program has written since. True if there was something."""
+    def refresh(self) -> None:
+        """Take in what another program has written since."""
         if self._is_gone():
             raise TableGoneError(
                 f"{self.name} is gone: it was moved, deleted or emptied. Put it back, or save the table there again."
             )
-        changed = self._stamp != self._current_stamp()
         try:
-            if self._source and changed:
+            if self._source and self._stamp != self._current_stamp():
                 self._load(self._source)
             self.notes = self._current_companion().notes
         except InputError as error:
             raise TableUnusableError(f"{error} Labels wait until that is mended.") from None
-        return changed
 
     def waiting(self) -> dict[str, str]:
         """The images whose rows ask for a label, with how each was chosen."""
@@ -293,7 +294,7 @@ class LabelTable:
 
     # Writing
 
-    def write(self, changes: Mapping[str, LabelRow]) -> None:
+    def write(self, changes: Rows) -> None:
         """On disk when this returns. If it fails, neither the file nor `entries` has changed."""
         self.refresh()
         self._write(changes)
@@ -323,7 +324,7 @@ class LabelTable:
         self._save_companion(self._current_companion().model_copy(update={"notes": dict(notes)}))
         self.notes = self._companion.notes
 
-    def _write(self, changes: Mapping[str, LabelRow]) -> None:
+    def _write(self, changes: Rows) -> None:
         entries = {path: entry for path, entry in self.entries.items() if path not in changes} | dict(changes)
         self._stamp = _UNSAVED
         labels = self._spreadsheet.column(self.column)
@@ -348,7 +349,7 @@ class LabelTable:
         self._stamp = self._current_stamp()
         self.on_disk = True
 
-    def _captured(self, changes: Mapping[str, LabelRow]) -> dict[str, LabelRow]:
+    def _captured(self, changes: Rows) -> dict[str, LabelRow]:
         """The rows that a new class would change the meaning of, as `NA` does to cells that meant no label."""
         new = _classes_in(changes) - _classes_in(self.entries)
         if not new:
@@ -412,5 +413,5 @@ def _labels_of(catalog: Catalog) -> dict[str, Names]:
     return {path: (name,) for path, name in zip(catalog.ids, names, strict=False) if name}
 
 
-def _classes_in(entries: Mapping[str, LabelRow]) -> set[str]:
+def _classes_in(entries: Rows) -> set[str]:
     return {name for entry in entries.values() for name in entry.labels or ()}

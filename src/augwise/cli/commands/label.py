@@ -17,7 +17,7 @@ def summary(result: "LabelResult") -> list[str]:
         if expected := result.written_expected:
             lines.append(f"With it, expect {_share(expected)}.")
     elif expected := result.expected:
-        lines.append(f"With the page's quick classifier, expect {_share(expected)}.")
+        lines.append(f"With the page's quick draft of a classifier, expect {_share(expected)}.")
         if result.expected_on and result.expected_on < result.images:
             lines.append(f"That is judged from {result.expected_on:,} of the images.")
         if result.command:

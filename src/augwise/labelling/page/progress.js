@@ -21,7 +21,7 @@ function renderExpected({ expected, covered, coverable, labelled, images, in_bat
   else if (covered < coverable) which = `the unlabelled ones of a random sample of ${number(covered)} images`;
   paragraphs($("interval"), [
     `${percent(low)} to ${percent(high)}, on ${which}.`,
-    "This is of a quick classifier. The written one also learns from changed views, and has a figure of its own.",
+    "That is of a quick draft. The written classifier has a figure of its own.",
     labelled < images && `With your labels, ${percent(whole)} of the whole folder.`,
     labelled < images && inBatches > 0 && "Batches take the easy images, so the figure for the rest can fall.",
   ]);
