@@ -144,6 +144,7 @@ def test_a_folder_of_faults_is_no_drift_and_the_module_agrees(found, teacher, tm
     assert not module.outputs(faulty)["unfamiliar"].any() and module.outputs(good / 2)["unfamiliar"].all()
     assert not module.drift(torch.cat([faulty, good])).detected
     assert module.drift(good / 2).detected and module.drift(faulty / 2).detected
+    assert module.drift(faulty[:1].expand(20, -1, -1, -1)).codes == ["frozen"]
 
 
 @pytest.mark.slow

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from augwise.anomaly.threshold import FalseAlarms, tolerance_bound
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Reading
-from augwise.drift.causes import looks_sentence
-from augwise.drift.detection import detect_drift
+from augwise.drift.detection import detect_drift, frozen_camera
 from augwise.drift.reference import Reference, ReferenceInfo
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
@@ -117,6 +116,8 @@ class Detector(nn.Module):
 
     def drift(self, found: Measures, rows: np.ndarray, groups: np.ndarray | None = None) -> Drift:
         """Of these rows, whose `groups` are given. Faults are no drift, so the images that have one are left out."""
+        if frozen := frozen_camera(self.reference, found.statistics[rows]):
+            return frozen
         sound = ~self.has_fault(found).numpy()[rows]
         rows = rows[sound]
         if not len(rows):
@@ -124,12 +125,9 @@ class Detector(nn.Module):
         groups = None if groups is None else groups[sound]
         drift = detect_drift(self.reference, found.embeddings[rows], found.statistics[rows], groups=groups)
         # The model tells one batch of parts from the next. That is no harm while they look and score alike.
-        if drift.causes == [looks_sentence([])] and not _changed_throughout(
-            found.backgrounds[rows].median(), self.threshold
-        ):
-            return Drift(
-                notes=["The model can tell these images from the good ones, but most of each scores as usual."]
-            )
+        as_usual = not _changed_throughout(found.backgrounds[rows].median(), self.threshold)
+        if drift.codes == ["embeddings"] and as_usual:
+            return Drift(notes=["The model can tell these images from the good ones, but they score alike."])
         return drift
 
     def with_false_alarms(self, share: float) -> Detector:

@@ -19,8 +19,7 @@ from onnxscript import ir
 from augwise.data.catalog import Catalog
 from augwise.embeddings.embedder import images_for
 from augwise.errors import AugwiseError, InputError
-from augwise.exporting.onnx_file import FLOATS, Session, bytes_of, save, weights_file
-from augwise.exporting.operators import FLOAT, Operators
+from augwise.exporting.onnx_file import FLOAT, FLOATS, Operators, Session, bytes_of, save, weights_file
 from augwise.exporting.shipped import Int8, Shipped
 from augwise.progress import Progress
 

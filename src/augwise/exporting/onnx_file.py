@@ -1,4 +1,4 @@
-"""From a torch module to an ONNX file that has been seen to give the module's own outputs."""
+"""ONNX files: traced from torch or built from operators, saved, run, and checked against the module."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import logging
 import statistics
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -26,6 +28,10 @@ _MOST_BYTES_INSIDE = 2**31 - 2**26
 _ROUNDING = 1e-3  # the relative error that float32 leaves after a deep network
 _TIMED_RUNS = 5
 _ERRORS_ONLY = 3  # of ONNX Runtime's log levels
+
+FLOAT = int(ir.DataType.FLOAT)
+DOUBLE = int(ir.DataType.DOUBLE)
+INT64 = int(ir.DataType.INT64)
 
 
 def trace(module: nn.Module, examples: Tensor, outputs: Sequence[str], name: str) -> ir.Model:
@@ -114,3 +120,29 @@ def _quiet(name: str) -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+class Operators:
+    """`op.Gather(x, 0, axis=1)` adds that node to `nodes`, and returns its output.
+
+    An input that is no value of the graph becomes a constant: an int as int64, and a float as float32.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self.nodes: list[ir.Node] = []
+        self._prefix = prefix
+
+    def __getattr__(self, operator: str) -> Callable[..., ir.Value]:
+        return partial(self._add, operator)
+
+    def _add(self, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        values = [each if isinstance(each, ir.Value) else self._constant(each) for each in inputs]
+        name = f"{self._prefix}/{operator}_{len(self.nodes)}"
+        node = ir.node(operator, values, attributes, name=name)
+        node.outputs[0].name = f"{name}/output"
+        self.nodes.append(node)
+        return node.outputs[0]
+
+    def _constant(self, value: Any) -> ir.Value:
+        array = np.asarray(value, np.float32 if type(value) is float else None)
+        return self._add("Constant", value=ir.tensor(array))

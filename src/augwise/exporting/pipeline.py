@@ -60,8 +60,8 @@ class OnnxExport:
                 finished.parent.mkdir()
 
                 source = self._trace_and_check(scratch / "floats.onnx")
-                source, int8 = self._quantise(source, scratch / "int8.onnx")
-                self._finish(source, finished)
+                int8 = self.calibration.quantise(source, scratch / "int8.onnx") if self.calibration else None
+                self._finish(scratch / "int8.onnx" if int8 else source, finished)
                 result = self._measure_and_explain(finished, out, int8)
                 _move_into_place(finished, out)
         return result
@@ -76,11 +76,6 @@ class OnnxExport:
             expected = dict(zip(shipped.outputs, shipped.module(examples), strict=True))
             onnx_file.require_agreement(Session(path)(examples.numpy()), expected, spec.backbone)
         return path
-
-    def _quantise(self, source: Path, target: Path) -> tuple[Path, Int8 | None]:
-        if self.calibration is None:
-            return source, None
-        return target, self.calibration.quantise(source, target)
 
     def _finish(self, source: Path, target: Path) -> None:
         """Add the preprocessing and the metadata."""

@@ -18,7 +18,7 @@ from augwise.data.decode.planes import LEAST_MEASURED, MAX_ELONGATION, USUAL_FIL
 from augwise.data.reading import Reading
 from augwise.data.values import FLOAT_OVERSHOOT, WHITES, with_channels
 from augwise.errors import InputError, unknown
-from augwise.exporting.operators import DOUBLE, FLOAT, INT64, Operators
+from augwise.exporting.onnx_file import DOUBLE, FLOAT, INT64, Operators
 from augwise.models.framing import LONGEST_RATIO, ONE_SQUARE, Framing
 from augwise.models.spec import EncoderSpec
 
