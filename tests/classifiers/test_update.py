@@ -10,8 +10,8 @@ from blobs import blobs, first
 from augwise.classifiers.evidence import Evidence
 from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.new_site import logit_offsets
+from augwise.classifiers.prior import rows_to_compare
 from augwise.classifiers.targets import CLASSES, FINDINGS
-from augwise.classifiers.updating import rows_to_compare
 from augwise.classifiers.validation import expected_of, validate
 from augwise.data.imageset import NO_LABEL, Findings, Labels
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import QUICK, cli_json, noise_images, read, refusal
 
 import augwise
-from augwise.classifiers.intervals import Estimate, effective_count
+from augwise.classifiers.metrics import Estimate, effective_count
 from augwise.data.splits import folds, probe_split
 from augwise.report.figures import embedding_figures
 from augwise.sources import open_catalog

@@ -19,12 +19,9 @@ from augwise.data.imageset import Labels
 from augwise.data.splits import ProbeSplit, probe_split
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
-from augwise.evaluation import corruptions, few_shot
-from augwise.evaluation.learners import PapersProbe, ShippedClassifier
-from augwise.evaluation.retrieval import retrieval
-from augwise.evaluation.rotation import rotation
+from augwise.evaluation import corruptions, protocols
+from augwise.evaluation.protocols import PapersProbe, ShippedClassifier, retrieval, rotation, shift
 from augwise.evaluation.scores import Task
-from augwise.evaluation.shift import shift
 from augwise.evaluation.suite import PROTOCOLS
 from augwise.models.framing import Framing
 from augwise.progress import Progress
@@ -61,11 +58,11 @@ def test_retrieval_matches_scikit_learn(task):
 
 
 def test_few_shot_draws_its_shots_from_train_and_gives_students_interval(task):
-    draws = [few_shot.support(task, 5, trial) for trial in range(10)]
+    draws = [protocols.support(task, 5, trial) for trial in range(10)]
     assert len(set(map(frozenset, draws))) == 10
     assert all(draw.max() < 600 and task.codes[draw].bincount().tolist() == [5] * 8 for draw in draws)
     learner = ShippedClassifier(task, None)
-    scores, trials = few_shot.few_shot(learner, learner, 5), few_shot.trial_accuracies(task, learner, 5).numpy()
+    scores, trials = protocols.few_shot(learner, learner, 5), protocols.trial_accuracies(task, learner, 5).numpy()
     expected = stats.t.interval(0.95, 9, trials.mean(), stats.sem(trials))
     assert (scores.low, scores.high) == pytest.approx(expected, abs=1e-4)
 

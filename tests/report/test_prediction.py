@@ -1,6 +1,6 @@
 import pytest
 
-from augwise.classifiers.intervals import Estimate, wilson
+from augwise.classifiers.metrics import Estimate, wilson
 from augwise.classifiers.results import CrossValidation, Expected
 from augwise.prediction.results import Prediction
 from augwise.prediction.summary import _surprise

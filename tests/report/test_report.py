@@ -14,7 +14,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from support import QUICK, read, write_classes
 
 import augwise
-from augwise.classifiers.intervals import wilson
+from augwise.classifiers.metrics import wilson
 from augwise.report.figures import embedding_figures
 from augwise.report.tsne import tsne
 from augwise.report.verdict import change

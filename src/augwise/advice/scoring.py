@@ -13,7 +13,7 @@ from torch.nn.functional import normalize, one_hot, pad
 from augwise.advice.proxy import MOST_DIRECTIONS, Learnt, ProxyModel, Training
 from augwise.advice.results import Difference
 from augwise.advice.space import COMMON_OPS
-from augwise.classifiers.intervals import Z, variance_of_mean
+from augwise.classifiers.metrics import Z, variance_of_mean
 from augwise.classifiers.targets import FINDINGS
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, target_of
 from augwise.data.splits import folds

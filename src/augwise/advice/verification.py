@@ -14,7 +14,7 @@ from augwise.advice.scoring import Column
 from augwise.data.imageset import ImageSet
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
-from augwise.evaluation.cross_validation import Folded
+from augwise.evaluation.knn import Folded
 from augwise.models.statistics import measure_statistics, tiny_spec, untrained_encoder
 from augwise.progress import Progress
 from augwise.training.options import Options

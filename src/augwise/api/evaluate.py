@@ -16,8 +16,8 @@ from augwise.docstrings import documented
 from augwise.embeddings.close_ups import as_framed
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within, unknown
+from augwise.evaluation.protocols import DOMAINS
 from augwise.evaluation.scores import ScoredResult
-from augwise.evaluation.shift import DOMAINS
 from augwise.evaluation.suite import DEFAULT_PROTOCOLS, PROTOCOLS, Evaluation, Suite
 from augwise.models.encoder import Encoder
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name

@@ -10,18 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from augwise.classifiers.changes import harmless_changes
 from augwise.classifiers.cross_validation import assign_folds, choose_blend, cross_val_logits, temperature_for
 from augwise.classifiers.evidence import UNRECORDED, Evidence, EvidenceInfo, known_ways
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.new_site import NewSite
-from augwise.classifiers.prior import FEWEST_TO_VALIDATE, Prior, spread_of
+from augwise.classifiers.prior import FEWEST_TO_VALIDATE, Prior, evidence_at_old_site, spread_of, were_picked
 from augwise.classifiers.regression import USUAL_PENALTY, choose_part_weights, fit_regressions, solve_ridge
 from augwise.classifiers.reliability import Outcomes
-from augwise.classifiers.robustness import harmless_changes
 from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows, target_for
 from augwise.classifiers.training_set import TrainingSet, Views
-from augwise.classifiers.updating import evidence_at_old_site, were_picked
 from augwise.data.imageset import NO_LABEL, Findings, Labels, evenly_spaced
 from augwise.embeddings import chunks
 from augwise.errors import InputError

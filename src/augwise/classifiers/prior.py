@@ -1,11 +1,11 @@
-"""What a saved classifier knows, and how new labels change it without the old images.
+"""What a saved classifier knows, how new labels change it, and what is then known of its accuracy.
 
-Stand-ins take the place of those images: points that spread as they did, and that get the logits which they got.
+Stand-ins take the place of the old images: points that spread as they did, and that get the logits which they got.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from augwise.classifiers.evidence import Evidence
+from augwise.classifiers.evidence import SUGGESTED, UNRECORDED, Evidence
 from augwise.classifiers.linear import LinearProbe, minimise
-from augwise.classifiers.targets import Target
+from augwise.classifiers.reliability import Outcomes
+from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows
 from augwise.classifiers.training_set import TrainingSet, with_constant
+from augwise.data.imageset import Findings, Labels, evenly_spaced
 from augwise.embeddings import chunks
+from augwise.labels.chosen_by import RANDOM
 from augwise.numerics import leading_axes, ridge
 
 FEWEST_TO_VALIDATE = 10  # fewer labels cannot say how accurate a classifier is
@@ -27,6 +30,10 @@ _IMAGES_PER_AXIS = 4
 _FEWEST_STAND_INS = 1000
 _STAND_INS_PER_CLASS = 5
 _WEIGHT_VARIANCE = 100.0  # of the change in a weight, before any label is seen
+
+_FEWEST_FOR_SITE = 30  # fewer images cannot describe a site. They are taken as additions to the old one.
+_MOST_TO_FIND_NEW = 2000  # labels from which new classes are recognised among the unlabelled images
+_UNLIKE = 3.0  # standard errors by which labels may differ from the old images, and still be a random sample of them
 
 
 @dataclass(frozen=True)
@@ -122,3 +129,122 @@ def spread_of(unit: Tensor) -> Tensor:
         return unit[:0]
     lengths, axes = leading_axes(unit, count)
     return (axes * lengths).T / len(unit) ** 0.5
+
+
+def rows_to_compare(prior: Prior, features: Tensor, labels: Labels | Findings | None) -> np.ndarray:
+    """The images whose drift would show a new site. There are none if the folder cannot stand for a site.
+
+    New classes and collected mistakes differ from the old images wherever they were taken, so they are left out.
+    """
+    target, known = prior.target, len(prior.classes)
+    rows = labelled_rows(labels)
+    unlabelled = np.setdiff1d(np.arange(len(features)), rows)
+    classes = list(dict.fromkeys([*prior.classes, *classes_among(labels, rows)]))
+    truth = target.truth(labels, rows, classes)
+    is_old = ~target.marks(truth, len(classes))[:, known:].any(dim=1).numpy()
+    if labels is not None and len(classes) > known and len(unlabelled):
+        few = evenly_spaced(rows, _MOST_TO_FIND_NEW)
+        training = TrainingSet.of(normalize(features[few] - prior.mean), labels, few, classes=classes)
+        wider = replace(prior, probe=prior.amended(training), classes=classes)
+        is_new = target.marks(wider.answers(features, unlabelled), len(classes))[:, known:].any(dim=1)
+        unlabelled = unlabelled[~is_new.numpy()]
+
+    varied = int(is_old.sum()) if differ(truth[is_old]) else 0
+    if len(unlabelled) + varied < _FEWEST_FOR_SITE:
+        return rows[:0]
+    right = target.score(target.widened(prior.answers(features, rows), len(classes)), truth)
+    return np.union1d(unlabelled, rows[right.numpy()])
+
+
+def were_picked(chosen_by: np.ndarray, old_right: Tensor) -> bool:
+    """The labels are no sample: the user says so, or none has a record and each is a mistake of the old classifier."""
+    drawn = np.isin(chosen_by, (RANDOM, *SUGGESTED))
+    return not drawn.any() and not old_right[chosen_by == UNRECORDED].any()
+
+
+def evidence_at_old_site(
+    prior: Prior, probe: LinearProbe, counts: Tensor, held_out: Evidence | None, old_logits: Tensor
+) -> tuple[Evidence | None, bool]:
+    """The old evidence as the new `probe` would answer it, and whether the new labels were fit to join it.
+
+    `counts` [class] are the new labels, and `old_logits` the prior's for those that are `held_out`.
+    """
+    added = len(counts) - len(prior.classes)
+    if held_out is not None and _are_a_sample(held_out, prior, old_logits):
+        # Without the new classes, or from far fewer labels, the old evidence would only mislead.
+        if prior.evidence is None or added or len(held_out) >= len(prior.evidence):
+            return held_out, True
+        old = _carried_over(prior, probe, held_out.classes, counts)
+        pool = held_out.pool if len(held_out.pool) else old.pool
+        return replace(_joined(old, held_out, np.arange(len(held_out))), pool=pool), True
+    if prior.evidence is None or (added and held_out is None):
+        return None, False
+    old = _carried_over(prior, probe, prior.classes if held_out is None else held_out.classes, counts)
+    return (_with_new_classes(old, held_out, added) if added and held_out is not None else old), False
+
+
+def _are_a_sample(held_out: Evidence, prior: Prior, old_logits: Tensor) -> bool:
+    """Labels without a record count only if their classes, and the old classifier's mistakes, are as usual."""
+    if len(held_out) < FEWEST_TO_VALIDATE or not differ(held_out.truth):
+        return False
+    unrecorded = held_out.chosen_by == UNRECORDED
+    if not unrecorded.any():
+        return bool(np.isin(held_out.chosen_by, (RANDOM, *SUGGESTED)).any())
+    if prior.evidence is None or held_out.classes != prior.classes:
+        return False
+    old = Outcomes(prior.evidence)
+    right = old.are_right(old_logits[:, None], held_out.truth)
+    seen = torch.column_stack([held_out.marks, right])[unrecorded].double().mean(dim=0)
+    usual = torch.cat([old.shares, torch.tensor([old.accuracy.accuracy])])
+    count, old_count = int(unrecorded.sum()), len(prior.evidence)
+    both = (count * seen + old_count * usual) / (count + old_count)
+    return bool(((seen - usual).square() <= _UNLIKE**2 * both * (1 - both) * (1 / count + 1 / old_count)).all())
+
+
+def _carried_over(prior: Prior, probe: LinearProbe, classes: list[str], counts: Tensor) -> Evidence:
+    """Each old logit moves as that of a stand-in does. What was tried on changes and sites is of the old weights."""
+    old, before = prior.evidence, prior.widened(len(classes))
+    assert old is not None
+    added = len(classes) - len(prior.classes)
+
+    def moved(logits: Tensor) -> Tensor:
+        flat = logits.flatten(0, -2)
+        points = prior.stand_ins(flat, seed=2)
+        return (pad(flat, (0, added)) + probe.logits(points) - before.logits(points)).unflatten(0, logits.shape[:-1])
+
+    truth = old.target.widened(old.truth, len(classes))
+    return Evidence(old.info, moved(old.logits), truth, old.chosen_by, old.groups, moved(old.pool)).noting(
+        classes=classes,
+        labels=(pad(torch.tensor(old.info.labels), (0, added)) + counts).tolist(),
+        changes=[],
+        learnt=[],
+        carried_over=True,
+    )
+
+
+def _joined(old: Evidence, new: Evidence, rows: np.ndarray) -> Evidence:
+    groups = None
+    if old.groups is not None or new.groups is not None:
+        first, second = (np.arange(len(each)) if each.groups is None else each.groups for each in (old, new))
+        groups = np.concatenate([first, first.max() + 1 + second[rows]])
+    logits = torch.cat([old.logits, new.logits[rows].expand(-1, old.logits.shape[1], -1)])
+    chosen_by = np.concatenate([old.chosen_by, new.chosen_by[rows]])
+    return replace(
+        old, logits=logits, truth=torch.cat([old.truth, new.truth[rows]]), chosen_by=chosen_by, groups=groups
+    )
+
+
+def _with_new_classes(old: Evidence, new: Evidence, added: int) -> Evidence:
+    """Nothing says how common they will be, so each is taken to have an even share."""
+    rows = np.flatnonzero(new.marks[:, -added:].any(dim=1))
+    groups = None if new.groups is None else new.groups[rows]
+    own = Evidence(new.info, new.logits[rows], new.truth[rows], new.chosen_by[rows], groups, new.pool[:0])
+    share = added / len(new.classes)
+    parts = np.array([Outcomes(old).accuracy, Outcomes(own).accuracy]) * [[1 - share], [share]]
+    _, below, above = np.linalg.norm(parts - parts[:, :1], axis=0)
+    both = parts[:, 0].sum() + np.array([0, -below, above])
+
+    repeated = np.resize(rows, round(len(old.pool) * share / (1 - share)))
+    joined = replace(_joined(old, new, rows), pool=torch.cat([old.pool, new.logits[repeated, 0]]))
+    joined = joined.noting(added=[*old.info.added, *new.classes[-added:]], allowance=(0, 0, 0))
+    return joined.noting(allowance=tuple((both - Outcomes(joined).accuracy).tolist()))

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 from augwise.classifiers.evidence import SUGGESTED, Evidence
-from augwise.classifiers.intervals import Estimate, Z, effective_count, wilson
-from augwise.classifiers.metrics import Bounded
+from augwise.classifiers.metrics import Bounded, Estimate, Z, effective_count, wilson
 from augwise.classifiers.results import AutomaticShare, OperatingPoint, RecallThreshold
 from augwise.labels.chosen_by import RANDOM, UNCERTAIN, USER
 

@@ -7,8 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from augwise.classifiers.intervals import Estimate
-from augwise.classifiers.metrics import Bounded, MultilabelScores
+from augwise.classifiers.metrics import Bounded, Estimate, MultilabelScores
 from augwise.classifiers.targets import Task
 from augwise.errors import listing
 

@@ -10,9 +10,8 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from augwise.classifiers.fitting import Fit, TooFewLabelsError, fit_labels
-from augwise.classifiers.intervals import Estimate
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.metrics import MultilabelScores, multilabel_scores
+from augwise.classifiers.metrics import Estimate, MultilabelScores, multilabel_scores
 from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.targets import FINDINGS, classes_among, labelled_rows, labels_of, own_test, target_for
 from augwise.data.imageset import Findings, Labels

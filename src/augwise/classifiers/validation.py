@@ -10,8 +10,7 @@ from torch import Tensor
 
 from augwise.classifiers import metrics
 from augwise.classifiers.evidence import UNRECORDED, Evidence
-from augwise.classifiers.intervals import Estimate, Z
-from augwise.classifiers.metrics import Bounded, MultilabelScores
+from augwise.classifiers.metrics import Bounded, Estimate, MultilabelScores, Z
 from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.results import (
     CalibrationBin,

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
-from augwise.classifiers.intervals import Z
 from augwise.classifiers.linear import LogisticProblem
+from augwise.classifiers.metrics import Z
 from augwise.data.imageset import NO_LABEL
 from augwise.data.neighbours import nearest
 from augwise.data.splits import folds

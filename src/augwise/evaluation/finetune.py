@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from augwise.classifiers.intervals import Estimate
+from augwise.classifiers.metrics import Estimate
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.scores import Task, mean_per_class
 from augwise.methods.supervised import Supervised

@@ -13,10 +13,9 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from augwise.classifiers.fitting import Fit, fit_labels
-from augwise.classifiers.intervals import Estimate, effective_count
 from augwise.classifiers.linear import LinearProbe, LogisticProblem, choose_penalty
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.metrics import MultilabelScores
+from augwise.classifiers.metrics import Estimate, MultilabelScores, effective_count
 from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.results import CrossValidation
 from augwise.classifiers.scoring import estimate_of, score_findings
@@ -26,8 +25,7 @@ from augwise.data.imageset import NO_LABEL, Findings, Labels, evenly_spaced, tar
 from augwise.data.splits import FEW_LABELS, ProbeSplit
 from augwise.device import CPU, with_float64
 from augwise.embeddings.chunks import ROWS, rows_of
-from augwise.evaluation.cross_validation import Folded
-from augwise.evaluation.knn import knn_predict, nearest_centre
+from augwise.evaluation.knn import Folded, knn_predict, nearest_centre
 from augwise.result import Result
 
 COLUMN_PROTOCOLS = ("knn", "linear", "centers")

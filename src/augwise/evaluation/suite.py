@@ -13,14 +13,22 @@ from torch import Tensor
 from augwise.data.imageset import target_of
 from augwise.data.splits import probe_split
 from augwise.embeddings.embedder import Embedder
-from augwise.evaluation.few_shot import FewShotScores, few_shot
 from augwise.evaluation.finetune import FinetuneScores, finetune
-from augwise.evaluation.learners import ShippedClassifier
-from augwise.evaluation.retrieval import RetrievalScores, retrieval
-from augwise.evaluation.robustness import CorruptionScores, corruption
-from augwise.evaluation.rotation import RotationScores, rotation
+from augwise.evaluation.protocols import (
+    DOMAINS,
+    CorruptionScores,
+    DomainScores,
+    FewShotScores,
+    RetrievalScores,
+    RotationScores,
+    ShippedClassifier,
+    corruption,
+    few_shot,
+    retrieval,
+    rotation,
+    shift,
+)
 from augwise.evaluation.scores import COLUMN_PROTOCOLS, ColumnScores, Task, score_column
-from augwise.evaluation.shift import DOMAINS, DomainScores, shift
 from augwise.models.encoder import Encoder
 from augwise.models.statistics import untrained_baseline
 from augwise.views.policy import Policy
@@ -117,10 +125,8 @@ class Suite:
         with progress.task("Probing", len(tasks)) as advance:
             for name, task in tasks.items():
                 columns[name] = score_column(task, baselines[name], protocols, self.k)
-                if columns[name].k not in (None, self.k):
-                    progress.notice(
-                        "k-lowered", f"k is {columns[name].k}, not {self.k}: only so many training images have a label."
-                    )
+                if (k := columns[name].k) not in (None, self.k):
+                    progress.notice("k-lowered", f"k is {k}, not {self.k}: no more training images have a label.")
                 if columns[name].expected:
                     progress.notice(
                         "suggested-labels",

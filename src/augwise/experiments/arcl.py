@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from dataclasses import replace
 
-from augwise.evaluation.shift import DOMAINS
+from augwise.evaluation.protocols import DOMAINS
 from augwise.experiments import mnist_cifar as stacked
 from augwise.experiments.design import Cell, Experiment, Grid, Order, Probe, Run
 from augwise.experiments.scales import LONG_FINE_TUNING, Scale, in_epochs

@@ -13,14 +13,18 @@ from torch.nn.functional import normalize
 from augwise import theory
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
-from augwise.evaluation.few_shot import trial_accuracies
 from augwise.evaluation.finetune import finetune
-from augwise.evaluation.learners import PapersProbe
-from augwise.evaluation.robustness import corruption
-from augwise.evaluation.rotation import turns_told_right
+from augwise.evaluation.protocols import (
+    DOMAINS,
+    DomainScores,
+    PapersProbe,
+    corruption,
+    shift,
+    trial_accuracies,
+    turns_told_right,
+)
 from augwise.evaluation.sampling import choose_sample
 from augwise.evaluation.scores import Task
-from augwise.evaluation.shift import DOMAINS, DomainScores, shift
 from augwise.evaluation.suite import target_task
 from augwise.models.encoder import Encoder
 from augwise.theory.measures import diameters

@@ -10,7 +10,7 @@ from itertools import combinations, pairwise, product
 
 import numpy as np
 
-from augwise.classifiers.intervals import Z, student
+from augwise.classifiers.metrics import Z, student
 from augwise.experiments.design import Cell, Correlation, Order
 from augwise.experiments.results import Verdict
 

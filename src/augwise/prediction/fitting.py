@@ -13,11 +13,10 @@ from augwise.classifiers.changes import Change, changes_for, embed_views
 from augwise.classifiers.fitting import Fit, TooFewLabelsError, fit_labels, require_enough_labels
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.prior import Prior
+from augwise.classifiers.prior import Prior, rows_to_compare
 from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, own_test, target_for
 from augwise.classifiers.training_set import Views
-from augwise.classifiers.updating import rows_to_compare
 from augwise.classifiers.validation import validate
 from augwise.data.imageset import Findings, ImageSet, Labels, evenly_spaced
 from augwise.drift.reference import MOST_IMAGES, KnownChange, Reference

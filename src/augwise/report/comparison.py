@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from augwise.classifiers.intervals import wilson
+from augwise.classifiers.metrics import wilson
 from augwise.classifiers.scoring import Measure
 from augwise.diagnosis.results import Diagnosis
 from augwise.evaluation.scores import ColumnScores

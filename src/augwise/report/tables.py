@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from augwise.classifiers.intervals import Estimate, wilson
+from augwise.classifiers.metrics import Estimate, wilson
 from augwise.classifiers.results import CrossValidation
 from augwise.evaluation.corruptions import SEVERITIES
-from augwise.evaluation.retrieval import Precision
+from augwise.evaluation.protocols import Precision
 from augwise.evaluation.scores import ColumnScores
 from augwise.evaluation.suite import Evaluation
 from augwise.report.verdict import PROTOCOL_TITLES, accuracies, change

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from augwise.classifiers.intervals import wilson
+from augwise.classifiers.metrics import wilson
 from augwise.evaluation.scores import Accuracy, ColumnScores
 
 PROTOCOL_TITLES = {
