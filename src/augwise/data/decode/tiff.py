@@ -81,7 +81,7 @@ class Picture:
         self.pages: np.ndarray | None = None
         stacked = self.axes.removesuffix(page.axes)
         shape = series.shape[: len(stacked)]
-        if self.axes.endswith(page.axes) and len(series.pages) == math.prod(shape):
+        if self.axes.endswith(page.axes) and page.imagedepth == 1 and len(series.pages) == math.prod(shape):
             numbers = np.arange(len(series.pages)).reshape(shape)
             if stacked and series.kind in ("ome", "mmstack"):  # the other planes of a set are in its other files
                 own = np.reshape([each is not None for each in series.pages], shape)
@@ -226,7 +226,7 @@ def gdal_decodes(page: Any) -> bool:
     has_codec = getattr(page.compression, "name", "") in lossless or _is_jpeg_by_band(page)
     as_it_is = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
     is_whole_bytes = page.dtype.kind in "iuf" and page.bitspersample == 8 * page.dtype.itemsize
-    return has_codec and is_whole_bytes and page.imagedepth == 1 and (as_it_is or is_plain_ycbcr(page))
+    return has_codec and is_whole_bytes and (as_it_is or is_plain_ycbcr(page))
 
 
 def is_plain_ycbcr(page: Any) -> bool:
