@@ -61,8 +61,7 @@ def inspect(
     progress = Progress(quiet)
     catalog = open_catalog(data, labels, target, group, strict, read, progress=progress)
     images = load_images(catalog, _SIDE, progress)
-    for concern in concerns(images):
-        progress.notice(concern)
+    progress.pass_on(concerns(images))
     counts = {}
     if images.findings is not None:
         counts = dict(zip(images.findings.classes, images.findings.present.sum(axis=0).tolist(), strict=True))

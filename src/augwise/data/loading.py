@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -41,20 +42,24 @@ _TRAINING_SPLITS = ("train", "unlabeled")
 _OTHER_PAGES = "To choose, give --read pages=first, middle, max or channels."
 _NOTICES = {
     Note.FIRST_PAGE: f"have several pages, of which the first is read. {_OTHER_PAGES}",
+    Note.MIDDLE_PAGE: f"are volumes, of which the middle slice is read. {_OTHER_PAGES}",
     Note.BEST_PAGE: f"have several pages and a blank first one, so one with more contrast is read. {_OTHER_PAGES}",
     Note.PAGES_AS_BANDS: f"have several pages that are not marked, and are read as bands. {_OTHER_PAGES}",
     Note.ALPHA_AS_BAND: "call their last band alpha, but it looks measured and is kept. "
     "If it is transparency, give --read alpha=transparency.",
     Note.ALPHA_AS_TRANSPARENCY: "are partly transparent, and laid over white. "
     "If their last band is a measurement, give --read alpha=band.",
+    Note.OUTLINE: "have an alpha band, which marks where there is no data. To keep it, give --read alpha=band.",
     Note.NO_DATA: "have no-data pixels, which stay out of the value range and become 0 (black). "
     "To name another value, give --read nodata=NUMBER or none.",
+    Note.SCALED: "declare a scale or an offset, which is applied. For the stored numbers, give --read scale=ignore.",
 }
 # By key of --read, the notes of the files that it has a say in.
 _DECIDED_BY = {
-    "alpha": Note.ALPHA_AS_BAND | Note.ALPHA_AS_TRANSPARENCY | Note.TRANSPARENCY,
-    "pages": Note.FIRST_PAGE | Note.BEST_PAGE | Note.PAGES_AS_BANDS,
+    "alpha": Note.ALPHA_AS_BAND | Note.ALPHA_AS_TRANSPARENCY | Note.TRANSPARENCY | Note.OUTLINE,
+    "pages": Note.FIRST_PAGE | Note.MIDDLE_PAGE | Note.BEST_PAGE | Note.PAGES_AS_BANDS,
     "nodata": Note.NO_DATA,
+    "scale": Note.SCALED,
     "icc": Note.COLOUR_PROFILE,
 }
 
@@ -77,10 +82,9 @@ def load_images(
     `embedding`, a range that does not suit the images gets a notice.
     """
     like = like or Conversion()
-    for notice in catalog.notices:
-        progress.notice(notice)
+    progress.pass_on(catalog.notices)
     catalog = replace(catalog, choices=like.applied_to(catalog.choices))
-    found = scan(catalog, image_size, progress)
+    found = _as_fitted(scan(catalog, image_size, progress), like, progress)
     kept = _usable(found, like.reading or Reading(), progress)
     conversion = _conversion(found, kept, like, progress)
     gains = _gains(found, kept, conversion, progress)
@@ -114,6 +118,30 @@ def check_every_file(catalog: Catalog, progress: Progress) -> None:
         _usable(scan(catalog, _CHECKED_SIDE, progress), Reading(), progress)
 
 
+def _as_fitted(found: Scan, like: Conversion, progress: Progress) -> Scan:
+    """Read again, where the default would give a model other units or fewer bands than it was fitted on."""
+    catalog, records = found.catalog, found.records
+    if like.reading is None and not like.fitted:
+        return found
+    reading = like.reading or Reading()
+    changes = {}
+    scaled = np.count_nonzero(records["notes"] & int(Note.SCALED))
+    if scaled and like.fitted and not reading.measured and catalog.choices.scale is None:
+        changes["scale"] = "ignore"
+        progress.notice(
+            "scale-ignored",
+            f"{scaled:,} of the files declare a scale or an offset. The model was fitted on stored numbers, so it is "
+            "given those. If the offset has changed since, fit a new model.",
+        )
+    outlined = set(records["channels"][records["notes"] & int(Note.OUTLINE) > 0].tolist())
+    known = reading.channels or (like.channels,)
+    if any(count not in known and count + 1 in known for count in outlined):
+        changes["alpha"] = "band"
+    if not changes:
+        return found
+    return scan(replace(catalog, choices=catalog.choices.model_copy(update=changes)), found.image_size, progress)
+
+
 def _usable(found: Scan, reading: Reading, progress: Progress) -> np.ndarray:
     """The images that are readable, and whose channels suit. The others gain a reason."""
     name = found.catalog.name
@@ -134,7 +162,7 @@ def _usable(found: Scan, reading: Reading, progress: Progress) -> np.ndarray:
             "Mend or remove them, or leave out --strict to skip them."
         )
     if found.reasons:
-        progress.notice(f"Skipped {len(found.reasons):,} of the files: {named}.")
+        progress.notice("files-skipped", f"Skipped {len(found.reasons):,} of the files: {named}.")
     return np.flatnonzero(suits)
 
 
@@ -173,12 +201,13 @@ def _conversion(found: Scan, kept: np.ndarray, like: Conversion, progress: Progr
     if channels != own_channels:
         remedy = "neighbouring channels are averaged" if own_channels > channels else "channels are repeated"
         progress.notice(
+            "other-channels",
             f"The encoder takes {channels} channels and the images in {found.catalog.name} have {own_channels}, "
-            f"so {remedy}."
+            f"so {remedy}.",
         )
     for note, sentence in _NOTICES.items():
         if count := np.count_nonzero(found.records["notes"][kept] & int(note)):
-            progress.notice(f"{count:,} of the files {sentence}")
+            progress.notice(str(note.name).lower().replace("_", "-"), f"{count:,} of the files {sentence}")
     value_range = _value_range(found, kept, like, channels)
     reading = _reading(found, kept, like, value_range)
     return Conversion(channels, value_range, reading, white=like.white if like.fitted else "fixed")
@@ -225,6 +254,8 @@ def _reading(found: Scan, kept: np.ndarray, like: Conversion, value_range: Pixel
     if earlier == Reading() and value_range is not None and len(peaks) and not found.catalog.choices.range:
         other_depth = OtherDepth.beside(float(peaks.min()), float(peaks.max()))
     is_mixed = bool(records["dtype"].min() == 0 < records["dtype"].max())
+    are_counts = (records["peak"] % 1 == 0).all() and records["peak"].max() != 1
+    fills = Counter(records["fill"][np.isfinite(records["fill"])].tolist())
     grids = grids_of(found.catalog.parts)
     return Reading(
         channels=tuple(np.unique(records["channels"]).tolist()),
@@ -236,6 +267,9 @@ def _reading(found: Scan, kept: np.ndarray, like: Conversion, value_range: Pixel
         guesses_white=False,
         side=grids[0].side if grids else int(np.median(records["native_shape"].min(axis=1))),
         tile=found.catalog.choices.tile,
+        glass=found.catalog.choices.glass,
+        measured=earlier.measured or bool(notes & int(Note.SCALED)) or not are_counts,
+        nodata=fills.most_common(1)[0][0] if fills and "nodata" not in choices else None,
     )
 
 

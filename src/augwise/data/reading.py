@@ -68,6 +68,19 @@ class Reading(BaseModel):
     side: int | None = None
     # What --read tile was, if it was given.
     tile: TileSide | None = None
+    # Whether a slide's bare glass was among the tiles. Before format version 4 it always was.
+    glass: Literal["keep", "skip"] | None = "keep"
+    # Their values were measurements, and not a sensor's counts, so a new file's scale and offset are applied.
+    measured: bool = False
+    # The value that most of them declared for no data.
+    nodata: float | None = None
+
+    def for_listing(self, given: ReadChoices) -> ReadChoices:
+        """A classifier is given the kind of image that it knows: with glass or without, and a band alone or joined."""
+        if not self.refuses_other_channels:
+            return given
+        bands = "separate" if self.channels == (1,) else given.bands
+        return given.model_copy(update={"glass": given.glass or self.glass, "bands": bands})
 
     def applied_to(self, given: ReadChoices) -> ReadChoices:
         """The stored choices, and those of the user's that do not conflict with them."""

@@ -25,5 +25,7 @@ def sampled(catalog: Catalog, count: int | None, seed: int, progress: Progress, 
         kept |= {index for index, label in enumerate(labels) if label is not None}
     if len(kept) == len(catalog.ids):
         return catalog
-    progress.notice(f"This covers a sample of {len(kept):,} of the {len(catalog.ids):,} images in {catalog.name}.")
+    progress.notice(
+        "sample", f"This covers a sample of {len(kept):,} of the {len(catalog.ids):,} images in {catalog.name}."
+    )
     return catalog.subset(sorted(kept), labelled=True)

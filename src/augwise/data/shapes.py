@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from augwise.data.catalog import Catalog, Decoded
 from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import stored
+from augwise.progress import Notice
 
 NAME = "shapes"
 SIZE = 32
@@ -48,7 +49,12 @@ def catalog_shapes() -> Catalog:
         },
         decoder=decode,
         layout="generated images",
-        notices=["The 'shapes' images are generated, not real: their scores say nothing about your data."],
+        notices=[
+            Notice(
+                "generated-images",
+                "The 'shapes' images are generated, not real: their scores say nothing about your data.",
+            )
+        ],
     )
 
 

@@ -26,7 +26,7 @@ from augwise.errors import InputError, listing
 from augwise.labels.formats import LABEL_SUFFIXES
 from augwise.labels.reading import with_labels, with_target
 from augwise.labels.table import LabelsOption, label_files
-from augwise.progress import Progress
+from augwise.progress import Notice, Progress
 from augwise.sources.arrays import catalog_array_file, catalog_arrays
 from augwise.sources.datasets import as_array, catalog_datasets
 from augwise.sources.files import ARCHIVE_SUFFIXES, first_bytes, printable, stamper
@@ -74,13 +74,13 @@ def open_catalog(
 
     Scenes are cut into tiles `like` the images that a model was fitted on.
     """
-    choices = ReadChoices.parse(read)
+    choices = (like or Reading()).for_listing(ReadChoices.parse(read))
     if choices.rules:
         choices = choices.model_copy(update=FIRST_CHOICES)
     tables = label_files(labels)
     source = replace(_catalog(data, choices), strict=strict, choices=choices)
     for notice in source.notices if strict else ():
-        if getattr(notice, "code", None) == "damaged-archive":
+        if isinstance(notice, Notice) and notice.code == "damaged-archive":
             raise InputError(f"{notice} Or leave out --strict to use what is there.")
     if choices.rules:
         catalog = as_first_release(source, tables, target, group)

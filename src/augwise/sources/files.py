@@ -24,7 +24,7 @@ from augwise.data.cache.pixel_cache import cache_folder
 from augwise.data.catalog import File
 from augwise.data.decode.rasters import SIDECAR_SUFFIXES
 from augwise.errors import AugwiseError, InputError
-from augwise.progress import amount
+from augwise.progress import Notice, amount
 from augwise.storage.files import atomic_writer
 from augwise.storage.run import is_run
 from augwise.storage.scratch import cache_limit
@@ -89,7 +89,9 @@ def list_folder(root: Path) -> tuple[list[Folder], list[str]]:
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
-            notices.append(f"Cannot list {folder}: {error.strerror}. Its images are left out.")
+            notices.append(
+                Notice("folder-unreadable", f"Cannot list {folder}: {error.strerror}. Its images are left out.")
+            )
             continue
         names = []
         for entry in entries:

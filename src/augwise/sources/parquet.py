@@ -19,6 +19,7 @@ from augwise.data.names import mentions_masks, split_in
 from augwise.errors import InputError, listing
 from augwise.labels.columns import LABEL_HEADERS, column_name
 from augwise.labels.formats import as_cell, import_parquet
+from augwise.progress import Notice
 from augwise.sources.datasets import label_cells
 from augwise.sources.files import Member, file_stamp, printable
 
@@ -77,13 +78,14 @@ def catalog_parquet(root: Path, files: Mapping[str, File], stamp: str, choices: 
             raise UnreadableError("its row holds no image")
         return decode_file(Member(root, ids[index], len(content), lambda: content), size, choices)
 
+    chosen = f"The images are those of the column '{image}'. Not read: {listing(unread)}."
     return Catalog(
         name=printable(str(root)),
         ids=ids,
         splits=splits if len(set(splits)) > 1 else ["train"] * len(ids),
         columns=columns,
         decoder=decode,
-        notices=[f"The images are those of the column '{image}'. Not read: {listing(unread)}."] if unread else [],
+        notices=[Notice("image-columns", chosen)] if unread else [],
         origin=Origin(printable(str(root.resolve())), lambda index: f"{version} {ids[index]}"),
         tabular=True,
         metadata=Metadata(classes=frozenset(named)),

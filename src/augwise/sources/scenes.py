@@ -22,7 +22,7 @@ from augwise.data.decode import HEAD_BYTES, BandFiles, explaining_damage, is_sli
 from augwise.data.decode.medical import DICOM_SUFFIXES
 from augwise.data.decode.planes import MAX_ELONGATION, MAX_PIXELS
 from augwise.data.decode.scenes import Scene, extent_of, open_scene, scene_place
-from augwise.data.decode.slides import SLIDE_SUFFIXES
+from augwise.data.decode.slides import SLIDE_SUFFIXES, Slide
 from augwise.data.decode.tiff import TIFF_MAGIC
 from augwise.data.imageset import Skipped
 from augwise.data.parts import GROUPINGS, Grid, Part
@@ -53,7 +53,8 @@ _MOST_MISSING = 0.5
 _DARKEST_GLASS = 190
 _GLASS_TINT = 30
 _GLASS_NOISE = 16
-_MOST_SPECKS = 0.02
+_MOST_SPECKS = 0.01
+_SIDE_SAMPLED = 32  # of a tile, to tell what it shows
 # Between the brightest and the darkest channel of stained tissue, which is never green.
 _LEAST_STAIN = 10
 _TILES_PER_JOB = 32
@@ -124,8 +125,7 @@ def with_scenes_cut(
     for index, scene in scenes.items():
         survey = _cached_survey(scene, grids[index], catalog.origin, index, choices, progress)
         cuts[index] = _cut(scene, grids[index], survey, choices, tables)
-    maps = {index for index, path in enumerate(catalog.ids) if path.endswith(MAP_SUFFIX)}
-    tiled = _with_tiles(catalog, cuts, dropped=maps | refused.keys())
+    tiled = _with_tiles(catalog, cuts, dropped=set(refused))
     if not tiled.ids:
         remedy = "glass=keep" if any(cut.glass for cut in cuts.values()) else "nodata=none"
         raise InputError(f"Every tile of {catalog.name} is blank. If it does hold data, give --read {remedy}.")
@@ -204,9 +204,11 @@ def _cached_survey(
 def _survey(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) -> np.ndarray:
     """[tile, (what it shows, its peak)]."""
 
+    read, side = (scene.glance, _SIDE_SAMPLED) if isinstance(scene, Slide) else (scene.decode, grid.side)
+
     def look(number: int) -> tuple[_Shows, float]:
         with suppress(UnreadableError), explaining_damage():
-            image = scene.decode(grid.tile(number).window, grid.side, choices)
+            image = read(grid.tile(number).window, side, choices)
             return _shown_by(image), image.peak
         return _Shows.OTHER, 0  # it is named when it is decoded again
 
@@ -229,18 +231,19 @@ def _shown_by(image: Decoded) -> _Shows:
     if image.notes & Note.NO_DATA:
         measured = np.isfinite(pixels) if pixels.dtype == np.float32 else pixels
         return _Shows.NOTHING if 1 - measured.any(axis=2).mean() > _MOST_MISSING else _Shows.OTHER
-    if not pixels.any() or (pixels.dtype.kind == "u" and pixels.min() == np.iinfo(pixels.dtype).max):
+    step = max(1, len(pixels) // _SIDE_SAMPLED)
+    sample = pixels[::step, ::step].transpose(2, 0, 1).reshape(pixels.shape[2], -1)
+    colour = (sample.sum(axis=1, dtype=np.float64) / sample.shape[1]).tolist()
+    white = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else None
+    if set(colour) in ({0}, {white}) and (pixels == colour[0]).all():
         return _Shows.NOTHING
-    if pixels.dtype != np.uint8 or pixels.shape[2] != 3:
+    if pixels.dtype != np.uint8 or len(colour) != 3:
         return _Shows.OTHER
-    step = max(1, len(pixels) // 32)
-    sample = pixels[::step, ::step].transpose(2, 0, 1).reshape(3, -1)
-    colour = sample.mean(axis=1)
-    tint = np.ptp(colour)
-    is_light = colour.min() >= _DARKEST_GLASS and tint <= _GLASS_TINT
-    if is_light and (np.abs(sample - colour[:, None]) > _GLASS_NOISE).any(axis=0).mean() <= _MOST_SPECKS:
+    tint = max(colour) - min(colour)
+    is_light = min(colour) >= _DARKEST_GLASS and tint <= _GLASS_TINT
+    if is_light and (np.abs(sample.T - colour) > _GLASS_NOISE).any(axis=1).mean() <= _MOST_SPECKS:
         return _Shows.GLASS
-    return _Shows.STAIN if tint > _LEAST_STAIN and colour.argmax() != 1 else _Shows.OTHER
+    return _Shows.STAIN if tint > _LEAST_STAIN and colour[1] < max(colour) else _Shows.OTHER
 
 
 def _cut(scene: Scene, grid: Grid, survey: np.ndarray, choices: ReadChoices, tables: Sequence[str]) -> _Cut:
@@ -248,7 +251,7 @@ def _cut(scene: Scene, grid: Grid, survey: np.ndarray, choices: ReadChoices, tab
     shows, peaks = survey.T
     glass = np.flatnonzero(shows == _Shows.GLASS).tolist() if choices.glass != "keep" else []
     is_stained = np.count_nonzero(shows == _Shows.STAIN) > np.count_nonzero(shows == _Shows.OTHER)
-    if glass and not (choices.glass or scene.is_slide or (is_stained and not scene_place(grid.file))):
+    if glass and not (choices.glass or isinstance(scene, Slide) or (is_stained and not scene_place(grid.file))):
         glass = []
     if glass:  # a tile that someone has labelled stays
         ending = re.escape(printable(grid.file.name).encode()) + rb"/(x\d+_y\d+_\d+px)"
@@ -299,7 +302,7 @@ def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> C
         cut = cuts[files[index]]
         with explaining_damage():
             image = cut.scene.decode(tile.window, size, choices)
-        return image if image.notes & Note.SCALED else replace(image, peak=max(image.peak, cut.peak))
+        return image if image.peak >= cut.peak or image.notes & Note.SCALED else replace(image, peak=cut.peak)
 
     def lookup(name: str) -> list[str | None] | None:
         if name == "scene":

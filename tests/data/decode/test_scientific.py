@@ -3,6 +3,7 @@
 import sys
 
 import imagecodecs
+import nibabel
 import numpy as np
 import pydicom
 import pytest
@@ -245,3 +246,32 @@ def test_an_internal_mask_marks_no_data(tmp_path, dtype):
 def test_complex_values_give_their_amplitude(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.full((8, 8), -3 + 4j, np.complex64))
     np.testing.assert_allclose(decoded(tmp_path / "a.tif"), np.full((8, 8, 1), 5))
+
+
+def write_nifti(path, volume, affine, slope=1, intercept=0):
+    image = nibabel.Nifti1Image(volume, affine)
+    image.header.set_slope_inter(slope, intercept)
+    nibabel.save(image, path)
+    return path
+
+
+@pytest.mark.parametrize("codes", ["RAS", "LPS", "ASL", "IRP"])
+def test_a_nifti_volume_is_upright_and_scaled_however_it_is_stored(tmp_path, codes):
+    volume = noise_images(4, 6, 5, 1, np.uint16)[..., 0]  # towards the right, the front and the head
+    turn = nibabel.orientations.ornt_transform(*map(nibabel.orientations.axcodes2ornt, ("RAS", codes)))
+    turned = nibabel.Nifti1Image(volume, np.eye(4)).as_reoriented(turn)
+    path = write_nifti(tmp_path / "a.nii.gz", np.asarray(turned.dataobj), turned.affine, 2, -1024)
+    # The front is at the top, and the patient's right on the left.
+    expected = [[2.0 * volume[3 - column, 5 - row, 2] - 1024 for column in range(4)] for row in range(6)]
+    np.testing.assert_array_equal(decoded(path)[..., 0], expected)
+    assert "middle slice" in read(tmp_path)[1]
+
+
+def test_nifti_slices_lie_as_they_were_scanned_and_a_fourth_axis_is_channels(tmp_path, monkeypatch):
+    volume = noise_images(3, 6, 5, 2, np.uint16)
+    sagittal = write_nifti(tmp_path / "a.nii", volume, np.diag([5, 1, 1, 1]))
+    np.testing.assert_array_equal(decoded(sagittal), volume[1, ::-1, ::-1].swapaxes(0, 1))
+    assert decoded(write_nifti(tmp_path / "b.nii", volume[..., 0, 0], np.eye(4))).shape == (6, 3, 1)
+    assert decoded(write_nifti(tmp_path / "c.nii", volume.repeat(10, axis=3), np.eye(4))).shape == (6, 3, 1)
+    monkeypatch.setitem(sys.modules, "nibabel", None)
+    assert "augwise[nifti]" in refusal("inspect", tmp_path)

@@ -118,7 +118,7 @@ class DiskCache(MemoryCache):
         self._full = False
         self._stored = self._stored_records()
         if self._is_damaged():
-            progress.notice(f"The cache of decoded images in {folder} was damaged, and is made again.")
+            progress.notice("cache-damaged", f"The cache of decoded images in {folder} was damaged, and is made again.")
             self._drop_pixels()
             self._drop_records()
 
@@ -251,7 +251,8 @@ def open_cache(catalog: Catalog, size: int, progress: Progress) -> Iterator[Memo
                 with progress.if_slow("Waiting for another process, which is decoding the same images."):
                     folder = stack.enter_context(cache_folder(origin.name + catalog.choices.suffix(), size))
             except (OSError, AugwiseError):
-                progress.notice(f"Nothing can be cached in {cache_home()}. Set AUGWISE_CACHE to a folder with room.")
+                text = f"Nothing can be cached in {cache_home()}. Set AUGWISE_CACHE to a folder with room."
+                progress.notice("no-cache", text)
             else:
                 cache = disk = DiskCache(folder, origin, progress)
                 stack.callback(disk.close)

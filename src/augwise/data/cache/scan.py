@@ -75,8 +75,9 @@ def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
             remedy = " To cache them, set AUGWISE_CACHE to a folder with twice that free." if catalog.origin else ""
             missing = np.flatnonzero(records["channels"] == 0)
             progress.notice(
+                "too-large-to-cache",
                 f"The decoded images would take {amount(size)}, so they are decoded again for each batch, which is "
-                f"slower.{remedy}"
+                f"slower.{remedy}",
             )
         elif isinstance(cache, DiskCache) and size > _BYTES_WORTH_MENTIONING:
             progress.say(f"Caching about {amount(size)} of decoded images in {cache.folder}. See: augwise cache")

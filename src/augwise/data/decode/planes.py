@@ -42,7 +42,11 @@ def require_bytes(count: int) -> None:
 
 
 def stored(
-    pixels: np.ndarray, size: int, native_shape: tuple[int, int] | None = None, notes: Note = Note.NONE
+    pixels: np.ndarray,
+    size: int,
+    native_shape: tuple[int, int] | None = None,
+    notes: Note = Note.NONE,
+    fill: float = np.nan,
 ) -> Decoded:
     """Bring any numeric [height, width, channel] array to a stored type and resolution."""
     require_bounded(1, 1, pixels.shape[2])
@@ -54,7 +58,7 @@ def stored(
         pixels = pixels.astype(np.float32, copy=False)
     shape = (pixels.shape[0], pixels.shape[1])
     peak = 0.0 if pixels.dtype == np.uint8 else float(np.fmax.reduce(pixels, axis=None, initial=0))
-    return Decoded(resized(pixels, stored_shape(shape, size)), native_shape or shape, notes, peak)
+    return Decoded(resized(pixels, stored_shape(shape, size)), native_shape or shape, notes, peak, fill)
 
 
 def stored_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
@@ -78,8 +82,8 @@ def resized(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
         return resize(pixels)
-    planes = np.stack([resize_plane(plane.astype(np.float32)) for plane in np.moveaxis(pixels, 2, 0)], axis=2)
-    return planes if pixels.dtype == np.float32 else np.rint(planes).astype(pixels.dtype)
+    planes = [resize_plane(plane.astype(np.float32)) for plane in np.moveaxis(pixels, 2, 0)]
+    return np.dstack(planes if pixels.dtype == np.float32 else [np.rint(each).astype(pixels.dtype) for each in planes])
 
 
 def with_channel_axis(pixels: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ import numpy as np
 import tifffile
 
 from augwise.data.catalog import File, UnreadableError
+from augwise.data.pixels import MAX_CHANNELS
 from augwise.progress import amount
 
 Window = tuple[range, range]  # rows and columns
@@ -36,10 +37,10 @@ MOST_DECODED_BYTES = 512e6
 DAMAGED = "the file is damaged or cut short; copy or download it again"
 REWRITE = "write it again in tiles, as gdal_translate -co TILED=YES does"
 _ALONE = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
-# One large strip is decoded once, and uncompressed pixels are read in place.
-_QUICK = {"GDAL_ENABLE_TIFF_SPLIT": "NO", "GTIFF_DIRECT_IO": "YES"}
 # A dataset serves one thread at a time, so a tiled file is opened once for each of so many lanes down the scene.
 _LANES = 4
+# A call to rasterio takes as long as decoding a small tile, so a row of windows is read this many pixels ahead.
+_PIXELS_AHEAD = 1 << 18
 _OPENING = threading.Lock()  # Python's warning filters are shared by all threads
 
 
@@ -142,7 +143,8 @@ def unplaced_allowed() -> Iterator[None]:
 def _alone(**options: Any) -> Iterator[None]:
     import rasterio
 
-    with rasterio.Env(**_ALONE, **_QUICK, **options):
+    # A large strip that is split would be decoded from its start for each window.
+    with rasterio.Env(**_ALONE, GDAL_ENABLE_TIFF_SPLIT="NO", **options):
         try:
             yield
         except rasterio.RasterioIOError:
@@ -173,51 +175,75 @@ def bytes_to_keep(shape: Sequence[int], block: Sequence[int], pixel_bytes: int, 
     return int(min(down * counts[1] * size, MOST_DECODED_BYTES))
 
 
-def read_whole(file: File, shape: tuple[int, int], masks: bool = False) -> np.ndarray | None:
+def read_whole(file: File, shape: tuple[int, int], masks: bool = False) -> np.ndarray:
     """Of a TIFF, as `Raster.read`. A `shape` that is an overview's gives that overview."""
     with _alone(), _opened(file, "GTiff") as dataset:
-        return _read(dataset, None, shape, masks)
+        return _read(dataset, masks, shape)
 
 
-def _read(dataset: Any, window: Any, shape: tuple[int, int], masks: bool) -> np.ndarray | None:
+def _read(dataset: Any, masks: bool, shape: tuple[int, int], edges: Any = None) -> np.ndarray:
     if masks:
-        if [flag.name for flag in dataset.mask_flag_enums[0]] != ["per_dataset"]:
-            return None
-        return dataset.read_masks(1, window=window, out_shape=shape)[..., None]
+        return dataset.read_masks(1, window=edges, out_shape=shape)[..., None]
     pixels = np.empty((*shape, dataset.count), dataset.dtypes[0])
-    dataset.read(window=window, out=pixels.transpose(2, 0, 1))
+    dataset.read(window=edges, out=pixels.transpose(2, 0, 1))
     return pixels
 
 
 class Raster:
     """A file whose windows any thread may read."""
 
-    def __init__(self, file: File, driver: str, side: int, among: int = 1) -> None:
-        """`side` is that of the largest window. It is read `among` so many files at once."""
+    def __init__(self, file: File, driver: str, side: int, among: int = 1, masks: bool = False) -> None:
+        """`side` is that of the largest window. It is read `among` so many files at once, for its `masks` or pixels."""
         self.file = file
+        self._masks = masks
         self.driver = driver
         with _alone(), _opened(file, driver) as dataset:
             self.shape: tuple[int, int] = dataset.shape
             self.bands: int = dataset.count
             self.has_palette = dataset.colorinterp[0].name == "palette"
             block = dataset.block_shapes[0]
-            in_place = driver == "GTiff" and dataset.compression is None
             pixel_bytes = self.bands * np.dtype(dataset.dtypes[0]).itemsize
-        kept = bytes_to_keep(self.shape, (1, block[1]) if in_place else block, pixel_bytes, side)
+        kept = bytes_to_keep(self.shape, block, pixel_bytes, side)
         # GDAL's own limit is a share of all the memory, which a large scene would fill. Blocks have an overhead.
         self._cache_bytes = int(min(among * kept, MOST_DECODED_BYTES) * 1.5) + (1 << 22)
-        self._lanes = _LANES if block[1] * _LANES <= self.shape[1] else 1
+        self._lane_width = math.ceil(self.shape[1] / block[1] / _LANES) * block[1]
 
-    def read(self, window: Window, masks: bool = False) -> np.ndarray | None:
-        """[height, width, band]. Or, with `masks`, one band that is 0 where there is no data, if the file has that."""
+    def read(self, window: Window) -> np.ndarray:
+        """[height, width, band]. A mask has one band, which is 0 where there is no data."""
         rows, columns = window
+        number = columns.start // self._lane_width
+        lane = _lane(self, number)
+        with lane.turn:
+            last_rows, last_columns = lane.window
+            if rows != last_rows or columns.start < last_columns.start or columns.stop > last_columns.stop:
+                ahead = _PIXELS_AHEAD // len(rows) // len(columns) if columns.start == last_columns.stop else 1
+                end = min(columns.start + len(columns) * ahead, (number + 1) * self._lane_width, self.shape[1])
+                wider = range(columns.start, max(columns.stop, end))
+                try:
+                    self._fetch(lane, rows, wider)
+                except UnreadableError:  # the damage may lie ahead
+                    self._fetch(lane, rows, columns)
+            start = columns.start - lane.window[1].start
+            return np.ascontiguousarray(lane.pixels[:, start : start + len(columns)])
+
+    def _fetch(self, lane: _Lane, rows: range, columns: range) -> None:
+        edges = ((rows.start, rows.stop), (columns.start, columns.stop))
         with _alone(GDAL_CACHEMAX=self._cache_bytes):
-            dataset, turn = _kept_open(self, columns.start * self._lanes // self.shape[1])
-            with turn:
-                edges = ((rows.start, rows.stop), (columns.start, columns.stop))
-                return _read(dataset, edges, (len(rows), len(columns)), masks)
+            lane.dataset = lane.dataset or _opened(self.file, self.driver)
+            lane.pixels = _read(lane.dataset, self._masks, (len(rows), len(columns)), edges)
+        lane.window = (rows, columns)
 
 
-@lru_cache(maxsize=64)  # however many scenes there are
-def _kept_open(raster: Raster, lane: int) -> tuple[Any, threading.Lock]:
-    return _opened(raster.file, raster.driver), threading.Lock()
+class _Lane:
+    """An open dataset, and the window that was last read from it."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        self.dataset: Any = None
+        self.window: Window = (range(0), range(-1))
+        self.pixels = np.zeros(0)
+
+
+@lru_cache(maxsize=MAX_CHANNELS * _LANES)  # however many scenes there are
+def _lane(raster: Raster, number: int) -> _Lane:
+    return _Lane()

@@ -45,7 +45,6 @@ class Scene(Protocol):
 
     height: int
     width: int
-    is_slide: bool  # a scanner wrote it
 
     def decode(self, window: Window, size: int, choices: ReadChoices) -> Decoded:
         """As `decode_file` would, if the window were a file."""
@@ -59,7 +58,9 @@ def open_scene(file: File, choices: ReadChoices, side: int, among: int = 1) -> S
         kind = _kind(file)
         if not isinstance(kind, str):
             return kind
-        return _Tiff(file, choices, side, among) if kind == "GTiff" else _OtherFormat(file, kind, side, among)
+        return (
+            _Tiff(Path(str(file)), choices, side, among) if kind == "GTiff" else _OtherFormat(file, kind, side, among)
+        )
 
 
 def extent_of(file: File, choices: ReadChoices) -> tuple[int, int, bool]:
@@ -107,19 +108,16 @@ def _kind(file: File) -> Scene | str:
 
 
 class _Tiff:
-    is_slide = False
-
-    def __init__(self, file: File, choices: ReadChoices, side: int, among: int) -> None:
+    def __init__(self, file: Path, choices: ReadChoices, side: int, among: int) -> None:
         with file.open("rb") as stream, open_tiff(file, stream) as tiff:
             self._picture = picture = Picture(pictures_of(tiff)[0], choices)
             self.height, self.width = picture.height, picture.width
             require_bounded(side, side, picture.channels, picture.series.dtype.itemsize)
+            masks = mask_files(file, tiff)
+            among *= 1 + len(masks)
             self._plane = _plane_reader(file, picture, tiff.byteorder, side, among)
             self._declared = declared_by(file, picture.page)
-            self._masks = [
-                partial(Raster(each, "GTiff", side, 2 * among).read, masks=each is file)
-                for each in mask_files(file, tiff)
-            ]
+            self._masks = [Raster(each, "GTiff", side, among, masks=each is file) for each in masks]
             _ = picture.page.colormap, picture.page.iccprofile  # tifffile reads them only while the file is open
 
         def spread(length: int) -> list[range]:
@@ -138,9 +136,8 @@ class _Tiff:
         last_band, notes = picture.last_band(pixels, choices) if self._sample is None else self._last_band(choices)
         if picture.count > 1 and not choices.pages:
             notes |= Note.FIRST_PAGE
-        masks = [mask for read in self._masks if (mask := read(window)) is not None]
-        image = picture.finished(pixels, last_band, masks, self._declared, size, choices)
-        return replace(image, notes=image.notes | notes)
+        masks = [mask.read(window) for mask in self._masks]
+        return picture.finished(pixels, last_band, notes, masks, self._declared, size, choices)
 
     def _colours(self, window: Window, choices: ReadChoices) -> np.ndarray:
         def plane(index: int) -> np.ndarray:
@@ -150,16 +147,15 @@ class _Tiff:
 
 
 def _plane_reader(
-    file: File, picture: Picture, byteorder: str, side: int, among: int
+    file: Path, picture: Picture, byteorder: str, side: int, among: int
 ) -> Callable[[int, Window], np.ndarray]:
-    """GDAL reads a GeoTIFF. It knows nothing of a microscope's axes, and lacks some codecs, which tifffile has."""
+    """Plain bytes are mapped, and GDAL reads the rest, but for a microscope's axes and the codecs that it lacks."""
     series, page = picture.series, picture.page
     if len(page.dataoffsets) != math.prod(page.chunked):
         raise UnreadableError(DAMAGED)
-    if picture.is_one_page and page.index == 0 and gdal_decodes(page):
-        raster = Raster(file, "GTiff", side, among)
-        return lambda plane, window: raster.read(window)[..., : picture.channels]  # type: ignore[index]
     if series.dataoffset is not None and not is_plain_ycbcr(page):
+        if series.dataoffset + series.nbytes > file.stat().st_size:
+            raise UnreadableError(DAMAGED)
         mapped = partial(np.memmap, file, series.dtype.newbyteorder(byteorder), "r", series.dataoffset, series.shape)
 
         def in_place(plane: int, window: Window) -> np.ndarray:
@@ -170,6 +166,9 @@ def _plane_reader(
             return np.array(part, series.dtype).reshape(*map(len, window), -1)
 
         return in_place
+    if picture.is_one_page and page.index == 0 and gdal_decodes(page):
+        raster = Raster(file, "GTiff", side, among)
+        return lambda plane, window: raster.read(window)[..., : picture.channels]
     if picture.pages is None or is_plain_ycbcr(page):
         raise UnreadableError(f"its pages cannot be read by windows; {REWRITE}")
     return _Blocks(file, picture, side).read
@@ -229,8 +228,6 @@ def _overlaps(span: range, length: int) -> list[tuple[int, slice]]:
 
 
 class _OtherFormat:
-    is_slide = False
-
     def __init__(self, file: File, driver: str, side: int, among: int) -> None:
         self._raster = raster = Raster(file, driver, side, among)
         self.height, self.width = raster.shape
@@ -241,7 +238,6 @@ class _OtherFormat:
 
     def decode(self, window: Window, size: int, choices: ReadChoices) -> Decoded:
         pixels = self._raster.read(window)
-        assert pixels is not None
         if self._raster.driver == "PNG" and pixels.shape[2] in (2, 4) and choices.alpha != "band":
             pixels = over_white(pixels)
         pixels, notes = without_fill(pixels, self._nodata, choices)
@@ -250,8 +246,6 @@ class _OtherFormat:
 
 class _Bands:
     """One file for each band, at the finest of their resolutions."""
-
-    is_slide = False
 
     def __init__(self, bands: Sequence[Scene]) -> None:
         self._bands = bands

@@ -26,8 +26,6 @@ _WAY_UP = re.compile(rb"\.\.[/\\]")
 class Slide:
     """The scanned area at its full size, without the label and the overview. Any thread may read from it."""
 
-    is_slide = True
-
     def __init__(self, path: Path) -> None:
         self.path = path
         slide = _kept_open(self)
@@ -37,9 +35,10 @@ class Slide:
 
     def decode(self, window: Window, size: int, choices: ReadChoices, level: int = 0) -> Decoded:
         rows, columns = window
+        step = _kept_open(self).level_downsamples[level]
         corner = (self._left + columns.start, self._top + rows.start)
         try:
-            region = _kept_open(self).read_region(corner, level, (len(columns), len(rows)))
+            region = _kept_open(self).read_region(corner, level, (round(len(columns) / step), round(len(rows) / step)))
         except Exception:
             _kept_open.cache_clear()  # after one error, OpenSlide refuses every other window
             raise
@@ -49,13 +48,17 @@ class Slide:
         notes = Note.COLOUR_PROFILE if profile else Note.NONE
         return stored(in_srgb(pixels, None if choices.icc else profile), size, notes=notes)
 
+    def glance(self, window: Window, side: int, choices: ReadChoices) -> Decoded:
+        """From the smallest level at which the window has this side. Most of a slide is not worth more."""
+        level = _kept_open(self).get_best_level_for_downsample(min(map(len, window)) / side)
+        return self.decode(window, max(map(len, window)), choices, level)
+
     def whole(self, size: int, choices: ReadChoices) -> Decoded:
         """From the largest level that is not too large to read."""
         shapes = [(round(self.height / step), round(self.width / step)) for step in _kept_open(self).level_downsamples]
         level = next((level for level, (height, width) in enumerate(shapes) if height * width <= MAX_PIXELS), 0)
-        height, width = shapes[level]
-        require_bounded(height, width)
-        return self.decode((range(height), range(width)), size, choices, level)
+        require_bounded(*shapes[level])
+        return self.decode((range(self.height), range(self.width)), size, choices, level)
 
 
 @lru_cache(maxsize=4)  # each keeps 32 MB of decoded tiles

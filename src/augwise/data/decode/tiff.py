@@ -6,7 +6,6 @@ import io
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import IO, Any, Literal
 
 import imagecodecs
@@ -143,6 +142,7 @@ class Picture:
         self,
         pixels: np.ndarray,
         last_band: LastBand,
+        notes: Note,
         masks: list[np.ndarray],
         declared: Declared,
         size: int,
@@ -150,7 +150,7 @@ class Picture:
     ) -> Decoded:
         """Apply transparency, no-data, the colour profile and the scale. Each mask is 0 where there is no data."""
         page = self.page
-        notes = self.notes
+        notes |= self.notes
         if pixels.shape[2] in (2, 4) and not (self.count > 1 and choices.pages == "channels"):
             notes |= Note.TRANSPARENCY
         if last_band == "transparency":
@@ -170,7 +170,7 @@ class Picture:
             fill = fill * declared.scales[0] + declared.offsets[0]
             notes |= Note.SCALED
         pixels, fill_notes = without(pixels, missing)
-        return replace(stored(pixels, size, notes=notes | fill_notes), fill=fill)
+        return stored(pixels, size, notes=notes | fill_notes, fill=fill)
 
 
 def decode_tiff(file: File, stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
@@ -199,8 +199,8 @@ def decode_tiff(file: File, stream: IO[bytes], size: int, choices: ReadChoices) 
         masks = [read_whole(each, shape, masks=each is file) for each in mask_files(file, tiff)]
         last_band, band_notes = picture.last_band(pixels, choices)
         declared = declared_by(file, pictures[0].keyframe)
-        image = picture.finished(pixels, last_band, [m for m in masks if m is not None], declared, size, choices)
-        return upright(replace(image, notes=image.notes | notes | band_notes), picture.page.tags.valueof("Orientation"))
+        image = picture.finished(pixels, last_band, notes | band_notes, masks, declared, size, choices)
+        return upright(image, picture.page.tags.valueof("Orientation"))
 
 
 def mask_files(file: File, tiff: tifffile.TiffFile) -> list[File]:
