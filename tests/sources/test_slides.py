@@ -55,9 +55,10 @@ def test_ycbcr_in_jpeg_2000_gives_openslides_colours_on_the_disk_and_in_an_archi
 def test_a_leica_slide_is_its_scan_and_not_the_overview(tmp_path):
     def image(ifd, height, width, view):
         size = f'sizeX="{width}" sizeY="{height}"'
+        lens = "<objectiveSettings><objective>20</objective></objectiveSettings>"
         light = "<illuminationSettings><illuminationSource>brightfield</illuminationSource></illuminationSettings>"
         pixels = f'<pixels {size}><dimension {size} r="0" ifd="{ifd}"/></pixels>'
-        return f"<image>{pixels}<view {view}/><scanSettings>{light}</scanSettings></image>"
+        return f"<image>{pixels}<view {view}/><scanSettings>{lens}{light}</scanSettings></image>"
 
     images = image(0, 96, 32, 'sizeX="320000" sizeY="960000" offsetX="0" offsetY="0"')
     images += image(1, 64, 96, 'sizeX="48000" sizeY="32000" offsetX="16000" offsetY="32000"')

@@ -1,9 +1,11 @@
 """What GDAL knows of a GeoTIFF, and the files and addresses that no reader may be led to."""
 
-import http.server
+import re
 import shutil
-import threading
+import subprocess
+import sys
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,7 +13,6 @@ import rasterio
 import tifffile
 from support import noise_images, read
 
-from augwise.data.catalog import UnreadableError
 from augwise.data.choices import ReadChoices
 from augwise.data.decode import decode_file
 from augwise.data.decode.scenes import scene_place
@@ -169,25 +170,25 @@ def test_a_scene_need_be_no_tiff(tmp_path, name, driver):
     assert scene_place(path) == {"crs": rasterio.CRS.from_epsg(32632), "transform": PLACE["transform"]}
 
 
-@pytest.fixture
-def server():
-    """Its address on this machine, and the paths that it was asked for."""
-    asked = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def log_message(self, *arguments):  # every request is refused, and logged
-            asked.append(self.path)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listening:
-        threading.Thread(target=listening.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{listening.server_port}", asked
-        listening.shutdown()
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its address on this machine, and its log. It is a process, since GDAL may hold the GIL while it waits."""
+    folder = tmp_path_factory.mktemp("server")
+    command = [sys.executable, "-u", "-m", "http.server", "0", "--bind", "127.0.0.1"]
+    log = folder / "log"
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=errors) as process,
+    ):
+        yield re.search(r"http://[\d.:]+", process.stdout.readline().decode())[0], log
+        process.terminate()
 
 
 def vrt(source):
-    simple = f"<SimpleSource><SourceFilename>{source}</SourceFilename></SimpleSource>"
-    band = f'<VRTRasterBand dataType="Byte" band="1">{simple}</VRTRasterBand>'
-    return f'<VRTDataset rasterXSize="48" rasterYSize="32"><Metadata><MDI key="INTERNAL_MASK_FLAGS_1">2</MDI></Metadata>{band}</VRTDataset>'  # noqa: E501
+    """GDAL opens the source as soon as it opens this."""
+    options = f"<GDALWarpOptions><SourceDataset>{source}</SourceDataset></GDALWarpOptions>"
+    band = '<VRTRasterBand dataType="Byte" band="1" subClass="VRTWarpedRasterBand"/>'
+    return f'<VRTDataset rasterXSize="48" rasterYSize="32" subClass="VRTWarpedDataset">{band}{options}</VRTDataset>'
 
 
 def lead(way, path, target):
@@ -208,10 +209,10 @@ def lead(way, path, target):
 @pytest.mark.parametrize("way", ["", ".ovr", ".msk", ".aux.xml", "tag"])
 def test_no_file_leads_gdal_to_the_network_or_out_of_data(tmp_path, server, way, by_a_file_outside, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    address, asked = server
-    target = f"/vsicurl/{address}/{tmp_path.name}.tif"
+    address, log = server
+    target = f"/vsicurl/{address}/{tmp_path.name}/a.tif"
     if by_a_file_outside:  # which gives itself away when it is opened
-        (outside := tmp_path / "outside.vrt").write_text(vrt(target).replace("Simple", "Complex"))
+        (outside := tmp_path / "outside.vrt").write_text(vrt(target))
         target = str(outside)
     path = geotiff(tmp_path / "data/a.tif", counts(), compress="lerc")
     lead(way, path, target)
@@ -222,15 +223,13 @@ def test_no_file_leads_gdal_to_the_network_or_out_of_data(tmp_path, server, way,
                 assert len(read(data, read=choices)[0]) in (1, 6)
                 assert scene_place(path)
             else:
-                with pytest.raises(InputError, match="a.tif"):
+                with pytest.raises(InputError, match=r"a\.tif"):
                     read(data, read=choices)
-    assert not asked
+    assert tmp_path.name not in log.read_text()
 
-    with pytest.raises((rasterio.RasterioIOError, UnreadableError)), rasterio.open(path) as unguarded:
+    with suppress(rasterio.RasterioIOError), rasterio.open(path) as unguarded:  # to show that the bait works
         unguarded.read(masked=True, out_shape=(1, 8, 12))
-        unguarded.read_masks()
-        rasterio.open(f"{target}").read()
-    assert asked
+    assert tmp_path.name in log.read_text()
 
 
 @pytest.mark.parametrize("axes", ["CYX", "ZYX"])
