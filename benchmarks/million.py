@@ -20,7 +20,7 @@ from first_image import show_next
 from PIL import Image
 
 import augwise
-from augwise.data.shapes import catalog_shapes
+from augwise.sources.named import catalog_shapes
 
 LABELS = 300
 FILES_PER_FOLDER = 1000

@@ -9,7 +9,7 @@ import numpy as np
 from common import hardware, measured_command, remembered
 from PIL import Image
 
-from augwise.data.shapes import catalog_shapes
+from augwise.sources.named import catalog_shapes
 
 COUNTS = (50_000, 500_000)
 # At this size training stores images as `inspect` does, so the two share one cache.

@@ -198,7 +198,7 @@ def test_groups_are_scenes_or_else_blocks_of_neighbours(tmp_path):
 
 
 def test_a_large_cache_of_tiles_is_fetched_by_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr("augwise.data.cache.stores._MOST_BYTES_OF_TILES", 0)
+    monkeypatch.setattr("augwise.data.scan._MOST_BYTES_OF_TILES", 0)
     pixels = noise(32, 64, 3)
     images, _ = read(write(tmp_path / "scene.tif", pixels), read="tile=32")
     assert not images.resident

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from augwise.data.cache.pixel_cache import CacheEntry, list_caches, remove_caches, remove_stale_caches
+from augwise.data.cache import CacheEntry, list_caches, remove_caches, remove_stale_caches
 from augwise.docstrings import documented
 from augwise.drift.examples import forget_examples
 from augwise.embeddings.cache import CachedModel, list_cached_embeddings, remove_cached_embeddings

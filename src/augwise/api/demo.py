@@ -13,13 +13,13 @@ from augwise.advice.preparation import advice_for
 from augwise.api.export import ExportResult, export
 from augwise.api.predict import PredictResult, predict
 from augwise.api.suggest import suggest
-from augwise.data import shapes
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.progress import Progress
 from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report
 from augwise.runs.job import Request, open_run
 from augwise.sources import open_catalog
+from augwise.sources.named import SHAPES, SHAPES_SIDE, catalog_shapes
 from augwise.storage.run import RunFolder
 from augwise.storage.tables import write_csv
 from augwise.training.options import read_options
@@ -108,10 +108,10 @@ def _train(folder: RunFolder, minutes: float, device: str | None, overwrite: boo
     folder.check_usable(False, overwrite)
     progress.say("1. Get an encoder. You would run augwise adapt, which downloads a pretrained model.")
     progress.say("   To stay offline, the demo trains a small one on generated shapes.")
-    advice, _ = advice_for(replace(open_catalog(shapes.NAME), notices=[]), {}, progress, options.seed)
+    advice, _ = advice_for(replace(open_catalog(SHAPES), notices=[]), {}, progress, options.seed)
     if heads := advice.recommended.heads:
         options = options.model_copy(update={"method": advice.recommended.method, "heads": tuple(heads)})
-    request = Request(shapes.NAME, folder, options, overwrite=overwrite, quiet=progress.quiet, advice=advice)
+    request = Request(SHAPES, folder, options, overwrite=overwrite, quiet=progress.quiet, advice=advice)
     with open_run(request) as run:
         position = run.fit()
         return score_and_report(finish_encoder(run.trainer, folder), run, position)
@@ -119,7 +119,7 @@ def _train(folder: RunFolder, minutes: float, device: str | None, overwrite: boo
 
 def _write_images(folder: Path, later_folder: Path) -> dict[str, str]:
     """Two folders without labels, of shapes that training never saw. It returns each file's true shape."""
-    catalog = shapes.catalog_shapes()
+    catalog = catalog_shapes()
     unseen = np.random.default_rng(0).permutation(np.flatnonzero(np.array(catalog.splits) == "test"))
     later = unseen[: min(_LATER_IMAGES, len(unseen) // 4)]
     folder.mkdir(exist_ok=True)
@@ -127,7 +127,7 @@ def _write_images(folder: Path, later_folder: Path) -> dict[str, str]:
     shape_of = {}
     for number, index in enumerate(unseen.tolist()):
         name = f"{number:04}.png"
-        picture = Image.fromarray(catalog.decode(index, shapes.SIZE).pixels)
+        picture = Image.fromarray(catalog.decode(index, SHAPES_SIDE).pixels)
         if index in later:
             picture = ImageEnhance.Brightness(picture).enhance(_LATER_BRIGHTNESS)
             picture.filter(ImageFilter.GaussianBlur(_LATER_BLUR)).save(later_folder / name)

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import os
 
+from augwise.data.catalog import sampled
 from augwise.data.choices import ReadOption
 from augwise.data.originals import Originals
-from augwise.data.sample import sampled
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for

@@ -9,7 +9,7 @@ import numpy as np
 from augwise.anomaly.detector import ImageDetector
 from augwise.classifiers.module import ImageClassifier
 from augwise.data.imageset import evenly_spaced
-from augwise.data.values import with_channels
+from augwise.data.pixels import with_channels
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import images_for
 from augwise.errors import InputError, unknown

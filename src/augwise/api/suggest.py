@@ -9,8 +9,8 @@ import numpy as np
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.targets import labels_of, own_test
+from augwise.data.catalog import sampled
 from augwise.data.choices import ReadOption
-from augwise.data.sample import sampled
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for

@@ -12,6 +12,8 @@ import numpy as np
 from augwise.data.choices import ReadChoices
 from augwise.data.imageset import Labels, Skipped
 from augwise.data.parts import Part
+from augwise.errors import require_within
+from augwise.progress import Progress
 
 Value = TypeVar("Value")
 Columns = dict[str, list[str | None]]
@@ -76,12 +78,12 @@ class Note(IntFlag):
     ALPHA_AS_BAND = 8
     ALPHA_AS_TRANSPARENCY = 16
     NO_DATA = 32
-    # These two go without saying, but a model that is fitted on such files remembers them.
-    TRANSPARENCY = 64
-    COLOUR_PROFILE = 128
     SCALED = 256
     OUTLINE = 512
     MIDDLE_PAGE = 1024
+    # These two go without saying, but a model that is fitted on such files remembers them.
+    TRANSPARENCY = 64
+    COLOUR_PROFILE = 128
 
 
 @dataclass(frozen=True)
@@ -134,10 +136,6 @@ class Catalog:
     left_out: list[Skipped] = field(default_factory=list)  # image files that are not among `ids`
     parts: list[Part | None] | None = None  # if files were cut up: where each image lies in its own
 
-    @property
-    def tiles(self) -> list[Part | None] | None:
-        return self.parts
-
     def decode(self, index: int, image_size: int) -> Decoded:
         return self.decoder(index, image_size, self.choices)
 
@@ -172,3 +170,25 @@ class Catalog:
             metadata=self.metadata.of_images(kept),
             parts=self.parts and some(self.parts),
         )
+
+
+def random_order(count: int, seed: int) -> np.ndarray:
+    """Every sample is the start of this order, so a larger one finds the embeddings of a smaller one in the cache."""
+    return np.random.default_rng(seed % 2**32).permutation(count)
+
+
+def sampled(catalog: Catalog, count: int | None, seed: int, progress: Progress, keep_labelled: bool = False) -> Catalog:
+    """`count` random images, or all without a `count`. With `keep_labelled`, every labelled image joins them."""
+    if count is None:
+        return catalog
+    require_within("sample", count, 1)
+    kept = set(random_order(len(catalog.ids), seed)[:count].tolist())
+    if keep_labelled:
+        labels = catalog.findings or next(iter(catalog.columns.values()), [])
+        kept |= {index for index, label in enumerate(labels) if label is not None}
+    if len(kept) == len(catalog.ids):
+        return catalog
+    progress.notice(
+        "sample", f"This covers a sample of {len(kept):,} of the {len(catalog.ids):,} images in {catalog.name}."
+    )
+    return catalog.subset(sorted(kept), labelled=True)

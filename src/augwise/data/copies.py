@@ -18,10 +18,10 @@ import numpy as np
 from PIL import Image
 
 from augwise._version import __version__
-from augwise.data.cache.pixel_cache import cache_folder, short_hash
-from augwise.data.cache.scan import in_parallel
+from augwise.data.cache import cache_folder, short_hash
 from augwise.data.imageset import ImageSet, Labels, evenly_spaced
 from augwise.data.originals import Originals
+from augwise.data.scan import in_parallel
 from augwise.errors import AugwiseError, listing
 from augwise.progress import Progress
 from augwise.storage.files import atomic_writer

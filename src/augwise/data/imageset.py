@@ -116,10 +116,6 @@ class ImageSet:
     parts: list[Part | None] | None = None  # if any are parts: where each lies in its parent
     whole: ImageSet | None = None  # the parents, if these were `cut` from images that are loaded themselves
 
-    @property
-    def tiles(self) -> list[Part | None] | None:
-        return (self.whole or self).parts
-
     def __len__(self) -> int:
         return len(self.ids)
 

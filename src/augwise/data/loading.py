@@ -8,24 +8,23 @@ from functools import partial
 
 import numpy as np
 
-from augwise.data.cache.pixel_cache import DTYPES, short_hash
-from augwise.data.cache.scan import Scan, scan
-from augwise.data.cache.stores import build_store
+from augwise.data.cache import DTYPES, short_hash
 from augwise.data.catalog import Catalog, Note
 from augwise.data.choices import ReadChoices
 from augwise.data.copies import copy_ids
 from augwise.data.imageset import Findings, ImageSet, Labels, Skipped, evenly_spaced
 from augwise.data.parts import grids_of
-from augwise.data.pixels import PixelRange
-from augwise.data.reading import Conversion, OtherDepth, Reading
-from augwise.data.values import (
+from augwise.data.pixels import (
     AS_EIGHT_BITS,
     FLOAT_OVERSHOOT,
+    PixelRange,
     common_channels,
     gains_to_sixteen_bits,
     measure_range,
     with_channels,
 )
+from augwise.data.reading import Conversion, OtherDepth, Reading
+from augwise.data.scan import Scan, build_store, scan
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
-from augwise.data.cache.scan import in_parallel
 from augwise.data.catalog import UnreadableError
 from augwise.data.imageset import evenly_spaced
-from augwise.data.values import measure_range, with_channels
+from augwise.data.pixels import measure_range, with_channels
+from augwise.data.scan import in_parallel
 from augwise.errors import AugwiseError
 
 FULL_SIZE = 1 << 20

@@ -23,7 +23,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from augwise._version import __version__
-from augwise.data.cache.pixel_cache import DAYS_KEPT_UNUSED
+from augwise.data.cache import DAYS_KEPT_UNUSED
 from augwise.errors import AugwiseError
 from augwise.models.encoder import Encoder
 from augwise.progress import Progress

@@ -15,8 +15,8 @@ from onnxscript import ir
 
 from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import LEAST_MEASURED, MAX_ELONGATION, USUAL_FILL
+from augwise.data.pixels import FLOAT_OVERSHOOT, WHITES, with_channels
 from augwise.data.reading import Reading
-from augwise.data.values import FLOAT_OVERSHOOT, WHITES, with_channels
 from augwise.errors import InputError, unknown
 from augwise.exporting.onnx_file import DOUBLE, FLOAT, INT64, Operators
 from augwise.models.framing import LONGEST_RATIO, ONE_SQUARE, Framing

@@ -15,10 +15,9 @@ from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.results import Expected
 from augwise.classifiers.saved import Classifier
 from augwise.classifiers.targets import CLASSES, FINDINGS
-from augwise.data.catalog import Catalog
+from augwise.data.catalog import Catalog, random_order
 from augwise.data.imageset import Findings, ImageSet, Labels, group_ids_from
 from augwise.data.loading import NoUsableImageError
-from augwise.data.sample import random_order
 from augwise.device import Machine
 from augwise.drift.statistics import measure_statistics
 from augwise.embeddings import chunks

@@ -53,11 +53,11 @@ def write_scene_maps(
     """Of class numbers [image] with their `colours`, or else [image, band]. The `names` are of either."""
     rasters = rasters_of(parts, values)
     for grid, raster in rasters.items():
-        write_scene_map(paths[grid], grid, raster, names, colours)
+        _write_map(paths[grid], grid, raster, names, colours)
     return [str(paths[grid]) for grid in rasters]
 
 
-def write_scene_map(
+def _write_map(
     path: Path, grid: Grid, raster: np.ndarray, names: Sequence[str], colours: Sequence[str] | None = None
 ) -> None:
     import rasterio

@@ -12,7 +12,7 @@ from PIL import Image, ImageColor
 
 from augwise.data.imageset import ImageSet
 from augwise.data.parts import Grid
-from augwise.prediction.scene_maps import rasters_of, write_scene_map
+from augwise.prediction.scene_maps import rasters_of, write_scene_maps
 from augwise.report.exploration import distinct_colours
 from augwise.report.pictures import data_uri, picture_uri, whole_picture
 
@@ -32,15 +32,8 @@ class ScenePictures:
 def write_class_maps(paths: Mapping[Grid, Path], images: ImageSet, classes: list[str], labels: np.ndarray) -> list[str]:
     """With several findings, there is a band of 0 and 1 for each. Returns the files."""
     colours = None if labels.ndim == 2 else distinct_colours(len(classes))
-    rasters = _class_rasters(images, classes, labels)
-    for grid, raster in rasters.items():
-        write_scene_map(paths[grid], grid, raster, classes, colours)
-    return [str(paths[grid]) for grid in rasters]
-
-
-def _class_rasters(images: ImageSet, classes: list[str], labels: np.ndarray) -> dict[Grid, np.ndarray]:
     dtype = np.min_scalar_type(len(classes))  # its largest value is left for no data
-    return rasters_of(images.parts, labels.astype(dtype))
+    return write_scene_maps(paths, images.parts, labels.astype(dtype), classes, colours)
 
 
 def scene_pictures(images: ImageSet, classes: list[str], labels: np.ndarray) -> list[ScenePictures]:
@@ -51,7 +44,7 @@ def scene_pictures(images: ImageSet, classes: list[str], labels: np.ndarray) -> 
     opaque = [ImageColor.getcolor(colour, "RGBA") for colour in colours]
     palette = np.array([*opaque, (0, 0, 0, 0)], np.uint8)
     pictures = []
-    for grid, raster in list(_class_rasters(images, classes, labels).items())[:_MOST_SCENES]:
+    for grid, raster in list(rasters_of(images.parts, labels).items())[:_MOST_SCENES]:
         numbers = np.minimum(raster, len(classes))
         counts = np.bincount(numbers.ravel(), minlength=len(classes))[: len(classes)]
         present = [code for code in np.argsort(-counts, kind="stable") if counts[code]]

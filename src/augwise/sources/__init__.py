@@ -14,7 +14,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from augwise.data import shapes
 from augwise.data.catalog import Catalog, Decoded, Metadata, Origin, UnreadableError
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.decode import ARRAY_SUFFIXES, HEAD_BYTES, IMAGE_SUFFIXES, decode_file, starts_an_image
@@ -27,12 +26,11 @@ from augwise.labels.formats import LABEL_SUFFIXES
 from augwise.labels.reading import with_labels, with_target
 from augwise.labels.table import LabelsOption, label_files
 from augwise.progress import Notice, Progress
-from augwise.sources.arrays import catalog_array_file, catalog_arrays
-from augwise.sources.datasets import as_array, catalog_datasets
+from augwise.sources.arrays import as_array, catalog_array_file, catalog_arrays, catalog_datasets
 from augwise.sources.files import ARCHIVE_SUFFIXES, first_bytes, printable, stamper
 from augwise.sources.first_release import FIRST_CHOICES, as_first_release
 from augwise.sources.folders import catalog_archive, catalog_folder
-from augwise.sources.named import NAMED, catalog_named
+from augwise.sources.named import NAMED, SHAPES, SHAPES_SIDE, catalog_named, catalog_shapes
 from augwise.sources.parquet import catalog_parquet_file, holds_images
 from augwise.sources.scenes import (
     with_scenes_cut,
@@ -136,15 +134,15 @@ def _catalog(data: Any, choices: ReadChoices) -> Catalog:
     if not isinstance(data, str | os.PathLike):
         return _catalog_in_memory(data, choices)
     path = Path(data).expanduser()
-    if data == shapes.NAME and not path.exists():
-        return shapes.catalog_shapes()
+    if data == SHAPES and not path.exists():
+        return catalog_shapes()
     if data in NAMED and not path.exists():
         return catalog_named(str(data))
     if path.is_dir():
         return catalog_folder(path, choices)
     kinds = "a folder of images, a zip or tar archive, an image or a scene, a .parquet, .npz or .npy file"
     if not path.exists():
-        raise InputError(f"{path} does not exist. Give {kinds}, or one of: {listing([shapes.NAME, *NAMED], 20)}.")
+        raise InputError(f"{path} does not exist. Give {kinds}, or one of: {listing([SHAPES, *NAMED], 20)}.")
     for suffixes, source in _FILE_SOURCES.items():
         if path.name.lower().endswith(suffixes):
             return source(path, choices)

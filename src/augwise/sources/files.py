@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from augwise.data.cache.pixel_cache import cache_folder
+from augwise.data.cache import cache_folder
 from augwise.data.catalog import File
 from augwise.data.decode.rasters import SIDECAR_SUFFIXES
 from augwise.errors import AugwiseError, InputError

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from augwise.data.cache.pixel_cache import short_hash
+from augwise.data.cache import short_hash
 from augwise.data.catalog import Catalog, Columns, Decoded, File, Metadata, Origin, UnreadableError
 from augwise.data.choices import ReadChoices
 from augwise.data.decode import decode_file
@@ -20,7 +20,7 @@ from augwise.errors import InputError, listing
 from augwise.labels.columns import LABEL_HEADERS, column_name
 from augwise.labels.formats import as_cell, import_parquet
 from augwise.progress import Notice
-from augwise.sources.datasets import label_cells
+from augwise.sources.arrays import label_cells
 from augwise.sources.files import Member, file_stamp, printable
 
 _ROW_GROUPS_KEPT = 2

@@ -14,8 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from augwise.data.cache.pixel_cache import cache_folder, short_hash
-from augwise.data.cache.scan import in_parallel
+from augwise.data.cache import cache_folder, short_hash
 from augwise.data.catalog import Catalog, Decoded, Note, Origin, UnreadableError
 from augwise.data.choices import LARGEST_TILE, SMALLEST_TILE, ReadChoices
 from augwise.data.decode import HEAD_BYTES, BandFiles, explaining_damage, is_slide_file
@@ -27,6 +26,7 @@ from augwise.data.decode.tiff import TIFF_MAGIC
 from augwise.data.imageset import Skipped
 from augwise.data.parts import GROUPINGS, Grid, Part
 from augwise.data.reading import Reading
+from augwise.data.scan import as_jobs, in_parallel
 from augwise.errors import AugwiseError, InputError, listing
 from augwise.labels.columns import column_name
 from augwise.labels.groups import mirror_the_classes
@@ -57,7 +57,6 @@ _MOST_SPECKS = 0.01
 _SIDE_SAMPLED = 32  # of a tile, to tell what it shows
 # Between the brightest and the darkest channel of stained tissue, which is never green.
 _LEAST_STAIN = 10
-_TILES_PER_JOB = 32
 # As `Part.path` ends.
 _TILE_PATH = re.compile(rb"/x\d+_y\d+_(\d{2,4})px\b")
 _BYTES_SEARCHED = 1 << 16
@@ -212,12 +211,11 @@ def _survey(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) 
             return _shown_by(image), image.peak
         return _Shows.OTHER, 0  # it is named when it is decoded again
 
-    jobs = [range(grid.count)[first : first + _TILES_PER_JOB] for first in range(0, grid.count, _TILES_PER_JOB)]
     found: list[tuple[_Shows, float]] = []
     with (
         warnings.catch_warnings(action="ignore"),
         progress.task(f"Looking through {grid.name}", grid.count) as advance,
-        closing(in_parallel(lambda job: list(map(look, job)), jobs)) as parts,
+        closing(in_parallel(lambda job: list(map(look, job.tolist())), as_jobs(np.arange(grid.count)))) as parts,
     ):
         for part in parts:
             found += part

@@ -23,7 +23,7 @@ from augwise.data.decode.planes import (
     with_channel_axis,
     without_fill,
 )
-from augwise.data.values import with_channels
+from augwise.data.pixels import with_channels
 from augwise.errors import InputError, import_extra
 
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypheim", b"ftypheis")

@@ -9,7 +9,7 @@ import pytest
 from support import QUICK, cli, cli_json, noise_images, read, save_image, write_classes
 
 import augwise
-from augwise.data.cache import pixel_cache
+from augwise.data import cache as pixel_cache
 from augwise.sources import folders
 from augwise.storage.scratch import cache_home
 

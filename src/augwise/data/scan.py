@@ -1,4 +1,4 @@
-"""Decode each image of a catalogue that its cache lacks, in parallel, to learn what it is and to keep its pixels."""
+"""Decode each image that the cache lacks, in parallel, and hand out the pixels of those that are kept."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from augwise.data.cache.pixel_cache import DTYPES, DiskCache, MemoryCache, new_record, open_cache
+from augwise.data.cache import DTYPES, DiskCache, MemoryCache, new_record, open_cache
 from augwise.data.catalog import Catalog, Decoded, UnreadableError
 from augwise.data.imageset import evenly_spaced
+from augwise.data.pixels import PixelRange, Pixels, deepened, with_channels
+from augwise.data.reading import Conversion
 from augwise.errors import AugwiseError
 from augwise.progress import Progress, amount
 
@@ -27,6 +29,9 @@ _MOST_THREADS = 16
 _BYTES_WORTH_MENTIONING = 20e6
 # Reading one byte of a mapped file may bring in this much around it.
 _BYTES_MAPPED_AT_ONCE = 2 << 20
+
+# More of a scene than this is fetched a batch at a time, so that memory does not grow with the scene.
+_MOST_BYTES_OF_TILES = 32e6
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ def _fill(
             pixels += content + bytes(-len(content) % 4)  # so that an image of any type is aligned
         return np.array(read, np.int64), np.array(rows, records.dtype), bytes(pixels)
 
-    jobs = [missing[first : first + _IMAGES_PER_JOB] for first in range(0, len(missing), _IMAGES_PER_JOB)]
+    jobs = as_jobs(missing)
     with progress.task("Reading", len(missing)) as advance, closing(in_parallel(decode, jobs)) as results:
         for job, (read, rows, pixels) in zip(jobs, results, strict=True):
             cache.put(rows, pixels if keep else None)
@@ -132,6 +137,10 @@ def _decoded(catalog: Catalog, index: int, image_size: int) -> Decoded | str:
         return str(error)
 
 
+def as_jobs(indices: np.ndarray, size: int = _IMAGES_PER_JOB) -> list[np.ndarray]:
+    return [indices[first : first + size] for first in range(0, len(indices), size)]
+
+
 def in_parallel(work: Callable[[Any], Any], jobs: Sequence[Any]) -> Generator[Any, None, None]:
     """In order, and only a few jobs ahead, so that memory stays bounded and Ctrl-C is quick."""
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
@@ -142,3 +151,47 @@ def in_parallel(work: Callable[[Any], Any], jobs: Sequence[Any]) -> Generator[An
             if len(running) > threads:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
+
+
+@dataclass(frozen=True)
+class LazyPixels:
+    """For images that must be decoded or converted, and are too many to hold."""
+
+    image: Callable[[int], np.ndarray]
+    shapes: np.ndarray
+    channels: int
+    range: PixelRange
+
+    def select(self, indices: np.ndarray) -> Pixels:
+        jobs = as_jobs(indices, _IMAGES_PER_JOB // 2)  # so that a small batch too is shared out
+        fetch = in_parallel if len(jobs) > 1 else map
+        parts = fetch(lambda job: [self.image(index) for index in job], jobs)
+        return replace(Pixels.from_images([image for part in parts for image in part]), range=self.range)
+
+
+def build_store(found: Scan, kept: np.ndarray, conversion: Conversion, gains: np.ndarray) -> Pixels | LazyPixels:
+    """8-bit and 16-bit sets keep their raw values. Any other is mapped to 16 bits, through its gains and its range."""
+    records = found.records[kept]
+    shapes = records["shape"].astype(np.int64)
+    channels = conversion.channels
+    assert channels is not None
+    deep = bool(records["dtype"].any())
+    dtype = np.dtype(np.uint16 if deep else np.uint8)
+    full_range = PixelRange.full(dtype, channels)
+    value_range = conversion.value_range if deep and conversion.value_range else full_range
+    raw = bool((records["dtype"] == DTYPES.index(dtype)).all() and (gains == 1).all())
+    stored_range = value_range if raw else full_range
+    size = shapes.prod(axis=1).sum() * channels * dtype.itemsize
+    in_batches = found.catalog.parts is not None and size > _MOST_BYTES_OF_TILES
+    if raw and not in_batches and (records["channels"] == channels).all() and (records["offset"] >= 0).all():
+        buffer = found.buffer[: len(found.buffer) // 4 * 4].view(dtype)
+        return Pixels(buffer, records["offset"] // dtype.itemsize, shapes, channels, stored_range)
+
+    def image(index: int) -> np.ndarray:
+        pixels = with_channels(found.image(kept[index]), channels)
+        return pixels if raw else deepened(pixels, value_range, gains[index])
+
+    store = LazyPixels(image, shapes, channels, stored_range)
+    # Packing holds the images twice for a moment.
+    small = MemoryCache().has_room(2 * size) and not in_batches
+    return store.select(np.arange(len(kept))) if small else store

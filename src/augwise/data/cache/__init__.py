@@ -1,1 +1,0 @@
-"""Decoded pixels, kept in memory or on disk."""

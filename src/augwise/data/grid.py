@@ -1,3 +1,0 @@
-from augwise.data.parts import GROUPINGS
-
-__all__ = ["GROUPINGS"]
