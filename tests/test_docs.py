@@ -1,5 +1,6 @@
-"""The manual's commands and snippets run, and its links, ops and tables are those of the code."""
+"""The manual's commands and snippets run and give right answers, and its links, ops and tables are those of the code."""
 
+import csv
 import inspect
 import re
 import runpy
@@ -7,10 +8,11 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tifffile
 import timm
-from support import QUICK, cli, noise_images, shrink_experiments, write_classes, write_copies
+from support import QUICK, cli, noise_images, save_image, shrink_experiments, write_classes, write_copies
 
 import augwise
 from augwise.views.ops import OPS
@@ -32,6 +34,40 @@ SMALLER = {
 NOT_RUN = ("git ", "cd ", "make ", "pip ", "source ")
 
 
+def write_later_images(folder):
+    """New, unlabelled images of the same classes, from a foggy camera. `true_class` tells each one's."""
+    for index, image in enumerate(noise_images(45, 20, 24, seed=7) // 2):
+        image[..., index % 3] += 100
+        save_image(folder / f"{index}.png", (0.5 * image + (70, 90, 110)).astype(np.uint8))
+
+
+def true_class(path):
+    return Path(path).parent.name or ("reds", "greens", "blues")[int(Path(path).stem) % 3]
+
+
+def rows_of(table):
+    return list(csv.DictReader(Path(table).read_text(encoding="utf-8-sig").splitlines()))
+
+
+def fill_in(table):
+    """As the reader is asked to."""
+    rows = [row | {"label": true_class(row["path"])} for row in rows_of(table)]
+    with Path(table).open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0].keys())
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def check_predictions(words, said):
+    rows = rows_of(words[words.index("--out") + 1])
+    if "more-images/" in words and "--update" not in words:
+        assert "Drift" in said and "Expect about" not in said
+    elif "scene.tif" not in words:
+        accuracy = np.mean([row["label"] == true_class(row["path"]) for row in rows])
+        promised = int(re.search(r"Expect about (\d+)%", said)[1]) / 100
+        assert accuracy > 0.85 and abs(promised - accuracy) < 0.15
+
+
 @pytest.fixture(scope="module")
 def material(tmp_path_factory):
     """What the pages take for granted: images, a table of their labels, and runs."""
@@ -39,8 +75,8 @@ def material(tmp_path_factory):
     write_classes(root / "images", count=10)
     write_copies(root / "copies")
     tifffile.imwrite(root / "scene.tif", noise_images(1, 256, 320)[0])
-    for name in ("DATA", "more-images"):
-        (root / name).symlink_to("images")
+    (root / "DATA").symlink_to("images")
+    write_later_images(root / "more-images")
     files = sorted(path.relative_to(root / "images") for path in (root / "images").glob("*/*.png"))
     rows = [f"{path},{path.parent},P{path.stem}" for path in files]
     (root / "labels.csv").write_text("\n".join(["path,label,patient", *rows]))
@@ -89,6 +125,10 @@ def test_a_pages_commands_and_snippets_run_in_order(page, material, quickly, tea
             assert program == "augwise", line
             result = cli(*words)
             assert result.exit_code == 0 and result.stdout, (line, result.stderr)
+            if words[0] == "suggest":
+                fill_in(words[words.index("--out") + 1])
+            if words[0] == "predict":
+                check_predictions(words, result.stdout)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""The product's main claim, with the real DINOv2 on real blood cells. It takes some minutes."""
+"""The product's main claim, with the real DINOv2 on real blood cells and on drawn ones. It takes some minutes."""
 
 import csv
 import shutil
@@ -39,6 +39,36 @@ def test_it_trains_the_model_and_beats_the_frozen_one_from_few_labels(adapted):
     assert (adapted.method, adapted.size, adapted.parts[0].name) == ("simclr", 154, "trained")
     assert adapted.few_labels["50"] > adapted.frozen.few_labels["50"] + 0.05
     assert adapted.linear > adapted.frozen.linear  # with all the labels
+
+
+def drawn_cell(random, lobes, granular):
+    """A stained cell among paler ones. Its class is the lobes of its nucleus, and whether it has granules."""
+    rows, columns = np.mgrid[:64, :64]
+
+    def disc(centre, radius):
+        return np.clip(radius - np.hypot(rows - centre[0], columns - centre[1]), 0, 1)[..., None]
+
+    pixels = np.full((64, 64, 3), (240.0, 220, 205))
+    for _ in range(5):
+        pixels += disc(random.uniform(0, 64, 2), 9) * ((205, 160, 160) - pixels)
+    centre, turn = random.uniform(27, 37, 2), random.uniform(0, 2 * np.pi)
+    plasma = (190, 160, 200) + random.normal(0, 14 if granular else 5, (64, 64, 1))
+    pixels += disc(centre, random.uniform(15, 20)) * (plasma - pixels)
+    for angle in turn + np.arange(lobes) * 2 * np.pi / lobes:
+        place = centre + 7 * (lobes > 1) * np.array([np.sin(angle), np.cos(angle)])
+        pixels += disc(place, random.uniform(8, 10) / lobes**0.5) * ((90, 40, 130) - pixels)
+    return (pixels * random.uniform(0.85, 1.05, 3) + random.normal(0, 3, pixels.shape)).clip(0, 255).astype(np.uint8)
+
+
+def test_it_beats_the_frozen_model_on_drawn_cells_too(real_model, tmp_path):
+    """This one needs no data."""
+    random, data = np.random.default_rng(0), {}
+    for split, count in (("train", 300), ("test", 150)):
+        data[f"{split}_labels"] = labels = np.arange(count) % 6
+        data[f"{split}_images"] = np.stack([drawn_cell(random, 1 + label // 2, label % 2) for label in labels])
+    adapted = augwise.adapt(data, tmp_path, from_=real_model, minutes=1, quiet=True)
+    assert adapted.method == "simclr"
+    assert adapted.few_labels["50"] > adapted.frozen.few_labels["50"] + 0.05
 
 
 def test_a_colour_cast_costs_a_plain_probe_little(adapted, cells):
