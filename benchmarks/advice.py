@@ -15,11 +15,10 @@ from common import hardware, measured_command, remembered
 from scipy.stats import spearmanr
 
 import augwise
-from augwise.advice.geometry import Geometry
+from augwise.advice.advisor import Geometry
 from augwise.advice.preparation import advice_for, proxy_for
 from augwise.advice.proxy import Training
-from augwise.advice.scoring import Column, discount
-from augwise.advice.space import SAFEST
+from augwise.advice.scoring import SAFEST, Column, discount
 from augwise.evaluation.sampling import sample_of
 from augwise.progress import Progress
 from augwise.runs.setup import new_start

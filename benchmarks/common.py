@@ -14,9 +14,8 @@ import torch
 
 from augwise.device import Machine
 from augwise.progress import Progress
-from augwise.runs.init_weights import starting_point
+from augwise.runs.init_weights import prepare
 from augwise.training.options import Options
-from augwise.training.recipe import choose_recipe, training_policy
 from augwise.training.trainer import Trainer
 
 
@@ -31,10 +30,7 @@ def build_trainer(catalog, **options):
     """As `augwise.train` sets one up, without the run folder."""
     options, progress = Options(**{"policy": "standard"} | options), Progress(quiet=True)
     machine = Machine.for_training(options)
-    policy = training_policy(options, progress)
-    images, encoder = starting_point(catalog, options, policy, machine, progress)
-    recipe = choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
-    return Trainer(encoder, images, recipe, machine)
+    return Trainer(*prepare(catalog, options, machine, progress), machine)
 
 
 def rate(work, seconds):

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from augwise.embeddings.embedder import Embedder
 from augwise.evaluation.suite import Suite
 from augwise.progress import Progress
-from augwise.runs.finalize import finish_encoder
+from augwise.runs.job import finish_encoder
 from augwise.sources import open_catalog
 from augwise.storage.run import RunFolder
 

@@ -9,9 +9,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from augwise.experiments.index import EXPERIMENTS
+from augwise.experiments.page import claim_table, score_tables, tally
+from augwise.experiments.reproduce import EXPERIMENTS
 from augwise.experiments.results import Reproduction
-from augwise.experiments.tables import claim_table, score_tables, tally
 from augwise.report.tables import Cell, Table
 from augwise.storage.files import read_model
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from augwise.cli import app
 from augwise.data.loading import load_images
 from augwise.device import Machine
-from augwise.experiments.scales import SCALES, Scale
+from augwise.experiments.design import SCALES, Scale
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 from augwise.models.statistics import untrained_encoder

@@ -109,7 +109,7 @@ def verb_on_both(name, counts, out, folder, run, teacher):
         return figure(getattr(augwise, name)(**call(places), device=device, quiet=True))
 
     counts.clear()
-    with mock.patch("augwise.advice.verification.STAGES", (1, 2, 3)):
+    with mock.patch("augwise.advice.advisor.STAGES", (1, 2, 3)):
         return {"sim": on("sim"), "kernels": counts["kernels"], "cpu": on("cpu")}
 
 

@@ -16,7 +16,7 @@ from support import QUICK, cli, noise_images, save_image, shrink_experiments, wr
 
 import augwise
 from augwise.views.ops import OPS
-from augwise.views.presets import PRESETS
+from augwise.views.policy import PRESETS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -96,8 +96,8 @@ def quickly(monkeypatch, default_teacher):
     monkeypatch.setattr(timm, "create_model", without_downloads)
     monkeypatch.setattr("augwise.training.recipe._epochs", lambda *_: 1)
     monkeypatch.setattr("augwise.adaptation.plan.MINUTES", 0.01)
-    monkeypatch.setattr("augwise.advice.space.MOST_POLICIES", 4)
-    monkeypatch.setattr("augwise.advice.verification.STAGES", (1, 2, 3))
+    monkeypatch.setattr("augwise.advice.scoring.MOST_POLICIES", 4)
+    monkeypatch.setattr("augwise.advice.advisor.STAGES", (1, 2, 3))
     shrink_experiments(monkeypatch)
     known = set(OPS)
     yield

@@ -12,16 +12,16 @@ from support import QUICK, cli, cli_json, noise_images, refusal, write_classes
 
 import augwise
 from augwise import Policy
-from augwise.advice import scoring, space
+from augwise.advice import advisor, scoring
 from augwise.advice.proxy import Learnt, Training, invariant_directions
 from augwise.advice.scoring import Column, discount
 from augwise.data.imageset import Findings
 from augwise.data.splits import folds
-from augwise.runs import policy_trials
+from augwise.runs import setup as run_setup
 from augwise.sources import folders
 
 COUNT = 240
-CROP_OR_STANDARD = {str(policy): policy for policy in (Policy.parse("crop"), space.STANDARD)}
+CROP_OR_STANDARD = {str(policy): policy for policy in (Policy.parse("crop"), scoring.STANDARD)}
 TINT, STRIPES = np.arange(COUNT) % 2, np.arange(COUNT) // 2 % 2
 
 
@@ -116,7 +116,7 @@ def test_the_search_swaps_gray_for_mild_jitter_though_neither_half_gains_alone()
         return colour.get(("gray" in ops, jitter), 1)
 
     # From the standard policy, jitter goes first; then dropping gray, or adding jitter, would only lose.
-    found = space.search(score, 3)
+    found = scoring.search(score, 3)
     assert "jitter(strength=0.125)" in str(found) and "gray" not in str(found)
 
 
@@ -127,8 +127,8 @@ def test_the_search_reaches_a_known_best_within_its_budget():
         calls.append(policy)
         return -len(set(policy.ops) ^ set(wanted.ops))
 
-    assert space.search(score, 3) == wanted and len(calls) == len(set(calls)) <= space.MOST_POLICIES
-    assert not {"gray", "stain", "dropout"} & {op.name for op in space.search(lambda policy: len(policy.ops), 1).ops}
+    assert scoring.search(score, 3) == wanted and len(calls) == len(set(calls)) <= scoring.MOST_POLICIES
+    assert not {"gray", "stain", "dropout"} & {op.name for op in scoring.search(lambda policy: len(policy.ops), 1).ops}
 
 
 def test_only_a_bounded_sample_of_training_images_is_decoded(tmp_path, monkeypatch):
@@ -149,7 +149,7 @@ def test_without_labels_or_a_teacher_it_claims_nothing_and_names_what_ops_do():
     assert gray.ops["gray"].movement < 0.01 < gray.ops["flip"].movement
     tinted = augwise.advise(noise_images(30) // 4 + noise_images(30, 1, 1) // 2, quiet=True)
     assert tinted.ops["gray"].erases["colour"] > 0.4 > 0.01 > tinted.ops["flip"].erases["colour"]
-    assert tinted.recommended.policy == str(space.SAFEST) and "No teacher is at hand" in " ".join(tinted.notices)
+    assert tinted.recommended.policy == str(scoring.SAFEST) and "No teacher is at hand" in " ".join(tinted.notices)
 
 
 @pytest.mark.parametrize("labelled", [0, 9])
@@ -172,18 +172,18 @@ def test_several_findings_are_judged_one_by_one():
     assert abs(knows[0]) < 0.05 and knows[1] > 0.9
 
 
-@pytest.mark.parametrize(("share", "advised"), [(0.97, str(space.STANDARD)), (0.9, "crop")])
+@pytest.mark.parametrize(("share", "advised"), [(0.97, str(scoring.STANDARD)), (0.9, "crop")])
 def test_a_search_leaves_the_standard_policy_only_for_a_clear_gain(folder, monkeypatch, share, advised):
     monkeypatch.setattr("augwise.advice.advisor._searched", lambda *_: CROP_OR_STANDARD)
-    monkeypatch.setattr(space, "every_op", lambda channels: Policy.parse("flip"))
+    monkeypatch.setattr(advisor, "every_op", lambda channels: Policy.parse("flip"))
     monkeypatch.setattr(Column, "kept", lambda column, learnt: np.ones(len(column.rows)))
-    monkeypatch.setattr(scoring, "discount", lambda policy, *_: share if policy == space.STANDARD else 1)
+    monkeypatch.setattr(scoring, "discount", lambda policy, *_: share if policy == scoring.STANDARD else 1)
     found = augwise.advise(folder, quiet=True)
     assert (found.ranking[0].policy, found.recommended.policy) == ("crop", advised)
 
 
 def test_verifying_drops_the_losers_early(striped, monkeypatch):
-    monkeypatch.setattr("augwise.advice.verification.STAGES", (2, 4, 6))
+    monkeypatch.setattr("augwise.advice.advisor.STAGES", (2, 4, 6))
     flags = [word for policy in ("crop", "crop+flip", "crop+blur", "crop+gray(p=1)") for word in ("--policy", policy)]
     found = cli_json("advise", *striped, *flags, "--verify", 3)
     assert [trial["steps"] for trial in found["verified"]] == [6, 6, 2]
@@ -192,12 +192,12 @@ def test_verifying_drops_the_losers_early(striped, monkeypatch):
 
 
 def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(space, "MOST_POLICIES", 4)
+    monkeypatch.setattr(scoring, "MOST_POLICIES", 4)
     result = augwise.train(folder, tmp_path, **QUICK | {"policy": None, "size": 44})
     assert result.policy == result.advice.recommended.policy
     assert "How the policy was chosen" in Path(result.report).read_text()
     assert "may be a little high" in " ".join(result.notices) and "for tiny at 20 px" in " ".join(result.notices)
-    monkeypatch.delattr(space, "search")
+    monkeypatch.delattr(advisor, "search")
     assert cli("train", folder, "--out", tmp_path, "--resume", "--policy", "auto").exit_code == 0
     assert "augwise advise" in refusal("preview", folder, "--policy", "auto", "--out", tmp_path / "a.png")
 
@@ -206,21 +206,21 @@ def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_pat
     ("images_seen", "length"), [(15_000, None), (16_000, (166, 32)), (100_000, (500, 32)), (10**7, (1953, 256))]
 )
 def test_trials_are_a_small_share_of_a_long_run_and_never_longer_than_a_short_one(images_seen, length):
-    assert policy_trials.trial_length(SimpleNamespace(steps=images_seen / 256, batch_size=256)) == length
+    assert run_setup.trial_length(SimpleNamespace(steps=images_seen / 256, batch_size=256)) == length
 
 
-@pytest.mark.parametrize(("lead", "winner"), [(0, "crop"), (0.02, str(space.STANDARD))])
+@pytest.mark.parametrize(("lead", "winner"), [(0, "crop"), (0.02, str(scoring.STANDARD))])
 @pytest.mark.slow
 def test_for_another_network_auto_takes_the_winner_of_real_trials(folder, tmp_path, monkeypatch, lead, winner):
     def judged(trainer, column):
         assert trainer.method.encoder.spec.backbone == "plain" and 0 <= knn(trainer, column) <= 1
-        return 0.5 + lead * (trainer.recipe.policy == str(space.STANDARD))
+        return 0.5 + lead * (trainer.recipe.policy == str(scoring.STANDARD))
 
-    knn = policy_trials.cross_validated_knn
-    monkeypatch.setattr(policy_trials, "cross_validated_knn", judged)
+    knn = advisor._cross_validated_knn
+    monkeypatch.setattr(advisor, "_cross_validated_knn", judged)
     monkeypatch.setattr("augwise.runs.setup.trial_length", lambda recipe: (2, 8))
     monkeypatch.setattr("augwise.advice.advisor._searched", lambda *_: CROP_OR_STANDARD)
-    monkeypatch.setattr(scoring, "discount", lambda policy, *_: 1 if policy != space.STANDARD else 0.01)
+    monkeypatch.setattr(scoring, "discount", lambda policy, *_: 1 if policy != scoring.STANDARD else 0.01)
     result = augwise.train(folder, tmp_path / "auto", **QUICK | {"policy": None, "backbone": "plain"})
     assert result.policy == winner == result.advice.verified[0].policy and len(result.advice.verified) == 3
     assert "won a short real training" in Path(result.report).read_text()

@@ -126,7 +126,7 @@ def test_the_demo_ships_a_classifier_notices_drift_and_spares_an_earlier_demo(tm
     monkeypatch.chdir(tmp_path)
     Path("runs/demo").mkdir(parents=True)
     monkeypatch.setattr("augwise.sources.named._REPEATS", {"train": 4, "test": 4})
-    monkeypatch.setattr("augwise.advice.space.MOST_POLICIES", 6)
+    monkeypatch.setattr("augwise.advice.scoring.MOST_POLICIES", 6)
     result = cli_json("demo", "--minutes", 0.01)
     assert Path(result["out"]) == Path("runs/demo-2")
     assert list(result["columns"]) == ["shape", "colour", "orientation"]

@@ -3,8 +3,7 @@ import pytest
 from support import noise_images, read
 
 from augwise.errors import InputError
-from augwise.experiments.datasets import cut
-from augwise.experiments.mnist_cifar import stack
+from augwise.experiments.datasets import cut, stack
 
 
 def images_of(pixels, labels):

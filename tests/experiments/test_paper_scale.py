@@ -5,11 +5,10 @@ import torch
 from support import noise_images
 
 import augwise
-from augwise.experiments.design import SUPERVISED
-from augwise.experiments.index import EXPERIMENTS
+from augwise.experiments.design import SCALES, SUPERVISED
+from augwise.experiments.reproduce import EXPERIMENTS
+from augwise.experiments.results import Measured, judge
 from augwise.experiments.runner import supervised_trainer
-from augwise.experiments.scales import SCALES
-from augwise.experiments.verdicts import Measured, judge
 from augwise.models.registry import save_encoder
 from augwise.progress import Progress
 from augwise.runs.setup import new_start

@@ -17,9 +17,9 @@ import augwise
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.experiments.datasets import DataSets
-from augwise.experiments.embedders import Concatenated, projecting
-from augwise.experiments.index import EXPERIMENTS
-from augwise.experiments.scales import SCALES
+from augwise.experiments.design import SCALES
+from augwise.experiments.measures import Concatenated, projecting
+from augwise.experiments.reproduce import EXPERIMENTS
 from augwise.models.registry import as_encoder
 from augwise.progress import Progress
 from augwise.sources import open_catalog

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from augwise.experiments.design import Cell, Correlation, Order, Run
-from augwise.experiments.verdicts import Measured, judge, near_the_noise, noise
+from augwise.experiments.results import Measured, judge, near_the_noise, noise
 
 
 def cells(**seeds):

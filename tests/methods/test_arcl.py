@@ -24,7 +24,7 @@ def test_moco_arcl_sets_the_worst_query_and_key_against_the_queue(folder):
     method, batch = trainer.method.eval(), trainer.batch(1)
     terms = []
     for views in batch.views:
-        queries, keys = method.query_network(views), method.key_network(views)
+        queries, keys = method.network(views), method.key_network(views)
         pairs = itertools.permutations(range(3), 2)
         j, k = min(pairs, key=lambda pair: cosine_similarity(queries[pair[0]], keys[pair[1]], dim=0).item())
         logits = normalize(torch.cat([keys[k : k + 1], method.queue.keys])) @ normalize(queries)[j] / 0.3

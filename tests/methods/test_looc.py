@@ -40,7 +40,7 @@ def test_a_head_adds_its_op_and_keeps_the_users_own_settings(images):
 def test_looc_without_heads_is_moco_with_one_query(images):
     method = (trainer := new_trainer(images, method="looc", heads="none")).method.eval()
     batch = trainer.batch(0)
-    queries, keys = method.query_network(batch.views[:, 0]), method.key_network(batch.views[:, 1])
+    queries, keys = method.network(batch.views[:, 0]), method.key_network(batch.views[:, 1])
     queries, keys = normalize(queries[:, 0]), normalize(keys[:, 0])
     logits = torch.cat([(queries * keys).sum(dim=1, keepdim=True), queries @ method.queue.keys[:, 0].T], dim=1)
     assert batch.views.shape[1] == 2
@@ -58,7 +58,7 @@ def test_queue_i_receives_head_i_of_key_i(images):
 
 def test_each_space_of_looc_plus_trains_only_its_own_last_stage(images):
     method = (trainer := new_trainer(images, method="looc++")).method
-    method.query_network(trainer.batch(0).views[:, 0])[:, 2].square().sum().backward()
+    method.network(trainer.batch(0).views[:, 0])[:, 2].square().sum().backward()
     encoder = method.encoder
     parts = [encoder.backbone.base.early, encoder.backbone.base.last, *encoder.backbone.heads.values()]
     assert [bool(next(part.parameters()).grad.any()) for part in parts] == [True, False, False, True]

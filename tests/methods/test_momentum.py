@@ -11,8 +11,7 @@ from torch.nn.functional import normalize
 
 from augwise.methods.base import Batch
 from augwise.methods.moco import MoCo
-from augwise.methods.momentum import KeyQueue
-from augwise.methods.split_batch_norm import in_splits
+from augwise.methods.momentum import KeyQueue, in_splits
 
 
 @given(st.integers(1, 12), st.lists(st.integers(1, 15), min_size=1, max_size=6))
@@ -57,9 +56,9 @@ def test_keys_follow_by_momentum_and_only_after_the_step(moco):
     assert (moco.queue.owners == -1).all()
     assert all(parameter.grad is None for parameter in moco.key_network.parameters())
     before = [parameter.clone() for parameter in moco.key_network.parameters()]
-    torch.optim.SGD(moco.query_network.parameters(), 1.0).step()
+    torch.optim.SGD(moco.network.parameters(), 1.0).step()
     moco.after_step()
-    for old, key, query in zip(before, moco.key_network.parameters(), moco.query_network.parameters(), strict=True):
+    for old, key, query in zip(before, moco.key_network.parameters(), moco.network.parameters(), strict=True):
         torch.testing.assert_close(key, 0.75 * old + 0.25 * query)
     assert set(moco.queue.owners.tolist()) == set(range(8))
 

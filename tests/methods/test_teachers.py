@@ -20,7 +20,7 @@ def test_the_teacher_stays_in_evaluation_mode_and_follows_weights_and_statistics
     assert not any(layer.training for layer in method.teacher.modules())
     before = {name: tensor.clone() for name, tensor in method.teacher.state_dict().items()}
     trainer.step(0)
-    student, teacher = method.student.state_dict(), method.teacher.state_dict()
+    student, teacher = method.network.state_dict(), method.teacher.state_dict()
     moved = [name for name in before if student[name].is_floating_point() and not student[name].equal(before[name])]
     assert {"weight", "running_mean", "running_var"} <= {name.rpartition(".")[2] for name in moved}
     for name in moved:
@@ -35,7 +35,7 @@ def test_byol_matches_lightlys_loss(images):
     trainer = new_trainer(images, method="byol", momentum=0.99)
     trainer.step(0)
     method, batch, cosine = trainer.method.eval(), trainer.batch(1), lightly.NegativeCosineSimilarity()
-    predictions = [method.predictor(method.student(view)) for view in batch.views.unbind(1)]
+    predictions = [method.predictor(method.network(view)) for view in batch.views.unbind(1)]
     targets = [method.teacher(view) for view in batch.views.unbind(1)]
     expected = 2 + cosine(predictions[0], targets[1]) + cosine(predictions[1], targets[0])
     torch.testing.assert_close(method.loss(batch), expected, atol=1e-4, rtol=0)
@@ -47,7 +47,7 @@ def test_dino_matches_lightlys_loss_and_centre_over_several_steps(images):
     for step in range(3):
         batch = trainer.batch(step)
         large, small = batch.views.unbind(1), batch.local_views.unbind(1)
-        expected = criterion(list(map(method.teacher, large)), list(map(method.student, large + small)))
+        expected = criterion(list(map(method.teacher, large)), list(map(method.network, large + small)))
         torch.testing.assert_close(trainer.learn(batch, step), expected.detach(), atol=1e-3, rtol=0)
     torch.testing.assert_close(method.centre, criterion.center.flatten(), atol=1e-5, rtol=0)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from augwise import theory
-from augwise.theory.cliques import EXACT_UP_TO, largest_clique
+from augwise.theory.parts import EXACT_UP_TO, largest_clique
 
 
 def random_graph(nodes, density, seed):

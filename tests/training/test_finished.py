@@ -52,7 +52,7 @@ def test_a_run_stopped_before_its_report_saves_no_encoder_again(name, folder, tm
 
     verb, options = RUNS[name]
     with monkeypatch.context() as patch:
-        patch.setattr("augwise.runs.finalize.embedding_figures", interrupt)
+        patch.setattr("augwise.runs.job.embedding_figures", interrupt)
         patch.setattr("augwise.report.adaptation.embedding_figures", interrupt)
         with pytest.raises(KeyboardInterrupt):
             verb(folder, tmp_path, **options)

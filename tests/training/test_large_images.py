@@ -68,6 +68,6 @@ def test_running_out_of_memory_after_training_names_a_remedy(folder, tmp_path, m
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("augwise.runs.finalize.measure_statistics", exhausted)
+    monkeypatch.setattr("augwise.runs.job.measure_statistics", exhausted)
     with pytest.raises(augwise.AugwiseError, match=r"16 px do not fit.*--device cpu"):
         augwise.train(folder, tmp_path, **QUICK)

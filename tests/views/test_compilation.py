@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from augwise.views.renderers.numba import jit
+from augwise.views.renderers.numba import simd
 
 RENDER_EACH_OP = """
 import zlib
@@ -44,7 +44,7 @@ def multiply_and_add(values):
 def test_the_compiler_may_not_fuse_a_product_with_a_sum(monkeypatch, tmp_path):
     """Only on some processors does that freedom change the bits above. Fused, this would give 2**-24."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    assert jit.kernel(multiply_and_add)(np.array([1 + 2**-12, 1 + 2**-12, -1 - 2**-11], np.float32)) == 0
+    assert simd.kernel(multiply_and_add)(np.array([1 + 2**-12, 1 + 2**-12, -1 - 2**-11], np.float32)) == 0
 
 
 def test_kernels_run_where_no_folder_can_be_written_to(monkeypatch):
@@ -52,4 +52,4 @@ def test_kernels_run_where_no_folder_can_be_written_to(monkeypatch):
         raise PermissionError("Read-only file system")
 
     monkeypatch.setattr(os, "makedirs", read_only)
-    assert jit.kernel(multiply_and_add)(np.array([2.0, 3.0, 4.0])) == 10
+    assert simd.kernel(multiply_and_add)(np.array([2.0, 3.0, 4.0])) == 10

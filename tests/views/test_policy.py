@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import noise_images
 
 from augwise import InputError, Policy
-from augwise.views.presets import PRESETS
+from augwise.views.policy import PRESETS
 
 
 def test_the_standard_preset_is_the_papers_policy():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -61,6 +62,11 @@ class Job:
     machine: Machine
     progress: Progress
     close_up: CloseUp | None = None  # with one, every stage sees close-ups in place of the images
+
+    @property
+    def adapted_file(self) -> Path:
+        """Where the adapted encoder goes. With a student, that is not the run's own encoder yet."""
+        return self.folder.joined if self.options.student else self.folder.encoder
 
     @property
     def training_rows(self) -> np.ndarray:

@@ -1,27 +1,19 @@
-"""Stage 6: set the adapted encoder beside the frozen model, with labels if there are any, and without."""
+"""Stage 6: set the adapted encoder beside the frozen model, with labels if there are any. Shares are fractions."""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
+from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.adaptation.job import Job
 from augwise.adaptation.plan import FAMILIAR_SPREAD, FEWEST_IMAGES, AdaptationPlan
 from augwise.adaptation.pretrained import on_bands
 from augwise.adaptation.projection import NEIGHBOURS
-from augwise.adaptation.results import (
-    Adaptation,
-    LabelledScores,
-    SideBySide,
-    StudentCheck,
-    StudentScores,
-    UnlabelledComparison,
-    WeightedPart,
-)
-from augwise.adaptation.student import images_per_second
+from augwise.adaptation.student import StudentCheck, images_per_second
 from augwise.adaptation.survey import SURVEYED_IMAGES, spread
 from augwise.classifiers.fitting import TooFewLabelsError, fit_labels
 from augwise.classifiers.metric import NeighbourMetric
@@ -29,7 +21,7 @@ from augwise.data.imageset import NO_LABEL, ImageSet, Labels
 from augwise.data.neighbours import nearest_others
 from augwise.data.splits import ProbeSplit, probe_split
 from augwise.embeddings.embedder import Embedder
-from augwise.evaluation.scores import Task
+from augwise.evaluation.scores import Accuracy, Task
 from augwise.models.backbones.joined import Joined
 from augwise.models.encoder import Encoder
 from augwise.models.framing import Framing
@@ -44,8 +36,62 @@ _K = 20  # neighbours that vote
 _PIXEL_SIZE = 32  # the properties of the pixels are measured this small
 
 
-@dataclass(frozen=True)
-class Outcome:
+class WeightedPart(BaseModel):
+    name: str
+    dim: int
+    weight: float
+
+
+class SideBySide(BaseModel):
+    frozen: float
+    adapted: float
+
+
+class UnlabelledComparison(BaseModel):
+    """Adapted against frozen, by no label."""
+
+    # By property of the pixels: the share of its variance that an image has in common with its nearest neighbours.
+    properties: dict[str, SideBySide]
+    # The share of the frozen embedding that differs between the images. None if they are too few.
+    spread: float | None = None
+    verdict: Literal["likely", "small", "unknown"]
+
+
+class LabelledScores(Accuracy):
+    # The accuracy of `FewLabelClassifier`, by the number of labels drawn at random.
+    few_labels: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
+
+
+class StudentScores(StudentCheck):
+    backbone: str
+    size: int
+    images_per_second: float
+    speedup: float  # over the large model
+    joined: LabelledScores | None = None  # of the large model
+
+
+class Adaptation(LabelledScores):
+    """The accuracies, where there are labels, are those of the run's encoder."""
+
+    model: str
+    method: str | None = None  # "none" if no network was trained
+    reason: str | None = None  # for what was trained
+    steps: int | None = None
+    size: int | None = None
+    policy: str
+    parts: list[WeightedPart]
+    images: int  # that the projection was fitted on
+    available: int
+    specialist_size: int  # 0 without a specialist
+    seconds: float = 0.0
+    worth: UnlabelledComparison
+    frozen: LabelledScores | None = None
+    train_images: int | None = None
+    test_images: int | None = None
+    student: StudentScores | None = None
+
+
+class Outcome(NamedTuple):
     results: Adaptation
     # Of the same sample of images, for the report's pictures.
     frozen: Embedder
@@ -53,12 +99,12 @@ class Outcome:
 
 
 def score(job: Job, plan: AdaptationPlan, adapted: Encoder, check: StudentCheck | None) -> Outcome:
-    rows = scored_rows(job, plan)
+    rows = _scored_rows(job, plan)
     images = job.load(rows, job.model.spec.stored_side)
     frozen = job.embedder(on_bands(job.model, images, job.bands), images)
     large = job.embedder(adapted, job.load(rows, adapted.spec.stored_side))
     own = large
-    scores = labelled_scores(large)
+    scores = _labelled_scores(large)
     parts = _parts(adapted)
 
     student_scores = None
@@ -76,10 +122,10 @@ def score(job: Job, plan: AdaptationPlan, adapted: Encoder, check: StudentCheck 
         )
         if not check.shortfall:
             own = small
-            scores = labelled_scores(small)
+            scores = _labelled_scores(small)
             parts = [WeightedPart(name="student", dim=student.dim, weight=1)]
 
-    split = scored_split(images)
+    split = _scored_split(images)
     results = Adaptation(
         **dict(scores or {}),
         model=job.options.model,
@@ -92,8 +138,8 @@ def score(job: Job, plan: AdaptationPlan, adapted: Encoder, check: StudentCheck 
         images=plan.projected_images,
         available=len(job.training_rows),
         specialist_size=plan.specialist_size,
-        worth=unlabelled_comparison(frozen.features, large.features, images),
-        frozen=labelled_scores(frozen),
+        worth=_unlabelled_comparison(frozen.features, large.features, images),
+        frozen=_labelled_scores(frozen),
         train_images=len(split.fit) if split else None,
         test_images=len(split.test) if split else None,
         student=student_scores,
@@ -109,7 +155,7 @@ def _parts(adapted: Encoder) -> list[WeightedPart]:
     ]
 
 
-def scored_rows(job: Job, plan: AdaptationPlan) -> np.ndarray:
+def _scored_rows(job: Job, plan: AdaptationPlan) -> np.ndarray:
     """Of the catalogue: the surveyed images, and where there are labels, some to fit on and some to test on."""
     surveyed = job.training_rows[:SURVEYED_IMAGES]
     target = job.catalog.target()
@@ -122,15 +168,15 @@ def scored_rows(job: Job, plan: AdaptationPlan) -> np.ndarray:
     return np.unique(np.concatenate([surveyed, labelled, test]))
 
 
-def scored_split(images: ImageSet) -> ProbeSplit | None:
+def _scored_split(images: ImageSet) -> ProbeSplit | None:
     """None if the labels are too few to score with."""
     return None if images.target is None else probe_split(images, images.target)
 
 
-def labelled_scores(embedder: Embedder) -> LabelledScores | None:
+def _labelled_scores(embedder: Embedder) -> LabelledScores | None:
     """Every score is on the same test images, and none is cross-validated."""
     images = embedder.images
-    split = scored_split(images)
+    split = _scored_split(images)
     if split is None or images.target is None:
         return None
     fixed_split = ProbeSplit(split.fit, split.test, split.tune_fit, split.tune)
@@ -160,7 +206,7 @@ def _few_label_accuracies(embedder: Embedder, split: ProbeSplit) -> dict[str, fl
     return accuracies
 
 
-def unlabelled_comparison(frozen: Tensor, adapted: Tensor, images: ImageSet) -> UnlabelledComparison:
+def _unlabelled_comparison(frozen: Tensor, adapted: Tensor, images: ImageSet) -> UnlabelledComparison:
     """From the two encoders' embeddings of the images."""
     training = images.training_indices
     pixels = Framing(squash=True).render(images.batch(training), _PIXEL_SIZE)

@@ -7,12 +7,12 @@ import time
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, normalize
 
 from augwise.adaptation.job import Job
 from augwise.adaptation.plan import PASSES_PER_STEP, AdaptationPlan, flop_per_image, work_allowed
-from augwise.adaptation.results import StudentCheck
 from augwise.classifiers.fitting import fit_labels
 from augwise.data.imageset import NO_LABEL, ImageSet, Labels
 from augwise.data.splits import folds
@@ -51,6 +51,16 @@ _MOST_UNSEEN = 300  # more would sharpen the check little
 _LEAST_AGREEMENT = 0.5  # below this the student gives another embedding than the large model
 _LEAST_CARRIED_OVER = 0.7  # of its agreement on its own images. Below this it has learnt them by heart
 _MOST_ACCURACY_LOST = 0.05  # more than the noise of a few hundred images
+_SECONDS_TIMED = 0.5
+
+
+class StudentCheck(BaseModel):
+    """The student against the large model, on images of groups that it never saw."""
+
+    agreement: float  # the mean cosine of the two embeddings
+    seen_agreement: float | None = None  # the same on images that it learnt from
+    balanced_accuracy: dict[str, float] = {}  # where there are labels: of the `student` and of the `large` model
+    shortfall: str | None = None  # why the large model was kept; None if the student is the run's encoder
 
 
 def student_spec(job: Job) -> EncoderSpec:
@@ -201,12 +211,12 @@ def _refit_head(job: Job, student: Encoder, data: StudentData) -> None:
 
 
 @torch.no_grad()
-def images_per_second(encoder: Encoder, images: ImageSet, machine: Machine, seconds: float = 0.5) -> float:
+def images_per_second(encoder: Encoder, images: ImageSet, machine: Machine) -> float:
     """Of embedding, images' preparation included. It is reported, and decides nothing."""
     embedder = Embedder.of(encoder, images, machine, Progress(quiet=True), cached=False)
     some = np.arange(min(64 if machine.accelerated else 8, len(images)))
     timings: list[float] = []
-    while len(timings) < 2 or sum(timings) < seconds:
+    while len(timings) < 2 or sum(timings) < _SECONDS_TIMED:
         started = time.perf_counter()
         embedder.clean(some)
         timings.append(time.perf_counter() - started)

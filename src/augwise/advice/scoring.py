@@ -1,4 +1,4 @@
-"""Score a policy by how much of the labels the proxy model's first directions explain."""
+"""Score a policy by how much of the labels the proxy model's first directions explain, and search for the best."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch.nn.functional import normalize, one_hot, pad
 
 from augwise.advice.proxy import MOST_DIRECTIONS, Learnt, ProxyModel, Training
 from augwise.advice.results import Difference
-from augwise.advice.space import COMMON_OPS
 from augwise.classifiers.metrics import Z, variance_of_mean
 from augwise.classifiers.targets import FINDINGS
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, target_of
 from augwise.data.splits import folds
 from augwise.numerics import ridge_from_moments
-from augwise.views.policy import Policy
+from augwise.views.ops import OPS
+from augwise.views.policy import Policy, suited, without
 
 # One set of constants for all data. They were chosen on the training images of five sets: see docs/advice.md.
 _RANKS = (6, 8, 12, 16, 24, MOST_DIRECTIONS)
@@ -38,6 +38,21 @@ _RIDGE = 0.05  # of the regression on the labels
 _FEWEST_LABELS = 6  # with fewer, a column cannot be cross-validated
 # A share of the best score. Within it, the proxy model's own error is larger than the difference.
 TOO_CLOSE_TO_CALL = 0.04
+
+# Each op's settings, from mild to strong. An op that is not listed, such as a user's, has its defaults alone.
+_LEVELS = {
+    "crop": ("scale=0.6", "scale=0.4", "scale=0.2", "scale=0.08"),
+    "tilt": ("degrees=15", "degrees=180"),
+    "jitter": ("strength=0.125", "strength=0.25", "strength=0.5", "strength=1"),
+}
+_COMMON_OPS = ("gray", "jitter", "crop", "flip", "blur", "rotate")
+STANDARD = Policy.parse("standard")
+# For images that nothing is known about. It keeps colour and detail, which medical, satellite and industrial images
+# need, and in short runs it was the best policy on satellite images and flowers.
+SAFEST = Policy.parse("crop(scale=0.2)+jitter(strength=0.125)")
+# Colour is kept by dropping gray and easing jitter together, which no single move may find.
+_COLOUR_KEEPING = Policy.parse("crop(scale=0.2)+flip+jitter(strength=0.125)")
+MOST_POLICIES = 70
 
 
 class Column:
@@ -99,7 +114,7 @@ def discount(policy: Policy, learnt: Learnt, training: Training, by_teacher: boo
     """A network learns less from views that are easy to match, and pays more for an odd op than the proxy does."""
     names, (ease_cost, gray_cost) = [op.name for op in policy.ops], _COSTS_IF_SLOW if training.slow else _COSTS
     ease_cost += _EASE_COST_PER_DOUBLING * math.log2(min(max(training.size, _SMALL), _LARGE) / _SMALL)
-    cost = ease_cost * learnt.ease + _RARE_OP_COST * sum(name not in COMMON_OPS for name in names)
+    cost = ease_cost * learnt.ease + _RARE_OP_COST * sum(name not in _COMMON_OPS for name in names)
     return math.exp(-cost - ("gray" in names) * (gray_cost + _TEACHERS_GRAY_COST * by_teacher))
 
 
@@ -133,3 +148,46 @@ class PolicyScorer:
         """Paired: both are judged on the same images."""
         column = column or self.target
         return self.columns[column].mean(self._values(policy, column) - self._values(over, column))
+
+
+def _searched_ops() -> list[str]:
+    """All but JPEG, whose blocks the proxy model's shrunk images are too small to show."""
+    return [op for op in OPS if op != "jpeg"]
+
+
+def _levels(op: str) -> list[str]:
+    return [f"{op}({setting})" for setting in _LEVELS.get(op, ("",))]
+
+
+def with_term(policy: Policy, term: str) -> Policy:
+    """The op that `term` spells takes the place of the policy's own."""
+    (op,) = Policy.parse(term).ops
+    return Policy.parse(f"{without(policy, op.name)}+{op}")
+
+
+def search(score: Callable[[Policy], float], channels: int) -> Policy:
+    """Change one op at a time, for as long as that helps and `MOST_POLICIES` allows."""
+    scores: dict[Policy, float] = {}
+
+    def best_of(policies: list[Policy]) -> Policy:
+        for policy in policies:
+            if policy not in scores and len(scores) < MOST_POLICIES:
+                scores[policy] = score(policy)
+        return max(scores, key=scores.__getitem__)
+
+    best, previous = best_of([suited(start, channels) for start in (STANDARD, _COLOUR_KEEPING)]), None
+    while best != previous:
+        previous = best
+        for op in dict.fromkeys([*_COMMON_OPS, *_searched_ops()]):
+            if channels in OPS[op].channels:
+                best = best_of([without(best, op), *(with_term(best, term) for term in _levels(op))])
+        if any(op.name == "gray" for op in best.ops):
+            # Mild jitter can do the work of gray and keep the colour, but neither half of that swap gains alone.
+            best = best_of([with_term(without(best, "gray"), term) for term in _levels("jitter")[:2]])
+    return best
+
+
+def every_op(channels: int) -> Policy:
+    """Each at a setting that the search tries."""
+    terms = ["crop(scale=0.2)" if op == "crop" else op for op in _searched_ops()]
+    return suited(Policy.parse("+".join(terms)), channels)

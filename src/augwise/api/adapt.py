@@ -3,18 +3,16 @@ from __future__ import annotations
 import os
 
 from augwise.adaptation.job import AdaptOptions
-from augwise.adaptation.pipeline import run_stages
 from augwise.adaptation.pretrained import Bands, parse_bands
-from augwise.adaptation.results import Adaptation
+from augwise.adaptation.scoring import Adaptation
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.errors import validated
 from augwise.models.registry import ModelLike, model_name
 from augwise.progress import Progress
-from augwise.report.adaptation import write_adaptation
 from augwise.result import Result
-from augwise.runs.adaptation import open_adaptation
+from augwise.runs.adaptation import run_adaptation
 from augwise.runs.launch import share_embedding
 from augwise.sources import Data, LabelsOption, label_files
 from augwise.storage.run import RunFolder
@@ -109,32 +107,7 @@ def adapt(
     }
     options = validated(AdaptOptions, {name: value for name, value in given.items() if value is not None}, "option")
     folder = RunFolder(out)
-    progress = Progress(quiet)
     machine = Machine.choose(device)
-
-    with open_adaptation(
-        data,
-        folder,
-        options,
-        from_,
-        resume=resume,
-        overwrite=overwrite,
-        strict=strict,
-        machine=machine,
-        progress=progress,
-    ) as run:
-        record = run.record
-        if run.job is not None:
-            outcome = run_stages(run.job, record, run.save)
-            results = outcome.results.model_copy(update={"seconds": run.seconds})
-            write_adaptation(results, outcome.frozen, outcome.encoder, progress.notices, folder.report)
-            record.results = results
-            record.notices = progress.notices
-            run.save()
+    record = run_adaptation(data, folder, options, from_, resume, overwrite, strict, machine, Progress(quiet))
     assert record.results is not None
-    return AdaptResult(
-        **dict(record.results),
-        out=str(folder.path),
-        report=str(folder.report),
-        notices=record.notices,
-    )
+    return AdaptResult(**dict(record.results), out=str(folder.path), report=str(folder.report), notices=record.notices)

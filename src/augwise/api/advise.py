@@ -13,15 +13,12 @@ from augwise.errors import InputError, require_within
 from augwise.models.backbones import backbone_named
 from augwise.models.registry import ModelLike
 from augwise.progress import Progress
-from augwise.report.run_page import write_advice
+from augwise.report.advice import write_advice
 from augwise.result import Result
 from augwise.sources import Data, LabelsOption, label_files, open_catalog
 from augwise.storage.outputs import Outputs
 from augwise.training.options import flag, read_options
-from augwise.views.policy import (
-    Policies,
-    parse_several,
-)
+from augwise.views.policy import Policies, parse_several
 
 _LARGEST_SIZE = 128
 

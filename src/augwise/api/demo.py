@@ -16,8 +16,7 @@ from augwise.api.suggest import suggest
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.progress import Progress
-from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report
-from augwise.runs.job import Request, open_run
+from augwise.runs.job import Request, TrainResult, finish_encoder, open_run, score_and_report
 from augwise.sources import open_catalog
 from augwise.sources.named import SHAPES, SHAPES_SIDE, catalog_shapes
 from augwise.storage.run import RunFolder

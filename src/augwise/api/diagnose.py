@@ -25,9 +25,8 @@ from augwise.report.figures import Figures
 from augwise.report.page import Page
 from augwise.result import Result
 from augwise.runs.own_data import open_data_for
-from augwise.runs.record import RunRecord, record_of
+from augwise.runs.record import RunRecord, describe_encoder, record_of
 from augwise.runs.results import RunReport, own_page, record_results
-from augwise.runs.summaries import describe_encoder
 from augwise.sources import Data, LabelsOption, source_fingerprint
 from augwise.sources.stylised import with_stylised_copies
 from augwise.storage.outputs import Outputs

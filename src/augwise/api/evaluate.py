@@ -26,8 +26,8 @@ from augwise.report.figures import embedding_figures, rival_neighbours
 from augwise.report.page import Page
 from augwise.report.verdict import verdict
 from augwise.runs.own_data import open_data_for
+from augwise.runs.record import describe_data, describe_encoder
 from augwise.runs.results import RunReport, own_page, record_results
-from augwise.runs.summaries import describe_data, describe_encoder
 from augwise.sources import Data, LabelsOption
 from augwise.storage.outputs import Outputs
 from augwise.views.policy import Policies, parse_several, stylised_source

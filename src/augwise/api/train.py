@@ -9,8 +9,7 @@ from augwise.data.choices import ReadOption
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.models.registry import ModelLike
-from augwise.runs.finalize import TrainResult, finish_encoder, score_and_report, stored_result
-from augwise.runs.job import Request, open_run
+from augwise.runs.job import Request, TrainResult, finish_encoder, open_run, score_and_report, stored_result
 from augwise.runs.launch import launch
 from augwise.sources import Data, LabelsOption
 from augwise.training.monitor import Listener

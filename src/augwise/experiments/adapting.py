@@ -13,10 +13,9 @@ from augwise.classifiers.fitting import Fit, fit_labels
 from augwise.data.catalog import Catalog
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
-from augwise.experiments.datasets import BLOOD, OTHER_LABS, DataSets
-from augwise.experiments.design import Cell, Experiment, Grid, Probe, Run
+from augwise.experiments.datasets import BLOOD, OTHER_LABS, DataSets, in_turns
+from augwise.experiments.design import Cell, Experiment, Grid, Probe, Run, Scale
 from augwise.experiments.measures import Score
-from augwise.experiments.scales import Scale
 from augwise.models.encoder import Encoder
 from augwise.sources import open_catalog
 from augwise.views.draw import shuffled
@@ -103,9 +102,7 @@ class AdaptedMeasures:
         target = catalog.target()
         assert target is not None
         order = shuffled(np.arange(len(catalog.ids)), "other laboratory")
-        by_class = order[target.codes[order].argsort(kind="stable")]
-        turns = np.arange(len(by_class)) - np.searchsorted(target.codes[by_class], target.codes[by_class])
-        embedder = self._embedder(catalog, by_class[turns.argsort(kind="stable")[:count]])
+        embedder = self._embedder(catalog, in_turns(order, target.codes)[:count])
         return self._score(embedder, embedder.features)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The experiments of Zhao, Du, Wang, Yao and Huang (2023), with their published figures."""
+"""The experiments of Zhao, Du, Wang, Yao and Huang (2023), with their published figures, and our controls."""
 
 from __future__ import annotations
 
@@ -6,14 +6,25 @@ import statistics
 from dataclasses import replace
 
 from augwise.evaluation.protocols import DOMAINS
-from augwise.experiments import mnist_cifar as stacked
-from augwise.experiments.design import Cell, Experiment, Grid, Order, Probe, Run
-from augwise.experiments.scales import LONG_FINE_TUNING, Scale, in_epochs
+from augwise.experiments.datasets import AGREEING, INDEPENDENT
+from augwise.experiments.design import (
+    LONG_FINE_TUNING,
+    Cell,
+    Experiment,
+    Gains,
+    Grid,
+    Order,
+    Probe,
+    Run,
+    Scale,
+    in_epochs,
+)
+from augwise.models.backbones.plain import PLAIN
 
-PAPER = "Zhao et al. 2023"
+_PAPER = "Zhao et al. 2023"
 
 # By batch size and views, 2 being SimCLR: the five domains, then the original images.
-SHIFTED = {
+_ON_SHIFTED = {
     "cifar10": {
         (256, 2): (86.36, 83.21, 86.93, 86.42, 86.13, 86.76),
         (256, 4): (88.68, 86.77, 89.01, 88.70, 88.31, 88.95),
@@ -78,8 +89,25 @@ _CPU_FINE_TUNING = (80, 0.05)
 _SIMCLR_ON_STACKED = 85.6
 _STACKED = {"ArCL": {3: 86.0, 4: 87.2, 5: 87.3, 6: 88.4}, "AAL": {3: 85.4, 4: 86.1, 5: 86.3, 6: 85.8}}
 
+_SOURCE = f"Our controls for {_PAPER}"
+_SIMCLR = "SimCLR"
+_ARCL = "ArCL"
+_AAL = "AAL"
+_LONGER = "SimCLR, twice as long"
+_CLEAN = "clean"
+_SHIFTED = "shifted"
+_CARRIED = "shifted, clean probe"
+_WORST = "worst pair"
+_WORST_PROJECTED = "worst pair, projected"
+_VIEWS = 4
+_VIEWS_MEASURED = 8
+_COLUMNS = (
+    f" ArCL has {_VIEWS} views, and so takes up to twice SimCLR's time. Shifted is the mean of the five domains, with a"
+    " probe for each, or with that of the clean images."
+)
 
-def cifar_simclr(scale: Scale) -> Run:
+
+def _cifar_simclr(scale: Scale) -> Run:
     epochs = scale.length(paper=500, cpu=3)
     return Run("cifar10", {**scale.cifar, "method": "simclr", "policy": "concentration", "epochs": epochs})
 
@@ -87,23 +115,23 @@ def cifar_simclr(scale: Scale) -> Run:
 def shift(scale: Scale) -> Experiment:
     if scale.name == "gpu":
         return _shift_in_three_runs(scale)
-    simclr, batches = cifar_simclr(scale), scale.pick(paper=(256, 512), cpu=(256,))
+    simclr, batches = _cifar_simclr(scale), scale.pick(paper=(256, 512), cpu=(256,))
     epochs = simclr.options["epochs"]
     # The cost follows the views, but at the cpu scale's small batch a step with four costs 5/3 of one with two.
     longer = scale.pick(paper=2 * epochs, cpu=-(-epochs * 5 // 3), long=2 * epochs)
     grids, claims = [], list[Order]()
-    for data, batch in ((data, batch) for data in SHIFTED for batch in batches):
+    for data, batch in ((data, batch) for data in _ON_SHIFTED for batch in batches):
         base = scale.pick(paper=simclr.but(batch_size=batch, lr=0.06), cpu=simclr)
-        published = {views: figures for (size, views), figures in SHIFTED[data].items() if size == batch}
+        published = {views: figures for (size, views), figures in _ON_SHIFTED[data].items() if size == batch}
         arcl = {f"ArCL, {views} views": views for views in published if 2 < views <= scale.pick(8, 8, long=4)}
         rows = {
-            "SimCLR": shifted_cells(scale, base, data, published[2]),
+            "SimCLR": _shifted_cells(scale, base, data, published[2]),
             **{
-                row: shifted_cells(scale, base.but(method="arcl", views=m), data, published[m])
+                row: _shifted_cells(scale, base.but(method="arcl", views=m), data, published[m])
                 for row, m in arcl.items()
             },
-            "AAL, 4 views": shifted_cells(scale, base.but(method="aal", views=4), data),
-            f"SimCLR, {longer} epochs": shifted_cells(scale, base.but(epochs=longer), data),
+            "AAL, 4 views": _shifted_cells(scale, base.but(method="aal", views=4), data),
+            f"SimCLR, {longer} epochs": _shifted_cells(scale, base.but(epochs=longer), data),
         }
         where = _TARGETS[data] + scale.pick(paper=f" at a batch of {batch}", cpu="")
         grids.append(grid := Grid(f"{where}, linear", rows))
@@ -120,27 +148,27 @@ def shift(scale: Scale) -> Experiment:
         f"{longer} epochs of SimCLR take about as long as ArCL with 4 views."
         + scale.pick(paper="", cpu=" A domain's probe learns from 5,000 images. The published batch is 256.")
     )
-    return Experiment(f"{PAPER}, Table 2", recipe, grids, claims)
+    return Experiment(f"{_PAPER}, Table 2", recipe, grids, claims)
 
 
 def _shift_in_three_runs(scale: Scale) -> Experiment:
-    simclr, published = cifar_simclr(scale), SHIFTED["cifar10"]
+    simclr, published = _cifar_simclr(scale), _ON_SHIFTED["cifar10"]
     epochs = simclr.options["epochs"]
     longer = f"SimCLR, {2 * epochs} epochs"
     rows = {
-        "SimCLR": shifted_cells(scale, simclr, "cifar10", published[256, 2]),
-        "ArCL, 4 views": shifted_cells(scale, simclr.but(method="arcl", views=4), "cifar10", published[256, 4]),
-        longer: shifted_cells(scale, simclr.but(epochs=2 * epochs), "cifar10"),
+        "SimCLR": _shifted_cells(scale, simclr, "cifar10", published[256, 2]),
+        "ArCL, 4 views": _shifted_cells(scale, simclr.but(method="arcl", views=4), "cifar10", published[256, 4]),
+        longer: _shifted_cells(scale, simclr.but(epochs=2 * epochs), "cifar10"),
     }
     grid = Grid("CIFAR-10, linear", rows)
     claims = [
         grid.order("On shifted CIFAR-10, ArCL beats SimCLR", "mean", "ArCL, 4 views", "SimCLR"),
         grid.order("Added: on shifted CIFAR-10, ArCL beats SimCLR given its time", "mean", "ArCL, 4 views", longer),
     ]
-    return Experiment(f"{PAPER}, Table 2", f"On CIFAR-10, {scale.describe(scale.cifar, epochs)}", [grid], claims)
+    return Experiment(f"{_PAPER}, Table 2", f"On CIFAR-10, {scale.describe(scale.cifar, epochs)}", [grid], claims)
 
 
-def shifted_cells(scale: Scale, run: Run, data: str, published: tuple[float, ...] = ()) -> dict[str, Cell]:
+def _shifted_cells(scale: Scale, run: Run, data: str, published: tuple[float, ...] = ()) -> dict[str, Cell]:
     shifted = tuple(Probe(data, "shifted", (domain, scale.pick(paper=None, cpu=5000))) for domain in DOMAINS)
     probes: dict[str, tuple[Probe, ...]] = {domain: (probe,) for domain, probe in zip(DOMAINS, shifted, strict=True)}
     probes |= {"mean": shifted, "original": (Probe(data, "linear"),)}
@@ -196,12 +224,12 @@ def transfer(scale: Scale) -> Experiment:
         f"Fine-tuning takes {tuning[0]:,} steps of 64 images, {tuned}."
         + scale.pick(paper="", cpu=" The published rows are those of 200 epochs, and of 800+50.")
     )
-    return Experiment(f"{PAPER}, transfer from ImageNet", text, grids, claims)
+    return Experiment(f"{_PAPER}, transfer from ImageNet", text, grids, claims)
 
 
 def mnist_cifar(scale: Scale) -> Experiment:
-    epochs, probes = scale.length(paper=500, cpu=2), (Probe(stacked.INDEPENDENT, "linear"),)
-    simclr = Run(stacked.AGREEING, {**scale.cifar, "method": "simclr", "policy": "concentration", "epochs": epochs})
+    epochs, probes = scale.length(paper=500, cpu=2), (Probe(INDEPENDENT, "linear"),)
+    simclr = Run(AGREEING, {**scale.cifar, "method": "simclr", "policy": "concentration", "epochs": epochs})
     rows = {"SimCLR": {"linear": Cell(simclr, probes, _SIMCLR_ON_STACKED)}}
     for method, figures in _STACKED.items():
         for views, figure in figures.items():
@@ -218,4 +246,107 @@ def mnist_cifar(scale: Scale) -> Experiment:
         "with the vehicle in pretraining, and is independent of it for the probe. "
         + scale.describe(scale.cifar, epochs)
     )
-    return Experiment(f"{PAPER}, Table 7", recipe, [grid], claims)
+    return Experiment(f"{_PAPER}, Table 7", recipe, [grid], claims)
+
+
+# Our own controls follow, which tell the method from its circumstances. Their reasons are in
+# benchmarks/results/papers/hypotheses.md.
+
+
+def length(scale: Scale) -> Experiment:
+    simclr = _cifar_simclr(scale)
+    longest, grids = simclr.options["epochs"], []
+    lengths = sorted({max(1, longest // divisor) for divisor in (25, 5, 1)})
+    for epochs in lengths:
+        runs = _rivals(simclr.but(epochs=epochs))
+        published = {_SIMCLR: _ON_SHIFTED["cifar10"][256, 2], _ARCL: _ON_SHIFTED["cifar10"][256, _VIEWS]}
+        rows = {
+            row: _accuracies(scale, run, published.get(row, ()) if epochs == longest else ()) | _alignments(run)
+            for row, run in runs.items()
+        }
+        grids.append(Grid(in_epochs(epochs), rows))
+    last = grids[-1]
+    claims = [
+        *(last.order(f"On {name} images, ArCL beats SimCLR", name, _ARCL, _SIMCLR) for name in (_SHIFTED, _CLEAN)),
+        last.order("Added: on shifted images, ArCL beats AAL", _SHIFTED, _ARCL, _AAL),
+        last.order("Added: on shifted images, ArCL beats SimCLR given its time", _SHIFTED, _ARCL, _LONGER),
+        *(
+            last.order(
+                f"Added: ArCL's worst pair of {what} is the closest", column, _ARCL, [_SIMCLR, _AAL], falling=True
+            )
+            for what, column in (("features", _WORST), ("projections", _WORST_PROJECTED))
+        ),
+        last.order("Added: ArCL's clean probe serves the shifted domains better", _CARRIED, _ARCL, _SIMCLR),
+    ]
+    recipe = (
+        f"On CIFAR-10, {scale.describe(scale.cifar, longest)} The claims are about that length.{_COLUMNS} The worst"
+        f" pair is the largest squared distance among {_VIEWS_MEASURED} views of a test image, as a share of that"
+        " between images: of the features, or of the projection head's output."
+    )
+    return Experiment(_SOURCE, recipe, grids, claims, gains=Gains(_ARCL, (_CLEAN, _SHIFTED, _CARRIED), lengths))
+
+
+def controls(scale: Scale) -> Experiment:
+    finished = _cifar_simclr(scale)
+    longest = finished.options["epochs"]
+    # The paper continues a run of 800 epochs for 50.
+    plain_epochs, further, middle = (max(1, longest // divisor) for divisor in (10, 16, 5))
+    plain = finished.but(backbone=PLAIN, optimizer="sgd", lr=0.06, epochs=plain_epochs)
+    continued = replace(finished.but(epochs=further), init=finished)
+    base = finished.but(epochs=middle)
+    hard = "hard views"
+    tables = {
+        f"A plain network with SGD, {in_epochs(plain_epochs)}": _rivals(plain),
+        f"{in_epochs(further)} more, after {longest} of SimCLR": {
+            "before": finished,
+            _SIMCLR: continued,
+            _ARCL: _with(continued, "arcl"),
+            _LONGER: _longer(continued),
+        },
+        f"The loss, {in_epochs(middle)}": {
+            _SIMCLR: base,
+            _ARCL: _with(base, "arcl"),
+            hard: _with(base, "hard-views"),
+            _LONGER: _longer(base),
+        },
+    }
+    grids = on_plain, continuing, losses = [
+        Grid(title, {row: _accuracies(scale, run) | _alignments(run) for row, run in runs.items()})
+        for title, runs in tables.items()
+    ]
+    claims = [
+        on_plain.order("Added: on a plain network with SGD, ArCL beats SimCLR", _SHIFTED, _ARCL, _SIMCLR),
+        on_plain.order("Added: on the plain network, ArCL beats AAL", _SHIFTED, _ARCL, _AAL),
+        on_plain.order("Added: on the plain network, ArCL beats SimCLR given its time", _SHIFTED, _ARCL, _LONGER),
+        continuing.order("Added: continuing with ArCL beats SimCLR given its time", _SHIFTED, _ARCL, _LONGER),
+        *(losses.order(f"Added: hard views beat {row}", _SHIFTED, hard, row) for row in (_ARCL, _SIMCLR)),
+    ]
+    recipe = (
+        f"On CIFAR-10, {scale.describe(scale.cifar, longest)}{_COLUMNS} The claims are about the shifted domains. The"
+        " plain network has four convolutions, full views, and the paper's head and temperature. Hard views is SimCLR's"
+        " own loss on the worst pair."
+    )
+    return Experiment(_SOURCE, recipe, grids, claims)
+
+
+def _rivals(simclr: Run) -> dict[str, Run]:
+    return {_SIMCLR: simclr, _ARCL: _with(simclr, "arcl"), _AAL: _with(simclr, "aal"), _LONGER: _longer(simclr)}
+
+
+def _with(run: Run, method: str) -> Run:
+    return run.but(method=method, views=_VIEWS)
+
+
+def _longer(run: Run) -> Run:
+    return run.but(epochs=2 * run.options["epochs"])
+
+
+def _accuracies(scale: Scale, run: Run, published: tuple[float, ...] = ()) -> dict[str, Cell]:
+    cells = _shifted_cells(scale, run, run.data, published)
+    carried = tuple(replace(probe, arguments=(*probe.arguments, "clean_probe")) for probe in cells["mean"].probes)
+    return {_CLEAN: cells["original"], _SHIFTED: cells["mean"], _CARRIED: Cell(run, carried)}
+
+
+def _alignments(run: Run) -> dict[str, Cell]:
+    probe = Probe(run.data, "worst_pair", (run.options["policy"], _VIEWS_MEASURED))
+    return {_WORST: Cell(run, (probe,)), _WORST_PROJECTED: Cell(run, (replace(probe, projected=True),))}

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 
-from augwise.experiments.design import Cell, Correlation, Experiment, Grid, Maps, Probe, Run
-from augwise.experiments.scales import Scale
+from augwise.experiments.design import Cell, Correlation, Experiment, Grid, Picture, Probe, Run, Scale
 
 _PAPER = "Huang et al. 2023"
 _OPS = {"crop": "crop", "blur": "blur(sigma=1,min_sigma=1)", "gray": "gray", "jitter": "jitter", "flip": "flip"}
@@ -39,7 +38,8 @@ def richness(scale: Scale) -> Experiment:
         for method in _METHODS
     ]
     shown = {"colour only": _run(scale, _policy("gray+jitter")), "all five ops": _run(scale, _policy(rich[0]))}
-    return Experiment(f"{_PAPER}, Table 1", _recipe(scale), list(grids.values()), claims, Maps("cifar10", shown))
+    maps = Picture("maps", "cifar10", shown)
+    return Experiment(f"{_PAPER}, Table 1", _recipe(scale), list(grids.values()), claims, maps)
 
 
 def strength(scale: Scale) -> Experiment:

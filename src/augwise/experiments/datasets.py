@@ -1,4 +1,4 @@
-"""Find the data sets that an experiment names, and cut them to its scale."""
+"""Find or make the data sets that an experiment names, and cut them to its scale."""
 
 from __future__ import annotations
 
@@ -7,19 +7,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock
 from pydantic import BaseModel
+from torch.nn.functional import interpolate
 
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
 from augwise.errors import InputError, MissingDataError
-from augwise.experiments import mnist_cifar
-from augwise.experiments.scales import Scale
+from augwise.experiments.design import Scale
 from augwise.progress import Progress
 from augwise.sources import open_catalog, source_fingerprint
 from augwise.sources.named import NAMED
 from augwise.storage.files import atomic_writer, read_model, write_json, writing
+from augwise.views.draw import hashed_uniform
 from augwise.views.render import as_bytes, render_clean
 
 _SIDE = 32
@@ -31,7 +33,13 @@ _TO_BRING = {
     "cars": "Stanford Cars",
     BLOOD: "the blood cells of Acevedo et al.",
 }
-_STACKED = (mnist_cifar.AGREEING, mnist_cifar.INDEPENDENT)
+# MNIST-CIFAR, with a digit that agrees with the class and with one that does not.
+AGREEING = "mnist-cifar-agreeing"
+INDEPENDENT = "mnist-cifar"
+_STACKED = (AGREEING, INDEPENDENT)
+_STACKED_SOURCES = ("mnist", "cifar10")
+_DIGITS = ("0", "1")
+_VEHICLES = ("automobile", "truck")
 
 
 class _Fingerprints(BaseModel):
@@ -39,7 +47,7 @@ class _Fingerprints(BaseModel):
 
 
 def sources_of(name: str) -> tuple[str, ...]:
-    return mnist_cifar.SOURCES if name in _STACKED else (name,)
+    return _STACKED_SOURCES if name in _STACKED else (name,)
 
 
 @dataclass
@@ -103,9 +111,9 @@ class DataSets:
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
         if name not in _STACKED:
             return cut(self._read(name), dict(self.scale.images or {}))
-        digits, vehicles = map(self._read, mnist_cifar.SOURCES)
+        digits, vehicles = map(self._read, _STACKED_SOURCES)
         side = self.scale.pick(paper=2 * _SIDE, cpu=_SIDE)
-        return mnist_cifar.stack(digits, vehicles, name == mnist_cifar.AGREEING, side)
+        return stack(digits, vehicles, name == AGREEING, side)
 
     def _require_unchanged(self, name: str, catalog: Catalog) -> None:
         path, found = self.folder / "fingerprints.json", source_fingerprint(catalog)
@@ -127,9 +135,46 @@ def cut(images: ImageSet, most: dict[str, int]) -> dict[str, np.ndarray]:
     for split, source in (("train", "train"), ("test", scored)):
         # A published split is taken whole, even where it repeats a training image.
         candidates = images.target.among(np.flatnonzero(images.splits == source))
-        by_class = candidates[np.lexsort((images.digests[candidates], codes[candidates]))]
-        turns = np.arange(len(by_class)) - np.searchsorted(codes[by_class], codes[by_class])
-        chosen = by_class[turns.argsort(kind="stable")[: most[split]]]
+        chosen = in_turns(candidates[images.digests[candidates].argsort(kind="stable")], codes)[: most[split]]
         arrays[f"{split}_images"] = as_bytes(render_clean(images.batch(chosen), _SIDE))
         arrays[f"{split}_labels"] = np.array(images.target.classes)[codes[chosen]]
     return arrays
+
+
+def in_turns(rows: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """The first of each class, then the second of each, and so on."""
+    by_class = rows[codes[rows].argsort(kind="stable")]
+    turns = np.arange(len(by_class)) - np.searchsorted(codes[by_class], codes[by_class])
+    return by_class[turns.argsort(kind="stable")]
+
+
+def stack(digits: ImageSet, vehicles: ImageSet, agreeing: bool, side: int) -> dict[str, np.ndarray]:
+    """The arrays of MNIST-CIFAR: a digit, which is easy to learn and may mislead, above the vehicle that is the class.
+
+    Encoders take squares, so the 64 x 32 pixels are resized to `side`.
+    """
+    arrays = {}
+    for split in ("train", "test"):
+        chosen = [_members(vehicles, split, name) for name in _VEHICLES]
+        labels = np.repeat([0, 1], list(map(len, chosen)))
+        coins, picks = hashed_uniform(f"mnist-cifar/{split}", np.arange(2 * len(labels))).reshape(2, -1)
+        pools = [_members(digits, split, name) for name in _DIGITS]
+        zeros, ones = (pool[(picks * len(pool)).astype(int)] for pool in pools)
+        above = render_clean(digits.batch(np.where(labels if agreeing else coins < 0.5, ones, zeros)), 32)
+        below = render_clean(vehicles.batch(np.concatenate(chosen)), 32)
+        square = interpolate(torch.cat([above.expand_as(below), below], dim=2), side, mode="bilinear", antialias=True)
+        arrays[f"{split}_images"] = as_bytes(square)
+        arrays[f"{split}_labels"] = np.array(_VEHICLES)[labels]
+    return arrays
+
+
+def _members(images: ImageSet, split: str, name: str) -> np.ndarray:
+    """In an order that the pixels alone decide. torchvision calls a digit "0 - zero"."""
+    target = images.target
+    candidates = np.flatnonzero(images.splits == split)
+    found = candidates[[bool(target and (target.name(int(i)) or "").split(" ")[0] == name) for i in candidates]]
+    if not len(found):
+        raise InputError(
+            f"{images.name} has no {split} images of the class '{name}'. Give a copy with its class names."
+        )
+    return found[images.digests[found].argsort(kind="stable")]

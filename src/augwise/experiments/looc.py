@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from augwise.experiments.design import SUPERVISED, Cell, Experiment, Grid, Probe, Retrieval, Run
-from augwise.experiments.scales import LONG_FINE_TUNING, Scale
+from augwise.experiments.design import LONG_FINE_TUNING, SUPERVISED, Cell, Experiment, Grid, Picture, Probe, Run, Scale
 
 _PAPER = "Xiao et al. 2021"
 _ROTATING = "moco-v2+rotate"
@@ -72,7 +71,8 @@ def transfer(scale: Scale) -> Experiment:
         grid.order(f"Both heads beat MoCo on {ten}", ten, both, plain),
         grid.order(f"On {own}, LooC++ beats LooC", own, plus, both),
     ]
-    picture, grids = Retrieval(probes[nature].data, {row: runs[row][0] for row in (plain, both)}), [grid]
+    picture = Picture("retrieval", probes[nature].data, {row: runs[row][0] for row in (plain, both)})
+    grids = [grid]
     recipe = _recipe(scale)
     if scale.name == "long":
         tuning = {nature: replace(probes[nature], measure="fine_tuned", arguments=LONG_FINE_TUNING)}

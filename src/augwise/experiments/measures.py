@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from pydantic import BaseModel
+from torch import Tensor
 from torch.nn.functional import normalize
 
 from augwise import theory
@@ -26,7 +28,11 @@ from augwise.evaluation.protocols import (
 from augwise.evaluation.sampling import choose_sample
 from augwise.evaluation.scores import Task
 from augwise.evaluation.suite import target_task
+from augwise.models.backbones.tiny import Decorrelation
 from augwise.models.encoder import Encoder
+from augwise.runs.record import RunRecord
+from augwise.storage.run import RunFolder
+from augwise.storage.tensors import read_tensors
 from augwise.theory.measures import diameters
 from augwise.theory.parts import typical_distance
 from augwise.views.draw import shuffled
@@ -128,3 +134,33 @@ class Measures:
         if value is None:
             raise InputError(f"{self.embedder.images.name} has too few classes for this table. Give the whole set.")
         return Score(value=value, images=len(self.task.truth))
+
+
+def projecting(embedder: Embedder, run: RunFolder) -> Embedder:
+    """The function that the loss aligns: the backbone and its head as training left them, at the last view size."""
+    record, (tensors, _) = RunRecord.read(run), read_tensors(run.checkpoint, "checkpoint")
+    method = record.recipe.build_method(Encoder(record.encoder))
+    method.load_state_dict({name: tensors[f"method/{name}"] for name in method.state_dict()})
+    for layer in method.modules():
+        if isinstance(layer, Decorrelation):  # a continued run inherits it, though the head has never seen it
+            layer.reset()
+    embedder.machine.place(network := method.network.eval())
+    return replace(embedder, network=network, size=record.recipe.view_sizes[-1])
+
+
+@dataclass(frozen=True)
+class Concatenated(Embedder):
+    parts: Sequence[Embedder] = ()
+
+    @classmethod
+    def joining(cls, parts: Sequence[Embedder]) -> Embedder:
+        def network(images: Tensor) -> Tensor:
+            return torch.cat([part.network(images) for part in parts], dim=1)
+
+        first = parts[0]
+        return cls(network, first.images, first.size, first.framing, first.machine, first.progress, parts=parts)
+
+    @cached_property
+    def few_label_basis(self) -> Tensor | None:
+        bases = [basis for part in self.parts if (basis := part.few_label_basis) is not None]
+        return torch.block_diag(*bases) if bases else None

@@ -1,7 +1,10 @@
+"""Every experiment by name, and the verb that runs one."""
+
 from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,20 +12,34 @@ from pydantic import BaseModel
 
 from augwise.device import Machine
 from augwise.errors import InputError, MissingDataError, require_within, unknown
+from augwise.experiments import adapting, arcl, concentration, looc
 from augwise.experiments.datasets import DataSets, sources_of
-from augwise.experiments.design import SUPERVISED, Experiment
-from augwise.experiments.index import EXPERIMENTS
+from augwise.experiments.design import SCALES, SUPERVISED, Experiment, Scale
 from augwise.experiments.page import publish
 from augwise.experiments.results import Reproduction
-from augwise.experiments.runner import Runner
-from augwise.experiments.scales import SCALES
-from augwise.experiments.seeds import probes_by_run, run_experiment
+from augwise.experiments.runner import Runner, probes_by_run, run_experiment
 from augwise.experiments.workspace import Workspace
 from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.record import record_of
 from augwise.storage.files import require_writable
 from augwise.training.options import flag, read_options
+
+# A new experiment is a function of the scale, and a line here.
+EXPERIMENTS: dict[str, tuple[Callable[[Scale], Experiment], str]] = {
+    "richness": (concentration.richness, "Does each further op help? Four methods on CIFAR-10 and CIFAR-100"),
+    "strength": (concentration.strength, "Does stronger jitter help? Four methods on CIFAR-10 and CIFAR-100"),
+    "concentration": (concentration.concentration, "Does concentration predict the error? Ten pairs of ops"),
+    "arcl-shift": (arcl.shift, "Does ArCL hold up on shifted domains? Against SimCLR and AAL"),
+    "arcl-length": (arcl.length, "Does ArCL's gain come with longer training? With what the theory says must move"),
+    "arcl-controls": (arcl.controls, "Does ArCL gain on a plain network, from a finished run, or with another loss?"),
+    "arcl-transfer": (arcl.transfer, "Does ArCL transfer better than MoCo? Linear and fine-tuned"),
+    "mnist-cifar": (arcl.mnist_cifar, "Does ArCL resist a misleading feature? Against AAL, with 3 to 6 views"),
+    "looc-rotation": (looc.rotation, "Does LooC keep the orientation that rotated views erase?"),
+    "looc-transfer": (looc.transfer, "Does LooC transfer better than MoCo? Linear, few-shot and retrieval"),
+    "looc-heads": (looc.heads, "What does each head of LooC++ add? With corruptions"),
+    "adapt-methods": (adapting.methods, "Which method adapts a pretrained model best? SimCLR, ArCL, AAL and LooC"),
+}
 
 
 class NeededData(BaseModel):

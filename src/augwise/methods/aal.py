@@ -1,25 +1,20 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
 
 from torch import Tensor
 
 from augwise import losses
 from augwise.distributed import all_gather
-from augwise.methods.base import Batch, ManyViewSettings, Method
+from augwise.methods.base import Batch
+from augwise.methods.simclr import SimCLR
 
 
-class AAL(Method):
+class AAL(SimCLR):
     """ArCL's control for merely having more views: it aligns all pairs, not the worst (Zhao et al. 2023)."""
 
-    class Settings(ManyViewSettings):
-        temperature: float = 0.5
+    class Settings(SimCLR.Settings):
         views: int = 4
-
-    settings: Settings
-    sgd_lr = 0.06
-    tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256}
 
     def loss(self, batch: Batch) -> Tensor:
         z = self.project(batch.views)  # [image, view, feature]

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,20 +8,18 @@ from torch.nn.functional import normalize
 
 from augwise import losses
 from augwise.distributed import all_gather
-from augwise.methods.base import Batch, ManyViewSettings, Method
+from augwise.methods.base import Batch
+from augwise.methods.simclr import SimCLR
 
 
-class ArCL(Method):
+class ArCL(SimCLR):
     """SimCLR that aligns each image's two least similar views (Zhao et al. 2023, Algorithm 1)."""
 
-    class Settings(ManyViewSettings):
-        temperature: float = 0.5
+    class Settings(SimCLR.Settings):
         views: int = 4
         preselect: bool = False
 
     settings: Settings
-    sgd_lr = 0.06
-    tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256}
 
     def loss(self, batch: Batch) -> Tensor:
         project = self.project_needed if self.settings.preselect and self.settings.views > 4 else self.project

@@ -80,6 +80,10 @@ class Method(nn.Module, ABC):
     def build_projector(self) -> nn.Module:
         return mlp(self.encoder.dim, self.settings.head_width, self.settings.head_dim)
 
+    @property
+    def network(self) -> nn.Sequential:
+        return nn.Sequential(self.encoder, self.projector)
+
     def project(self, views: Tensor) -> Tensor:
         """[image, view, channel, row, column] to [image, view, feature]."""
         return self.projector(encode(self.encoder, views, self.micro_batch)).unflatten(0, views.shape[:2])

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,19 +8,15 @@ from torch import Tensor
 from augwise import losses
 from augwise.distributed import all_gather
 from augwise.methods.arcl import least_similar
-from augwise.methods.base import Batch, ManyViewSettings, Method
+from augwise.methods.base import Batch
+from augwise.methods.simclr import SimCLR
 
 
-class HardViews(Method):
+class HardViews(SimCLR):
     """SimCLR's own loss on each image's two least similar views. Unlike in ArCL, they are the negatives too."""
 
-    class Settings(ManyViewSettings):
-        temperature: float = 0.5
+    class Settings(SimCLR.Settings):
         views: int = 4
-
-    settings: Settings
-    sgd_lr = 0.06
-    tiny_defaults: ClassVar = {"temperature": 0.2, "head_width": 256}
 
     def loss(self, batch: Batch) -> Tensor:
         z = self.project(batch.views)  # [image, view, feature]

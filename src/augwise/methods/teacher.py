@@ -36,10 +36,6 @@ class TeacherMethod(Method):
         encoder.family.finish_training(encoder.backbone, None)
         self.teacher = copy.deepcopy(Teacher(self.encoder, self.projector)).requires_grad_(False).eval()
 
-    @property
-    def student(self) -> nn.Sequential:
-        return nn.Sequential(self.encoder, self.projector)
-
     @torch.no_grad()
     def targets(self, views: Tensor) -> Tensor:
         """The teacher's projections [image, view, feature] of every process's images."""
@@ -51,12 +47,12 @@ class TeacherMethod(Method):
     @torch.no_grad()
     def after_step(self) -> None:
         """The teacher's BatchNorm statistics follow the student's as its weights do (Cai et al. 2021)."""
-        distributed.average(_statistics(self.student))  # or each process would have a teacher of its own
-        slow, fast = ([*network.parameters(), *_statistics(network)] for network in (self.teacher, self.student))
+        distributed.average(_statistics(self.network))  # or each process would have a teacher of its own
+        slow, fast = ([*network.parameters(), *_statistics(network)] for network in (self.teacher, self.network))
         get_ema_multi_avg_fn(self.settings.momentum)(slow, fast, None)
 
     def after_init(self) -> None:
-        self.teacher.load_state_dict(self.student.state_dict())
+        self.teacher.load_state_dict(self.network.state_dict())
 
 
 def _statistics(network: nn.Module) -> list[Tensor]:

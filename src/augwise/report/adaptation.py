@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from augwise.adaptation.results import Adaptation, LabelledScores, StudentScores
-from augwise.adaptation.scoring import DRAWS
+from augwise.adaptation.scoring import DRAWS, Adaptation, LabelledScores, StudentScores
 from augwise.embeddings.embedder import Embedder
 from augwise.progress import duration
 from augwise.report.figures import embedding_figures, rival_neighbours

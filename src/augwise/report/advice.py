@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
 from augwise.advice.results import Advice, Difference, Erasure, Ranked
 from augwise.advice.scoring import TOO_CLOSE_TO_CALL
+from augwise.data.imageset import ImageSet
 from augwise.errors import listing
+from augwise.report.figures import Figures, view_rows
+from augwise.report.page import Page, write_html
 from augwise.report.tables import Cell, Table, percent
 from augwise.theory.measures import NO_MOVEMENT
 from augwise.views.policy import Policy, without
@@ -125,4 +133,19 @@ def _erasure_table(advice: Advice) -> Table:
         ["Op", "Moves pixels", "Would erase"],
         {op: [Cell(f"{each.movement:.2f}"), Cell(erased(each))] for op, each in advice.ops.items()},
         "When it is applied. At 1, or 100%, a view is as far off as a different image.",
+    )
+
+
+def write_advice(advice: Advice, images: ImageSet, seed: int, notices: Sequence[str], path: Path) -> None:
+    """The views are drawn large enough to be seen, whatever size they were judged at."""
+    size = int(np.clip(np.median(images.shapes.min(axis=1)), 8, 64))
+    shown = dict.fromkeys([advice.recommended.policy, advice.ranking[-1].policy])
+    title = f"Advice for {Path(images.name).name or images.name}"
+    write_html(
+        "advice.html",
+        path,
+        page=Page(title, describe_basis(advice), advice_sentences(advice), Figures(), notices, {}),
+        advice=advice,
+        tables=advice_tables(advice),
+        views={policy: view_rows(images, Policy.parse(policy), size, seed)[:4] for policy in shown},
     )

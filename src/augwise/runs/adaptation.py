@@ -1,20 +1,20 @@
-"""A run of `adapt`: its record, `adaptation.json`, and the job that a new or a resumed run is given."""
+"""A run of `adapt`: its record, `adaptation.json`, and how it is started or resumed."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from augwise._version import __version__
 from augwise.adaptation.job import AdaptOptions, Job
-from augwise.adaptation.pipeline import Decisions
+from augwise.adaptation.pipeline import Decisions, run_stages
+from augwise.adaptation.plan import make_plan
 from augwise.adaptation.policy import given_policy
 from augwise.adaptation.pretrained import bands_seen
-from augwise.adaptation.results import Adaptation
-from augwise.adaptation.student import student_spec
+from augwise.adaptation.scoring import Adaptation
+from augwise.adaptation.student import StudentData, check_student, student_spec
+from augwise.adaptation.survey import survey
 from augwise.data.catalog import Catalog
 from augwise.data.loading import check_every_file, conversion_from_sample, load_images
 from augwise.device import Machine, keep_freed_memory
@@ -22,7 +22,9 @@ from augwise.errors import InputError
 from augwise.models.registry import ModelLike, as_encoder
 from augwise.models.spec import CLOSE_UP
 from augwise.progress import Progress
-from augwise.runs.claim import catalog_as_recorded, claim, read_as_recorded, require_same_options
+from augwise.report.adaptation import write_adaptation
+from augwise.runs.own_data import catalog_as_recorded
+from augwise.runs.record import claim, require_same_options
 from augwise.sources import Data, open_catalog, sample_catalog, source_fingerprint
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder
@@ -60,70 +62,56 @@ class AdaptRecord(Decisions):
         require_same_options(values, asked, {"method": method})
         return self.options.model_copy(update=adopted)
 
-
-@dataclass(frozen=True)
-class AdaptRun:
-    """While its folder is locked."""
-
-    folder: RunFolder
-    record: AdaptRecord
-    job: Job | None  # None if the run is finished
-    started: float
-
-    @property
-    def seconds(self) -> float:
-        """With those of earlier attempts."""
-        return time.perf_counter() - self.started
-
-    def save(self) -> None:
-        self.record.seconds = self.seconds
-        write_json(self.folder.adaptation, "adaptation", self.record.model_dump(mode="json"))
+    def complete_version_1(self, job: Job) -> None:
+        """That format has no plan, and no check of the student. The encoders that such a run has made are final."""
+        if self.plan is None and job.adapted_file.exists():
+            kept = {"recipe": None, "reason": "An earlier release made this encoder, which is kept as it is."}
+            self.plan = make_plan(job, survey(job)).model_copy(update=kept)
+        if job.options.student and job.folder.encoder.exists() and self.student_check is None:
+            large = as_encoder(job.adapted_file)
+            assert self.plan is not None
+            check = check_student(job, as_encoder(job.folder.encoder), StudentData(job, self.plan, large))
+            self.student_check = check.model_copy(update={"shortfall": None})
 
 
-@contextmanager
-def open_adaptation(
+def run_adaptation(
     data: Data,
     folder: RunFolder,
     given: AdaptOptions,
     model: ModelLike | None,
-    *,
     resume: bool,
     overwrite: bool,
     strict: bool,
     machine: Machine,
     progress: Progress,
-) -> Iterator[AdaptRun]:
-    """A new run or a resumed one. `model` is the pretrained model as it was given, which the options only name."""
+) -> AdaptRecord:
+    """Start the run or resume it, and take it to its end. `model` is what the options only name."""
     started = time.perf_counter()
     with claim(folder, folder.adaptation, resume, overwrite, progress) as claimed:
         claimed.protect(given.model, "--from")
         record = AdaptRecord.read(folder) if claimed.resuming else None
         options = record.options_to_resume(given) if record else given
-        read = read_as_recorded(options.read, record.augwise) if record else options.read
-        open_data = partial(
-            open_catalog, data, options.labels, options.target, strict=strict, read=read, progress=progress
-        )
-        if record:
-            catalog = catalog_as_recorded(open_data, options.group, record.data_fingerprint)
+        open_data = partial(open_catalog, data, options.labels, options.target, strict=strict, progress=progress)
+        if record is None:
+            catalog = open_data(group=options.group, read=options.read)
         else:
-            catalog = open_data(options.group)
-        data_fingerprint = source_fingerprint(catalog)
-        if record and record.data_fingerprint != data_fingerprint:
-            raise InputError(
-                f"Cannot resume with other images or labels than {record.data} had. "
-                "Restore them, give the same --labels, --target and --group, or choose another --out."
-            )
-        if record and record.results and folder.encoder.exists():
-            progress.say(f"The run in {folder.path} is finished already.")
-            yield AdaptRun(folder, record, None, started)
-            return
+            fingerprint = record.data_fingerprint
+            catalog = catalog_as_recorded(open_data, options.group, options.read, record.augwise, fingerprint)
+            if source_fingerprint(catalog) != fingerprint:
+                raise InputError(
+                    f"Cannot resume with other images or labels than {record.data} had. "
+                    "Restore them, give the same --labels, --target and --group, or choose another --out."
+                )
+            if record.results and folder.encoder.exists():
+                progress.say(f"The run in {folder.path} is finished already.")
+                return record
 
         job = _job(options, catalog, options.model if model is None else model, folder, machine, progress)
         if record is None:
             record = AdaptRecord(
                 options=options,
                 data=catalog.name,
-                data_fingerprint=data_fingerprint,
+                data_fingerprint=source_fingerprint(catalog),
                 teacher_fingerprint=job.model.fingerprint(),
             )
         elif not job.model.has_fingerprint(record.teacher_fingerprint):
@@ -132,9 +120,25 @@ def open_adaptation(
             )
         record.options = options
         claimed.begin()
-        run = AdaptRun(folder, record, job, started - record.seconds)
-        run.save()
-        yield run
+        record.complete_version_1(job)
+        _carry_out(job, record, started - record.seconds)
+        return record
+
+
+def _carry_out(job: Job, record: AdaptRecord, started: float) -> None:
+    """`started` lies so far back that the time since includes that of earlier attempts."""
+
+    def save() -> None:
+        record.seconds = time.perf_counter() - started
+        write_json(job.folder.adaptation, "adaptation", record.model_dump(mode="json"))
+
+    save()
+    results, frozen, adapted = run_stages(job, record, save)
+    results = results.model_copy(update={"seconds": time.perf_counter() - started})
+    write_adaptation(results, frozen, adapted, job.progress.notices, job.folder.report)
+    record.results = results
+    record.notices = job.progress.notices
+    save()
 
 
 def _job(

@@ -17,8 +17,8 @@ from augwise.progress import Progress
 from augwise.report.comparison import ModelScores
 from augwise.report.figures import embedding_figures
 from augwise.runs.adaptation import AdaptRecord
+from augwise.runs.record import describe_encoder
 from augwise.runs.results import RunReport
-from augwise.runs.summaries import describe_encoder
 from augwise.storage.run import RunFolder, is_adaptation, is_any_run, is_run
 
 

@@ -1,4 +1,4 @@
-"""The images and the encoder that a new run starts with. Each depends on the other's size."""
+"""The images, the encoder and the recipe that a new run starts with. Each depends on the others."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ from augwise.storage.run import RunFolder
 from augwise.storage.tensors import format_of, read_plain_tensors
 from augwise.training.checkpoint import read_projector
 from augwise.training.options import Options
-from augwise.training.recipe import method_settings
-from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
-from augwise.views.policy import Policy, native_side, stored_side, stylised_source
+from augwise.training.recipe import Recipe, choose_recipe, method_settings, training_policy
+from augwise.views.ops import LARGEST_SIZE, OPS, SMALLEST_SIZE
+from augwise.views.policy import Policy, for_channels, native_side, stored_side, stylised_source
 from augwise.views.render import compile_kernels
 
 _SAME_SCALE = 0.2  # a side within this share of the size is at the crops' scale
@@ -40,6 +40,24 @@ _SMALL_STEM_UP_TO = 64  # the standard stem would shrink such images to almost n
 # What wraps a backbone's keys in other people's checkpoints, and the classifiers that those end in.
 _WRAPPERS = ("module.", "_orig_mod.", "encoder.", "backbone.")
 _CLASSIFIERS = ("fc.", "head.", "classifier.")
+
+
+def prepare(
+    catalog: Catalog,
+    options: Options,
+    machine: Machine,
+    progress: Progress,
+    advised: str | None = None,
+    module: Function | None = None,
+) -> tuple[Encoder, ImageSet, Recipe]:
+    """What a `Trainer` takes. The `advised` policy stands in for that of the options."""
+    policy = training_policy(options, progress, advised)
+    images, encoder = starting_point(catalog, options, policy, machine, progress, module)
+    policy = for_channels(policy, images.channels, progress)
+    for head in options.heads or ():
+        if head in OPS and images.channels not in OPS[head].channels:
+            raise InputError(f"On these channels a head for {head} has nothing to learn. Choose other --heads.")
+    return encoder, images, choose_recipe(options, policy, encoder, len(images.training_indices), machine, progress)
 
 
 def starting_point(

@@ -1,8 +1,9 @@
-"""A run remembers how it read its data, for the later commands that are given both."""
+"""A run remembers how it read its data, for resuming and for the later commands that are given both."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,17 +11,18 @@ from pathlib import Path
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from augwise.data.catalog import Catalog
-from augwise.data.choices import ReadOption
+from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.reading import Reading
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.registry import encoder_file
 from augwise.progress import Progress
-from augwise.runs.claim import read_as_recorded
-from augwise.sources import Data, LabelsOption, label_files, open_catalog
+from augwise.sources import Data, LabelsOption, label_files, open_catalog, source_fingerprint
 from augwise.storage.files import read_model
 from augwise.storage.run import RunFolder, is_adaptation, is_run
 from augwise.storage.tensors import read_info
+
+_FIRST_RELEASES = "0.1.0"  # both of them
 
 
 class _OwnData(BaseModel):
@@ -55,7 +57,7 @@ def open_data_for(
     if own is None or not isinstance(data, str | os.PathLike) or not _is_same_place(own.name, data):
         return open_data(data, labels, target, group, strict, read)
     if same_holdout:
-        read = read_as_recorded(read, own.release)
+        read = _read_as_recorded(read, own.release)
     tables = [table for table in label_files(own.labels) if table.lower() != "none"]
     if tables and not label_files(labels):
         flags = " ".join(f"--labels {table}" for table in tables)
@@ -75,6 +77,25 @@ def open_data_for(
             "Add the table that has it with another --labels.",
         )
     return open_data(data, labels, target, group, strict, read)
+
+
+def catalog_as_recorded(
+    open_data: Callable[..., Catalog], group: str | None, read: ReadOption, release: str, fingerprint: str
+) -> Catalog:
+    """The data of a run that `release` began. `open_data` is `open_catalog`, with all but `group` and `read` given."""
+    read = _read_as_recorded(read, release)
+    catalog = open_data(group=group, read=read)
+    # A run goes on without groups if it began before its column was known as one of groups.
+    if group is None and catalog.groups is not None and source_fingerprint(catalog) != fingerprint:
+        return open_data(group="none", read=read)
+    return catalog
+
+
+def _read_as_recorded(read: ReadOption, release: str) -> ReadOption:
+    """The reading choices under which a run's data gets the groups and the splits that it had in that release."""
+    if release != _FIRST_RELEASES:
+        return read
+    return str(ReadChoices.parse(read).model_copy(update={"rules": "0.1"}))
 
 
 def stored_reading(model: object, fit: object = None) -> Reading | None:

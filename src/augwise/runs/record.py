@@ -1,8 +1,13 @@
-"""`run.json`: what a run was asked and what it chose, which a resumed run must match."""
+"""What a run was asked and what it chose, in `run.json`, and how its folder is taken to start or to resume it."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import groupby, starmap
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,13 +15,15 @@ from pydantic import BaseModel
 from augwise._version import __version__
 from augwise.advice.results import Advice
 from augwise.data.imageset import ImageSet
+from augwise.device import Machine
 from augwise.errors import InputError
 from augwise.evaluation.scores import Accuracy
+from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
-from augwise.runs.claim import require_same_options
+from augwise.progress import Progress
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder, is_run
-from augwise.training.options import INCIDENTAL_OPTIONS, Options
+from augwise.training.options import INCIDENTAL_OPTIONS, Options, flag
 from augwise.training.recipe import Recipe
 
 
@@ -79,3 +86,111 @@ def record_of(model: object) -> RunRecord | None:
     if isinstance(model, str | os.PathLike) and is_run((run := RunFolder(model)).path):
         return RunRecord.read(run)
     return None
+
+
+@dataclass
+class Claim:
+    """A resumed run is locked at once. A new one is locked by `begin`, once all that can be refused has passed."""
+
+    folder: RunFolder
+    record_file: Path  # which of the folder's files says what the run is
+    resuming: bool
+    overwrite: bool
+    _held: ExitStack
+
+    def protect(self, model: str | None, option: str) -> None:
+        """Refuse to start a new run in the folder that holds the model to start from."""
+        if model is None or self.resuming:
+            return
+        place = RunFolder(model).path.resolve()
+        if self.folder.path.resolve() in (place, place.parent):
+            raise InputError(f"--overwrite would delete the weights of {option} {model}. Choose another --out.")
+
+    def begin(self) -> None:
+        """From here on the folder is written to."""
+        if not self.resuming:
+            self._held.enter_context(self.folder.locked())
+            self.folder.check_unclaimed(self.overwrite)  # another process may have come first
+            self.folder.clear(but=self.record_file)
+        self.folder.remove_partial_files()
+
+
+@contextmanager
+def claim(folder: RunFolder, record_file: Path, resume: bool, overwrite: bool, progress: Progress) -> Iterator[Claim]:
+    folder.check_usable(resume, overwrite)
+    resuming = resume and record_file.exists()
+    with ExitStack() as held:
+        if resuming:
+            held.enter_context(folder.locked())
+        else:
+            folder.check_unclaimed(overwrite)
+            if resume:
+                progress.say(f"There is no run in {folder.path} to resume, so a new one starts.")
+        try:
+            yield Claim(folder, record_file, resuming, overwrite, held)
+        except KeyboardInterrupt:
+            progress.say("Stopped. What is finished is kept. To go on, give the command again with --resume.")
+            raise
+
+
+def require_same_options(given: Mapping[str, Any], asked: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+    """An option that is given to a resumed run must be what the run was `asked`, or what it has `chosen` itself."""
+    differences = []
+    for name, value in given.items():
+        own = chosen.get(name, asked[name])
+        if value not in (None, asked[name], own):
+            differences.append(f"{flag(name)} is {'not set' if own is None else own} in the run, not {value}")
+    if differences:
+        raise InputError(
+            f"Cannot resume with other settings: {'; '.join(differences)}. "
+            "Leave those options out, or start a new run with another --out."
+        )
+
+
+def describe_data(images: ImageSet) -> str:
+    counts = ", ".join(f"{count:,} {split}" for split, count in images.split_counts().items())
+    parts = [
+        counts + (" (held out by augwise)" if images.held_out else ""),
+        f"{len(images.target.classes)} classes" if images.target else "no labels",
+        *([f"{len(images.groups.classes):,} groups"] if images.groups else []),
+        {1: "gray", 3: "RGB"}.get(images.channels, f"{images.channels} bands"),
+    ]
+    return f"{images.name}: {'; '.join(parts)}"
+
+
+def describe_encoder(encoder: Encoder) -> str:
+    spec, parameters = encoder.spec, sum(parameter.numel() for parameter in encoder.parameters())
+    stem = " with a small stem" if spec.small_stem else ""
+    heads = f" and last stages for {'+'.join(spec.heads)}" if spec.heads else ""
+    return f"{spec.backbone}{stem}{heads} at {spec.size} px, {parameters / 1e6:.2g}M weights, {encoder.dim} features"
+
+
+def _describe_setting(name: str, value: float | list[str]) -> str:
+    if isinstance(value, bool):
+        return name * value
+    if isinstance(value, list):
+        return f"{name} {'+'.join(value)}" if value else ""
+    return f"{name.replace('_', ' ')} {value:g}"
+
+
+def _describe_sizes(sizes: tuple[int, ...]) -> str:
+    return ", then ".join(f"{size} px" for size, _ in groupby(sizes))
+
+
+def describe_run(
+    images: ImageSet, encoder: Encoder, init: str | None, recipe: Recipe, machine: Machine
+) -> dict[str, str]:
+    settings = ", ".join(filter(None, starmap(_describe_setting, recipe.method_settings.items())))
+    epochs = recipe.steps / (len(images.training_indices) // recipe.batch_size)
+    return {
+        "data": describe_data(images),
+        "method": f"{recipe.method} ({settings})",
+        "policy": recipe.policy,
+        "backbone": describe_encoder(encoder) + (f", starting from {init}" if init else ""),
+        "views": _describe_sizes(recipe.view_sizes)
+        + (f"; local views of {_describe_sizes(recipe.local_sizes)}" if recipe.local_sizes else ""),
+        "length": f"{round(epochs, 1):g} epochs: {recipe.steps:,} steps of {recipe.batch_size} images",
+        "optimiser": f"{recipe.optimizer}, learning rate {recipe.lr:g}, weight decay {recipe.weight_decay:g}",
+        "machine": str(machine),
+        "seed": str(recipe.seed),
+    }

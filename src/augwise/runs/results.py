@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from augwise.advice.results import Advice
 from augwise.data.catalog import Catalog
 from augwise.diagnosis.results import Diagnosis, Observation
 from augwise.errors import AugwiseError
@@ -14,9 +15,12 @@ from augwise.evaluation.scores import Accuracy, ScoredResult
 from augwise.evaluation.suite import Evaluation
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress, duration
+from augwise.report import charts
+from augwise.report.advice import advice_sentences, advice_tables, describe_basis
+from augwise.report.diagnosis import describe_sample, diagnosis_tables
 from augwise.report.figures import DiagnosisFigures, Figures, Rows
-from augwise.report.page import Page
-from augwise.report.run_page import write_page
+from augwise.report.page import Page, write_html
+from augwise.report.tables import evaluation_tables
 from augwise.report.verdict import verdict
 from augwise.runs.record import RunRecord
 from augwise.sources import ARRAY_NAME, source_fingerprint
@@ -97,7 +101,7 @@ class RunReport:
     def write(self) -> None:
         write_json(self.run.figures, "figures", self.figures.model_dump())
         write_json(self.run.results, "results", self.results.to_dict())
-        write_page(self._page(), self.run.report)
+        _write_page(self._page(), self.run.report)
 
     def _page(self) -> Page:
         results, data = self.results, self.record.data.name
@@ -156,5 +160,32 @@ def record_results(
             progress.notice("report-not-updated", f"The run's own report was not updated. {error}")
     # A page of its own must not replace the report that has just gained the same results.
     if path is not None and not (runs_page and path.resolve() == runs_page.resolve()):
-        write_page(page(), path)
+        _write_page(page(), path)
     return str(path or runs_page) if path or runs_page else None
+
+
+def _write_page(page: Page, path: Path) -> None:
+    """That of a run, an evaluation or a diagnosis."""
+    curves = {"Loss": charts.loss_chart, "Spread": charts.spread_chart, "Directions in use": charts.rank_chart}
+    write_html(
+        "report.html",
+        path,
+        page=page,
+        advice=page.advice and _advice_section(page.advice),
+        curves={name: chart(page.history) for name, chart in curves.items() if page.history},
+        tables={name: list(evaluation_tables(evaluation)) for name, evaluation in page.evaluations.items()},
+        diagnoses=[_Section(name, found, page.figures.diagnoses[name]) for name, found in page.diagnoses.items()],
+    )
+
+
+def _advice_section(advice: Advice) -> dict[str, object]:
+    return {"basis": describe_basis(advice), "sentences": advice_sentences(advice), "tables": advice_tables(advice)}
+
+
+class _Section:
+    """All that the template shows of one diagnosis."""
+
+    def __init__(self, name: str, diagnosis: Diagnosis, figures: DiagnosisFigures) -> None:
+        self.name, self.diagnosis, self.figures = name, diagnosis, figures
+        self.sample, self.tables = describe_sample(diagnosis), diagnosis_tables(diagnosis)
+        self.curve = None if diagnosis.delta is None else charts.concentration_chart(diagnosis.curve, diagnosis.delta)

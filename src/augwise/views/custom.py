@@ -13,7 +13,7 @@ from torch import Tensor
 
 from augwise.errors import InputError, unknown
 from augwise.views.ops import GROUPS, OPS, Fraction, Op
-from augwise.views.presets import PRESETS
+from augwise.views.policy import PRESETS
 from augwise.views.renderers.torch.pixel_ops import PIXEL_OPS, Step
 
 _NUMBERS = 8

@@ -46,8 +46,17 @@ class Op(BaseModel):
     channels: ClassVar[range] = range(1, MAX_CHANNELS + 1)
     # Without a compiled kernel, the CPU's renderer computes the op, and those after it, with torch.
     has_kernel: ClassVar[bool] = True
+    # The settings that are the low end of a range, each with that of its high end.
+    range_ends: ClassVar[dict[str, str]] = {}
 
     p: Fraction = 0.5
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        for low, high in self.range_ends.items():
+            if (value := getattr(self, low)) > getattr(self, high):
+                raise ValueError(f"{self.name}'s {low} ({value:g}) is above its {high}. Lower {low}.")
+        return self
 
     def sample(self, draw: Draw, views: int) -> np.ndarray:
         """[image, view] records."""
@@ -79,18 +88,13 @@ class Crop(Op):
     name = "crop"
     row = _row(("top", np.int32), ("left", np.int32), ("height", np.int32), ("width", np.int32))
     numbers_per_view = 2 + 2 * _CROP_ATTEMPTS
+    range_ends: ClassVar = {"scale": "max_scale"}
 
     p: Fraction = 1.0
     scale: Annotated[float, Field(gt=0, le=1)] = 0.08
     max_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
     ratio: Annotated[float, Field(ge=1, le=10)] = 4 / 3
     side: Annotated[int, Field(ge=2, le=LARGEST_SIZE)] | None = None
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.scale > self.max_scale:
-            raise ValueError(f"crop's scale ({self.scale:g}) is above its max_scale. Lower the scale.")
-        return self
 
     @classmethod
     def central(cls, shapes: np.ndarray, views: int, fraction: float = 1.0) -> np.ndarray:
@@ -303,15 +307,10 @@ class Blur(Op):
     name = "blur"
     row = _row(("sigma", np.float32))
     numbers_per_view = 1
+    range_ends: ClassVar = {"min_sigma": "sigma"}
 
     sigma: Positive = 2.0
     min_sigma: Positive = 0.1
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.min_sigma > self.sigma:
-            raise ValueError(f"blur's min_sigma ({self.min_sigma:g}) is above its sigma. Lower min_sigma.")
-        return self
 
     def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
         rows["sigma"] = _between(self.min_sigma, self.sigma, uniform[0])
@@ -338,15 +337,10 @@ class Jpeg(Op):
     row = _row(("quality", np.int32))
     numbers_per_view = 1
     has_kernel = False  # it is matrix products, at which torch is as fast
+    range_ends: ClassVar = {"min_quality": "quality"}
 
     min_quality: Quality = 20
     quality: Quality = 95
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.min_quality > self.quality:
-            raise ValueError(f"jpeg's min_quality ({self.min_quality}) is above its quality. Lower min_quality.")
-        return self
 
     def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
         rows["quality"] = _between(self.min_quality, self.quality + 1, uniform[0])

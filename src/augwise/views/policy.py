@@ -1,10 +1,11 @@
-"""A policy: which ops make the views, and how strongly."""
+"""A policy: which ops make the views and how strongly, and how it is read from text or from a TOML file."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,18 +13,40 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from augwise.data.pixels import MAX_CHANNELS, Pixels
-from augwise.errors import InputError
+from augwise.errors import InputError, unknown, validated
 from augwise.progress import Progress
+from augwise.storage.files import read_toml
 from augwise.views.draw import Draw
 from augwise.views.ops import OPS, Crop, Op, Texture, ops_named
-from augwise.views.parsing import parse_file, parse_text
 from augwise.views.plan import Plan
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+# Named policies.
+PRESETS = {
+    "none": "",
+    "standard": "crop(scale=0.2)+flip+jitter+gray+blur",
+    # The papers' recipes. ArCL uses `concentration` on CIFAR and `moco-v2` on ImageNet.
+    "simclr": "crop+flip+jitter(strength=1)+gray+blur",
+    "moco-v2": "crop(scale=0.2)+flip+jitter+gray+blur",
+    "concentration": "crop+flip+jitter+gray+blur(sigma=1,min_sigma=1)",
+    "looc": "crop(scale=0.2)+flip+rotate+jitter+gray+blur",
+    # Seen from above there is no upright, and colour is evidence.
+    "satellite": "crop(scale=0.2)+flip+vflip+rotate(p=0.75)+jitter(strength=0.125)",
+    # No upright either; stain, focus and sensor noise vary between slides.
+    "microscopy": "crop(scale=0.3)+flip+vflip+rotate(p=0.75)+jitter(strength=0.25)+blur(p=0.3)+noise(std=0.04)",
+    # H&E slides: no upright, and the stains vary between laboratories.
+    "histology": "crop(scale=0.3)+flip+vflip+rotate(p=0.75)+stain+jitter(strength=0.125)+blur(p=0.3)",
+    # Left and right differ, and findings are small: no flips and mild crops. Exposure varies.
+    "xray": "crop(scale=0.4)+jitter(saturation=0,hue=0)+blur(sigma=1,p=0.3)+noise(std=0.04)",
+}
+
 AUTO = "auto"
 _MOST_CHARACTERS, _NEVER_SHRUNK = 10_000, 16_384
+
+_TERM = re.compile(r"\s*([\w-]+)\s*(?:\(([^()]*)\))?\s*(\+(?=\s*\S)|$)")
+_EXAMPLE = "crop(scale=0.2)+flip+jitter(strength=0.5,p=0.8)"
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,7 +95,7 @@ class Policy:
             raise InputError("'auto' is for train, which then chooses a policy. Run augwise advise to see its choice.")
         if len(text) > _MOST_CHARACTERS:
             raise InputError(f"The policy has over {_MOST_CHARACTERS:,} characters. Name each op once.")
-        ops = parse_file(Path(text)) if text.lower().endswith(".toml") else parse_text(text)
+        ops = _parse_file(Path(text)) if text.lower().endswith(".toml") else _parse_text(text)
         return cls(tuple(sorted(ops, key=lambda op: list(OPS).index(op.name))))
 
     def __str__(self) -> str:
@@ -206,3 +229,52 @@ def single_ops(channels: int) -> dict[str, Policy]:
     """Each op alone and always on, to measure what it does. `gray` is there even where it can do nothing."""
     names = [name for name, op in OPS.items() if channels in op.channels or name == "gray"]
     return {name: Policy.parse("crop(scale=0.2)" if name == "crop" else f"{name}(p=1)") for name in names}
+
+
+def _parse_text(text: str) -> list[Op]:
+    """Ops and presets joined by `+`. An op that is spelt out replaces a preset's."""
+    from_presets: dict[str, Op] = {}
+    spelt_out: dict[str, Op] = {}
+    position = 0
+    while position < len(text):
+        term = _TERM.match(text, position)
+        if term is None:
+            raise InputError(f"Cannot read the policy at '{text[position:]}'. Write it like {_EXAMPLE}.")
+        position = term.end()
+        name, settings = term[1].lower(), _settings(term[1], term[2] or "")
+        if name in PRESETS:
+            if settings:
+                raise InputError(f"The preset '{name}' has no parameters. Add an op, as in {name}+blur(p=1).")
+            from_presets |= {op.name: op for op in _parse_text(PRESETS[name])}
+        elif name not in OPS:
+            raise unknown("op or preset", name, [*OPS, *PRESETS])
+        elif name in spelt_out:
+            raise InputError(f"The policy names '{name}' twice. Each op applies once: keep one of them.")
+        else:
+            spelt_out[name] = _build(name, settings)
+    return list((from_presets | spelt_out).values())
+
+
+def _parse_file(path: Path) -> list[Op]:
+    """One table per op, beside an optional `version`."""
+    tables = read_toml(path, "policy")
+    for name, settings in tables.items():
+        if name not in OPS:
+            raise unknown(f"op in {path}:", name, OPS)
+        if not isinstance(settings, dict):
+            raise InputError(f"In {path}, '{name}' must be a table. Write [{name}] above its parameters.")
+    return [_build(name, settings) for name, settings in tables.items()]
+
+
+def _build(name: str, settings: Mapping[str, object]) -> Op:
+    return validated(OPS[name], settings, f"{name} parameter")
+
+
+def _settings(op: str, text: str) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    for item in filter(str.strip, text.split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals or key in settings:
+            raise InputError(f"In {op}({text}), give each parameter once, as name=value: {_EXAMPLE}.")
+        settings[key] = value
+    return settings

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 def summary(result: "ReproduceResult") -> list[str]:
-    from augwise.experiments.tables import LEGEND, evidence, score_tables, tally
+    from augwise.experiments.page import LEGEND, evidence, score_tables, tally
 
     if found := result.results:
         tables = score_tables(found)

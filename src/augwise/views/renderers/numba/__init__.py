@@ -11,9 +11,8 @@ import numpy as np
 from augwise.data.pixels import PixelRange, Pixels
 from augwise.views import formulas
 from augwise.views.plan import Plan
-from augwise.views.renderers.numba import blur, colour, geometry, texture, tilt
-from augwise.views.renderers.numba.jit import ZERO, kernel
-from augwise.views.renderers.numba.simd import LANES, TILE
+from augwise.views.renderers.numba import colour, filters, geometry
+from augwise.views.renderers.numba.simd import LANES, TILE, ZERO, kernel
 
 
 def render_numba(pixels: Pixels, plan: Plan, size: int, threads: int = 1) -> np.ndarray:
@@ -95,8 +94,8 @@ def _render(
     rows, columns = geometry.empty_filter(longest_box, size), geometry.empty_filter(longest_box, size)
     band = np.zeros(len(source.gains) * LANES + TILE, np.float32)
     plane = np.empty(size * size, np.float32)
-    blur_scratch = blur.empty_scratch(size, radius)
-    spare_view = texture.empty_scratch(source.channels, size, dilation)
+    blur_scratch = filters.empty_blur_scratch(size, radius)
+    spare_view = filters.empty_spare_view(source.channels, size, dilation)
 
     for i in range(first, len(out), stride):
         view, height, width = out[i], np.int64(boxes[i].height), np.int64(boxes[i].width)
@@ -106,9 +105,9 @@ def _render(
             geometry.blend_rows(source, starts[i], pitches[i], width, rows, row_taps, top, band)
             geometry.blend_columns(band, source.channels, columns, column_taps, top, orientations[i, 2], view)
         if tilts[i].on:
-            tilt.tilt(view, size, tilts[i].radians, spare_view)
+            filters.tilt(view, size, tilts[i].radians, spare_view)
         if textures[i].strength > 0:
-            texture.convolve(view, size, dilation, texture_taps[i], spare_view)
+            filters.convolve(view, size, dilation, texture_taps[i], spare_view)
         if stains[i].on and source.channels == 3:
             colour.restain(view, stain_maps[i])
         if jitters[i].on:
@@ -124,6 +123,6 @@ def _render(
         if solarizes[i].on:
             colour.solarize(view, solarizes[i].threshold)
         if blurs[i].on:
-            blur.blur(view, size, blurs[i].sigma, blur_scratch)
+            filters.blur(view, size, blurs[i].sigma, blur_scratch)
         if noises[i].on:
             colour.add_noise(view, noises[i].std, np.int64(noises[i].start), noise)

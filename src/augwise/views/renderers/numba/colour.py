@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from augwise.views.formulas import BRIGHTNESS, CONTRAST, DARKEST, SATURATION
-from augwise.views.renderers.numba.jit import ONE, ZERO, kernel, unsigned
-from augwise.views.renderers.numba.simd import LANES, load_some, multiply_add, splat, store
+from augwise.views.renderers.numba.simd import LANES, ONE, ZERO, kernel, load_some, multiply_add, splat, store, unsigned
 
 TWO, FOUR, SIX, SIXTH = np.float32(2), np.float32(4), np.float32(6), np.float32(1 / 6)
 TINY = np.float32(1e-12)

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from augwise.views.renderers.numba.jit import ONE, ZERO, kernel
 from augwise.views.renderers.numba.simd import (
     LANES,
+    ONE,
     TILE,
+    ZERO,
+    kernel,
     larger,
     load,
     load_some,

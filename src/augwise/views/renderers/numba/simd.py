@@ -1,4 +1,4 @@
-"""Explicit vectors of float32 for Numba, so that a sum over a filter's taps stays in registers.
+"""How the kernels are compiled, and vectors of float32 so that a sum over a filter's taps stays in registers.
 
 LLVM vectorises innermost loops only, and a filter's innermost loop is over its few taps. These
 intrinsics emit portable LLVM vectors, which become whatever instructions the processor has.
@@ -7,14 +7,26 @@ intrinsics emit portable LLVM vectors, which become whatever instructions the pr
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from augwise.views.renderers.numba.jit import FAST_MATH
+# Numba checks a signed index for being negative, which keeps a loop from being vectorised.
+unsigned = np.uint64
+
+# Numba widens arithmetic with a Python float to float64.
+ZERO, ONE = np.float32(0), np.float32(1)
+
+# Only the parts of fast math that change no result. If the compiler may reorder sums or fuse them with products, it
+# does so one way in a kernel just compiled and another way in one loaded from the cache, and the first run after
+# installing cannot be resumed exactly. Where fusing matters, the kernels ask for it with `multiply_add`.
+FAST_MATH = ("nnan", "ninf", "nsz")
 
 LANES = 16
 TILE = LANES * LANES
@@ -27,6 +39,15 @@ _TRANSPOSITION = (
     (((0, 2), (1, 3), (4, 6), (5, 7)), ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15))),
     (((0, 4), (1, 5), (2, 6), (3, 7)), ((0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15))),
 )
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba's cache watches only a kernel's own file: delete `__pycache__` here after editing a callee."""
+    compiled = numba.njit(nogil=True, fastmath=set(FAST_MATH), error_model="numpy")(function)
+    # It raises if neither the installation nor the home folder can be written to. Each process then compiles anew.
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
 
 
 class _LanesType(types.Type):
