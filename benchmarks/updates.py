@@ -1,14 +1,15 @@
 """Is the promise true after an update? python benchmarks/updates.py MODEL DATA OUT [--size 64] [--draws 20]
 
 DATA has eurosat/, blood/, flowers/ and other-labs/. Each draw fits a classifier on random labels of training images,
-and updates it as `predict --update --robust none` does. Its interval is compared with the accuracy on test images that
-were not labelled. No new label has a `chosen_by`. With `--design`, other training images replace the test images.
+and updates it as `predict --update --robust none` does, but draws the folds only once. Its interval is compared with
+the accuracy on test images that were not labelled. No new label has a `chosen_by`. With `--design`, other training
+images replace the test images.
 """
 
 import argparse
 import itertools
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -68,20 +69,24 @@ class Images:
     def first_of(self, classes, count):
         return np.concatenate([np.flatnonzero(self.names == name)[:count] for name in classes])
 
-    def fitted(self, encoder, labelled, prior=None):
+    @cached_property
+    def embedded(self):
+        metric = NeighbourMetric(self.features, None, None, self.embedder.network.parts, self.embedder.few_label_basis)
+        return Embedded(self.features, self.statistics, metric, embedder=self.embedder)
+
+    def fitted(self, labelled, prior=None):
         known = np.isin(np.arange(len(self)), labelled)
         labels = Labels.from_names(np.where(known, self.names, None).tolist()) if known.any() else None
-        metric = NeighbourMetric(self.features, None, None, encoder.parts, self.embedder.few_label_basis)
-        embedded = Embedded(self.features, self.statistics, metric, embedder=self.embedder)
-        return fit(embedded, labels, prior, robust=Policy.parse("none"), encoder=encoder)
+        encoder = None if prior else self.embedder.network
+        return fit(self.embedded, labels, prior, robust=Policy.parse("none"), encoder=encoder)
 
     def right(self, classifier):
         return np.array(classifier.info.classes)[classifier.decide(classifier(self.features))] == self.names
 
 
-def outcome(encoder, prior, folder, labelled, later, watched=()):
+def outcome(prior, folder, labelled, later, watched=()):
     """`later` are images that the promise is about, and `watched` the classes whose recall is at stake."""
-    fitted = folder.fitted(encoder, labelled, prior)
+    fitted = folder.fitted(labelled, prior)
     right, before, expected = later.right(fitted.classifier), later.right(prior), fitted.classifier.info.expected
     found = {"new site": fitted.update.new_site, "withdrawn": expected is None, "before": before.mean()}
     found["after"] = right.mean()
@@ -93,13 +98,13 @@ def outcome(encoder, prior, folder, labelled, later, watched=()):
     return {key: float(value) for key, value in found.items()}
 
 
-def one_draw(encoder, training, usual, sites, laboratories, draw):
+def one_draw(training, usual, sites, laboratories, draw):
     random = np.random.RandomState(draw)
     old, usual = training.shuffled(random)[:FITTED_IMAGES], usual.shuffled(random)
     site = sites[draw // len(FIRST_LABELS) % len(sites)].shuffled(random)
     count = FIRST_LABELS[draw % len(FIRST_LABELS)]
-    saved = old.fitted(encoder, np.arange(count)).classifier
-    update = partial(outcome, encoder, saved)
+    saved = old.fitted(np.arange(count)).classifier
+    update = partial(outcome, saved)
     classes = random.permutation(saved.info.classes)
     lacking, others = np.split(classes, [max(1, len(classes) // 4)])
 
@@ -121,13 +126,13 @@ def one_draw(encoder, training, usual, sites, laboratories, draw):
 
     new = classes[:1]
     without = old[old.names != new[0]]
-    update = partial(outcome, encoder, without.fitted(encoder, np.arange(count)).classifier)
+    update = partial(outcome, without.fitted(np.arange(count)).classifier)
     alone = here[here.first_of(new, 30)]
     found["a new class alone, up to 30 labels"] = update(alone, np.arange(30), later, new)
     found["a new class among unlabelled images, 10 labels"] = update(here, here.first_of(new, 10), later, new)
     for name, laboratory in laboratories.items():
         cells = laboratory.shuffled(random)
-        found[f"{name}, 25 random labels"] = outcome(encoder, saved, cells, np.arange(25), cells[25:])
+        found[f"{name}, 25 random labels"] = outcome(saved, cells, np.arange(25), cells[25:])
     return found
 
 
@@ -162,7 +167,7 @@ def main():
         )
         real = LABORATORIES if name == "blood" and not design else ()
         laboratories = {lab: Images.of(encoder, data / "other-labs" / lab) for lab in real}
-        run = partial(one_draw, encoder, training, new(), [new(site) for site in SITES], laboratories)
+        run = partial(one_draw, training, new(), [new(site) for site in SITES], laboratories)
         draws += [remembered(arguments.out / f"{name}, {n}.json", partial(run, n)) for n in range(arguments.draws)]
     show(draws)
 

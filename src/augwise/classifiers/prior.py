@@ -109,15 +109,16 @@ class Prior:
         points = torch.cat([unit, stand_ins])
         aims = torch.cat([training.marks(rows), pad(kept, (0, training.class_count - len(self.classes)))])
         weights = torch.cat([weights, torch.full((len(stand_ins),), old_weight / len(stand_ins))])
+        weights, penalty = weights / weights.sum(), 1 / (_WEIGHT_VARIANCE * weights.sum())
         before, points = old.logits(points), with_constant(points)
 
         def loss_and_gradient(change: Tensor) -> tuple[Tensor, Tensor]:
             logits = before + points @ change.T
             errors = weights[:, None] * (target.probabilities(logits) - aims)
-            loss = weights @ target.loss(logits, aims) + change.square().sum() / (2 * _WEIGHT_VARIANCE)
-            return loss, errors.T @ points + change / _WEIGHT_VARIANCE
+            loss = weights @ target.loss(logits, aims) + penalty / 2 * change.square().sum()
+            return loss, errors.T @ points + penalty * change
 
-        curvature = weights @ points.square() / training.class_count + 1 / _WEIGHT_VARIANCE
+        curvature = weights @ points.square() / training.class_count + penalty
         change = minimise(loss_and_gradient, curvature.rsqrt().expand(training.class_count, -1))
         return LinearProbe(old.weight + change[:, :-1].T, old.bias + change[:, -1])
 
@@ -180,7 +181,18 @@ def evidence_at_old_site(
     if prior.evidence is None or (added and held_out is None):
         return None, False
     old = _carried_over(prior, probe, prior.classes if held_out is None else held_out.classes, counts)
-    return (_with_new_classes(old, held_out, added) if added and held_out is not None else old), False
+    if added and held_out is not None:
+        return _with_new_classes(old, held_out, added), False
+    return _with_room_for_gain(prior.evidence, old), False
+
+
+def _with_room_for_gain(before: Evidence, after: Evidence) -> Evidence:
+    """Stand-ins show the harm that labels do, but not the good. Each wrong answer that changed may now be right."""
+    old, new = Outcomes(before), Outcomes(after)
+    changed = ~before.target.score(old.answers(before.logits), new.answers(after.logits))
+    gain = float((changed & ~old.right).double().mean())
+    room = (gain / 2, 0, max(0, old.accuracy.high + gain - new.accuracy.high))
+    return after.noting(allowance=tuple(np.add(after.info.allowance, room).tolist()))
 
 
 def _are_a_sample(held_out: Evidence, prior: Prior, old_logits: Tensor) -> bool:
