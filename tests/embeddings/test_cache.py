@@ -1,10 +1,11 @@
+import os
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import new_encoder, read, save_image
+from support import new_encoder, noise_images, read, save_image
 
 import augwise
 from augwise.device import Machine
@@ -98,3 +99,17 @@ def test_changes_runtimes_and_other_networks_are_kept_apart(embedded, folder):
     assert [len(list(cache.read(keys))) for cache in found] == [1, 0]
     assert replace(embedder, network=means).features_of(np.arange(8)).shape == (8, 3)
     assert embedder.features_of(np.arange(8)).shape == (8, clean.shape[1])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+@pytest.mark.parametrize("earlier", [None, "embeddings", "another program's"])
+def test_the_cache_is_closed_to_other_users(earlier, tmp_path, monkeypatch):
+    home = tmp_path / "cache"
+    monkeypatch.setenv("AUGWISE_CACHE", str(home))
+    if earlier:
+        (home / earlier).mkdir(parents=True)
+        for folder in (home, home / earlier):
+            folder.chmod(0o755)
+    augwise.embed(new_encoder(), noise_images(2), tmp_path / "e.npz", quiet=True)
+    assert (home / "embeddings").stat().st_mode & 0o777 == 0o700
+    assert home.stat().st_mode & 0o777 == (0o755 if earlier == "another program's" else 0o700)

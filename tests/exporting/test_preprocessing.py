@@ -1,16 +1,24 @@
 """The preprocessing inside an ONNX file, against what `predict` does to the same file."""
 
+import csv
+
 import numpy as np
+import onnxruntime
 import pytest
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
+from support import new_encoder, noise_images, save_image
 
+import augwise
+from augwise.data.loading import load_images
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import OtherDepth, Reading
 from augwise.embeddings.embedder import images_for
 from augwise.exporting.onnx_file import Session
 from augwise.exporting.preprocessing import PixelInput, preprocessing_alone
+from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 from augwise.sources import open_catalog
@@ -130,3 +138,33 @@ def test_bgr_is_turned_into_rgb():
     image = noise(SHAPE, 4095, np.uint16)
     spec = spec_of(value_range=RANGE)
     np.testing.assert_allclose(as_onnx_sees(image, spec, bgr=True), as_onnx_sees(image, spec), atol=1e-6)
+
+
+def exported_and_predicted(model, folder):
+    """The probabilities of a classifier that is fitted on the folder, from its ONNX file and from `predict`."""
+    out = folder.parent
+    fitted = augwise.predict(model, folder, out / "fit.csv", robust="none", quiet=True)
+    augwise.predict(model, folder, out / "new.csv", fit=fitted.classifier, quiet=True)
+    exported = augwise.export(model, out / "c.onnx", classifier=fitted.classifier, quiet=True)
+    session = onnxruntime.InferenceSession(exported.out)
+    dtype = session.get_inputs()[0].type.removeprefix("tensor(").removesuffix(")")
+    with (out / "new.csv").open(newline="", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    images = [np.atleast_3d(Image.open(folder / row["path"]))[None].astype(dtype) for row in rows]
+    found = [session.run(["probabilities"], {"pixels": image})[0][0, 0] for image in images]
+    return found, [float(row["p_0"]) for row in rows]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("files", ["large JPEGs", "8 and 16 bits"])
+def test_an_export_of_a_trained_model_agrees_with_predict(files, tmp_path):
+    for index, pixels in enumerate(noise_images(16, 256, 256)):
+        path = tmp_path / f"images/{index % 2}/{index}"
+        pixels = pixels // (1 + index % 2)
+        if files == "large JPEGs":
+            save_image(path.with_suffix(".jpg"), pixels)
+        else:
+            save_image(path.with_suffix(".png"), pixels[..., 0] if index < 8 else pixels[..., 0] * np.uint16(200))
+    images = load_images(open_catalog(tmp_path / "images"), 16, Progress(quiet=True))  # as for training
+    encoder = Encoder(new_encoder().spec.fitted_on(images) if files == "large JPEGs" else new_encoder().spec)
+    np.testing.assert_allclose(*exported_and_predicted(encoder, tmp_path / "images"), atol=0.002)
