@@ -1,7 +1,7 @@
 """Small flaws on strips of 3584 x 256 px: python benchmarks/strips.py DATA [MODEL] [--size 96]
 
-A strip is three of Kolektor's good faces in a row, and its flaw a planted scratch or spot. The classifier learns from 20
-good and 20 flawed strips. Each test strip is made of test faces, and is scored with its flaw and without it.
+A strip is three of Kolektor's good faces in a row, and its flaw a planted scratch or spot. The classifier learns from
+20 good and 20 flawed strips. Each test strip is made of test faces, and is scored with its flaw and without it.
 """
 
 import argparse

@@ -168,3 +168,14 @@ def test_an_export_of_a_trained_model_agrees_with_predict(files, tmp_path):
     images = load_images(open_catalog(tmp_path / "images"), 16, Progress(quiet=True))  # as for training
     encoder = Encoder(new_encoder().spec.fitted_on(images) if files == "large JPEGs" else new_encoder().spec)
     np.testing.assert_allclose(*exported_and_predicted(encoder, tmp_path / "images"), atol=0.002)
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(np.uint8, 255), (np.uint16, 65535), (np.int16, -32768)])
+def test_the_no_data_value_that_the_fitted_files_declared_is_masked(dtype, fill, tmp_path):
+    image = with_gaps(noise(SHAPE, 250, dtype), fill)
+    tifffile.imwrite(tmp_path / "image.tif", image, photometric="rgb", extratags=[(42113, "s", 0, str(fill))])
+    images = images_for(spec_of().model_copy(update={"settled": False}), open_catalog(tmp_path), Progress(quiet=True))
+    spec = spec_of().of_classifier(images.value_range, images.reading)
+    expected = spec.framing.render(images.batch(np.arange(1)), spec.size).numpy()
+    assert expected.min() < 0.01
+    np.testing.assert_allclose(as_onnx_sees(image, spec), expected, atol=1.5 * ONE_STEP)

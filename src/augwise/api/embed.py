@@ -92,6 +92,6 @@ def _write(path: Path, images: ImageSet, features: np.ndarray) -> None:
             paths=np.array(images.ids),
             labels=np.array([(images.target and images.target.name(index)) or "" for index in range(len(images))]),
             splits=images.splits,
-            range=str(images.value_range or ""),
             format_version=FORMAT_VERSIONS["embeddings"],
+            **({"range": str(images.value_range)} if images.value_range else {}),
         )

@@ -135,7 +135,9 @@ def _without_fill(
     op: Operators, raw: ir.Value, spec: EncoderSpec, given: PixelInput
 ) -> tuple[ir.Value, ir.Value | None]:
     """The pixels with 0 for no-data; and, if some may have none, 1 where they were measured."""
-    fill = ReadChoices.parse((spec.reading or Reading()).choices).nodata
+    reading = spec.reading or Reading()
+    asked = ReadChoices.parse(reading.choices).nodata
+    fill = reading.nodata if asked is None else asked
     if given.dtype != "float32" and fill in (None, "none"):
         return raw, None
     measured = op.Less(op.Abs(raw), np.inf if fill == "none" else -LEAST_MEASURED)  # false for NaN too
