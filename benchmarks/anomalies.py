@@ -1,11 +1,15 @@
 """Find KolektorSDD's cracks from good images alone, and compare with anomalib's PatchCore.
 
     python benchmarks/anomalies.py DATA MASKS [--good 32] [--model MODEL] [--mixed] [--patchcore BACKBONE]
+    python benchmarks/anomalies.py DATA MASKS --draws 100 [--good 32] [--model MODEL]
 
 DATA has train/good, test/good and a test folder for each kind of fault. MASKS has a mask for each faulty image, by its
 name. The good images are spread evenly over train/good. `--mixed` also scores the test images with no labels and no
 good images. `--patchcore` needs anomalib, and runs it with its defaults on the same images. Times are CPU seconds,
 without loading the model.
+
+`--draws` checks the threshold instead, on train/good alone. Each draw fits on a run of files, which show a few parts, and
+counts the false alarms on the other parts. A part is what a file's name has before its dash.
 """
 
 import argparse
@@ -21,6 +25,14 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import augwise
+from augwise.anomaly.detector import image_scores, spec_under
+from augwise.anomaly.fitting import Sample, fit_detector
+from augwise.device import Machine
+from augwise.drift.statistics import pixel_statistics
+from augwise.embeddings.embedder import images_for
+from augwise.embeddings.patches import PatchExtractor, choose_layout
+from augwise.progress import Progress
+from augwise.sources import open_catalog
 
 REACH = 48  # pixels from the mask
 CORESET_SHARE = 0.1  # PatchCore's default
@@ -38,6 +50,8 @@ def report(name, tests, masks, answers, seconds):
     scores, xs, ys, flags = map(np.array, zip(*answers, strict=True))
     pointed = sum(points_at_mask(xs[i], ys[i], masks / f"{tests[i].stem}.png") for i in np.flatnonzero(faulty))
     line = f"{name}: AUROC {roc_auc_score(faulty, scores):.3f}, pointed {pointed} of {faulty.sum()}"
+    heights = np.array([Image.open(file).height for file in tests])
+    line += f", at the top or bottom edge {(np.minimum(ys, heights - ys) <= REACH).sum()} of {len(tests)}"
     if flags[0] is not None:
         line += f", caught {flags[faulty].sum()}, false alarms {flags[~faulty].sum()} of {(~faulty).sum()}"
     print(f"{line}, {seconds:.0f} s", flush=True)
@@ -83,6 +97,26 @@ def by_patchcore(backbone, good, tests):
     return answers, time.process_time() - started
 
 
+def check_threshold(encoder, folder, count, draws):
+    catalog = open_catalog(folder, "none")
+    extractor = PatchExtractor.of(encoder, choose_layout(encoder, catalog), Machine.choose("cpu"), Progress(quiet=True))
+    images = images_for(spec_under(extractor.layout, encoder), catalog, extractor.progress)
+    everything = np.arange(len(images))
+    batches = [(batch.patches, pixel_statistics(batch.views)) for batch in extractor.batches(images, everything, "")]
+    patches, statistics = map(torch.cat, zip(*batches, strict=True))
+    parts = np.array([name.partition("-")[0] for name in images.ids])
+    shares = []
+    for first in np.linspace(0, len(images), draws, endpoint=False).astype(int):
+        rows = np.sort(np.roll(everything, -first)[:count])
+        detector = fit_detector(Sample(images, rows, patches[rows], statistics[rows]), extractor, 0.05, mixed=False)
+        others = patches[~np.isin(parts, parts[rows])].split(8)
+        scores = torch.cat([image_scores(detector(some)) for some in others])
+        shares.append(float((scores > detector.threshold).float().mean()))
+    print(
+        f"At most 5% false alarms in {sum(share <= 0.05 for share in shares)} of {draws}; median {np.median(shares):.1%}"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("data", type=Path)
@@ -91,12 +125,16 @@ def main():
     parser.add_argument("--model", default="hf:facebook/dinov2-small")
     parser.add_argument("--mixed", action="store_true")
     parser.add_argument("--patchcore", metavar="BACKBONE")
+    parser.add_argument("--draws", type=int)
     given = parser.parse_args()
     files = sorted((given.data / "train/good").iterdir())
     good = [files[index] for index in np.linspace(0, len(files) - 1, given.good).astype(int)]
     folder = given.data / "test"
     tests = sorted(folder.glob("*/*"))
     encoder = augwise.load(given.model)
+    if given.draws:
+        check_threshold(encoder, given.data / "train/good", given.good, given.draws)
+        return
 
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

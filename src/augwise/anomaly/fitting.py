@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ from augwise.anomaly.detector import (
     image_scores,
     spec_under,
 )
+from augwise.classifiers.targets import means_good
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.drift.reference import Reference
@@ -32,8 +32,6 @@ from augwise.errors import InputError, listing
 from augwise.progress import Progress
 from augwise.sources import Data
 
-# What people call the class without faults, less its spaces and dashes.
-_GOOD_NAMES = re.compile(r"good|ok(ay)?|normal|pass(ed)?|healthy|(no|non|not)(defect|fault)\w*|(defect|fault)free")
 # With fewer labelled good images among unlabelled ones, the whole folder teaches more.
 _ENOUGH_LABELLED = 16
 # More good images than this are not even decoded, so they cost neither time nor memory.
@@ -123,7 +121,7 @@ def _classes(catalog: Catalog) -> list[str]:
 def good_classes(classes: Sequence[str], named: str | None = None) -> set[str]:
     if named in classes:
         return {str(named)}
-    return {name for name in classes if _GOOD_NAMES.fullmatch(re.sub(r"[\W_]", "", name.casefold()))}
+    return {name for name in classes if means_good(name)}
 
 
 def _labelled_good(catalog: Catalog, named: str | None = None) -> list[int]:

@@ -78,7 +78,7 @@ def _false_alarm_sentence(found: Anomalies) -> str:
     expected = found.expected_false_alarms
     if expected is not None:
         return (
-            f"In nine fits of ten, that raises at most {asked} false alarms per 100 good images. "
+            f"In nine fits of ten, that raises at most {asked} false alarms per 100 good images like those. "
             f"Expect about {100 * expected.value:.2g} (80% interval {100 * expected.low:.1g} to {asked})."
         )
     remedy = "give --good" if found.presumed_good else "give this older detector --false-alarms"
@@ -132,12 +132,19 @@ def write_anomalies(
     is_missed = np.isin(images.ids, found.check.missed if found.check else [])[unflagged]
     passed = unflagged[~is_missed]
     drifted = found.drift is not None and found.drift.detected
+    mostly_missed = found.check is not None and len(found.check.missed) > found.check.caught
     title = f"Anomalies in {Path(images.name).name or images.name}"
     write_html(
         "anomalies.html",
         path,
         page=Page(
-            title, f"{model} at {width} x {height} px", anomaly_sentences(found), Figures(), notices, {}, alarm=drifted
+            title,
+            f"{model} at {width} x {height} px",
+            anomaly_sentences(found),
+            Figures(),
+            notices,
+            {},
+            alarm=drifted or mostly_missed,
         ),
         found=found,
         bars=_histogram(scored.scores, detector.threshold),
