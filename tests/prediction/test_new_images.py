@@ -92,6 +92,13 @@ def test_an_update_without_labels_promises_nothing(line, site, tmp_path):
     assert (tmp_path / "p.classifier.safetensors").exists()
 
 
+def test_an_update_does_not_move_to_a_frozen_camera(line, tmp_path):
+    model, fitted, _ = line
+    black = write(tmp_path / "black", torch.zeros(40, 3, 32, 32))
+    result = augwise.predict(model, black, tmp_path / "a.csv", fit=fitted.classifier, update=True, quiet=True)
+    assert "frozen" in result.update.drift.codes and not result.update.new_site
+
+
 def test_a_folder_of_missed_images_is_no_new_site(line, tmp_path):
     model, fitted, _ = line
     missed = write(tmp_path / "missed", rolled(rolled(pictures(32, (1, 0, 0), seed=3)[0])), [0] * 32)

@@ -2,8 +2,7 @@ import pytest
 
 from augwise.classifiers.metrics import Estimate, wilson
 from augwise.classifiers.results import CrossValidation, Expected
-from augwise.prediction.results import Prediction
-from augwise.prediction.summary import _surprise
+from augwise.prediction.summary import Prediction, _surprise
 from augwise.report.prediction import is_alarming, prediction_sentences, prediction_tables
 
 EXPECTED = Expected(

@@ -10,13 +10,12 @@ from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.errors import require_within
-from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
+from augwise.models.registry import Heads, ModelLike, deferred_encoder, model_name
 from augwise.models.spec import CLOSE_UP
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
 from augwise.prediction.paths import FitSource, Job
-from augwise.prediction.results import Prediction
 from augwise.prediction.scene_maps import reserve_scene_maps
-from augwise.prediction.summary import summarise
+from augwise.prediction.summary import Prediction, summarise
 from augwise.prediction.table import write_predictions
 from augwise.progress import Progress
 from augwise.report.maps import reserve_maps, write_maps
@@ -132,12 +131,12 @@ def predict(
 
     job = Job(machine, progress, rule, policy, suggest)
     if source.classifier is None:
-        encoder = as_encoder(model, heads, size, None if frame == CLOSE_UP else frame, labelled, progress)
+        encoder = deferred_encoder(model, heads, size, None if frame == CLOSE_UP else frame, labelled, progress)
         outcome = job.fit(encoder, labelled, frame)
         if source.other_data is not None:
             outcome = job.go_on(outcome, catalog)
     else:
-        shipped = ImageClassifier.load(model, source.classifier, heads, size, frame, progress)
+        shipped = ImageClassifier.load(model, source.classifier, heads, size, frame, progress, deferred=True)
         outcome = job.update(shipped, catalog) if update else job.apply(shipped, catalog)
 
     predicted, learnt, shipped = outcome.predicted, outcome.learnt, outcome.model

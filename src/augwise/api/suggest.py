@@ -16,7 +16,7 @@ from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError, require_within
 from augwise.labels.table import LabelTable
-from augwise.models.registry import Heads, ModelLike, as_encoder
+from augwise.models.registry import Heads, ModelLike, deferred_encoder
 from augwise.prediction import fitting
 from augwise.prediction.fitting import Embedded
 from augwise.prediction.framing import framed_for_images
@@ -95,9 +95,9 @@ def suggest(
         catalog = replace(catalog, columns={}, findings=None)
     if fit is None:
         shipped = None
-        encoder = as_encoder(model, heads, size, frame, catalog, progress)
+        encoder = deferred_encoder(model, heads, size, frame, catalog, progress)
     else:
-        shipped = ImageClassifier.load(model, fit, heads, size, frame, progress)
+        shipped = ImageClassifier.load(model, fit, heads, size, frame, progress, deferred=True)
         catalog = labelled_for(catalog, shipped.classes, progress, learning=True)
     table = LabelTable.copy_of(catalog, labels, path)
     catalog = sampled(catalog, sample, seed, progress, keep_labelled=True)
@@ -119,7 +119,7 @@ def suggest(
         chosen_by=images.chosen_by,
         group_ids=images.group_ids,
         metric=None if fitted else NeighbourMetric.of_images(embedder),
-        classifier=fitted and fitted.fit,
+        classifier=fitted.fit if fitted else None,
         test=own_test(images),
         seed=seed,
     )

@@ -123,11 +123,14 @@ class ImageClassifier(nn.Module):
         size: int | None,
         frame: str | None,
         progress: Progress | None = None,
+        deferred: bool = False,
     ) -> ImageClassifier:
         """The classifier brings its own heads, size and frame, and is refused by any encoder but its own."""
         classifier = Classifier.load(path)
         try:
-            encoder = stamped_encoder(model, classifier.info, classifier.close_up, path, heads, size, frame, progress)
+            encoder = stamped_encoder(
+                model, classifier.info, classifier.close_up, path, heads, size, frame, progress, deferred
+            )
         except InputError as error:
             raise InputError(f"{error} {_right_model(classifier.info)}".strip()) from None
         return cls(encoder, classifier.to(encoder.mean.device)).eval()

@@ -28,26 +28,18 @@ class Predicted:
     classifier: Classifier
     answers: Answers
     label_next: list[int]
-    drift: Drift | None = None  # unless the classifier was fitted on these images
-    fitted: Fitted | None = None  # if it was
+    drift: Drift | None  # unless the classifier was fitted on these images
+    fitted: Fitted | None  # if it was
     maps: ClassMaps | None = None  # of every image
     example_maps: ClassMaps | None = None  # or else of a few
 
     @classmethod
-    def by_saved(cls, classifier: Classifier, images: ImageSet, embedded: Embedded, suggest: int) -> Predicted:
-        """Of images that it was not fitted on."""
-        found = cls._of(classifier, images, embedded, classifier.probabilities(embedded.features), suggest)
-        return replace(found, drift=classifier.drift(embedded.features, embedded.statistics, embedded.groups))
-
-    @classmethod
-    def by_fitted(cls, fitted: Fitted, images: ImageSet, embedded: Embedded, suggest: int) -> Predicted:
-        """Of the images that it was just fitted on."""
-        return replace(cls._of(fitted.classifier, images, embedded, fitted.probabilities, suggest), fitted=fitted)
-
-    @classmethod
-    def _of(
-        cls, classifier: Classifier, images: ImageSet, embedded: Embedded, probabilities: Tensor, suggest: int
+    def of(
+        cls, classifier: Classifier, images: ImageSet, embedded: Embedded, suggest: int, fitted: Fitted | None = None
     ) -> Predicted:
+        """`fitted` is the classifier's fit, if that was on these images."""
+        probabilities = fitted.probabilities if fitted else classifier.probabilities(embedded.features)
+        drift = None if fitted else classifier.drift(embedded.features, embedded.statistics, embedded.groups)
         batches = zip(embedded.features.split(chunks.ROWS), embedded.statistics.split(chunks.ROWS), strict=True)
         unfamiliar = torch.cat([classifier.unfamiliar(*batch) for batch in batches])
 
@@ -55,7 +47,7 @@ class Predicted:
         pool = np.setdiff1d(np.arange(len(images)), np.union1d(known, embedded.test))
         weights = uncertainty(classifier.target, probabilities[pool])
         label_next = cover(embedded.metric, embedded.features, pool, weights, known, suggest, embedded.groups)
-        return cls(images, classifier, classifier.answers(probabilities, unfamiliar), label_next)
+        return cls(images, classifier, classifier.answers(probabilities, unfamiliar), label_next, drift, fitted)
 
     @property
     def doubted(self) -> list[int]:

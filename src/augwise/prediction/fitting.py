@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.classifiers.changes import Change, changes_for, embed_views
@@ -17,7 +18,7 @@ from augwise.classifiers.prior import Prior, rows_to_compare
 from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, own_test, target_for
 from augwise.classifiers.training_set import Views
-from augwise.classifiers.validation import validate
+from augwise.classifiers.validation import changes_of
 from augwise.data.imageset import Findings, ImageSet, Labels, evenly_spaced
 from augwise.drift.reference import MOST_IMAGES, KnownChange, Reference
 from augwise.drift.results import Drift
@@ -27,7 +28,6 @@ from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.registry import EncoderStamp
 from augwise.prediction.decisions import AS_IT_IS, DecisionRule
-from augwise.prediction.results import Update
 from augwise.views.policy import Policy
 
 # A classifier without evidence cannot find these anew. A few more labels of the same images leave them true.
@@ -53,9 +53,19 @@ class Embedded:
             embedder.features, measure_statistics(embedder), metric, images.group_ids, own_test(images), embedder
         )
 
-    def drift_from(self, classifier: Classifier, rows: np.ndarray) -> Drift:
-        groups = None if self.groups is None else self.groups[rows]
-        return classifier.drift(self.features[rows], self.statistics[rows], groups)
+    def groups_of(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self.groups is None else self.groups[rows]
+
+
+class Update(BaseModel):
+    """How a saved classifier was brought up to date."""
+
+    labels: int  # the new ones
+    new_site: bool  # it was moved to these images. Else it is still for images like the old ones.
+    validated: bool  # the new labels were enough to say how accurate it is
+    drift: Drift  # of these images from the old ones
+    added: list[str] = []  # classes that it did not have
+    kept: list[str] = []  # classes that got no new label
 
 
 @dataclass(frozen=True)
@@ -94,7 +104,6 @@ def fit(
     added = [name for name in classes_among(labels, rows) if name not in old_classes]
     rule.check([*old_classes, *added])
 
-    start = prior and _start_from(prior)
     drift, new_site = _compare(embedded, labels, prior, added) if prior else (None, False)
     describes_images = encoder is not None and (prior is None or new_site)
     changes, views = _views(embedded, labels, rows, robust) if describes_images else ([], None)
@@ -106,8 +115,8 @@ def fit(
         views=views,
         test=embedded.test,
         metric=embedded.metric,
-        sites=embedded.embedder and embedded.embedder.images.groups,
-        prior=start,
+        sites=embedded.embedder.images.groups if embedded.embedder else None,
+        prior=_start_from(prior) if prior else None,
         new_site=new_site,
         repeats=3 if encoder else 1,
     )
@@ -136,11 +145,13 @@ def fit(
         reference=reference,
         spread=found.spread,
         evidence=found.evidence,
-        close_up=encoder and encoder.close_up,
+        close_up=encoder.close_up if encoder else None,
     )
-    update = drift and Update(
-        labels=len(rows), new_site=new_site, validated=found.validated, drift=drift, added=added, kept=found.kept
-    )
+    update = None
+    if drift is not None:
+        update = Update(
+            labels=len(rows), new_site=new_site, validated=found.validated, drift=drift, added=added, kept=found.kept
+        )
     return Fitted(rule.applied_to(classifier), found, update)
 
 
@@ -173,14 +184,14 @@ def _start_from(saved: Classifier) -> Prior:
 def _compare(
     embedded: Embedded, labels: Labels | Findings | None, prior: Classifier, added: list[str]
 ) -> tuple[Drift, bool]:
-    """How the images differ from the prior's, and whether they are a new site. A new class is none."""
-    rows = rows_to_compare(_start_from(prior), embedded.features, labels)
-    if len(rows):
-        drift = embedded.drift_from(prior, rows)
-        return drift, drift.detected or prior.reference is None
-    if added:
+    """Their drift from the prior's images, and whether that is a new site. A new class or a frozen camera is none."""
+    typical = rows_to_compare(_start_from(prior), embedded.features, labels)
+    if added and not len(typical):
         return Drift(checked=False), False
-    return embedded.drift_from(prior, np.arange(len(embedded.features))), False
+    rows = typical if len(typical) else np.arange(len(embedded.features))
+    drift = prior.drift(embedded.features[rows], embedded.statistics[rows], embedded.groups_of(rows))
+    may_differ = prior.reference is None or (drift.detected and "frozen" not in drift.codes)
+    return drift, may_differ and len(typical) > 0
 
 
 def _views(
@@ -201,10 +212,10 @@ def _describe(embedded: Embedded, found: Fit, changes: list[Change], views: View
     sample = [evenly_spaced(found.rows, MOST_IMAGES), evenly_spaced(others, MOST_IMAGES), with_views]
     rows = np.unique(np.concatenate(sample))
 
-    scores = (found.evidence and validate(found.evidence, {}).changes) or {}
+    scores = changes_of(found.evidence) if found.evidence else {}
     known_changes = []
     for change in changes:
-        if views is not None and change.apply is not None and change.name in scores:
+        if embedded.embedder and views and change.apply is not None and change.name in scores:
             own = views.under([change.name])
             statistics = measure_changed(embedded.embedder, own.rows, change.key, change.apply)
             cost, withstood = scores[change.name].balanced_cost, scores[change.name].withstood
@@ -216,7 +227,7 @@ def _describe(embedded: Embedded, found: Fit, changes: list[Change], views: View
         found.probabilities[rows],
         found.classes,
         labelled=np.flatnonzero(np.isin(rows, found.rows)),
-        groups=None if embedded.groups is None else embedded.groups[rows],
+        groups=embedded.groups_of(rows),
         changes=known_changes,
     )
 

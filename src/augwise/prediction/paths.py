@@ -128,11 +128,11 @@ class Job:
                 "classes-not-validated",
                 f"These classes have one labelled image or group, so they cannot be validated: {listing(lonely)}.",
             )
-        learnt = Predicted.by_fitted(fitted, images, embedded, self.suggest)
+        learnt = Predicted.of(fitted.classifier, images, embedded, self.suggest, fitted)
         return Outcome(ImageClassifier(encoder, fitted.classifier), embedder, learnt, learnt)
 
     def _answer(self, model: ImageClassifier, embedder: Embedder, learnt: Predicted | None) -> Outcome:
-        predicted = Predicted.by_saved(model.classifier, embedder.images, Embedded.of(embedder), self.suggest)
+        predicted = Predicted.of(model.classifier, embedder.images, Embedded.of(embedder), self.suggest)
         return Outcome(model, embedder, predicted, learnt)
 
     def _under_rule(self, saved: Classifier) -> Classifier:

@@ -7,19 +7,68 @@ from typing import Literal
 
 import numpy as np
 import torch
+from pydantic import BaseModel, Field
 from torch import Tensor
 
-from augwise.classifiers.results import Expected, OperatingPoint, Validation
+from augwise.classifiers.metrics import MultilabelScores
+from augwise.classifiers.results import AutomaticShare, Expected, OperatingPoint, Validation
 from augwise.classifiers.saved import ClassifierInfo
 from augwise.classifiers.scoring import TestScores, score_answers, score_findings
 from augwise.classifiers.targets import labelled_rows, labels_of, own_test
 from augwise.data.copies import copies_of
 from augwise.data.imageset import Findings
+from augwise.drift.results import Drift
 from augwise.labels.chosen_by import RANDOM
 from augwise.prediction.answers import Predicted
-from augwise.prediction.results import Flagged, LeftOut, Prediction
+from augwise.prediction.fitting import Update
 
+# What a classifier promises of images like those that it was fitted on.
+_PROMISES = ("expected", "robustness", "changes", "operating_points", "automatic_shares", "automatic")
 _LEAST_SURPRISE = 0.05  # a smaller gap between a test and the expected accuracy changes no plan, however sure it is
+
+
+class Flagged(BaseModel):
+    """In a multi-label task, `label` and `other` are the two answers about one finding."""
+
+    path: str
+    label: str  # the likeliest one
+    confidence: float
+    other: str  # the runner-up, or for a doubted label the given one
+    other_probability: float
+
+
+class LeftOut(BaseModel):
+    """Labelled images that are not scored, counted by the reason."""
+
+    outside_test: int = 0  # the data has a test split, and they are in another
+    chosen: int = 0  # they are no random sample: their chosen_by says so
+    copies: int = 0  # of images that were learnt from
+
+
+class Prediction(Validation):
+    images: int  # that were given a label
+    skipped: int = 0  # files that could not be: their rows give the reason
+    counts: dict[str, int]  # of the predicted labels
+    fitted: bool = False  # the classifier is new. Else it was saved earlier, and so were its scores.
+    close_up: str | None = None  # what the classifier looks at, if not the whole image
+    update: Update | None = None
+    # `expected` is of these very images. Else it is of images like those that the classifier was fitted on.
+    expected_here: bool = False
+    drift: Drift | None = None  # unless the classifier was fitted on these images
+    unfamiliar: int = 0  # images unlike those that it was fitted on
+    thresholds: dict[str, float] | None = None
+    min_accuracy: float | None = None
+    automatic: AutomaticShare | None = None  # what to expect of the answers that are not marked as unsure
+    unsure: int | None = None  # the images that are
+    # On the labelled data's own test split, or else on the labelled ones among new images.
+    test: TestScores | None = None
+    test_split: bool = False  # it is the first
+    # If it is further from the expected accuracy than chance would take it.
+    test_surprise: Literal["above", "below"] | None = None
+    left_out: LeftOut | None = None  # of `test`
+    test_multilabel: MultilabelScores | None = None
+    label_next: list[Flagged] = Field(default_factory=list)
+    likely_wrong: list[Flagged] = Field(default_factory=list)
 
 
 def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | None) -> Prediction:
@@ -28,8 +77,9 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
     update = learnt.fitted.update if learnt and learnt.fitted else None
     has_unlabelled = len(labelled_rows(labels_of(predicted.images))) < len(images)
     drifted = predicted.drift is not None and predicted.drift.detected
+    figures = dict(info.figures) | {"automatic": info.automatic, "operating_points": _operating_points(info)}
     found = Prediction(
-        **dict(_of_fitted_images_alone(info) if drifted else info.figures),
+        **figures | dict.fromkeys(_PROMISES if drifted else ()),
         images=len(images),
         skipped=len(images.skipped),
         counts=dict(zip(info.classes, predicted.marks.sum(dim=0).tolist(), strict=True)),
@@ -41,11 +91,9 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
         unfamiliar=int(answers.unfamiliar.sum()),
         thresholds=info.thresholds or None,
         min_accuracy=info.min_accuracy,
-        automatic=None if drifted else info.automatic,
         unsure=None if answers.unsure is None else int(answers.unsure.sum()),
         label_next=[_flagged(predicted, row) for row in predicted.label_next],
     )
-    found.operating_points = None if drifted else _operating_points(info)
 
     if learnt is not None:
         found.likely_wrong = _likely_wrong(learnt)
@@ -58,12 +106,6 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
     if found.test and found.expected:
         found.test_surprise = _surprise(found.test, found.expected)
     return found
-
-
-def _of_fitted_images_alone(info: ClassifierInfo) -> Validation:
-    """The figures that promise nothing of other images."""
-    promises = ("expected", "robustness", "changes", "operating_points", "automatic_shares")
-    return info.figures.model_copy(update=dict.fromkeys(promises))
 
 
 def _operating_points(info: ClassifierInfo) -> dict[str, list[OperatingPoint]] | None:

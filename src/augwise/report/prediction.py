@@ -21,7 +21,8 @@ from augwise.classifiers.scoring import TestScores
 from augwise.classifiers.targets import TARGETS, Target
 from augwise.errors import listing
 from augwise.prediction.decisions import largest_share, operating_point_at
-from augwise.prediction.results import Prediction, Update
+from augwise.prediction.fitting import Update
+from augwise.prediction.summary import Prediction
 from augwise.report.drift import drift_sentences
 from augwise.report.tables import Cell, Table, confusion_table, cross_validation_tables, percent
 
@@ -106,7 +107,8 @@ def _update_sentences(update: Update) -> Iterator[str]:
     else:
         yield "There is no new label, and no new site to move to, so the classifier gives the same answers as before."
     if update.drift.detected and not update.new_site:
-        yield "These images differ from those. To move it to a new site, give it 30 or more of that site's usual ones."
+        yield from ["These images differ from those that it was fitted on.", *update.drift.causes]
+        yield "To move it to a new site, give it 30 or more of that site's usual images."
 
 
 def _test_sentences(prediction: Prediction) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.prediction.answers import Predicted
-from augwise.prediction.results import Flagged, Prediction
+from augwise.prediction.summary import Flagged, Prediction
 from augwise.report.drift import side_by_side
 from augwise.report.figures import Figures
 from augwise.report.maps import map_picture
