@@ -158,17 +158,16 @@ def main():
     arguments = parser.parse_args()
     encoder, data, design = augwise.load(arguments.model, size=arguments.size), arguments.data, arguments.design
 
-    draws = []
+    runs = {}
     for name in SETS:
         training = Images.of(encoder, data / name / "train", slice(TRAINING_IMAGES))
-        first = TRAINING_IMAGES if design else 0
-        new = partial(
-            Images.of, encoder, data / name / ("train" if design else "test"), slice(first, first + NEW_IMAGES)
-        )
+        split, first = ("train", TRAINING_IMAGES) if design else ("test", 0)
+        new = partial(Images.of, encoder, data / name / split, slice(first, first + NEW_IMAGES))
         real = LABORATORIES if name == "blood" and not design else ()
         laboratories = {lab: Images.of(encoder, data / "other-labs" / lab) for lab in real}
-        run = partial(one_draw, training, new(), [new(site) for site in SITES], laboratories)
-        draws += [remembered(arguments.out / f"{name}, {n}.json", partial(run, n)) for n in range(arguments.draws)]
+        runs[name] = partial(one_draw, training, new(), [new(site) for site in SITES], laboratories)
+    turns = itertools.product(range(arguments.draws), SETS)
+    draws = [remembered(arguments.out / f"{name}, {n}.json", partial(runs[name], n)) for n, name in turns]
     show(draws)
 
 

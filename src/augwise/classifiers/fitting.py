@@ -12,11 +12,11 @@ from torch import Tensor
 
 from augwise.classifiers.changes import harmless_changes
 from augwise.classifiers.cross_validation import assign_folds, choose_blend, cross_val_logits, temperature_for
-from augwise.classifiers.evidence import UNRECORDED, Evidence, EvidenceInfo, known_ways
+from augwise.classifiers.evidence import SUGGESTED, UNRECORDED, Evidence, EvidenceInfo, known_ways
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.new_site import NewSite
-from augwise.classifiers.prior import FEWEST_TO_VALIDATE, Prior, evidence_at_old_site, spread_of, were_picked
+from augwise.classifiers.prior import FEWEST_TO_VALIDATE, Prior, evidence_at_old_site, spread_of
 from augwise.classifiers.regression import USUAL_PENALTY, choose_part_weights, fit_regressions, solve_ridge
 from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows, target_for
@@ -250,13 +250,14 @@ class _Data:
 def _fit_at_new_site(prior: Prior, data: _Data, sites: Labels | None, repeats: int) -> Fit:
     training = data.training
     old_answers = prior.target.widened(prior.answers(data.features, data.rows), len(data.classes))
-    picked = were_picked(data.chosen_by, prior.target.score(old_answers, training.targets))
-    site = NewSite(prior, data.metric, picked)
+    drawn = np.isin(data.chosen_by, (RANDOM, *SUGGESTED)).any()
+    only_mistakes = not drawn and not prior.target.score(old_answers, training.targets).any()
+    site = NewSite(prior, data.metric)
     count = site.guess.label_count + len(training)
-    # A few labels, or those of one class, say nothing of the rest.
-    if len(training) < FEWEST_TO_VALIDATE or not differ(training.targets):
+    # A few labels, those of one class and collected mistakes say nothing of the other images.
+    if len(training) < FEWEST_TO_VALIDATE or not differ(training.targets) or only_mistakes:
         return Fit(data.classes, site.guess.amended(training), None, count, data.metric, data, None, validated=False)
-    validated = data.can_be_folded and not picked
+    validated = data.can_be_folded and bool(drawn or (data.chosen_by == UNRECORDED).any())
     if not data.can_be_folded:  # one group can calibrate it, but not say how it does on another
         data = replace(data, training=replace(training, groups=None))
     probe, held_out = _calibrated(site.learn, data, sites, repeats)

@@ -50,10 +50,10 @@ class _Rows(NamedTuple):
 
 
 class NewSite:
-    """`metric` is that of its images. Labels that the user `picked` cannot say how well the `prior` does here."""
+    """`metric` is that of its images."""
 
-    def __init__(self, prior: Prior, metric: NeighbourMetric, picked: bool) -> None:
-        self._prior, self._metric, self._picked = prior, metric, picked
+    def __init__(self, prior: Prior, metric: NeighbourMetric) -> None:
+        self._prior, self._metric = prior, metric
 
     @cached_property
     def guess(self) -> Prior:
@@ -143,8 +143,6 @@ class NewSite:
 
     def _credibility(self, training: TrainingSet) -> float:
         """Of what was known at the old site, by how much of its accuracy the guess keeps on the new labels."""
-        if self._picked:
-            return 1.0
         target, evidence = training.target, self._prior.evidence
         answers = target.widened(target.answers(self.guess.probe.logits(training.unit)), training.class_count)
         here = float(target.score(answers, training.targets).double().mean())

@@ -157,12 +157,6 @@ def rows_to_compare(prior: Prior, features: Tensor, labels: Labels | Findings | 
     return np.union1d(unlabelled, rows[right.numpy()])
 
 
-def were_picked(chosen_by: np.ndarray, old_right: Tensor) -> bool:
-    """The labels are no sample: the user says so, or none has a record and each is a mistake of the old classifier."""
-    drawn = np.isin(chosen_by, (RANDOM, *SUGGESTED))
-    return not drawn.any() and not old_right[chosen_by == UNRECORDED].any()
-
-
 def evidence_at_old_site(
     prior: Prior, probe: LinearProbe, counts: Tensor, held_out: Evidence | None, old_logits: Tensor
 ) -> tuple[Evidence | None, bool]:
