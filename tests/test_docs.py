@@ -1,4 +1,4 @@
-"""The manual's commands and snippets run and give right answers, and its links, ops and tables are those of the code."""
+"""The manual's commands and snippets give right answers, and its links, ops and tables are those of the code."""
 
 import csv
 import inspect

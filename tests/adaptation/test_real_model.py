@@ -52,7 +52,7 @@ def drawn_cell(random, lobes, granular):
     for _ in range(5):
         pixels += disc(random.uniform(0, 64, 2), 9) * ((205, 160, 160) - pixels)
     centre, turn = random.uniform(27, 37, 2), random.uniform(0, 2 * np.pi)
-    plasma = (190, 160, 200) + random.normal(0, 14 if granular else 5, (64, 64, 1))
+    plasma = random.normal(0, 14 if granular else 5, (64, 64, 1)) + np.array([190, 160, 200])
     pixels += disc(centre, random.uniform(15, 20)) * (plasma - pixels)
     for angle in turn + np.arange(lobes) * 2 * np.pi / lobes:
         place = centre + 7 * (lobes > 1) * np.array([np.sin(angle), np.cos(angle)])
