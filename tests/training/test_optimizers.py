@@ -4,9 +4,11 @@ import torch
 from support import new_trainer, read
 from torch import nn
 
+from augwise.progress import Progress
+from augwise.runs.setup import new_start
 from augwise.training.checkpoint import Position, load_checkpoint, save_checkpoint
 from augwise.training.optimizers import build_optimizers, lr_factor, orthogonalise
-from augwise.training.options import OPTIMIZERS
+from augwise.training.options import OPTIMIZERS, Options
 
 
 @pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
@@ -59,3 +61,13 @@ def test_the_rate_drops_as_torchs_milestones_do(folder):
         assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(reference.param_groups[0]["lr"])
         reference.step()
         milestones.step()
+
+
+def test_a_resnet_on_small_images_gets_muons_recipe_unless_an_optimiser_is_named(folder):
+    def recipe(**options):
+        options = Options(backbone="resnet10t", size=32, policy="standard", batch_size=8, device="cpu", **options)
+        found = new_start(folder, options, Progress(quiet=True)).record.recipe
+        return found.optimizer, found.method_settings["temperature"], found.view_sizes
+
+    assert recipe() == ("muon", 0.2, (20, 24, 32))
+    assert recipe(optimizer="sgd") == ("sgd", 0.5, (32,))

@@ -88,7 +88,8 @@ def _is_marked(path: Path, by_suffix: dict[str, tuple[bytes, ...]]) -> bool:
         if not (start := file.read(_MARK_WITHIN)):
             return True  # nothing would be lost
         if path.suffix.lower() == ".npz":
-            return set(zipfile.ZipFile(file).namelist()) == {f"{name}.npy" for name in EMBEDDING_ARRAYS}
+            names = set(zipfile.ZipFile(file).namelist()) - {"range.npy"}  # only deep images have that one
+            return names == {f"{name}.npy" for name in EMBEDDING_ARRAYS}
         marks = by_suffix.get(path.suffix.lower(), ())
         if path.suffix.lower() == ".csv":
             return start.startswith(marks)

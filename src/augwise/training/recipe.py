@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +26,9 @@ from augwise.views.policy import Policy, including, native_side, without
 
 # `tiny` learns most per second from small views, so its views grow: these shares of the size, for equal steps.
 _TINY_VIEW_SHARES = (0.5, 0.5, 0.75)
+# A ResNet on small images learns several times as fast under Muon, with these, as under the papers' SGD recipe.
+_RESNET_VIEW_SHARES = (0.625, 0.75, 1.0)
+_RESNET_SETTINGS = {"temperature": 0.2}
 _TINY_CPU_IMAGES_SEEN = 400_000  # `tiny` gains little from a longer run
 _LOCAL_SHARE = 96 / 224  # DINO's local views beside its large ones
 _WEIGHT_DECAYS = {"muon": 0.05, "sgd": 5e-4, "lars": 1e-6, "adamw": 0.05}
@@ -77,7 +81,7 @@ class Recipe(BaseModel):
             return method(encoder, method.Settings(**self.method_settings))
 
 
-def method_settings(options: Options, tiny: bool = False) -> MethodSettings:
+def method_settings(options: Options, defaults: Mapping[str, float] | None = None) -> MethodSettings:
     """Refuses an unknown method, and a setting that the method lacks."""
     if options.method not in METHODS:
         raise unknown("method", options.method, METHODS)
@@ -85,8 +89,7 @@ def method_settings(options: Options, tiny: bool = False) -> MethodSettings:
     for name in given.keys() - METHODS[options.method].Settings.model_fields.keys():
         owners = ", ".join(key for key, method in METHODS.items() if name in method.Settings.model_fields)
         raise InputError(f"{options.method} has no {flag(name)}. Leave it out, or use --method {owners}.")
-    method = METHODS[options.method]
-    return validated(method.Settings, (method.tiny_defaults if tiny else {}) | given, "option")
+    return validated(METHODS[options.method].Settings, {**(defaults or {}), **given}, "option")
 
 
 def training_policy(options: Options, progress: Progress, advised: str | None = None) -> Policy:
@@ -106,11 +109,14 @@ def choose_recipe(
     method = METHODS[options.method]
     tiny = encoder.family.made_for_cpus
     size = encoder.spec.size
-    settings = method_settings(options, tiny)
-    growing = tuple(max(min(size, 16), round(size * share)) for share in _TINY_VIEW_SHARES)
+    # It was measured with SimCLR alone, and whoever names an optimiser is following a recipe of their own.
+    quick_resnet = encoder.spec.small_stem and options.method == "simclr" and not (options.init or options.optimizer)
+    settings = method_settings(options, method.tiny_defaults if tiny else _RESNET_SETTINGS if quick_resnet else None)
+    shares = _TINY_VIEW_SHARES if tiny else _RESNET_VIEW_SHARES if quick_resnet else (1.0,)
+    growing = tuple(max(min(size, 16), round(size * share)) for share in shares)
     crop_size = native_side(policy)
     native = (crop_size,) if crop_size else None
-    view_sizes = options.view_sizes or native or (growing if tiny else (size,))
+    view_sizes = options.view_sizes or native or growing
     for view_size in set(view_sizes) - {size}:
         encoder.check_size(view_size, "--view-sizes")
     local_sizes = tuple(_local_size(encoder, each) for each in view_sizes) if settings.local_view_count() else ()
@@ -123,7 +129,7 @@ def choose_recipe(
             "small-batch", f"There are only {images} training images, so a batch holds {images}, not {batch_size}."
         )
         batch_size = images
-    optimizer = options.optimizer or _optimizer(encoder, batch_size, options.init is not None)
+    optimizer = "muon" if quick_resnet else options.optimizer or _optimizer(encoder, batch_size, bool(options.init))
     lr = {
         "muon": 0.1,
         "sgd": method.sgd_lr * batch_size / 512,
