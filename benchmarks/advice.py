@@ -15,7 +15,7 @@ from common import hardware, measured_command, remembered
 from scipy.stats import spearmanr
 
 import augwise
-from augwise.advice.advisor import Geometry
+from augwise.advice.advisor import pixel_geometry
 from augwise.advice.preparation import advice_for, proxy_for
 from augwise.advice.proxy import Training
 from augwise.advice.scoring import SAFEST, Column, discount
@@ -53,13 +53,18 @@ def scores(data, policies, settings):
         order = shuffled(np.arange(len(codes)), f"few/{draw}")
         kept = np.concatenate([order[codes[order] == code][:FEW] for code in np.unique(codes)])
         columns.append(Column(np.where(np.isin(np.arange(len(codes)), kept), codes, -1), None))
-    geometry, some, found = Geometry(proxy, columns[0]), proxy.pixels.select(np.arange(0, len(codes), 6)), {}
+    some, found = proxy.pixels.select(np.arange(0, len(codes), 6)), {}
     for text in policies:
         learnt = proxy.learn(policy := augwise.Policy.parse(text))
         whole, *few = (round(discount(policy, learnt, training) * column.kept(learnt).mean(), 5) for column in columns)
         pairs = render(some, proxy.plan(some, policy, 2), proxy.size)
         strength = round(float(pairs.diff(dim=1).square().mean()), 5)
-        found[text] = {"score": whole, "few": few, "strength": strength, "sigma": geometry.measure(policy)["sigma"]}
+        found[text] = {
+            "score": whole,
+            "few": few,
+            "strength": strength,
+            "sigma": pixel_geometry(proxy, columns[0], policy)["sigma"],
+        }
     return auto(data, settings) | {"policies": found}
 
 

@@ -211,6 +211,18 @@ def test_a_student_that_only_knows_its_own_images_is_not_the_encoder(tmp_path):
     assert augwise.load(tmp_path / "student.safetensors").spec.backbone == "test_resnet"
 
 
+@pytest.mark.slow
+def test_the_unchecked_student_of_the_first_format_stays_the_encoder(tmp_path):
+    images, record = noise_images(40, 28, 28), tmp_path / "adaptation.json"
+    augwise.adapt(images, tmp_path, student="test_resnet", **SHORT)
+    student = (tmp_path / "student.safetensors").replace(tmp_path / "encoder.safetensors").read_bytes()
+    lacking = dict.fromkeys(["plan", "student_recipe", "student_check", "results"])
+    record.write_text(json.dumps(json.loads(record.read_text()) | lacking))
+    result = augwise.adapt(images, tmp_path, resume=True, quiet=True)
+    assert "An earlier release" in result.reason and result.student.shortfall is None
+    assert (tmp_path / "encoder.safetensors").read_bytes() == student
+
+
 def test_offline_it_says_where_to_put_the_model_and_writes_nothing(folder, tmp_path):
     message = refusal("adapt", folder, "--out", tmp_path / "run", "--from", "hf:facebook/dinov2-small")
     assert "--local-dir" in message and not (tmp_path / "run").exists()

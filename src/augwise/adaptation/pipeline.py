@@ -8,14 +8,13 @@ from dataclasses import replace
 from pydantic import BaseModel
 
 from augwise.adaptation import student as students
-from augwise.adaptation.framing import choose_close_up
 from augwise.adaptation.job import Job
 from augwise.adaptation.plan import AdaptationPlan, make_plan
 from augwise.adaptation.pretrained import on_bands, with_inner_layers
 from augwise.adaptation.projection import project
 from augwise.adaptation.scoring import Outcome, score
 from augwise.adaptation.student import StudentCheck
-from augwise.adaptation.survey import survey
+from augwise.adaptation.survey import choose_close_up, survey
 from augwise.data.imageset import ImageSet
 from augwise.models.encoder import Encoder
 from augwise.models.registry import as_encoder, save_encoder

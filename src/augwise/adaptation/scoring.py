@@ -26,8 +26,8 @@ from augwise.models.backbones.joined import Joined
 from augwise.models.encoder import Encoder
 from augwise.models.framing import Framing
 from augwise.models.registry import as_encoder
+from augwise.theory.measures import properties
 from augwise.views.draw import shuffled
-from augwise.views.properties import properties
 
 _TEST_SHARE = 0.45  # of the scored images. The rest must hold the largest number of labels
 _FEW_LABELS = (50, 300)

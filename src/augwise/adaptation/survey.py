@@ -1,4 +1,4 @@
-"""Stage 1: measure, without labels, how the pretrained model takes to these images."""
+"""Stages 0 and 1: without labels, whether the encoder sees close-ups, and how the model takes to these images."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ from torch.nn.functional import cosine_similarity, interpolate, normalize
 from augwise.adaptation.job import Job
 from augwise.adaptation.pretrained import at_size, on_bands
 from augwise.data.imageset import ImageSet, evenly_spaced
+from augwise.embeddings.close_ups import may_hold_small_things, search_close_ups
 from augwise.embeddings.embedder import Embedder
 from augwise.errors import InputError
+from augwise.models.close_up import CloseUp
+from augwise.models.spec import CLOSE_UP
 
 SURVEYED_IMAGES = 200  # the report looks at these too
 SMALL_SIZE = 112  # a transformer then takes a quarter of the time that it takes at 224 px
@@ -27,6 +30,22 @@ _TURNS: dict[str, Callable[[Tensor], Tensor]] = {
     "vflip": partial(torch.flip, dims=(2,)),
     "rotate": partial(torch.rot90, dims=(2, 3)),
 }
+
+
+def choose_close_up(job: Job) -> CloseUp | None:
+    """Unasked, only that of a small object that stands out in every image. Labels must vouch for any other."""
+    options = job.options
+    asked = options.frame == CLOSE_UP
+    if not asked and (options.frame is not None or options.student):
+        return None
+    rows = job.training_rows[:SURVEYED_IMAGES]
+    images = job.load(rows, job.model.spec.stored_side)
+    model = on_bands(job.model, images, job.bands)
+    if not asked and not may_hold_small_things(model, images):
+        return None
+    sample = job.catalog.subset(np.sort(rows).tolist())
+    likeliest = search_close_ups(model, sample, job.conversion, job.machine, job.progress)[0]
+    return likeliest if asked or likeliest.info.stands_out else None
 
 
 class Survey(BaseModel):

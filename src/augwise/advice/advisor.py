@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from augwise import theory
 from augwise.advice.proxy import VIEWS, ProxyModel
 from augwise.advice.results import Advice, Difference, Effect, Erasure, Ranked, Recommendation, Trial
 from augwise.advice.scoring import (
@@ -31,14 +30,13 @@ from augwise.evaluation.knn import Folded
 from augwise.evaluation.sampling import choose_sample
 from augwise.models.statistics import measure_statistics, tiny_spec, untrained_encoder
 from augwise.progress import Advance, Progress
-from augwise.theory.measures import NO_MOVEMENT, movement
-from augwise.theory.parts import typical_distance
+from augwise.theory.measures import NO_MOVEMENT, movement, properties
+from augwise.theory.parts import typical_concentration
 from augwise.training.options import Options
 from augwise.training.recipe import choose_recipe
 from augwise.training.trainer import Trainer
 from augwise.views.ops import GROUPS, Op
 from augwise.views.policy import Policy, single_ops, suited, without
-from augwise.views.properties import properties
 from augwise.views.render import render, render_clean
 
 _SHOWN = 8  # policies in the ranking
@@ -125,12 +123,13 @@ def _searched(scorer: PolicyScorer, channels: int, count: int) -> dict[str, Poli
 
 
 def _ranking(scorer: PolicyScorer, policies: Mapping[str, Policy]) -> list[Ranked]:
-    geometry, best, ranking = Geometry(scorer.proxy, scorer.columns[scorer.target]), next(iter(policies.values())), []
+    best, ranking = next(iter(policies.values())), []
     for name, policy in policies.items():
         behind = scorer.gain(best, policy)
         tied = behind.value <= max(behind.margin, TOO_CLOSE_TO_CALL * scorer.score(best).value)
         score = scorer.score(policy).value
-        ranking.append(Ranked(policy=name, score=score, behind=behind, tied=tied, **geometry.measure(policy)))
+        geometry = pixel_geometry(scorer.proxy, scorer.columns[scorer.target], policy)
+        ranking.append(Ranked(policy=name, score=score, behind=behind, tied=tied, **geometry))
     return ranking
 
 
@@ -195,25 +194,16 @@ def erasures(proxy: ProxyModel) -> dict[str, Erasure]:
     return found
 
 
-class Geometry:
-    """The concentration theory's view of a policy, in pixel space. It is shown, and decides nothing."""
-
-    def __init__(self, proxy: ProxyModel, column: Column) -> None:
-        rows = choose_sample(np.arange(len(column.rows)), Labels((), column.codes), _IMAGES_FOR_SIGMA)
-        self._proxy, self._pixels = proxy, proxy.pixels.select(column.rows[rows])
-        self._codes, self._size = torch.from_numpy(column.codes[rows]), min(proxy.size, _LARGEST_PIXEL_SIZE)
-        self._clean = render_clean(self._pixels, self._size)[:, None]
-        self._within = (self._codes[:, None] == self._codes).triu_(1)
-        self._delta = typical_distance(theory.augmented_distance(self._clean), self._codes)
-
-    def measure(self, policy: Policy) -> dict[str, float]:
-        plan = self._proxy.plan(self._pixels, policy, VIEWS).shrunk(self._proxy.size, self._size)
-        distances = theory.augmented_distance(torch.cat([self._clean, render(self._pixels, plan, self._size)], dim=1))
-        between, within = distances[self._codes[:, None] != self._codes].mean(), distances[self._within].mean()
-        return {
-            "sigma": theory.concentration(distances, self._codes, self._delta),
-            "class_distance": float(between / within) if within > 0 else 1.0,
-        }
+def pixel_geometry(proxy: ProxyModel, column: Column, policy: Policy) -> dict[str, float]:
+    """The concentration theory's view of a policy. It is shown beside the score, and decides nothing."""
+    rows = choose_sample(np.arange(len(column.rows)), Labels((), column.codes), _IMAGES_FOR_SIGMA)
+    pixels, codes = proxy.pixels.select(column.rows[rows]), torch.from_numpy(column.codes[rows])
+    size = min(proxy.size, _LARGEST_PIXEL_SIZE)
+    views = render(pixels, proxy.plan(pixels, policy, VIEWS).shrunk(proxy.size, size), size)
+    sigma, distances = typical_concentration(torch.cat([render_clean(pixels, size)[:, None], views], dim=1), codes)
+    same_class = codes[:, None] == codes
+    between, within = distances[~same_class].mean(), distances[same_class.triu(1)].mean()
+    return {"sigma": sigma, "class_distance": float(between / within) if within > 0 else 1.0}
 
 
 def _verify(

@@ -34,7 +34,7 @@ from augwise.runs.record import RunRecord
 from augwise.storage.run import RunFolder
 from augwise.storage.tensors import read_tensors
 from augwise.theory.measures import diameters
-from augwise.theory.parts import typical_distance
+from augwise.theory.parts import typical_concentration
 from augwise.views.draw import shuffled
 from augwise.views.policy import Policy
 from augwise.views.render import render, render_clean
@@ -125,10 +125,7 @@ class Measures:
         pixels, codes = images.batch(sample), torch.from_numpy(images.target.codes[sample])
         clean = render_clean(pixels, embedder.size)[:, None]
         views = render(pixels, embedder.plan(sample, Policy.parse(policy), _VIEWS_FOR_SIGMA - 1, seed), embedder.size)
-        delta = typical_distance(theory.augmented_distance(clean), codes)
-        return Score(
-            value=1 - theory.concentration(theory.augmented_distance(torch.cat([clean, views], 1)), codes, delta)
-        )
+        return Score(value=1 - typical_concentration(torch.cat([clean, views], dim=1), codes)[0])
 
     def _share(self, value: float | None) -> Score:
         if value is None:

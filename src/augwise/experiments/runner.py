@@ -123,9 +123,10 @@ class Runner:
             with open_run(request) as opened:
                 opened.fit()
                 finish_encoder(opened.trainer, folder)
-        about_data = list(concerns(opened.trainer.images))  # every run would repeat these
+        about_data = {notice.code for notice in concerns(opened.trainer.images)}  # every run would repeat these
         for notice in opened.progress.notices:
-            self.progress.notice("from-a-run", f"{run.data if notice in about_data else folder.path.name}: {notice}")
+            about = run.data if notice.code in about_data else folder.path.name
+            self.progress.notice(notice.code, f"{about}: {notice}")
 
     @contextmanager
     def _training_bar(self, epochs: int) -> Iterator[Listener]:

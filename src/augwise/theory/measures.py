@@ -1,4 +1,4 @@
-"""Measures of embeddings z [N,m,D]."""
+"""Measures of embeddings z [N,m,D], and of what an op does to images."""
 
 from __future__ import annotations
 
@@ -233,3 +233,21 @@ def _unit(z: Tensor) -> Tensor:
     if z.ndim != 3 or not z.isfinite().all():
         raise InputError(f"Got z of shape {list(z.shape)}. Pass finite embeddings, shaped [image, view, feature].")
     return normalize(z.detach().cpu().to(torch.promote_types(z.dtype, torch.float32)), dim=-1)
+
+
+def properties(views: Tensor) -> dict[str, Tensor]:
+    """Plain properties of images, which an op may erase and an encoder may ignore. Each is [view, number]."""
+    gray = views.mean(dim=1)
+    down, across = gray.diff(dim=1)[:, :, 1:], gray.diff(dim=2)[:, 1:]
+    energy = (down.square() + across.square()).mean(dim=(1, 2))[:, None] + 1e-8
+    directions = torch.stack([down.square() - across.square(), 2 * down * across], dim=1).mean(dim=(2, 3))
+    contrast = gray.std(dim=(1, 2))[:, None] + 1e-4
+    coarse = torch.nn.functional.adaptive_avg_pool2d(gray, 3).flatten(1)
+    return {
+        "colour": (views - gray[:, None]).mean(dim=(2, 3)),
+        "brightness": gray.mean(dim=(1, 2))[:, None],
+        "contrast": contrast,
+        "fine detail": (energy.sqrt() / contrast).log(),
+        "orientation": directions / energy,
+        "layout": (coarse - coarse.mean(dim=1, keepdim=True)) / contrast,
+    }

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from augwise.errors import InputError
+from augwise.theory.distance import augmented_distance
 
 EXACT_UP_TO = 64
 _SEARCH_MOVES, _TABU_MOVES = 400, 7
@@ -111,6 +112,12 @@ def concentration_curve(distances: Tensor, labels: Tensor, deltas: Iterable[floa
 def typical_distance(distances: Tensor, codes: Tensor) -> float:
     """The median within classes. Of unaugmented images, it is the delta at which one sigma is quoted."""
     return float(distances[(codes[:, None] == codes).triu_(1)].median())
+
+
+def typical_concentration(views: Tensor, codes: Tensor) -> tuple[float, Tensor]:
+    """Sigma at the typical distance, and the augmented distances. View 0 of `views` [N,m,...] is the image itself."""
+    distances = augmented_distance(views)
+    return concentration(distances, codes, typical_distance(augmented_distance(views[:, :1]), codes)), distances
 
 
 def _as_array(values: Any) -> np.ndarray:
