@@ -59,12 +59,8 @@ def scores(data, policies, settings):
         whole, *few = (round(discount(policy, learnt, training) * column.kept(learnt).mean(), 5) for column in columns)
         pairs = render(some, proxy.plan(some, policy, 2), proxy.size)
         strength = round(float(pairs.diff(dim=1).square().mean()), 5)
-        found[text] = {
-            "score": whole,
-            "few": few,
-            "strength": strength,
-            "sigma": pixel_geometry(proxy, columns[0], policy)["sigma"],
-        }
+        sigma = pixel_geometry(proxy, columns[0], policy)["sigma"]
+        found[text] = {"score": whole, "few": few, "strength": strength, "sigma": sigma}
     return auto(data, settings) | {"policies": found}
 
 

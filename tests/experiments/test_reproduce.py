@@ -195,7 +195,8 @@ def test_listing_a_dry_run_and_refusals_write_nothing():
     shown = cli("reproduce", "arcl-transfer", "--scale", "paper", "--dry-run", "--data", "copies").stdout
     assert "imagenet" in shown and "missing" in shown and shown.count("augwise train") == 13
     assert "Did you mean 'richness'" in refusal("reproduce", "richnes")
-    assert "or paper" in refusal("reproduce", "richness", "--scale", "gpu")
+    assert "or paper" in refusal("reproduce", "richness", "--scale", "huge")
+    assert "--scale paper" in refusal("reproduce", "richness", "--scale", "gpu")
     assert "--list" in refusal("reproduce")
     assert "no folder" in refusal("reproduce", "richness", "--data", "nowhere")
     assert not Path("reproduced").exists()
