@@ -79,7 +79,7 @@ def _write_map(
 
 def _place(grid: Grid) -> dict[str, Any]:
     """The scene's own, for pixels as large as its tiles."""
-    from rasterio import Affine
+    from rasterio import CRS, Affine
 
     place = scene_place(grid.file)
     if "transform" in place:
@@ -87,4 +87,4 @@ def _place(grid: Grid) -> dict[str, Any]:
         place["transform"] = Affine(a * grid.side, b * grid.side, left, d * grid.side, e * grid.side, top)
     for point in place.get("gcps", ()):
         point.row, point.col = point.row / grid.side, point.col / grid.side
-    return place
+    return place | {"crs": place.get("crs") or CRS()}  # rasterio writes no control points without one

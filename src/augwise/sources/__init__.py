@@ -30,7 +30,7 @@ from augwise.sources.arrays import as_array, catalog_array_file, catalog_arrays,
 from augwise.sources.files import ARCHIVE_SUFFIXES, first_bytes, printable, stamper
 from augwise.sources.first_release import FIRST_CHOICES, as_first_release
 from augwise.sources.folders import catalog_archive, catalog_folder
-from augwise.sources.named import NAMED, SHAPES, SHAPES_SIDE, catalog_named, catalog_shapes
+from augwise.sources.named import NAMED, SHAPES, catalog_named, catalog_shapes
 from augwise.sources.parquet import catalog_parquet_file, holds_images
 from augwise.sources.scenes import (
     with_scenes_cut,
