@@ -105,7 +105,8 @@ def stored_reading(model: object, fit: object = None) -> Reading | None:
         files += filter(None, [encoder_file(model)])
     for file in files:
         with suppress(InputError, ValidationError):  # whoever loads it says what is wrong
-            return Reading.model_validate(read_info(file).get("reading"))
+            reading = Reading.model_validate(read_info(file).get("reading"))
+            return reading.model_copy(update={"refuses_other_channels": fit is not None and file == files[0]})
     return model.spec.reading if isinstance(model, Encoder) else None
 
 
