@@ -116,8 +116,9 @@ def predict(
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     table = outputs.file(out, "--out", ".csv")
     page = outputs.file(report or table.with_suffix(".html"), "--report", ".html")
-    makes_classifier = source.classifier is None or rule.is_given or update
-    saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors") if makes_classifier else source.classifier
+    saved = source.classifier
+    if saved is None or rule.is_given or update:
+        saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors")
 
     labelled = open_data_for(
         model, source.learnt_from(data), source.labels, target, group, strict, read, progress, fit=source.classifier
@@ -157,7 +158,7 @@ def predict(
     write_prediction(prediction, predicted, learnt, old_images, model_name(model), progress.notices, page)
     mapped = write_class_maps(scene_maps, predicted.images, shipped.classes, predicted.answers.label.numpy())
     # These two come last, so that a stopped command can simply be given again.
-    if makes_classifier:
+    if saved != source.classifier:
         shipped.save(saved, model)
     write_predictions(predicted, catalog.group_name, table)
     return PredictResult(
