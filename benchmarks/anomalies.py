@@ -8,8 +8,8 @@ name. The good images are spread evenly over train/good. `--mixed` also scores t
 good images. `--patchcore` needs anomalib, and runs it with its defaults on the same images. Times are CPU seconds,
 without loading the model.
 
-`--draws` checks the threshold instead, on train/good alone. Each draw fits on a run of files, which show a few parts, and
-counts the false alarms on the other parts. A part is what a file's name has before its dash.
+`--draws` checks the threshold instead, on train/good alone. Each draw fits on a run of files, which show a few parts,
+and counts the false alarms on the other parts. A part is what a file's name has before its dash.
 """
 
 import argparse
@@ -112,9 +112,8 @@ def check_threshold(encoder, folder, count, draws):
         others = patches[~np.isin(parts, parts[rows])].split(8)
         scores = torch.cat([image_scores(detector(some)) for some in others])
         shares.append(float((scores > detector.threshold).float().mean()))
-    print(
-        f"At most 5% false alarms in {sum(share <= 0.05 for share in shares)} of {draws}; median {np.median(shares):.1%}"
-    )
+    held = sum(share <= 0.05 for share in shares)
+    print(f"At most 5% false alarms in {held} of {draws}; median {np.median(shares):.1%}")
 
 
 def main():

@@ -272,6 +272,8 @@ def _decoding(spec: EncoderSpec, given: PixelInput) -> list[str]:
         steps.append("Give NaN where there is no data.")
     if spec.reading and spec.reading.eight_bits and given.dtype != "uint8":
         steps.append(f"Cast an 8-bit image to {given.dtype} without scaling its values.")
+    if spec.reading and spec.reading.nodata is not None:
+        steps.append(f"The value {spec.reading.nodata:g} means no data, as it did in the fitted files.")
     if choices:
         steps.append(f"The fitted images were read with --read {choices}. Read yours in the same way.")
     return steps
