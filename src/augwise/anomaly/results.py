@@ -129,7 +129,7 @@ def _faulty_by_labels(images: ImageSet, named: str | None) -> tuple[np.ndarray, 
 
 def _hits(scored: Scored, masks: dict[int, list[Path]], progress: Progress) -> dict[int, bool]:
     """For each image whose mask marks something: whether the hottest point is on it, or beside it."""
-    hits = {}
+    hits: dict[int, bool] = {}
     unreadable = []
     grid = np.array(scored.measures.maps.shape[1:])
     for index, paths in masks.items():

@@ -52,7 +52,8 @@ def trace(module: nn.Module, examples: Tensor, outputs: Sequence[str], name: str
         raise AugwiseError(f"torch cannot export {name} as ONNX ({cause}). Use augwise.load in Python.") from None
     assert program is not None
     graph = program.model.graph
-    for part in (graph, *graph.all_nodes()):  # tracebacks, with the paths of this machine
+    parts: list[ir.Graph | ir.Node] = [graph, *graph.all_nodes()]
+    for part in parts:  # tracebacks, with the paths of this machine
         part.metadata_props.clear()
         part.doc_string = None
     return program.model
