@@ -241,3 +241,13 @@ def test_a_reference_of_release_0_2_is_migrated(old):
     assert not check(migrated, new).detected and "withstood" in check(migrated, bluer(new)).notes[0]
     assert check(migrated, torch.cat([bluer(bluer(bluer(new[:30]))), new[30:]])).detected
     assert check(migrated, new[[0] * 40]).codes == ["frozen"]
+
+
+def test_a_steady_camera_is_not_frozen_until_a_frame_repeats():
+    def shots(count, seed):
+        noise = torch.randn(count, 3, 32, 32, generator=torch.Generator().manual_seed(seed))
+        return pictures(1)[0] + 0.001 * noise
+
+    reference = fit(shots(100, 0))
+    assert not check(reference, shots(100, 1)).detected
+    assert check(reference, shots(1, 1)[[0] * 20]).codes == ["frozen"]

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -83,11 +84,12 @@ def copy_ids(images: ImageSet, cache: tuple[str, int] | None, progress: Progress
 def copies_of(images: ImageSet, rows: np.ndarray, others: ImageSet, other_rows: np.ndarray) -> np.ndarray:
     """[row] bool: it is a copy of one of the `other_rows` of another set, which was learnt from."""
     sources = [(images, row) for row in rows.tolist()] + [(others, row) for row in other_rows.tolist()]
+    names = [source.target.name(row) if source.target else None for source, row in sources]
     together = replace(
         images,
         ids=[source.ids[row] for source, row in sources],
         splits=np.repeat(["test", "train"], [len(rows), len(other_rows)]),
-        columns={"label": Labels.from_names([source.target and source.target.name(row) for source, row in sources])},
+        columns={"label": Labels.from_names(names)},
         native_shapes=np.concatenate([images.native_shapes[rows], others.native_shapes[other_rows]]),
         digests=np.concatenate([images.digests[rows], others.digests[other_rows]]),
         original=lambda index, side: sources[index][0].original(sources[index][1], side),
@@ -111,7 +113,7 @@ def _cached_search(images: ImageSet, rows: np.ndarray, cache: tuple[str, int] | 
     """The last searches are kept beside the decoded images. Other processes wait for it."""
     key = hashlib.sha256(__version__.encode() + images.digests[rows].tobytes()).hexdigest()
     file = None
-    kept: dict[str, np.ndarray] = {}
+    kept: dict[str, Any] = {}
     with ExitStack() as stack:
         if cache and cache_limit() > 0:
             with suppress(AugwiseError, OSError, ValueError, EOFError, BadZipFile):
@@ -121,9 +123,10 @@ def _cached_search(images: ImageSet, rows: np.ndarray, cache: tuple[str, int] | 
         if key in kept:
             return kept[key]
         firsts = find_copies(Originals(images.ids, images.original), rows, images.native_shapes, progress)
+        kept = dict([*kept.items(), (key, firsts)][-_SEARCHES_KEPT:])
         if file:
             with suppress(AugwiseError), atomic_writer(file) as writer:
-                np.savez(writer, **dict([*kept.items(), (key, firsts)][-_SEARCHES_KEPT:]))
+                np.savez(writer, **kept)
     return firsts
 
 

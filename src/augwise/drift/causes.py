@@ -15,7 +15,7 @@ from augwise.progress import Notice
 
 # How far a statistic must move before a person sees it. These only choose the words.
 _VISIBLE = 0.04
-_LESS_VISIBLE = {
+_LESS_VISIBLE: dict[int, float] = {
     Statistic.BRIGHTNESS: 0.08,
     Statistic.CONTRAST: 0.15,
     Statistic.GRAIN: 0.08,

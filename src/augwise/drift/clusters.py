@@ -68,8 +68,8 @@ class Whitening(nn.Module):
     def fit(cls, deviations: Tensor) -> Whitening:
         rows, features = deviations.shape
         count = max(1, min(_MOST_AXES, rows // _ROWS_PER_AXIS, features - 1))
-        # A rough decomposition will do, since the last axes are shrunk little.
-        lengths, axes = leading_axes(deviations, count, spare=count // 4, rounds=1)
+        # One round of the decomposition will do, since the last axes are shrunk little.
+        lengths, axes = leading_axes(deviations, count, rounds=1)
         variances = lengths.square() / rows
         total = deviations.square().sum() / rows
         others = (total - variances.sum()).clamp(min=0) / max(1, features - count)

@@ -119,9 +119,8 @@ def detect_drift(
 
 def frozen_camera(reference: Reference, statistics: Tensor) -> Drift | None:
     """Drift if one frame is repeated more often than the fitted images explain. Noise hardly moves its statistics."""
-    statistics = statistics[evenly_spaced(np.arange(len(statistics)), MOST_IMAGES)]
-    centred = statistics - statistics.mean(dim=0)
-    count = int((torch.cdist(centred, centred) <= reference.info.same_frame).sum(dim=1).max())
+    statistics = statistics[evenly_spaced(np.arange(len(statistics)), MOST_IMAGES)].double()
+    count = int((torch.cdist(statistics, statistics) <= reference.info.same_frame).sum(dim=1).max())
     usual = reference.info.repeated + FLAGGED_ANYWAY / 2
     if not _beyond_chance((count - 1) / len(statistics), usual, len(statistics)):
         return None
@@ -162,13 +161,14 @@ def _nearest_with_changes(reference: Reference, folder: _Folder) -> _Mixture:
 
 def _mix(components: Tensor, limits: Tensor, changes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The weights of the components and the strengths of the changes that come nearest to the target."""
-    from scipy.optimize import lsq_linear  # slow to import, and a fit does not need it
+    from scipy.linalg import qr  # slow to import, and a fit does not need them
+    from scipy.optimize import lsq_linear
 
     sums = torch.cat([torch.full((len(components), 1), _SUM_WEIGHT), torch.zeros(len(changes), 1)])
     matrix = torch.cat([torch.cat([components, changes]), sums], dim=1).T.double().numpy()
     upper = np.append(limits.numpy(), np.full(len(changes), np.inf))
     # The triangle of a QR decomposition poses the same problem in as many rows as there are unknowns.
-    triangle = np.linalg.qr(np.column_stack([matrix, np.append(target.numpy(), _SUM_WEIGHT)]), mode="r")
+    triangle = qr(np.column_stack([matrix, np.append(target.numpy(), _SUM_WEIGHT)]), mode="raw")[1]
     solution = lsq_linear(triangle[:, :-1], triangle[:, -1], bounds=(0, upper), method="bvls").x
     weights, strengths = torch.from_numpy(solution.round(6)).float().split([len(components), len(changes)])
     return weights / weights.sum(), strengths
@@ -229,7 +229,9 @@ def _statistic_remainder(reference: Reference, folder: _Folder, mixture: _Mixtur
     difference = folder.statistics.mean(dim=0) - by_shares - by_changes
     spreads = torch.maximum(reference.statistic_spreads, folder.statistics.std(dim=0))
     error = spreads * _error_shares(reference, folder, mixture)[1:].sqrt()
-    rough = ROUGHNESS * (by_shares.abs() + by_changes.abs())
+    # A class that lies far out is rough in every statistic, also in one where its stored mean happens to be usual.
+    far_out = (mixture.weights @ reference.component_embeddings).norm() * reference.statistic_spreads
+    rough = ROUGHNESS * (torch.maximum(by_shares.abs(), far_out) + by_changes.abs())
     return difference / (rough + (_STANDARD_ERRORS * error).hypot(torch.tensor(_HARDLY_SEEN)))
 
 

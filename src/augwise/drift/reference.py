@@ -49,7 +49,7 @@ _RUN_LENGTHS = (8, 32)
 _MOST_LEFT_OUT = 64
 _MIXTURE_RIDGE = 0.1  # of an image's squared distance from the mean
 # Closer statistics than this differ by rounding alone.
-_ROUNDING = 0.01
+_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class ReferenceInfo(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_release_0_2(cls, stored: Any) -> Any:
-        """It had one correlation for all columns, and judged a change by its cost alone."""
+        """It had one correlation for all columns, judged a change by its cost, and did not measure repeats."""
         if not isinstance(stored, dict) or "run_correlations" not in stored:
             return stored
         return stored | {
@@ -359,8 +359,7 @@ def _gauges_for_release_0_2(info: ReferenceInfo, tensors: Mapping[str, Tensor]) 
 
 def _repeats(statistics: Tensor) -> tuple[float, float]:
     """Half the distance at which different images come closest, and the share of images that have one closer."""
-    centred = statistics - statistics.mean(dim=0)
-    gaps = torch.cdist(centred, centred).fill_diagonal_(torch.inf).amin(dim=1)
+    gaps = torch.cdist(statistics.double(), statistics.double()).fill_diagonal_(torch.inf).amin(dim=1)
     apart = gaps[(gaps > _ROUNDING) & gaps.isfinite()]
     same_frame = max(_ROUNDING, float(apart.quantile(FLAGGED_ANYWAY)) / 2) if len(apart) else _ROUNDING
     return same_frame, float((gaps <= same_frame).float().mean())

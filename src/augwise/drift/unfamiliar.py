@@ -218,7 +218,7 @@ def _fit_on(sample: Sample, allowance: Allowance, changed: Sample) -> tuple[Unfa
         # How an image moves under a change gives away much of the image itself.
         without = Distances.fit(sample[~np.isin(sample.groups, groups)], allowance.without(groups))
         for images, found in ((sample, left_out), (changed, if_changed)):
-            held = np.isin(images.groups, groups)
+            held = torch.from_numpy(np.isin(images.groups, groups))
             found[held] = without(images.embeddings[held], images.statistics[held])
     medians = left_out.median(dim=0).values
     steps = (left_out.quantile(_STEP_QUANTILE, dim=0) - medians).clamp(min=_SHORTEST_STEP)

@@ -52,7 +52,7 @@ def survey_images(originals: Originals, native_shapes: np.ndarray, progress: Pro
     sharpness = np.empty(count)
 
     def measure(index: int, picture: Image.Image) -> None:
-        thumbnails[index] = picture.resize((size, size), Image.Resampling.BICUBIC)
+        thumbnails[index] = np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
         spans[index] = np.ptp(gray_square(picture, _BLANK_SIZE))
         sharpness[index] = _sharpness(np.asarray(picture.convert("F")))
 
