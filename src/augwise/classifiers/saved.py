@@ -167,7 +167,8 @@ class Classifier(nn.Module):
 
     def save(self, path: Path) -> None:
         tensors = self.state_dict() | (self.close_up.stored_tensors() if self.close_up else {})
-        stored = self.info.model_dump(mode="json", exclude_none=True)
+        # Further down a None is kept, since a field that is missing there has an older file's meaning.
+        stored = {name: value for name, value in self.info.model_dump(mode="json").items() if value is not None}
         stored["temperature"] = 1.0  # it is in the weights, but programs that read the file divide by it
         if self.reference is not None:
             stored["reference"] = self.reference.info.model_dump(mode="json")
