@@ -188,6 +188,7 @@ def label(
         return _result(session, progress, model=first_name, tasks=str(tasks_path), interface=str(interface_path))
 
     writing = adapting = None
+    options: dict[str, Any]
     if isinstance(data, str | os.PathLike) and _is_path(first_model):  # another process can open them
         column = None if table.column == predictions.GIVEN else table.column
         options = {"labels": table_path, "target": column, "fit": fit, "update": fit is not None, "device": device}
@@ -211,10 +212,9 @@ def label(
         app = create_app(session, _originals(background.catalog), background, token_for(table.path, progress))
         with ledger.serving(progress), background.working(), session.learning():
             url = serve(app, listener, browse=not no_browser)
+    outcome: dict[str, Any] = {"model": background.model, "command": writing and writing.command(background.model)}
     if writing and (written := writing.latest):
         outcome = {"model": written.model, "written": written.files, "written_expected": written.expected}
-    else:
-        outcome = {"model": background.model, "command": writing and writing.command(background.model)}
     return _result(session, progress, url=url, **outcome)
 
 

@@ -166,7 +166,10 @@ class Change(BaseModel):
         """What will undo the change of this image to `row`."""
         before = draft.row(path)
         classes = draft.notes.roster.current()
-        labels, was = (names and tuple(classes[name].id for name in names) for names in (before.labels, row.labels))
+        labels, was = (
+            None if names is None else tuple(classes[name].id for name in names)
+            for names in (before.labels, row.labels)
+        )
         # An image from the queue returns to it. One from a batch is free again.
         chosen_by = before.chosen_by or ("" if row.chosen_by in (GRID, USER) else row.chosen_by)
         kept = path in draft.notes.kept and draft.notes.kept[path] == before.labels
