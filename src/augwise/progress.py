@@ -57,19 +57,16 @@ class Progress:
 
     def __init__(self, quiet: bool = False) -> None:
         self.quiet = quiet
-        self.notices: list[str] = []
+        self.notices: list[Notice] = []
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
 
     def say(self, text: str, style: str = "") -> None:
         self._console.print(text, style=style, soft_wrap=True)
 
-    def notice(self, code: str, text: str | None = None) -> None:
-        if text is None:
-            self.pass_on([code if isinstance(code, Notice) else Notice("other", code)])
-        else:
-            self.pass_on([Notice(code, text)])
+    def notice(self, code: str, text: str) -> None:
+        self.pass_on([Notice(code, text)])
 
-    def pass_on(self, notices: Iterable[str]) -> None:
+    def pass_on(self, notices: Iterable[Notice]) -> None:
         for notice in notices:
             if notice not in self.notices:
                 self.notices.append(notice)
