@@ -108,6 +108,9 @@ def test_at_a_new_site_a_class_without_a_label_is_kept(prior, in_folder, has_evi
     expected = expected_of(fit.evidence)
     assert expected.recall_intervals["3"] == (0, 1) and (expected.low < 0.75 or not in_folder)
 
+    later = updated(fit.as_prior(), site[TRUTH == 3][-12:], Labels.from_names(["3"] * 12))
+    assert not later.evidence.info.unchecked and holds(later, site[:1000], TRUTH[:1000])
+
 
 def test_a_few_missed_images_are_learnt_and_the_rest_is_kept(prior):
     unseen = torch.linalg.svd(prior.probe.weight).U[:, -1]  # a direction that the old weights ignore

@@ -277,10 +277,12 @@ def _fit_at_old_site(prior: Prior, data: _Data, metric: NeighbourMetric) -> Fit:
     probe = prior.amended(training)
     held_out = None
     if data.can_be_folded:
-        held_out = _cross_validated(prior.amended, data, repeats=1)
-        held_out = replace(held_out, pool=probe.logits(data.sample(data.unlabelled)), views=None)
+        sample = data.sample(data.unlabelled)
+        held_out = replace(_cross_validated(prior.amended, data, repeats=1), pool=probe.logits(sample), views=None)
     old_logits = prior.probe.logits(data.validated.unit)
     evidence, validated = evidence_at_old_site(prior, probe, training.counts, held_out, old_logits)
+    if evidence is not None and evidence is held_out:
+        evidence = evidence.noting(unsettled=_unsettled(data, sample))
     return Fit(data.classes, probe, evidence, count, metric, data, held_out, prior, validated)
 
 
@@ -319,7 +321,7 @@ def _calibrated(members: Learner, data: _Data, sites: Labels | None, repeats: in
     evidence = replace(evidence.mapped(blended), pool=probe.logits(sample))
     evidence = _with_sites(evidence, learner, data, sites)
     evidence = evidence.noting(
-        unsettled=_unsettled(data, sample if len(sample) >= _FEWEST_COMPARED else data.training.unit[:_MOST_EXPECTED]),
+        unsettled=_unsettled(data, sample),
         allowance=_allowance_for_batches(evidence, learner, data),
     )
     # Suggested labels are hard cases, so they calibrate badly. The confidence is made to agree with the estimate.
@@ -345,6 +347,7 @@ def _allowance_for_batches(evidence: Evidence, learner: Learner, data: _Data) ->
 
 def _unsettled(data: _Data, unit: Tensor) -> float:
     """The share of these images whose answer would differ with half of the labels."""
+    unit = unit if len(unit) >= _FEWEST_COMPARED else data.training.unit[:_MOST_EXPECTED]
     everything, target = data.training.under([]), data.training.target
     half = everything[np.random.RandomState(0).permutation(len(everything))[::2]]
     mapping = data.metric.maps(data.metric.given_weights)[0]

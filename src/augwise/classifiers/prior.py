@@ -164,19 +164,22 @@ def evidence_at_old_site(
 
     `counts` [class] are the new labels, and `old_logits` the prior's for those that are `held_out`.
     """
-    added = len(counts) - len(prior.classes)
-    if held_out is not None and _are_a_sample(held_out, prior, old_logits):
-        # Without the new classes, or from far fewer labels, the old evidence would only mislead.
-        if prior.evidence is None or added or len(held_out) >= len(prior.evidence):
-            return held_out, True
-        old = _carried_over(prior, probe, held_out.classes, counts)
+    classes = prior.classes if held_out is None else held_out.classes
+    vouched = set(prior.classes) - set(prior.evidence.info.unchecked if prior.evidence else ())
+    fresh = [name for name, count in zip(classes, counts, strict=False) if count and name not in vouched]
+    is_sample = held_out is not None and _are_a_sample(held_out, prior, old_logits)
+    # Without the fresh classes, or from fewer labels, the old evidence would only mislead.
+    if held_out is not None and is_sample and (prior.evidence is None or fresh or len(held_out) >= len(prior.evidence)):
+        return held_out, True
+    if prior.evidence is None or len(classes) < len(counts):
+        return None, False
+
+    old = _carried_over(prior, probe, classes, counts)
+    if held_out is not None and is_sample:
         pool = held_out.pool if len(held_out.pool) else old.pool
         return replace(_joined(old, held_out, np.arange(len(held_out))), pool=pool), True
-    if prior.evidence is None or (added and held_out is None):
-        return None, False
-    old = _carried_over(prior, probe, prior.classes if held_out is None else held_out.classes, counts)
-    if added and held_out is not None:
-        return _with_new_classes(old, held_out, added), False
+    if held_out is not None and fresh:
+        return _with_fresh_classes(old, held_out, fresh), False
     return _with_room_for_gain(prior.evidence, old), False
 
 
@@ -240,17 +243,20 @@ def _joined(old: Evidence, new: Evidence, rows: np.ndarray) -> Evidence:
     )
 
 
-def _with_new_classes(old: Evidence, new: Evidence, added: int) -> Evidence:
-    """Nothing says how common they will be, so each is taken to have an even share."""
-    rows = np.flatnonzero(new.marks[:, -added:].any(dim=1))
+def _with_fresh_classes(old: Evidence, new: Evidence, fresh: list[str]) -> Evidence | None:
+    """These have their first labels. Nothing says how common they are, so each is taken to have an even share."""
+    rows = np.flatnonzero(new.marks[:, np.isin(new.classes, fresh)].any(dim=1))
+    if not len(rows):
+        return None
+    old = old.noting(unchecked=[name for name in old.info.unchecked if name not in fresh])
     groups = None if new.groups is None else new.groups[rows]
     own = Evidence(new.info, new.logits[rows], new.truth[rows], new.chosen_by[rows], groups, new.pool[:0])
-    share = added / len(new.classes)
+    share = len(fresh) / len(new.classes)
     parts = np.array([Outcomes(old).accuracy, Outcomes(own).accuracy]) * [[1 - share], [share]]
     _, below, above = np.linalg.norm(parts - parts[:, :1], axis=0)
     both = parts[:, 0].sum() + np.array([0, -below, above])
 
     repeated = np.resize(rows, round(len(old.pool) * share / (1 - share)))
     joined = replace(_joined(old, new, rows), pool=torch.cat([old.pool, new.logits[repeated, 0]]))
-    joined = joined.noting(added=[*old.info.added, *new.classes[-added:]], allowance=(0, 0, 0))
+    joined = joined.noting(added=[*old.info.added, *fresh], allowance=(0, 0, 0))
     return joined.noting(allowance=tuple((both - Outcomes(joined).accuracy).tolist()))
