@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from support import noise_images, read, refusal, save_image
+from support import new_encoder, noise_images, read, refusal, save_image
 
+import augwise
 from augwise.data.reading import Reading
 from augwise.sources import open_catalog
 
@@ -83,3 +84,11 @@ def test_the_frames_of_an_animation_are_pages(tmp_path, suffix, options):
         )
     images, notices = read(tmp_path)
     assert images.batch([0]).image(0).any() and "blank first one" in notices
+
+
+@pytest.mark.slow
+def test_images_of_one_pixel_are_classified(tmp_path):
+    for index in range(16):
+        save_image(tmp_path / f"data/{index % 2}/{index}.png", np.uint8([[[200 * (index % 2), 90 + index, 40]]]))
+    result = augwise.predict(new_encoder(), tmp_path / "data", tmp_path / "out.csv", quiet=True)
+    assert result.classes == ["0", "1"] and result.images == 16

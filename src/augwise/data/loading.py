@@ -346,7 +346,7 @@ def _image_set(
     columns = {name: Labels.from_names(names) for name, names in usable.columns.items()}
     deep = records["dtype"] > 0
     for_the_eye = catalog.choices.model_copy(update={"jpeg": "draft"})
-    cache = catalog.origin and (catalog.origin.name + catalog.choices.suffix(), found.image_size)
+    cache = (catalog.origin.name + catalog.choices.suffix(), found.image_size) if catalog.origin else None
     # A digest is of the bytes alone, which a blank image shares with itself turned.
     keys = records["digest"] + records["shape"][:, 0].astype(np.uint64)
     for gain in np.unique(gains[deep]).tolist():

@@ -77,7 +77,7 @@ def _is_clutter(name: str) -> bool:
 def list_folder(root: Path) -> tuple[list[Folder], list[str]]:
     """The folders, sorted, and notices. Each is entered once, by its real name if it has one."""
     found = []
-    notices = []
+    notices: list[str] = []
     real_root = root.resolve()
     seen = set(real_root.parents)
     waiting = deque([root])

@@ -142,7 +142,7 @@ def _side_named_in(tables: Sequence[str]) -> int | None:
 def _grids(catalog: Catalog, root: Path, side: int, fitted_side: int | None = None) -> dict[int, Grid]:
     """Of the images that are scenes, by their index."""
     asked = catalog.choices.tile is not None
-    file_of = catalog.origin and catalog.origin.file
+    file_of = catalog.origin.file if catalog.origin else None
     if file_of is None or not (asked or len(catalog.ids) <= _MOST_FILES_SEARCHED):
         return {}
     alone = root.is_file()

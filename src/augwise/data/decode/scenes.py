@@ -127,13 +127,13 @@ class _Tiff:
         # Left to themselves, the windows would disagree on the last band.
         has_alpha = any(picture.page.extrasamples)
         windows = [(y, x) for y in spread(self.height) for x in spread(self.width)] if has_alpha else []
-        self._sample = np.concatenate([self._colours(each, choices) for each in windows]) if windows else None
-        self._last_band = lru_cache(partial(picture.last_band, self._sample))
+        sample = [self._colours(each, choices) for each in windows]
+        self._last_band = lru_cache(partial(picture.last_band, np.concatenate(sample))) if sample else None
 
     def decode(self, window: Window, size: int, choices: ReadChoices) -> Decoded:
         picture = self._picture
         pixels = self._colours(window, choices)
-        last_band, notes = picture.last_band(pixels, choices) if self._sample is None else self._last_band(choices)
+        last_band, notes = self._last_band(choices) if self._last_band else picture.last_band(pixels, choices)
         if picture.count > 1 and not choices.pages:
             notes |= Note.FIRST_PAGE
         masks = [mask.read(window) for mask in self._masks]

@@ -89,7 +89,7 @@ def decode_slide(file: File, size: int, choices: ReadChoices) -> Decoded | None:
     """All of it as one image, or None as for `open_slide`."""
     if isinstance(file, Path):
         slide = open_slide(file)
-        return slide and slide.whole(size, choices)
+        return slide.whole(size, choices) if slide else None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # OpenSlide reads only from the disk
         copy = Path(folder, "slide")
         with file.open("rb") as stream, copy.open("wb") as target:

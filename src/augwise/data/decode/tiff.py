@@ -51,7 +51,7 @@ class _Alone(io.BufferedReader):
 
 
 def open_tiff(file: File, stream: IO[bytes]) -> tifffile.TiffFile:
-    return tifffile.TiffFile(_Alone(stream), name=file.name)  # type: ignore[type-var]
+    return tifffile.TiffFile(_Alone(stream), name=file.name)  # type: ignore[arg-type]
 
 
 def is_scanned(tiff: tifffile.TiffFile) -> bool:
