@@ -90,5 +90,5 @@ def test_the_frames_of_an_animation_are_pages(tmp_path, suffix, options):
 def test_images_of_one_pixel_are_classified(tmp_path):
     for index in range(16):
         save_image(tmp_path / f"data/{index % 2}/{index}.png", np.uint8([[[200 * (index % 2), 90 + index, 40]]]))
-    result = augwise.predict(new_encoder(), tmp_path / "data", tmp_path / "out.csv", quiet=True)
-    assert result.classes == ["0", "1"] and result.images == 16
+    augwise.predict(new_encoder(), tmp_path / "data", tmp_path / "out.csv", quiet=True)
+    assert [row.split(",")[1] for row in (tmp_path / "out.csv").read_text().splitlines()[1:]] == ["0"] * 8 + ["1"] * 8
