@@ -1,8 +1,9 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class Result(BaseModel):
@@ -10,7 +11,15 @@ class Result(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    notices: list[str]
+    notices: Sequence[str]
+    notice_codes: list[str] = Field(default_factory=list)  # one for each notice, for programs to go by
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_codes(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A finished run keeps its notices as plain text."""
+        codes = [getattr(notice, "code", "from-the-run") for notice in values["notices"]]
+        return {"notice_codes": codes} | values
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. A field that is None is left out."""

@@ -180,9 +180,7 @@ def anomalies(
 def _open(data: Data, *options: Any, **named_options: Any) -> Catalog:
     """Without the notice that recommends this very command."""
     catalog = open_catalog(data, *options, **named_options)
-    return replace(
-        catalog, notices=[notice for notice in catalog.notices if getattr(notice, "code", None) != "good-images-only"]
-    )
+    return replace(catalog, notices=[notice for notice in catalog.notices if notice.code != "good-images-only"])
 
 
 def _advise_on_misses(check: Check, encoder: Encoder, side: int, progress: Progress) -> None:

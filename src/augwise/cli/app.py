@@ -7,12 +7,12 @@ import logging
 import os
 import sys
 from contextlib import redirect_stdout
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 import augwise
+from augwise.cli import summaries
 from augwise.cli.flags import Flag, Verb
 
 # In the order of `--help`.
@@ -100,7 +100,7 @@ def _run(verb: Verb, parsed: dict[str, Any]) -> None:
     with redirect_stdout(sys.stderr):  # standard output is for the result alone
         result = _imported(verb.name)(**given)
     if speaks:
-        summary = import_module(f"augwise.cli.commands.{verb.name}").summary
+        summary = getattr(summaries, verb.name)
         typer.echo(json.dumps(result.to_dict()) if parsed["json"] else "\n".join(summary(result)))
     if parsed.get("fail_on_drift") and result.drift and result.drift.detected:
         raise typer.Exit(_DRIFT)

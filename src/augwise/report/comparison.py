@@ -74,7 +74,7 @@ def score_table(entries: Sequence[ModelScores]) -> Table:
     return _side_by_side("Accuracy", entries, cells, "On images that were not learnt from, with 95% intervals.")
 
 
-def write_comparison(entries: Sequence[ModelScores], headline: list[str], notices: list[str], path: Path) -> None:
+def write_comparison(entries: Sequence[ModelScores], headline: list[str], notices: Sequence[str], path: Path) -> None:
     def movements(entry: ModelScores) -> dict[str, Cell]:
         profiles = entry.diagnosis.invariance if entry.diagnosis else {}
         return {op: Cell(f"{profile.movement:.2f}", bar=min(1.0, profile.movement)) for op, profile in profiles.items()}

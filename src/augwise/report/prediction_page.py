@@ -51,7 +51,7 @@ def write_prediction(
     learnt: Predicted | None,
     old_images: tuple[ImageSet, np.ndarray] | None,
     model: str,
-    notices: list[str],
+    notices: Sequence[str],
     path: Path,
 ) -> None:
     """`old_images` are some of those that the classifier was fitted on, to show beside the new ones on drift."""

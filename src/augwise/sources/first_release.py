@@ -58,7 +58,7 @@ def _first_layout(source: Catalog) -> Catalog:
         source,
         columns={"label": source.columns["product"]} if by_products else source.columns,
         metadata=replace(source.metadata, files=tables),
-        notices=[notice for notice in source.notices if getattr(notice, "code", None) != "outside-splits"],
+        notices=[notice for notice in source.notices if notice.code != "outside-splits"],
         left_out=source.left_out + [Skipped(path, "it is in no split folder") for path in sorted(outside)],
     )
 

@@ -57,7 +57,7 @@ def catalog_archive(path: Path, choices: ReadChoices) -> Catalog:
 
 
 def _catalog_files(
-    root: Path, folders: list[Folder], images: list[Folder], notices: list[str], choices: ReadChoices
+    root: Path, folders: list[Folder], images: list[Folder], notices: list[Notice], choices: ReadChoices
 ) -> Catalog:
     damage = dict.fromkeys(notice for folder in folders for notice in folder.damage)
     notices = notices + [Notice("damaged-archive", text) for text in damage]
@@ -124,7 +124,7 @@ def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout) -> Cat
 
 
 def _catalog_without_image_files(
-    root: Path, folders: Sequence[Folder], notices: list[str], choices: ReadChoices
+    root: Path, folders: Sequence[Folder], notices: list[Notice], choices: ReadChoices
 ) -> Catalog:
     found = [(folder, name) for folder, name in _ending(folders, (".parquet",)) if holds_images(folder.file(name))]
     shards = {folder.prefix + name: folder.file(name) for folder, name in found}

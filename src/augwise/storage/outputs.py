@@ -42,7 +42,7 @@ class Outputs:
         self._overwrite = overwrite
         self._reserved: set[Path] = set()
 
-    def file(self, out: str | os.PathLike[str], option: str, *suffixes: str, precious: bool = False) -> Path:
+    def file(self, out: str | os.PathLike[str], option: str, *suffixes: str) -> Path:
         path = Path(out).expanduser()
         if os.path.isdir(path) or path.suffix.lower() not in suffixes:  # noqa: PTH112 (Path's raises on a long name)
             raise InputError(f"{option} {path} must name a file ending in {' or '.join(suffixes)}.")
