@@ -11,7 +11,7 @@ class Result(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    notices: Sequence[str]
+    notices: Sequence[str]  # always a list
     notice_codes: list[str] = Field(default_factory=list)  # one for each notice, for programs to go by
 
     @model_validator(mode="before")
@@ -19,7 +19,7 @@ class Result(BaseModel):
     def _with_codes(cls, values: dict[str, Any]) -> dict[str, Any]:
         """A finished run keeps its notices as plain text."""
         codes = [getattr(notice, "code", "from-the-run") for notice in values["notices"]]
-        return {"notice_codes": codes} | values
+        return {"notice_codes": codes} | values | {"notices": list(values["notices"])}
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. A field that is None is left out."""

@@ -13,7 +13,7 @@ from augwise.data.choices import ReadChoices
 from augwise.data.imageset import Labels, Skipped
 from augwise.data.parts import Part
 from augwise.errors import require_within
-from augwise.progress import Progress
+from augwise.progress import Notice, Progress
 
 Value = TypeVar("Value")
 Columns = dict[str, list[str | None]]
@@ -118,7 +118,7 @@ class Catalog:
     columns: Columns
     # (index, the short side to shrink to, how to read) -> the image, or UnreadableError.
     decoder: Callable[[int, int, ReadChoices], Decoded]
-    notices: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     origin: Origin | None = None  # None if the images are not worth caching
     groups: list[str | None] | None = None
     group_name: str | None = None  # the column that they come from
@@ -143,7 +143,7 @@ class Catalog:
     def target_name(self) -> str | None:
         return next(iter(self.columns), None)
 
-    def with_notices(self, *notices: str) -> Catalog:
+    def with_notices(self, *notices: Notice) -> Catalog:
         return replace(self, notices=[*self.notices, *notices])
 
     def target(self) -> Labels | None:

@@ -17,9 +17,18 @@ from xml.etree import ElementTree
 
 from augwise.data.catalog import File
 from augwise.errors import InputError, import_extra
-from augwise.labels import annotations
 from augwise.labels.annotation_files import ANNOTATION_SUFFIXES, YAML_SUFFIXES, annotations_at
-from augwise.labels.annotations import DOCUMENT_ERRORS, Annotations
+from augwise.labels.annotations import (
+    DOCUMENT_ERRORS,
+    Annotations,
+    has_keys,
+    is_studio_export,
+    is_studio_task,
+    marks_in_json,
+    marks_in_xml,
+    studio_records,
+    without_bookkeeping,
+)
 from augwise.labels.findings import findings_cell
 from augwise.labels.text import DELIMITERS, Row, as_text, content_of, delimited, require_bounded, space_separated
 from augwise.progress import Notice
@@ -56,8 +65,8 @@ def readings(source: LabelSource, root: Path, ids: Sequence[str]) -> Iterator[Re
         return
     for reading in _readings_of(content_of(source), str(source)):
         rows = [row for row in reading.rows if any(row[1])]
-        if annotations.is_studio_export(rows):
-            yield Reading(annotations.without_bookkeeping(rows), "label_studio")
+        if is_studio_export(rows):
+            yield Reading(without_bookkeeping(rows), "label_studio")
         else:
             yield replace(reading, rows=rows)
 
@@ -133,7 +142,7 @@ def _json_reading(text: str, name: str) -> Reading:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}. Export it again.") from None
     try:
-        marked = annotations.marks_in_json(document)
+        marked = marks_in_json(document)
         if marked is not None:
             return _annotations_reading(Annotations(name, marked))
         return Reading(_rows_of(list(_json_records(document))))
@@ -150,9 +159,9 @@ def _json_records(document: Any) -> Iterator[Mapping[str, Any]]:
             yield {"path": path} | (label if isinstance(label, dict) else {"label": label})
         return
     for value in document if isinstance(document, list) else ():
-        if annotations.is_studio_task(value):
-            yield from annotations.studio_records(value)
-        elif annotations.has_keys(value, "annotation_id", "annotator"):
+        if is_studio_task(value):
+            yield from studio_records(value)
+        elif has_keys(value, "annotation_id", "annotator"):
             yield {key: json.dumps(each) if isinstance(each, dict | list) else each for key, each in value.items()}
         elif isinstance(value, dict):
             yield value
@@ -160,7 +169,7 @@ def _json_records(document: Any) -> Iterator[Mapping[str, Any]]:
 
 def _xml_reading(content: bytes, name: str) -> Reading:
     try:
-        marked = annotations.marks_in_xml(ElementTree.fromstring(content))
+        marked = marks_in_xml(ElementTree.fromstring(content))
     except DOCUMENT_ERRORS as error:
         raise InputError(f"Cannot read {name}: {error}. Export it again.") from None
     if marked is None:

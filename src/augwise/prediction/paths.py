@@ -157,7 +157,7 @@ def labelled_for(catalog: Catalog, classes: Sequence[str], progress: Progress, l
     While `learning`, such folders are new classes, unless they are named as batches are, and its classes are not.
     """
     catalog = with_known_spellings(catalog, classes)
-    names = sorted(set(next(iter(catalog.columns.values()), ())) - {None})
+    names = sorted({name for name in next(iter(catalog.columns.values()), ()) if name is not None})
     named_by_folders = names and not catalog.tabular and catalog.findings is None
     if not named_by_folders or not set(classes).isdisjoint(names):
         return catalog

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -43,7 +44,7 @@ class AdaptRecord(Decisions):
     teacher_fingerprint: str  # of the pretrained model
     seconds: float = 0.0
     results: Adaptation | None = None
-    notices: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    notices: Sequence[str] = ()
 
     @classmethod
     def read(cls, folder: RunFolder) -> AdaptRecord:

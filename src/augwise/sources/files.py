@@ -74,10 +74,10 @@ def _is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _IGNORED_FOLDERS
 
 
-def list_folder(root: Path) -> tuple[list[Folder], list[str]]:
+def list_folder(root: Path) -> tuple[list[Folder], list[Notice]]:
     """The folders, sorted, and notices. Each is entered once, by its real name if it has one."""
     found = []
-    notices: list[str] = []
+    notices: list[Notice] = []
     real_root = root.resolve()
     seen = set(real_root.parents)
     waiting = deque([root])

@@ -82,7 +82,7 @@ def _catalog_files(
     return with_sidecars(with_dicom_headers(catalog, images), folders, images)
 
 
-def _without_other_sensors(images: Sequence[Folder]) -> tuple[list[Folder], list[str]]:
+def _without_other_sensors(images: Sequence[Folder]) -> tuple[list[Folder], list[Notice]]:
     """The folders that remain, and the paths of such files as xyz/12.tiff beside rgb/12.png. They are no more parts."""
     paths = [folder.prefix + name for folder in images for name in folder.names]
     suspects = set(filter(OTHER_SENSOR.search, paths))
@@ -150,7 +150,7 @@ def _with_archives_opened(root: Path, folder: Folder) -> Iterator[Folder]:
         yield from list_archive(root / path, path + "/", (*folder.levels, stem) if several else folder.levels)
 
 
-def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collection[str]) -> list[str]:
+def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collection[str]) -> list[Notice]:
     read = {folder.prefix: set(folder.names) for folder in images}
     paths = [
         printable(folder.prefix + name)

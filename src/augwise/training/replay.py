@@ -103,7 +103,7 @@ class Replay:
         """A new `phase`, like a new shape of the views, gets a new graph. `reset` clears any gradients, and starts the
         step's random numbers again.
         """
-        kind = (phase, [tensor.shape for tensor in _tensors_of(batch)])
+        kind = (phase, *(tensor.shape for tensor in _tensors_of(batch)))
         if kind != self._kind:
             self.forget()
             self._kind = kind
