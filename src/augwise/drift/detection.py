@@ -229,9 +229,7 @@ def _statistic_remainder(reference: Reference, folder: _Folder, mixture: _Mixtur
     difference = folder.statistics.mean(dim=0) - by_shares - by_changes
     spreads = torch.maximum(reference.statistic_spreads, folder.statistics.std(dim=0))
     error = spreads * _error_shares(reference, folder, mixture)[1:].sqrt()
-    # A class that lies far out is rough in every statistic, also in one where its stored mean happens to be usual.
-    far_out = (mixture.weights @ reference.component_embeddings).norm() * reference.statistic_spreads
-    rough = ROUGHNESS * (torch.maximum(by_shares.abs(), far_out) + by_changes.abs())
+    rough = ROUGHNESS * (by_shares.abs() + by_changes.abs())
     return difference / (rough + (_STANDARD_ERRORS * error).hypot(torch.tensor(_HARDLY_SEEN)))
 
 
