@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -85,6 +86,7 @@ def _write(path: Path, images: ImageSet, features: np.ndarray) -> None:
         header = ["path", *(f"e{index}" for index in range(features.shape[1]))]
         write_csv(path, header, ([path_cell(name), *row] for name, row in zip(images.ids, features, strict=True)))
         return
+    of_deep_images: dict[str, Any] = {"range": str(images.value_range)} if images.value_range else {}
     with atomic_writer(path) as file:
         np.savez(
             file,
@@ -93,5 +95,5 @@ def _write(path: Path, images: ImageSet, features: np.ndarray) -> None:
             labels=np.array([(images.target and images.target.name(index)) or "" for index in range(len(images))]),
             splits=images.splits,
             format_version=FORMAT_VERSIONS["embeddings"],
-            **({"range": str(images.value_range)} if images.value_range else {}),
+            **of_deep_images,
         )

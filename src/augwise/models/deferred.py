@@ -124,7 +124,7 @@ class DeferredEncoder(Encoder):
             self._moves.append(fn)
         return super()._apply(fn, recurse)
 
-    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:  # type: ignore[override]
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
         self._build()
         return super().named_modules(*arguments, **options)
 

@@ -86,14 +86,14 @@ class EncoderSpec(BaseModel):
 
     def without_paths(self) -> EncoderSpec:
         """For a file that may leave this machine."""
-        architecture = {
+        architecture: dict[str, Any] = {
             key: EncoderSpec.model_validate(value).without_paths().model_dump(mode="json") if is_spec(value) else value
             for key, value in self.architecture.items()
             if key != "_name_or_path"  # where transformers loaded it from
         }
         backbone = self.backbone
         in_cache = _CACHED_FOLDER.search(backbone)
-        if backbone.startswith(FOLDER):
+        if backbone.startswith(FOLDER) and "name" in architecture:  # without it, only the folder can build it
             backbone = f"hf-hub:{in_cache[1]}/{in_cache[2]}" if in_cache else FOLDER + architecture["name"]
         elif backbone.startswith(HF) and PurePath(backbone.removeprefix(HF)).is_absolute():
             backbone = HF + (f"{in_cache[1]}/{in_cache[2]}" if in_cache else FOLDER + architecture["model_type"])
