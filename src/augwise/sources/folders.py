@@ -82,7 +82,7 @@ def _catalog_files(
     return with_sidecars(with_dicom_headers(catalog, images), folders, images)
 
 
-def _without_other_sensors(images: Sequence[Folder]) -> tuple[list[Folder], list[Notice]]:
+def _without_other_sensors(images: Sequence[Folder]) -> tuple[list[Folder], list[str]]:
     """The folders that remain, and the paths of such files as xyz/12.tiff beside rgb/12.png. They are no more parts."""
     paths = [folder.prefix + name for folder in images for name in folder.names]
     suspects = set(filter(OTHER_SENSOR.search, paths))
