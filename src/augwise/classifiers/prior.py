@@ -245,7 +245,7 @@ def _joined(old: Evidence, new: Evidence, rows: np.ndarray) -> Evidence:
 
 def _with_fresh_classes(old: Evidence, new: Evidence, fresh: list[str]) -> Evidence | None:
     """These have their first labels. Nothing says how common they are, so each is taken to have an even share."""
-    rows = np.flatnonzero(new.marks[:, np.isin(new.classes, fresh)].any(dim=1))
+    rows = np.flatnonzero(new.marks[:, torch.from_numpy(np.isin(new.classes, fresh))].any(dim=1))
     if not len(rows):
         return None
     old = old.noting(unchecked=[name for name in old.info.unchecked if name not in fresh])
