@@ -94,9 +94,9 @@ class EncoderSpec(BaseModel):
         backbone = self.backbone
         in_cache = _CACHED_FOLDER.search(backbone)
         if backbone.startswith(FOLDER) and "name" in architecture:  # without it, only the folder can build it
-            backbone = f"hf-hub:{in_cache[1]}/{in_cache[2]}" if in_cache else FOLDER + architecture["name"]
+            backbone = f"hf-hub:{in_cache[1]}/{in_cache[2]}" if in_cache else f"{FOLDER}{architecture['name']}"
         elif backbone.startswith(HF) and PurePath(backbone.removeprefix(HF)).is_absolute():
-            backbone = HF + (f"{in_cache[1]}/{in_cache[2]}" if in_cache else FOLDER + architecture["model_type"])
+            backbone = HF + (f"{in_cache[1]}/{in_cache[2]}" if in_cache else FOLDER + str(architecture["model_type"]))
         return self.model_copy(update={"backbone": backbone, "architecture": architecture})
 
     def fitted_on(self, images: ImageSet) -> EncoderSpec:
