@@ -81,6 +81,7 @@ def test_only_a_change_that_was_withstood_raises_no_alarm(old):
     assert (drift.detected, drift.causes, len(drift.notes)) == (False, [], 1)
     assert "a quarter darker" in drift.notes[0]
     assert "withstood" in drift.notes[0]
+    assert check(reference.withstanding_only(["bluer"]), darker(new)).detected
     assert not check(reference, bluer(darker(new, 0.85))).detected
     assert check(reference, darker(new, 0.5)).detected
     assert check(reference, darker(blurred(new))).detected

@@ -152,7 +152,12 @@ class Classifier(nn.Module):
         """Whether these images differ from those that it was fitted on. It must be on the CPU, as they are."""
         if self.reference is None:
             return Drift.unchecked()
-        return detect_drift(self.reference, embeddings, statistics, self.probabilities(embeddings), groups)
+        reference = self.reference
+        if self.info.thresholds and self.info.changes:  # the likeliest class may have withstood what these do not
+            reference = reference.withstanding_only(
+                [name for name, each in self.info.changes.items() if each.withstood]
+            )
+        return detect_drift(reference, embeddings, statistics, self.probabilities(embeddings), groups)
 
     def probabilities(self, embeddings: Tensor) -> Tensor:
         """As `forward`, for more rows than memory may hold."""

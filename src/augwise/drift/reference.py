@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -243,6 +243,12 @@ class Reference(nn.Module):
         )
         modules = unfamiliar.state_dict(prefix="unfamiliar.") | whitening.state_dict(prefix="whitening.")
         return cls(info, tensors | modules)
+
+    def withstanding_only(self, names: Collection[str]) -> Reference:
+        changes = [
+            each.model_copy(update={"withstood": each.withstood and each.name in names}) for each in self.info.changes
+        ]
+        return Reference(self.info.model_copy(update={"changes": changes}), self.state_dict())
 
     def with_classes(
         self, names: Sequence[str], embeddings: Tensor, statistics: Tensor, marks: np.ndarray
