@@ -16,6 +16,7 @@ import numpy as np
 
 from augwise.data.cache import DTYPES, DiskCache, MemoryCache, new_record, open_cache
 from augwise.data.catalog import Catalog, Decoded, UnreadableError
+from augwise.data.decode.planes import interleaved
 from augwise.data.imageset import evenly_spaced
 from augwise.data.pixels import PixelRange, Pixels, deepened, with_channels
 from augwise.data.reading import Conversion
@@ -55,7 +56,7 @@ class Scan:
                 f"{self.catalog.ids[index]} in {self.catalog.name} changed while it was in use. "
                 "Restore it and go on (a run continues with --resume)."
             )
-        return decoded.pixels
+        return interleaved(decoded.pixels)
 
     def _taken_out(self, pixels: np.ndarray, start: int) -> np.ndarray:
         """A copy. The pages of a mapped cache count as the process's memory until it gives them back."""
@@ -115,7 +116,7 @@ def _fill(
             if isinstance(image := _decoded(catalog, index, image_size), str):
                 reasons[index] = image
                 continue
-            content = image.pixels.tobytes()
+            content = interleaved(image.pixels).tobytes()
             read.append(index)
             rows.append(new_record(key, image, content, offset=len(pixels)))
             pixels += content + bytes(-len(content) % 4)  # so that an image of any type is aligned

@@ -20,6 +20,7 @@ from augwise.data.choices import LARGEST_TILE, SMALLEST_TILE, ReadChoices
 from augwise.data.decode import HEAD_BYTES, BandFiles, explaining_damage, is_slide_file
 from augwise.data.decode.medical import DICOM_SUFFIXES
 from augwise.data.decode.planes import MAX_ELONGATION, MAX_PIXELS
+from augwise.data.decode.rasters import Window
 from augwise.data.decode.scenes import Scene, extent_of, open_scene, scene_place
 from augwise.data.decode.slides import SLIDE_SUFFIXES, Slide
 from augwise.data.decode.tiff import TIFF_MAGIC
@@ -203,11 +204,12 @@ def _cached_survey(
 def _survey(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) -> np.ndarray:
     """[tile, (what it shows, its peak)]."""
 
-    read, side = (scene.glance, _SIDE_SAMPLED) if isinstance(scene, Slide) else (scene.decode, grid.side)
-
     def look(number: int) -> tuple[_Shows, float]:
+        window = grid.tile(number).window
         with suppress(UnreadableError), explaining_damage():
-            image = read(grid.tile(number).window, side, choices)
+            if isinstance(scene, Slide):
+                return _shown_by_slide(scene, window, grid.side, choices), 0
+            image = scene.decode(window, grid.side, choices)
             return _shown_by(image), image.peak
         return _Shows.OTHER, 0  # it is named when it is decoded again
 
@@ -221,6 +223,19 @@ def _survey(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) 
             found += part
             advance(len(part))
     return np.array(found, np.float32)
+
+
+def _shown_by_slide(slide: Slide, window: Window, side: int, choices: ReadChoices) -> _Shows:
+    """OpenSlide is slow for each pixel that it gives. So a small level is read, or else the top row first."""
+    rows, columns = window
+    level = slide.level_for(window, _SIDE_SAMPLED)
+    if level == 0:
+        step = max(1, len(rows) // _SIDE_SAMPLED)
+        top = slide.decode((rows[:1], columns), side, choices).pixels[0, ::step]
+        specks = np.count_nonzero(top.min(axis=1) < _DARKEST_GLASS - _GLASS_NOISE)
+        if top.any() and specks > _MOST_SPECKS * len(top) * len(rows[::step]):  # too many, whatever the rest holds
+            return _Shows.OTHER
+    return _shown_by(slide.decode(window, side, choices, level))
 
 
 def _shown_by(image: Decoded) -> _Shows:

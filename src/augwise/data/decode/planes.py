@@ -81,9 +81,16 @@ def resized(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return resize(np.where(valid, plane, 0)) / np.where(weight < 0.5, np.nan, weight)
 
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
-        return resize(pixels)
+        return resize(interleaved(pixels))
     planes = [resize_plane(plane.astype(np.float32)) for plane in np.moveaxis(pixels, 2, 0)]
     return np.dstack(planes if pixels.dtype == np.float32 else [np.rint(each).astype(pixels.dtype) for each in planes])
+
+
+def interleaved(pixels: np.ndarray) -> np.ndarray:
+    """In C's order. Band by band is several times faster than NumPy's own copy, whose inner loop is one pixel."""
+    if pixels.flags.c_contiguous:
+        return pixels
+    return np.stack(list(np.moveaxis(pixels, 2, 0)), axis=2, out=np.empty(pixels.shape, pixels.dtype))
 
 
 def with_channel_axis(pixels: np.ndarray) -> np.ndarray:

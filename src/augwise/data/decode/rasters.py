@@ -40,7 +40,7 @@ _ALONE = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
 # A dataset serves one thread at a time, so a tiled file is opened once for each of so many lanes down the scene.
 _LANES = 4
 # A call to rasterio takes as long as decoding a small tile, so a row of windows is read this many pixels ahead.
-_PIXELS_AHEAD = 1 << 18
+_PIXELS_AHEAD = 1 << 19
 _OPENING = threading.Lock()  # Python's warning filters are shared by all threads
 
 
@@ -178,15 +178,12 @@ def bytes_to_keep(shape: Sequence[int], block: Sequence[int], pixel_bytes: int, 
 def read_whole(file: File, shape: tuple[int, int], masks: bool = False) -> np.ndarray:
     """Of a TIFF, as `Raster.read`. A `shape` that is an overview's gives that overview."""
     with _alone(), _opened(file, "GTiff") as dataset:
-        return _read(dataset, masks, shape)
+        return _read(dataset, masks, out_shape=shape).transpose(1, 2, 0)
 
 
-def _read(dataset: Any, masks: bool, shape: tuple[int, int], edges: Any = None) -> np.ndarray:
-    if masks:
-        return dataset.read_masks(1, window=edges, out_shape=shape)[..., None]
-    pixels = np.empty((*shape, dataset.count), dataset.dtypes[0])
-    dataset.read(window=edges, out=pixels.transpose(2, 0, 1))
-    return pixels
+def _read(dataset: Any, masks: bool, **part: Any) -> np.ndarray:
+    """[band, height, width], as GDAL keeps them. It takes longer to interleave bands than to decode them."""
+    return dataset.read_masks(1, **part)[None] if masks else dataset.read(**part)
 
 
 class Raster:
@@ -224,13 +221,13 @@ class Raster:
                 except UnreadableError:  # the damage may lie ahead
                     self._fetch(lane, rows, columns)
             start = columns.start - lane.window[1].start
-            return np.ascontiguousarray(lane.pixels[:, start : start + len(columns)])
+            return lane.pixels[..., start : start + len(columns)].copy().transpose(1, 2, 0)
 
     def _fetch(self, lane: _Lane, rows: range, columns: range) -> None:
         edges = ((rows.start, rows.stop), (columns.start, columns.stop))
         with _alone(GDAL_CACHEMAX=self._cache_bytes):
             lane.dataset = lane.dataset or _opened(self.file, self.driver)
-            lane.pixels = _read(lane.dataset, self._masks, (len(rows), len(columns)), edges)
+            lane.pixels = _read(lane.dataset, self._masks, window=edges)
         lane.window = (rows, columns)
 
 

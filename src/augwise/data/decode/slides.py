@@ -42,16 +42,15 @@ class Slide:
         except Exception:
             _kept_open.cache_clear()  # after one error, OpenSlide refuses every other window
             raise
-        opaque = region.getchannel("A").getextrema()[0] == 255
-        pixels = np.asarray(region.convert("RGB")) if opaque else over_white(np.asarray(region))
+        pixels = np.asarray(region)
+        pixels = pixels[..., :3] if pixels[..., 3].min() == 255 else over_white(pixels)
         profile = region.info.get("icc_profile")
         notes = Note.COLOUR_PROFILE if profile else Note.NONE
         return stored(in_srgb(pixels, None if choices.icc else profile), size, notes=notes)
 
-    def glance(self, window: Window, side: int, choices: ReadChoices) -> Decoded:
-        """From the smallest level at which the window has this side. Most of a slide is not worth more."""
-        level = _kept_open(self).get_best_level_for_downsample(min(map(len, window)) / side)
-        return self.decode(window, max(map(len, window)), choices, level)
+    def level_for(self, window: Window, side: int) -> int:
+        """The smallest at which the window has this side."""
+        return int(_kept_open(self).get_best_level_for_downsample(min(map(len, window)) / side))
 
     def whole(self, size: int, choices: ReadChoices) -> Decoded:
         """From the largest level that is not too large to read."""
