@@ -67,7 +67,7 @@ def test_an_interrupted_build_goes_on_past_a_torn_record(data, decoded, home, mo
             file.write(b"tor")
     decoded.clear()
     resumed = pixels(read(data)[0])
-    assert len(decoded) == 120 - 32
+    assert len(decoded) == 120 - 8  # all but the first job
     monkeypatch.setenv("AUGWISE_CACHE_GB", "0")
     np.testing.assert_array_equal(resumed, pixels(read(data)[0]))
 

@@ -108,6 +108,14 @@ def test_slides_in_class_folders_are_cut_and_their_glass_is_left_out(tmp_path, m
     np.testing.assert_array_equal(decode_file(tmp_path / "a/1.svs", 99).pixels, on_glass())
 
 
+def test_a_speck_along_the_top_of_a_tile_or_a_black_margin_is_not_tissue(tmp_path):
+    pixels = on_glass()
+    pixels[32, :10] = pixels[32, 32:43] = PINK  # just under and just over a hundredth of the tile
+    pixels[32:, 64:] = 0
+    ids = open_catalog(aperio(tmp_path / "a.svs", pixels), read="tile=32").ids
+    assert ids == ["a.svs/x0_y0_32px", "a.svs/x32_y0_32px", "a.svs/x32_y32_32px"]
+
+
 def test_glass_stays_if_asked_for_labelled_or_known_to_the_classifier(tmp_path):
     path = aperio(tmp_path / "a.svs", on_glass())
     assert len(open_catalog(path, read="tile=32,glass=keep").ids) == 6

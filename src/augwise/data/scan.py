@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,12 @@ def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
     with open_cache(catalog, image_size, progress) as cache, warnings.catch_warnings(action="ignore"):
         records = cache.known(len(catalog.ids))
         missing = np.flatnonzero(records["offset"] < 0)
-        size = _estimated_bytes(catalog, missing, image_size)
+        # A few images tell how much room all will take.
+        chosen = evenly_spaced(missing, _IMAGES_FOR_ESTIMATE).tolist()
+        decode = partial(_decoded, catalog, image_size=image_size)
+        sample = dict(zip(chosen, in_parallel(decode, chosen), strict=True))
+        sizes = [image.pixels.nbytes for image in sample.values() if isinstance(image, Decoded)]
+        size = len(missing) * float(np.mean(sizes or [0]))
         if size and not cache.has_room(size) and MemoryCache().has_room(size + records["bytes"].sum()):
             cache = MemoryCache()
             missing = np.arange(len(records))
@@ -87,14 +93,8 @@ def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
             )
         elif isinstance(cache, DiskCache) and size > _BYTES_WORTH_MENTIONING:
             progress.say(f"Caching about {amount(size)} of decoded images in {cache.folder}. See: augwise cache")
-        reasons = _fill(cache, records, missing, keep, catalog, image_size, progress)
+        reasons = _fill(cache, records, missing, keep, lambda index: sample.pop(index, None) or decode(index), progress)
         return Scan(catalog, image_size, records, reasons, cache.buffer())
-
-
-def _estimated_bytes(catalog: Catalog, indices: np.ndarray, image_size: int) -> float:
-    sample = [_decoded(catalog, index, image_size) for index in evenly_spaced(indices, _IMAGES_FOR_ESTIMATE)]
-    sizes = [image.pixels.nbytes for image in sample if isinstance(image, Decoded)]
-    return len(indices) * float(np.mean(sizes or [0]))
 
 
 def _fill(
@@ -102,8 +102,7 @@ def _fill(
     records: np.ndarray,
     missing: np.ndarray,
     keep: bool,
-    catalog: Catalog,
-    image_size: int,
+    decoded: Callable[[int], Decoded | str],
     progress: Progress,
 ) -> dict[int, str]:
     reasons: dict[int, str] = {}
@@ -113,7 +112,7 @@ def _fill(
         rows = []
         pixels = bytearray()
         for index, key in zip(indices.tolist(), records["key"][indices].tolist(), strict=True):
-            if isinstance(image := _decoded(catalog, index, image_size), str):
+            if isinstance(image := decoded(index), str):
                 reasons[index] = image
                 continue
             content = interleaved(image.pixels).tobytes()
@@ -122,7 +121,7 @@ def _fill(
             pixels += content + bytes(-len(content) % 4)  # so that an image of any type is aligned
         return np.array(read, np.int64), np.array(rows, records.dtype), bytes(pixels)
 
-    jobs = as_jobs(missing)
+    jobs = as_jobs(missing, min(_IMAGES_PER_JOB, 1 + len(missing) // _MOST_THREADS))  # a few large files too are shared
     with progress.task("Reading", len(missing)) as advance, closing(in_parallel(decode, jobs)) as results:
         for job, (read, rows, pixels) in zip(jobs, results, strict=True):
             cache.put(rows, pixels if keep else None)

@@ -71,7 +71,11 @@ def resized(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return pixels
 
     def resize(array: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(array).resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
+        if array.ndim == 3 and not array.flags.c_contiguous:  # Pillow interleaves bands faster than NumPy
+            picture = Image.merge("RGB", [Image.fromarray(band) for band in array.transpose(2, 0, 1)])
+        else:
+            picture = Image.fromarray(array)
+        return np.asarray(picture.resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
 
     def resize_plane(plane: np.ndarray) -> np.ndarray:
         if pixels.dtype != np.float32 or (valid := np.isfinite(plane)).all():
@@ -81,7 +85,7 @@ def resized(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return resize(np.where(valid, plane, 0)) / np.where(weight < 0.5, np.nan, weight)
 
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
-        return resize(interleaved(pixels))
+        return resize(pixels)
     planes = [resize_plane(plane.astype(np.float32)) for plane in np.moveaxis(pixels, 2, 0)]
     return np.dstack(planes if pixels.dtype == np.float32 else [np.rint(each).astype(pixels.dtype) for each in planes])
 
@@ -90,7 +94,7 @@ def interleaved(pixels: np.ndarray) -> np.ndarray:
     """In C's order. Band by band is several times faster than NumPy's own copy, whose inner loop is one pixel."""
     if pixels.flags.c_contiguous:
         return pixels
-    return np.stack(list(np.moveaxis(pixels, 2, 0)), axis=2, out=np.empty(pixels.shape, pixels.dtype))
+    return np.stack(list(pixels.transpose(2, 0, 1)), axis=2, out=np.empty(pixels.shape, pixels.dtype))
 
 
 def with_channel_axis(pixels: np.ndarray) -> np.ndarray:

@@ -221,7 +221,7 @@ class Raster:
                 except UnreadableError:  # the damage may lie ahead
                     self._fetch(lane, rows, columns)
             start = columns.start - lane.window[1].start
-            return lane.pixels[..., start : start + len(columns)].copy().transpose(1, 2, 0)
+            return lane.pixels[..., start : start + len(columns)].transpose(1, 2, 0)
 
     def _fetch(self, lane: _Lane, rows: range, columns: range) -> None:
         edges = ((rows.start, rows.stop), (columns.start, columns.stop))
