@@ -6,7 +6,9 @@ import shutil
 import tempfile
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,9 +20,11 @@ from support import noise_images
 from torch import multiprocessing
 
 import augwise
-from augwise.data.pixels import Pixels
+from augwise.data.pixels import PixelRange, Pixels
 from augwise.device import Machine
+from augwise.embeddings.extraction import Extractor, Views
 from augwise.methods import METHODS
+from augwise.models.framing import Framing
 from augwise.training.trainer import Trainer
 from augwise.views.ops import OPS
 
@@ -100,6 +104,42 @@ def own_loop(counts):
     return found
 
 
+def framed_on_both(counts):
+    """The uploads of each rendering, of images in several shapes that are not sorted by them."""
+    shapes, found = [(20, 30), (9, 100), (20, 30), (16, 16), (40, 12), (9, 100)], []
+    framings = [Framing(0.875, squash, "bicubic") for squash in (False, True)] + [Framing(squares=(1, 3))]
+    for framing, (dtype, low, high) in product(framings, [(np.uint8, 0, 255), (np.uint16, 900, 50_000)]):
+        random = np.random.default_rng(0)
+        images = [random.integers(np.iinfo(dtype).max, size=(*shape, 3), dtype=dtype) for shape in shapes]
+        pixels = replace(Pixels.from_images(images), range=PixelRange((low, 0, low), (high,) * 3))
+        counts.clear()
+        views = framing.render(pixels, 16, torch.device("sim"))
+        found.append(counts["uploads"])
+        torch.testing.assert_close(views.cpu(), framing.render(pixels, 16), atol=1e-5, rtol=0)
+    return found
+
+
+def extracted_on_both(counts):
+    """How many batches had been read back when each forward pass began, and the batch sizes by memory."""
+    pixels, found = Pixels.from_array(noise_images(10, 20, 30)), []
+    views = Views(pixels.select, np.arange(10), 16, Framing(interpolation="bicubic"))
+
+    def network(images):
+        found.append(counts["read-backs"])
+        return images.mean(dim=(2, 3))
+
+    extractor = Extractor(network, Machine.choose("sim"), stateless=True)
+    counts.clear()
+    with mock.patch.object(Extractor, "batch_size", return_value=3):
+        outputs = extractor.whole(views)
+    torch.testing.assert_close(outputs, views.render(torch.device("cpu")).mean(dim=(2, 3)))
+    sizes = []
+    for budget in (2e9, 8e9, 40e9):
+        with mock.patch.object(Machine, "activation_budget", return_value=int(budget)):
+            sizes.append(extractor.batch_size(replace(views, size=224)))
+    return {"read": found, "sizes": sizes}
+
+
 def verb_on_both(name, counts, out, folder, run, teacher):
     """A figure of the verb's result, from the device and from the CPU, and how many calls the device was given."""
     call, figure = VERBS[name]
@@ -124,6 +164,7 @@ def in_a_process_with_the_device(_, out, *inputs):
     checks |= {f"{method} cpu": partial(run, method, device="cpu") for method in COMPARED}
     checks |= {"dino streamed": partial(run, "dino", resident=False), "moco 256": partial(run, "moco", batch_size=256)}
     checks |= {name: partial(verb_on_both, name, counts, out, *inputs) for name in VERBS}
+    checks |= {"framed": partial(framed_on_both, counts), "extracted": partial(extracted_on_both, counts)}
     found = {}
     for name, check in (checks | {"own loop": partial(own_loop, counts)}).items():
         try:
@@ -162,6 +203,14 @@ def test_moco_makes_at_most_twice_simclrs_calls_however_many_splits_it_has(seen)
 
 def test_a_policy_makes_views_on_the_images_device(seen):
     assert seen("own loop") == {"uint8": ["sim", 0], "uint16": ["sim", 0]}
+
+
+def test_a_batch_is_resized_on_the_device_after_one_copy(seen):
+    assert seen("framed") == [1] * 6
+
+
+def test_a_batch_is_read_back_after_the_next_has_begun_and_grows_with_the_memory(seen):
+    assert seen("extracted") == {"read": [0, 0, 1, 2], "sizes": [62, 159, 256]}
 
 
 @pytest.mark.parametrize("verb", VERBS)

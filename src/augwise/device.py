@@ -256,6 +256,20 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def to_host_later(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy. On CUDA the function waits for it alone, and not for the work that is enqueued after it."""
+    if tensor.device.type != "cuda":
+        return tensor.cpu
+    pinned = tensor.to(CPU, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return pinned.clone()  # results pile up, and pinned memory is scarce
+
+    return wait
+
+
 def safe_convolutions() -> AbstractContextManager[Any]:
     """Under a CPU's autocast, a convolution whose input is smaller than its kernel is computed in float32.
 

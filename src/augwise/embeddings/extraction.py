@@ -17,7 +17,7 @@ from torch import Tensor
 from augwise import distributed
 from augwise.data.imageset import evenly_spaced
 from augwise.data.pixels import Pixels
-from augwise.device import Machine, keep_freed_memory
+from augwise.device import Machine, keep_freed_memory, to_host_later
 from augwise.models.backbones.joined import build_encoder
 from augwise.models.encoder import Encoder
 from augwise.models.framing import ONE_SQUARE, Framing, as_pixels, join_squares, split_squares
@@ -30,6 +30,9 @@ from augwise.views.render import render
 _PIXELS_PER_BATCH = 256 * 32 * 32
 # An accelerator needs this many times more to be kept busy.
 _ACCELERATED_BATCHES = 12
+# Or so many views, up to this side, if its memory holds a large network's activations and the batches that wait.
+_FULL_BATCH, _FULL_BATCH_SIDE = 256, 224
+_BYTES_PER_PIXEL = 1000
 # Each has two batches waiting on the GPU.
 _MOST_RENDERING_THREADS = 8
 # Jobs that are handed out for each thread, so that none waits for a slower one.
@@ -98,7 +101,10 @@ class Extractor:
 
     def batch_size(self, views: Views) -> int:
         """In images."""
-        pixels = _PIXELS_PER_BATCH * (_ACCELERATED_BATCHES if self.machine.accelerated else 1)
+        pixels = _PIXELS_PER_BATCH
+        if self.machine.accelerated:
+            full = _FULL_BATCH * min(views.size, _FULL_BATCH_SIDE) ** 2
+            pixels = max(pixels * _ACCELERATED_BATCHES, min(full, self.machine.activation_budget() // _BYTES_PER_PIXEL))
         return max(1, pixels // (views.per_image * math.prod(views.framing.squares) * views.size**2))
 
     def batches(self, views: Views) -> Generator[Tensor, None, None]:
@@ -128,7 +134,7 @@ class Extractor:
 
         def embed(batch: Views) -> Tensor:
             inputs = batch.render(self.machine.device)
-            return self._collected(inputs, self._forward(inputs))
+            return self._collected(inputs, self._forward(inputs).float())
 
         return in_threads(embed, views.split(step), threads, cores // threads, self.machine)
 
@@ -137,20 +143,19 @@ class Extractor:
         threads = min(torch.get_num_threads(), _MOST_RENDERING_THREADS) if self.machine.prefetches(True) else 1
         batches = views.split(self.batch_size(views))
         under_way = None
-        # The host gets the next batch before it waits for the device to finish this one.
+        # The device is given the next batch before the host waits for this one, so it always has work.
         for inputs in in_threads(lambda batch: batch.render(device), batches, threads, 1, self.machine):
-            if under_way:
-                yield self._collected(*under_way)
-            under_way = (inputs, self._forward(inputs))
+            earlier, under_way = under_way, (inputs, to_host_later(self._forward(inputs).float()))
+            if earlier:
+                yield self._collected(earlier[0], earlier[1]())
         if under_way:
-            yield self._collected(*under_way)
+            yield self._collected(under_way[0], under_way[1]())
 
     def _forward(self, inputs: Tensor) -> Tensor:
         with torch.no_grad(), self.machine.inference(self.precision):
             return self.network(inputs.flatten(0, -4)).unflatten(0, inputs.shape[:-3])
 
     def _collected(self, inputs: Tensor, outputs: Tensor) -> Tensor:
-        outputs = outputs.float().cpu()
         if self.precision == "float16" and not outputs.isfinite().all():  # its range ends at 65,504
             return replace(self, precision="float32")._forward(inputs).float().cpu()
         return outputs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from augwise.data.pixels import Pixels
+from augwise.device import CPU, is_accelerator
 from augwise.views.ops import Crop
 from augwise.views.plan import Plan
-from augwise.views.render import CPU, render
+from augwise.views.render import render
+from augwise.views.renderers.torch.transfer import send_together, signed
 
 # Of a longer image, the central square's surroundings alone are resized.
 LONGEST_RATIO = 8
@@ -52,15 +54,13 @@ class Framing:
     def render(self, pixels: Pixels, size: int, device: torch.device = CPU) -> Tensor:
         """Floats 0..1 [image, channel, height, width], not augmented. Each of the `squares` has this size."""
         if self.squares != ONE_SQUARE:
-            strips = [as_strip(_as_floats(pixels, index), self.squares, size) for index in range(len(pixels))]
-            return torch.cat(strips).to(device)
+            return _each_resized(pixels, lambda images: as_strip(images, self.squares, size), device)
         if self.interpolation == "bilinear":
             return render(pixels, Plan({"crop": self.boxes(pixels.shapes)}), size, device)[:, 0]
-        return torch.cat([self._bicubic(pixels, index, size) for index in range(len(pixels))]).to(device)
+        return _each_resized(pixels, lambda images: self._bicubic(images, size), device)
 
-    def _bicubic(self, pixels: Pixels, index: int, size: int) -> Tensor:
+    def _bicubic(self, image: Tensor, size: int) -> Tensor:
         """Resized and then cropped, as timm and transformers do: a small image has no exact box in its own pixels."""
-        image = _as_floats(pixels, index)
         side = int(size / self.fraction + 1e-6)
         if self.squash:
             shape = [side, side]
@@ -77,7 +77,7 @@ class Framing:
 
 def render_whole(pixels: Pixels, shape: Sequence[int]) -> Tensor:
     """Floats 0..1 [image, channel, height, width]: all of each image, resized bicubically."""
-    return torch.cat([resized(_as_floats(pixels, index), shape) for index in range(len(pixels))])
+    return _each_resized(pixels, lambda images: resized(images, shape), CPU)
 
 
 def squares_for(shapes: np.ndarray, size: int) -> Squares:
@@ -121,11 +121,17 @@ def as_pixels(images: Tensor) -> Pixels:
     return Pixels.from_array((images.movedim(1, -1) * white).round().numpy().astype(np.uint16))
 
 
-def _as_floats(pixels: Pixels, index: int) -> Tensor:
-    """0..1 [1, channel, height, width]"""
+def _each_resized(pixels: Pixels, resize: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
+    """`resize` takes floats 0..1 [N,C,H,W]. An accelerator gets the integers in one copy, and a call for each shape."""
     low, high = np.array([pixels.range.low, pixels.range.high], np.float32)
-    unit = ((pixels.image(index) - low) / (high - low)).clip(0, 1)
-    return torch.from_numpy(unit).permute(2, 0, 1)[None]
+    if not is_accelerator(device):
+        units = (((pixels.image(index) - low) / (high - low)).clip(0, 1) for index in range(len(pixels)))
+        return torch.cat([resize(torch.from_numpy(unit).permute(2, 0, 1)[None]) for unit in units])
+    groups = [np.flatnonzero((pixels.shapes == shape).all(axis=1)) for shape in np.unique(pixels.shapes, axis=0)]
+    arrays = [signed(np.stack([pixels.image(index) for index in group])) for group in groups]
+    stacks, (black, span, order) = send_together([arrays, [low, high - low, np.concatenate(groups).argsort()]], device)
+    values = (stack.int() & 0xFFFF if stack.dtype == torch.int16 else stack for stack in stacks)
+    return torch.cat([resize(((each - black) / span).clamp(0, 1).permute(0, 3, 1, 2)) for each in values])[order]
 
 
 def resized(images: Tensor, shape: Sequence[int]) -> Tensor:
