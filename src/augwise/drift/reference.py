@@ -159,10 +159,12 @@ class Reference(nn.Module):
         labelled: np.ndarray | None = None,
         groups: np.ndarray | None = None,
         changes: Sequence[KnownChange] = (),
+        untested: Sequence[Tensor] = (),
     ) -> Reference:
         """From each image's embedding and `pixel_statistics`, and its probabilities if there are classes.
 
         `labelled` are the rows that a person has looked at; by default all. `groups` number the patients or parts.
+        `untested` are how further changes moved some images' statistics, by which those are seen in part of a folder.
         """
         everything = np.arange(len(embeddings))
         groups = everything if groups is None else groups
@@ -204,7 +206,8 @@ class Reference(nn.Module):
         points = (white - white.mean(dim=0)) / scale
         moves = [whitening(each) / scale for each in moved]
 
-        gauges = _gauges(sample.statistics.T.cov(correction=0), shifts)
+        gauged = torch.cat([shifts, _stacked(untested, statistics.shape[1])])
+        gauges = _gauges(sample.statistics.T.cov(correction=0), gauged)
         readings = (sample.statistics - sample.statistics.mean(dim=0)) @ gauges.T
         highest = readings.sort(dim=0).values[int((1 - FLAGGED_ANYWAY) * len(rows))]
         gauge_limits = _gauge_limits(gauges, highest, shifts[harmless])

@@ -144,7 +144,9 @@ class Ledger:
         if lost:
             self.table.write(mended)
             text = f"{self.table.path.name} was saved without the page's latest changes, so they were put back"
-            self.offer = Offer(f"{text}: {listing(lost, 3)}.", "I removed them on purpose", _edit(saved | lost, saved))
+            self.offer = Offer(
+                f"{text}: {listing(lost, 3)}.", "Keep the file as it was saved", _edit(saved | lost, saved)
+            )
         self._history.append(known, saved, by_page=False)
         self._history.append(saved, saved | mended, by_page=True)
         self._rows = self.table.entries

@@ -32,6 +32,7 @@ from augwise.views.policy import Policy
 
 # A classifier without evidence cannot find these anew. A few more labels of the same images leave them true.
 _PROMISES = ("expected", "robustness", "operating_points", "automatic_shares")
+_IMAGES_FOR_A_MOVE = 16  # enough for a mean
 
 
 @dataclass(frozen=True)
@@ -229,7 +230,20 @@ def _describe(embedded: Embedded, found: Fit, changes: list[Change], views: View
         labelled=np.flatnonzero(np.isin(rows, found.rows)),
         groups=embedded.groups_of(rows),
         changes=known_changes,
+        untested=_untested_moves(embedded, rows, {change.name for change in known_changes}),
     )
+
+
+def _untested_moves(embedded: Embedded, rows: np.ndarray, tested: set[str]) -> list[Tensor]:
+    """How the other everyday changes move the pixels' statistics, which needs no network."""
+    if embedded.embedder is None:
+        return []
+    some = evenly_spaced(rows, _IMAGES_FOR_A_MOVE)
+    return [
+        measure_changed(embedded.embedder, some, change.key, change.apply) - embedded.statistics[some]
+        for change in changes_for(embedded.embedder)
+        if change.apply is not None and change.name not in tested
+    ]
 
 
 def _with_classes(

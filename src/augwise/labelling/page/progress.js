@@ -18,7 +18,7 @@ function renderExpected({ expected, covered, coverable, labelled, images, in_bat
 
   let which = `the ${number(images - labelled)} unlabelled images`;
   if (labelled === images) which = "new images like these";
-  else if (covered < coverable) which = `the unlabelled ones of a random sample of ${number(covered)} images`;
+  else if (covered < coverable) which = `the rest, judged from the ${number(covered)} images that the model has seen so far`;
   paragraphs($("interval"), [
     `${percent(low)} to ${percent(high)}, on ${which}.`,
     "That is of a quick draft. The written classifier has a figure of its own.",
