@@ -17,9 +17,10 @@ class Result(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _with_codes(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """A finished run keeps its notices as plain text."""
-        codes = [getattr(notice, "code", "from-the-run") for notice in values["notices"]]
-        return {"notice_codes": codes} | values | {"notices": list(values["notices"])}
+        """A run that an earlier release finished has its notices without codes."""
+        notices = list(values["notices"])
+        codes = values.get("notice_codes") or [getattr(notice, "code", "other") for notice in notices]
+        return values | {"notices": notices, "notice_codes": codes}
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. A field that is None is left out."""

@@ -69,7 +69,7 @@ def test_without_labels_no_accuracy_is_claimed_and_the_weights_are_the_same(tmp_
         tmp_path / "a.npz",
         train_images=images,
         train_labels=np.arange(32) % 2,
-        test_images=images[:2, ::-1],
+        test_images=noise_images(2, seed=1),
         test_labels=[0, 1],
     )
     with_labels = augwise.train(tmp_path / "a.npz", tmp_path / "with", **QUICK)
@@ -152,7 +152,7 @@ def test_an_encoders_range_is_kept_and_other_units_get_a_notice(tmp_path):
     np.testing.assert_allclose(found[1:], expected, atol=1e-4)
     assert notices == ""
     assert "expects 0 to 4000" in embedded(deep, images / 4000)[1]
-    assert "in one call" in embedded(new_encoder(), images)[1]
+    assert "white is 65535" in embedded(new_encoder(), images)[1]
 
 
 def test_a_runs_report_knows_its_data_by_content_and_is_never_replaced(tmp_path):

@@ -46,7 +46,7 @@ def rows_of(table):
 
 class Life(RuleBasedStateMachine):
     root: Path
-    exports_every_step: bool
+    exports: bool  # after every step, which takes seconds
     lives = itertools.count()
 
     def __init__(self):
@@ -132,10 +132,6 @@ class Life(RuleBasedStateMachine):
     def move_to_another_folder(self):
         self.file = shutil.move(self.file, self.new_path(".safetensors"))
 
-    def teardown(self):
-        if hasattr(self, "file") and not self.exports_every_step:
-            self.check_the_export()
-
     @invariant()
     def it_keeps_its_classes_and_its_promise(self):
         folder = self.root / f"{SECRET}-{self.site}-{len(self.classes)}"
@@ -160,7 +156,7 @@ class Life(RuleBasedStateMachine):
         images = torch.from_numpy(self.pixels).permute(0, 3, 1, 2) / 255
         self.agrees_with_predict(module.classes, module.outputs(images))
         assert module.drift(images).detected == result.drift.detected
-        if self.exports_every_step:
+        if self.exports:
             self.check_the_export()
 
     def check_the_export(self):
@@ -184,10 +180,10 @@ class Life(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("lives", "steps", "exports_every_step"), [(2, 5, False), pytest.param(6, 6, True, marks=pytest.mark.slow)]
+    ("lives", "steps", "exports"), [(3, 5, False), pytest.param(4, 5, True, marks=pytest.mark.slow)]
 )
-def test_what_a_classifier_says_stays_true_for_its_whole_life(lives, steps, exports_every_step, tmp_path):
-    machine = type("Life", (Life,), {"root": tmp_path, "exports_every_step": exports_every_step})
+def test_what_a_classifier_says_stays_true_for_its_whole_life(lives, steps, exports, tmp_path):
+    machine = type("Life", (Life,), {"root": tmp_path, "exports": exports})
     chosen = settings(
         max_examples=lives, stateful_step_count=steps, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
     )

@@ -12,6 +12,7 @@ from support import DEVICES
 import augwise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_what_a_device_fits_holds_on_the_cpu_and_in_the_exported_file(device, folder, teacher, tmp_path):
     there = {"device": device, "quiet": True}

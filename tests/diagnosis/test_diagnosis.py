@@ -81,12 +81,13 @@ def test_the_command_gives_the_contracts_keys_and_updates_the_runs_report(folder
 
 def test_only_the_sample_is_decoded_and_never_a_test_image(folder, monkeypatch):
     images, opened, decode = read(folder)[0], [], augwise.sources.folders.decode_file
+    test_files = {folder / images.ids[index] for index in images.indices("test")}
     monkeypatch.setenv("AUGWISE_CACHE_GB", "0")
     monkeypatch.setattr(
         "augwise.sources.folders.decode_file", lambda path, *rest: opened.append(path) or decode(path, *rest)
     )
     augwise.diagnose(mean_colour, folder, size=16, sample=40, quiet=True)
-    assert len(set(opened)) == 40 and not {folder / images.ids[index] for index in images.indices("test")} & set(opened)
+    assert len(set(opened)) == 40 and not test_files & set(opened)
 
 
 def test_the_sample_reaches_rare_classes_and_thins_countless_ones():

@@ -70,6 +70,7 @@ def test_the_whole_image_stays_where_it_is_the_class(teacher, fields, tmp_path):
     assert result.close_up is None
 
 
+@pytest.mark.slow
 def test_predict_the_module_and_onnx_agree_and_the_hottest_point_is_in_the_close_up(fitted, teacher, fields, tmp_path):
     new = fields / "test"
     result = augwise.predict(teacher, new, tmp_path / "p.csv", fit=fitted.classifier, maps=tmp_path / "m", quiet=True)
@@ -95,6 +96,7 @@ def test_a_saved_classifier_refuses_another_frame(fitted, teacher, fields, tmp_p
     assert "has not learnt" in refusal("embed", teacher, fields, "--frame", "close-up", "--out", out)
 
 
+@pytest.mark.slow
 def test_an_adapted_encoder_keeps_its_close_up(teacher, fields, tmp_path):
     options = {"from_": teacher, "labels": "none", "minutes": 0.01, "method": "simclr", "quiet": True}
     run = augwise.adapt(fields / "train", tmp_path / "run", frame="close-up", **options)

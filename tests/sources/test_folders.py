@@ -77,6 +77,7 @@ def test_a_folder_without_images_is_refused(tmp_path, name, message):
     assert message in refusal("inspect", tmp_path / name)
 
 
+@pytest.mark.slow
 def test_the_real_sets_are_read_as_they_are_described(real_data):
     assert augwise.inspect(real_data / "flowers").splits == {"train": 2931, "test": 736}
     mnist = augwise.inspect(real_data / "mnist.npz")

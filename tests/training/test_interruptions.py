@@ -131,7 +131,7 @@ def test_numbers_that_are_not_finite_stop_the_run_and_spare_the_checkpoint(folde
 
 
 def test_running_out_of_memory_is_explained(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(BatchLoader, "make", lambda loader, step: torch.empty(1 << 55))
+    monkeypatch.setattr(BatchLoader, "_make_together", lambda loader, steps: torch.empty(1 << 55))
     with pytest.raises(TrainingError, match="--batch-size"):
         augwise.train(folder, tmp_path, **OPTIONS)
 

@@ -59,7 +59,12 @@ def test_native_crops_are_the_files_own_pixels(tmp_path, trained):
 def test_the_loader_makes_each_batch_once_and_later_ones_in_the_background_if_that_pays(folder, monkeypatch, ahead):
     monkeypatch.setattr(Machine, "prefetches", lambda *_: ahead)
     loader, made = new_trainer(read(folder)[0]).loader, []
-    loader.make = lambda step: made.append((step, threading.current_thread().name != "MainThread")) or step
+
+    def make(steps):
+        made.extend((step, threading.current_thread().name != "MainThread") for step in steps)
+        return {step: step for step in steps}
+
+    loader._make_together = make
     assert [loader.take(step) for step in (3, 4, 5)] == [3, 4, 5]
     assert made == [(3, False), (4, ahead), (5, ahead)]
 

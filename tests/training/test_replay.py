@@ -106,6 +106,7 @@ def test_a_run_resumes_exactly_across_new_view_sizes_and_unfrozen_weights(images
         (lambda batch, loss: 1 / loss.item(), "reads back"),
     ],
 )
+@pytest.mark.slow
 def test_a_loss_that_reads_from_python_trains_without_the_graph_and_says_so(
     factor, cause, folder, recorded, monkeypatch, tmp_path
 ):

@@ -110,4 +110,5 @@ def adapt(
     machine = Machine.choose(device)
     record = run_adaptation(data, folder, options, from_, resume, overwrite, strict, machine, Progress(quiet))
     assert record.results is not None
-    return AdaptResult(**dict(record.results), out=str(folder.path), report=str(folder.report), notices=record.notices)
+    notices = {"notices": record.notices, "notice_codes": record.notice_codes}
+    return AdaptResult(**dict(record.results), **notices, out=str(folder.path), report=str(folder.report))

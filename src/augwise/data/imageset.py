@@ -170,7 +170,7 @@ class ImageSet:
 
     @property
     def training_indices(self) -> np.ndarray:
-        return self.indices("train", "unlabeled")
+        return np.flatnonzero(np.isin(self.splits, ("train", "unlabeled")))  # none is leaked, so no search is needed
 
     @property
     def scored_indices(self) -> np.ndarray:

@@ -45,6 +45,7 @@ class AdaptRecord(Decisions):
     seconds: float = 0.0
     results: Adaptation | None = None
     notices: Sequence[str] = ()
+    notice_codes: Sequence[str] = ()
 
     @classmethod
     def read(cls, folder: RunFolder) -> AdaptRecord:
@@ -139,6 +140,7 @@ def _carry_out(job: Job, record: AdaptRecord, started: float) -> None:
     write_adaptation(results, frozen, adapted, job.progress.notices, job.folder.report)
     record.results = results
     record.notices = job.progress.notices
+    record.notice_codes = [notice.code for notice in job.progress.notices]
     save()
 
 
