@@ -209,12 +209,12 @@ def test_an_added_class_is_familiar_and_other_changes_are_still_drift(reference)
 
     later = newcomers(60, 2)
     assert flagged(reference, later) > 0.9
-    extended = reference.with_classes(["new"], *arrays(newcomers(20, 1))[:2], np.ones((20, 1), bool))
+    extended = reference.with_classes(*arrays(newcomers(20, 1))[:2], np.ones((20, 1), bool))
     extended = Reference(ReferenceInfo.model_validate(extended.info.model_dump()), extended.state_dict())
-    assert extended.info.classes == [*CLASSES, "new"] and flagged(extended, later) < 0.1
+    assert flagged(extended, later) < 0.1
     embeddings, statistics, _ = arrays(later)
     drift = detect_drift(extended, embeddings, statistics, torch.eye(4)[[3] * 60])
-    assert not drift.detected and "predicted as new went from 0% to 100%" in drift.notes[0]
+    assert not drift.detected and not drift.notes
     usual = pictures(60, seed=3)[0]
     assert not check(extended, torch.cat([usual, later])).detected
     assert check(extended, darker(usual)).detected and check(extended, darker(later)).detected

@@ -51,11 +51,11 @@ _FINE_CHANGE = 0.7  # of the local contrast, at one pixel
 def copy_ids(images: ImageSet, cache: tuple[str, int] | None, progress: Progress) -> np.ndarray:
     """[image]: a number that the copies of an image share. `cache` names the pixel cache that keeps the search.
 
-    Only the images of train, val and test are searched, since no other is scored or put into a fold. So a million
+    Only the labelled splits are searched, since no other is scored or put into a fold. So a million
     images with a few labels cost little. The others are copies where their pixels are identical.
     """
     # One image stands for those with the same pixels, and it is a searched one if there is any.
-    searched = images.splits != "unlabeled"
+    searched = (images.splits != "unlabeled") & bool(images.columns)
     order = np.argsort(~searched, kind="stable")
     _, places, identical = np.unique(images.digests[order], return_index=True, return_inverse=True)
     stands_for = np.empty(len(images), np.int64)
@@ -73,11 +73,10 @@ def copy_ids(images: ImageSet, cache: tuple[str, int] | None, progress: Progress
         )
     found = firsts[stands_for]
     if (leaked := images.leaked_by(found)).any():
-        progress.notice(
-            "copies-not-scored",
-            f"{leaked.sum():,} of the images kept for scoring are copies of training images, so they are not scored: "
-            f"{_named(images, leaked)}.",
-        )
+        what = "kept for scoring are copies of training images, so they are not scored"
+        if images.held_out:  # by augwise, and a verb that cross-validates has no use for that split
+            what = "are copies of others, and no score counts one whose copy was learnt from"
+        progress.notice("copies-not-scored", f"{leaked.sum():,} of the images {what}: {_named(images, leaked)}.")
     return found
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, model_validator
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
 from augwise.data.imageset import evenly_spaced
 from augwise.drift.clusters import TINY, Whitening, clusters_of, off_centre
@@ -253,10 +253,8 @@ class Reference(nn.Module):
         ]
         return Reference(self.info.model_copy(update={"changes": changes}), self.state_dict())
 
-    def with_classes(
-        self, names: Sequence[str], embeddings: Tensor, statistics: Tensor, marks: np.ndarray
-    ) -> Reference:
-        """A reference that also knows these images, whose `marks` [image, name] say which new classes they have.
+    def with_classes(self, embeddings: Tensor, statistics: Tensor, marks: np.ndarray) -> Reference:
+        """A reference that also knows these images, whose `marks` [image, class] say which new classes they have.
 
         A class of too few images stays unknown, since its mean would give one away.
         """
@@ -266,9 +264,9 @@ class Reference(nn.Module):
             rows = rows[distinct_rows(embeddings[rows])]
             if len(rows) >= _FEWEST_PER_MEAN:
                 reference = reference._with_component(embeddings[rows].float(), statistics[rows])
-        shares = {"predicted_shares": pad(self.predicted_shares, (0, len(names)))}
-        info = self.info.model_copy(update={"classes": [*self.info.classes, *names]})
-        return Reference(info, reference.state_dict() | shares)
+        # Nothing says how common the new classes are, so there are no shares to compare with any more.
+        info = self.info.model_copy(update={"classes": []})
+        return Reference(info, reference.state_dict() | {"predicted_shares": torch.zeros(0)})
 
     def _with_component(self, embeddings: Tensor, statistics: Tensor) -> Reference:
         added = {

@@ -162,6 +162,10 @@ def _weaknesses(info: ClassifierInfo) -> list[str]:
     lines = [f"- {_text(name.capitalize())}: {_cost(changes[name])}." for name in costly]
     if unclear := [name for name, scores in changes.items() if scores.verdict == "unclear"]:
         lines.append(f"- It is not known to withstand these changes: {_text('; '.join(unclear))}.")
+    if not changes:
+        lines.append(
+            "- It has not been tested on changes of light, colour or focus since it was last fitted or updated."
+        )
     return [
         *lines,
         "- A real new site, stain or season may cost far more. `augwise predict --fit` checks a folder for drift.",

@@ -255,7 +255,7 @@ def _with_classes(
     target = target_for(labels)
     marks = target.marks(target.truth(labels, rows, added), len(added)).numpy()
     own = marks.any(axis=1)
-    return reference.with_classes(added, embedded.features[rows[own]], embedded.statistics[rows[own]], marks[own])
+    return reference.with_classes(embedded.features[rows[own]], embedded.statistics[rows[own]], marks[own])
 
 
 def _provenance(encoder: Encoder | None, embedder: Embedder | None, prior: Classifier | None) -> dict[str, Any]:

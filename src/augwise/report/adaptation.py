@@ -13,7 +13,6 @@ from augwise.report.page import Page, write_html
 from augwise.report.tables import Cell, Table, percent
 from augwise.report.verdict import change
 
-_NOTABLE_GAIN = 0.08  # in how far neighbours agree: a smaller one is noise
 _TONES = {-1: "loss", 0: "soft", 1: "gain"}
 _PARTS = {
     "frozen": "the pretrained model's own embedding",
@@ -104,11 +103,10 @@ def _accuracy_table(found: Adaptation, frozen: LabelledScores, large: LabelledSc
 def _neighbour_table(found: Adaptation, ours: str) -> Table:
     rows = {}
     for name, each in found.worth.properties.items():
-        tone = int(each.adapted - each.frozen > _NOTABLE_GAIN)
-        rows[name] = [percent(each.frozen), percent(each.adapted), _change_cell(each.frozen, each.adapted, tone)]
+        rows[name] = [percent(each.frozen), percent(each.adapted), _change_cell(each.frozen, each.adapted, tone=0)]
     note = (
         "How much an image has in common with the five that an encoder finds closest. "
-        "At 0% the encoder ignores that property, which is good unless your classes depend on it."
+        "At 0% the encoder ignores that property. More is better only if your classes depend on it."
     )
     return Table(["Similar images agree in", "Frozen", ours, "Change"], rows, note)
 

@@ -170,16 +170,13 @@ def _fit_sentences(prediction: Prediction) -> Iterator[str]:
         yield f"It was not taught to ignore these changes, as that cost accuracy on your own images: {listing(kept)}."
     if prediction.sites:
         yield from _site_sentences(prediction.sites)
-    weights = {name: weight for name, weight in (prediction.part_weights or {}).items() if weight != 1}
-    if weights:
-        changed = ", ".join(f"{name} by {weight:g}" for name, weight in weights.items())
-        yield f"The labels clearly favour other weights for the model's parts: it multiplies {changed}."
 
 
 def _with_worst_class(name: str, scores: ChangeScores) -> str:
     if scores.worst_cost is None or scores.worst_cost.low <= 0:
         return name
-    return f"{name} ({100 * scores.worst_cost.value:.0f} more of 100 {scores.worst_class} are missed)"
+    low, high = scores.worst_cost.low, scores.worst_cost.high
+    return f"{name} ({100 * low:.0f} to {100 * high:.0f} more of 100 {scores.worst_class} are missed)"
 
 
 def _site_sentences(sites: Sites) -> Iterator[str]:
@@ -274,12 +271,11 @@ def _test_table(test: TestScores) -> Table:
 def _robustness_table(changes: dict[str, ChangeScores]) -> Table:
     rows = {}
     for name, scores in sorted(changes.items(), key=lambda item: item[1].accuracy):
-        tone = "loss" if scores.verdict == "costly" else "soft"
         worst = scores.worst_cost
         rows[name] = [
             percent(scores.accuracy),
-            _loss(Bounded(value=scores.cost, low=scores.low, high=scores.high), tone),
-            _loss(worst, tone, f"{scores.worst_class} ") if worst and round(100 * worst.value) > 0 else Cell(""),
+            _loss(Bounded(value=scores.cost, low=scores.low, high=scores.high)),
+            _loss(worst, f"{scores.worst_class} ") if worst and round(100 * worst.value) > 0 else Cell(""),
         ]
     images = min(scores.images for scores in changes.values())
     note = (
@@ -289,9 +285,9 @@ def _robustness_table(changes: dict[str, ChangeScores]) -> Table:
     return Table(["Change to the images", "Accuracy", "Difference", "Recall that falls most"], rows, note)
 
 
-def _loss(cost: Bounded, tone: str, whose: str = "") -> Cell:
+def _loss(cost: Bounded, whose: str = "") -> Cell:
     value, low, high = (f"{round(-100 * each):+d}" for each in (cost.value, cost.high, cost.low))
-    return Cell(f"{whose}{value}", f"{low} to {high}", tone)
+    return Cell(f"{whose}{value}", f"{low} to {high}", "loss" if cost.low > 0 else "soft")
 
 
 def _sites_table(sites: Sites) -> Table:

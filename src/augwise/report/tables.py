@@ -145,7 +145,10 @@ def confusion_table(folded: CrossValidation) -> Table:
     for true, row in enumerate(counts.tolist()):
         tones = ["gain" if said == true else "loss" for said in range(len(row))]
         rows[names[true]] = [Cell(f"{n:,}", tone=tone if n else "soft") for n, tone in zip(row, tones, strict=True)]
-    note = "Confusion matrix: your label by row, the prediction by column. No image was learnt from for its prediction."
+    note = (
+        "Confusion matrix: your label by row, the prediction by column. No image was learnt from for its prediction, "
+        "and labels from a batch are left out."
+    )
     return Table(["Your label / predicted", *titles], rows, note)
 
 
