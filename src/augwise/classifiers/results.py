@@ -79,6 +79,11 @@ class Expected(BaseModel):
     often_missed: list[str] = []  # classes
     warnings: list[str] = []  # whole sentences
 
+    def knows_recall(self, name: str) -> bool:
+        """A class with no label among these images has an interval from 0 to 1."""
+        low, high = self.recall_intervals.get(name, (0, 0))
+        return name in self.recall and high - low < 0.99
+
     @property
     def advice(self) -> str:
         """`more_labels_help` as a sentence."""

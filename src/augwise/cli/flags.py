@@ -91,7 +91,7 @@ class Flag:
         if re.search("list|dict", self.kind):
             return list(parsed)
         repeated = f"{self.spelling} is given as {' and as '.join(map(str, values))}"
-        if self.metavar in _INPUTS:
+        if self.metavar in _INPUTS and self.name not in ("out", "report"):
             raise InputError(f"{repeated}, and takes only one. Give it once.")
         echo(f"Note: {repeated}. The last one counts.", err=True)  # scripts override their own settings so
         return parsed[-1]

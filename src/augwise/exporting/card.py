@@ -123,10 +123,14 @@ def _outputs(names: Sequence[str], info: ClassifierInfo) -> list[str]:
 
 def _classes(info: ClassifierInfo) -> list[str]:
     lines = ["| index | class | labelled images | expected recall |", "|---|---|---|---|"]
-    labels = info.expected.labels if info.expected else {}
-    recalls = info.expected.recall if info.expected else {}
+    expected = info.expected
+    labels = expected.labels if expected else {}
     for index, name in enumerate(info.classes[:_MOST_CLASSES]):
-        recall = f"{recalls[name]:.0%}" if name in recalls else ""
+        recall = "unknown"
+        if expected and expected.knows_recall(name):
+            recall = f"{expected.recall[name]:.0%}"
+            if name in expected.recall_intervals:
+                recall += " ({:.0%} to {:.0%})".format(*expected.recall_intervals[name])
         lines.append(f"| {index} | {_text(name)} | {labels.get(name, '')} | {recall} |")
     if len(info.classes) > _MOST_CLASSES:
         lines += ["", f"These are {_MOST_CLASSES} of {len(info.classes)}. The file's metadata has all, as `classes`."]
@@ -163,9 +167,7 @@ def _weaknesses(info: ClassifierInfo) -> list[str]:
     if unclear := [name for name, scores in changes.items() if scores.verdict == "unclear"]:
         lines.append(f"- It is not known to withstand these changes: {_text('; '.join(unclear))}.")
     if not changes:
-        lines.append(
-            "- It has not been tested on changes of light, colour or focus since it was last fitted or updated."
-        )
+        lines.append("- As it is now, it has not been tested on changes of light, colour or focus.")
     return [
         *lines,
         "- A real new site, stain or season may cost far more. `augwise predict --fit` checks a folder for drift.",

@@ -71,7 +71,7 @@ class OnnxExport:
         spec = shipped.spec
         shape = (_EXAMPLE_IMAGES, spec.channels, *shipped.sizes)
         examples = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        with self.progress.if_slow(f"Exporting {spec.backbone}."), torch.no_grad():
+        with self.progress.if_slow("Exporting the network."), torch.no_grad():
             onnx_file.save(onnx_file.trace(shipped.module, examples, shipped.outputs, spec.backbone), path)
             expected = dict(zip(shipped.outputs, shipped.module(examples), strict=True))
             onnx_file.require_agreement(Session(path)(examples.numpy()), expected, spec.backbone)

@@ -56,6 +56,8 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
         opening = [*drift_sentences(drift), remedy]
     else:
         opening = [*_accuracy_sentences(prediction), *(drift_sentences(drift) if drift else ())]
+        if drift and drift.checked and not drift.notes:
+            opening.append("These images were checked, and are like those that it was fitted on.")
     return [
         *opening,
         *([f"The classifier looks at {prediction.close_up}."] if prediction.close_up else ()),
@@ -101,7 +103,7 @@ def _update_sentences(update: Update) -> Iterator[str]:
         update.labels, f"with {update.labels:,} new labels"
     )
     if update.new_site:
-        yield f"The saved classifier was moved to these images, {labels}. Keep the old one for images like the old."
+        yield f"The classifier was moved to these images, {labels}. The old file is unchanged: keep it for the old site."
     elif update.labels:
         yield f"The saved classifier was updated {labels}, and is still for images like those that it was fitted on."
     else:
@@ -256,7 +258,8 @@ def _class_table(prediction: Prediction) -> Table:
     if expected is None or not prediction.fitted:
         return Table(["Class", "Predicted"], rows, cut)
     for name, cells in rows.items():
-        cells += [Cell(f"{expected.labels[name]:,}"), percent(expected.recall[name], expected.recall_intervals[name])]
+        recall = percent(expected.recall[name], expected.recall_intervals[name])
+        cells += [Cell(f"{expected.labels[name]:,}"), recall if expected.knows_recall(name) else Cell("unknown")]
     note = f"{cut}Recall is the share of a class that is found."
     return Table(["Class", "Predicted", "Labels", "Expected recall"], rows, note)
 
