@@ -104,9 +104,7 @@ def label(result: LabelResult) -> list[str]:
     lines = [f"{labelled}: {counts}" if counts else labelled]
     if result.written:
         lines.append(f"Wrote {', '.join(result.written)}")
-        lines.append(
-            f"The ONNX file needs nothing else. For augwise predict, that classifier's model is {result.model}."
-        )
+        lines.append(f"The ONNX file needs nothing else. For predict, that classifier's model is {result.model}.")
         if expected := result.written_expected:
             lines.append(f"With it, expect {_share(expected)}.")
     elif expected := result.expected:

@@ -103,7 +103,7 @@ def _update_sentences(update: Update) -> Iterator[str]:
         update.labels, f"with {update.labels:,} new labels"
     )
     if update.new_site:
-        yield f"The classifier was moved to these images, {labels}. The old file is unchanged: keep it for the old site."
+        yield f"The classifier was moved to these images, {labels}. Keep the old file, unchanged, for the old site."
     elif update.labels:
         yield f"The saved classifier was updated {labels}, and is still for images like those that it was fitted on."
     else:

@@ -46,7 +46,7 @@ function renderBackground({ background, coverable, covered, labelled, problem, u
   const expected = classifier?.expected;
   paragraphs($("written"), classifier ? [
     `Wrote ${written.join(", ")}`,
-    `The ONNX file needs nothing else. For augwise predict, that classifier's model is ${classifier.model}.`,
+    `The ONNX file needs nothing else. For predict, that classifier's model is ${classifier.model}.`,
     expected && `Expect it to get ${percent(expected.accuracy)} right (${percent(expected.low)} to ${percent(expected.high)}).`,
   ] : []);
 }
