@@ -184,5 +184,5 @@ def test_two_inputs_for_one_flag_are_refused_and_a_later_setting_is_named(folder
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_spelt_as_its_keyword_and_has_a_help(name):
     command = typer.main.get_command(app).commands[name]
-    for each in command.params:
-        assert each.help and each.opts[0] in (each.name, f"--{each.name.rstrip('_').replace('_', '-')}")
+    for each in (each for each in command.params if each.param_type_name == "option"):
+        assert each.help and each.opts == [f"--{each.name.rstrip('_').replace('_', '-')}"]
