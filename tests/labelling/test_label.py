@@ -261,7 +261,7 @@ def test_a_classifier_keeps_the_name_of_the_model_that_it_was_written_with(
 
     monkeypatch.setattr("augwise.labelling.background.Background._run", run)
     result = labelling(write, trained.out, folder, "--labels", table)
-    assert f"the model {trained.out}" in result.stdout and "later" not in result.stdout + result.stderr
+    assert f"model is {trained.out}" in result.stdout and "later" not in result.stdout + result.stderr
 
 
 def test_label_studio_gets_the_next_images_and_its_export_reads_back(trained, folder, table, tmp_path):
