@@ -104,6 +104,7 @@ def test_fine_tuning_learns_the_labels_and_leaves_the_encoder_alone(folder):
     torch.testing.assert_close(encoder.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_every_protocol_reaches_the_json_the_terminal_and_the_runs_report(folder, trained, tmp_path):
     run = shutil.copytree(trained.out, tmp_path / "run")
     flags = ("--finetune-steps", 2, "--against", trained.out, "--report", tmp_path / "a.html")

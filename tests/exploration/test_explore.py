@@ -238,6 +238,7 @@ def open_page():
     assert errors == []
 
 
+@pytest.mark.slow
 def test_the_search_and_the_lists_reach_every_image(crowded, open_page):
     page = open_page(crowded)
     group = page.locator("#duplicates .panel")

@@ -75,6 +75,7 @@ def test_by_keyboard_from_nothing(serve, visit, table):
     assert shown(page) == paths[2]
 
 
+@pytest.mark.slow
 def test_by_mouse_through_a_batch_a_doubt_and_a_renaming(serve, visit, table):
     rows = [f"{name}/{number}.png,{name}" for name in CLASSES for number in range(8)]
     table.write_text("\n".join(["path,label", *rows, "reds/8.png,blues"]))
@@ -108,6 +109,7 @@ def test_by_mouse_through_a_batch_a_doubt_and_a_renaming(serve, visit, table):
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
+@pytest.mark.slow
 def test_two_tabs_and_a_lost_server_lose_nothing(serve, visit, table):
     port, stop = serve(classes=CLASSES)
     first, second = visit(port), visit(port)
@@ -162,6 +164,7 @@ def twice(page, selector=None, key="Enter"):
     )
 
 
+@pytest.mark.slow
 def test_a_double_click_or_key_counts_once_in_every_view(serve, visit, table, tmp_path):
     rows = [f"{name}/{number}.png,{name}" for name in CLASSES for number in range(8)]
     table.write_text("\n".join(["path,label", *rows, "reds/8.png,blues", "greens/8.png,reds"]))
