@@ -128,7 +128,7 @@ def _each_resized(pixels: Pixels, resize: Callable[[Tensor], Tensor], device: to
         units = (((pixels.image(index) - low) / (high - low)).clip(0, 1) for index in range(len(pixels)))
         return torch.cat([resize(torch.from_numpy(unit).permute(2, 0, 1)[None]) for unit in units])
     groups = [np.flatnonzero((pixels.shapes == shape).all(axis=1)) for shape in np.unique(pixels.shapes, axis=0)]
-    arrays = [signed(np.stack([pixels.image(index) for index in group])) for group in groups]
+    arrays = [signed(np.stack([pixels.image(index) for index in group.tolist()])) for group in groups]
     stacks, (black, span, order) = send_together([arrays, [low, high - low, np.concatenate(groups).argsort()]], device)
     values = (stack.int() & 0xFFFF if stack.dtype == torch.int16 else stack for stack in stacks)
     return torch.cat([resize(((each - black) / span).clamp(0, 1).permute(0, 3, 1, 2)) for each in values])[order]
