@@ -86,7 +86,7 @@ def test_exports_give_augwises_embeddings_from_rgb_and_from_thirteen_deep_bands(
     expected["onnx one"] = expected["onnx"][:1]
     for name, found in np.load(tmp_path / "found.npz").items():
         np.testing.assert_allclose(found, expected[name], atol=2e-3, rtol=1e-3, err_msg=name)
-    assert json.loads((tmp_path / "resnet/config.json").read_text())["augwise"]["version"] == 3
+    assert json.loads((tmp_path / "resnet/config.json").read_text())["augwise"]["version"] == 4
 
 
 @pytest.mark.parametrize(
