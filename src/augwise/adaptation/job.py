@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from augwise.adaptation import pretrained
 from augwise.data.catalog import Catalog
-from augwise.data.imageset import ImageSet
+from augwise.data.imageset import TRAINING_SPLITS, ImageSet
 from augwise.data.loading import load_images
 from augwise.data.reading import Conversion
 from augwise.device import Machine
@@ -71,7 +71,7 @@ class Job:
     @property
     def training_rows(self) -> np.ndarray:
         """Of the catalogue, shuffled. Every stage takes the start of them, so no label has a say in any sample."""
-        rows = np.flatnonzero(np.isin(self.catalog.splits, ("train", "unlabeled")))
+        rows = np.flatnonzero(np.isin(self.catalog.splits, TRAINING_SPLITS))
         return shuffled(rows, f"{self.options.seed}/adapt")
 
     def load(self, rows: np.ndarray, side: int) -> ImageSet:

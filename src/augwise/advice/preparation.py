@@ -15,7 +15,7 @@ from augwise.advice.advisor import advise_on, erasures
 from augwise.advice.proxy import ProxyModel, Training
 from augwise.advice.results import Advice, Guidance
 from augwise.data.catalog import Catalog
-from augwise.data.imageset import NO_LABEL, ImageSet, Labels
+from augwise.data.imageset import NO_LABEL, TRAINING_SPLITS, ImageSet, Labels
 from augwise.data.loading import load_images
 from augwise.device import Machine, keep_freed_memory
 from augwise.embeddings.embedder import Embedder
@@ -63,7 +63,7 @@ def advice_for(
     """With the sample, and the labels that it was judged by."""
     if any(map(native_side, given.values())):
         raise InputError("The advisor judges shrunk images, so it cannot judge crop(side=...). Give a scale instead.")
-    if np.isin(catalog.splits, ("train", "unlabeled")).sum() < 2:
+    if np.isin(catalog.splits, TRAINING_SPLITS).sum() < 2:
         raise InputError(f"{catalog.name} has fewer than two images to train on. Add more of them.")
     size = size or max(8, min(_SIZE, typical_side(sample_of(catalog, 32, seed)[0])))
     most = int(np.clip(_IMAGES * (32 / size) ** 2, _FEWEST_LARGE_IMAGES, _IMAGES))
@@ -175,7 +175,7 @@ def _teachers_embeddings(
 
 
 def _has_enough_labels(catalog: Catalog) -> bool:
-    training, target = np.isin(catalog.splits, ("train", "unlabeled")), catalog.target()
+    training, target = np.isin(catalog.splits, TRAINING_SPLITS), catalog.target()
     codes = target.codes[training & (target.codes != NO_LABEL)] if target else np.zeros(0)
     return len(np.unique(codes)) > 1 and len(codes) >= min(_ENOUGH_LABELS, training.sum() / 2)
 

@@ -16,6 +16,7 @@ from augwise.data.pixels import PixelRange, Pixels
 from augwise.data.reading import Conversion, Reading
 
 NO_LABEL = -1
+TRAINING_SPLITS = ("train", "unlabeled")
 Column = TypeVar("Column")
 
 
@@ -170,7 +171,7 @@ class ImageSet:
 
     @property
     def training_indices(self) -> np.ndarray:
-        return np.flatnonzero(np.isin(self.splits, ("train", "unlabeled")))  # none is leaked, so no search is needed
+        return np.flatnonzero(np.isin(self.splits, TRAINING_SPLITS))  # none is leaked, so no search is needed
 
     @property
     def scored_indices(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from augwise.data.cache import DTYPES, short_hash
 from augwise.data.catalog import Catalog, Note
 from augwise.data.choices import ReadChoices
 from augwise.data.copies import copy_ids
-from augwise.data.imageset import Findings, ImageSet, Labels, Skipped, evenly_spaced
+from augwise.data.imageset import TRAINING_SPLITS, Findings, ImageSet, Labels, Skipped, evenly_spaced
 from augwise.data.parts import grids_of
 from augwise.data.pixels import (
     AS_EIGHT_BITS,
@@ -37,7 +37,6 @@ _LEAST_RANGE_USED = 0.02
 _CHECKED_SIDE = 8
 # Lossy formats leave this much colour in a gray 8-bit picture.
 _GRAY_TOLERANCE = 2
-_TRAINING_SPLITS = ("train", "unlabeled")
 _OTHER_PAGES = "To choose, give --read pages=first, middle, max or channels."
 _NOTICES = {
     Note.FIRST_PAGE: f"have several pages, of which the first is read. {_OTHER_PAGES}",
@@ -104,7 +103,7 @@ def conversion_from_sample(catalog: Catalog, image_size: int, like: Conversion) 
     everything = np.arange(len(catalog.ids))
     conversion = of_sample(everything, _IMAGES_FOR_DEPTH)
     if conversion.value_range is not None:
-        training = np.flatnonzero(np.isin(catalog.splits, _TRAINING_SPLITS))
+        training = np.flatnonzero(np.isin(catalog.splits, TRAINING_SPLITS))
         conversion = of_sample(training if len(training) else everything, _IMAGES_FOR_RANGE)
     assert conversion.reading is not None
     # The darkest image of a sample is not the folder's.
@@ -235,7 +234,7 @@ def _value_range(found: Scan, kept: np.ndarray, like: Conversion, channels: int)
 def _range_sample(found: Scan, kept: np.ndarray) -> np.ndarray:
     """Of the images that are deeper than 8 bits: training images, if there are any."""
     deep = kept[found.records["dtype"][kept] > 0]
-    training = deep[np.isin(np.array(found.catalog.splits)[deep], _TRAINING_SPLITS)]
+    training = deep[np.isin(np.array(found.catalog.splits)[deep], TRAINING_SPLITS)]
     return evenly_spaced(training if len(training) else deep, _IMAGES_FOR_RANGE)
 
 

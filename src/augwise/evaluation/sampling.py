@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from augwise.data.catalog import Catalog
-from augwise.data.imageset import NO_LABEL, Labels
+from augwise.data.imageset import NO_LABEL, TRAINING_SPLITS, Labels
 from augwise.views.draw import shuffled
 
 _FEWEST_PER_CLASS, _COMPANY = 10, 4
@@ -45,7 +45,7 @@ def _in_company(order: np.ndarray, group_ids: np.ndarray) -> np.ndarray:
 
 def sample_of(catalog: Catalog, most: int, seed: int) -> tuple[Catalog, int]:
     """Chosen before any image is decoded, so that a larger set costs little more. With how many there were."""
-    candidates = np.flatnonzero(np.isin(catalog.splits, ("train", "unlabeled")))
+    candidates = np.flatnonzero(np.isin(catalog.splits, TRAINING_SPLITS))
     candidates = candidates if len(candidates) > 1 else np.arange(len(catalog.ids))
     chosen = choose_sample(candidates, catalog.target(), most, seed, catalog.group_ids())
     return catalog.subset(chosen.tolist(), labelled=True), len(candidates)
