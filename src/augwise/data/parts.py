@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from augwise.data.catalog import File
 
-# The groups that every tile has, without a table.
-GROUPINGS = ("scene", "block")
+# The groups that every tile or page has, without a table.
+GROUPINGS = ("scene", "block", "file")
+# Those that a file's path may hold.
+PATH_GROUPINGS = ("folder", "folder2", "folder3", "prefix", "prefix2", "prefix3")
 # Enough for five folds and an interval, and few enough that most of a tile's neighbours lie in its own block.
 _BLOCKS = 36
 
@@ -21,6 +23,13 @@ class Parent:
     name: str  # its path below DATA
     height: int
     width: int
+
+
+@dataclass(frozen=True)
+class Stack(Parent):
+    """A volume, a video or another file of several pages."""
+
+    times: Mapping[int, float] = field(compare=False)  # by page, the seconds since a film's first frame
 
 
 class Part(NamedTuple):
@@ -44,6 +53,10 @@ class Part(NamedTuple):
         """The rows and columns of the parent's pixels that it touches."""
         rows = range(math.floor(self.top), math.ceil(self.top + self.height))
         return rows, range(math.floor(self.left), math.ceil(self.left + self.width))
+
+    @property
+    def time(self) -> float | None:
+        return self.parent.times.get(self.page or 0) if isinstance(self.parent, Stack) else None
 
     @property
     def path(self) -> str:
@@ -93,6 +106,14 @@ class Grid(Parent):
         down = math.ceil(self.rows / side)
         across = math.ceil(self.columns / side)
         return f"{self.name}/r{row * down // self.rows}c{column * across // self.columns}"
+
+
+def stack_of(part: Part | None) -> Stack | None:
+    return part.parent if part and isinstance(part.parent, Stack) else None
+
+
+def has_pages(parts: Parts) -> bool:
+    return any(map(stack_of, parts or ()))
 
 
 def grids_of(parts: Parts) -> list[Grid]:

@@ -25,6 +25,8 @@ def write_predictions(predicted: Predicted, group_name: str | None, path: Path) 
         header.append("unsure")
     if predicted.maps is not None:
         header += ["x", "y"]
+    if any(part and part.time is not None for part in predicted.images.parts or ()):
+        header.append("time")
     if group_name is None or predicted.images.groups is None or group_name in header:
         group_name = None
     else:
@@ -42,6 +44,7 @@ def _rows(predicted: Predicted, header: list[str], with_groups: bool) -> Iterato
     confidences = answers.confidence.tolist()
     unfamiliar = answers.unfamiliar.tolist()
     unsure = None if answers.unsure is None else answers.unsure.tolist()
+    timed = images.parts if "time" in header[: len(header) - with_groups] else None
     millionths = cache(lambda count: f"{count / 1e6:.6f}")  # with many classes, most cells repeat
 
     for image, probabilities in enumerate(answers.probabilities.numpy()):
@@ -56,6 +59,9 @@ def _rows(predicted: Predicted, header: list[str], with_groups: bool) -> Iterato
             row.append(_yes(unsure[image]))
         if predicted.maps is not None:
             row += predicted.maps.points[image].tolist()
+        if timed:
+            part = timed[image]
+            row.append("" if part is None or part.time is None else f"{part.time:.3f}")
         if with_groups and images.groups is not None:
             row.append(text_cell(images.groups.name(image) or ""))
         yield row
