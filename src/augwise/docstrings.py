@@ -35,6 +35,11 @@ _SHARED = {
         "str, list of str or dict, optional",
         'Settles what the files leave open, as in "task=multilabel" or "pages=max".',
     ),
+    "ignore": (
+        "str, path or a list of them, optional",
+        'A part of every image to ignore: a box "LEFT,TOP,RIGHT,BOTTOM" in pixels or in shares of the image, or a\n'
+        "    mask that is white there. It is saved with what is fitted, and is inside its export.",
+    ),
     "heads": ("str or list of str, optional", 'For looc++, the spaces to use beside space 0, or "none".'),
     "size": ("int, optional", "The image size in pixels. By default it is the model's own."),
     "frame": (

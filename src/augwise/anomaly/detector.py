@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,10 +48,15 @@ def image_scores(maps: Tensor) -> Tensor:
     return maps.flatten(1).topk(count).values.mean(dim=1)
 
 
-def backgrounds_of(maps: Tensor) -> Tensor:
-    """[N]: the mean of the cooler half of each map, which a fault hardly moves."""
-    count = max(1, maps.shape[1] * maps.shape[2] // 2)
-    return maps.flatten(1).topk(count, largest=False).values.mean(dim=1)
+def backgrounds_of(maps: Tensor, ignored: int) -> Tensor:
+    """[N]: the mean of the cooler half of each map, which a fault hardly moves. So many `ignored` patches hold 0."""
+    count = max(1, (maps.shape[1] * maps.shape[2] - ignored) // 2)
+    return maps.flatten(1).topk(ignored + count, largest=False).values.sum(dim=1) / count
+
+
+def ignored_patches(reading: Reading, grid: Sequence[int]) -> np.ndarray:
+    """[rows, columns] bool: those whose middle lies in the region to ignore."""
+    return reading.ignore.mask(grid) if reading.ignore else np.zeros(grid, bool)
 
 
 class DetectorInfo(BaseModel):
@@ -89,6 +95,7 @@ class Detector(nn.Module):
     """Patches [N, rows, columns, feature] to maps [N, rows, columns]. It holds means, and nothing of any one image."""
 
     edges: Tensor  # [rows, columns]: how many times higher good images score at a border or a seam
+    ignored: Tensor  # [rows, columns] bool: a map holds 0 there
 
     def __init__(self, info: DetectorInfo, distances: PatchDistances, edges: Tensor, reference: Reference) -> None:
         super().__init__()
@@ -97,13 +104,16 @@ class Detector(nn.Module):
         self.distances = distances
         self.reference = reference
         self.register_buffer("edges", edges)
+        ignored = ignored_patches(info.reading, edges.shape)
+        self._ignored_count = int(ignored.sum())
+        self.register_buffer("ignored", torch.tensor(ignored), persistent=False)
 
     def forward(self, patches: Tensor) -> Tensor:
-        return self.distances(patches) / self.edges / self.info.unit
+        return (self.distances(patches) / self.edges / self.info.unit).masked_fill(self.ignored, 0)
 
     def measure(self, patches: Tensor, statistics: Tensor) -> Measures:
         maps = self(patches)
-        backgrounds = backgrounds_of(maps) / self.info.background
+        backgrounds = backgrounds_of(maps, self._ignored_count) / self.info.background
         return Measures(maps, image_scores(maps), backgrounds, embeddings_of(patches), statistics)
 
     def has_fault(self, found: Measures) -> Tensor:
@@ -196,7 +206,8 @@ class ImageDetector(nn.Module):
     threshold : float
         An image with a higher score is flagged.
     spec : EncoderSpec
-        How images are prepared: `channels` and `value_range`.
+        How images are prepared: `channels` and `value_range`. If there is a region to `ignore`, pass each image
+        through `spec.ignore.blank` before you resize it.
     encoder : Encoder
         The module that gives the patches.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from augwise.anomaly.detector import (
     DetectorInfo,
     backgrounds_of,
     embeddings_of,
+    ignored_patches,
     image_scores,
     spec_under,
 )
@@ -172,9 +174,12 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
     groups = sample.images.group_ids_of(sample.indices)
     fold_of = _folds([sample.images.ids[index] for index in sample.indices], groups, extractor.progress)
     good = np.ones(len(sample.indices), bool)
+    ignored = ignored_patches(sample.images.reading, sample.patches.shape[1:3])
+    if ignored.all():
+        raise InputError("--ignore leaves less than a patch of the images. Ignore less, or give a higher --size.")
     for centres in (*(_SIFTING_CENTRES if mixed else ()), _MOST_CENTRES):
-        maps = _left_out_maps(sample.patches, good, fold_of, centres)
-        edges = _edge_levels(maps[good].numpy(), extractor.layout.tiles)
+        maps = _left_out_maps(sample.patches, good, fold_of, centres).masked_fill(torch.tensor(ignored), 0)
+        edges = _edge_levels(maps[good].numpy(), ignored, extractor.layout.tiles)
         scores = image_scores(maps / edges).double().numpy()
         if mixed:
             good = scores <= np.quantile(scores, _PRESUMED_GOOD)
@@ -197,7 +202,7 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
         good_images=int(good.sum()),
         presumed_good=mixed,
         unit=unit,
-        background=max(float(backgrounds_of(maps[usual] / edges).median()), _TINY) / unit,
+        background=max(float(backgrounds_of(maps[usual] / edges, int(ignored.sum())).median()), _TINY) / unit,
         left_out_scores=(scores[ascending] / unit).tolist(),
         left_out_groups=np.unique(batches[ascending], return_inverse=True)[1].tolist(),
         false_alarms=false_alarms,
@@ -219,13 +224,15 @@ def _left_out_maps(patches: Tensor, good: np.ndarray, fold_of: np.ndarray, centr
     return maps
 
 
-def _edge_levels(maps: np.ndarray, tiles: tuple[int, int]) -> Tensor:
+def _edge_levels(maps: np.ndarray, ignored: np.ndarray, tiles: tuple[int, int]) -> Tensor:
     """[rows, columns]: how many times higher the maps of good images run at the borders and at the tiles' seams.
 
     Patches there are few and unlike the rest, so their centres fit them badly, and they would outscore real faults.
     """
-    down = _line_levels(np.quantile(maps, _EDGE_QUANTILE, axis=(0, 2)), tiles[0])
-    across = _line_levels(np.quantile(maps, _EDGE_QUANTILE, axis=(0, 1)), tiles[1])
+    maps = np.where(ignored, np.nan, maps)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a whole line may be ignored
+        down = _line_levels(np.nanquantile(maps, _EDGE_QUANTILE, axis=(0, 2)), tiles[0])
+        across = _line_levels(np.nanquantile(maps, _EDGE_QUANTILE, axis=(0, 1)), tiles[1])
     return torch.from_numpy(np.outer(down, across)).float()
 
 
@@ -234,7 +241,7 @@ def _line_levels(heights: np.ndarray, tiles: int) -> np.ndarray:
     tile = len(heights) / tiles
     within_tile = (np.arange(len(heights)) + 0.5) % tile
     near_edge = np.minimum(within_tile, tile - within_tile) < _EDGE_PATCHES
-    return np.where(near_edge, heights / (np.median(heights) + _TINY), 1).clip(min=1)
+    return np.fmax(np.where(near_edge, heights / (np.nanmedian(heights) + _TINY), 1), 1)
 
 
 def _folds(ids: list[str], groups: np.ndarray | None, progress: Progress) -> np.ndarray:

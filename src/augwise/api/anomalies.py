@@ -28,6 +28,7 @@ from augwise.report.maps import reserve_maps, write_maps
 from augwise.result import Result
 from augwise.runs.own_data import stored_reading
 from augwise.sources import Data, LabelsOption, open_catalog, reading_like
+from augwise.sources.ignored import IgnoreOption, with_ignored
 from augwise.sources.masks import mask_files, masks_of
 from augwise.storage.outputs import Outputs
 from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE
@@ -65,6 +66,7 @@ def anomalies(
     group: str | None = None,
     strict: bool = False,
     read: ReadOption = None,
+    ignore: IgnoreOption = None,
     overwrite: bool = False,
     device: str | None = None,
     quiet: bool = False,
@@ -131,6 +133,7 @@ def anomalies(
     good_class = None
     if fit is None:
         source = good_images(catalog, good, partial(_open, strict=strict, read=read, like=like), progress)
+        source = replace(source, catalog=with_ignored(source.catalog, ignore, progress))
         good_class = source.named
         encoder = as_encoder(model, catalog=source.catalog, progress=progress)
         extractor = PatchExtractor.of(encoder, choose_layout(encoder, source.catalog, size), machine, progress)
@@ -139,6 +142,7 @@ def anomalies(
         remember_examples(detector.reference, data if good is None or source.within_data else good, sample.images)
     else:
         loaded = ImageDetector.load(model, fit, progress)
+        with_ignored(catalog, ignore, progress, saved=loaded.detector.info.reading)
         encoder = loaded.encoder
         detector = loaded.detector.cpu()
         if false_alarms is not None:

@@ -116,6 +116,8 @@ def export(
 
     spec = shipped.spec
     given = PixelInput.of(spec, dtype, bgr)
+    if spec.ignore and not takes_pixels:
+        raise InputError("This model ignores a region, which is blanked before resizing. Give --input pixels.")
     if not takes_pixels:
         _mention_range(spec, progress)
     calibration = (
@@ -167,6 +169,12 @@ def _export_timm(encoder: Encoder, folder: Path, progress: Progress) -> ExportRe
     encoder = encoder.variant().cpu()  # a copy, so that the caller's own module keeps its mode and its device
     spec = encoder.spec
     timm_folder.write_timm(encoder, folder)
+    if spec.ignore:
+        progress.notice(
+            "region-left-out",
+            f"The model was fitted with a region to ignore, {spec.ignore}, and timm will not blank it. "
+            "An ONNX file with --input pixels does.",
+        )
     _mention_range(spec, progress)
     return ExportResult(
         out=str(folder),

@@ -23,8 +23,9 @@ from augwise.report.prediction_page import write_prediction
 from augwise.report.scenes import write_class_maps
 from augwise.result import Result
 from augwise.runs.launch import share_embedding
-from augwise.runs.own_data import open_data_for
+from augwise.runs.own_data import open_data_for, stored_reading
 from augwise.sources import Data, LabelsOption, open_catalog, reading_like
+from augwise.sources.ignored import IgnoreOption, with_ignored
 from augwise.storage.outputs import Outputs
 
 
@@ -57,6 +58,7 @@ def predict(
     group: str | None = None,
     strict: bool = False,
     read: ReadOption = None,
+    ignore: IgnoreOption = None,
     overwrite: bool = False,
     device: str | None = None,
     devices: int = 1,
@@ -124,6 +126,7 @@ def predict(
         model, source.learnt_from(data), source.labels, target, group, strict, read, progress, fit=source.classifier
     )
     source.require_labels(labelled)
+    labelled = with_ignored(labelled, ignore, progress, source.classifier and stored_reading(model, source.classifier))
     catalog = labelled
     if source.other_data is not None:
         catalog = open_catalog(data, strict=strict, read=read, like=reading_like(labelled), progress=progress)

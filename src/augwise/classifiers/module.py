@@ -40,7 +40,8 @@ class ImageClassifier(nn.Module):
     thresholds : dict
         By class, the probability from which `predict` gives an image that label. It is empty unless you set one.
     spec : EncoderSpec
-        How images are prepared: `size`, `channels`, `frame`, `interpolation` and `value_range`.
+        How images are prepared: `size`, `channels`, `frame`, `interpolation` and `value_range`. If there is a region
+        to `ignore`, pass each image through `spec.ignore.blank` before you resize it.
     encoder : Encoder
         The module from images to embeddings.
 

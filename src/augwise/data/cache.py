@@ -253,10 +253,10 @@ def open_cache(catalog: Catalog, size: int, progress: Progress) -> Iterator[Memo
     with ExitStack() as stack:
         cache = MemoryCache()
         origin = catalog.origin
-        if origin is not None and cache_limit() > 0:
+        if origin is not None and (name := catalog.cache_name) and cache_limit() > 0:
             try:
                 with progress.if_slow("Waiting for another process, which is decoding the same images."):
-                    folder = stack.enter_context(cache_folder(origin.name + catalog.choices.suffix(), size))
+                    folder = stack.enter_context(cache_folder(name, size))
             except (OSError, AugwiseError):
                 text = f"Nothing can be cached in {cache_home()}. Set AUGWISE_CACHE to a folder with room."
                 progress.notice("no-cache", text)

@@ -12,6 +12,7 @@ import numpy as np
 from augwise.data.choices import ReadChoices
 from augwise.data.imageset import Labels, Skipped
 from augwise.data.parts import Part
+from augwise.data.region import Region
 from augwise.errors import require_within
 from augwise.progress import Notice, Progress
 
@@ -19,6 +20,7 @@ Value = TypeVar("Value")
 Columns = dict[str, list[str | None]]
 Lookup = Callable[[str], list[str | None] | None]
 
+FULL_SIZE = 1 << 20  # as the side to decode to: no image is shrunk
 SPLIT_NAMES = {
     "train": "train",
     "val": "val",
@@ -135,9 +137,16 @@ class Catalog:
     choices: ReadChoices = field(default_factory=ReadChoices)  # the user's, or those of a saved model
     left_out: list[Skipped] = field(default_factory=list)  # image files that are not among `ids`
     parts: list[Part | None] | None = None  # if files were cut up: where each image lies in its own
+    ignore: Region | None = None  # what a model is not shown of them. `decode` still gives it, for the eye
 
     def decode(self, index: int, image_size: int) -> Decoded:
         return self.decoder(index, image_size, self.choices)
+
+    @property
+    def cache_name(self) -> str | None:
+        """A cache holds the pixels of one way of reading one source."""
+        ignored = f" (ignore={self.ignore.name})" if self.ignore else ""
+        return self.origin and self.origin.name + self.choices.suffix() + ignored
 
     @property
     def target_name(self) -> str | None:

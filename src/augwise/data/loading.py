@@ -24,7 +24,7 @@ from augwise.data.pixels import (
     with_channels,
 )
 from augwise.data.reading import Conversion, OtherDepth, Reading
-from augwise.data.scan import Scan, build_store, scan
+from augwise.data.scan import Scan, build_store, decoded_for_model, scan
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 
@@ -81,9 +81,16 @@ def load_images(
     """
     like = like or Conversion()
     progress.pass_on(catalog.notices)
-    catalog = replace(catalog, choices=like.applied_to(catalog.choices))
+    ignore = catalog.ignore or (like.reading and like.reading.ignore)
+    if ignore and grids_of(catalog.parts):
+        raise InputError(
+            f"A region to ignore is a part of every image, and {catalog.name} is cut into tiles. Give "
+            "--read tile=none, or fit without --ignore and mark such places in the scene as no-data."
+        )
+    catalog = replace(catalog, choices=like.applied_to(catalog.choices), ignore=ignore)
     found = _as_fitted(scan(catalog, image_size, progress), like, progress)
     kept = _usable(found, like.reading or Reading(), progress)
+    _mention_other_sizes(found, kept, progress)
     conversion = _conversion(found, kept, like, progress)
     gains = _gains(found, kept, conversion, progress)
     if embedding:
@@ -192,6 +199,18 @@ def _skipped(found: Scan) -> list[Skipped]:
     return [Skipped(found.catalog.ids[index], reason) for index, reason in sorted(found.reasons.items())]
 
 
+def _mention_other_sizes(found: Scan, kept: np.ndarray, progress: Progress) -> None:
+    if found.catalog.ignore is None:
+        return
+    height, width = found.catalog.ignore.ignored.shape
+    if count := np.count_nonzero((found.records["native_shape"][kept] != (height, width)).any(axis=1)):
+        progress.notice(
+            "region-stretched",
+            f"The region to ignore was given for images of {width} x {height} px. It is stretched over the {count:,} "
+            f"in {found.catalog.name} that have another size.",
+        )
+
+
 def _conversion(found: Scan, kept: np.ndarray, like: Conversion, progress: Progress) -> Conversion:
     """`like`, with what it leaves open taken from the images."""
     own_channels = common_channels(found.records["channels"][kept])
@@ -268,6 +287,7 @@ def _reading(found: Scan, kept: np.ndarray, like: Conversion, value_range: Pixel
         glass=found.catalog.choices.glass,
         measured=earlier.measured or bool(notes & int(Note.SCALED)) or not are_counts,
         nodata=fills.most_common(1)[0][0] if fills and "nodata" not in choices else None,
+        ignore=found.catalog.ignore,
     )
 
 
@@ -344,8 +364,8 @@ def _image_set(
     usable = catalog if len(kept) == len(catalog.ids) else catalog.subset(kept.tolist(), labelled=True)
     columns = {name: Labels.from_names(names) for name, names in usable.columns.items()}
     deep = records["dtype"] > 0
-    for_the_eye = catalog.choices.model_copy(update={"jpeg": "draft"})
-    cache = (catalog.origin.name + catalog.choices.suffix(), found.image_size) if catalog.origin else None
+    for_the_eye = replace(usable, choices=catalog.choices.model_copy(update={"jpeg": "draft"}))
+    cache = (catalog.cache_name, found.image_size) if catalog.cache_name else None
     # A digest is of the bytes alone, which a blank image shares with itself turned.
     keys = records["digest"] + records["shape"][:, 0].astype(np.uint64)
     for gain in np.unique(gains[deep]).tolist():
@@ -365,7 +385,7 @@ def _image_set(
         value_range=conversion.value_range if deep.any() else None,
         conversion=conversion,
         skipped=_skipped(found) + catalog.left_out,
-        original=lambda index, side: usable.decoder(index, side, for_the_eye).pixels,
+        original=lambda index, side: decoded_for_model(for_the_eye, index, side).pixels,
         find_copies=partial(copy_ids, cache=cache, progress=progress),
         _store=build_store(found, kept, conversion, gains),
         findings=Findings.from_sets(usable.findings) if usable.findings and any(usable.findings) else None,

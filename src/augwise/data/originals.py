@@ -13,7 +13,6 @@ from augwise.data.pixels import measure_range, with_channels
 from augwise.data.scan import in_parallel
 from augwise.errors import AugwiseError
 
-FULL_SIZE = 1 << 20
 _IMAGES_FOR_RANGE = 48  # the labelling page waits for them, and each may be a large file
 _SIZE_FOR_RANGE = 64
 _STRETCH_PERCENTILES = (0.5, 99.5)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from augwise.data.choices import ReadChoices, TileSide
 from augwise.data.pixels import PixelRange
+from augwise.data.region import Region
 from augwise.errors import InputError
 
 _TWELVE_BIT_WHITE = 4095
@@ -74,6 +75,8 @@ class Reading(BaseModel):
     measured: bool = False
     # The value that most of them declared for no data.
     nodata: float | None = None
+    # What --ignore named. It is blanked before an image is shrunk, so nothing of it reaches a model.
+    ignore: Region | None = None
 
     def for_listing(self, given: ReadChoices) -> ReadChoices:
         """A classifier is given the kind of image that it knows: with glass or without, and a band alone or joined."""

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from augwise.data.cache import DTYPES, DiskCache, MemoryCache, new_record, open_cache
-from augwise.data.catalog import Catalog, Decoded, UnreadableError
-from augwise.data.decode.planes import interleaved
+from augwise.data.catalog import FULL_SIZE, Catalog, Decoded, UnreadableError
+from augwise.data.decode.planes import interleaved, stored
 from augwise.data.imageset import evenly_spaced
 from augwise.data.pixels import PixelRange, Pixels, deepened, with_channels
 from augwise.data.reading import Conversion
@@ -130,9 +130,17 @@ def _fill(
     return reasons
 
 
+def decoded_for_model(catalog: Catalog, index: int, image_size: int) -> Decoded:
+    """Shrinking would spread the region to ignore beyond its edge, so it is blanked at the file's own size."""
+    if catalog.ignore is None:
+        return catalog.decode(index, image_size)
+    whole = catalog.decode(index, FULL_SIZE)
+    return stored(catalog.ignore.blank(whole.pixels), image_size, whole.native_shape, whole.notes, whole.fill)
+
+
 def _decoded(catalog: Catalog, index: int, image_size: int) -> Decoded | str:
     try:
-        return catalog.decode(int(index), image_size)
+        return decoded_for_model(catalog, int(index), image_size)
     except UnreadableError as error:
         return str(error)
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from augwise.data.catalog import FULL_SIZE
 from augwise.data.copies import find_copies, gray_square
-from augwise.data.originals import FULL_SIZE, Originals
+from augwise.data.originals import Originals
 from augwise.progress import Progress
 
 _THUMBNAIL_PIXELS = 60_000_000  # of all thumbnails together, so that the page stays small enough to open

@@ -188,6 +188,7 @@ def instructions_for_pixels(spec: EncoderSpec, given: PixelInput) -> list[str]:
         f"{_channels(given.channels, given.bgr)}, of any height and width.",
         *_decoding(spec, given),
         "Do not resize, crop, scale or normalise it. The file does all that.",
+        *([f"It ignores a region, {spec.ignore}, so do not cover that either."] if spec.ignore else []),
     ]
 
 

@@ -17,6 +17,7 @@ from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import LEAST_MEASURED, MAX_ELONGATION, USUAL_FILL
 from augwise.data.pixels import FLOAT_OVERSHOOT, WHITES, with_channels
 from augwise.data.reading import Reading
+from augwise.data.region import Region
 from augwise.errors import InputError, unknown
 from augwise.exporting.onnx_file import DOUBLE, FLOAT, INT64, Operators
 from augwise.models.framing import LONGEST_RATIO, ONE_SQUARE, Framing
@@ -101,6 +102,8 @@ def _prepared(op: Operators, pixels: ir.Value, spec: EncoderSpec, given: PixelIn
     shrinking = [_Axis(0, length, kept, 0, kept) for length, kept in zip(shape, stored, strict=True)]
 
     raw, measured = _without_fill(op, op.Cast(pixels, to=FLOAT), spec, given)  # TensorRT only casts integers
+    if spec.ignore:
+        raw, measured = _blanked(op, raw, measured, ignored_mask(op, spec.ignore, shape), given)
     if given.dtype == "uint8" and given.channels == 3:
         image = _shrunk_as_rgb(op, raw, shrinking)
     elif measured is None:
@@ -146,6 +149,33 @@ def _without_fill(
     if given.dtype == "uint8":  # in one channel alone the value is a saturated colour
         return op.Mul(raw, op.ReduceMax(op.Cast(measured, to=FLOAT), [3])), None
     return op.Where(measured, raw, 0.0), op.Cast(measured, to=FLOAT)
+
+
+def ignored_mask(op: Operators, region: Region, shape: list[ir.Value]) -> ir.Value:
+    """`Region.mask`, as floats. Equal rows and equal columns are stored once, so a box takes next to no room."""
+    cells = region.ignored
+    places = []
+    for axis, length in enumerate(shape):
+        starts = np.r_[True, np.diff(cells, axis=axis).any(axis=1 - axis)]
+        cells = cells.compress(starts, axis)
+        middles = op.Add(op.Mul(op.Range(0, length, 1), 2), 1)
+        places.append(op.Gather(starts.cumsum() - 1, op.Div(op.Mul(middles, len(starts)), op.Mul(length, 2))))
+    return op.Gather(op.Gather(op.Cast(cells, to=FLOAT), places[0], axis=0), places[1], axis=1)
+
+
+def _blanked(
+    op: Operators, raw: ir.Value, measured: ir.Value | None, ignored: ir.Value, given: PixelInput
+) -> tuple[ir.Value, ir.Value | None]:
+    """`Region.blank`. The region counts as measured."""
+
+    def total(values: ir.Value) -> ir.Value:
+        return op.ReduceSum(op.ReduceSum(values, [1]), [2])  # in two steps, which round less
+
+    ignored = op.Unsqueeze(ignored, [0, 3])
+    kept = op.Sub(1.0, ignored)
+    mean = op.Div(total(op.Mul(raw, kept)), op.Max(total(kept if measured is None else op.Mul(measured, kept)), 1.0))
+    fill = mean if given.dtype == "float32" else op.Round(mean)
+    return op.Where(op.Greater(ignored, 0.0), fill, raw), None if measured is None else op.Max(measured, ignored)
 
 
 def _through_range(op: Operators, image: ir.Value, raw: ir.Value, spec: EncoderSpec, given: PixelInput) -> ir.Value:

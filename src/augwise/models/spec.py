@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from augwise.data.imageset import ImageSet
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Conversion, OtherDepth, Reading
+from augwise.data.region import Region
 from augwise.models.framing import ONE_SQUARE, Framing, Squares
 
 Frame = Literal["whole", "center"]
@@ -78,6 +79,11 @@ class EncoderSpec(BaseModel):
             return Conversion(self.channels, self.value_range, self.reading, whole_jpegs=True)
         guesses = self.reading is None or self.reading.guesses_white
         return Conversion(self.channels, self.value_range, self.reading, white="guessed" if guesses else "fixed")
+
+    @property
+    def ignore(self) -> Region | None:
+        """The part of every image that is blanked before it is resized."""
+        return self.reading and self.reading.ignore
 
     @property
     def public_name(self) -> str:

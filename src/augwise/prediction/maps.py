@@ -88,6 +88,11 @@ class ClassMaps:
             shrunk = interpolate(own[None, None], region.shape, mode="bilinear", antialias=True)[0, 0]
             own.fill_(own.min())
             region.copy_(shrunk)
+        if ignore := embedder.images.reading.ignore:
+            ignored = torch.tensor(ignore.mask(maps.shape[1:]))
+            points = hottest_points(maps.masked_fill(ignored, -torch.inf), embedder.images.native_shapes[rows])
+            for own in maps:
+                own[ignored] = own.min()
         return cls(rows, classes, maps, points)
 
     def heat(self, index: int) -> np.ndarray:

@@ -120,9 +120,14 @@ def _thumbnails(catalog: Catalog) -> list[Decoded]:
     return images
 
 
+def sampled_shapes(catalog: Catalog) -> list[tuple[int, int]]:
+    """The heights and widths of a few of the images."""
+    return [image.native_shape for image in _thumbnails(catalog)]
+
+
 def typical_side(catalog: Catalog) -> int:
     """The median short side of a few of the images."""
-    return int(np.median([min(image.native_shape) for image in _thumbnails(catalog)] or [_UNKNOWN_SIDE]))
+    return int(np.median([min(shape) for shape in sampled_shapes(catalog)] or [_UNKNOWN_SIDE]))
 
 
 def reading_like(catalog: Catalog) -> Reading:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from PIL import Image, ImageOps
 
-from augwise.data.catalog import UnreadableError
+from augwise.data.catalog import FULL_SIZE, UnreadableError
 from augwise.data.choices import ReadChoices
 from augwise.data.decode import IMAGE_SUFFIXES, decode_file, explaining_damage
 from augwise.data.names import is_plain, mentions_masks, split_in, telling_words, without_mask_words, words
@@ -21,7 +21,6 @@ from augwise.sources.files import Folder
 
 _QUICK_TEST = re.compile("mask|seg|trimap|gt|truth|ann|label", re.IGNORECASE)
 _LOOKED_AT_SIZE = 4096  # shrinking would blur a mask's few values into many
-_FULL_SIZE = 1 << 20  # and would lose a thin crack
 _WITH_PALETTES = (".png", ".gif", ".bmp", ".webp")
 # Zero is a mask's background if it has this share of the rim. Otherwise the rim's commonest value is.
 _ZERO_RIM = 0.25
@@ -133,12 +132,12 @@ def masks_of(ids: Sequence[str], files: dict[str, Path]) -> dict[int, list[Path]
     return found
 
 
-def read_mask(path: Path) -> np.ndarray:
-    """[height, width] bool: what differs from its background, which need not be black."""
+def read_mask(path: Path, on_black: bool = False) -> np.ndarray:
+    """[height, width] bool: what differs from its background, which the rim tells unless it is known to be black."""
     values = np.atleast_3d(_mask_values(path)).astype(np.float32)
     rim = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
     colours, counts = np.unique(rim, axis=0, return_counts=True)
-    background = 0 if np.mean(~rim.any(axis=1)) >= _ZERO_RIM else colours[counts.argmax()]
+    background = 0 if on_black or np.mean(~rim.any(axis=1)) >= _ZERO_RIM else colours[counts.argmax()]
     differences = np.abs(values - background).max(axis=2)
     # Some masks number their faults from 1, and a JPEG has a faint halo.
     return differences > (differences.max() / 2 if path.suffix.lower() in (".jpg", ".jpeg") else 0)
@@ -147,10 +146,10 @@ def read_mask(path: Path) -> np.ndarray:
 def _mask_values(path: Path) -> np.ndarray:
     """A palette's numbers and not its colours, and zero for whatever is transparent."""
     if path.suffix.lower() not in _WITH_PALETTES:
-        return decode_file(path, _FULL_SIZE, ReadChoices(alpha="band")).pixels
+        return decode_file(path, FULL_SIZE, ReadChoices(alpha="band")).pixels
     with explaining_damage(), Image.open(path) as picture:
         ImageOps.exif_transpose(picture, in_place=True)
         if not picture.has_transparency_data:
             return np.asarray(picture)
         colours = np.asarray(picture.convert("RGBA"))
-        return colours * (colours[..., 3:] > 0)
+        return colours[..., :3] if colours[..., 3].all() else colours * (colours[..., 3:] > 0)
