@@ -55,13 +55,17 @@ _WRONG_ADDRESS = "This is not the page's whole address. Open the one that augwis
 
 
 def create_app(session: Session, originals: Originals, background: Background, token: str) -> Flask:
+    return guarded_app(_routes(session, originals, background), token)
+
+
+def guarded_app(routes: Blueprint, token: str) -> Flask:
     """Everything lies below /TOKEN/."""
     app = Flask(__name__, static_folder=None)
     # Another site can point its own name at this machine, but cannot make the browser send one of these.
     app.config.update(TRUSTED_HOSTS=[_LOOPBACK, "localhost"], MAX_CONTENT_LENGTH=_MOST_REQUEST_BYTES)
     # Other users can read a browser's command line, so it is started with an address that works only once.
     app.config.update(TOKEN=token, ONE_TIME_TOKEN=secrets.token_hex())
-    app.register_blueprint(_routes(session, originals, background), url_prefix=f"/{token}")
+    app.register_blueprint(routes, url_prefix=f"/{token}")
 
     @app.before_request
     def refuse_strangers() -> Any:
@@ -99,30 +103,49 @@ def create_app(session: Session, originals: Originals, background: Background, t
     return app
 
 
-def _routes(session: Session, originals: Originals, background: Background) -> Blueprint:
-    def restore() -> None:
-        with session.current():
-            session.ledger.restore()
-
+def page_routes(html: str, originals: Originals) -> Blueprint:
+    """What every page needs: its own files, and the images."""
     routes = Blueprint("label", __name__)
-    others: dict[str, Callable[..., Any]] = {"skips": session.skip, "restore": restore, "write": background.write}
-    started = time.time()  # in every image's address, so that no earlier server's image comes from the cache
-
-    def state() -> Json:
-        return state_of(session) | {"background": background.state(), "bands": originals.bands, "started": started}
-
-    def asked_image() -> int:
-        index = originals.index_of.get(request.args.get("path", ""))
-        return abort(404, "There is no such image.") if index is None else index
 
     @routes.get("/")
     def page() -> Response:
-        return page_file("index.html")
+        return page_file(html)
 
     @routes.get("/page/<name>")
     def page_file(name: str) -> Response:
         media_type = _MEDIA_TYPES.get(Path(name).suffix) or abort(404)
         return send_from_directory(Path(__file__).with_name("page"), name, mimetype=media_type)
+
+    @routes.get("/image")
+    def image() -> Response:
+        """A path is only looked up among the images, never opened, and what is sent is always encoded anew."""
+        index = asked_image(originals)
+        bands = request.args.getlist("band", int)
+        if len(bands) not in (0, 1, 3) or not set(bands) <= set(range(originals.bands)):
+            abort(400, f"Choose one band or three, from 0 to {originals.bands - 1}.")
+        size = min(max(request.args.get("size", _LARGEST_IMAGE, int), _SMALLEST_IMAGE), _LARGEST_IMAGE)
+        picture = originals.picture(index, size, bands, stretch=request.args.get("stretch") == "1")
+        return _encoded(picture, {"Cache-Control": "private, max-age=600"})
+
+    return routes
+
+
+def asked_image(originals: Originals) -> int:
+    index = originals.index_of.get(request.args.get("path", ""))
+    return abort(404, "There is no such image.") if index is None else index
+
+
+def _routes(session: Session, originals: Originals, background: Background) -> Blueprint:
+    def restore() -> None:
+        with session.current():
+            session.ledger.restore()
+
+    routes = page_routes("index.html", originals)
+    others: dict[str, Callable[..., Any]] = {"skips": session.skip, "restore": restore, "write": background.write}
+    started = time.time()  # in every image's address, so that no earlier server's image comes from the cache
+
+    def state() -> Json:
+        return state_of(session) | {"background": background.state(), "bands": originals.bands, "started": started}
 
     @routes.get("/state")
     def current_state() -> Json:
@@ -147,20 +170,9 @@ def _routes(session: Session, originals: Originals, background: Background) -> B
             abort(409, str(error))
         return {"undo": done.undo and done.undo.request(), "warning": done.warning, "state": state()}
 
-    @routes.get("/image")
-    def image() -> Response:
-        """A path is only looked up among the images, never opened, and what is sent is always encoded anew."""
-        index = asked_image()
-        bands = request.args.getlist("band", int)
-        if len(bands) not in (0, 1, 3) or not set(bands) <= set(range(originals.bands)):
-            abort(400, f"Choose one band or three, from 0 to {originals.bands - 1}.")
-        size = min(max(request.args.get("size", _LARGEST_IMAGE, int), _SMALLEST_IMAGE), _LARGEST_IMAGE)
-        picture = originals.picture(index, size, bands, stretch=request.args.get("stretch") == "1")
-        return _encoded(picture, {"Cache-Control": "private, max-age=600"})
-
     @routes.get("/map")
     def class_map() -> Response:
-        index = asked_image()
+        index = asked_image(originals)
         with session.current():
             guesses = guesses_about(session, request.args["path"]) or abort(404, "This image has no guess, nor a map.")
         images, maps = guesses.mapped(index)
