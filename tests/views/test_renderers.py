@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from scipy.ndimage import map_coordinates
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -23,7 +24,7 @@ from augwise.views.renderers.torch import render_torch
 # On values from 0 to 1: a fortieth of one 8-bit level.
 TOLERANCE = 1e-4
 
-EVERYTHING = "crop+flip+vflip+rotate+tilt+texture+stain+jitter(strength=1)+gain+gray+dropout+blur+noise"
+EVERYTHING = "crop+flip+vflip+rotate+tilt+zoom+texture+stain+jitter(strength=1)+gain+gray+dropout+blur+noise"
 RENDERERS = {
     "fused": lambda pixels, plan, size: torch.from_numpy(render_numba(pixels, plan, size)),
     "batched": lambda pixels, plan, size: render_torch(pixels, plan, size, torch.device("cpu")),
@@ -157,6 +158,20 @@ def test_noise_is_centred_and_has_the_planned_deviation(render):
     added = (render(pixels, plan, 64) - 128 / 255).flatten(2)
     np.testing.assert_allclose(added.std(dim=2), plan.columns["noise"]["std"], rtol=0.04)
     assert added.mean(dim=2).abs().max() < 0.004
+
+
+@renderers
+def test_zoom_matches_scipy_also_where_it_mirrors_the_edge(render):
+    pixels = Pixels.from_array(noise_images(3, 21, 21))
+    plan = sample("zoom(scale=0.15,max_scale=2,shift=0.5)", pixels)
+    clean, zoomed = render(pixels, sample("none", pixels), 21), render(pixels, plan, 21)
+    rows = plan.columns["zoom"]
+    assert rows["side"].min() < 1 < rows["side"].max()
+    for at in np.ndindex(plan.shape):
+        middles = [10 + 20 * rows[name][at] for name in ("down", "across")]
+        places = np.meshgrid(*(middle + rows["side"][at] * np.arange(-10, 11) for middle in middles), indexing="ij")
+        expected = [map_coordinates(plane, places, order=1, mode="mirror") for plane in clean[at].numpy()]
+        np.testing.assert_allclose(zoomed[at], expected, atol=1e-4)
 
 
 @renderers

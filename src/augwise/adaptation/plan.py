@@ -103,6 +103,11 @@ class AdaptationPlan(BaseModel):
 def work_allowed(options: AdaptOptions, machine: Machine) -> float:
     """In FLOP, for the adapted encoder. A student gets as much again."""
     minutes = MINUTES if options.minutes is None else options.minutes / (2 if options.student else 1)
+    return work_in(minutes, machine)
+
+
+def work_in(minutes: float, machine: Machine) -> float:
+    """In FLOP."""
     return 60 * minutes * _SPEEDS.get(machine.device.type, _OTHER_SPEED)
 
 

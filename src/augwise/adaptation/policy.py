@@ -29,12 +29,12 @@ _CROP = "crop(scale=0.3,ratio=1.15)"
 # Where fine detail matters, the class may be a small spot that a tight crop would miss.
 _MILD_CROP = "crop(scale=0.6,ratio=1.15)"
 _TURNS = {"flip": "flip", "vflip": "vflip", "rotate": "rotate(p=0.75)"}
-_MOST_ASYMMETRY = 0.02  # above this, the images have an upright, or a left and a right
+MOST_ASYMMETRY = 0.02  # above this, the images have an upright, or a left and a right
 
 
 def advised_policy(survey: Survey) -> Policy:
     crop = _MILD_CROP if survey.has_fine_detail else _CROP
-    turns = [term for op, term in _TURNS.items() if survey.asymmetry[op] <= _MOST_ASYMMETRY]
+    turns = [term for op, term in _TURNS.items() if survey.asymmetry[op] <= MOST_ASYMMETRY]
     appearance = _CAMERAS_AND_DAYS if survey.channels <= 3 else _MANY_BANDS
     return suited(Policy.parse("+".join([crop, *turns, *appearance])), survey.channels)
 
@@ -50,7 +50,7 @@ def harsher(policy: Policy, channels: int) -> Policy:
 def given_policy(text: str, channels: int, progress: Progress) -> Policy:
     policy = Policy.parse(text)
     if stylised_source(policy):
-        raise InputError("adapt cannot use texture's source. Leave it out of --policy.")
+        raise InputError("This command cannot use texture's source. Leave it out of --policy.")
     if native_side(policy):
-        raise InputError("adapt learns from whole images, so it cannot use crop(side=...). Give a scale instead.")
+        raise InputError("It learns from whole images, so it cannot use crop(side=...). Give a scale instead.")
     return for_channels(policy, channels, progress)

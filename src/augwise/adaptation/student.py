@@ -64,14 +64,30 @@ class StudentCheck(BaseModel):
 
 
 def student_spec(job: Job) -> EncoderSpec:
-    backbone = job.options.student
-    assert backbone is not None and job.conversion.channels is not None
+    assert job.options.student is not None and job.conversion.channels is not None
+    published = published_student(job.options.student, job.conversion.channels, job.progress)
+    return sized_student(published, usual_size(published, typical_side(job.catalog), job.machine), job.options.seed)
+
+
+def published_student(backbone: str, channels: int, progress: Progress) -> EncoderSpec:
     if backbone == "tiny" or backbone.startswith("hf:"):
         raise InputError(f"A student is a timm network, which {backbone} is not. Give one such as resnet18.")
-    spec = TimmBackbone.find(PREFIX + backbone.removeprefix(PREFIX), job.conversion.channels, job.progress)
+    spec = TimmBackbone.find(PREFIX + backbone.removeprefix(PREFIX), channels, progress)
     assert spec is not None
-    wanted = math.ceil(_ENLARGEMENT * typical_side(job.catalog) / _SMALLEST_SIZE) * _SMALLEST_SIZE
-    size = min(wanted, spec.size if job.machine.accelerated else _CPU_SIZE)
+    return spec
+
+
+def largest_size(published: EncoderSpec, image_side: int) -> int:
+    """That is of any use on images with this side."""
+    return min(published.size, math.ceil(_ENLARGEMENT * image_side / _SMALLEST_SIZE) * _SMALLEST_SIZE)
+
+
+def usual_size(published: EncoderSpec, image_side: int, machine: Machine) -> int:
+    largest = largest_size(published, image_side)
+    return largest if machine.accelerated else min(largest, _CPU_SIZE)
+
+
+def sized_student(published: EncoderSpec, size: int, seed: int) -> EncoderSpec:
     preparation = {
         "size": size,
         "stored_side": math.ceil(size / math.sqrt(_MILD_CROP.scale)),
@@ -79,9 +95,9 @@ def student_spec(job: Job) -> EncoderSpec:
         "crop_fraction": 1.0,
         "crop_mode": "center",
         "fixed_statistics": False,
-        "seed": job.options.seed,
+        "seed": seed,
     }
-    return spec.model_copy(update=preparation)
+    return published.model_copy(update=preparation)
 
 
 def untrained_student(job: Job, large: Encoder) -> Encoder:
@@ -91,15 +107,18 @@ def untrained_student(job: Job, large: Encoder) -> Encoder:
         "value_range": large.spec.value_range,
         "reading": large.spec.reading,
     }
-    spec = spec.model_copy(update=own)
+    return built_student(spec.model_copy(update=own), job.progress)
+
+
+def built_student(spec: EncoderSpec, progress: Progress) -> Encoder:
     try:
         return Encoder(spec, pretrained=True)
     except ModelUnavailableError:
-        job.progress.notice(
+        progress.notice(
             "student-not-pretrained",
             f"There are no pretrained weights of {spec.backbone} at hand, so the student will learn less.",
         )
-        return Encoder(spec)
+        return Encoder(spec.model_copy(update={"fixed_statistics": False}))
 
 
 class StudentData:

@@ -102,6 +102,8 @@ def _parameter(op: str, plan: Plan, shapes: np.ndarray, channels: int) -> np.nda
         values = np.where(rows["on"][:, None], rows["factors"], (1, 1, 1, 0))[:, : 4 if channels == 3 else 2]
     elif op == "tilt":
         values = np.stack([np.cos(rows["radians"]), np.sin(rows["radians"])], axis=1)
+    elif op == "zoom":
+        values = np.log(np.where(rows["on"], rows["side"], 1))
     elif op == "stain":
         values = rows["shifts"]
     elif op == "gain":

@@ -14,15 +14,19 @@ _WARM_UP = 0.05  # of the steps
 _DROPS = (0.6, 0.8)  # the shares of the steps after which LooC divides its rate by ten
 # Muon's learning rate is for whole matrices. Biases and norms follow AdamW, at this share of it.
 _VECTOR_LR_SHARE = 0.08
+_DEPTHS = 12  # runs of parameters that share a rate, as many as a small transformer has blocks
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients of Jordan et al.
 _ITERATIONS = 4  # the update need only be roughly orthogonal
 
 
 def build_optimizers(
-    name: str, module: nn.Module, lr: float, weight_decay: float, capturable: bool = False
+    name: str, module: nn.Module, lr: float, weight_decay: float, capturable: bool = False, first_lr_share: float = 1.0
 ) -> list[optim.Optimizer]:
-    """If `capturable`, they may be given their rate as a tensor on the device, and then read nothing back."""
+    """If `capturable`, they may be given their rate as a tensor on the device, and then read nothing back.
+
+    Towards the module's input the rate falls to `first_lr_share` of `lr`, which is layer-wise learning-rate decay.
+    """
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     # Biases, norms and a transformer's tokens are no weight matrices, and are not decayed.
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
@@ -30,11 +34,22 @@ def build_optimizers(
     matrices = [parameter for parameter in trained if id(parameter) in weights]
     vectors = [parameter for parameter in trained if id(parameter) not in weights]
     if name == "muon":
+        assert first_lr_share == 1
         return [
             Muon(matrices, lr, weight_decay),
             optim.AdamW(vectors, lr * _VECTOR_LR_SHARE, weight_decay=0, fused=True, capturable=capturable),
         ]
-    groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+    depths = 1 if first_lr_share == 1 else _DEPTHS
+    depth_of = {id(parameter): place * depths // len(trained) for place, parameter in enumerate(trained)}
+    groups = [
+        {
+            "params": [parameter for parameter in parameters if depth_of[id(parameter)] == depth],
+            "weight_decay": decay,
+            "lr": lr * first_lr_share ** (1 - depth / (_DEPTHS - 1)),
+        }
+        for parameters, decay in ((matrices, weight_decay), (vectors, 0.0))
+        for depth in range(depths)
+    ]
     if name == "adamw":
         return [optim.AdamW(groups, lr, fused=True, capturable=capturable)]
     if name in ("sgd", "nesterov"):

@@ -58,6 +58,8 @@ class Recipe(BaseModel):
     local_sizes: tuple[int, ...] = ()
     # The learning rate of the projection head, if it is not `lr`. A new head needs a higher one than trained weights.
     head_lr: float | None = None
+    # The learning rate of the encoder's first weights, as a share of that of its last. It falls evenly in between.
+    first_lr_share: float = 1.0
     # Crops are cut from the image squashed to a square.
     squash: bool = False
 

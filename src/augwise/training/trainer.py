@@ -56,20 +56,20 @@ class Trainer:
         self.loader = BatchLoader(images, self.method, recipe, machine, indices)
         self.policy = self.loader.policy
         self.steps_per_epoch = self.loader.steps_per_epoch
-        self._peak_lrs = [optimizer.defaults["lr"] for optimizer in self.optimizers]
+        self._groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        self._peak_lrs = [group["lr"] for group in self._groups]
         self.outputs: dict[str, list[Tensor]] = {}  # of the encoder and of the projector, in the last step
         self.replay = Replay(self._learn, self._state, machine.device, self.loader.wait) if replays else None
         self._unfrozen = [parameter for parameter in self.method.encoder.parameters() if parameter.requires_grad]
 
     def _build_optimizers(self, capturable: bool) -> list[torch.optim.Optimizer]:
         recipe, method = self.recipe, self.method
-        rates: list[tuple[torch.nn.Module, float]] = [(method, recipe.lr)]
-        if recipe.head_lr is not None:
-            rates = [(method.encoder, recipe.lr), (method.projector, recipe.head_lr)]
+        build = partial(build_optimizers, recipe.optimizer, weight_decay=recipe.weight_decay, capturable=capturable)
+        if recipe.head_lr is None:
+            return build(method, recipe.lr)
         return [
-            optimizer
-            for module, lr in rates
-            for optimizer in build_optimizers(recipe.optimizer, module, lr, recipe.weight_decay, capturable)
+            *build(method.encoder, recipe.lr, first_lr_share=recipe.first_lr_share),
+            *build(method.projector, recipe.head_lr),
         ]
 
     def batch(self, step: int) -> Batch:
@@ -101,14 +101,13 @@ class Trainer:
         self.machine.seed(seed)
 
     def _set_rates(self, factor: float) -> None:
-        for optimizer, peak in zip(self.optimizers, self._peak_lrs, strict=True):
-            for group in optimizer.param_groups:
-                if isinstance(group["lr"], Tensor):
-                    group["lr"].fill_(peak * factor)
-                elif self.replay:  # a graph would freeze a number
-                    group["lr"] = torch.full((), peak * factor, device=self.machine.device)
-                else:
-                    group["lr"] = peak * factor
+        for group, peak in zip(self._groups, self._peak_lrs, strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(peak * factor)
+            elif self.replay:  # a graph would freeze a number
+                group["lr"] = torch.full((), peak * factor, device=self.machine.device)
+            else:
+                group["lr"] = peak * factor
 
     def _learn(self, batch: Batch) -> Learnt:
         learnt = self.differentiate(batch)

@@ -165,6 +165,27 @@ class Tilt(Op):
         rows["radians"] = math.radians(self.degrees) * (2 * uniform[0] - 1)
 
 
+class Zoom(Op):
+    """Show `scale` to `max_scale` of the view's area, from near its middle. Beyond the edge it is mirrored.
+
+    The middle moves by up to `shift` of the side that is shown. Unlike a crop, it keeps a central object in view.
+    """
+
+    name = "zoom"
+    row = _row(("side", np.float32), ("across", np.float32), ("down", np.float32))  # as shares of the view's side
+    numbers_per_view = 3
+    range_ends: ClassVar = {"scale": "max_scale"}
+
+    p: Fraction = 1.0
+    scale: Annotated[float, Field(gt=0, le=2)] = 0.5
+    max_scale: Annotated[float, Field(gt=0, le=2)] = 1.3
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+
+    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
+        rows["side"] = np.exp(_between(math.log(self.scale), math.log(self.max_scale), uniform[0]) / 2)
+        rows["across"], rows["down"] = rows["side"] * _between(-self.shift, self.shift, uniform[1:])
+
+
 class Texture(Op):
     """Add a random 3x3 convolution whose taps sum to zero: fine detail changes, shapes and flat colours stay.
 
@@ -350,7 +371,7 @@ class Jpeg(Op):
 OPS: dict[str, type[Op]] = {
     op.name: op
     for stage in (
-        (Crop, Flip, VerticalFlip, Rotate, Tilt),
+        (Crop, Flip, VerticalFlip, Rotate, Tilt, Zoom),
         (Texture, Stain, Jitter, Gain, Gamma, Gray, Dropout, Solarize),
         (Blur, Noise, Jpeg),
     )

@@ -44,7 +44,8 @@ def render_numba(pixels: Pixels, plan: Plan, size: int, threads: int = 1) -> np.
         formulas.texture_dilation(size),
         formulas.stain_maps(plan.rows("stain")) if stained else np.zeros((0, 3, 4), np.float32),
         formulas.kept_channels(plan.rows("dropout"), pixels.channels) if "dropout" in plan.columns else no_channels,
-        *map(plan.rows, ("tilt", "stain", "jitter", "gain", "gamma", "gray", "dropout", "solarize", "blur", "noise")),
+        *map(plan.rows, ("tilt", "zoom")),
+        *map(plan.rows, ("stain", "jitter", "gain", "gamma", "gray", "dropout", "solarize", "blur", "noise")),
     )
     threads = min(threads, len(out))
     others = [_pool(os.getpid()).submit(_render, first, threads, *arguments) for first in range(1, threads)]
@@ -81,6 +82,7 @@ def _render(
     stain_maps: np.ndarray,
     kept_channels: np.ndarray,
     tilts: np.ndarray,
+    zooms: np.ndarray,
     stains: np.ndarray,
     jitters: np.ndarray,
     gains: np.ndarray,
@@ -105,7 +107,9 @@ def _render(
             geometry.blend_rows(source, starts[i], pitches[i], width, rows, row_taps, top, band)
             geometry.blend_columns(band, source.channels, columns, column_taps, top, orientations[i, 2], view)
         if tilts[i].on:
-            filters.tilt(view, size, tilts[i].radians, spare_view)
+            filters.warp(view, size, np.cos(tilts[i].radians), np.sin(tilts[i].radians), ZERO, ZERO, spare_view)
+        if zooms[i].on:
+            filters.warp(view, size, zooms[i].side, ZERO, zooms[i].across, zooms[i].down, spare_view)
         if textures[i].strength > 0:
             filters.convolve(view, size, dilation, texture_taps[i], spare_view)
         if stains[i].on and source.channels == 3:

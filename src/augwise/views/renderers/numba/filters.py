@@ -1,4 +1,4 @@
-"""The ops that mix a view's neighbouring pixels, with reflected borders: blur, texture and tilt."""
+"""The ops that mix a view's neighbouring pixels, with reflected borders: blur, texture, tilt and zoom."""
 
 from __future__ import annotations
 
@@ -128,16 +128,27 @@ def _pad(view: np.ndarray, channels: int, size: int, step: int, padded: np.ndarr
 
 
 @kernel
-def tilt(view: np.ndarray, size: int, radians: np.float32, before: np.ndarray) -> None:
-    """Turn by any angle, with bilinear interpolation. `before` is scratch space, at least as large as the view."""
+def warp(
+    view: np.ndarray,
+    size: int,
+    cos: np.float32,
+    sin: np.float32,
+    right: np.float32,
+    low: np.float32,
+    before: np.ndarray,
+) -> None:
+    """Turn and scale as `cos` and `sin` say, about a point that lies these shares of the side off the middle.
+
+    The interpolation is bilinear. `before` is scratch space, at least as large as the view.
+    """
     for i in range(len(view)):
         before[i] = view[i]
-    cos, sin, middle = np.cos(radians), np.sin(radians), np.float32((size - 1) / 2)
+    last, middle = np.float32(size - 1), np.float32((size - 1) / 2)
     for y in range(size):
         for x in range(size):
             across, down = np.float32(x) - middle, np.float32(y) - middle
-            left, rightwards = _cell(middle + cos * across - sin * down, size)
-            top, downwards = _cell(middle + sin * across + cos * down, size)
+            left, rightwards = _cell(middle + right * last + cos * across - sin * down, size)
+            top, downwards = _cell(middle + low * last + sin * across + cos * down, size)
             for plane in range(0, len(view), size * size):
                 at = plane + top * size + left
                 upper, lower = _between(before, at, rightwards), _between(before, at + size, rightwards)

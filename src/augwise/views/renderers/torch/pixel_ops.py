@@ -44,13 +44,20 @@ class Step(NamedTuple):
 TorchForm = Callable[[np.ndarray, int, int], Iterator[Step]]
 
 
-def tilt(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
-    def turn(views: Tensor, matrices: Tensor) -> Tensor:
-        grid = affine_grid(matrices, list(views.shape), align_corners=True)
-        return grid_sample(views, grid, padding_mode="reflection", align_corners=True).clamp_(0, 1)
+def _warp(views: Tensor, matrices: Tensor) -> Tensor:
+    grid = affine_grid(matrices, list(views.shape), align_corners=True)
+    return grid_sample(views, grid, padding_mode="reflection", align_corners=True).clamp_(0, 1)
 
+
+def tilt(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
     cos, sin, zero = np.cos(rows["radians"]), np.sin(rows["radians"]), np.zeros_like(rows["radians"])
-    yield Step(turn, [np.array([[cos, -sin, zero], [sin, cos, zero]]).transpose(2, 0, 1)])
+    yield Step(_warp, [np.array([[cos, -sin, zero], [sin, cos, zero]]).transpose(2, 0, 1)])
+
+
+def zoom(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
+    side, zero = rows["side"], np.zeros_like(rows["side"])
+    matrices = np.array([[side, zero, 2 * rows["across"]], [zero, side, 2 * rows["down"]]])
+    yield Step(_warp, [matrices.transpose(2, 0, 1)])
 
 
 def texture(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
@@ -131,7 +138,8 @@ def jpeg(rows: np.ndarray, channels: int, size: int) -> Iterator[Step]:
 
 
 PIXEL_OPS: dict[str, TorchForm] = {
-    op.__name__: op for op in (tilt, texture, stain, jitter, gain, gamma, gray, dropout, solarize, blur, noise, jpeg)
+    op.__name__: op
+    for op in (tilt, zoom, texture, stain, jitter, gain, gamma, gray, dropout, solarize, blur, noise, jpeg)
 }
 
 
