@@ -83,6 +83,7 @@ class Note(IntFlag):
     SCALED = 256
     OUTLINE = 512
     MIDDLE_PAGE = 1024
+    FIRST_VOLUME = 4096
     # These two go without saying, but a model that is fitted on such files remembers them.
     TRANSPARENCY = 64
     COLOUR_PROFILE = 128

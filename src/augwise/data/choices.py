@@ -31,11 +31,12 @@ class ReadChoices(BaseModel):
     tile: TileSide | None = None
     glass: Literal["keep", "skip"] | None = None
     bands: Literal["separate"] | None = None
+    frames: Annotated[int, Field(ge=1)] | None = None
     # The values that become black and white in images deeper than 8 bits: LOW:HIGH, or LOW:HIGH/LOW:HIGH by channel.
     range: str | None = None
     # The rest decide what a file decodes to.
     alpha: Literal["transparency", "band"] | None = None
-    pages: Literal["first", "middle", "max", "channels"] | None = None
+    pages: Literal["first", "middle", "max", "channels", "all"] | None = None
     nodata: float | Literal["none"] | None = None
     scale: Literal["apply", "ignore"] | None = None
     icc: Literal["ignore"] | None = None
@@ -62,4 +63,10 @@ class ReadChoices(BaseModel):
 
     def of_pixels(self) -> dict[str, object]:
         """Those that were made, and change what a file decodes to."""
-        return self.model_dump(include={"alpha", "pages", "nodata", "scale", "icc", "jpeg"}, exclude_none=True)
+        keys = {"alpha", "nodata", "scale", "icc", "jpeg"} | ({"pages"} if self.whole_stack else set())
+        return self.model_dump(include=keys, exclude_none=True)
+
+    @property
+    def whole_stack(self) -> str | None:
+        """How a stack becomes one image. `pages=all` says which images there are, and changes none's pixels."""
+        return None if self.pages == "all" else self.pages

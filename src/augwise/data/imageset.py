@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from augwise.data.parts import Parent, Part
+from augwise.data.parts import Parent, Part, has_pages
 from augwise.data.pixels import PixelRange, Pixels
 from augwise.data.reading import Conversion, Reading
 
@@ -196,7 +196,10 @@ class ImageSet:
     def group_ids(self) -> np.ndarray | None:
         """[image]: a number that a group's images share, as do copies. None if there are neither."""
         named = None if self.groups is None else self.groups.group_ids()
-        return group_ids_from(named, self.copy_ids, tiled=(self.whole or self).parts is not None)
+        parts = (self.whole or self).parts
+        if named is not None and has_pages(parts):
+            return _joined_if_mostly_copies(named, self.copy_ids)
+        return group_ids_from(named, self.copy_ids, tiled=parts is not None)
 
     def group_ids_of(self, indices: np.ndarray) -> np.ndarray | None:
         return None if self.group_ids is None else self.group_ids[indices]
@@ -220,6 +223,17 @@ def group_ids_from(named: np.ndarray | None, copy_ids: np.ndarray, tiled: bool =
         # Flat sea or cloud is the same everywhere, and would join all the groups. So a copy moves to the first's.
         return named[firsts[by_pixels]]
     return by_pixels if named is None else _joined(named, by_pixels)
+
+
+def _joined_if_mostly_copies(named: np.ndarray, copy_ids: np.ndarray) -> np.ndarray:
+    """Blank pages are the same in every stack. So a group stays whole, and joins another only if it repeats that."""
+    _, firsts, by_pixels = np.unique(copy_ids, return_index=True, return_inverse=True)
+    groups, pictures = np.unique(np.column_stack([named, by_pixels]), axis=0).T
+    pairs, shared = np.unique(np.column_stack([groups, named[firsts[pictures]]]), axis=0, return_counts=True)
+    repeating, repeated = pairs[2 * shared > np.bincount(groups)[pairs[:, 0]]].T
+    homes = np.arange(named.max() + 1)
+    homes[repeating] = repeated
+    return homes[named]
 
 
 def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:

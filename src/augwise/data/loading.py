@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from augwise.data.catalog import Catalog, Note
 from augwise.data.choices import ReadChoices
 from augwise.data.copies import copy_ids
 from augwise.data.imageset import TRAINING_SPLITS, Findings, ImageSet, Labels, Skipped, evenly_spaced
-from augwise.data.parts import grids_of
+from augwise.data.parts import PATH_GROUPINGS, grids_of, has_pages
 from augwise.data.pixels import (
     AS_EIGHT_BITS,
     FLOAT_OVERSHOOT,
@@ -37,10 +38,11 @@ _LEAST_RANGE_USED = 0.02
 _CHECKED_SIDE = 8
 # Lossy formats leave this much colour in a gray 8-bit picture.
 _GRAY_TOLERANCE = 2
-_OTHER_PAGES = "To choose, give --read pages=first, middle, max or channels."
+_OTHER_PAGES = "To choose, give --read pages=first, middle, max, channels or all."
 _NOTICES = {
     Note.FIRST_PAGE: f"have several pages, of which the first is read. {_OTHER_PAGES}",
     Note.MIDDLE_PAGE: f"are volumes, of which the middle slice is read. {_OTHER_PAGES}",
+    Note.FIRST_VOLUME: "are of a series of volumes in time, of which the first is read.",
     Note.BEST_PAGE: f"have several pages and a blank first one, so one with more contrast is read. {_OTHER_PAGES}",
     Note.PAGES_AS_BANDS: f"have several pages that are not marked, and are read as bands. {_OTHER_PAGES}",
     Note.ALPHA_AS_BAND: "call their last band alpha, but it looks measured and is kept. "
@@ -268,7 +270,8 @@ def _reading(found: Scan, kept: np.ndarray, like: Conversion, value_range: Pixel
     shaped_by_default = [key for key, mask in _DECIDED_BY.items() if notes & int(mask) and key not in choices]
     other_depth = earlier.other_depth
     peaks = records["peak"][records["dtype"] == DTYPES.index(np.dtype(np.uint16))]
-    if earlier == Reading() and value_range is not None and len(peaks) and not found.catalog.choices.range:
+    is_first = earlier == Reading() and not has_pages(found.catalog.parts)  # a dark slice has its volume's depth
+    if is_first and value_range is not None and len(peaks) and not found.catalog.choices.range:
         other_depth = OtherDepth.beside(float(peaks.min()), float(peaks.max()))
     is_mixed = bool(records["dtype"].min() == 0 < records["dtype"].max())
     are_counts = (records["peak"] % 1 == 0).all() and records["peak"].max() != 1
@@ -285,10 +288,17 @@ def _reading(found: Scan, kept: np.ndarray, like: Conversion, value_range: Pixel
         side=grids[0].side if grids else int(np.median(records["native_shape"].min(axis=1))),
         tile=found.catalog.choices.tile,
         glass=found.catalog.choices.glass,
+        **listed_as(found.catalog),
         measured=earlier.measured or bool(notes & int(Note.SCALED)) or not are_counts,
         nodata=fills.most_common(1)[0][0] if fills and "nodata" not in choices else None,
         ignore=found.catalog.ignore,
     )
+
+
+def listed_as(catalog: Catalog) -> dict[str, Any]:
+    """The fields of a Reading that say how stacks were taken apart, and images grouped."""
+    grouping = catalog.group_name if catalog.group_name in PATH_GROUPINGS else None
+    return {"all_pages": catalog.choices.pages == "all", "frames": catalog.choices.frames, "grouping": grouping}
 
 
 def _gains(found: Scan, kept: np.ndarray, conversion: Conversion, progress: Progress) -> np.ndarray:

@@ -71,6 +71,11 @@ class Reading(BaseModel):
     tile: TileSide | None = None
     # Whether a slide's bare glass was among the tiles. Before format version 4 it always was.
     glass: Literal["keep", "skip"] | None = "keep"
+    # Whether --read pages was all, and what --read frames was.
+    all_pages: bool = False
+    frames: int | None = None
+    # The --group that they had, if it is one that any paths may hold.
+    grouping: str | None = None
     # Their values were measurements, and not a sensor's counts, so a new file's scale and offset are applied.
     measured: bool = False
     # The value that most of them declared for no data.
@@ -79,7 +84,12 @@ class Reading(BaseModel):
     ignore: Region | None = None
 
     def for_listing(self, given: ReadChoices) -> ReadChoices:
-        """A classifier is given the kind of image that it knows: with glass or without, and a band alone or joined."""
+        """A classifier is given the kind of image that it knows: with glass or without, and a band alone or joined.
+
+        Any model is given a stack's pages if it was fitted on those.
+        """
+        if given.pages is None and given.frames is None:
+            given = given.model_copy(update={"pages": "all" if self.all_pages else None, "frames": self.frames})
         if not self.refuses_other_channels:
             return given
         bands = "separate" if self.channels == (1,) else given.bands
@@ -88,7 +98,8 @@ class Reading(BaseModel):
     def applied_to(self, given: ReadChoices) -> ReadChoices:
         """The stored choices, and those of the user's that do not conflict with them."""
         stored = ReadChoices.parse(self.choices).of_pixels()
-        for key, value in given.of_pixels().items():
+        asked = given.of_pixels() | ({"pages": "all"} if given.pages == "all" and "pages" in stored else {})
+        for key, value in asked.items():
             if key in self.defaults or str(stored.get(key, value)) != str(value):
                 fitted = f"with --read {key}={stored[key]}" if key in stored else f"without --read {key}"
                 raise InputError(

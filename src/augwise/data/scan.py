@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -11,7 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from augwise.data.cache import DTYPES, DiskCache, MemoryCache, new_record, open_
 from augwise.data.catalog import FULL_SIZE, Catalog, Decoded, UnreadableError
 from augwise.data.decode.planes import interleaved, stored
 from augwise.data.imageset import evenly_spaced
+from augwise.data.parts import stack_of
 from augwise.data.pixels import PixelRange, Pixels, deepened, with_channels
 from augwise.data.reading import Conversion
 from augwise.errors import AugwiseError
@@ -28,6 +31,7 @@ _IMAGES_PER_JOB = 32
 _IMAGES_FOR_ESTIMATE = 16
 # More threads would only wait for each other in Python.
 _MOST_THREADS = 16
+THREADS = min(os.cpu_count() or 1, _MOST_THREADS)
 _BYTES_WORTH_MENTIONING = 20e6
 # Reading one byte of a mapped file may bring in this much around it.
 _BYTES_MAPPED_AT_ONCE = 2 << 20
@@ -69,12 +73,18 @@ class Scan:
         return copy
 
 
+class _Job(NamedTuple):
+    indices: np.ndarray
+    after: threading.Event | None
+    done: threading.Event
+
+
 def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
     with open_cache(catalog, image_size, progress) as cache, warnings.catch_warnings(action="ignore"):
         records = cache.known(len(catalog.ids))
         missing = np.flatnonzero(records["offset"] < 0)
         # A few images tell how much room all will take.
-        chosen = evenly_spaced(missing, _IMAGES_FOR_ESTIMATE).tolist()
+        chosen = np.unique(evenly_spaced(_leaders(catalog, missing), _IMAGES_FOR_ESTIMATE)).tolist()
         decode = partial(_decoded, catalog, image_size=image_size)
         sample = dict(zip(chosen, in_parallel(decode, chosen), strict=True))
         sizes = [image.pixels.nbytes for image in sample.values() if isinstance(image, Decoded)]
@@ -93,14 +103,35 @@ def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
             )
         elif isinstance(cache, DiskCache) and size > _BYTES_WORTH_MENTIONING:
             progress.say(f"Caching about {amount(size)} of decoded images in {cache.folder}. See: augwise cache")
-        reasons = _fill(cache, records, missing, keep, lambda index: sample.pop(index, None) or decode(index), progress)
+        jobs = _jobs(catalog, missing)
+        reasons = _fill(cache, records, jobs, keep, lambda index: sample.pop(index, None) or decode(index), progress)
         return Scan(catalog, image_size, records, reasons, cache.buffer())
+
+
+def _leaders(catalog: Catalog, indices: np.ndarray) -> np.ndarray:
+    """[index]: itself, or for a page the first of these in its stack, since a video is quickest from its start."""
+    if catalog.parts is None:
+        return indices
+    firsts: dict[object, int] = {}
+    return np.array([firsts.setdefault(stack_of(catalog.parts[n]) or n, n) for n in indices.tolist()], np.int64)
+
+
+def _jobs(catalog: Catalog, indices: np.ndarray) -> list[_Job]:
+    """The pages of a stack are read in their order, so each job of them follows the one before."""
+    size = min(_IMAGES_PER_JOB, 1 + len(indices) // _MOST_THREADS)  # a few large files too are shared
+    jobs = []
+    for stack, run in groupby(indices.tolist(), lambda index: catalog.parts and stack_of(catalog.parts[index])):
+        before = None
+        for own in as_jobs(np.array(list(run)), _IMAGES_PER_JOB if stack else size):
+            jobs.append(_Job(own, before, threading.Event()))
+            before = jobs[-1].done if stack else None
+    return jobs
 
 
 def _fill(
     cache: MemoryCache,
     records: np.ndarray,
-    missing: np.ndarray,
+    jobs: list[_Job],
     keep: bool,
     decoded: Callable[[int], Decoded | str],
     progress: Progress,
@@ -121,12 +152,20 @@ def _fill(
             pixels += content + bytes(-len(content) % 4)  # so that an image of any type is aligned
         return np.array(read, np.int64), np.array(rows, records.dtype), bytes(pixels)
 
-    jobs = as_jobs(missing, min(_IMAGES_PER_JOB, 1 + len(missing) // _MOST_THREADS))  # a few large files too are shared
-    with progress.task("Reading", len(missing)) as advance, closing(in_parallel(decode, jobs)) as results:
+    def in_turn(job: _Job) -> tuple[np.ndarray, np.ndarray, bytes]:
+        try:
+            if job.after:
+                job.after.wait()
+            return decode(job.indices)
+        finally:
+            job.done.set()
+
+    count = sum(len(job.indices) for job in jobs)
+    with progress.task("Reading", count) as advance, closing(in_parallel(in_turn, jobs)) as results:
         for job, (read, rows, pixels) in zip(jobs, results, strict=True):
             cache.put(rows, pixels if keep else None)
             records[read] = rows
-            advance(len(job))
+            advance(len(job.indices))
     return reasons
 
 
@@ -151,12 +190,11 @@ def as_jobs(indices: np.ndarray, size: int = _IMAGES_PER_JOB) -> list[np.ndarray
 
 def in_parallel(work: Callable[[Any], Any], jobs: Sequence[Any]) -> Generator[Any, None, None]:
     """In order, and only a few jobs ahead, so that memory stays bounded and Ctrl-C is quick."""
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
     running: deque[Future] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         for job in jobs:
             running.append(pool.submit(work, job))
-            if len(running) > threads:
+            if len(running) > THREADS:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
 

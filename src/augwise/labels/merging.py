@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -12,6 +12,7 @@ from typing import Any
 
 from augwise.data.catalog import Catalog, Columns, Vocabulary
 from augwise.data.names import split_in, telling_words
+from augwise.data.parts import PATH_GROUPINGS
 from augwise.errors import InputError, listing
 from augwise.labels import predictions
 from augwise.labels.annotations import STUDIO_ANSWER
@@ -20,7 +21,8 @@ from augwise.labels.columns import LABEL_HEADERS, OWN_HEADERS, column_name
 from augwise.labels.companion import Companion
 from augwise.labels.findings import NO_FINDING, findings_cell, findings_in
 from augwise.labels.formats import as_cell
-from augwise.labels.sheet import Sheet, cell_at, read_sheet, split_named_by
+from augwise.labels.group_tables import read_any_sheets
+from augwise.labels.sheet import Sheet, cell_at, split_named_by
 from augwise.labels.spelling import MISSING, cell_reader, loosely, tidy, without_case
 from augwise.labels.text import Row, looks_like_a_file, spoilt_ids
 from augwise.progress import Notice
@@ -33,7 +35,7 @@ _NEARLY_ALL = 0.9
 
 def read_sheets(paths: Sequence[Path], catalog: Catalog) -> list[Sheet]:
     """The answers from Label Studio join the labels that were there before its tasks were written."""
-    sheets = [read_sheet(path, catalog) for path in paths]
+    sheets = read_any_sheets(paths, catalog)
     own = next((name for sheet in sheets for name in sheet.places if name in OWN_HEADERS), None)
     for number, sheet in enumerate(sheets):
         if own and sheet.reading.kind == "label_studio" and own not in sheet.places and STUDIO_ANSWER in sheet.places:
@@ -48,7 +50,9 @@ def with_labels_from(catalog: Catalog, sheets: Sequence[Sheet]) -> Catalog:
         merged.add(sheet)
     splits = [split_named_by(Path(str(sheet.source))) for sheet in sheets]
     if set(catalog.splits) == {"train"} and "split" not in merged.columns and all(splits) and len(set(splits)) > 1:
-        split_of = {image: split for split, sheet in zip(splits, sheets, strict=True) for image in sheet.images}
+        split_of = {
+            image: split for split, sheet in zip(splits, sheets, strict=True) for image in sheet.rows_by_image()
+        }
         merged.columns["split"] = [split_of.get(image) for image in range(len(catalog.ids))]
         pairs = (f"{sheet.source} is {split}" for sheet, split in zip(sheets, splits, strict=True))
         merged.notices.append(Notice("splits-from-names", f"The tables' names give the splits: {listing(pairs)}."))
@@ -66,6 +70,7 @@ class MergedTables:
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     chosen_by: dict[int, str] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
+    grouping: str | None = None  # if a table has a row for each of its groups
     notices: list[Notice] = field(default_factory=list)
 
     def add(self, sheet: Sheet) -> None:
@@ -76,10 +81,11 @@ class MergedTables:
             corrected = predictions.corrected_lines(sheet)
             notices.append(predictions.notice(sheet, corrected))
             sheet = predictions.as_labels(sheet, corrected)
-        rows_of: dict[int, list[Row]] = defaultdict(list)
-        for row, image in zip(sheet.rows, sheet.images, strict=True):
-            if image is not None:
-                rows_of[image].append(row)
+            sheet = replace(sheet, grouping=next((name for name in PATH_GROUPINGS if name in sheet.places), None))
+        elif sheet.grouping:
+            text = f"Each row of {sheet.source} labels a whole group of images, as --group {sheet.grouping} finds them."
+            notices.append(Notice("labels-of-groups", text))
+        rows_of = sheet.rows_by_image()
 
         by_vote = self._has_annotators(sheet) and any(len(rows) > 1 for rows in rows_of.values())
         bookkeeping = (CHOSEN_BY, "round") if CHOSEN_BY in sheet.places else ()
@@ -99,6 +105,7 @@ class MergedTables:
             self.chosen_by[image] = self.chosen_by.get(image) or sheet.cell(cells, CHOSEN_BY).casefold()
             self.fields[image] = self.fields.get(image) or sheet.reading.fields.get(line, {})
         self.files.append(str(sheet.source))
+        self.grouping = self.grouping or sheet.grouping
         self.notices += notices
 
     def _has_annotators(self, sheet: Sheet) -> bool:
@@ -177,6 +184,7 @@ class MergedTables:
             columns={name: table[name] for name in names},
             splits=splits,
             tabular=True,
+            group_name=self.grouping,
             metadata=replace(metadata, headers=self.headers),
             vocabularies=self.vocabularies,
             chosen_by=[self.chosen_by.get(image, "") for image in range(len(splits))],
@@ -200,10 +208,10 @@ def _majority(votes: list[tuple[int, str]]) -> list[tuple[int, str]]:
 def _unmatched_notices(sheet: Sheet, catalog: Catalog) -> list[Notice]:
     """Of rows that name no image, or one with another suffix. Too many of the first, and the table is refused."""
     absent, converted = [], []
-    for (_, cells), image in zip(sheet.rows, sheet.images, strict=True):
+    for (line, cells), image in zip(sheet.rows, sheet.images, strict=True):
         named = cell_at(cells, sheet.paths)
         if image is None:
-            absent += [named] if named else []
+            absent += [named] if named and line not in sheet.members else []
         elif looks_like_a_file(named) and not catalog.ids[image].lower().endswith(Path(named).suffix.lower()):
             converted.append(f"{named} as {catalog.ids[image]}")
     notices = []
@@ -216,7 +224,7 @@ def _unmatched_notices(sheet: Sheet, catalog: Catalog) -> list[Notice]:
     notice = f"{notice} {spoilt_ids(absent)}".rstrip()
     if catalog.strict:
         raise InputError(f"{notice} Mend or remove them, or leave out --strict to skip them.")
-    matched = len(set(sheet.images) - {None})
+    matched = len(sheet.rows_by_image())
     mostly_absent = len(set(absent)) > matched and matched < _NEARLY_ALL * len(catalog.ids)
     if mostly_absent and not catalog.choices.paths:
         raise InputError(

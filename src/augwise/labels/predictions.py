@@ -19,7 +19,7 @@ PREDICTED = "predicted"  # repeats what `predict` wrote into `label`
 # Any other column is the group, or the user's.
 _OWN_COLUMNS = {
     *("label", "confidence", GIVEN, "likely_wrong", "label_next", "unfamiliar"),
-    *(CHOSEN_BY, PREDICTED, "skipped", "unsure", "x", "y"),
+    *(CHOSEN_BY, PREDICTED, "skipped", "unsure", "x", "y", "time"),
 }
 # The probabilities have six decimals, so a smaller lead is a tie.
 _ROUNDING = 2e-6

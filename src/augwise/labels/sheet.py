@@ -8,7 +8,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +16,11 @@ from urllib.parse import unquote
 
 from augwise.data.catalog import Catalog
 from augwise.data.names import split_in, telling_words, words
+from augwise.data.parts import stack_of
 from augwise.errors import InputError, listing
 from augwise.labels.columns import column_name
 from augwise.labels.formats import LabelSource, Reading, readings
+from augwise.labels.groups import group_columns
 from augwise.labels.spelling import without_decimal_zero
 from augwise.labels.text import Row, looks_like_a_file, spoilt_ids
 
@@ -42,6 +44,8 @@ class Sheet:
     images: list[int | None]  # the one that each row names, as its place in the catalogue
     paths: int  # the column that names them
     titles: dict[int, str]  # of the other columns, as written
+    members: dict[int, list[int]] = field(default_factory=dict)  # by line, if it names a whole stack or group
+    grouping: str | None = None  # whose groups the rows name
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -50,6 +54,23 @@ class Sheet:
 
     def cell(self, cells: list[str], column: str) -> str:
         return cell_at(cells, self.places[column]) if column in self.places else ""
+
+    def of_wholes(self, first: int, wholes: Sequence[list[int]]) -> Sheet:
+        """It was matched against a list of names which, from the place `first` on, are of these sets of images."""
+        named = zip(self.rows, self.images, strict=True)
+        members = {line: wholes[place - first] for (line, _), place in named if place is not None and place >= first}
+        images = [None if place is None or place >= first else place for place in self.images]
+        return replace(self, images=images, members=members)
+
+    def rows_by_image(self) -> dict[int, list[Row]]:
+        """An image's own rows overrule those of its stack."""
+        own, shared = defaultdict(list), defaultdict(list)
+        for row, image in zip(self.rows, self.images, strict=True):
+            if image is not None:
+                own[image].append(row)
+            for member in self.members.get(row[0], ()):
+                shared[member].append(row)
+        return {**shared, **own}
 
 
 def cell_at(cells: list[str], place: int) -> str:
@@ -61,10 +82,31 @@ def split_named_by(path: Path) -> str | None:
 
 
 def read_sheet(source: LabelSource, catalog: Catalog, scope: Sequence[int] | None = None, folder: str = "") -> Sheet:
-    """The table may name the images in `scope`, which lie below `folder`. By default it may name all."""
+    """The table may name the images in `scope`, which lie below `folder`. By default it may name all.
+
+    A row that names a volume or a video stands for all its pages.
+    """
     scope = range(len(catalog.ids)) if scope is None else scope
+    stacks = defaultdict(list)
+    for index in scope if catalog.parts else ():
+        if catalog.parts and (stack := stack_of(catalog.parts[index])):
+            stacks[stack.name].append(index)
+    first = len(catalog.ids)
+    splits = [catalog.splits[pages[0]] for pages in stacks.values()]
+    with_stacks = replace(catalog, ids=[*catalog.ids, *stacks], splits=[*catalog.splits, *splits])
+    sheet = _read_sheet(source, with_stacks, [*scope, *range(first, len(with_stacks.ids))], folder, len(scope))
+    return sheet.of_wholes(first, list(stacks.values()))
+
+
+def _read_sheet(source: LabelSource, catalog: Catalog, scope: Sequence[int], folder: str, count: int) -> Sheet:
+    """The first `count` of `scope` are images, and a column of those comes before one of stacks."""
     ids = [catalog.ids[index].removeprefix(folder) for index in scope]
-    reading, paths = _recognised(source, Path(catalog.name, folder), ids)
+    try:
+        reading, paths = _recognised(source, Path(catalog.name, folder), ids[:count])
+    except InputError:
+        if count == len(ids):
+            raise
+        reading, paths = _recognised(source, Path(catalog.name, folder), ids[count:])
     matcher = Matcher(ids, (cell_at(cells, paths) for _, cells in reading.rows))
     header_line, titles, rows = _header(reading.rows, paths, matcher, source)
     _require_closed_quotes(rows, matcher, source)
@@ -100,7 +142,7 @@ def _parts(path: str) -> list[str]:
 
 
 def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if looks_like_a_file(name) else name
+    return name.removesuffix(".gz").rpartition(".")[0] if looks_like_a_file(name) else name
 
 
 def _key(path: str) -> str:
@@ -256,7 +298,8 @@ def _header(
         above = [0]
     if not above:
         return None, _made_up_titles(rows[first:], place), rows
-    number = ([n for n in above if _is_path_header(paths[n])] or above)[-1]
+    titled = [n for n in above if _is_path_header(paths[n]) or group_columns([column_name(paths[n])])]
+    number = (titled or above)[-1]
     header_line, header = rows[number]
     titles = {column: cell for column, cell in enumerate(header) if cell and column != place}
     for name, count in Counter(map(column_name, titles.values())).items():

@@ -106,8 +106,15 @@ def stored_reading(model: object, fit: object = None) -> Reading | None:
     for file in files:
         with suppress(InputError, ValidationError):  # whoever loads it says what is wrong
             reading = Reading.model_validate(read_info(file).get("reading"))
-            return reading.model_copy(update={"refuses_other_channels": fit is not None and file == files[0]})
-    return model.spec.reading if isinstance(model, Encoder) else None
+            if fit is not None and file == files[0]:
+                return reading.model_copy(update={"refuses_other_channels": True})
+            return _of_encoder(reading)
+    return _of_encoder(model.spec.reading) if isinstance(model, Encoder) and model.spec.reading else None
+
+
+def _of_encoder(reading: Reading) -> Reading:
+    """It serves any task, and the next one's folders may be classes."""
+    return reading.model_copy(update={"refuses_other_channels": False, "grouping": None})
 
 
 def _own_data(model: object) -> _OwnData | None:

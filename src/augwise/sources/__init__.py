@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,10 +20,13 @@ from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.decode import ARRAY_SUFFIXES, HEAD_BYTES, IMAGE_SUFFIXES, decode_file, starts_an_image
 from augwise.data.decode.rasters import SIDECAR_SUFFIXES, sidecar
 from augwise.data.imageset import evenly_spaced
+from augwise.data.loading import listed_as
+from augwise.data.parts import stack_of
 from augwise.data.reading import Reading
 from augwise.data.splits import with_final_splits
 from augwise.errors import InputError, listing
 from augwise.labels.formats import LABEL_SUFFIXES
+from augwise.labels.group_tables import groups_in_paths
 from augwise.labels.reading import with_labels, with_target
 from augwise.labels.table import LabelsOption, label_files
 from augwise.progress import Notice, Progress
@@ -37,6 +41,7 @@ from augwise.sources.scenes import (
     with_tiles_grouped,
     without_copied_groups,
 )
+from augwise.sources.stacks import with_pages_grouped, with_stacks_cut
 
 
 class MapStyle(Protocol):
@@ -84,10 +89,21 @@ def open_catalog(
         catalog = as_first_release(source, tables, target, group)
     else:
         if isinstance(data, str | os.PathLike):
-            source = with_scenes_cut(source, Path(data).expanduser(), tables, like, progress or Progress(quiet=True))
+            source = _in_parts(source, Path(data).expanduser(), tables, like, progress or Progress(quiet=True))
+        in_paths = partial(groups_in_paths, source)
+        source = replace(source, metadata=source.metadata.with_lookup(in_paths))
         catalog = without_copied_groups(with_labels(source, tables))
-        catalog = with_tiles_grouped(with_target(catalog, source, target, group), group)
+        catalog = with_target(catalog, source, target, group or catalog.group_name)
+        if like and like.grouping and group is None and catalog.groups is None and (known := in_paths(like.grouping)):
+            text = f"The classifier was fitted with --group {like.grouping}, so that applies here too."
+            catalog = replace(catalog, groups=known, group_name=like.grouping).with_notices(Notice("group-kept", text))
+        catalog = with_pages_grouped(with_tiles_grouped(catalog, group), group)
     return with_final_splits(replace(catalog, metadata=Metadata()))
+
+
+def _in_parts(source: Catalog, root: Path, tables: list[str], like: Reading | None, progress: Progress) -> Catalog:
+    source = with_stacks_cut(source, progress)
+    return source if source.parts else with_scenes_cut(source, root, tables, like, progress)
 
 
 def is_label_file(path: Path) -> bool:
@@ -126,13 +142,14 @@ def sampled_shapes(catalog: Catalog) -> list[tuple[int, int]]:
 
 
 def typical_side(catalog: Catalog) -> int:
-    """The median short side of a few of the images."""
-    return int(np.median([min(shape) for shape in sampled_shapes(catalog)] or [_UNKNOWN_SIDE]))
+    """The median short side of a few of the images. That of a video's frames is known without decoding them."""
+    shapes = [(stack.height, stack.width) for stack in map(stack_of, catalog.parts or ()) if stack]
+    return int(np.median([min(shape) for shape in shapes or sampled_shapes(catalog)] or [_UNKNOWN_SIDE]))
 
 
 def reading_like(catalog: Catalog) -> Reading:
-    """Under it `open_catalog` cuts scenes into tiles like these images, before anything is fitted on them."""
-    return Reading(side=typical_side(catalog), tile=catalog.choices.tile)
+    """Under it `open_catalog` cuts and groups files like these images, before anything is fitted on them."""
+    return Reading(side=typical_side(catalog), tile=catalog.choices.tile, **listed_as(catalog))
 
 
 def _catalog(data: Any, choices: ReadChoices) -> Catalog:

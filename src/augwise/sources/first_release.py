@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from augwise.data.catalog import Catalog
-from augwise.data.decode.medical import NIFTI_SUFFIXES
+from augwise.data.decode import STACK_SUFFIXES
 from augwise.data.decode.slides import SLIDE_SUFFIXES
 from augwise.data.imageset import Skipped
 from augwise.data.names import split_in
@@ -47,7 +47,7 @@ def _first_layout(source: Catalog) -> Catalog:
         for path, split in zip(source.ids, source.splits, strict=True)
         if split == "unlabeled" and "unlabeled" not in map(split_in, path.split("/")[:-1])
     }
-    unread = outside | {path for path in source.ids if path.lower().endswith(SLIDE_SUFFIXES + NIFTI_SUFFIXES)}
+    unread = outside | {path for path in source.ids if path.lower().endswith(SLIDE_SUFFIXES + STACK_SUFFIXES)}
     if len(unread) == len(source.ids):
         raise InputError(f"{source.name} holds no images that augwise 0.1 read. Leave out --read rules=0.1.")
     if unread:

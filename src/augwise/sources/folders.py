@@ -9,8 +9,8 @@ from pathlib import Path
 
 from augwise.data.catalog import Catalog, Columns, File, Metadata, Origin
 from augwise.data.choices import ReadChoices
-from augwise.data.decode import ARRAY_SUFFIXES, decode_file
-from augwise.data.names import OTHER_SENSOR, without_sensor_words
+from augwise.data.decode import ARRAY_SUFFIXES, STACK_SUFFIXES, decode_file
+from augwise.data.names import OTHER_SENSOR, mentions_masks, without_sensor_words
 from augwise.errors import InputError, listing
 from augwise.labels.formats import LABEL_SUFFIXES
 from augwise.progress import Notice
@@ -31,10 +31,10 @@ from augwise.sources.sidecars import with_dicom_headers, with_sidecars
 
 # Files of these kinds may well hold images, so the user is told that they are not read.
 _DATA_SUFFIXES = (
-    *(".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mrc", ".h5", ".hdf5", ".hdf", ".nc", ".mat", ".fits", ".fit"),
+    *(".nrrd", ".mha", ".mhd", ".mrc", ".h5", ".hdf5", ".hdf", ".nc", ".mat", ".fits", ".fit"),
     *(".svs", ".ndpi", ".mrxs", ".scn", ".vsi", ".czi", ".nd2", ".lif", ".lsm", ".ims", ".dm3", ".dm4", ".img", ".ecw"),
     *(".raw", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2", ".psd", ".exr", ".jxl", ".tga", ".svg"),
-    *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".pdf", ".pt", ".pkl", ".tfrecord", ".tfrec", ".arrow", ".mdb"),
+    *(".pdf", ".pt", ".pkl", ".tfrecord", ".tfrec", ".arrow", ".mdb"),
     *(".7z", ".rar", ".gz", ".zst", ".parquet", *ARRAY_SUFFIXES, *ARCHIVE_SUFFIXES),
 )
 _SENSORS = "depth or thermal pictures of what a photograph shows"
@@ -61,8 +61,13 @@ def _catalog_files(
 ) -> Catalog:
     damage = dict.fromkeys(notice for folder in folders for notice in folder.damage)
     notices = notices + [Notice("damaged-archive", text) for text in damage]
+    shards = [] if images else _parquet_shards(folders)
+    # Beside pictures, volumes and videos are mostly what those were taken from. So there they must be asked for.
+    has_pictures = any(not mentions_masks(folder.prefix + name) for folder in images for name in folder.names)
+    if (choices.frames or choices.pages == "all" or not (has_pictures or shards)) and _ending(folders, STACK_SUFFIXES):
+        images = image_files(folders, with_stacks=True)
     if not images:
-        return _catalog_without_image_files(root, folders, notices, choices)
+        return _catalog_without_image_files(root, folders, shards, notices, choices)
     notices = notices + _unread(folders, images, ())
     images, joined = with_files_joined(images, choices)
     notices += joined
@@ -123,10 +128,13 @@ def _catalog_images(root: Path, images: Sequence[Folder], layout: Layout) -> Cat
     )
 
 
+def _parquet_shards(folders: Sequence[Folder]) -> list[tuple[Folder, str]]:
+    return [(folder, name) for folder, name in _ending(folders, (".parquet",)) if holds_images(folder.file(name))]
+
+
 def _catalog_without_image_files(
-    root: Path, folders: Sequence[Folder], notices: list[Notice], choices: ReadChoices
+    root: Path, folders: Sequence[Folder], found: list[tuple[Folder, str]], notices: list[Notice], choices: ReadChoices
 ) -> Catalog:
-    found = [(folder, name) for folder, name in _ending(folders, (".parquet",)) if holds_images(folder.file(name))]
     shards = {folder.prefix + name: folder.file(name) for folder, name in found}
     unread = _unread(folders, [], shards)
     if not shards:
@@ -156,11 +164,15 @@ def _unread(folders: Sequence[Folder], images: Sequence[Folder], used: Collectio
         printable(folder.prefix + name)
         for folder in folders
         for name in sorted(set(folder.names) - read.get(folder.prefix, set()))
-        if name.lower().endswith(_DATA_SUFFIXES) and name != "metadata.parquet" and folder.prefix + name not in used
+        if name.lower().endswith(_DATA_SUFFIXES + STACK_SUFFIXES)
+        and name != "metadata.parquet"
+        and folder.prefix + name not in used
     ]
     if not paths:
         return []
     remedy = "Give an archive or an array as DATA by itself, and convert any other kind to PNG or TIFF."
+    if any(path.lower().endswith(STACK_SUFFIXES) for path in paths):
+        remedy = "To read volumes and videos beside pictures, give --read pages=all or --read frames=N."
     return [
         Notice(
             "unread-data", f"{len(paths):,} of the files may hold data, and are not read: {listing(paths)}. {remedy}"

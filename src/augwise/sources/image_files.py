@@ -8,8 +8,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from augwise.data.choices import ReadChoices
-from augwise.data.decode import ARRAY_SUFFIXES, HEAD_BYTES, PICTURE_SUFFIXES, BandFiles, is_one_band, starts_an_image
-from augwise.data.decode.medical import DICOM_SUFFIXES, NIFTI_SUFFIXES, is_dicom_slide, largest_levels
+from augwise.data.decode import (
+    ARRAY_SUFFIXES,
+    HEAD_BYTES,
+    PICTURE_SUFFIXES,
+    STACK_SUFFIXES,
+    BandFiles,
+    is_one_band,
+    starts_an_image,
+)
+from augwise.data.decode.medical import DICOM_SUFFIXES, is_dicom_slide, largest_levels
 from augwise.data.decode.slides import SLIDE_SUFFIXES
 from augwise.data.names import mentions_masks
 from augwise.errors import listing
@@ -28,16 +36,18 @@ _BAND_FILE = re.compile(
 _WELL_FILE = re.compile(r"(?:.*[ _.-])?[ac-p]\d\d?\.\w+", re.IGNORECASE)
 
 
-def image_files(folders: Sequence[Folder]) -> list[Folder]:
-    """Arrays and volumes are images only where they outnumber the pictures. Else they are features or sources."""
+def image_files(folders: Sequence[Folder], with_stacks: bool = False) -> list[Folder]:
+    """Arrays are images only where they outnumber the pictures. Else they are features or sources."""
     found = [[name for name in folder.names if _is_picture(folder, name)] for folder in folders]
-    for others, fewest in ((ARRAY_SUFFIXES, 2), (NIFTI_SUFFIXES, 1)):
-        more = [[name for name in folder.names if name.lower().endswith(others)] for folder in folders]
-        paths = (folder.prefix + name for folder, names in zip(folders, found, strict=True) for name in names)
-        count = sum(map(len, more))
-        if count >= fewest and count > sum(not mentions_masks(path) for path in paths):
-            found = [sorted(pictures + own) for pictures, own in zip(found, more, strict=True)]
-    return [replace(folder, names=names) for folder, names in zip(folders, found, strict=True) if names]
+    arrays = [[name for name in folder.names if name.lower().endswith(ARRAY_SUFFIXES)] for folder in folders]
+    paths = (folder.prefix + name for folder, names in zip(folders, found, strict=True) for name in names)
+    count = sum(map(len, arrays))
+    if count > 1 and count > sum(not mentions_masks(path) for path in paths):
+        found = [pictures + own for pictures, own in zip(found, arrays, strict=True)]
+    if with_stacks:
+        for folder, names in zip(folders, found, strict=True):
+            names += (name for name in folder.names if name.lower().endswith(STACK_SUFFIXES))
+    return [replace(folder, names=sorted(names)) for folder, names in zip(folders, found, strict=True) if names]
 
 
 def _is_picture(folder: Folder, name: str) -> bool:

@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -25,18 +24,17 @@ from augwise.data.decode.scenes import Scene, extent_of, open_scene, scene_place
 from augwise.data.decode.slides import SLIDE_SUFFIXES, Slide
 from augwise.data.decode.tiff import TIFF_MAGIC
 from augwise.data.imageset import Skipped
-from augwise.data.parts import GROUPINGS, Grid, Part
+from augwise.data.parts import GROUPINGS, Grid, Part, grids_of
 from augwise.data.reading import Reading
 from augwise.data.scan import as_jobs, in_parallel
 from augwise.errors import AugwiseError, InputError, listing
 from augwise.labels.columns import column_name
 from augwise.labels.groups import mirror_the_classes
 from augwise.progress import Notice, Progress
+from augwise.sources.cutting import in_parts
 from augwise.sources.files import first_bytes, printable
 from augwise.storage.files import atomic_writer
 from augwise.storage.scratch import cache_limit
-
-Value = TypeVar("Value")
 
 # What `predict` ends the name of a scene's map with.
 MAP_SUFFIX = ".map.tif"
@@ -296,57 +294,35 @@ def _notices(cuts: Sequence[_Cut], chosen: bool, whole: int) -> list[Notice]:
 
 
 def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> Catalog:
-    """A tile has its scene's split and labels."""
-    files: list[int] = []  # [image]: the index that it had, or that its scene had
-    tiles: list[Part | None] = []
-    for index in range(len(catalog.ids)):
-        if index not in dropped:
-            own = cuts[index].tiles if index in cuts else [None]
-            files += [index] * len(own)
-            tiles += own
-    ids = [tile.path if tile else catalog.ids[file] for file, tile in zip(files, tiles, strict=True)]
-
-    def repeated(values: list[Value]) -> list[Value]:
-        return [values[file] for file in files]
-
-    def decode(index: int, size: int, choices: ReadChoices) -> Decoded:
-        if (tile := tiles[index]) is None:
-            return catalog.decoder(files[index], size, choices)
-        cut = cuts[files[index]]
+    def decode(index: int, tile: Part, size: int, choices: ReadChoices) -> Decoded:
+        cut = cuts[index]
         with explaining_damage():
             image = cut.scene.decode(tile.window, size, choices)
         return image if image.peak >= cut.peak or image.notes & Note.SCALED else replace(image, peak=cut.peak)
 
+    tiles = {index: cut.tiles for index, cut in cuts.items()} | {index: [] for index in dropped}
+    tiled = in_parts(catalog, tiles, decode, "tiles")
+    grids = {cut.grid.name: cut.grid for cut in cuts.values()}
+
     def lookup(name: str) -> list[str | None] | None:
         if name == "scene":
-            return [tile and tile.parent.name for tile in tiles]
+            return [tile and tile.parent.name for tile in tiled.parts or ()]
         if name == "block":
-            return [tile and cuts[file].grid.block(tile) for file, tile in zip(files, tiles, strict=True)]
+            return [tile and grids[tile.parent.name].block(tile) for tile in tiled.parts or ()]
         return None
 
-    assert catalog.origin is not None
-    stamps = list(map(catalog.origin.stamp, range(len(catalog.ids))))
-    return replace(
-        catalog,
-        ids=ids,
-        splits=repeated(catalog.splits),
-        columns={name: repeated(values) for name, values in catalog.columns.items()},
-        decoder=decode,
-        metadata=catalog.metadata.of_images(files).with_lookup(lookup),
-        # Not whole: the tiles of another size may still be wanted.
-        origin=Origin(catalog.origin.name, lambda index: f"{stamps[files[index]]} {ids[index]}", whole=False),
-        parts=tiles if cuts else None,
-        layout=f"{catalog.layout}; cut into tiles" if cuts else catalog.layout,
-    )
+    return replace(tiled, metadata=tiled.metadata.with_lookup(lookup))
 
 
 def without_copied_groups(catalog: Catalog) -> Catalog:
-    """A table that augwise wrote may repeat the scene or the block of some tiles. They are known of all."""
+    """A table that augwise wrote may repeat the scene, the block or the file of some parts. They are known of all."""
     if catalog.parts is None:
         return catalog
 
     def is_copy(name: str) -> bool:
-        pairs = zip(catalog.columns[name], catalog.metadata.lookup(name) or (), strict=True)
+        if (known := catalog.metadata.lookup(name)) is None:
+            return False
+        pairs = zip(catalog.columns[name], known, strict=True)
         return all(not given or not own or given.endswith(own) or own.endswith(given) for given, own in pairs)
 
     copies = [name for name in GROUPINGS if name in catalog.columns and is_copy(name)]
@@ -355,7 +331,7 @@ def without_copied_groups(catalog: Catalog) -> Catalog:
 
 def with_tiles_grouped(catalog: Catalog, group: str | None) -> Catalog:
     """By their scene, unless there is another group. Nothing could be validated on one scene, so blocks stand in."""
-    if catalog.parts is None or catalog.groups is not None or column_name(group or "") == "none":
+    if not grids_of(catalog.parts) or catalog.groups is not None or column_name(group or "") == "none":
         return catalog
     scenes = catalog.metadata.lookup("scene") or []
     labels = next(iter(catalog.columns.values()), [None] * len(scenes))

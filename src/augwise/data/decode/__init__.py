@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -16,15 +17,16 @@ from augwise.data.choices import ReadChoices
 from augwise.data.decode.medical import (
     DICOM_SUFFIXES,
     NIFTI_SUFFIXES,
-    decode_dicom,
-    decode_nifti,
+    dicom_pages,
     is_dicom,
     is_dicom_slide,
+    nifti_pages,
 )
-from augwise.data.decode.pictures import decode_picture
+from augwise.data.decode.pictures import open_picture
 from augwise.data.decode.planes import (
     AS_A_SCENE,
     MAX_PIXELS,
+    Pages,
     joined_bands,
     require_bounded,
     stored,
@@ -32,7 +34,8 @@ from augwise.data.decode.planes import (
     without_fill,
 )
 from augwise.data.decode.slides import SLIDE_SUFFIXES, decode_slide
-from augwise.data.decode.tiff import TIFF_MAGIC, decode_tiff, open_tiff
+from augwise.data.decode.tiff import TIFF_MAGIC, is_scanned, open_tiff, tiff_pages
+from augwise.data.decode.video import VIDEO_SUFFIXES, open_video
 from augwise.errors import InputError
 
 PICTURE_SUFFIXES = (
@@ -40,7 +43,8 @@ PICTURE_SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".heic", ".heif"),
 )
 ARRAY_SUFFIXES = (".npy", ".npz")
-IMAGE_SUFFIXES = PICTURE_SUFFIXES + DICOM_SUFFIXES + ARRAY_SUFFIXES + NIFTI_SUFFIXES + SLIDE_SUFFIXES
+STACK_SUFFIXES = NIFTI_SUFFIXES + VIDEO_SUFFIXES
+IMAGE_SUFFIXES = PICTURE_SUFFIXES + DICOM_SUFFIXES + ARRAY_SUFFIXES + SLIDE_SUFFIXES + STACK_SUFFIXES
 HEAD_BYTES = 256  # enough to hold the class of a DICOM file
 _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -74,24 +78,47 @@ def decode_file(file: File, size: int, choices: ReadChoices = _NO_CHOICES) -> De
     """Decode by content, whatever the file is named, to a short side of at most `size`."""
     if isinstance(file, BandFiles):
         return joined_bands([decode_file(each, size, choices) for each in file.files()], size)
+    with explaining_damage(), ExitStack() as stack:
+        return open_pages(file, choices, stack).decode(choices.whole_stack, size)
+
+
+def open_pages(file: File, choices: ReadChoices, stack: ExitStack) -> Pages:
+    """It stays open as long as the `stack` does."""
     name = file.name.lower()
-    with explaining_damage(), file.open("rb") as stream:
-        if not (head := stream.read(HEAD_BYTES)):
-            raise UnreadableError("the file is empty")
-        stream.seek(0)
-        if is_slide_file(file, head) and (slide := decode_slide(file, size, choices)):
-            return slide
+    if isinstance(file, Path) and file.exists() and not file.is_file():
+        raise UnreadableError("a pipe or a device, which may never end; save it as a file")
+    stream = stack.enter_context(file.open("rb"))
+    if not (head := stream.read(HEAD_BYTES)):
+        raise UnreadableError("the file is empty")
+    stream.seek(0)
+
+    def by_content() -> Pages:
         if is_dicom(head, name.endswith(DICOM_SUFFIXES)):  # before TIFF, since its preamble may be a TIFF's header
-            return decode_dicom(stream, size, choices)
-        if head.startswith(TIFF_MAGIC):
-            return decode_tiff(file, stream, size, choices)
+            return dicom_pages(stream, choices)
+        if tiff is not None:
+            return tiff_pages(file, stream, tiff, choices)
         if head.startswith(_NPY_MAGIC) or (head.startswith(_ZIP_MAGIC) and name.endswith(".npz")):
-            return _decode_array(stream, size, choices)
+            return _one_page(lambda size: _decode_array(stream, size, choices))
         if name.endswith(NIFTI_SUFFIXES):
-            return decode_nifti(stream, size, choices)
+            return nifti_pages(stream, choices)
+        if name.endswith(VIDEO_SUFFIXES):
+            return stack.enter_context(open_video(file))
         if name.endswith(".mrxs"):  # by itself it is a JPEG of the overview
             raise UnreadableError("OpenSlide cannot read it; it needs the folder of the same name beside it")
-        return decode_picture(stream, head, name, size, choices)
+        return stack.enter_context(open_picture(stream, head, name, choices))
+
+    is_tiff = head.startswith(TIFF_MAGIC) and not is_dicom(head)
+    tiff = stack.enter_context(open_tiff(file, stream)) if is_tiff else None
+    if is_slide_file(file, head) or (tiff is not None and is_scanned(tiff)):
+        return _one_page(
+            lambda size: decode_slide(file, size, choices) or by_content().decode(choices.whole_stack, size)
+        )
+    return by_content()
+
+
+def _one_page(decode: Callable[[int], Decoded]) -> Pages:
+    """Of a file that is never taken apart, so that its shape is not asked for."""
+    return Pages(1, (0, 0), lambda page, size: decode(size))
 
 
 def is_slide_file(file: File, head: bytes) -> bool:

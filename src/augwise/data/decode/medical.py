@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import math
 from contextlib import suppress
+from functools import cache
 from typing import IO, Any
 
 import imagecodecs
@@ -13,6 +14,8 @@ import numpy as np
 from augwise.data.catalog import Decoded, File, Note, UnreadableError
 from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import (
+    Page,
+    Pages,
     from_stack,
     is_fill,
     require_bounded,
@@ -43,7 +46,7 @@ def _pydicom() -> Any:
     return import_extra("pydicom", "dicom", "Reading DICOM files")
 
 
-def decode_dicom(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
+def dicom_pages(stream: IO[bytes], choices: ReadChoices) -> Pages:
     pydicom = _pydicom()
     dataset = pydicom.dcmread(stream, force=True, defer_size="1 MB")
     if "Rows" not in dataset:
@@ -72,8 +75,16 @@ def decode_dicom(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
         notes |= found
         return with_channel_axis(pixels)
 
-    pixels, stack_notes = from_stack(frame, _frames(dataset), choices.pages)
-    return stored(pixels, size, notes=notes | stack_notes)
+    def decode(page: Page, size: int) -> Decoded:
+        nonlocal notes
+        notes = Note.NONE
+        pixels, stack_notes = from_stack(frame, count, page)
+        return stored(pixels, size, notes=notes | stack_notes)
+
+    count = _frames(dataset)
+    milliseconds = float(dataset.get("FrameTime") or 0)  # of a cine loop
+    times = np.arange(count) * milliseconds / 1000 if milliseconds else None
+    return Pages(count, (dataset.Rows, dataset.Columns), decode, times)
 
 
 def _raw_frame(dataset: Any, index: int) -> np.ndarray:
@@ -156,7 +167,7 @@ def largest_levels(files: list[File]) -> list[File]:
     return list({(series[n] if widths[n] else None) or n: files[n] for n in ranked}.values())
 
 
-def decode_nifti(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
+def nifti_pages(stream: IO[bytes], choices: ReadChoices) -> Pages:
     """Its slices are pages, turned as a radiologist sees them and as DICOM has them. A fourth axis is channels."""
     nibabel = import_extra("nibabel", "nifti", "Reading NIfTI files")
     is_zipped = stream.read(2) == b"\x1f\x8b"
@@ -169,22 +180,32 @@ def decode_nifti(stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
     # More volumes than an image has channels are a time series, of which the first is read.
     is_series = math.prod(image.shape[3:]) > MAX_CHANNELS
     require_bytes(math.prod(shape if is_series else image.shape) * np.dtype(np.float64).itemsize)
-    values = np.asarray(image.dataobj[:, :, :, 0] if is_series else image.dataobj)
-    if values.dtype.names:  # RGB
-        values = np.stack([values[name] for name in values.dtype.names[:3]], axis=-1)
 
     # The axes then run to the patient's left, back and feet.
     orientations = nibabel.orientations
     turn = orientations.ornt_transform(orientations.io_orientation(image.affine), orientations.axcodes2ornt("LPI"))
-    values = orientations.apply_orientation(values.reshape(*shape, -1), turn)
-    spacing = nibabel.affines.voxel_sizes(image.affine)[np.argsort(turn[:, 0])].round(2)
+    order = np.argsort(turn[:, 0])
+    lengths = [shape[axis] for axis in order]
+    spacing = nibabel.affines.voxel_sizes(image.affine)[order].round(2)
     # Slices lie as they were scanned: across the coarsest axis, or else from the feet up.
-    axis = max(range(3), key=lambda axis: (values.shape[axis] == 1, spacing[axis], axis))
-    slices = np.moveaxis(values, axis, 0).swapaxes(1, 2)[::-1]
-    pixels, notes = from_stack(slices.__getitem__, len(slices), choices.pages or "middle")
-    if len(slices) > 1 and not choices.pages:
-        notes |= Note.MIDDLE_PAGE
-    if is_series:
-        notes |= Note.FIRST_PAGE
-    pixels, fill_notes = without_fill(np.abs(pixels) if pixels.dtype.kind == "c" else pixels, None, choices)
-    return stored(pixels, size, notes=notes | fill_notes)
+    axis = max(range(3), key=lambda axis: (lengths[axis] == 1, spacing[axis], axis))
+    count = lengths.pop(axis)
+
+    @cache
+    def slices() -> np.ndarray:
+        values = np.asarray(image.dataobj[:, :, :, 0] if is_series else image.dataobj)
+        if values.dtype.names:  # RGB
+            values = np.stack([values[name] for name in values.dtype.names[:3]], axis=-1)
+        values = orientations.apply_orientation(values.reshape(*shape, -1), turn)
+        return np.moveaxis(values, axis, 0).swapaxes(1, 2)[::-1]
+
+    def decode(page: Page, size: int) -> Decoded:
+        pixels, notes = from_stack(slices().__getitem__, count, "middle" if page is None else page)
+        if count > 1 and page is None:
+            notes |= Note.MIDDLE_PAGE
+        if is_series:
+            notes |= Note.FIRST_VOLUME
+        pixels, fill_notes = without_fill(np.abs(pixels) if pixels.dtype.kind == "c" else pixels, None, choices)
+        return stored(pixels, size, notes=notes | fill_notes)
+
+    return Pages(count, (lengths[1], lengths[0]), decode)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import IO, Any
 
@@ -14,6 +15,8 @@ from PIL import ExifTags, Image, ImageCms
 from augwise.data.catalog import Decoded, Note
 from augwise.data.choices import ReadChoices
 from augwise.data.decode.planes import (
+    Page,
+    Pages,
     from_stack,
     over_white,
     require_bounded,
@@ -33,42 +36,44 @@ _PNG_MAGIC = b"\x89PNG"
 _PNG_DEPTH_AT = 24
 
 
-def decode_picture(stream: IO[bytes], head: bytes, name: str, size: int, choices: ReadChoices) -> Decoded:
+@contextmanager
+def open_picture(stream: IO[bytes], head: bytes, name: str, choices: ReadChoices) -> Iterator[Pages]:
     if head[4:12] in _HEIC_BRANDS or name.endswith((".heic", ".heif")):
         _enable_heic(required=head[4:12] in _HEIC_BRANDS)
+    picture: Any
     with Image.open(stream) as picture:
         shape = (picture.height, picture.width)
         require_bounded(*shape)
-        notes = Note.TRANSPARENCY if picture.has_transparency_data else Note.NONE
+        own_notes = Note.TRANSPARENCY if picture.has_transparency_data else Note.NONE
         if picture.info.get("icc_profile"):
-            notes |= Note.COLOUR_PROFILE
-        if picture.format in _ANIMATED and getattr(picture, "is_animated", False):
-            pixels, stack_notes = _from_frames(picture, choices)
-            notes |= stack_notes
-        elif head.startswith(_PNG_MAGIC) and head[_PNG_DEPTH_AT] == 16 and not picture.mode.startswith("I"):
-            stream.seek(0)
-            pixels = with_channel_axis(imagecodecs.png_decode(stream.read()))  # Pillow would keep 8 bits
-            pixels = over_white(pixels) if pixels.shape[2] in (2, 4) and choices.alpha != "band" else pixels
-        else:
-            if choices.jpeg != "whole":
-                height, width = stored_shape(shape, size)
-                picture.draft(None, (2 * width, 2 * height))  # JPEG decodes faster at a fraction of its size
-            pixels = picture_pixels(picture, choices)
-        orientation = 1
-        with suppress(Exception):  # bad metadata never costs the image
-            orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
-    pixels, fill_notes = without_fill(pixels, None, choices)
-    return upright(stored(pixels, size, shape, notes | fill_notes), orientation)
+            own_notes |= Note.COLOUR_PROFILE
+        count = picture.n_frames if picture.format in _ANIMATED and getattr(picture, "is_animated", False) else 1
+        channels = picture_pixels(picture, choices).shape[2] if count > 1 else 0
 
+        def frame(index: int) -> np.ndarray:
+            picture.seek(index)
+            return with_channels(picture_pixels(picture, choices), channels)  # a gray GIF's later frames may be RGB
 
-def _from_frames(picture: Any, choices: ReadChoices) -> tuple[np.ndarray, Note]:
-    channels = picture_pixels(picture, choices).shape[2]
+        def decode(page: Page, size: int) -> Decoded:
+            notes = Note.NONE
+            if count > 1:
+                pixels, notes = from_stack(frame, count, page)
+            elif head.startswith(_PNG_MAGIC) and head[_PNG_DEPTH_AT] == 16 and not picture.mode.startswith("I"):
+                stream.seek(0)
+                pixels = with_channel_axis(imagecodecs.png_decode(stream.read()))  # Pillow would keep 8 bits
+                pixels = over_white(pixels) if pixels.shape[2] in (2, 4) and choices.alpha != "band" else pixels
+            else:
+                if choices.jpeg != "whole":
+                    height, width = stored_shape(shape, size)
+                    picture.draft(None, (2 * width, 2 * height))  # JPEG decodes faster at a fraction of its size
+                pixels = picture_pixels(picture, choices)
+            orientation = 1
+            with suppress(Exception):  # bad metadata never costs the image
+                orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
+            pixels, fill_notes = without_fill(pixels, None, choices)
+            return upright(stored(pixels, size, shape, own_notes | notes | fill_notes), orientation)
 
-    def frame(index: int) -> np.ndarray:
-        picture.seek(index)
-        return with_channels(picture_pixels(picture, choices), channels)  # a gray GIF's later frames may be RGB
-
-    return from_stack(frame, picture.n_frames, choices.pages)
+        yield Pages(count, shape, decode)
 
 
 def _enable_heic(required: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
@@ -26,6 +26,19 @@ LEAST_MEASURED = -1e30
 # A stack's first plane is blank if it has less than this share of the contrast of the best of a few others.
 _BLANK_CONTRAST = 0.2
 _PLANES_COMPARED = 7
+
+# A page's number, or how `--read pages` makes one image of them all.
+Page = int | str | None
+
+
+@dataclass(frozen=True)
+class Pages:
+    """An open file: a volume's slices, a video's frames, or one picture. Only its header has been read."""
+
+    count: int
+    shape: tuple[int, int]
+    decode: Callable[[Page, int], Decoded]  # to a short side of at most that size
+    times: np.ndarray | None = None  # [page]: seconds since the first, if it is a film
 
 
 def require_bounded(height: int, width: int, channels: int = 1, value_bytes: int = 1) -> None:
@@ -141,8 +154,10 @@ def over_white(pixels: np.ndarray, premultiplied: bool = False) -> np.ndarray:
     return (white - (darkness + white // 2) // white).astype(pixels.dtype)
 
 
-def from_stack(plane: Callable[[int], np.ndarray], count: int, pages: str | None) -> tuple[np.ndarray, Note]:
+def from_stack(plane: Callable[[int], np.ndarray], count: int, pages: Page) -> tuple[np.ndarray, Note]:
     """One image from the `count` planes [height, width, channel] of a z-stack, a film or a file of pages."""
+    if isinstance(pages, int):
+        return plane(pages), Note.NONE
     if count == 1 or pages == "first":
         return plane(0), Note.NONE
     if pages == "middle":

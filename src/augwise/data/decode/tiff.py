@@ -6,6 +6,7 @@ import io
 import logging
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import IO, Any, Literal
 
 import imagecodecs
@@ -18,6 +19,8 @@ from augwise.data.choices import ReadChoices
 from augwise.data.decode.pictures import as_picture, in_srgb
 from augwise.data.decode.planes import (
     MAX_PIXELS,
+    Page,
+    Pages,
     from_stack,
     is_fill,
     over_white,
@@ -28,7 +31,6 @@ from augwise.data.decode.planes import (
     without,
 )
 from augwise.data.decode.rasters import PLACE_TAGS, VALUE_TAGS, Declared, declared_by, read_whole, sidecar
-from augwise.data.decode.slides import decode_slide
 from augwise.data.pixels import MAX_CHANNELS
 
 # An outline is 0 where nothing was measured.
@@ -173,34 +175,39 @@ class Picture:
         return stored(pixels, size, notes=notes | fill_notes, fill=fill)
 
 
-def decode_tiff(file: File, stream: IO[bytes], size: int, choices: ReadChoices) -> Decoded:
-    with open_tiff(file, stream) as tiff:
-        if is_scanned(tiff) and (slide := decode_slide(file, size, choices)):
-            return slide
-        pictures = pictures_of(tiff)
-        # An overview stands in for a scene that is too large to read.
-        small = (
-            each for each in pictures[0].levels if each.keyframe.imagelength * each.keyframe.imagewidth <= MAX_PIXELS
-        )
-        picture = Picture(next(small, pictures[0]), choices)
-        shape = (picture.height, picture.width)
-        plane = picture.planes(stream)
-        if picture.is_one_page and pictures[0].keyframe.index == 0 and _needs_gdal(picture.page):
-            plane = [read_whole(file, shape)].__getitem__
-        elif picture.count == 1 and len(pictures) > 1 and all(each.shape == picture.series.shape for each in pictures):
-            picture.count = len(pictures)  # a stack that was written one slice at a time
+def tiff_pages(file: File, stream: IO[bytes], tiff: tifffile.TiffFile, choices: ReadChoices) -> Pages:
+    pictures = pictures_of(tiff)
+    # An overview stands in for a scene that is too large to read.
+    small = (each for each in pictures[0].levels if each.keyframe.imagelength * each.keyframe.imagewidth <= MAX_PIXELS)
+    picture = Picture(next(small, pictures[0]), choices)
+    shape = (picture.height, picture.width)
+    by_gdal = picture.is_one_page and pictures[0].keyframe.index == 0 and _needs_gdal(picture.page)
+    alike = len(pictures) > 1 and all(each.shape == picture.series.shape for each in pictures)
+    slice_by_slice = not by_gdal and picture.count == 1 and alike  # a stack that was written so
+    if slice_by_slice:
+        picture.count = len(pictures)
 
-            def plane(index: int) -> np.ndarray:
-                return Picture(pictures[index], choices).planes(stream)(0)
+    @cache
+    def planes() -> Callable[[int], np.ndarray]:
+        own = picture.planes(stream)
+        if slice_by_slice:
+            return lambda index: Picture(pictures[index], choices).planes(stream)(0)
+        return [read_whole(file, shape)].__getitem__ if by_gdal else own
 
-        pixels, notes = from_stack(lambda n: colours_of(plane(n), picture.page, choices), picture.count, choices.pages)
-        if len(pictures) > 1 and not choices.pages:
-            notes = notes or Note.FIRST_PAGE
+    @cache
+    def described() -> tuple[list[np.ndarray], Declared]:
         masks = [read_whole(each, shape, masks=each is file) for each in mask_files(file, tiff)]
+        return masks, declared_by(file, pictures[0].keyframe)
+
+    def decode(page: Page, size: int) -> Decoded:
+        pixels, notes = from_stack(lambda n: colours_of(planes()(n), picture.page, choices), picture.count, page)
+        if len(pictures) > 1 and page is None:
+            notes = notes or Note.FIRST_PAGE
         last_band, band_notes = picture.last_band(pixels, choices)
-        declared = declared_by(file, pictures[0].keyframe)
-        image = picture.finished(pixels, last_band, notes | band_notes, masks, declared, size, choices)
+        image = picture.finished(pixels, last_band, notes | band_notes, *described(), size, choices)
         return upright(image, picture.page.tags.valueof("Orientation"))
+
+    return Pages(picture.count, shape, decode)
 
 
 def mask_files(file: File, tiff: tifffile.TiffFile) -> list[File]:
