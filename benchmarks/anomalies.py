@@ -25,12 +25,12 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import augwise
-from augwise.anomaly.detector import image_scores, spec_under
+from augwise.anomaly.detector import image_scores
 from augwise.anomaly.fitting import Sample, fit_detector
 from augwise.device import Machine
 from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings.embedder import images_for
-from augwise.embeddings.patches import PatchExtractor, choose_layout
+from augwise.embeddings.patches import PatchExtractor, choose_layout, spec_under
 from augwise.progress import Progress
 from augwise.sources import open_catalog
 

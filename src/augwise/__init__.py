@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from augwise.api.load import load
     from augwise.api.predict import predict
     from augwise.api.preview import preview
+    from augwise.api.segment import segment
     from augwise.api.suggest import suggest
     from augwise.api.train import train
     from augwise.classifiers.estimator import FewLabelClassifier
@@ -64,6 +65,7 @@ __all__ = [
     "preview",
     "register_op",
     "reproduce",
+    "segment",
     "suggest",
     "theory",
     "train",

@@ -22,6 +22,7 @@ from augwise.drift.reference import Reference, ReferenceInfo
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
 from augwise.drift.unfamiliar import within
+from augwise.embeddings.patches import spec_under
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.patches import Layout, PatchDistances
@@ -260,10 +261,3 @@ class ImageDetector(nn.Module):
                 f"{path} was fitted on another encoder. Give the MODEL that it was fitted with, or fit a new one."
             )
         return cls(encoder, detector.to(encoder.mean.device)).eval()
-
-
-def spec_under(layout: Layout, encoder: Encoder) -> EncoderSpec:
-    """The encoder's spec, for whole images that are decoded large enough for the layout."""
-    return encoder.spec.model_copy(
-        update={"stored_side": layout.stored_side, "frame": "whole", "interpolation": "bicubic"}
-    )

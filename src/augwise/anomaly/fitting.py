@@ -21,7 +21,6 @@ from augwise.anomaly.detector import (
     embeddings_of,
     ignored_patches,
     image_scores,
-    spec_under,
 )
 from augwise.classifiers.targets import means_good
 from augwise.data.catalog import Catalog
@@ -29,7 +28,7 @@ from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.drift.reference import Reference
 from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings.embedder import images_for
-from augwise.embeddings.patches import PatchExtractor, fit_distances
+from augwise.embeddings.patches import PatchExtractor, fit_distances, spec_under
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
 from augwise.sources import Data

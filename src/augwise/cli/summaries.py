@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from augwise.api.label import LabelResult
     from augwise.api.predict import PredictResult
     from augwise.api.preview import PreviewResult
+    from augwise.api.segment import SegmentResult
     from augwise.api.suggest import SuggestResult
     from augwise.api.train import TrainResult
     from augwise.classifiers.results import Expected
@@ -137,6 +138,17 @@ def anomalies(result: AnomaliesResult) -> list[str]:
     lines += [f"Map: {path}" for path in result.scene_maps]
     if result.to_label:
         lines.append(f"To label: give augwise label --labels {result.to_label}")
+    return [*lines, f"Report: {result.report}"]
+
+
+def segment(result: SegmentResult) -> list[str]:
+    from augwise.report.segmentation import segmentation_sentences
+
+    lines = [*segmentation_sentences(result), f"Wrote {result.out} and {result.objects}"]
+    lines.append(f"Segmenter: {result.segmenter}")
+    if result.maps:
+        lines.append(f"Masks: {result.maps}")
+    lines += [f"Mask: {path}" for path in result.scene_maps]
     return [*lines, f"Report: {result.report}"]
 
 

@@ -21,6 +21,7 @@ from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.framing import render_whole
 from augwise.models.patches import Layout, PatchDistances
+from augwise.models.spec import EncoderSpec
 from augwise.numerics import whitening
 from augwise.progress import Progress
 from augwise.sources import sample_catalog
@@ -79,6 +80,13 @@ def choose_layout(
         return layout
     native = np.median(few.native_shapes.min(axis=1))
     return layout.model_copy(update={"zoom": int(np.clip(round(native / min(layout.shape)), 1, _MOST_ZOOM))})
+
+
+def spec_under(layout: Layout, encoder: Encoder) -> EncoderSpec:
+    """The encoder's spec, for whole images that are decoded large enough for the layout."""
+    return encoder.spec.model_copy(
+        update={"stored_side": layout.stored_side, "frame": "whole", "interpolation": "bicubic"}
+    )
 
 
 def _wanted_shape(native_shapes: np.ndarray, short_side: int | None, model_size: int) -> np.ndarray:

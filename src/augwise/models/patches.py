@@ -48,16 +48,22 @@ class Layout(BaseModel):
         factor = max(1, _STORED_FACTOR / self.zoom)
         return math.ceil(factor * max(min(self.shape), max(self.shape) / MAX_ELONGATION))
 
-    def patches(self, encoder: Layered, images: Tensor) -> Tensor:
-        """[N, rows, columns, feature] of floats 0..1 [N,C,*shape]. It exports to ONNX."""
+    def feature_maps(self, encoder: Layered, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        """[N, feature, rows, columns] for each layer, of floats 0..1 [N,C,*shape]. Each patch has unit length."""
         if self.zoom > 1:
             images = avg_pool2d(images, self.zoom)
         down, across = self.tiles
         pieces = images.unflatten(3, (across, -1)).unflatten(2, (down, -1))
         pieces = pieces.permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
-        features = encoder.intermediates(pieces, [self.layer], norm=True)[0].patches
-        features = features.unflatten(0, (-1, down, across)).permute(0, 3, 1, 4, 2, 5)
-        features = normalize(features.flatten(4, 5).flatten(2, 3), dim=1)
+        maps = []
+        for layer in encoder.intermediates(pieces, layers, norm=True):
+            features = layer.patches.unflatten(0, (-1, down, across)).permute(0, 3, 1, 4, 2, 5)
+            maps.append(normalize(features.flatten(4, 5).flatten(2, 3), dim=1))
+        return maps
+
+    def patches(self, encoder: Layered, images: Tensor) -> Tensor:
+        """[N, rows, columns, feature] of floats 0..1 [N,C,*shape]. It exports to ONNX."""
+        (features,) = self.feature_maps(encoder, images, [self.layer])
         if self.pooling > 1:
             features = avg_pool2d(features, self.pooling)
         around = avg_pool2d(features, 3, stride=1, padding=1, count_include_pad=False)

@@ -55,13 +55,15 @@ def map_picture(images: ImageSet, index: int, heat: np.ndarray, longest: int | N
     return picture
 
 
-def reserve_maps(folder: str | os.PathLike[str], ids: Sequence[str], outputs: Outputs) -> dict[str, Path]:
+def reserve_maps(
+    folder: str | os.PathLike[str], ids: Sequence[str], outputs: Outputs, suffix: str = ".png"
+) -> dict[str, Path]:
     """By image, where its picture goes: under its own path in `folder`."""
     root = Path(folder).expanduser()
     require_writable(root, "--maps")
     stems = Counter(_stem(path).casefold() for path in ids)
     names = {path: path if stems[_stem(path).casefold()] > 1 else _stem(path) for path in ids}
-    return {path: outputs.file(_below(root, f"{name}.png"), "--maps", ".png") for path, name in names.items()}
+    return {path: outputs.file(_below(root, name + suffix), "--maps", suffix) for path, name in names.items()}
 
 
 def _stem(path: str) -> str:

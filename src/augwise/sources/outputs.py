@@ -19,7 +19,7 @@ from augwise.storage.scratch import cache_home
 # These make the whole of their folder an output: a run of `train`, one of `adapt`, and an export's test vectors.
 _RECORDS = ("run.json", "adaptation.json", "vectors.json")
 _OTHER_MARKS = {".json": b'"format": "augwise.', ".npz": b"embeddings.npy"}
-_MARKED_SUFFIXES = (".png", ".csv", *_OTHER_MARKS)
+_MARKED_SUFFIXES = (".png", ".tif", ".csv", *_OTHER_MARKS)
 _MARK_WITHIN = 4096
 # To open every file of a large data set would delay each start.
 _MOST_OPENED = 2000

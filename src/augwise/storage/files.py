@@ -33,6 +33,7 @@ FORMAT_VERSIONS = {
     "export": 4,
     "classifier": 4,
     "detector": 2,
+    "segmenter": 1,
     "labels": 1,
     "scores": 1,
     "fingerprints": 1,

@@ -18,7 +18,7 @@ from augwise.storage.run import is_any_run
 EMBEDDING_ARRAYS = ("embeddings", "paths", "labels", "splits", "format_version")
 # What augwise's files of each kind hold near their start or their end.
 _REPLACEABLE = {
-    ".csv": (b"path,e0", b"path,score,flagged,"),
+    ".csv": (b"path,e0", b"path,score,flagged,", b"path,area_", b"path,class,area,x,y,"),
     ".html": (b"<footer>Made by augwise ",),
     ".png": (b"Software\0augwise",),
     ".tif": (b"augwise map\0",),
@@ -27,7 +27,7 @@ _REPLACEABLE = {
 _KEPT = {
     ".csv": (b"path,label,confidence,given_label",),
     ".onnx": (b'"format": "augwise.export"',),
-    ".safetensors": (b"augwise.classifier", b"augwise.detector"),
+    ".safetensors": (b"augwise.classifier", b"augwise.detector", b"augwise.segmenter"),
 }
 _MARK_WITHIN = 1 << 16
 _NEVER_READ = (".html", ".onnx")

@@ -24,6 +24,7 @@ _CONTENTS: dict[str | None, str] = {
     "checkpoint": "a training checkpoint",
     "classifier": "a classifier",
     "detector": "an anomaly detector",
+    "segmenter": "a segmenter",
 }
 _USES: dict[str | None, str] = {
     None: "To start from them, give augwise train --init with --backbone.",
@@ -32,6 +33,7 @@ _USES: dict[str | None, str] = {
     "checkpoint": "Give its run folder as MODEL.",
     "classifier": "Give it to predict --fit or export --classifier, beside the MODEL that it was fitted on.",
     "detector": "Give it to anomalies --fit or export --classifier, beside the MODEL that it was fitted on.",
+    "segmenter": "Give it to segment --fit or export --classifier, beside the MODEL that it was fitted on.",
 }
 
 
@@ -88,8 +90,8 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _instead_of(path: Path) -> str:
-    """`predict` and `anomalies` save what they fitted beside their table, which is easily given in its place."""
-    for kind in ("classifier", "detector"):
+    """A verb saves what it fitted beside its table, which is easily given in its place."""
+    for kind in ("classifier", "detector", "segmenter"):
         saved = path.with_suffix(f".{kind}.safetensors")
         if saved.is_file():
             return f"Give the {kind} that was saved beside it: {saved}."

@@ -1,0 +1,158 @@
+"""Learn a head from masks, whole or partly marked, in a fraction of a second."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, cross_entropy, grid_sample, linear
+
+from augwise.numerics import leading_axes
+from augwise.segmentation.features import Features, filter_maps
+from augwise.segmentation.head import Head
+from augwise.segmentation.masks import UNMARKED
+
+_PIXELS_PER_CLASS = 2000  # of one image
+_TOKENS_FOR_AXES = 2000
+_AXES = 64
+_HIDDEN = 32
+STEPS = 300
+_BATCH = 512
+_LEARNING_RATE = 0.02
+_WEIGHT_DECAY = 0.1
+# The deviation of the noise that is added to the features, which have one of 1. The pixels of a stroke share a few
+# patches, which the network would otherwise learn by heart.
+_TOKEN_NOISE = 1.2
+_FILTER_NOISE = 0.4
+_NOISY_BATCHES = 8
+_EM_STEPS = 50
+_TINY = 1e-6
+
+
+@dataclass(frozen=True)
+class Example:
+    """A sample of one image's pixels: some of each class, and some that are not marked."""
+
+    tokens: Tensor  # [1, feature, rows, columns]
+    points: Tensor  # [pixel, (x, y)], from -1 to 1
+    filters: Tensor  # [pixel, filter]
+    classes: Tensor  # [pixel], or UNMARKED
+    areas: Tensor  # [pixel]: the share of the image that it stands for
+
+    @classmethod
+    def of(cls, features: Features, mask: np.ndarray) -> Example:
+        """`mask` is of class numbers and UNMARKED. It covers the image, at any size."""
+        random = np.random.default_rng(0)
+        drawn, areas = [], []
+        for number in np.flatnonzero(np.bincount(mask.ravel())):
+            places = np.flatnonzero(mask == number)
+            drawn.append(random.choice(places, min(len(places), _PIXELS_PER_CLASS), replace=False))
+            areas.append(np.full(len(drawn[-1]), len(places) / len(drawn[-1]) / mask.size, np.float32))
+        rows, columns = np.unravel_index(np.concatenate(drawn), mask.shape)
+        points = torch.from_numpy((2 * np.stack([columns, rows], axis=1) + 1) / mask.shape[::-1] - 1).float()
+        filters = torch.cat([_at(each, points) for each in filter_maps(features.view)], dim=1)
+        classes = torch.from_numpy(mask[rows, columns]).long()
+        return cls(features.tokens, points, filters, classes, torch.from_numpy(np.concatenate(areas)))
+
+    @property
+    def weights(self) -> Tensor:
+        """[pixel]: a class counts by the root of its marked area, so that neither a stroke nor a rare class drowns."""
+        of_class = torch.bincount(self.classes, self.areas)[self.classes]
+        return self.areas * of_class.rsqrt() * (self.classes != UNMARKED)
+
+
+def _at(maps: Tensor, points: Tensor) -> Tensor:
+    """[point, channel] of [1, channel, rows, columns]: what `stretched` has there."""
+    return grid_sample(maps, points[None, None], padding_mode="border", align_corners=False)[0, :, 0].T
+
+
+@torch.no_grad()
+def fit_head(examples: Sequence[Example], class_count: int, steps: int = STEPS) -> Head:
+    """At least one pixel must be marked. A class that has no mark is never predicted."""
+    generator = torch.Generator().manual_seed(0)
+    axes = _token_axes(examples, generator)
+    tokens = torch.cat([_at(conv2d(each.tokens, axes[:, :, None, None]), each.points) for each in examples])
+    filters = torch.cat([each.filters for each in examples])
+    classes = torch.cat([each.classes for each in examples])
+    weights = torch.cat([each.weights for each in examples])
+
+    rows = torch.cat([tokens, filters], dim=1)
+    mean = rows.mean(dim=0)
+    widths = [tokens.shape[1], filters.shape[1]]
+    token_variances, filter_variances = rows.var(dim=0, correction=0).split(widths)
+    scale = (torch.cat([token_variances.mean().expand(widths[0]), filter_variances]) + _TINY).rsqrt()
+    rows = (rows - mean) * scale
+    noise = torch.tensor([_TOKEN_NOISE, _FILTER_NOISE]).repeat_interleave(torch.tensor(widths))
+    layers = _trained(rows, classes, weights, noise, class_count, steps, generator)
+
+    marked = classes != UNMARKED
+    learnt_shares = torch.bincount(classes[marked], weights[marked], class_count) / weights.sum()
+    areas = torch.cat([each.areas for each in examples])
+    odds = _class_odds(_logits(rows[~marked], layers), learnt_shares, classes, areas)
+    first, first_bias, second, second_bias = layers
+    from_tokens, from_filters = (first * scale).split(widths, dim=1)
+    return Head(
+        from_tokens=from_tokens @ axes,
+        from_filters=from_filters.contiguous(),
+        hidden_bias=first_bias - first @ (mean * scale),
+        to_classes=second,
+        class_bias=second_bias + odds.clamp(min=torch.finfo().tiny).log(),
+    )
+
+
+def _token_axes(examples: Sequence[Example], generator: torch.Generator) -> Tensor:
+    """[axis, feature]: principal axes, half whitened. A rare class has its say, as each gave as many pixels."""
+    sample = []
+    for each in examples:
+        drawn = torch.randperm(len(each.points), generator=generator)[: 1 + _TOKENS_FOR_AXES // len(examples)]
+        sample.append(_at(each.tokens, each.points[drawn]))
+    tokens = torch.cat(sample)
+    lengths, axes = leading_axes(tokens - tokens.mean(dim=0), _AXES, spare=_AXES // 4, rounds=1)
+    return (axes * (lengths / (lengths[0] + _TINY) + _TINY**0.5).rsqrt()).T.contiguous()
+
+
+def _logits(rows: Tensor, layers: Sequence[Tensor]) -> Tensor:
+    return linear(linear(rows, *layers[:2]).relu(), *layers[2:])
+
+
+@torch.enable_grad()
+def _trained(
+    rows: Tensor,
+    classes: Tensor,
+    weights: Tensor,
+    noise: Tensor,
+    class_count: int,
+    steps: int,
+    generator: torch.Generator,
+) -> list[Tensor]:
+    """The weights and biases of two layers."""
+    layers = []
+    for outputs, inputs in ((_HIDDEN, rows.shape[1]), (class_count, _HIDDEN)):
+        layers += [torch.randn(outputs, inputs, generator=generator) / (3 * inputs) ** 0.5, torch.zeros(outputs)]
+    optimizer = torch.optim.AdamW([each.requires_grad_() for each in layers], weight_decay=_WEIGHT_DECAY, fused=True)
+    batches = torch.multinomial(weights, steps * _BATCH, replacement=True, generator=generator).split(_BATCH)
+    # Drawing new noise would take longer than the step itself.
+    noises = noise * torch.randn(_NOISY_BATCHES, _BATCH, len(noise), generator=generator)
+    for step, batch in enumerate(batches):
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
+        optimizer.zero_grad()
+        cross_entropy(_logits(rows[batch] + noises[step % _NOISY_BATCHES], layers), classes[batch]).backward()
+        optimizer.step()
+    return [each.detach() for each in layers]
+
+
+def _class_odds(unmarked_logits: Tensor, learnt_shares: Tensor, classes: Tensor, areas: Tensor) -> Tensor:
+    """[class]: how many times as common it is in the images as it was in the batches.
+
+    Strokes do not say, so its share of the pixels that are not marked is found by EM (Saerens et al. 2002).
+    """
+    marked = classes != UNMARKED
+    known = torch.bincount(classes[marked], areas[marked], len(learnt_shares))
+    odds = (learnt_shares > 0).float()
+    for _ in range(_EM_STEPS):
+        guessed = areas[~marked] @ (unmarked_logits + odds.log()).softmax(dim=1)
+        odds = (known + guessed) / areas.sum() / (learnt_shares + _TINY)
+    return odds
