@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +14,18 @@ from augwise.data.loading import check_every_file
 from augwise.data.originals import Originals
 from augwise.device import Machine
 from augwise.docstrings import documented
-from augwise.errors import InputError, require_within
+from augwise.errors import InputError, listing, require_within
 from augwise.labelling.adapting import Adapting, finished_run
 from augwise.labelling.background import Background
 from augwise.labelling.edits import Notes
 from augwise.labelling.label_studio import write_tasks
 from augwise.labelling.learner import GrowingEmbeddings, Learner
 from augwise.labelling.ledger import Ledger
+from augwise.labelling.painting.folder import MaskFolder
+from augwise.labelling.painting.serving import open_painter, serve_painting
 from augwise.labelling.server import create_app, listen, serve, token_for
 from augwise.labelling.session import Session
-from augwise.labelling.writing import Writing
+from augwise.labelling.writing import Writing, command_line
 from augwise.labels import predictions
 from augwise.labels.companion import Companion
 from augwise.labels.table import LabelTable
@@ -33,6 +34,7 @@ from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.own_data import stored_reading
 from augwise.sources import Data, open_catalog
+from augwise.sources.ignored import IgnoreOption, as_typed, with_ignored
 from augwise.storage.files import require_writable
 from augwise.storage.outputs import Outputs
 
@@ -40,7 +42,7 @@ _DEFAULT_TABLE = "labels.csv"
 
 
 class LabelResult(Result):
-    labels: str
+    labels: str  # the table, or the folder of masks
     model: str
     images: int
     labelled: int
@@ -61,6 +63,7 @@ def label(
     data: Data | None = None,
     labels: str | os.PathLike[str] | None = None,
     *,
+    masks: str | os.PathLike[str] | None = None,
     classes: str | Sequence[str] = (),
     multilabel: bool = False,
     fit: str | os.PathLike[str] | None = None,
@@ -77,6 +80,7 @@ def label(
     group: str | None = None,
     strict: bool = False,
     read: ReadOption = None,
+    ignore: IgnoreOption = None,
     seed: int = 0,
     overwrite: bool = False,
     device: str | None = None,
@@ -91,6 +95,9 @@ def label(
         start from the default model and adapt it in the background.
     labels : str or path, optional
         The CSV file that every label is saved to at once, by default `labels.csv`. It need not exist.
+    masks : str or path, optional
+        Paint masks for `segment` into this folder, in place of giving labels. It need not exist, and may hold masks.
+        Without `model`, the default one is used as it is.
     classes : str or list of str
         Classes to start with, in the order of their keys. A string lists them with commas. The page can add more.
     multilabel : bool
@@ -117,7 +124,7 @@ def label(
         How many images are `labelled`, the `counts` of the classes, and the accuracy that is `expected` on the rest, of
         the page's quick draft. `written` names the files from the page's button, and `written_expected` is of the
         classifier among them. `model` is that classifier's, or else the one that was in use at the end. `command` is
-        the call of `predict` that the button stands for.
+        the call of `predict` that the button stands for, or with `masks` that of `segment`.
 
     Examples
     --------
@@ -128,6 +135,20 @@ def label(
     progress = Progress(quiet)
     require_within("port", port or 0, 0, 65535)
     require_within("count", count, 1)
+    names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes
+    if masks is not None:
+        for_labels = {"labels": labels, "multilabel": multilabel, "fit": fit, "out": out, "minutes": minutes}
+        for_labels |= {"tasks": tasks, "heads": heads, "frame": frame, "target": target, "group": group}
+        if given := [f"--{name}" for name, value in for_labels.items() if value]:
+            raise InputError(f"Painting masks has no use for {listing(given)}. Leave that out, or --masks.")
+        shared = {"size": size, "strict": strict, "read": str(ReadChoices.parse(read)), "ignore": as_typed(ignore)}
+        model = pretrained.DEFAULT_MODEL if given_model is None else given_model
+        painter = open_painter(model, data, masks, shared, seed, machine, progress)
+        command = None
+        if _is_path(model) and _is_path(data):
+            command = command_line(["segment", str(model), str(data)], {"masks": masks, **shared, "out": "areas.csv"})
+        url = serve_painting(painter, names, command, port, not no_browser, progress)
+        return _painted(painter.folder, progress, model=model_name(model), command=command, url=url)
     if minutes is not None and (given_model is not None or fit is not None or minutes <= 0):
         raise InputError("--minutes is for adapting the default model. Give a number above 0, and no MODEL or --fit.")
     table_path = Path(labels or _DEFAULT_TABLE).expanduser()
@@ -159,14 +180,18 @@ def label(
     if multilabel or (shipped and shipped.multilabel):
         choices["task"] = "multilabel"
     reading: dict[str, Any] = {"group": group, "strict": strict, "read": choices}
-    open_data = partial(open_catalog, data, **reading, like=stored_reading(given_model, fit), progress=progress)
+    like = stored_reading(given_model, fit)
+
+    def open_data(*options: Any, **named_options: Any) -> Catalog:
+        catalog = open_catalog(data, *options, **reading | named_options, like=like, progress=progress)
+        return with_ignored(catalog, ignore, Progress(quiet=True), like if shipped else None)
+
     table = LabelTable.open(table_path, open_data, target, choices.get("task") == "multilabel", tasks is not None)
     catalog = table.catalog
     if catalog.parts and catalog.choices.tile:
         choices["tile"] = catalog.choices.tile  # adapting does not see the table, which may have settled it
     if shipped and table.multilabel and not shipped.multilabel:
         raise InputError(f"{fit} gives each image one class, and cannot learn findings. Leave out --fit.")
-    names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes
     ledger = Ledger(table, names, shipped.classes if shipped else ())
     _note_images(ledger, data, table_is_named=labels is not None)
     if tasks is not None and not ledger.classes:
@@ -192,7 +217,7 @@ def label(
     if isinstance(data, str | os.PathLike) and _is_path(first_model):  # another process can open them
         column = None if table.column == predictions.GIVEN else table.column
         options = {"labels": table_path, "target": column, "fit": fit, "update": fit is not None, "device": device}
-        options |= reading | {"read": str(ReadChoices.parse(choices)) or None}
+        options |= reading | {"read": str(ReadChoices.parse(choices)) or None, "ignore": as_typed(ignore)}
         writing = Writing(os.fspath(data), options, encoding | {"heads": heads}, folder, overwrite)
         writing.check(first_name)
     if given_model is None and _is_path(data):
@@ -260,6 +285,17 @@ def _without_labels(data: Data, reading: Mapping[str, Any]) -> dict[str, Any]:
 
 def _originals(catalog: Catalog) -> Originals:
     return Originals(catalog.ids, lambda index, size: catalog.decode(index, size).pixels)
+
+
+def _painted(folder: MaskFolder, progress: Progress, **outcome: Any) -> LabelResult:
+    return LabelResult(
+        labels=str(folder.root),
+        images=len(folder.catalog.ids),
+        labelled=len(folder.files),
+        counts={},
+        notices=progress.notices,
+        **outcome,
+    )
 
 
 def _result(session: Session, progress: Progress, **outcome: Any) -> LabelResult:

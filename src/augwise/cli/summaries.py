@@ -112,8 +112,8 @@ def label(result: LabelResult) -> list[str]:
         lines.append(f"With the page's quick draft of a classifier, expect {_share(expected)}.")
         if result.expected_on and result.expected_on < result.images:
             lines.append(f"That is judged from {result.expected_on:,} of the images.")
-        if result.command:
-            lines.append(f"Next: {result.command}")
+    if result.command and result.labelled and not result.written:
+        lines.append(f"Next: {result.command}")
     return lines
 
 

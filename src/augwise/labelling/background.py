@@ -34,6 +34,13 @@ _IDLE_SECONDS = 0.25
 _NICENESS = 5  # so that a request or a refit goes first
 
 
+def lower_priority() -> None:
+    """Of this thread."""
+    if sys.platform == "linux":  # where each thread has its own
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+
+
 class _InterruptedError(Exception):
     """Something more urgent than embedding has come up."""
 
@@ -153,9 +160,7 @@ class Background:
     # The thread
 
     def _work(self) -> None:
-        if sys.platform == "linux":  # where each thread has its own priority
-            with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+        lower_priority()
         while not self._closed:
             if not self._step():
                 self._ready.set()

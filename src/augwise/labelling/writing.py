@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,18 @@ from augwise.classifiers.saved import SUFFIX
 from augwise.errors import InputError
 from augwise.labelling.session import Json
 from augwise.storage.outputs import Outputs
+
+
+def command_line(arguments: Sequence[str], options: Mapping[str, Any]) -> str:
+    """A call of a verb, as it is typed."""
+    words = ["augwise", *arguments]
+    for name, value in options.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif value:
+            for each in value if isinstance(value, list | tuple) else [value]:
+                words += [f"--{name}", str(each)]
+    return shlex.join(words)
 
 
 class Written(BaseModel):
@@ -56,13 +68,8 @@ class Writing:
 
     def command(self, model: str) -> str:
         """The one that writes the same predictions."""
-        words = ["augwise", "predict", model, self.data]
-        for name, value in {**self.options, **self.encoding, "out": self._outputs(overwrite=False)[0]}.items():
-            if value is True:
-                words.append(f"--{name}")
-            elif value:
-                words += [f"--{name}", ",".join(value) if isinstance(value, list | tuple) else str(value)]
-        return shlex.join(words)
+        options = {**self.options, **self.encoding, "out": self._outputs(overwrite=False)[0]}
+        return command_line(["predict", model, self.data], options)
 
     def _outputs(self, overwrite: bool) -> tuple[Path, Path]:
         """The table of predictions and the ONNX file. Without `overwrite` they are numbered, so that none is lost."""

@@ -63,14 +63,14 @@ def reserve_maps(
     require_writable(root, "--maps")
     stems = Counter(_stem(path).casefold() for path in ids)
     names = {path: path if stems[_stem(path).casefold()] > 1 else _stem(path) for path in ids}
-    return {path: outputs.file(_below(root, name + suffix), "--maps", suffix) for path, name in names.items()}
+    return {path: outputs.file(path_below(root, name + suffix), "--maps", suffix) for path, name in names.items()}
 
 
 def _stem(path: str) -> str:
     return path.removesuffix(PurePosixPath(path).suffix)
 
 
-def _below(root: Path, name: str) -> Path:
+def path_below(root: Path, name: str) -> Path:
     """A name from an archive or a Parquet file may hold anything."""
     parts = name.replace("\\", "/").replace(":", "_").split("/")
     return root.joinpath(*(_short_enough(part) for part in parts if part not in ("", "..")))

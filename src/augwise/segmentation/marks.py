@@ -115,6 +115,18 @@ class Marks:
                 yield from ((index, mask[window_of(images, index)]) for index in members)
 
 
+def mask_paths(folder: Path, catalog: Catalog) -> dict[str, Path]:
+    """By image, its mask's file, in a folder that masks are to be added to. It may have none."""
+    sources = _sources(folder, catalog)
+    if outlined := [source.name for source in sources if source.paths != [source.name]]:
+        raise InputError(
+            f"--masks {folder} has outlines, such as {outlined[0]}, and masks beside them would not be read. "
+            "Paint into another folder."
+        )
+    paired = _paired(sources, catalog.ids, catalog.name) if sources else {}
+    return {image: folder / source.name for image, source in paired.items()}
+
+
 def without_masks_in(catalog: Catalog, data: object, masks: str | os.PathLike[str]) -> Catalog:
     """Masks in a folder within DATA are no images, whatever that folder is called."""
     if not isinstance(data, str | os.PathLike):
@@ -187,6 +199,10 @@ def _owners(paths: dict[int, str], images: Sequence[str]) -> dict[int, list[str]
             parts = name.casefold().split("/")
             for start in range(len(parts)):
                 by_ending["/".join(parts[start:])].append(image)
+    by_path = defaultdict(list)
+    for image in images:
+        by_path[_without_suffix(image).casefold()].append(image)
+    by_ending |= by_path  # x.png is the mask of x.jpg, even if there is a sub/x.jpg
     exact = {n: found for n, path in paths.items() if (found := by_ending.get(_without_suffix(path).casefold()))}
     owners: dict[int, list[str]] = defaultdict(list)
     # `masks_of` hands back whatever path it is given for a name, so here that is the mask's number.

@@ -31,7 +31,7 @@ _LEAST_KEPT = 0.01
 
 def with_ignored(catalog: Catalog, ignore: IgnoreOption, progress: Progress, saved: Reading | None = None) -> Catalog:
     """`saved` is the reading of a classifier, a detector or a segmenter that is to be applied, and cannot change."""
-    if not (pieces := _pieces(ignore)):
+    if not (pieces := as_typed(ignore)):
         return catalog
     shapes = Counter(sampled_shapes(catalog))
     if not shapes:  # whoever loads the images says why none can be read
@@ -52,19 +52,17 @@ def with_ignored(catalog: Catalog, ignore: IgnoreOption, progress: Progress, sav
     return replace(catalog, ignore=region)
 
 
-def _pieces(ignore: Any) -> list[Any]:
+def as_typed(ignore: Any) -> list[str]:
+    """Each box or mask of an `IgnoreOption`, as on the command line."""
     if ignore is None:
         return []
     is_one = isinstance(ignore, str | os.PathLike) or any(isinstance(each, Real) for each in ignore)
-    return [ignore] if is_one else list(ignore)
+    pieces = [ignore] if is_one else ignore
+    return [os.fspath(each) if isinstance(each, str | os.PathLike) else ",".join(map(str, each)) for each in pieces]
 
 
-def _ignored_by(piece: _Piece, shape: tuple[int, int]) -> np.ndarray:
-    if not isinstance(piece, str | os.PathLike):
-        return _box(",".join(map(str, piece)), shape)
-    if isinstance(piece, str) and _NUMBERS.fullmatch(piece):
-        return _box(piece, shape)
-    return _mask(Path(piece).expanduser(), shape)
+def _ignored_by(piece: str, shape: tuple[int, int]) -> np.ndarray:
+    return _box(piece, shape) if _NUMBERS.fullmatch(piece) else _mask(Path(piece).expanduser(), shape)
 
 
 def _box(text: str, shape: tuple[int, int]) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""The page on which masks are painted."""
