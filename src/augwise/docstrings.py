@@ -25,6 +25,11 @@ _SHARED = {
         'Tables of paths and labels, or "none" to ignore the labels of `data`.',
     ),
     "target": ("str, optional", "The main label column, if there are several. By default it is the first."),
+    "task": (
+        '{"classes", "findings", "number", "grade"}',
+        "What the labels are. Unless it is given, that follows from them, and whole numbers stay classes. Grades in\n"
+        '    words may need their order, as in "grade=none,mild,severe".',
+    ),
     "group": (
         "str, optional",
         "The column of the patient, slide or scene, which no split or fold divides. By default a column such as\n"

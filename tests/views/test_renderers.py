@@ -5,10 +5,10 @@ import io
 import numpy as np
 import pytest
 import torch
-from scipy.ndimage import map_coordinates
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy.ndimage import map_coordinates
 from support import DEVICES, noise_images
 from torch.overrides import TorchFunctionMode
 from torchvision.transforms.v2 import functional as tv

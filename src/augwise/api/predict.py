@@ -10,6 +10,7 @@ from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.errors import require_within
+from augwise.labels.numbers import Asked
 from augwise.models.registry import Heads, ModelLike, deferred_encoder, model_name
 from augwise.models.spec import CLOSE_UP
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
@@ -23,7 +24,7 @@ from augwise.report.prediction_page import write_prediction
 from augwise.report.scenes import write_class_maps
 from augwise.result import Result
 from augwise.runs.launch import share_embedding
-from augwise.runs.own_data import open_data_for, stored_reading
+from augwise.runs.own_data import open_data_for, stored_reading, task_for
 from augwise.sources import Data, LabelsOption, open_catalog, reading_like
 from augwise.sources.ignored import IgnoreOption, with_ignored
 from augwise.storage.outputs import Outputs
@@ -43,6 +44,7 @@ def predict(
     out: str | os.PathLike[str],
     *,
     fit: Data | None = None,
+    task: str = "auto",
     update: bool = False,
     robust: RobustOption = "auto",
     threshold: ThresholdOption = None,
@@ -70,7 +72,8 @@ def predict(
     Parameters
     ----------
     out : str or path
-        The CSV file for each image's label, confidence and probabilities. The classifier is saved beside it.
+        The CSV file for each image's label, confidence and probabilities, or its `value`, `low` and `high`. The
+        classifier is saved beside it.
     fit : str, path, array or data set, optional
         What to learn from: a table of labels for `data`, other labelled data, or a classifier that an earlier call
         saved. By default it is the labels of `data`. `labels`, `target` and `group` describe what is learnt from.
@@ -96,7 +99,8 @@ def predict(
     -------
     PredictResult
         `expected` has the `accuracy` to expect on the unlabelled images, its interval from `low` to `high`, and each
-        class's `recall`. `robustness` has the accuracy under each change. For other images than those fitted on,
+        class's `recall`. For a number or a grade it has the mean absolute `error` instead, and for a grade `kappa`.
+        `robustness` has the accuracy, or the error, under each change. For other images than those fitted on,
         `drift` says whether they differ, and if they do there is no `expected`. `out`, `report` and `classifier`
         name the files, and `scene_maps` a GeoTIFF of the classes for each scene in `data`.
 
@@ -122,14 +126,16 @@ def predict(
     if saved is None or rule.is_given or update:
         saved = outputs.file(table.with_suffix(SUFFIX), "--out", ".safetensors")
 
+    learnt_from, asked = source.learnt_from(data), task_for(task, source.classifier)
     labelled = open_data_for(
-        model, source.learnt_from(data), source.labels, target, group, strict, read, progress, fit=source.classifier
+        model, learnt_from, source.labels, target, group, strict, read, progress, fit=source.classifier, task=asked
     )
     source.require_labels(labelled)
     labelled = with_ignored(labelled, ignore, progress, source.classifier and stored_reading(model, source.classifier))
     catalog = labelled
     if source.other_data is not None:
-        catalog = open_catalog(data, strict=strict, read=read, like=reading_like(labelled), progress=progress)
+        like, asked = reading_like(labelled), Asked.like(labelled.scale)
+        catalog = open_catalog(data, strict=strict, read=read, like=like, task=asked, progress=progress)
     scene_maps = reserve_scene_maps(catalog.parts, table, outputs)
     pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs)
 
@@ -155,11 +161,11 @@ def predict(
     old_images = None
     if reference := shipped.classifier.reference:
         if learnt and (prediction.update is None or prediction.update.new_site):
-            remember_examples(reference, source.learnt_from(data), learnt.images)
+            remember_examples(reference, learnt_from, learnt.images)
         if prediction.drift and prediction.drift.detected:
             old_images = fitted_examples(reference, shipped.spec, read)
     write_prediction(prediction, predicted, learnt, old_images, model_name(model), progress.notices, page)
-    mapped = write_class_maps(scene_maps, predicted.images, shipped.classes, predicted.answers.label.numpy())
+    mapped = write_class_maps(scene_maps, predicted.images, *predicted.categories)
     # These two come last, so that a stopped command can simply be given again.
     if saved != source.classifier:
         shipped.save(saved, model)

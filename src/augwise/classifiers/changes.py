@@ -226,11 +226,11 @@ class _LeftOutErrors:
         return len(self._training) + np.flatnonzero(np.isin(self._training.views.changes, changes))
 
     def _error(self, rows: np.ndarray, count: int) -> float:
-        """Of the last `count` of the `rows`. An output that overshoots its aim is no error."""
+        """Of the last `count` of the `rows`."""
         if not count:
             return 0.0
         points = self._points[rows]
         outputs = self._outputs[rows]
         errors = left_out_errors(points @ points.T, outputs, self._penalties[rows], self._groups[rows])
-        shortfalls = torch.where(outputs > 0, errors, -errors).clamp(min=0)
+        shortfalls = self._training.target.shortfalls(errors, outputs)
         return float(shortfalls[-count:].square().sum(dim=1).mean())

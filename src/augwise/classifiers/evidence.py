@@ -14,7 +14,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from augwise.classifiers.targets import TARGETS, Target, Task
+from augwise.classifiers.link import Link
+from augwise.classifiers.targets import Target, Task, stored_target
 from augwise.classifiers.training_set import Views
 from augwise.data.imageset import evenly_spaced
 from augwise.labels.chosen_by import COVERAGE, GRID, RANDOM, RARE, UNCERTAIN, USER
@@ -28,6 +29,7 @@ _FEWEST_STORED = 500  # images, however many classes there are
 
 class EvidenceInfo(BaseModel):
     task: Task
+    link: Link | None = None  # of a number or a grade
     classes: list[str]
     labels: list[int]  # of each class, those that were not cross-validated included
     folds: int
@@ -59,7 +61,7 @@ class Evidence:
 
     @property
     def target(self) -> Target:
-        return TARGETS[self.info.task]
+        return stored_target(self.info.task, self.info.link)
 
     @property
     def classes(self) -> list[str]:
@@ -68,7 +70,7 @@ class Evidence:
     @cached_property
     def marks(self) -> Tensor:
         """Booleans [image, class]"""
-        return self.target.marks(self.truth, len(self.classes))
+        return self.target.members(self.truth, len(self.classes))
 
     @cached_property
     def random(self) -> np.ndarray:

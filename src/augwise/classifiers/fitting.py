@@ -10,16 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from augwise.classifiers import number_regression
 from augwise.classifiers.changes import harmless_changes
 from augwise.classifiers.cross_validation import assign_folds, choose_blend, cross_val_logits, temperature_for
 from augwise.classifiers.evidence import SUGGESTED, UNRECORDED, Evidence, EvidenceInfo, known_ways
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.new_site import NewSite
-from augwise.classifiers.prior import FEWEST_TO_VALIDATE, Prior, evidence_at_old_site, spread_of
+from augwise.classifiers.new_site import NewSite, moved_to
+from augwise.classifiers.prior import (
+    FEWEST_TO_VALIDATE,
+    Prior,
+    evidence_at_old_site,
+    number_evidence_at_old_site,
+    spread_of,
+)
 from augwise.classifiers.regression import USUAL_PENALTY, choose_part_weights, fit_regressions, solve_ridge
 from augwise.classifiers.reliability import Outcomes
-from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows, target_for
+from augwise.classifiers.targets import Number, Target, classes_among, differ, labelled_rows, link_of, target_for
 from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.imageset import NO_LABEL, Findings, Labels, evenly_spaced
 from augwise.embeddings import chunks
@@ -173,7 +180,7 @@ def fit_labels(
     own_groups = None if groups is None else np.unique(groups, return_inverse=True)[1][rows]
     if prior is None:
         require_enough_labels(labels, rows, own_groups)
-    target = prior.target if prior else target_for(labels)
+    target = target_for(labels, rows, prior.target if prior else None)
 
     metric = centred = metric or NeighbourMetric(features, np.union1d(rows, unlabelled), groups)
     if prior is not None and not new_site:
@@ -182,10 +189,14 @@ def fit_labels(
     views = replace(views, features=centred.unit(views.features))
     truth = target.truth(labels, rows, classes)
     training = TrainingSet(centred.unit_rows(features, rows), truth, len(classes), own_groups, views, target)
+    if prior is None and isinstance(target, Number):
+        training = number_regression.with_best_power(metric, training)
     ways = np.full(len(rows), UNRECORDED) if chosen_by is None else known_ways(np.asarray(chosen_by)[rows])
     learnt = harmless_changes(centred, training) if prior is None else views.names
     data = _Data(features, centred, classes, rows, unlabelled, training.under(learnt), views, ways)
 
+    if isinstance(target, Number):
+        return _fit_number(data, metric, prior, new_site, repeats)
     if prior is None:
         with_logistic = len(rows) >= _FEWEST_FOR_LOGISTIC and len(rows) * len(classes) <= _LARGEST_LOGISTIC
         probe, evidence = _calibrated(partial(fit_regressions, metric, with_logistic), data, sites, repeats)
@@ -201,6 +212,8 @@ def require_enough_labels(labels: Labels | Findings | None, rows: np.ndarray, gr
         raise TooFewLabelsError("There is no label to learn from. Label some images of each class.")
     target, classes = target_for(labels), classes_among(labels, rows)
     if not differ(target.truth(labels, rows, classes)):
+        if isinstance(target, Number):
+            raise TooFewLabelsError(f"All labelled images have the same {target.task}. Label some that have another.")
         which = f"one class, {classes[0]}" if target.exclusive else "the same findings"
         raise TooFewLabelsError(f"All labelled images have {which}. Label some images of another class.")
     if groups is not None and len(np.unique(groups)) < 2:
@@ -237,7 +250,8 @@ class _Data:
     def judged(self) -> Tensor:
         """[class]: it occurs in two groups, so a probe that never saw one of them could still be right."""
         groups = torch.from_numpy(self.validated.group_numbers)
-        return torch.tensor([differ(groups[members]) for members in self.validated.marks().T])
+        members = self.validated.target.members(self.validated.targets, len(self.classes))
+        return torch.tensor([differ(groups[own]) for own in members.T])
 
     @property
     def can_be_folded(self) -> bool:
@@ -286,12 +300,51 @@ def _fit_at_old_site(prior: Prior, data: _Data, metric: NeighbourMetric) -> Fit:
     return Fit(data.classes, probe, evidence, count, metric, data, held_out, prior, validated)
 
 
+def _fit_number(data: _Data, metric: NeighbourMetric, prior: Prior | None, new_site: bool, repeats: int) -> Fit:
+    """The three ways to fit, for a number or a grade. Its grades' cuts and its intervals follow from the evidence."""
+    training = data.training
+    learner: Learner = partial(number_regression.fit_number, metric)
+    count = len(training)
+    if prior and new_site:
+        guess = moved_to(prior, metric)
+        learner, count = partial(number_regression.fit_at_new_site, guess), count + FEWEST_TO_VALIDATE
+    elif prior:
+        prior = replace(prior, spread=spread_of(data.metric.sample)) if prior.spread is None else prior
+        learner, count = partial(number_regression.amended, prior), count + prior.label_count
+    probe = learner(training)
+
+    held_out = None
+    if data.can_be_folded and (not new_site or len(training) >= FEWEST_TO_VALIDATE):
+        held_out = _cross_validated(learner, data, repeats if new_site or not prior else 1)
+        held_out = replace(held_out, pool=probe.logits(data.sample(data.unlabelled)))
+    evidence, validated = held_out, held_out is not None
+    if prior and new_site and not np.isin(data.chosen_by, (RANDOM, UNRECORDED, *SUGGESTED)).any():
+        evidence, validated = None, False  # picked labels say nothing of the other images
+    elif prior and not new_site and len(training):
+        evidence, validated = number_evidence_at_old_site(prior, probe, training.counts, held_out)
+    elif prior and not new_site:
+        evidence = prior.evidence
+
+    link = link_of(training.target)
+    assert link is not None
+    if evidence is not None and len(training):
+        outputs, values = evidence.logits[..., 0], evidence.truth
+        # A few labels at a new site may lack a grade, which would then never be given.
+        if not (prior and new_site) or len(values.unique()) == len(link.grades):
+            link = link.with_cuts_from(outputs, values)
+        link = link.with_intervals_from(outputs, values)
+        evidence = evidence.noting(link=link)
+    data = replace(data, training=replace(training, target=Number(link)))
+    return Fit(data.classes, probe, evidence, count, metric, data, held_out, None if new_site else prior, validated)
+
+
 def _cross_validated(learner: Learner, data: _Data, repeats: int) -> Evidence:
     training, views = data.validated, data.views.of_rows(data.places)
     assignments = assign_folds(training.strata, training.groups, repeats)
     logits, view_logits = cross_val_logits(learner, training, views, assignments)
     info = EvidenceInfo(
         task=training.target.task,
+        link=link_of(training.target),
         classes=data.classes,
         labels=data.training.counts.tolist(),
         folds=len(np.unique(assignments)),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from augwise.classifiers.saved import Classifier, ClassifierInfo
+from augwise.classifiers.targets import Number
 from augwise.drift.results import Drift
 from augwise.drift.statistics import pixel_statistics
 from augwise.errors import AugwiseError, InputError
@@ -29,7 +30,8 @@ class ImageClassifier(nn.Module):
     """A module from images to the probabilities that `predict` gives them.
 
     Get one from `augwise.load(MODEL, classifier=FILE)`. It takes floats 0..1 [N,C,size,size] and returns [N,class].
-    If it looks at close-ups, give it whole images of any size, best the files' own.
+    If it looks at close-ups, give it whole images of any size, best the files' own. For a number or a grade it returns
+    one score that rises with the value, and `predict` and `outputs` give the values.
 
     Attributes
     ----------
@@ -60,7 +62,7 @@ class ImageClassifier(nn.Module):
         self.encoder = encoder
         self.classifier = classifier
         self.classes = classifier.info.classes
-        self.multilabel = not classifier.target.exclusive
+        self.multilabel = classifier.info.task == "multilabel"
         self.thresholds = classifier.info.thresholds
 
     @property
@@ -75,7 +77,7 @@ class ImageClassifier(nn.Module):
         return self.classifier(self.encoder(self.encoder.framed(images)))
 
     def predict(self, images: Tensor) -> Tensor:
-        """The labels under the `thresholds`: places in `classes` [N], or with several findings booleans [N,class]."""
+        """The labels under the `thresholds`: places in `classes` [N], booleans [N,finding], or values [N]."""
         return self.classifier.decide(self(images))
 
     def unfamiliar(self, images: Tensor) -> Tensor:
@@ -83,11 +85,19 @@ class ImageClassifier(nn.Module):
         return self.outputs(images)["unfamiliar"]
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
-        """From one pass: `probabilities`, `embeddings`, `unfamiliar`, `label`, and after `--min-accuracy` `unsure`."""
+        """From one pass: `probabilities`, `embeddings`, `unfamiliar`, `label`, and after `--min-accuracy` `unsure`.
+
+        A number or a grade has `value`, `low` and `high` in place of `probabilities`, and a number has no `label`.
+        """
         images = self.encoder.framed(images)
         embeddings = self.encoder(images)
         unfamiliar = self.classifier.unfamiliar(embeddings, pixel_statistics(images))
         answers = self.classifier.answers(self.classifier(embeddings), unfamiliar)
+        if isinstance(target := self.classifier.target, Number):
+            low, high = target.interval(answers.probabilities)
+            grade = {"label": target.link.places(answers.probabilities[:, 0])} if target.link.grades else {}
+            values = {"value": answers.label, "low": low, "high": high}
+            return values | {"embeddings": embeddings, "unfamiliar": unfamiliar} | grade
         found = {
             "probabilities": answers.probabilities,
             "embeddings": embeddings,

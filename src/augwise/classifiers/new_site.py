@@ -49,6 +49,14 @@ class _Rows(NamedTuple):
     weights: Tensor
 
 
+def moved_to(prior: Prior, metric: NeighbourMetric) -> LinearProbe:
+    """About the same logits, for embeddings that have the `metric`'s centre."""
+    features = metric.sampled_features
+    lengths = [(features - centre).norm(dim=1).mean() for centre in (metric.mean, prior.mean)]
+    weight = prior.probe.weight * lengths[0] / lengths[1].clamp(min=1e-12)
+    return LinearProbe(weight, (prior.logits(features) - metric.sample @ weight).mean(dim=0))
+
+
 class NewSite:
     """`metric` is that of its images."""
 
@@ -59,11 +67,8 @@ class NewSite:
     def guess(self) -> Prior:
         """Without labels: the same logits from the new centre, less the push that the site gives them."""
         prior, metric = self._prior, self._metric
-        features, unit = metric.sampled_features, metric.sample
-        lengths = [(features - centre).norm(dim=1).mean() for centre in (metric.mean, prior.mean)]
-        weight = prior.probe.weight * lengths[0] / lengths[1].clamp(min=1e-12)
-        bias = (prior.logits(features) - unit @ weight).mean(dim=0)
-        bias = bias - logit_offsets(prior.target, unit @ weight + bias)
+        same, unit = moved_to(prior, metric), metric.sample
+        weight, bias = same.weight, same.bias - logit_offsets(prior.target, same.logits(unit))
         if prior.target.exclusive:
             weight, bias = weight - weight.mean(dim=1, keepdim=True), bias - bias.mean()
         moved = replace(prior, mean=metric.mean, probe=LinearProbe(weight, bias), spread=spread_of(unit))

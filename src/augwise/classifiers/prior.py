@@ -142,7 +142,7 @@ def rows_to_compare(prior: Prior, features: Tensor, labels: Labels | Findings | 
     unlabelled = np.setdiff1d(np.arange(len(features)), rows)
     classes = list(dict.fromkeys([*prior.classes, *classes_among(labels, rows)]))
     truth = target.truth(labels, rows, classes)
-    is_old = ~target.marks(truth, len(classes))[:, known:].any(dim=1).numpy()
+    is_old = ~target.members(truth, len(classes))[:, known:].any(dim=1).numpy()
     if labels is not None and len(classes) > known and len(unlabelled):
         few = evenly_spaced(rows, _MOST_TO_FIND_NEW)
         training = TrainingSet.of(normalize(features[few] - prior.mean), labels, few, classes=classes)
@@ -183,6 +183,45 @@ def evidence_at_old_site(
     return _with_room_for_gain(prior.evidence, old), False
 
 
+def number_evidence_at_old_site(
+    prior: Prior, probe: LinearProbe, counts: Tensor, held_out: Evidence | None
+) -> tuple[Evidence | None, bool]:
+    """As `evidence_at_old_site`, for a number or a grade. The first labels of a grade always join it."""
+    if prior.evidence is None:
+        is_sample = held_out is not None and len(held_out) >= FEWEST_TO_VALIDATE and _are_drawn(held_out)
+        return held_out if is_sample else None, is_sample
+    old = _carried_over(prior, probe, prior.classes, counts)
+    if held_out is None:
+        return old, False
+    if len(held_out) >= FEWEST_TO_VALIDATE and (_are_drawn(held_out) or _are_as_usual(held_out, prior.evidence)):
+        if len(held_out) >= len(old) and torch.isin(_grades_in(old), held_out.truth).all():
+            return held_out, True
+        pool = held_out.pool if len(held_out.pool) else old.pool
+        return replace(_joined(old, held_out, np.arange(len(held_out))), pool=pool), True
+    fresh = np.flatnonzero(~torch.isin(_grades_in(held_out), old.truth))
+    return _joined(old, held_out, fresh) if len(fresh) else old, False
+
+
+def _grades_in(evidence: Evidence) -> Tensor:
+    return evidence.truth if evidence.info.task == "grade" else evidence.truth[:0]
+
+
+def _are_drawn(held_out: Evidence) -> bool:
+    ways = held_out.chosen_by
+    return bool(np.isin(ways, (RANDOM, *SUGGESTED)).any() and not (ways == UNRECORDED).any())
+
+
+def _are_as_usual(held_out: Evidence, old: Evidence) -> bool:
+    """Labels without a record count only if their values, and their errors, are like the old ones."""
+    if not (held_out.chosen_by == UNRECORDED).any():
+        return False
+    marks = [old.target.marks(each.truth, 1) for each in (held_out, old)]
+    errors = [(each.logits.mean(dim=1) - own).abs() for each, own in zip((held_out, old), marks, strict=True)]
+    seen, usual = (torch.cat(pair, dim=1) for pair in zip(marks, errors, strict=True))
+    variance = usual.var(dim=0) * (1 / len(seen) + 1 / len(usual))
+    return bool(((seen.mean(dim=0) - usual.mean(dim=0)).square() <= _UNLIKE**2 * variance).all())
+
+
 def _with_room_for_gain(before: Evidence, after: Evidence) -> Evidence:
     """Stand-ins show the harm that labels do, but not the good. Each wrong answer that changed may now be right."""
     old, new = Outcomes(before), Outcomes(after)
@@ -198,7 +237,7 @@ def _are_a_sample(held_out: Evidence, prior: Prior, old_logits: Tensor) -> bool:
         return False
     unrecorded = held_out.chosen_by == UNRECORDED
     if not unrecorded.any():
-        return bool(np.isin(held_out.chosen_by, (RANDOM, *SUGGESTED)).any())
+        return _are_drawn(held_out)
     if prior.evidence is None or held_out.classes != prior.classes:
         return False
     old = Outcomes(prior.evidence)

@@ -22,7 +22,6 @@ USUAL_PENALTY = 0.2  # where something else is being chosen
 _LOGISTIC_C = 30.0  # the inverse of its penalty, as in scikit-learn
 MOST_FOR_CHOOSING = 600  # labels: leaving one out costs the cube of their number
 _LABELS_PER_CLASS = 10  # of those, so that an image that is left out still has company
-_SHARPNESS = torch.tensor([2.0, 3.0, 4.5, 7.0, 10.0, 15.0])  # factors that may turn ridge's outputs into logits
 _EVIDENCE = 0.5  # a label counts as this much in a choice, since leave-one-out losses are not independent
 _LEAST_SHARE = 0.01  # a map with less of the evidence is not worth solving for
 _PART_FACTORS = (0.0, 0.5, 2.0)  # other weights for a joined encoder's later parts
@@ -143,5 +142,5 @@ def left_out_losses(training: TrainingSet, points: Tensor, penalties: tuple[floa
 
 def losses_at_best_sharpness(target: Target, predicted: Tensor, marks: Tensor) -> Tensor:
     """[image]: the log loss of ridge regression's outputs, under the factor that suits them best."""
-    by_sharpness = target.loss(_SHARPNESS[:, None, None] * predicted, marks)
+    by_sharpness = target.loss(torch.tensor(target.sharpness)[:, None, None] * predicted, marks)
     return by_sharpness[by_sharpness.sum(dim=1).argmin()]

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from augwise.classifiers.metrics import Bounded, Estimate, MultilabelScores
 from augwise.classifiers.targets import Task
+from augwise.data.scale import Scale
 from augwise.errors import listing
 
 
@@ -85,6 +86,10 @@ class Expected(BaseModel):
         return name in self.recall and high - low < 0.99
 
     @property
+    def is_guessing(self) -> bool:
+        return self.accuracy <= self.majority
+
+    @property
     def advice(self) -> str:
         """`more_labels_help` as a sentence."""
         if self.more_labels_help == "unclear":
@@ -97,6 +102,63 @@ class Expected(BaseModel):
         if self.often_missed:
             parts.append(f"Most needed are labels of the classes that are often missed: {listing(self.often_missed)}.")
         return " ".join(parts)
+
+
+class NumberScores(BaseModel):
+    """Of a number or a grade, on labels that were not learnt from."""
+
+    error: float  # the mean absolute error, in the labels' units
+    low: float  # its 95% interval
+    high: float
+    bias: float  # by how much the values are too high, on average
+    held: float  # the share of the labels that lie within their intervals
+    test_images: int
+    kappa: float | None = None  # of grades, with quadratic weights
+    exact: float | None = None  # the share of the grades that are right
+
+
+class ExpectedNumbers(BaseModel):
+    """What `Expected` is for classes."""
+
+    error: float  # the mean absolute error, in the labels' units
+    low: float  # its 95% interval
+    high: float
+    scale: Scale
+    guessing: float  # the error of always answering the median
+    width: float  # of an image's 90% interval, on average
+    kappa: float | None = None  # of grades, with quadratic weights
+    exact: float | None = None  # the share of the grades that are right
+    label_count: int
+    random_labels: int
+    warnings: list[str] = []  # whole sentences
+
+    @property
+    def is_guessing(self) -> bool:
+        return self.error >= self.guessing
+
+    @property
+    def in_words(self) -> str:
+        return self.scale.amount_between(self.error, self.low, self.high)
+
+
+class ChangeError(BaseModel):
+    """What `ChangeScores` is for classes."""
+
+    images: int
+    error: float
+    rise: Bounded  # of the error
+    shift: float  # of the values, on average
+    balanced_cost: float  # the rise, as a share of the error of guessing
+    verdict: Literal["withstood", "costly", "unclear"] = "unclear"
+    learnt: bool  # the classifier learnt to ignore the change
+
+    @property
+    def cost(self) -> float:
+        return self.rise.value
+
+    @property
+    def withstood(self) -> bool:
+        return self.verdict == "withstood"
 
 
 class ChangeScores(BaseModel):
@@ -136,13 +198,14 @@ class Sites(BaseModel):
 
 class Validation(BaseModel):
     task: Task = "multiclass"
-    expected: Expected | None = None  # on the images that have no label
+    expected: Expected | ExpectedNumbers | None = None  # on the images that have no label
     cross_validation: CrossValidation | None = None  # of a multiclass task
     multilabel: MultilabelScores | None = None  # cross-validated
     calibration: list[CalibrationBin] = []
     part_weights: dict[str, float] | None = None  # factors on the weights that a joined encoder gives its parts
-    robustness: dict[str, float] | None = None  # the accuracy to expect under each change
+    robustness: dict[str, float] | None = None  # the accuracy to expect under each change, or a number's error
     changes: dict[str, ChangeScores] | None = None
+    change_errors: dict[str, ChangeError] | None = None  # the same for a number or a grade
     sites: Sites | None = None
     operating_points: dict[str, list[OperatingPoint]] | None = None  # by class, from the lowest threshold up
     automatic_shares: list[AutomaticShare] | None = None  # from the highest confidence down

@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from augwise.classifiers.evidence import Evidence, EvidenceInfo
+from augwise.classifiers.link import Link
 from augwise.classifiers.results import AutomaticShare, Validation
-from augwise.classifiers.targets import TARGETS, Target, thresholds_for
+from augwise.classifiers.targets import Target, stored_target, thresholds_for
 from augwise.data.pixels import PixelRange
 from augwise.data.reading import Reading
 from augwise.drift.clusters import clusters_of
@@ -43,6 +44,7 @@ class ClassifierInfo(Validation, EncoderStamp):
     """What is stored beside the weights. Every figure is of the answers under these thresholds."""
 
     classes: list[str]
+    link: Link | None = None  # of a number or a grade, whose one class is called "value"
     # By class: the probability from which an image is given it.
     thresholds: dict[str, float] = Field(default_factory=dict)
     min_accuracy: float | None = None  # that the answers which are not marked as unsure must have
@@ -54,7 +56,7 @@ class ClassifierInfo(Validation, EncoderStamp):
 
     @property
     def target(self) -> Target:
-        return TARGETS[self.task]
+        return stored_target(self.task, self.link)
 
     @property
     def figures(self) -> Validation:
@@ -65,7 +67,7 @@ class Answers(NamedTuple):
     """All that a classifier says of each image."""
 
     probabilities: Tensor  # [image, class]
-    label: Tensor  # class numbers [image], or booleans [image, finding]
+    label: Tensor  # class numbers [image], booleans [image, finding], or values [image]
     confidence: Tensor  # [image]: the probability that the label is wholly right
     unfamiliar: Tensor  # [image]: it is unlike those that were fitted on
     unsure: Tensor | None  # [image]: it is left to a person. None unless an accuracy was asked for
@@ -157,7 +159,8 @@ class Classifier(nn.Module):
             reference = reference.withstanding_only(
                 [name for name, each in self.info.changes.items() if each.withstood]
             )
-        return detect_drift(reference, embeddings, statistics, self.probabilities(embeddings), groups)
+        kinds, _ = self.target.kinds(self.probabilities(embeddings), self.info.classes)
+        return detect_drift(reference, embeddings, statistics, kinds, groups)
 
     def probabilities(self, embeddings: Tensor) -> Tensor:
         """As `forward`, for more rows than memory may hold."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -15,10 +16,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
+from augwise.classifiers.link import HELD, Link
 from augwise.data.imageset import NO_LABEL, Findings, ImageSet, Labels
+from augwise.data.scale import Numbers
 from augwise.errors import InputError
 
-Task = Literal["multiclass", "multilabel"]
+Task = Literal["multiclass", "multilabel", "number", "grade"]
+VALUE = "value"  # the one "class" of a number or a grade
+_STRATA = 5  # of a number
 NO_THRESHOLD = -1.0
 # What people call the class without faults, less its spaces and dashes.
 _GOOD_NAMES = re.compile(r"good|ok(ay)?|normal|pass(ed)?|healthy|(no|non|not)(defect|fault)\w*|(defect|fault)free")
@@ -27,10 +32,16 @@ _GOOD_NAMES = re.compile(r"good|ok(ay)?|normal|pass(ed)?|healthy|(no|non|not)(de
 class Target(ABC):
     """What turns logits into answers is plain torch, and can be traced."""
 
-    task: ClassVar[Task]
     exclusive: ClassVar[bool]  # an image has exactly one of the classes
     being_right: ClassVar[str]  # completes "Expect about 90% of the images ..."
     guessing: ClassVar[str]  # completes "no better than always ..."
+    # Factors that may turn ridge regression's outputs into logits.
+    sharpness: ClassVar[tuple[float, ...]] = (2.0, 3.0, 4.5, 7.0, 10.0, 15.0)
+
+    @property
+    @abstractmethod
+    def task(self) -> Task:
+        """As it is stored."""
 
     @abstractmethod
     def labels_of(self, images: ImageSet) -> Labels | Findings | None:
@@ -97,6 +108,18 @@ class Target(ABC):
 
     def answers(self, logits: Tensor, thresholds: Tensor | None = None) -> Tensor:
         return self.decide(self.probabilities(logits), thresholds)
+
+    def members(self, answers: Tensor, class_count: int) -> Tensor:
+        """Booleans [..., class]: the answer counts towards that class."""
+        return self.marks(answers, class_count)
+
+    def shortfalls(self, errors: Tensor, aims: Tensor) -> Tensor:
+        """What counts of ridge regression's `errors`. An output that overshoots its aim is no error."""
+        return torch.where(aims > 0, errors, -errors).clamp(min=0)
+
+    def kinds(self, probabilities: Tensor, classes: Sequence[str]) -> tuple[Tensor, Sequence[str]]:
+        """The probabilities [image, kind] and names of the kinds of image, whose shares may change without drift."""
+        return probabilities, classes
 
     def names(self, answer: Tensor, classes: Sequence[str]) -> tuple[str, ...]:
         """The classes that one answer holds."""
@@ -247,12 +270,125 @@ class SeveralFindings(Target):
         return pad(truth, (0, class_count - truth.shape[1]))
 
 
+@dataclass(frozen=True)
+class Number(Target):
+    """An answer is a value in the labels' own units, or the value of a grade.
+
+    There is one logit, which the `link` turns into a value. Under a squared loss it is its own "probability", and the
+    marks of an answer are the logit that it should have.
+    """
+
+    link: Link
+    exclusive = False
+    being_right = "to lie within their intervals"
+    guessing = "answering the median"
+    sharpness = (1.0,)
+
+    @property
+    def task(self) -> Task:
+        return self.link.scale.task
+
+    def labels_of(self, images: ImageSet) -> Numbers | None:
+        if images.target is not None and not isinstance(images.target, Numbers):
+            raise InputError(f"The labels of {images.name} are classes, but the classifier gives a {self.task}.")
+        return images.target
+
+    def labels_from(self, names: Sequence[Sequence[str] | None]) -> Numbers:
+        return Numbers.on(self.link.scale, CLASSES.labels_from(names))
+
+    def truth(self, labels: Labels | Findings | None, rows: np.ndarray, classes: Sequence[str]) -> Tensor:
+        if labels is None:
+            return torch.zeros(0)
+        assert isinstance(labels, Numbers)
+        return torch.from_numpy(labels.values[rows]).float()
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def decide(self, probabilities: Tensor, thresholds: Tensor | None = None) -> Tensor:
+        return self.link.values(probabilities[..., 0])
+
+    def interval(self, probabilities: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest value [...] of the 90% interval."""
+        return self.link.interval(probabilities[..., 0])
+
+    def confidence(self, probabilities: Tensor, answers: Tensor) -> Tensor:
+        return torch.full_like(answers, HELD)
+
+    def margin(self, probabilities: Tensor) -> Tensor:
+        """No value is nearer to becoming another than the rest are."""
+        return torch.zeros_like(probabilities[..., 0])
+
+    def support(self, probabilities: Tensor, truth: Tensor, judged: Tensor) -> tuple[Tensor, Tensor]:
+        """As a share of the answer's own, under heavy tails. A neighbouring grade is a matter of opinion."""
+        outputs = probabilities[:, 0]
+        misses = self.link.misses(outputs, truth) / max(self.link.reach, 1e-6)
+        if self.link.grades:
+            misses = misses * ((self.link.places(outputs) - torch.from_numpy(self.strata(truth))).abs() > 1)
+        return 1 / (1 + misses.square()), torch.ones_like(misses)
+
+    def score(self, answers: Tensor, truth: Tensor) -> Tensor:
+        return self.link.misses(self.link.outputs(answers), truth) <= self.link.reach
+
+    def loss(self, logits: Tensor, marks: Tensor) -> Tensor:
+        return (logits - marks).square().sum(dim=-1) / 2
+
+    def smoothed(self, marks: Tensor, doubt: float) -> Tensor:
+        return marks
+
+    def marks(self, answers: Tensor, class_count: int) -> Tensor:
+        return self.link.outputs(answers)[..., None]
+
+    def members(self, answers: Tensor, class_count: int) -> Tensor:
+        return torch.ones_like(answers, dtype=torch.bool)[..., None]
+
+    def aims(self, marks: Tensor) -> Tensor:
+        return marks
+
+    def shortfalls(self, errors: Tensor, aims: Tensor) -> Tensor:
+        return errors
+
+    def strata(self, truth: Tensor) -> np.ndarray:
+        """The grade, or the fifth of these values."""
+        edges = torch.tensor(self.link.grades) if self.link.grades else truth.sort().values
+        if not self.link.grades and len(truth):
+            edges = edges[torch.arange(1, _STRATA) * len(truth) // _STRATA]
+        return torch.bucketize(truth.contiguous(), edges).numpy()
+
+    def widened(self, truth: Tensor, class_count: int) -> Tensor:
+        return truth
+
+    def kinds(self, probabilities: Tensor, classes: Sequence[str]) -> tuple[Tensor, Sequence[str]]:
+        centres = torch.tensor([-1.0, 0.0, 1.0])
+        return (-2 * (probabilities - centres).square()).softmax(dim=-1), ("low", "middling", "high")
+
+    def names(self, answer: Tensor, classes: Sequence[str]) -> tuple[str, ...]:
+        return (self.link.scale.name_of(float(answer)),)
+
+
 CLASSES = OneClass()
 FINDINGS = SeveralFindings()
 TARGETS: dict[str, Target] = {target.task: target for target in (CLASSES, FINDINGS)}
 
 
-def target_for(labels: Labels | Findings | None) -> Target:
+def stored_target(task: Task, link: Link | None) -> Target:
+    return TARGETS[task] if link is None else Number(link)
+
+
+def link_of(target: Target) -> Link | None:
+    """What must be stored of it, beside its task."""
+    return target.link if isinstance(target, Number) else None
+
+
+def target_for(labels: Labels | Findings | None, rows: np.ndarray | None = None, saved: Target | None = None) -> Target:
+    """For the labelled `rows`, by default all. A number's is on their scale, or else on that of the `saved` target."""
+    if isinstance(labels, Numbers):
+        values = labels.values[labelled_rows(labels) if rows is None else rows]
+        if isinstance(saved, Number):
+            return Number(saved.link.including(labels.scale, values))
+        return Number(Link.of(labels.scale, values))
+    if saved is not None:
+        return saved
     return FINDINGS if isinstance(labels, Findings) else CLASSES
 
 
@@ -282,6 +418,8 @@ def classes_among(labels: Labels | Findings | None, rows: np.ndarray) -> list[st
     """Those that occur in these rows, in their own order."""
     if labels is None:
         return []
+    if isinstance(labels, Numbers):
+        return [VALUE]
     if isinstance(labels, Findings):
         codes = np.flatnonzero(labels.present[rows].any(axis=0))
     else:

@@ -75,7 +75,7 @@ class TrainingSet:
         classes: list[str] | None = None,
     ) -> TrainingSet:
         """Of the labelled images `rows`, which `unit` and `groups` are of, without views."""
-        target, classes = target_for(labels), classes or classes_among(labels, rows)
+        target, classes = target_for(labels, rows), classes or classes_among(labels, rows)
         return cls(unit, target.truth(labels, rows, classes), len(classes), groups, Views.none(unit.shape[1]), target)
 
     def __len__(self) -> int:
@@ -104,7 +104,8 @@ class TrainingSet:
     @property
     def counts(self) -> Tensor:
         """[class]"""
-        return torch.stack([self.marks(rows).sum(dim=0) for rows in torch.arange(len(self)).split(chunks.ROWS)]).sum(0)
+        parts = self.targets.split(chunks.ROWS)
+        return torch.stack([self.target.members(part, self.class_count).sum(dim=0) for part in parts]).sum(dim=0)
 
     @property
     def strata(self) -> np.ndarray:

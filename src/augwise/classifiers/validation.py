@@ -11,9 +11,11 @@ from torch import Tensor
 from augwise.classifiers import metrics
 from augwise.classifiers.evidence import UNRECORDED, Evidence
 from augwise.classifiers.metrics import Bounded, Estimate, MultilabelScores, Z
+from augwise.classifiers.number_scores import change_errors, expected_numbers, validate_numbers
 from augwise.classifiers.reliability import Outcomes
 from augwise.classifiers.results import (
     CalibrationBin,
+    ChangeError,
     ChangeScores,
     CrossValidation,
     Expected,
@@ -38,6 +40,8 @@ _CLEARLY = 2.5  # standard errors of that gain
 
 
 def validate(evidence: Evidence, thresholds: dict[str, float] | None = None) -> Validation:
+    if evidence.info.link:
+        return validate_numbers(evidence)
     outcomes = Outcomes(evidence, thresholds_for(evidence.classes, thresholds or {}))
     expected = _expected(outcomes)
     found = Validation(
@@ -63,8 +67,10 @@ def expected_of(evidence: Evidence, thresholds: dict[str, float] | None = None) 
     return _expected(Outcomes(evidence, thresholds_for(evidence.classes, thresholds or {})))
 
 
-def changes_of(evidence: Evidence) -> dict[str, ChangeScores]:
+def changes_of(evidence: Evidence) -> dict[str, ChangeScores] | dict[str, ChangeError]:
     """Of the likeliest answers."""
+    if evidence.info.link:
+        return change_errors(evidence, expected_numbers(evidence))
     outcomes = Outcomes(evidence)
     return _changes(outcomes, _expected(outcomes)) or {}
 

@@ -13,6 +13,7 @@ from augwise.data.choices import ReadChoices
 from augwise.data.imageset import Labels, Skipped
 from augwise.data.parts import Part
 from augwise.data.region import Region
+from augwise.data.scale import Scale
 from augwise.errors import require_within
 from augwise.progress import Notice, Progress
 
@@ -130,6 +131,7 @@ class Catalog:
     strict: bool = False  # an unreadable file is refused, not skipped
     # Of a multi-label task: each image's findings, or None if it has no label.
     findings: list[tuple[str, ...] | None] | None = None
+    scale: Scale | None = None  # if the target is a number or a grade
     separator: str = "|"  # between the findings in the target's cells
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)  # by column
     tabular: bool = False  # the columns are a table's, so some may hold no labels

@@ -25,6 +25,7 @@ from augwise.data.pixels import (
     with_channels,
 )
 from augwise.data.reading import Conversion, OtherDepth, Reading
+from augwise.data.scale import Numbers
 from augwise.data.scan import Scan, build_store, decoded_for_model, scan
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
@@ -373,6 +374,8 @@ def _image_set(
     records = found.records[kept]
     usable = catalog if len(kept) == len(catalog.ids) else catalog.subset(kept.tolist(), labelled=True)
     columns = {name: Labels.from_names(names) for name, names in usable.columns.items()}
+    if catalog.scale and (name := catalog.target_name):
+        columns[name] = Numbers.on(catalog.scale, columns[name])
     deep = records["dtype"] > 0
     for_the_eye = replace(usable, choices=catalog.choices.model_copy(update={"jpeg": "draft"}))
     cache = (catalog.cache_name, found.image_size) if catalog.cache_name else None

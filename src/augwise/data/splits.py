@@ -90,7 +90,7 @@ def _unlearnt_notices(catalog: Catalog, target: Labels, splits: np.ndarray) -> l
     """Of classes that the user's own splits have for scoring alone."""
     learnt = set(target.codes[splits == "train"].tolist()) - {NO_LABEL}
     unlearnt = [name for code, name in enumerate(target.classes) if code not in learnt]
-    if catalog.findings is not None or not (learnt and unlearnt):
+    if catalog.findings is not None or catalog.scale or not (learnt and unlearnt):
         return []
     if len(learnt) > 1:
         text = f"Classes without a training image, which no classifier can get right: {listing(unlearnt)}."

@@ -15,6 +15,7 @@ from augwise.data.catalog import Catalog, Columns, Vocabulary
 from augwise.errors import InputError, listing, unknown
 from augwise.labels import groups
 from augwise.labels.findings import cells_of_matrix
+from augwise.labels.numbers import Asked, holds_numbers
 from augwise.labels.spelling import tidy
 from augwise.labels.text import spoilt_ids
 from augwise.progress import Notice
@@ -84,6 +85,20 @@ def _is_indicator(name: str, values: list[str | None]) -> bool:
     marks = [_mark(value) for value in values if value]
     mostly_numbers = values.count("0") + values.count("1") > 3 * marks.count(None)
     return bool(marks) and set(marks) <= ({-1, 0, 1, None} if mostly_numbers else {-1, 0, 1})
+
+
+def column_of_numbers(catalog: Catalog, group: str | None, task: Asked | None) -> str | None:
+    """The target, if that should be a column of measurements, which would else be taken to hold no labels.
+
+    Unless a number was asked for, a column of classes comes first.
+    """
+    columns = _filled(catalog.columns) if catalog.tabular else {}
+    if task is None or _awaited_target([name for name in catalog.columns if name not in columns], columns, None):
+        return None
+    names = [name for name in columns if name != column_name(group or "") and not groups.GROUP_LIKE.search(name)]
+    if not task.is_ordered and not all(_holds_no_classes(name, columns[name]) for name in names):
+        return None
+    return next((name for name in names if holds_numbers(name, columns[name], task)), None)
 
 
 def with_chosen_columns(catalog: Catalog, source: Catalog, target: str | None, group: str | None) -> Catalog:

@@ -18,7 +18,7 @@ GIVEN = "given_label"
 PREDICTED = "predicted"  # repeats what `predict` wrote into `label`
 # Any other column is the group, or the user's.
 _OWN_COLUMNS = {
-    *("label", "confidence", GIVEN, "likely_wrong", "label_next", "unfamiliar"),
+    *("label", "confidence", "value", "low", "high", GIVEN, "likely_wrong", "label_next", "unfamiliar"),
     *(CHOSEN_BY, PREDICTED, "skipped", "unsure", "x", "y", "time"),
 }
 # The probabilities have six decimals, so a smaller lead is a tie.
@@ -29,7 +29,7 @@ _ROWS_FOR_TASK = 200
 
 
 def holds_predictions(sheet: Sheet) -> bool:
-    return {"label", "confidence", GIVEN} <= sheet.places.keys()
+    return {"label", GIVEN} <= sheet.places.keys() and not sheet.places.keys().isdisjoint({"confidence", "value"})
 
 
 def vocabulary_of(sheet: Sheet) -> Vocabulary:

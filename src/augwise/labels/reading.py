@@ -15,11 +15,12 @@ from augwise.data.catalog import Catalog
 from augwise.data.names import split_in
 from augwise.errors import InputError, listing
 from augwise.labels.annotation_files import ANNOTATION_SUFFIXES, annotations_among, paired_with_images
-from augwise.labels.columns import LABEL_HEADERS, with_chosen_columns, with_indicators_joined
+from augwise.labels.columns import LABEL_HEADERS, column_of_numbers, with_chosen_columns, with_indicators_joined
 from augwise.labels.findings import with_findings
 from augwise.labels.formats import TABLE_SUFFIXES
 from augwise.labels.groups import group_columns
 from augwise.labels.merging import MergedTables, read_sheets, with_labels_from
+from augwise.labels.numbers import Asked, with_scale
 from augwise.labels.sheet import read_sheet
 from augwise.labels.spelling import with_spellings_joined, without_untagged
 from augwise.progress import Notice
@@ -43,12 +44,15 @@ def with_labels(source: Catalog, tables: Sequence[str]) -> Catalog:
     return with_labels_from(source, read_sheets([Path(table).expanduser() for table in tables], source))
 
 
-def with_target(catalog: Catalog, source: Catalog, target: str | None, group: str | None) -> Catalog:
-    """Settle what the columns are, which `catalog` has from `with_labels`."""
-    catalog = with_indicators_joined(catalog, target, group)
-    catalog = with_chosen_columns(catalog, source, target, group)
-    catalog = without_untagged(catalog)
-    catalog = with_findings(catalog)
+def with_target(
+    catalog: Catalog, source: Catalog, target: str | None, group: str | None, task: Asked | None = None
+) -> Catalog:
+    """Settle what the columns are, which `catalog` has from `with_labels`. Without a `task`, a value is a class."""
+    if not (task and task.is_ordered):
+        catalog = with_indicators_joined(catalog, target, group)
+    catalog = with_chosen_columns(catalog, source, target or column_of_numbers(catalog, group, task), group)
+    catalog = with_scale(without_untagged(catalog), task)
+    catalog = catalog if catalog.scale else with_findings(catalog)
     return with_spellings_joined(catalog)
 
 

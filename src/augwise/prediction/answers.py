@@ -57,16 +57,25 @@ class Predicted:
     @cached_property
     def marks(self) -> Tensor:
         """Booleans [image, class]: its label holds that class."""
-        return self.classifier.target.marks(self.answers.label, len(self.classifier.info.classes))
+        return self.classifier.target.members(self.answers.label, len(self.classifier.info.classes))
+
+    @cached_property
+    def categories(self) -> tuple[list[str], np.ndarray]:
+        """The classes or grades, and the answers as places among them. A number has none, and gives its values."""
+        info = self.classifier.info
+        if info.link and info.link.scale.grades:
+            return list(info.link.scale.grades), info.link.places(self.answers.probabilities[:, 0]).numpy()
+        return [] if info.link else info.classes, self.answers.label.numpy()
 
     def with_maps(self, embedder: Embedder) -> Predicted:
         rows = np.arange(len(self.images))
         return replace(self, maps=ClassMaps.of(embedder, self.classifier, rows, self._mapped_classes))
 
     def with_example_maps(self, embedder: Embedder) -> Predicted:
-        """Of the surest answers, with the classes taking turns."""
+        """Of the surest answers, with the classes taking turns. Of a number, the highest."""
         classes = self._mapped_classes
-        surest_first = self.answers.confidence.argsort(descending=True, stable=True).numpy()
+        ranked = self.answers.probabilities[:, 0] if self.classifier.info.link else self.answers.confidence
+        surest_first = ranked.argsort(descending=True, stable=True).numpy()
         rows = surest_first[taking_turns(classes[surest_first].numpy())[:_MAPPED_EXAMPLES]]
         return replace(self, example_maps=ClassMaps.of_few(embedder, self.classifier, rows, classes[rows]))
 

@@ -11,6 +11,7 @@ import numpy as np
 from augwise.classifiers.metrics import Bounded
 from augwise.classifiers.results import AutomaticShare, OperatingPoint, Validation
 from augwise.classifiers.saved import Classifier, ClassifierInfo
+from augwise.classifiers.targets import Number, Target
 from augwise.classifiers.validation import validate
 from augwise.errors import InputError, unknown
 
@@ -39,7 +40,12 @@ class DecisionRule:
     def is_given(self) -> bool:
         return self.thresholds is not None or self.min_accuracy is not None
 
-    def check(self, classes: Sequence[str]) -> None:
+    def check(self, classes: Sequence[str], target: Target) -> None:
+        if isinstance(target, Number) and (self.thresholds or self.min_accuracy):
+            raise InputError(
+                f"--threshold and --min-accuracy are for classes, and this is a {target.task}. Leave them out, and "
+                "compare the columns low and high with your limit."
+            )
         for name in self.thresholds or ():
             if name not in classes:
                 raise unknown("class", name, classes)
@@ -47,7 +53,7 @@ class DecisionRule:
     def applied_to(self, classifier: Classifier) -> Classifier:
         """A classifier that obeys it, with the figures of its new answers. They depend on no folder."""
         old = classifier.info
-        self.check(old.classes)
+        self.check(old.classes, old.target)
         thresholds = old.thresholds if self.thresholds is None else self.thresholds
         min_accuracy = self.min_accuracy or old.min_accuracy
         if classifier.evidence is not None:

@@ -16,10 +16,11 @@ from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.prior import Prior, rows_to_compare
 from augwise.classifiers.saved import Classifier, ClassifierInfo
-from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, own_test, target_for
+from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, link_of, own_test, target_for
 from augwise.classifiers.training_set import Views
 from augwise.classifiers.validation import changes_of
 from augwise.data.imageset import Findings, ImageSet, Labels, evenly_spaced
+from augwise.data.scale import Numbers
 from augwise.drift.reference import MOST_IMAGES, KnownChange, Reference
 from augwise.drift.results import Drift
 from augwise.drift.statistics import measure_changed, measure_statistics
@@ -103,7 +104,7 @@ def fit(
     old_classes = prior.info.classes if prior else []
     rows = labelled_rows(labels, without=embedded.test)
     added = [name for name in classes_among(labels, rows) if name not in old_classes]
-    rule.check([*old_classes, *added])
+    rule.check([*old_classes, *added], target_for(labels, rows, prior.target if prior else None))
 
     drift, new_site = _compare(embedded, labels, prior, added) if prior else (None, False)
     describes_images = encoder is not None and (prior is None or new_site)
@@ -132,6 +133,7 @@ def fit(
         **_provenance(encoder, embedded.embedder, prior),
         **({name: getattr(prior.info, name) for name in _PROMISES} if prior and keeps_promises else {}),
         task=found.target.task,
+        link=link_of(found.target),
         part_weights=found.part_weights,
         classes=found.classes,
         labels=found.label_count,
@@ -166,7 +168,7 @@ def checked_labels(images: ImageSet) -> Labels | Findings:
     try:
         require_enough_labels(labels, rows, images.group_ids_of(rows))
     except TooFewLabelsError as error:
-        one_class = len(classes_among(labels, rows)) < 2
+        one_class = len(classes_among(labels, rows)) < 2 and not isinstance(labels, Numbers)
         hint = " To learn from good images alone, use augwise anomalies MODEL DATA." if one_class else ""
         raise InputError(f"Cannot fit a classifier on {where}. {error}{hint}") from None
     return labels
@@ -225,8 +227,7 @@ def _describe(embedded: Embedded, found: Fit, changes: list[Change], views: View
     return Reference.fit(
         embedded.features[rows],
         embedded.statistics[rows],
-        found.probabilities[rows],
-        found.classes,
+        *found.target.kinds(found.probabilities[rows], found.classes),
         labelled=np.flatnonzero(np.isin(rows, found.rows)),
         groups=embedded.groups_of(rows),
         changes=known_changes,

@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 from augwise.classifiers.fitting import Fit
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.regression import choose_part_weights, fit_ridge
-from augwise.classifiers.targets import Target, differ, labelled_rows
+from augwise.classifiers.targets import Number, Target, differ, labelled_rows
 from augwise.classifiers.training_set import TrainingSet
 from augwise.data.imageset import Findings, Labels
 from augwise.data.neighbours import nearest
@@ -77,7 +77,9 @@ def choose(
     if training is None and labels is not None:
         groups = None if group_ids is None else group_ids[known]
         training = TrainingSet.of(metric.unit_rows(features, known), labels, known, groups)
-    if (
+    if training is not None and isinstance(training.target, Number):  # which has no borders to be uncertain at
+        rare, weights, kind = pool[:0], torch.ones(len(pool)), COVERAGE
+    elif (
         training is not None
         and len(training) >= _FEWEST_TO_FIT
         and len(pool)
@@ -103,7 +105,7 @@ def choose(
 def uncertainty(target: Target, probabilities: Tensor) -> Tensor:
     """[image]: a weight from 0 to 1, by the ranking of its margin between the two likeliest answers."""
     margins = target.margin(probabilities)
-    ranks = margins.argsort(stable=True).argsort()
+    ranks = torch.searchsorted(margins.sort().values, margins)
     return (-ranks / (_UNCERTAIN_SHARE * len(margins))).exp()
 
 

@@ -11,30 +11,43 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from augwise.classifiers.metrics import MultilabelScores
-from augwise.classifiers.results import AutomaticShare, Expected, OperatingPoint, Validation
+from augwise.classifiers.number_scores import score_numbers
+from augwise.classifiers.results import (
+    AutomaticShare,
+    Expected,
+    ExpectedNumbers,
+    NumberScores,
+    OperatingPoint,
+    Validation,
+)
 from augwise.classifiers.saved import ClassifierInfo
 from augwise.classifiers.scoring import TestScores, score_answers, score_findings
 from augwise.classifiers.targets import labelled_rows, labels_of, own_test
 from augwise.data.copies import copies_of
 from augwise.data.imageset import Findings
+from augwise.data.scale import Scale
 from augwise.drift.results import Drift
 from augwise.labels.chosen_by import RANDOM
 from augwise.prediction.answers import Predicted
 from augwise.prediction.fitting import Update
 
 # What a classifier promises of images like those that it was fitted on.
-_PROMISES = ("expected", "robustness", "changes", "operating_points", "automatic_shares", "automatic")
+_PROMISES = ("expected", "robustness", "changes", "change_errors", "operating_points", "automatic_shares", "automatic")
 _LEAST_SURPRISE = 0.05  # a smaller gap between a test and the expected accuracy changes no plan, however sure it is
 
 
 class Flagged(BaseModel):
-    """In a multi-label task, `label` and `other` are the two answers about one finding."""
+    """In a multi-label task, `label` and `other` are the two answers about one finding.
+
+    Of a number or a grade, `label` is the value, and `confidence` that of its `interval`.
+    """
 
     path: str
     label: str  # the likeliest one
     confidence: float
     other: str  # the runner-up, or for a doubted label the given one
-    other_probability: float
+    other_probability: float | None = None
+    interval: str | None = None
 
 
 class LeftOut(BaseModel):
@@ -49,6 +62,7 @@ class Prediction(Validation):
     images: int  # that were given a label
     skipped: int = 0  # files that could not be: their rows give the reason
     counts: dict[str, int]  # of the predicted labels
+    scale: Scale | None = None  # of a number or a grade
     fitted: bool = False  # the classifier is new. Else it was saved earlier, and so were its scores.
     close_up: str | None = None  # what the classifier looks at, if not the whole image
     update: Update | None = None
@@ -61,7 +75,7 @@ class Prediction(Validation):
     automatic: AutomaticShare | None = None  # what to expect of the answers that are not marked as unsure
     unsure: int | None = None  # the images that are
     # On the labelled data's own test split, or else on the labelled ones among new images.
-    test: TestScores | None = None
+    test: TestScores | NumberScores | None = None
     test_split: bool = False  # it is the first
     # If it is further from the expected accuracy than chance would take it.
     test_surprise: Literal["above", "below"] | None = None
@@ -82,7 +96,8 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
         **figures | dict.fromkeys(_PROMISES if drifted else ()),
         images=len(images),
         skipped=len(images.skipped),
-        counts=dict(zip(info.classes, predicted.marks.sum(dim=0).tolist(), strict=True)),
+        counts=_counts(predicted),
+        scale=info.link.scale if info.link else None,
         fitted=learnt is not None,
         close_up=framing,
         update=update,
@@ -103,9 +118,18 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
         found.test_split = found.test is not None
     if found.test is None and predicted.fitted is None:
         _score(found, predicted, *_fair_sample(predicted, learnt))
-    if found.test and found.expected:
+    if isinstance(found.test, TestScores) and isinstance(found.expected, Expected):
         found.test_surprise = _surprise(found.test, found.expected)
+    elif isinstance(found.test, NumberScores) and isinstance(found.expected, ExpectedNumbers):
+        found.test_surprise = _surprising_error(found.test, found.expected)
     return found
+
+
+def _counts(predicted: Predicted) -> dict[str, int]:
+    names, places = predicted.categories
+    if predicted.classifier.info.link:
+        return {name: int((places == place).sum()) for place, name in enumerate(names)}
+    return dict(zip(names, predicted.marks.sum(dim=0).tolist(), strict=True))
 
 
 def _operating_points(info: ClassifierInfo) -> dict[str, list[OperatingPoint]] | None:
@@ -149,6 +173,10 @@ def _score(prediction: Prediction, predicted: Predicted, rows: np.ndarray, left_
     labels = images.target if info.target.exclusive else info.target.labels_of(images)
     if labels is None or not len(rows):
         return
+    if info.link:
+        truth = info.target.truth(labels, rows, info.classes)
+        prediction.test = score_numbers(info.link, answers.probabilities[rows], truth, images.group_ids_of(rows))
+        return
     prediction.test = score_answers(answers.label[rows], info.classes, labels, rows, images.group_ids)
     if isinstance(labels, Findings):
         probabilities = answers.probabilities[rows]
@@ -165,6 +193,11 @@ def _surprise(test: TestScores, expected: Expected) -> Literal["above", "below"]
     return None
 
 
+def _surprising_error(test: NumberScores, expected: ExpectedNumbers) -> Literal["above", "below"] | None:
+    """As for an accuracy, "above" means better."""
+    return "above" if test.high < expected.low else "below" if test.low > expected.high else None
+
+
 def _likely_wrong(learnt: Predicted) -> list[Flagged]:
     info = learnt.classifier.info
     rows = np.array(learnt.doubted, np.int64)
@@ -175,6 +208,15 @@ def _likely_wrong(learnt: Predicted) -> list[Flagged]:
 def _flagged(predicted: Predicted, row: int, given: Tensor | None = None) -> Flagged:
     info = predicted.classifier.info
     names, probabilities = info.classes, predicted.answers.probabilities[row]
+    if link := info.link:
+        value, low, high = map(float, (predicted.answers.label[row], *link.interval(probabilities[0])))
+        return Flagged(
+            path=predicted.images.ids[row],
+            label=link.scale.shown(value),
+            confidence=float(predicted.answers.confidence[row]),
+            other="" if given is None else link.scale.shown(float(given)),
+            interval=link.scale.shown_between(low, high),
+        )
     if not info.target.exclusive:
         # The finding that is least certain, or most at odds with the given ones, as a choice between two classes.
         urgency = -(probabilities - 0.5).abs() if given is None else (probabilities - given.float()).abs()

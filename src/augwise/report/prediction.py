@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -11,9 +11,12 @@ from augwise.classifiers.reliability import CAUGHT
 from augwise.classifiers.results import (
     AutomaticShare,
     CalibrationBin,
+    ChangeError,
     ChangeScores,
     CrossValidation,
     Expected,
+    ExpectedNumbers,
+    NumberScores,
     OperatingPoint,
     Sites,
 )
@@ -24,15 +27,16 @@ from augwise.prediction.decisions import largest_share, operating_point_at
 from augwise.prediction.fitting import Update
 from augwise.prediction.summary import Prediction
 from augwise.report.drift import drift_sentences
+from augwise.report.numbers import error_sentences, number_tables, scored_sentences
 from augwise.report.tables import Cell, Table, confusion_table, cross_validation_tables, percent
 
 MOST_CLASSES = 30  # rows of a table by class
 _ACCURACIES = (0.9, 0.95, 0.98, 0.99)  # for which the share that needs no person is tabled
 _SURPRISES = {
-    "above": "That is far more than it was expected to get ({:.0%}), so doubt it. These images may be too like those "
+    "above": "That is far {} than it was expected to get ({}), so doubt it. These images may be too like those "
     "that it learnt from: crops of them, or of the same patient or part. If so, name the groups with --group.",
-    "below": "That is far less than it was expected to get ({:.0%}). Unless these images were picked for being hard, "
-    "they differ from those that it learnt from: plan with the lower figure.",
+    "below": "That is far {} than it was expected to get ({}). Unless these images were picked for being hard, "
+    "they differ from those that it learnt from: plan with the worse figure.",
 }
 
 
@@ -44,7 +48,7 @@ def expected_sentences(expected: Expected, images: str, target: Target) -> list[
 def is_alarming(prediction: Prediction) -> bool:
     """It has drifted, or only guesses. A threshold may give up accuracy on purpose."""
     expected, drift = prediction.expected, prediction.drift
-    guesses = expected is not None and expected.accuracy <= expected.majority and not prediction.thresholds
+    guesses = expected is not None and expected.is_guessing and not prediction.thresholds
     return guesses or (drift is not None and drift.detected)
 
 
@@ -53,7 +57,8 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
     drift = prediction.drift
     if drift and drift.detected:
         remedy = "To move it to these images, label a few with augwise suggest --fit, and run predict --update."
-        opening = [*drift_sentences(drift), remedy]
+        consequence = "so its expected error and its intervals do not hold"
+        opening = [*(drift_sentences(drift, consequence) if prediction.scale else drift_sentences(drift)), remedy]
     else:
         opening = [*_accuracy_sentences(prediction), *(drift_sentences(drift) if drift else ())]
         if drift and drift.checked and not drift.notes:
@@ -73,10 +78,15 @@ def _accuracy_sentences(prediction: Prediction) -> Iterator[str]:
     expected = prediction.expected
     if expected is None and prediction.update:
         yield "It has too few labels of these images to say how accurate it is. About 25 random ones would tell."
+        if prediction.scale:
+            yield "Until then, its intervals may not hold."
     elif expected is None:
         yield "This classifier does not know how accurate it is. Update it with about 25 random labels to find out."
     else:
         images = "the unlabelled images" if prediction.expected_here else "images like those that it was fitted on"
+        if isinstance(expected, ExpectedNumbers):
+            yield from error_sentences(expected, images)
+            return
         yield from expected_sentences(expected, images, TARGETS[prediction.task])
         if prediction.fitted:
             yield from _confusion_sentences(prediction.cross_validation)
@@ -114,12 +124,18 @@ def _update_sentences(update: Update) -> Iterator[str]:
 
 
 def _test_sentences(prediction: Prediction) -> Iterator[str]:
-    test = prediction.test
-    if test is not None:
+    test, expected, surprise = prediction.test, prediction.expected, prediction.test_surprise
+    if isinstance(test, NumberScores) and prediction.scale:
+        which = "test images, which were not learnt from," if prediction.test_split else "labelled images here"
+        yield from scored_sentences(test, which, prediction.scale)
+        if surprise and isinstance(expected, ExpectedNumbers):
+            better = "better" if surprise == "above" else "worse"
+            yield _SURPRISES[surprise].format(better, expected.scale.amount(expected.error))
+    elif isinstance(test, TestScores):
         which = "test images, which were not learnt from," if prediction.test_split else "labelled images here,"
         yield f"Of the {test.test_images:,} {which} {test.accuracy:.1%} are right ({test.low:.0%} to {test.high:.0%})."
-        if prediction.test_surprise and prediction.expected:
-            yield _SURPRISES[prediction.test_surprise].format(prediction.expected.accuracy)
+        if surprise and isinstance(expected, Expected):
+            yield _SURPRISES[surprise].format("more" if surprise == "above" else "less", f"{expected.accuracy:.0%}")
         if test.unlearnt:
             named = listing(f"'{name}' ({test.labels[name]:,})" for name in test.unlearnt)
             yield f"It never learnt these of their classes, whose images count as wrong: {named}."
@@ -157,7 +173,7 @@ def _decision_sentences(prediction: Prediction) -> Iterator[str]:
 
 
 def _fit_sentences(prediction: Prediction) -> Iterator[str]:
-    changes = prediction.changes or {}
+    changes: Mapping[str, ChangeScores | ChangeError] = prediction.changes or prediction.change_errors or {}
     by_cost = sorted(changes, key=lambda name: -changes[name].cost)
     costly = [_with_worst_class(name, changes[name]) for name in by_cost if changes[name].verdict == "costly"]
     unclear = [name for name in by_cost if changes[name].verdict == "unclear"]
@@ -166,7 +182,8 @@ def _fit_sentences(prediction: Prediction) -> Iterator[str]:
     if unclear:
         yield f"The labels cannot show that it withstands these changes: {listing(unclear)}."
     if changes and not costly and not unclear:
-        yield f"It withstands each of the {len(changes)} changes of the images that were tried, in every class."
+        where = "" if prediction.scale else ", in every class"
+        yield f"It withstands each of the {len(changes)} changes of the images that were tried{where}."
     kept = [name for name, scores in changes.items() if not scores.learnt]
     if kept:
         yield f"It was not taught to ignore these changes, as that cost accuracy on your own images: {listing(kept)}."
@@ -174,8 +191,8 @@ def _fit_sentences(prediction: Prediction) -> Iterator[str]:
         yield from _site_sentences(prediction.sites)
 
 
-def _with_worst_class(name: str, scores: ChangeScores) -> str:
-    if scores.worst_cost is None or scores.worst_cost.low <= 0:
+def _with_worst_class(name: str, scores: ChangeScores | ChangeError) -> str:
+    if isinstance(scores, ChangeError) or scores.worst_cost is None or scores.worst_cost.low <= 0:
         return name
     low, high = scores.worst_cost.low, scores.worst_cost.high
     return f"{name} ({100 * low:.0f} to {100 * high:.0f} more of 100 {scores.worst_class} are missed)"
@@ -208,8 +225,11 @@ def _attention_sentences(prediction: Prediction) -> Iterator[str]:
 
 def prediction_tables(prediction: Prediction, with_matrix: bool = False) -> Iterator[Table]:
     """For the terminal and the page. Those of a saved classifier are about the images at hand alone."""
+    if prediction.scale:
+        yield from number_tables(prediction, prediction.scale)
+        return
     yield _class_table(prediction)
-    if prediction.test and not prediction.test_split:
+    if isinstance(prediction.test, TestScores) and not prediction.test_split:
         yield _test_table(prediction.test)
     if prediction.test_multilabel:
         yield _findings_table("Test split" if prediction.test_split else "Labelled here", prediction.test_multilabel)
@@ -228,7 +248,7 @@ def prediction_tables(prediction: Prediction, with_matrix: bool = False) -> Iter
 def detail_tables(prediction: Prediction) -> Iterator[Table]:
     """For the page of a new classifier."""
     expected = prediction.expected
-    if not prediction.fitted or expected is None:
+    if not prediction.fitted or not isinstance(expected, Expected):
         return
     yield _catch_table(expected, largest_classes(prediction))
     if prediction.automatic_shares:
@@ -255,7 +275,7 @@ def _class_table(prediction: Prediction) -> Table:
     rows = {name: [Cell(f"{counts[name]:,}", bar=counts[name] / prediction.images)] for name in names}
     cut = f"The {len(names)} largest of {len(counts):,} classes. " if len(names) < len(counts) else ""
     expected = prediction.expected
-    if expected is None or not prediction.fitted:
+    if not isinstance(expected, Expected) or not prediction.fitted:
         return Table(["Class", "Predicted"], rows, cut)
     for name, cells in rows.items():
         recall = percent(expected.recall[name], expected.recall_intervals[name])
@@ -305,7 +325,7 @@ def _sites_table(sites: Sites) -> Table:
 
 def _threshold_table(name: str, points: list[OperatingPoint], prediction: Prediction) -> Table:
     remarks = {}
-    if prediction.expected and name in prediction.expected.catch:
+    if isinstance(prediction.expected, Expected) and name in prediction.expected.catch:
         remarks[prediction.expected.catch[name].threshold] = f" (finds {100 * CAUGHT:.0f} of 100)"
     if prediction.thresholds and name in prediction.thresholds:
         remarks[prediction.thresholds[name]] = " (in use)"

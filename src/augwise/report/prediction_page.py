@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from augwise.classifiers.targets import labelled_rows
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.prediction.answers import Predicted
 from augwise.prediction.summary import Flagged, Prediction
 from augwise.report.drift import side_by_side
 from augwise.report.figures import Figures
 from augwise.report.maps import map_picture
+from augwise.report.numbers import Plot
 from augwise.report.page import Page, write_html
 from augwise.report.pictures import Thumbnail, whole_picture
 from augwise.report.prediction import (
@@ -27,6 +29,7 @@ from augwise.report.scenes import scene_pictures
 
 _MOST_PICTURES = 48  # of a list
 _PICTURES_PER_CLASS = 6  # a row of the page
+_PICTURES_OF_VALUES = 24
 _SHORT_SIDE = 192  # of a picture, in pixels
 
 
@@ -37,6 +40,7 @@ class Picture:
     confidence: float | None = None
     flagged: Flagged | None = None
     label: str | None = None
+    interval: str | None = None  # of a number or a grade, in place of a confidence
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,10 @@ def write_prediction(
         tables=list(prediction_tables(prediction, with_matrix=True)),
         curves=(prediction.operating_points or {}) if prediction.fitted else {},
         details=list(detail_tables(prediction)),
-        scenes=scene_pictures(images, list(prediction.counts), predicted.answers.label.numpy()),
+        scenes=scene_pictures(images, *predicted.categories),
+        plot=_plot(learnt or predicted),
+        prediction_is_new=learnt is not None,
+        scale=prediction.scale,
         mapped=_mapped_examples(predicted),
         classes=_class_galleries(prediction, predicted),
         class_count=sum(count > 0 for count in prediction.counts.values()),
@@ -83,20 +90,41 @@ def write_prediction(
     )
 
 
+def _plot(predicted: Predicted) -> Plot | None:
+    """Of the labels that a new classifier was cross-validated on, or of all that a saved one is given."""
+    info, fitted = predicted.classifier.info, predicted.fitted
+    if info.link is None or (fitted and not fitted.fit.validated):
+        return None
+    labels = info.target.labels_of(predicted.images)
+    rows = fitted.fit.held_out_rows if fitted else labelled_rows(labels)
+    truth = info.target.truth(labels, rows, info.classes)
+    return Plot.of(info.link, predicted.answers.probabilities[rows, 0], truth) if len(rows) > 1 else None
+
+
+def _picture(predicted: Predicted, row: int, heat: np.ndarray | None, code: int | None = None) -> Picture:
+    """With the confidence of its label, or the probability of the class `code`. A value has its interval."""
+    info, answers = predicted.classifier.info, predicted.answers
+    thumbnail, path = _thumbnail(predicted.images, row, heat), predicted.images.ids[row]
+    if link := info.link:
+        value, low, high = map(float, (answers.label[row], *link.interval(answers.probabilities[row, 0])))
+        return Picture(thumbnail, path, label=link.scale.shown(value), interval=link.scale.shown_between(low, high))
+    if code is None:
+        return Picture(thumbnail, path, float(answers.confidence[row]))
+    return Picture(thumbnail, path, float(answers.probabilities[row, code]), label=info.classes[code])
+
+
 def _mapped_examples(predicted: Predicted) -> Gallery | None:
     images, maps = predicted.images, predicted.example_maps
     if maps is None:
         return None
-    pictures = []
-    for place, (row, code) in enumerate(zip(maps.rows.tolist(), maps.classes.tolist(), strict=True)):
-        probability = float(predicted.answers.probabilities[row, code])
-        label = predicted.classifier.info.classes[code]
-        pictures.append(Picture(_thumbnail(images, row, maps.heat(place)), images.ids[row], probability, label=label))
-    return Gallery(pictures, len(images))
+    mapped = enumerate(zip(maps.rows.tolist(), maps.classes.tolist(), strict=True))
+    return Gallery([_picture(predicted, row, maps.heat(place), code) for place, (row, code) in mapped], len(images))
 
 
 def _class_galleries(prediction: Prediction, predicted: Predicted) -> dict[str, Gallery]:
-    """For each of the largest classes, images from the surest to the least sure."""
+    """For each of the largest classes, images from the surest to the least sure. Values just go up."""
+    if prediction.scale:
+        return {"": _gallery(predicted, predicted.answers.probabilities[:, 0].argsort().numpy(), _PICTURES_OF_VALUES)}
     galleries = {}
     for name in largest_classes(prediction):
         members = np.flatnonzero(predicted.marks[:, predicted.classifier.info.classes.index(name)].numpy())
@@ -107,11 +135,8 @@ def _class_galleries(prediction: Prediction, predicted: Predicted) -> dict[str, 
 
 
 def _gallery(predicted: Predicted, rows: np.ndarray, most: int) -> Gallery:
-    images, maps = predicted.images, predicted.maps
-    pictures = []
-    for row in evenly_spaced(rows, most):
-        thumbnail = _thumbnail(images, row, maps.heat(row) if maps else None)
-        pictures.append(Picture(thumbnail, images.ids[row], float(predicted.answers.confidence[row])))
+    maps = predicted.maps
+    pictures = [_picture(predicted, row, maps.heat(row) if maps else None) for row in evenly_spaced(rows, most)]
     return Gallery(pictures, len(rows))
 
 

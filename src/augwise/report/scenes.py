@@ -30,15 +30,17 @@ class ScenePictures:
 
 
 def write_class_maps(paths: Mapping[Grid, Path], images: ImageSet, classes: list[str], labels: np.ndarray) -> list[str]:
-    """With several findings, there is a band of 0 and 1 for each. Returns the files."""
+    """With several findings, there is a band of 0 and 1 for each. A number has no `classes`. Returns the files."""
+    if not classes:
+        return write_scene_maps(paths, images.parts, labels, ["value"])
     colours = None if labels.ndim == 2 else distinct_colours(len(classes))
     dtype = np.min_scalar_type(len(classes))  # its largest value is left for no data
     return write_scene_maps(paths, images.parts, labels.astype(dtype), classes, colours)
 
 
 def scene_pictures(images: ImageSet, classes: list[str], labels: np.ndarray) -> list[ScenePictures]:
-    """Of the first few scenes. Several findings have no one colour, so they get none."""
-    if images.parts is None or labels.ndim == 2:
+    """Of the first few scenes. Several findings and numbers have no one colour, so they get none."""
+    if images.parts is None or labels.ndim == 2 or not classes:
         return []
     colours = distinct_colours(len(classes))
     opaque = [ImageColor.getcolor(colour, "RGBA") for colour in colours]

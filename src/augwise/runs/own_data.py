@@ -13,7 +13,9 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.reading import Reading
+from augwise.data.scale import Scale
 from augwise.errors import InputError
+from augwise.labels.numbers import AUTO, Asked
 from augwise.models.encoder import Encoder
 from augwise.models.registry import encoder_file
 from augwise.progress import Progress
@@ -46,13 +48,14 @@ def open_data_for(
     *,
     same_holdout: bool = False,
     fit: object = None,
+    task: Asked | None = None,
 ) -> Catalog:
     """As `open_catalog`. If `model` is a run and `data` its own, the run's `--group` applies unless another is given.
 
     With `same_holdout` the data is split by the rules that the run had, so that it is scored on images it never saw.
     `fit` may be a saved classifier.
     """
-    open_data = partial(open_catalog, like=stored_reading(model, fit), progress=progress)
+    open_data = partial(open_catalog, like=stored_reading(model, fit), task=task, progress=progress)
     own = _own_data(model)
     if own is None or not isinstance(data, str | os.PathLike) or not _is_same_place(own.name, data):
         return open_data(data, labels, target, group, strict, read)
@@ -115,6 +118,20 @@ def stored_reading(model: object, fit: object = None) -> Reading | None:
 def _of_encoder(reading: Reading) -> Reading:
     """It serves any task, and the next one's folders may be classes."""
     return reading.model_copy(update={"refuses_other_channels": False, "grouping": None})
+
+
+def task_for(task: str, fit: str | os.PathLike[str] | None = None) -> Asked | None:
+    """How labels are read under `--task`. If they are for the saved classifier `fit`, that decides."""
+    asked = Asked.parse(task)
+    if fit is None:
+        return asked
+    scale = None
+    with suppress(InputError, ValidationError, KeyError):  # it has classes, or whoever loads it says what is wrong
+        scale = Scale.model_validate(read_info(Path(fit).expanduser())["link"]["scale"])
+    if asked.kind != AUTO and (asked.kind != scale.task if scale else asked.is_ordered):
+        has = f"a {scale.task}" if scale else "classes"
+        raise InputError(f"{fit} gives {has}, which --task cannot change. Leave that out, or fit a new classifier.")
+    return asked if asked.read_as else Asked.like(scale)
 
 
 def _own_data(model: object) -> _OwnData | None:

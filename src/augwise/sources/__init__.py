@@ -27,6 +27,7 @@ from augwise.data.splits import with_final_splits
 from augwise.errors import InputError, listing
 from augwise.labels.formats import LABEL_SUFFIXES
 from augwise.labels.group_tables import groups_in_paths
+from augwise.labels.numbers import Asked
 from augwise.labels.reading import with_labels, with_target
 from augwise.labels.table import LabelsOption, label_files
 from augwise.progress import Notice, Progress
@@ -71,13 +72,17 @@ def open_catalog(
     read: ReadOption = None,
     *,
     like: Reading | None = None,
+    task: Asked | None = None,
     progress: Progress | None = None,
 ) -> Catalog:
     """Every command reads its DATA through this. The columns all hold labels, and `target` comes first.
 
-    Scenes are cut into tiles `like` the images that a model was fitted on.
+    Scenes are cut into tiles `like` the images that a model was fitted on. Only a command that gives the `task` can get
+    numbers or grades.
     """
     choices = (like or Reading()).for_listing(ReadChoices.parse(read))
+    if task and task.read_as:
+        choices = choices.model_copy(update={"task": task.read_as})
     if choices.rules:
         choices = choices.model_copy(update=FIRST_CHOICES)
     tables = label_files(labels)
@@ -93,7 +98,7 @@ def open_catalog(
         in_paths = partial(groups_in_paths, source)
         source = replace(source, metadata=source.metadata.with_lookup(in_paths))
         catalog = without_copied_groups(with_labels(source, tables))
-        catalog = with_target(catalog, source, target, group or catalog.group_name)
+        catalog = with_target(catalog, source, target, group or catalog.group_name, task)
         if like and like.grouping and group is None and catalog.groups is None and (known := in_paths(like.grouping)):
             text = f"The classifier was fitted with --group {like.grouping}, so that applies here too."
             catalog = replace(catalog, groups=known, group_name=like.grouping).with_notices(Notice("group-kept", text))
