@@ -3,7 +3,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from dots import GRADES, rows_of, write_dots, write_table
+from PIL import Image
 from support import cli, cli_json, new_encoder, refusal
 
 import augwise
@@ -67,3 +69,44 @@ def test_higher_counts_are_no_drift_and_an_update_follows_a_new_camera(dots, tmp
     others = write_table(tmp_path / "others.csv", "count", dict(list(counts.items())[30:]))
     after = predict("camera", "after", labels=others, fit=updated.classifier)
     assert not after.drift.detected and after.test.error < 0.5 * before.test.error and after.test.held > 0.7
+
+
+def test_suggest_keeps_the_numbers_as_they_were_typed_and_compare_ranks_by_error(dots, tmp_path):
+    asked = augwise.suggest(dots.model, dots.images, tmp_path / "next.csv", count=10, labels=dots.table, quiet=True)
+    rows = rows_of(asked.out)
+    assert asked.chosen_by == {"coverage": 8, "random": 2} and rows["000.png"]["count"].endswith(" cells")
+    assert [name for name, row in rows.items() if not row["count"]] == asked.suggested
+    options = {"count": 5, "labels": dots.table, "fit": dots.fit.classifier, "quiet": True}
+    assert len(augwise.suggest(dots.model, dots.images, tmp_path / "more.csv", **options).suggested) == 5
+
+    save_encoder(new_encoder(seed=1), other := tmp_path / "other.safetensors")
+    options = {"data": dots.images, "labels": dots.grades, "task": "grade", "quiet": True}
+    compared = augwise.compare([dots.model, other], tmp_path / "compare.html", **options)
+    errors = {name: each.cross_validated.error for name, each in compared.models.items()}
+    assert compared.summary[0].startswith(f"{Path(min(errors, key=errors.get)).name} leads with a mean error")
+    assert "weighted kappa" in Path(compared.out).read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["number", "grade"])
+def test_the_onnx_file_and_the_module_give_the_tables_values(dots, tmp_path, task):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    table = dots.table if task == "number" else dots.grades
+    fitted = augwise.predict(dots.model, dots.images, tmp_path / "p.csv", fit=table, task=task, quiet=True)
+    exported = augwise.export(dots.model, tmp_path / "m.onnx", classifier=fitted.classifier, quiet=True)
+    rows = list(rows_of(fitted.out).values())[50:]
+    pixels = np.stack([np.asarray(Image.open(dots.images / row["path"])) for row in rows])
+    found = dict(
+        zip(exported.outputs, onnxruntime.InferenceSession(exported.out).run(None, {"pixels": pixels}), strict=True)
+    )
+    module = augwise.load(dots.model, classifier=fitted.classifier)
+    own = module.outputs(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
+    for name in ("value", "low", "high"):
+        in_table = pytest.approx([float(row[name]) for row in rows], abs=0.05)
+        assert found[name] == in_table and own[name].detach().numpy() == in_table
+    assert "Expected error" in Path(exported.card).read_text()
+    if task == "grade":
+        assert [exported.classes[place] for place in found["label"]] == [row["label"] for row in rows]
+    else:
+        options = {"classifier": fitted.classifier, "int8": dots.images, "quiet": True}
+        assert augwise.export(dots.model, tmp_path / "small.onnx", **options).int8.agreement >= 0.99

@@ -3,7 +3,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from augwise.classifiers.scoring import Measure
+from augwise.classifiers.scoring import Measure, NumberMeasure
 from augwise.data.choices import ReadOption
 from augwise.device import Machine
 from augwise.docstrings import documented
@@ -12,7 +12,7 @@ from augwise.progress import Progress
 from augwise.report.comparison import ranking_sentences, write_comparison
 from augwise.result import Result
 from augwise.runs.comparison import ComparedModels
-from augwise.runs.own_data import open_data_for
+from augwise.runs.own_data import open_data_for, task_for
 from augwise.runs.results import RunResults
 from augwise.sources import Data, LabelsOption
 from augwise.storage.outputs import Outputs
@@ -21,7 +21,7 @@ from augwise.storage.outputs import Outputs
 class CompareResult(Result):
     out: str
     runs: dict[str, RunResults]  # of the runs of `train`, by the path as given
-    models: dict[str, Measure] | None = None  # where they were scored on data
+    models: dict[str, Measure | NumberMeasure] | None = None  # where they were scored on data
     same_data: bool
     summary: list[str]
 
@@ -32,6 +32,7 @@ def compare(
     out: str | os.PathLike[str] = "compare.html",
     *,
     data: Data | None = None,
+    task: str = "auto",
     size: int | None = None,
     frame: str | None = None,
     labels: LabelsOption = None,
@@ -60,7 +61,7 @@ def compare(
     Returns
     -------
     CompareResult
-        A `summary` in sentences, the accuracies of the `models` on `data`, and the stored results of the `runs`.
+        A `summary` in sentences, the scores of the `models` on `data`, and the stored results of the `runs`.
 
     Examples
     --------
@@ -69,14 +70,15 @@ def compare(
     """
     path = Outputs(data, labels, overwrite=overwrite).file(out, "--out", ".html")
     progress = Progress(quiet)
+    asked = task_for(task)
     compared = ComparedModels.of(runs)
-    if data is None and (labels or size or frame or not compared.all_have_results):
+    if data is None and (labels or size or frame or asked.is_ordered or not compared.all_have_results):
         data = compared.data_of_a_run(progress)
     if data is None:
         entries = compared.stored_entries()
         same_data = compared.trained_on_the_same_data(progress)
     else:
-        catalog = open_data_for(compared.first_run, data, labels, target, group, strict, read, progress)
+        catalog = open_data_for(compared.first_run, data, labels, target, group, strict, read, progress, task=asked)
         entries = compared.entries_on(catalog, size, frame, Machine.choose(device), progress)
         same_data = True
     summary = ranking_sentences(entries) if same_data else []

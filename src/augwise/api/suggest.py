@@ -24,7 +24,7 @@ from augwise.prediction.paths import labelled_for
 from augwise.prediction.selection import choose
 from augwise.progress import Progress
 from augwise.result import Result
-from augwise.runs.own_data import open_data_for
+from augwise.runs.own_data import open_data_for, task_for
 from augwise.sources import Data, LabelsOption, label_files
 from augwise.storage.outputs import Outputs
 
@@ -43,6 +43,7 @@ def suggest(
     out: str | os.PathLike[str],
     *,
     count: int = 50,
+    task: str = "auto",
     fit: str | os.PathLike[str] | None = None,
     sample: int | None = None,
     heads: Heads = None,
@@ -87,7 +88,8 @@ def suggest(
     require_within("count", count, 1, 100_000)
     outputs = Outputs(model, data, fit, labels, overwrite=overwrite)
     path = outputs.file(out, "--out", ".csv")
-    catalog = open_data_for(model, data, labels, target, group, strict, read, progress, fit=fit)
+    asked = task_for(task, fit)
+    catalog = open_data_for(model, data, labels, target, group, strict, read, progress, fit=fit, task=asked)
     if not label_files(labels) and all(next(iter(catalog.columns.values()), [None])):
         progress.notice(
             "labels-ignored", f"Every image in {catalog.name} has a label already, so those labels are ignored."

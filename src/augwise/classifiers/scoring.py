@@ -12,9 +12,12 @@ from torch import Tensor
 from augwise.classifiers.fitting import Fit, TooFewLabelsError, fit_labels
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.metrics import Estimate, MultilabelScores, multilabel_scores
+from augwise.classifiers.number_scores import score_numbers
 from augwise.classifiers.reliability import Outcomes
-from augwise.classifiers.targets import FINDINGS, classes_among, labelled_rows, labels_of, own_test, target_for
+from augwise.classifiers.results import NumberScores
+from augwise.classifiers.targets import FINDINGS, classes_among, labelled_rows, labels_of, link_of, own_test, target_for
 from augwise.data.imageset import Findings, Labels
+from augwise.data.scale import Numbers, Scale
 from augwise.embeddings.embedder import Embedder
 
 
@@ -32,6 +35,14 @@ class Measure(BaseModel):
 
     cross_validated: Estimate
     test: Estimate | None = None
+
+
+class NumberMeasure(BaseModel):
+    """The same for a number or a grade."""
+
+    scale: Scale
+    cross_validated: NumberScores
+    test: NumberScores | None = None
 
 
 def score_answers(
@@ -118,3 +129,21 @@ def measure_images(embedder: Embedder, parts: Sequence[tuple[str, int]]) -> Meas
         basis=embedder.few_label_basis,
         scored=np.intersect1d(test, images.indices("test")),
     )
+
+
+def measure_numbers(embedder: Embedder, labels: Numbers) -> NumberMeasure | None:
+    """As `measure_images`, for a number or a grade."""
+    images, features = embedder.images, embedder.features
+    test, metric = own_test(images), NeighbourMetric.of_images(embedder)
+    try:
+        fit = fit_labels(features, labels, images.group_ids, images.chosen_by, test=test, metric=metric)
+    except TooFewLabelsError:
+        return None
+    link = link_of(fit.target)
+    assert fit.evidence is not None and link is not None
+    folded = score_numbers(link, fit.evidence.logits[..., 0], fit.evidence.truth, fit.evidence.groups)
+    found = NumberMeasure(scale=labels.scale, cross_validated=folded)
+    if len(rows := labels.among(np.intersect1d(test, images.indices("test")))):
+        truth = fit.target.truth(labels, rows, fit.classes)
+        found.test = score_numbers(link, fit.logits(features[rows]), truth, images.group_ids_of(rows))
+    return found

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from augwise._version import __version__
 from augwise.anomaly.detector import DetectorInfo
-from augwise.classifiers.results import ChangeScores
+from augwise.classifiers.results import ChangeError, ChangeScores, Expected, ExpectedNumbers
 from augwise.classifiers.saved import ClassifierInfo
 from augwise.data.choices import ReadChoices
+from augwise.data.scale import Scale, number_text
 from augwise.exporting.onnx_file import FLOATS
 from augwise.exporting.preprocessing import PIXELS, PixelInput, Sizes
 from augwise.exporting.shipped import ExportResult, Shipped
@@ -70,12 +71,32 @@ def _summary(result: ExportResult) -> list[str]:
 
 
 def _of_classifier(info: ClassifierInfo, outputs: Sequence[str]) -> dict[str, list[str]]:
+    if info.link:
+        return _of_numbers(info, info.link.scale, outputs)
     return {
         "Outputs": _outputs(outputs, info),
         "Classes": _classes(info),
         "Expected accuracy": _accuracy(info),
         "What breaks it": _weaknesses(info),
     }
+
+
+def _of_numbers(info: ClassifierInfo, scale: Scale, outputs: Sequence[str]) -> dict[str, list[str]]:
+    sections = {"Outputs": _outputs(outputs, info)}
+    if scale.grades:
+        rows = enumerate(scale.grades.items())
+        sections["Grades"] = ["| label | grade | value |", "|---|---|---|"]
+        sections["Grades"] += [f"| {index} | {_text(name)} | {number_text(value)} |" for index, (name, value) in rows]
+    error = ["It is not known, and the intervals may not hold. Check its answers on labelled images of your own."]
+    if isinstance(expected := info.expected, ExpectedNumbers):
+        error = [
+            f"It is off by {expected.in_words} on average, estimated by cross-validation on {expected.label_count:,} "
+            "labelled images. That and the intervals hold for images from the same source as the folder that was "
+            "fitted on.",
+            *([] if expected.kappa is None else [f"The weighted kappa is {expected.kappa:.2f}."]),
+            *expected.warnings,
+        ]
+    return sections | {"Expected error": [f"- {_text(line)}" for line in error], "What breaks it": _weaknesses(info)}
 
 
 def _of_detector(info: DetectorInfo) -> dict[str, list[str]]:
@@ -105,11 +126,16 @@ def _of_detector(info: DetectorInfo) -> dict[str, list[str]]:
 
 
 def _outputs(names: Sequence[str], info: ClassifierInfo) -> list[str]:
-    several = not info.target.exclusive
+    several = info.task == "multilabel"
+    unit = f", in {_text(info.link.scale.unit)}" if info.link and info.link.scale.unit else ""
+    kind = "grade" if info.link else "class"
     meanings = {
+        "value": f"float32 [N]: the {info.task}{unit}",
+        "low": "float32 [N]: the lower end of its 90% interval",
+        "high": "float32 [N]: the upper end",
         "probabilities": "float32 [N, classes]" + (", each finding by itself" if several else ", which sum to 1"),
-        "label": "bool [N, classes]: the findings" if several else "int64 [N]: the index of the class",
-        "unfamiliar": "bool [N]: the image is unlike those that were fitted on, so do not trust its label",
+        "label": "bool [N, classes]: the findings" if several else f"int64 [N]: the index of the {kind}",
+        "unfamiliar": "bool [N]: the image is unlike those that were fitted on, so do not trust its answer",
         "unsure": "bool [N]: leave this image to a person",
         "embeddings": "float32 [N, features]: the encoder's output",
     }
@@ -123,7 +149,7 @@ def _outputs(names: Sequence[str], info: ClassifierInfo) -> list[str]:
 
 def _classes(info: ClassifierInfo) -> list[str]:
     lines = ["| index | class | labelled images | expected recall |", "|---|---|---|---|"]
-    expected = info.expected
+    expected = info.expected if isinstance(info.expected, Expected) else None
     labels = expected.labels if expected else {}
     for index, name in enumerate(info.classes[:_MOST_CLASSES]):
         recall = "unknown"
@@ -139,7 +165,7 @@ def _classes(info: ClassifierInfo) -> list[str]:
 
 def _accuracy(info: ClassifierInfo) -> list[str]:
     expected = info.expected
-    if expected is None:
+    if not isinstance(expected, Expected):
         return ["It is not known. Check its answers on labelled images of your own."]
     validation = info.cross_validation
     labels = f"{validation.images:,} labelled images" if validation else "the labelled images"
@@ -159,7 +185,7 @@ def _accuracy(info: ClassifierInfo) -> list[str]:
 
 
 def _weaknesses(info: ClassifierInfo) -> list[str]:
-    changes = info.changes or {}
+    changes: Mapping[str, ChangeScores | ChangeError] = info.changes or info.change_errors or {}
     costly = sorted(
         (name for name in changes if changes[name].verdict == "costly"), key=lambda name: -changes[name].balanced_cost
     )
@@ -171,11 +197,13 @@ def _weaknesses(info: ClassifierInfo) -> list[str]:
     return [
         *lines,
         "- A real new site, stain or season may cost far more. `augwise predict --fit` checks a folder for drift.",
-        "- An image of none of its classes still gets a label. `unfamiliar` flags many such images, but not all.",
+        "- An image of any other thing still gets an answer. `unfamiliar` flags many such images, but not all.",
     ]
 
 
-def _cost(scores: ChangeScores) -> str:
+def _cost(scores: ChangeScores | ChangeError) -> str:
+    if isinstance(scores, ChangeError):
+        return f"it was off by {number_text(scores.error, 3)} on average"
     text = f"it was {scores.accuracy:.0%} right"
     if scores.worst_class and scores.worst_cost:
         text += f", and found {100 * scores.worst_cost.value:.0f} in 100 fewer of {_text(scores.worst_class)}"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ _LARGEST_INPUT = 127
 _INPUT_ZERO = np.uint8(128)
 # The share of a channel's size that is moved from a layer's inputs into its weights.
 _SMOOTHING = 0.5
+_SAME_VALUE = 0.1  # a number counts as kept if it moves by less than this share of its interval
 _TINY = 1e-8
 
 
@@ -117,7 +118,7 @@ class Calibration:
         labels = []
         with self._progress.task(task, len(indices)) as advance:
             for part in _batches(indices):
-                labels.append(session(self._views(part))["label"])
+                labels.append(_answers(session(self._views(part))))
                 advance(len(part))
         return np.concatenate(labels)
 
@@ -129,8 +130,17 @@ def _batches(indices: np.ndarray) -> list[np.ndarray]:
     return [indices[first : first + _BATCH_SIZE] for first in range(0, len(indices), _BATCH_SIZE)]
 
 
+def _answers(outputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The labels, or else floats [image, (value, the width of its interval)]."""
+    if "label" in outputs:
+        return outputs["label"]
+    return np.column_stack([outputs["value"], outputs["high"] - outputs["low"]])
+
+
 def _count_equal(found: np.ndarray, expected: np.ndarray) -> int:
     """With several findings, an image counts if all of them are equal."""
+    if expected.dtype.kind == "f":
+        return int((np.abs(found[:, 0] - expected[:, 0]) <= _SAME_VALUE * expected[:, 1]).sum())
     return int((found == expected).reshape(len(expected), -1).all(axis=1).sum())
 
 

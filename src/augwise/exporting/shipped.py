@@ -24,8 +24,8 @@ from augwise.progress import Progress
 from augwise.result import Result
 
 # The order of a classifier's outputs, which programs may take by their places.
-_OUTPUTS_FOR_PIXELS = ("probabilities", "label", "unfamiliar", "unsure", "embeddings")
-_OUTPUTS_FOR_FLOATS = ("probabilities", "embeddings", "unfamiliar", "label", "unsure")
+_OUTPUTS_FOR_PIXELS = ("value", "low", "high", "probabilities", "label", "unfamiliar", "unsure", "embeddings")
+_OUTPUTS_FOR_FLOATS = ("value", "low", "high", "probabilities", "embeddings", "unfamiliar", "label", "unsure")
 
 
 class Int8(BaseModel):
@@ -34,7 +34,7 @@ class Int8(BaseModel):
     layers: float  # the share of them that is quantised
     calibration_images: int
     images: int  # that were left out of the calibration
-    agreement: float  # the share of those that get the same label from both
+    agreement: float  # the share of those that get the same label from both, or nearly the same value
     speedup: float  # on this machine
     size: float  # as a share of the float file's
     gained: bool  # it is clearly faster or clearly smaller
@@ -129,6 +129,8 @@ class Shipped:
         order = _OUTPUTS_FOR_FLOATS if takes_floats else _OUTPUTS_FOR_PIXELS
         module = _NamedOutputs(model, ImageClassifier.outputs, [name for name in order if name in given])
         metadata = _metadata(info.classes, info.task, info.thresholds)
+        if scale := info.link and info.link.scale:
+            metadata |= {"classes": json.dumps(list(scale.grades or ())), "unit": scale.unit}
         return cls(module, encoder.input_shape, encoder.render, encoder.dim, model.spec, info, metadata)
 
     @classmethod

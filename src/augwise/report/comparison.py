@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from augwise.classifiers.metrics import wilson
-from augwise.classifiers.scoring import Measure
+from augwise.classifiers.scoring import Measure, NumberMeasure
 from augwise.diagnosis.results import Diagnosis
 from augwise.evaluation.scores import ColumnScores
 from augwise.evaluation.suite import Evaluation
@@ -30,15 +30,16 @@ class ModelScores:
     diagnosis: Diagnosis | None = None
     figures: Figures = field(default_factory=Figures)
     history: charts.History = ()
-    measure: Measure | None = None
+    measure: Measure | NumberMeasure | None = None
 
 
 def ranking_sentences(entries: Sequence[ModelScores]) -> list[str]:
     """For models on the same data. A linear classifier decides, as that is what `predict` fits."""
     sentences = []
-    if measured := {
-        entry.name: entry.measure.test or entry.measure.cross_validated for entry in entries if entry.measure
-    }:
+    if numbers := {entry.name: entry.measure for entry in entries if isinstance(entry.measure, NumberMeasure)}:
+        return [_least_error(numbers)]
+    measures = {entry.name: entry.measure for entry in entries if isinstance(entry.measure, Measure)}
+    if measured := {name: each.test or each.cross_validated for name, each in measures.items()}:
         (leader, best), (rival, second) = sorted(measured.items(), key=lambda item: -item[1].accuracy)[:2]
         clear = best.accuracy - second.accuracy > math.hypot(best.accuracy - best.low, second.high - second.accuracy)
         sentences.append(_leads(leader, best.accuracy, "predict's classifier", rival, second.accuracy, clear))
@@ -51,6 +52,27 @@ def ranking_sentences(entries: Sequence[ModelScores]) -> list[str]:
     return sentences
 
 
+def _least_error(measures: Mapping[str, NumberMeasure]) -> str:
+    scores = {name: each.test or each.cross_validated for name, each in measures.items()}
+    (leader, best), (rival, second) = sorted(scores.items(), key=lambda item: item[1].error)[:2]
+    clear = second.error - best.error > math.hypot(best.high - best.error, second.error - second.low)
+    scale = measures[leader].scale
+    return (
+        f"{leader} leads with a mean error of {scale.amount(best.error)}, against {scale.rounded(second.error)} for "
+        f"{rival}: {'more than' if clear else 'within'} sampling noise."
+    )
+
+
+def _error_cells(measure: NumberMeasure) -> dict[str, Cell]:
+    cells, rounded = {}, measure.scale.rounded
+    for name, scores in {"test images": measure.test, "cross-validated": measure.cross_validated}.items():
+        if scores:
+            cells[f"error, {name}"] = Cell(rounded(scores.error), f"{rounded(scores.low)} to {rounded(scores.high)}")
+        if scores and scores.kappa is not None:
+            cells[f"weighted kappa, {name}"] = Cell(f"{scores.kappa:.2f}")
+    return cells
+
+
 def _leads(leader: str, best: float, measure: str, rival: str, second: float, clear: bool) -> str:
     return (
         f"{leader} leads with {best:.1%} by {measure}, {100 * (best - second):.1f} points ahead of {rival}: "
@@ -60,6 +82,8 @@ def _leads(leader: str, best: float, measure: str, rival: str, second: float, cl
 
 def score_table(entries: Sequence[ModelScores]) -> Table:
     def cells(entry: ModelScores) -> dict[str, Cell]:
+        if isinstance(entry.measure, NumberMeasure):
+            return _error_cells(entry.measure)
         if entry.measure:
             found = {"test images": entry.measure.test, "cross-validated": entry.measure.cross_validated}
             return {f"predict, {name}": percent(s.accuracy, (s.low, s.high)) for name, s in found.items() if s}
@@ -71,7 +95,8 @@ def score_table(entries: Sequence[ModelScores]) -> Table:
             for protocol, (trained, _) in sorted(accuracies(scores).items(), key=lambda item: item[0] != "linear")
         }
 
-    return _side_by_side("Accuracy", entries, cells, "On images that were not learnt from, with 95% intervals.")
+    title = "Score" if any(isinstance(entry.measure, NumberMeasure) for entry in entries) else "Accuracy"
+    return _side_by_side(title, entries, cells, "On images that were not learnt from, with 95% intervals.")
 
 
 def write_comparison(entries: Sequence[ModelScores], headline: list[str], notices: Sequence[str], path: Path) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from augwise.classifiers.scoring import measure_images
+from augwise.classifiers.scoring import measure_images, measure_numbers
 from augwise.data.catalog import Catalog
+from augwise.data.scale import Numbers
 from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError
@@ -78,7 +79,12 @@ class ComparedModels:
         for name, short in self._short_names().items():
             encoder = encoders[name]
             embedder = Embedder.of(encoder, images_for(encoder.spec, catalog, progress), machine, progress)
-            measure = measure_images(embedder, encoder.parts)
+            labels = embedder.images.target
+            measure = (
+                measure_numbers(embedder, labels)
+                if isinstance(labels, Numbers)
+                else measure_images(embedder, encoder.parts)
+            )
             if not measure:
                 progress.notice(
                     "too-few-labels", f"{catalog.name} has no labels of two classes, so only the maps can be compared."
