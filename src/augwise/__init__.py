@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from augwise.api.evaluate import evaluate
     from augwise.api.explore import explore
     from augwise.api.export import export
+    from augwise.api.finetune import finetune
     from augwise.api.inspect import inspect
     from augwise.api.label import label
     from augwise.api.load import load
@@ -57,6 +58,7 @@ __all__ = [
     "evaluate",
     "explore",
     "export",
+    "finetune",
     "inspect",
     "label",
     "load",

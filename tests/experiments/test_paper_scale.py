@@ -15,7 +15,11 @@ from augwise.runs.setup import new_start
 from augwise.training.options import read_options
 from augwise.training.trainer import Trainer
 
-DESIGNS = {name: build(SCALES["paper"]) for name, (build, _) in EXPERIMENTS.items() if name != "adapt-methods"}
+DESIGNS = {
+    name: build(SCALES["paper"])
+    for name, (build, _) in EXPERIMENTS.items()
+    if name not in ("adapt-methods", "finetune-views")
+}
 # One run stands for those that differ only in these, which the test sets itself, or in their data.
 ALIKE = {"epochs": 1, "batch_size": 2}
 RUNS = {

@@ -41,7 +41,7 @@ def reproduce(name, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "adapt-methods"])
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name not in ("adapt-methods", "finetune-views")])
 def test_an_experiment_fills_its_tables_judges_its_claims_and_draws_its_figures(name, monkeypatch):
     monkeypatch.setattr("augwise.experiments.concentration._METHODS", {"SimCLR": "simclr"})
     result = cli_json("reproduce", name, "--data", "copies", "--seeds", 1, "--device", "cpu")
@@ -73,6 +73,21 @@ def test_the_methods_adapt_a_pretrained_model_for_equal_work(default_teacher, mo
     planned = reproduce("adapt-methods", dry_run=True).runs
     steps = [cli_json(*shlex.split(run.command)[1:])["steps"] for run in planned]
     assert all(run.done for run in planned) and steps[0] == 0 and steps[2] == steps[3] == steps[1] // 2 > 0
+
+
+@pytest.mark.slow
+def test_the_worst_view_and_the_mean_train_a_student_for_equal_work(default_teacher, monkeypatch):
+    monkeypatch.setattr("augwise.experiments.adapting.LABELS", 30)
+    monkeypatch.setattr("augwise.experiments.finetuning.STUDENT", "test_convnext")
+    monkeypatch.setattr("augwise.experiments.finetuning.TEACHER_SIZE", 28)
+    monkeypatch.setattr("augwise.adaptation.plan._SPEEDS", {"cpu": 3e9})
+    for seed, place in enumerate(("blood/train", "blood/test", "other-labs/bccd", "other-labs/jtsc")):
+        write_classes(Path("copies", place), count=20 if seed else 40, seed=seed)
+    (table,) = reproduce("finetune-views").results.tables
+    assert len(table.columns) == 3 and all(row["clean"].ours > 0.9 for row in table.rows.values())
+    planned = reproduce("finetune-views", dry_run=True).runs
+    worst, mean = (cli_json(*shlex.split(run.command)[1:])["plan"]["recipe"]["steps"] for run in planned)
+    assert all(run.done for run in planned) and worst / mean == pytest.approx(6 / 5, abs=0.1)
 
 
 @pytest.mark.slow

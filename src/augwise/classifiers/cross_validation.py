@@ -36,9 +36,9 @@ def assign_folds(classes: np.ndarray, groups: np.ndarray | None, repeats: int = 
 
 
 def splits_of(assignments: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """The repeat, the images that are held out, and the others."""
+    """The repeat, the images that are held out, and the others. An image in fold -1 is never held out."""
     for repeat, assignment in enumerate(assignments):
-        for fold in np.unique(assignment):
+        for fold in np.unique(assignment[assignment >= 0]):
             yield repeat, np.flatnonzero(assignment == fold), np.flatnonzero(assignment != fold)
 
 

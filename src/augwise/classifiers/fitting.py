@@ -161,6 +161,7 @@ def fit_labels(
     *,
     views: Views | None = None,
     test: np.ndarray | None = None,
+    taught: np.ndarray | None = None,
     metric: NeighbourMetric | None = None,
     sites: Labels | None = None,
     prior: Prior | None = None,
@@ -172,7 +173,7 @@ def fit_labels(
 
     The rows `test` are not learnt from. With a `prior`, some classes or all may lack labels. At a `new_site`, the
     result is for images like these, and else it stays for images like the prior's. Without a prior, `classes`
-    get a column even if no label has them.
+    get a column even if no label has them. The encoder was `taught` the labels of some rows, so those validate nothing.
     """
     rows = labelled_rows(labels, without=test)
     unlabelled = np.setdiff1d(np.arange(len(features)), labelled_rows(labels))
@@ -193,9 +194,17 @@ def fit_labels(
         training = number_regression.with_best_power(metric, training)
     ways = np.full(len(rows), UNRECORDED) if chosen_by is None else known_ways(np.asarray(chosen_by)[rows])
     learnt = harmless_changes(centred, training) if prior is None else views.names
-    data = _Data(features, centred, classes, rows, unlabelled, training.under(learnt), views, ways)
+    is_taught = np.isin(rows, [] if taught is None else taught)
+    data = _Data(features, centred, classes, rows, unlabelled, training.under(learnt), views, ways, is_taught)
+    found = _fit(data, metric, sites, prior, new_site, repeats)
+    return replace(found, evidence=None, validated=False) if is_taught[data.places].any() else found
 
-    if isinstance(target, Number):
+
+def _fit(
+    data: _Data, metric: NeighbourMetric, sites: Labels | None, prior: Prior | None, new_site: bool, repeats: int
+) -> Fit:
+    classes, rows = data.classes, data.rows
+    if isinstance(data.training.target, Number):
         return _fit_number(data, metric, prior, new_site, repeats)
     if prior is None:
         with_logistic = len(rows) >= _FEWEST_FOR_LOGISTIC and len(rows) * len(classes) <= _LARGEST_LOGISTIC
@@ -233,14 +242,15 @@ class _Data:
     training: TrainingSet
     views: Views  # those that are not learnt from too
     chosen_by: np.ndarray  # [labelled image]
+    taught: np.ndarray  # [labelled image] bool: the encoder has learnt its label
 
     @cached_property
     def places(self) -> np.ndarray:
         """In `training`, of those to validate. A batch echoes the classifier that filled it, so it is left out."""
-        places = np.flatnonzero(self.chosen_by != GRID)
-        if not differ(self.training.targets[places]) or len(np.unique(self.training.group_numbers[places])) < 2:
-            places = np.arange(len(self.training))
-        return evenly_spaced(places, _MOST_CROSS_VALIDATED)
+        for places in map(np.flatnonzero, ((self.chosen_by != GRID) & ~self.taught, ~self.taught)):
+            if differ(self.training.targets[places]) and len(np.unique(self.training.group_numbers[places])) > 1:
+                return evenly_spaced(places, _MOST_CROSS_VALIDATED)
+        return evenly_spaced(np.arange(len(self.training)), _MOST_CROSS_VALIDATED)
 
     @cached_property
     def validated(self) -> TrainingSet:
@@ -341,7 +351,12 @@ def _fit_number(data: _Data, metric: NeighbourMetric, prior: Prior | None, new_s
 def _cross_validated(learner: Learner, data: _Data, repeats: int) -> Evidence:
     training, views = data.validated, data.views.of_rows(data.places)
     assignments = assign_folds(training.strata, training.groups, repeats)
-    logits, view_logits = cross_val_logits(learner, training, views, assignments)
+    # Every fold learns from the labels that the encoder was taught, as the classifier itself does.
+    taught = evenly_spaced(np.setdiff1d(np.flatnonzero(data.taught), data.places), _MOST_CROSS_VALIDATED)
+    learnt_from = data.training[np.concatenate([data.places, taught])] if len(taught) else training
+    with_taught = np.pad(assignments, ((0, 0), (0, len(taught))), constant_values=-1)
+    logits, view_logits = cross_val_logits(learner, learnt_from, views, with_taught)
+    logits = logits[: len(training)]
     info = EvidenceInfo(
         task=training.target.task,
         link=link_of(training.target),
@@ -388,9 +403,9 @@ def _calibrated(members: Learner, data: _Data, sites: Labels | None, repeats: in
 def _allowance_for_batches(evidence: Evidence, learner: Learner, data: _Data) -> tuple[float, ...]:
     """Batches took the easy images out of the unlabelled ones. So estimate for both, and take the batches off."""
     others = len(data.unlabelled)
-    if not others or len(data.places) == min(len(data.rows), _MOST_CROSS_VALIDATED):
+    in_batches = np.setdiff1d(np.flatnonzero(~data.taught), data.places)
+    if not others or not len(in_batches) or len(data.places) == _MOST_CROSS_VALIDATED:
         return (0, 0, 0)
-    in_batches = np.setdiff1d(np.arange(len(data.rows)), data.places)
     confirmed, probe, outcomes = data.training[in_batches], learner(data.validated), Outcomes(evidence)
     both = outcomes.accuracy_of(probe.logits(data.sample(np.union1d(data.unlabelled, data.rows[in_batches]))))
     right = int(outcomes.are_right(probe.logits(confirmed.unit)[:, None], confirmed.targets).sum())

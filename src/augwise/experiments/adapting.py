@@ -93,7 +93,7 @@ class AdaptedMeasures:
         return self._score(embedder, features)
 
     def test(self, count: int) -> Score:
-        embedder = self._embedder(self._blood, self._rows("test")[:count])
+        embedder = self._embedder(self._blood, rows_of(self._blood, "test")[:count])
         return self._score(embedder, embedder.features)
 
     def other_lab(self, name: str, count: int) -> Score:
@@ -111,14 +111,11 @@ class AdaptedMeasures:
 
     @cached_property
     def _classifier(self) -> Fit:
-        embedder = self._embedder(self._blood, self._rows("train")[:LABELS])
+        embedder = self._embedder(self._blood, rows_of(self._blood, "train")[:LABELS])
         return fit_labels(embedder.features, embedder.images.target, repeats=1)
 
-    def _rows(self, split: str) -> np.ndarray:
-        return shuffled(np.flatnonzero(np.array(self._blood.splits) == split), "0/adapt")
-
     def _validation(self, count: int) -> Embedder:
-        return self._embedder(self._blood, self._rows("train")[LABELS : LABELS + count])
+        return self._embedder(self._blood, rows_of(self._blood, "train")[LABELS : LABELS + count])
 
     def _embedder(self, catalog: Catalog, rows: np.ndarray) -> Embedder:
         sample = catalog.subset(np.sort(rows).tolist(), labelled=True)
@@ -132,6 +129,10 @@ class AdaptedMeasures:
         names, counts = np.unique(truth, return_counts=True)
         recalls = [right[truth == name].mean() for name in names[counts >= min(5, counts.max())]]
         return Score(value=float(np.mean(recalls)), images=len(truth))
+
+
+def rows_of(catalog: Catalog, split: str) -> np.ndarray:
+    return shuffled(np.flatnonzero(np.array(catalog.splits) == split), "0/adapt")
 
 
 def _class_names(embedder: Embedder) -> np.ndarray:

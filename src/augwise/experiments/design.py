@@ -81,17 +81,18 @@ SCALES = {
 
 @dataclass(frozen=True)
 class Run:
-    """A run of `augwise train` or `augwise adapt`, less its seed."""
+    """A run of `train`, `adapt` or `finetune`, less its seed."""
 
     data: str
     options: Mapping[str, Any]
     init: Run | None = None
-    verb: Literal["train", "adapt"] = "train"
+    verb: Literal["train", "adapt", "finetune"] = "train"
 
     def name(self, seed: int) -> str:
         """The same settings give the same name, so experiments share their runs."""
         settings = json.dumps([self.data, self.options, self.init and self.init.name(seed)], sort_keys=True)
-        return f"{self.data}-{self.options['method']}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}-seed{seed}"
+        kind = self.options.get("method", self.verb)
+        return f"{self.data}-{kind}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}-seed{seed}"
 
     def but(self, **options: Any) -> Run:
         return replace(self, options={**self.options, **options})

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from augwise.adaptation import pretrained
 from augwise.device import Machine
 from augwise.errors import InputError, MissingDataError, require_within, unknown
-from augwise.experiments import adapting, arcl, concentration, looc
+from augwise.experiments import adapting, arcl, concentration, finetuning, looc
 from augwise.experiments.datasets import DataSets, sources_of
 from augwise.experiments.design import SCALES, SUPERVISED, Experiment, Scale
 from augwise.experiments.page import publish
@@ -39,6 +40,7 @@ EXPERIMENTS: dict[str, tuple[Callable[[Scale], Experiment], str]] = {
     "looc-transfer": (looc.transfer, "Does LooC transfer better than MoCo? Linear, few-shot and retrieval"),
     "looc-heads": (looc.heads, "What does each head of LooC++ add? With corruptions"),
     "adapt-methods": (adapting.methods, "Which method adapts a pretrained model best? SimCLR, ArCL, AAL and LooC"),
+    "finetune-views": (finetuning.views, "Does a student hold better elsewhere if it learns from its worst view?"),
 }
 
 
@@ -195,13 +197,16 @@ def _planned(design: Experiment, workspace: Workspace, sets: DataSets) -> list[P
     for run in design.runs():
         folder, data = workspace.run_folder(run, 0).path, sets.made(run.data) or sets.source(run.data) or run.data
         flags = ["--labels", "none"] if run.verb == "adapt" else []
+        inputs = [str(data)]
+        if run.verb == "finetune":
+            inputs, flags = [pretrained.DEFAULT_MODEL, *inputs], ["--labels", str(finetuning.labels_file(sets))]
         for name, value in workspace.options(run, 0).items():
             flags += [flag(name)] if value is True else [flag(name), str(value)]
-        command = shlex.join(["augwise", run.verb, str(data), "--out", str(folder), *flags, "--resume"])
+        command = shlex.join(["augwise", run.verb, *inputs, "--out", str(folder), *flags, "--resume"])
         planned.append(
             PlannedRun(
                 folder=str(folder),
-                command=None if run.options["method"] == SUPERVISED else command,
+                command=None if run.options.get("method") == SUPERVISED else command,
                 done=workspace.is_complete(run, 0, probes[run.name(0)]) and not workspace.outdated(run, 0),
             )
         )

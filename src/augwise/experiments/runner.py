@@ -13,16 +13,18 @@ from itertools import count, groupby
 import torch
 from filelock import FileLock, Timeout
 
+from augwise.adaptation import pretrained
 from augwise.api.adapt import adapt
+from augwise.api.finetune import finetune
 from augwise.api.train import train
 from augwise.data.checks import concerns
 from augwise.data.imageset import ImageSet
 from augwise.device import Machine, keep_freed_memory
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import AugwiseError
-from augwise.experiments.adapting import AdaptedMeasures
 from augwise.experiments.datasets import DataSets
 from augwise.experiments.design import SUPERVISED, Cell, Experiment, Probe, Run
+from augwise.experiments.finetuning import FinetunedMeasures, labels_file, write_labels
 from augwise.experiments.measures import Concatenated, Measures, projecting
 from augwise.experiments.results import CellResult, Measured, ResultTable, Verdict, judge, near_the_noise
 from augwise.experiments.workspace import Workspace
@@ -101,11 +103,14 @@ class Runner:
     def _train(self, run: Run, seed: int) -> None:
         """Without the report, which would cost as much as a short run. `train --resume` adds it."""
         folder, data = self.workspace.run_folder(run, seed), self.sets.ready(run.data)
-        if run.verb == "adapt":
+        if run.verb != "train":
             options = self.workspace.options(run, seed)
-            adapt(
-                data, folder.path, labels="none", resume=True, device=self.device, quiet=self.progress.quiet, **options
-            )
+            options |= {"resume": True, "device": self.device, "quiet": self.progress.quiet}
+            if run.verb == "adapt":
+                adapt(data, folder.path, labels="none", **options)
+            else:
+                write_labels(self.sets)
+                finetune(pretrained.DEFAULT_MODEL, data, folder.path, labels=labels_file(self.sets), **options)
             return
         options = {} if is_run(folder.path) else self.workspace.options(run, seed)
         options["device"] = self.device
@@ -145,8 +150,8 @@ class Runner:
         keep_freed_memory()
         folder, scores = self.workspace.run_folder(run, seed), self.workspace.scores(run, seed)
         left = sorted((probe for probe in probes if str(probe) not in scores), key=_what_is_probed)
-        if run.verb == "adapt":
-            adapted = AdaptedMeasures(as_encoder(folder.path), self.sets, Machine.choose(self.device))
+        if run.verb != "train":
+            adapted = FinetunedMeasures(as_encoder(folder.path), self.sets, Machine.choose(self.device))
             for probe in left:
                 self.workspace.add_score(run, seed, probe, getattr(adapted, probe.measure)(*probe.arguments))
             return

@@ -33,6 +33,7 @@ from augwise.views.policy import Policy
 # The modules whose constants shape the weights, beyond what a recipe records, and those whose constants shape a score.
 _TRAINING = ("training.optimizers", "models.statistics", "models.backbones.tiny", "models.backbones.plain")
 _ADAPTING = ("adaptation.survey", "adaptation.policy", "adaptation.plan", "adaptation.projection")
+_FINETUNING = ("finetuning.lesson", "finetuning.policy", "finetuning.plan", "finetuning.student")
 _PROBING = (
     "classifiers.linear",
     "evaluation.knn",
@@ -121,6 +122,8 @@ class Workspace:
         return place
 
     def _defaults(self, run: Run, seed: int) -> dict[str, str]:
+        if run.verb == "finetune":
+            return _constants(_FINETUNING)
         return _defaults_of_adapting() if run.verb == "adapt" else _defaults_of_training(self.options(run, seed))
 
     def _stored(self, run: Run, seed: int) -> _Scores:

@@ -85,7 +85,7 @@ class OnnxExport:
             take_pixels(model, spec, self.given, self.shipped.sizes)
         settings = self._settings()
         if self.shipped.info is None and not self.takes_pixels:
-            settings = spec.model_dump(mode="json", exclude={"architecture"}) | settings
+            settings = spec.model_dump(mode="json", exclude={"architecture", "learnt"}) | settings
         model.metadata_props.update(self.shipped.metadata)
         model.metadata_props["instructions"] = "\n".join(self._instructions())
         model.metadata_props["augwise"] = stamp("export", settings)

@@ -134,13 +134,16 @@ class GrowingEmbeddings:
             self._rows_in_metric = len(known)
         else:
             metric = before.metric
+        taught = self._spec.learnt_rows(images)
         if before is not None:
             statistics = torch.cat([before.statistics, statistics])
+            taught = np.concatenate([before.taught, len(before) + taught])
         self.embedded = Embedded(
             features,
             statistics,
             metric,
             groups,
+            taught=taught,
             images=known,
             rows=rows,
             prior=self._saved,

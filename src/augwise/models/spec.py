@@ -8,6 +8,7 @@ from pathlib import PurePath
 from statistics import fmean
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from augwise.data.imageset import ImageSet
@@ -23,6 +24,7 @@ HF = "hf:"  # begins the name of a backbone that transformers saved
 FOLDER = "local-dir:"  # and that of one from a folder, as timm spells it
 # The hub's cache keeps OWNER/NAME in such a folder.
 _CACHED_FOLDER = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots")
+_HASH = "<u4"
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -61,6 +63,8 @@ class EncoderSpec(BaseModel):
     fixed_statistics: bool = False
     # Of the random weights that training started from, or would have.
     seed: int = 0
+    # In hexadecimal, a short hash of each image whose label the weights have learnt. An export leaves it out.
+    learnt: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -111,6 +115,23 @@ class EncoderSpec(BaseModel):
             update={"value_range": images.conversion.value_range, "reading": images.reading, "settled": False}
         )
 
+    def having_learnt(self, images: ImageSet, rows: np.ndarray) -> EncoderSpec:
+        """The spec to store with weights that were trained on the labels of these images too."""
+        return self.model_copy(
+            update={"learnt": np.union1d(self._learnt, _hashes(images)[rows]).astype(_HASH).tobytes().hex()}
+        )
+
+    def learnt_rows(self, images: ImageSet) -> np.ndarray:
+        """Those whose labels the weights have learnt, with their groups. A score on them would flatter the model."""
+        learnt = np.isin(_hashes(images), self._learnt)
+        if learnt.any() and images.group_ids is not None:
+            learnt = np.isin(images.group_ids, images.group_ids[learnt])
+        return np.flatnonzero(learnt)
+
+    @property
+    def _learnt(self) -> np.ndarray:
+        return np.frombuffer(bytes.fromhex(self.learnt), _HASH)
+
     def of_classifier(self, value_range: PixelRange | None, reading: Reading | None) -> EncoderSpec:
         """With the range and the reading that a classifier or a detector on this encoder has stored."""
         value_range = value_range or self.value_range
@@ -137,6 +158,10 @@ class EncoderSpec(BaseModel):
             fixed_statistics=True,
             **fields,
         )
+
+
+def _hashes(images: ImageSet) -> np.ndarray:
+    return images.digests.astype(_HASH)
 
 
 def is_spec(value: object) -> bool:

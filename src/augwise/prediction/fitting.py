@@ -46,14 +46,16 @@ class Embedded:
     groups: np.ndarray | None = None
     test: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # rows that are not learnt from
     embedder: Embedder | None = None  # that made them, and can make views of them
+    taught: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # rows whose labels the encoder learnt
 
     @classmethod
     def of(cls, embedder: Embedder) -> Embedded:
         images = embedder.images
         metric = NeighbourMetric.of_images(embedder)
-        return cls(
-            embedder.features, measure_statistics(embedder), metric, images.group_ids, own_test(images), embedder
-        )
+        assert isinstance(embedder.network, Encoder)
+        taught = embedder.network.spec.learnt_rows(images)
+        statistics = measure_statistics(embedder)
+        return cls(embedder.features, statistics, metric, images.group_ids, own_test(images), embedder, taught)
 
     def groups_of(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self.groups is None else self.groups[rows]
@@ -116,6 +118,7 @@ def fit(
         chosen_by,
         views=views,
         test=embedded.test,
+        taught=embedded.taught,
         metric=embedded.metric,
         sites=embedded.embedder.images.groups if embedded.embedder else None,
         prior=_start_from(prior) if prior else None,

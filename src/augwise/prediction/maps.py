@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import copy
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -141,7 +143,7 @@ def class_maps(encoder: Encoder, classifier: Classifier, views: Tensor, classes:
         return _of_strips(encoder, classifier, views, classes)
     if _is_adapted(encoder):
         assert isinstance(encoder.backbone, Joined)
-        found = _of_adapted(encoder.backbone, classifier, views, classes)
+        found = _of_adapted(encoder.backbone, partial(_log_odds, classifier, classes=classes), views)
     else:
         found = _of_plain(encoder, classifier, views, classes)
     if found is None:
@@ -182,18 +184,21 @@ def _of_strips(encoder: Encoder, classifier: Classifier, views: Tensor, classes:
     return interpolate(evidence[:, None], (_SIDE, _SIDE), mode="bicubic", antialias=True)[:, 0]
 
 
-def _of_adapted(network: Joined, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor | None:
-    """The evidence in the pretrained model's embedding, and in the means and spreads of its inner layers."""
+def _of_adapted(network: Joined, score: Callable[[Tensor], Tensor], views: Tensor) -> Tensor | None:
+    """The evidence for a `score` of the embeddings: in the pretrained model's own, and in its inner layers."""
     features = network.teacher_features(views)
     specialist = network.specialist_features(views) if network.specialist else None
     with torch.enable_grad():
         features = features.clone().requires_grad_()
         embeddings = join(network.projections, features, specialist)
-        (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), features)
+        (weights,) = torch.autograd.grad(score(embeddings).sum(), features)
 
     views = views[:, network.bands]
     start = network.teacher.dim
     found = []
+    if _is_adapted(network.teacher):  # beside a student of `finetune`
+        assert isinstance(network.teacher.backbone, Joined)
+        return _of_adapted(network.teacher.backbone, lambda own: own * weights[:, :start], views)
     if last := _last_layer(network.teacher, views):
         found.append(_weighted(last[1], weights[:, :start]))
     layers = network.teacher.intermediates(views, network.layers or [])

@@ -89,6 +89,11 @@ class Job:
         encoder, images = framed_for_labels(encoder, labelled, frame, self.machine, self.progress)
         return self._learn(encoder, images, checked_labels(images), prior=None)
 
+    def learn(self, encoder: Encoder, labelled: Catalog) -> Outcome:
+        """As `fit`, under the framing that the encoder has."""
+        images = images_for(encoder.spec, labelled, self.progress)
+        return self._learn(encoder, images, checked_labels(images), prior=None)
+
     def update(self, saved: ImageClassifier, catalog: Catalog) -> Outcome:
         images = self._read(saved, catalog, learning=True)
         return self._learn(saved.encoder, images, saved.info.target.labels_of(images), saved.classifier.cpu())

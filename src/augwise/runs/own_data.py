@@ -21,14 +21,14 @@ from augwise.models.registry import encoder_file
 from augwise.progress import Progress
 from augwise.sources import Data, LabelsOption, label_files, open_catalog, source_fingerprint
 from augwise.storage.files import read_model
-from augwise.storage.run import RunFolder, is_adaptation, is_run
+from augwise.storage.run import RunFolder, is_adaptation, is_finetuning, is_run
 from augwise.storage.tensors import read_info
 
 _FIRST_RELEASES = "0.1.0"  # both of them
 
 
 class _OwnData(BaseModel):
-    """The little that is needed of run.json or adaptation.json. Their own classes would import all of training."""
+    """The little that is needed of a run's record. The records' own classes would import all of training."""
 
     name: str = Field(validation_alias=AliasChoices(AliasPath("data", "name"), "data"))
     labels: list[str] | str | None = Field(None, validation_alias=AliasPath("options", "labels"))
@@ -142,6 +142,8 @@ def _own_data(model: object) -> _OwnData | None:
         return read_model(folder.settings, "run", _OwnData)
     if is_adaptation(folder.path):
         return read_model(folder.adaptation, "adaptation", _OwnData)
+    if is_finetuning(folder.path):
+        return read_model(folder.finetuning, "finetuning", _OwnData)
     return None
 
 

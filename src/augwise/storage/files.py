@@ -30,6 +30,7 @@ FORMAT_VERSIONS = {
     "embeddings": 1,
     "cache": 1,
     "adaptation": 2,
+    "finetuning": 1,
     "export": 4,
     "classifier": 4,
     "detector": 2,

@@ -16,6 +16,7 @@ from augwise.storage.files import PARTIAL_SUFFIX, require_writable, write_bytes,
 
 SETTINGS_FILE = "run.json"
 _ADAPTATION_FILE = "adaptation.json"
+_FINETUNING_FILE = "finetuning.json"
 _STAGES = "stages"
 _LOCK_FILE = ".lock"
 
@@ -29,8 +30,12 @@ def is_adaptation(folder: Path) -> bool:
     return _starts_as(folder / _ADAPTATION_FILE, "adaptation")
 
 
+def is_finetuning(folder: Path) -> bool:
+    return _starts_as(folder / _FINETUNING_FILE, "finetuning")
+
+
 def is_any_run(folder: Path) -> bool:
-    return is_run(folder) or is_adaptation(folder)
+    return is_run(folder) or is_adaptation(folder) or is_finetuning(folder)
 
 
 def _starts_as(path: Path, kind: str) -> bool:
@@ -48,6 +53,9 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.settings = self.path / SETTINGS_FILE
         self.adaptation = self.path / _ADAPTATION_FILE  # in a run of `adapt`, in place of the settings
+        self.finetuning = self.path / _FINETUNING_FILE  # and in one of `finetune`
+        self.lesson = self.path / "lesson.safetensors"  # what its student learns from
+        self.classifier = self.path / "classifier.safetensors"
         self.holdout = self.path / "holdout.json"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint.safetensors"
@@ -98,7 +106,7 @@ class RunFolder:
             lock.release()
 
     def stage(self, name: str) -> RunFolder:
-        """Where a stage of `adapt` that trains a network keeps its checkpoint and its metrics."""
+        """Where a stage of `adapt` or `finetune` that trains a network keeps its checkpoint and its metrics."""
         return RunFolder(self.path / _STAGES / name)
 
     def remove_partial_files(self) -> None:
@@ -113,7 +121,9 @@ class RunFolder:
         results = (self.report, self.results, self.figures, self.scores)
         weights = (self.encoder, self.joined, self.student, self.checkpoint)
         logs = (self.metrics, self.holdout, *self.tensorboard.glob("events.out.tfevents.*"))
-        for file in (*results, *weights, *logs, self.settings, self.adaptation):
+        # In another kind of run, a classifier of this name is the user's own.
+        finetuned = (self.lesson, self.classifier, self.finetuning) if is_finetuning(self.path) else ()
+        for file in (*results, *weights, *logs, *finetuned, self.settings, self.adaptation):
             if file != but:
                 file.unlink(missing_ok=True)
 

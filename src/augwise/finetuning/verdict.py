@@ -1,0 +1,88 @@
+"""Whether to ship the student, the teacher or both, by the labels that the student never saw.
+
+Few labels can seldom tell two good models apart. So there is a usual choice, and another needs clear evidence.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from augwise.classifiers.fitting import Fit
+from augwise.classifiers.regression import clear_gain
+from augwise.classifiers.targets import Number
+from augwise.finetuning.job import FinetuneOptions, Shipped
+from augwise.finetuning.lesson import FEWEST_LABELS, Labelled
+from augwise.finetuning.results import Candidate, Verdict
+
+_PRICE_OF_SMALLNESS = 0.08  # in squared error, which is four or five points of accuracy
+_SAME_ANSWERS = 0.995  # of the images. The teacher is then not worth its size and its time
+
+
+@dataclass(frozen=True)
+class Judged:
+    summary: Candidate
+    losses: Tensor  # [held-out image]
+    groups: np.ndarray  # [held-out image], from 0
+    answers: Tensor  # of every image
+
+    @classmethod
+    def of(cls, fit: Fit, labelled: Labelled) -> Judged:
+        common, count = labelled.target, len(labelled.classes)
+        truth = fit.held_out.truth[:, None]
+        probabilities = fit.target.probabilities(fit.held_out.logits)
+        answers = fit.target.decide(probabilities)
+        if isinstance(common, Number):  # each fit has its own scale
+            probabilities = common.marks(answers, count)
+            figure = {"error": float((answers - truth).abs().mean())}
+        else:
+            figure = {"accuracy": float(common.score(answers, truth).float().mean())}
+        losses = (probabilities - common.marks(truth, count).float()).square().sum(dim=2).mean(dim=1)
+        groups = np.unique(labelled.groups[fit.held_out_rows], return_inverse=True)[1]
+        summary = Candidate(**figure, squared_error=float(losses.mean()))
+        return cls(summary, losses, groups, fit.target.decide(fit.probabilities))
+
+    def lead_over(self, other: Judged, standard_errors: float) -> float:
+        """In squared error. It is zero unless it is so many standard errors."""
+        return clear_gain(other.losses - self.losses, self.groups, standard_errors)
+
+
+def judge(fits: dict[Shipped, Fit], labelled: Labelled, options: FinetuneOptions, familiar: bool) -> Verdict:
+    """`fits` lack the student where it cannot stand alone, and `both` where a small network was asked for."""
+    judged = {name: Judged.of(fit, labelled) for name, fit in fits.items()}
+    if options.ship:
+        shipped, reason = options.ship, f"That is what --ship {options.ship} asks for."
+    elif options.student:
+        shipped, reason = _for_a_small_network(judged)
+    else:
+        shipped, reason = _for_accuracy(judged, labelled, familiar)
+    return Verdict(shipped=shipped, reason=reason, candidates={name: each.summary for name, each in judged.items()})
+
+
+def _for_a_small_network(judged: dict[Shipped, Judged]) -> tuple[Shipped, str]:
+    if judged["teacher"].lead_over(judged["student"], 2) > _PRICE_OF_SMALLNESS:
+        return "teacher", (
+            "The small network is clearly worse on the labels that it never saw. More --minutes may help, "
+            "and --resume --ship student ships it as it is."
+        )
+    return "student", "On the labels that it never saw, the small network is not clearly worse than the teacher."
+
+
+def _for_accuracy(judged: dict[Shipped, Judged], labelled: Labelled, familiar: bool) -> tuple[Shipped, str]:
+    teacher, both, student = judged["teacher"], judged["both"], judged.get("student")
+    if len(teacher.losses) < FEWEST_LABELS and not both.lead_over(teacher, 2):
+        return "teacher", "Too few labels could be held out to show that the student helps. Add images or labels."
+    if familiar and not both.lead_over(teacher, 2):
+        return "teacher", (
+            "The student shows no clear gain. The teacher knows such images from its pretraining, "
+            "and so is likely to hold better on others."
+        )
+    if teacher.lead_over(both, 1):
+        return "teacher", "On the labels that the student never saw, the teacher does better without it."
+    if student and student.lead_over(both, 2):
+        return "student", "On the labels that it never saw, the student does clearly better without the teacher."
+    if student and labelled.target.score(student.answers, both.answers).float().mean() >= _SAME_ANSWERS:
+        return "student", "The teacher would change next to none of the student's answers."
+    return "both", "The two err on different images, and neither alone is clearly better."

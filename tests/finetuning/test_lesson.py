@@ -1,0 +1,72 @@
+"""What the student is shown, and whether the labels that judge it stay out of its reach."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from blobs import blobs
+from support import noise_images, read
+
+from augwise.classifiers.fitting import fit_labels
+from augwise.classifiers.metric import NeighbourMetric
+from augwise.data.imageset import NO_LABEL, Labels
+from augwise.finetuning.lesson import Labelled, Lesson, make_lesson
+from augwise.prediction.fitting import Embedded
+
+CLASSES = ("a", "b", "c")
+
+
+def lesson_for(labelled_count, count=400, groups=None, signal=0.35, seed=0):
+    features, codes = blobs(count, (0.4, 0.4, 0.2), signal, seed=seed)
+    given = np.where(np.arange(count) < labelled_count, codes, NO_LABEL)
+    images = replace(
+        read(noise_images(count, 8, 8))[0],
+        splits=np.full(count, "train"),
+        columns={"label": Labels(CLASSES, given)},
+        groups=None if groups is None else Labels.from_names([str(each) for each in groups]),
+    )
+    embedded = Embedded(features, torch.zeros(count, 1), NeighbourMetric(features), images.group_ids)
+    return make_lesson(images, embedded, Labelled.of(images)), features, images, codes
+
+
+def test_few_labels_are_all_held_out_and_the_agreed_answers_beat_the_teachers_own():
+    lesson, features, images, codes = lesson_for(30)
+    assert lesson.held_out.tolist() == list(range(30)) and not len(lesson.taught) and lesson.rows.min() >= 30
+    teacher = fit_labels(features, images.target).answers(features).numpy()
+    assert 100 < len(lesson.rows) < 370
+    assert (lesson.answers.numpy() == codes[lesson.rows]).mean() > (teacher == codes)[30:].mean()
+
+
+def test_of_a_labelled_folder_a_fifth_is_held_out_and_the_rest_is_taught_as_given(tmp_path):
+    lesson, _, _, codes = lesson_for(400)
+    assert len(lesson.held_out) == 80 and sorted([*lesson.held_out, *lesson.taught]) == list(range(400))
+    assert (lesson.answers.numpy() == codes[lesson.rows]).all()
+    assert np.allclose(np.bincount(codes[lesson.held_out]), np.bincount(codes) / 5, atol=4)
+    lesson.save(tmp_path / "lesson.safetensors")
+    for name, value in vars(Lesson.load(tmp_path / "lesson.safetensors")).items():
+        assert np.array_equal(value, getattr(lesson, name))
+
+
+@pytest.mark.parametrize("count", [4, 20])
+def test_no_image_of_a_held_out_group_is_shown(count):
+    groups = np.arange(400) % count
+    lesson = lesson_for(100, groups=groups)[0]
+    assert len(set(groups[lesson.held_out])) >= 2 and len(lesson.taught)
+    assert set(groups[lesson.held_out]).isdisjoint(groups[lesson.rows])
+
+
+def test_labels_that_the_encoder_learnt_are_fitted_on_but_flatter_no_figure():
+    random = torch.Generator().manual_seed(0)
+    codes = torch.randint(3, (300,), generator=random)
+    features = torch.randn(300, 20, generator=random)
+    features[:200, :3] += 8 * torch.eye(3)[codes[:200]]  # learnt by heart: the other images hold nothing of their class
+    labels = Labels(CLASSES, codes.numpy())
+
+    def accuracy(evidence):
+        return float((evidence.logits[:, 0].argmax(dim=1) == evidence.truth).float().mean())
+
+    assert accuracy(fit_labels(features, labels).evidence) > 0.7
+    honest = fit_labels(features, labels, taught=np.arange(200))
+    assert len(honest.evidence) == 100 and accuracy(honest.evidence) < 0.45 and honest.label_count == 300
+    assert fit_labels(features, labels, taught=np.arange(300)).evidence is None
