@@ -35,6 +35,7 @@ from augwise.result import Result
 from augwise.runs.own_data import stored_reading
 from augwise.sources import Data, open_catalog
 from augwise.sources.ignored import IgnoreOption, as_typed, with_ignored
+from augwise.sources.whole_groups import as_whole_groups
 from augwise.storage.files import require_writable
 from augwise.storage.outputs import Outputs
 
@@ -66,6 +67,7 @@ def label(
     masks: str | os.PathLike[str] | None = None,
     classes: str | Sequence[str] = (),
     multilabel: bool = False,
+    whole_groups: bool = False,
     fit: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     minutes: float | None = None,
@@ -102,6 +104,8 @@ def label(
         Classes to start with, in the order of their keys. A string lists them with commas. The page can add more.
     multilabel : bool
         An image may have several classes, or none. A table that already lists findings implies it.
+    whole_groups : bool
+        Show each patient, clip or volume as a sheet of its images, and ask for one label of it.
     fit : str or path, optional
         A saved classifier to start from. It guesses from the first image on, and your labels update it.
     out : str or path, optional
@@ -151,6 +155,8 @@ def label(
         return _painted(painter.folder, progress, model=model_name(model), command=command, url=url)
     if minutes is not None and (given_model is not None or fit is not None or minutes <= 0):
         raise InputError("--minutes is for adapting the default model. Give a number above 0, and no MODEL or --fit.")
+    if whole_groups and fit is not None:
+        raise InputError("A saved classifier cannot guide the labelling of whole groups. Leave out --fit.")
     table_path = Path(labels or _DEFAULT_TABLE).expanduser()
     folder = Path(out).expanduser() if out else table_path.parent
     if tasks is not None:
@@ -183,8 +189,10 @@ def label(
     like = stored_reading(given_model, fit)
 
     def open_data(*options: Any, **named_options: Any) -> Catalog:
-        catalog = open_catalog(data, *options, **reading | named_options, like=like, progress=progress)
-        return with_ignored(catalog, ignore, Progress(quiet=True), like if shipped else None)
+        named_options = reading | named_options | ({"group": group} if whole_groups else {})
+        catalog = open_catalog(data, *options, **named_options, like=like, progress=progress)
+        catalog = with_ignored(catalog, ignore, Progress(quiet=True), like if shipped else None)
+        return as_whole_groups(catalog) if whole_groups else catalog
 
     table = LabelTable.open(table_path, open_data, target, choices.get("task") == "multilabel", tasks is not None)
     catalog = table.catalog

@@ -14,6 +14,7 @@ from augwise.labels.numbers import Asked
 from augwise.models.registry import Heads, ModelLike, deferred_encoder, model_name
 from augwise.models.spec import CLOSE_UP
 from augwise.prediction.decisions import DecisionRule, ThresholdOption
+from augwise.prediction.group_answers import GROUPS_SUFFIX, are_answered, write_groups
 from augwise.prediction.paths import FitSource, Job
 from augwise.prediction.scene_maps import reserve_scene_maps
 from augwise.prediction.summary import Prediction, summarise
@@ -35,6 +36,7 @@ class PredictResult(Result, Prediction):
     report: str
     classifier: str
     scene_maps: list[str]
+    groups: str | None
 
 
 @documented
@@ -102,7 +104,8 @@ def predict(
         class's `recall`. For a number or a grade it has the mean absolute `error` instead, and for a grade `kappa`.
         `robustness` has the accuracy, or the error, under each change. For other images than those fitted on,
         `drift` says whether they differ, and if they do there is no `expected`. `out`, `report` and `classifier`
-        name the files, and `scene_maps` a GeoTIFF of the classes for each scene in `data`.
+        name the files, and `scene_maps` a GeoTIFF of the classes for each scene in `data`. Where images have
+        groups, `groups` names a table with an answer for each, and `expected_by_group` is `expected` for those.
 
     Examples
     --------
@@ -136,6 +139,7 @@ def predict(
     if source.other_data is not None:
         like, asked = reading_like(labelled), Asked.like(labelled.scale)
         catalog = open_catalog(data, strict=strict, read=read, like=like, task=asked, progress=progress)
+    by_group = outputs.file(table.with_suffix(GROUPS_SUFFIX), "--out", ".csv") if are_answered(catalog) else None
     scene_maps = reserve_scene_maps(catalog.parts, table, outputs)
     pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs)
 
@@ -166,6 +170,8 @@ def predict(
             old_images = fitted_examples(reference, shipped.spec, read)
     write_prediction(prediction, predicted, learnt, old_images, model_name(model), progress.notices, page)
     mapped = write_class_maps(scene_maps, predicted.images, *predicted.categories)
+    if by_group and predicted.groups:
+        write_groups(predicted.groups, predicted.answers.unfamiliar, catalog, by_group)
     # These two come last, so that a stopped command can simply be given again.
     if saved != source.classifier:
         shipped.save(saved, model)
@@ -176,5 +182,6 @@ def predict(
         report=str(page),
         classifier=str(saved),
         scene_maps=mapped,
+        groups=by_group and str(by_group),
         notices=progress.notices,
     )

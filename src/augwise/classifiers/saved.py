@@ -20,6 +20,7 @@ from torch.nn.functional import normalize
 
 from augwise.classifiers.evidence import Evidence, EvidenceInfo
 from augwise.classifiers.link import Link
+from augwise.classifiers.pooling import Pooling
 from augwise.classifiers.results import AutomaticShare, Validation
 from augwise.classifiers.targets import Target, stored_target, thresholds_for
 from augwise.data.pixels import PixelRange
@@ -49,6 +50,7 @@ class ClassifierInfo(Validation, EncoderStamp):
     thresholds: dict[str, float] = Field(default_factory=dict)
     min_accuracy: float | None = None  # that the answers which are not marked as unsure must have
     automatic: AutomaticShare | None = None  # the answers that have it
+    pooling: Pooling | None = None  # how it answers for a group, if it was fitted on images that have them
     model: str | None = None  # the name of the encoder's network
     value_range: PixelRange | None = None
     reading: Reading | None = None

@@ -60,6 +60,10 @@ class Target(ABC):
         """[..., class]"""
 
     @abstractmethod
+    def logits_from(self, probabilities: Tensor) -> Tensor:
+        """Some that give these probabilities."""
+
+    @abstractmethod
     def decide(self, probabilities: Tensor, thresholds: Tensor | None = None) -> Tensor:
         """The answers. `thresholds` [class] has `NO_THRESHOLD` where none is set."""
 
@@ -154,6 +158,9 @@ class OneClass(Target):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(dim=-1)
 
+    def logits_from(self, probabilities: Tensor) -> Tensor:
+        return probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log()
+
     def decide(self, probabilities: Tensor, thresholds: Tensor | None = None) -> Tensor:
         """A class with a threshold is given exactly when it reaches that; of several that do, the likeliest.
 
@@ -228,6 +235,9 @@ class SeveralFindings(Target):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def logits_from(self, probabilities: Tensor) -> Tensor:
+        return probabilities.logit(torch.finfo(probabilities.dtype).eps)
 
     def decide(self, probabilities: Tensor, thresholds: Tensor | None = None) -> Tensor:
         """A threshold replaces one half."""
@@ -304,6 +314,9 @@ class Number(Target):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits
+
+    def logits_from(self, probabilities: Tensor) -> Tensor:
+        return probabilities
 
     def decide(self, probabilities: Tensor, thresholds: Tensor | None = None) -> Tensor:
         return self.link.values(probabilities[..., 0])

@@ -12,11 +12,13 @@ from pathlib import Path
 from augwise.data.catalog import Catalog
 from augwise.data.parts import PATH_GROUPINGS
 from augwise.errors import InputError
+from augwise.labels.chosen_by import CHOSEN_BY
 from augwise.labels.columns import column_name
 from augwise.labels.groups import group_columns
 from augwise.labels.sheet import Sheet, cell_at, read_sheet
 from augwise.labels.text import looks_like_a_file
 
+_HEADER_BYTES = 100
 Groups = Sequence[str | None]  # [image]
 
 
@@ -44,12 +46,16 @@ def read_any_sheets(paths: Sequence[Path], catalog: Catalog) -> list[Sheet]:
     """Each may name images or groups. The groups may come from a column of another of the tables."""
     read: list[Sheet | InputError] = []
     for path in paths:
+        if _holds_answers(path):
+            raise InputError(
+                f"{path} holds answers for groups, which are no labels. "
+                "Copy the columns group and label of the rows that you have checked into a table of their own."
+            )
         try:
             read.append(read_sheet(path, catalog))
         except InputError as error:
             read.append(error)
-    # Patient 7 would pass for the image 0007.png.
-    of_images = [each for each in read if isinstance(each, Sheet) and not group_columns([_key_title(each)])]
+    of_images = [each for each in read if isinstance(each, Sheet) and not _may_name_groups(each, catalog)]
     sheets = []
     for path, found in zip(paths, read, strict=True):
         if not any(found is sheet for sheet in of_images):
@@ -58,6 +64,20 @@ def read_any_sheets(paths: Sequence[Path], catalog: Catalog) -> list[Sheet]:
             raise found
         sheets.append(found)
     return sheets
+
+
+def _holds_answers(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return re.match(rb"\W*group\W+label\W+images\W+telling", file.read(_HEADER_BYTES)) is not None
+    return False
+
+
+def _may_name_groups(sheet: Sheet, catalog: Catalog) -> bool:
+    """Patient 7 would pass for the image 0007.png. augwise's own tables name an image by its whole path."""
+    if CHOSEN_BY in sheet.places:
+        rows = zip(sheet.rows, sheet.images, strict=True)
+        return all(image is None or cell_at(cells, sheet.paths) != catalog.ids[image] for (_, cells), image in rows)
+    return bool(group_columns([_key_title(sheet)]))
 
 
 def _key_title(sheet: Sheet) -> str:
@@ -78,7 +98,9 @@ def _sheet_of_groups(path: Path, catalog: Catalog, others: Sequence[Sheet]) -> S
         splits = [catalog.splits[own[0]] for own in members.values()]
         with suppress(InputError):
             sheet = read_sheet(path, replace(catalog, ids=list(members), splits=splits, parts=None))
-            if _has_a_row_for_each(sheet) and (not needs_title or _key_title(sheet) == grouping):
+            if _has_a_row_for_each(sheet) and (
+                not needs_title or CHOSEN_BY in sheet.places or _key_title(sheet) == grouping
+            ):
                 found.append(replace(sheet.of_wholes(0, list(members.values())), grouping=grouping))
     return max(found, key=lambda sheet: len(sheet.members), default=None)
 

@@ -16,6 +16,7 @@ from augwise.drift.results import Drift
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder
 from augwise.prediction.fitting import Embedded, Fitted
+from augwise.prediction.group_answers import GroupAnswers, are_answered
 from augwise.prediction.maps import ClassMaps
 from augwise.prediction.selection import cover, uncertainty
 
@@ -52,7 +53,19 @@ class Predicted:
     @property
     def doubted(self) -> list[int]:
         """The images whose given label is likely wrong, the least believable first."""
-        return self.fitted.doubted if self.fitted else []
+        return self.fitted.doubted if self.fitted and not self.has_labels_of_groups else []
+
+    @cached_property
+    def groups(self) -> GroupAnswers | None:
+        if not are_answered(self.images):
+            return None
+        return GroupAnswers.of(self.classifier, self.images, self.answers.probabilities)
+
+    @property
+    def has_labels_of_groups(self) -> bool:
+        """They are known to hold for only a few of each group's images, so no image can be judged by them."""
+        groups = self.groups
+        return bool(groups and groups.pooling.from_witnesses and (given := groups.labels()) and given.are_of_groups)
 
     @cached_property
     def marks(self) -> Tensor:

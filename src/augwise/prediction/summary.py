@@ -30,6 +30,7 @@ from augwise.drift.results import Drift
 from augwise.labels.chosen_by import RANDOM
 from augwise.prediction.answers import Predicted
 from augwise.prediction.fitting import Update
+from augwise.prediction.group_answers import GroupSummary
 
 # What a classifier promises of images like those that it was fitted on.
 _PROMISES = ("expected", "robustness", "changes", "change_errors", "operating_points", "automatic_shares", "automatic")
@@ -81,6 +82,8 @@ class Prediction(Validation):
     test_surprise: Literal["above", "below"] | None = None
     left_out: LeftOut | None = None  # of `test`
     test_multilabel: MultilabelScores | None = None
+    by_group: GroupSummary | None = None  # where images have groups
+    expected_by_group: Expected | ExpectedNumbers | None = None
     label_next: list[Flagged] = Field(default_factory=list)
     likely_wrong: list[Flagged] = Field(default_factory=list)
 
@@ -118,6 +121,10 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
         found.test_split = found.test is not None
     if found.test is None and predicted.fitted is None:
         _score(found, predicted, *_fair_sample(predicted, learnt))
+    if groups := predicted.groups:
+        test = learnt.groups.scores(were_learnt=True) if learnt and learnt.groups else None
+        found.by_group = groups.summary(test or (None if predicted.fitted else groups.scores(were_learnt=False)))
+        found.expected_by_group = None if drifted else groups.expected
     if isinstance(found.test, TestScores) and isinstance(found.expected, Expected):
         found.test_surprise = _surprise(found.test, found.expected)
     elif isinstance(found.test, NumberScores) and isinstance(found.expected, ExpectedNumbers):
@@ -171,7 +178,7 @@ def _score(prediction: Prediction, predicted: Predicted, rows: np.ndarray, left_
         prediction.left_out = left_out
     # One class for each image may be scored against findings too, by their combination.
     labels = images.target if info.target.exclusive else info.target.labels_of(images)
-    if labels is None or not len(rows):
+    if labels is None or not len(rows) or predicted.has_labels_of_groups:
         return
     if info.link:
         truth = info.target.truth(labels, rows, info.classes)

@@ -27,6 +27,7 @@ from augwise.prediction.decisions import largest_share, operating_point_at
 from augwise.prediction.fitting import Update
 from augwise.prediction.summary import Prediction
 from augwise.report.drift import drift_sentences
+from augwise.report.groups import group_sentences
 from augwise.report.numbers import error_sentences, number_tables, scored_sentences
 from augwise.report.tables import Cell, Table, confusion_table, cross_validation_tables, percent
 
@@ -65,6 +66,7 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
             opening.append("These images were checked, and are like those that it was fitted on.")
     return [
         *opening,
+        *group_sentences(prediction),
         *([f"The classifier looks at {prediction.close_up}."] if prediction.close_up else ()),
         *(_update_sentences(prediction.update) if prediction.update else ()),
         *_test_sentences(prediction),
@@ -76,7 +78,12 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
 
 def _accuracy_sentences(prediction: Prediction) -> Iterator[str]:
     expected = prediction.expected
-    if expected is None and prediction.update:
+    if expected is None and prediction.by_group and prediction.by_group.from_witnesses:
+        yield (
+            "Only a few of a group's images show its label, and the classifier has found those by itself. "
+            "How often it is right about one image is therefore not known."
+        )
+    elif expected is None and prediction.update:
         yield "It has too few labels of these images to say how accurate it is. About 25 random ones would tell."
         if prediction.scale:
             yield "Until then, its intervals may not hold."

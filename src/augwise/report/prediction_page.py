@@ -14,6 +14,7 @@ from augwise.prediction.answers import Predicted
 from augwise.prediction.summary import Flagged, Prediction
 from augwise.report.drift import side_by_side
 from augwise.report.figures import Figures
+from augwise.report.groups import group_cards
 from augwise.report.maps import map_picture
 from augwise.report.numbers import Plot
 from augwise.report.page import Page, write_html
@@ -81,6 +82,8 @@ def write_prediction(
         plot=_plot(learnt or predicted),
         prediction_is_new=learnt is not None,
         scale=prediction.scale,
+        groups=group_cards(predicted.groups),
+        by_group=prediction.by_group,
         mapped=_mapped_examples(predicted),
         classes=_class_galleries(prediction, predicted),
         class_count=sum(count > 0 for count in prediction.counts.values()),

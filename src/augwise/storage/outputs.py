@@ -18,7 +18,13 @@ from augwise.storage.run import is_any_run
 EMBEDDING_ARRAYS = ("embeddings", "paths", "labels", "splits", "format_version")
 # What augwise's files of each kind hold near their start or their end.
 _REPLACEABLE = {
-    ".csv": (b"path,e0", b"path,score,flagged,", b"path,area_", b"path,class,area,x,y,"),
+    ".csv": (
+        b"path,e0",
+        b"path,score,flagged,",
+        b"path,area_",
+        b"path,class,area,x,y,",
+        b"group,label,images,telling,",
+    ),
     ".html": (b"<footer>Made by augwise ",),
     ".png": (b"Software\0augwise",),
     ".tif": (b"augwise map\0",),

@@ -167,7 +167,9 @@ class _Player:
         components = frame.format.components
         is_gray = len(components) == 1 and not frame.format.has_palette
         form = "rgb24" if not is_gray else "gray" if components[0].bits <= 8 else "gray16le"
-        pixels = self._scaler.reformat(frame, width, height, form).to_ndarray()
+        pixels = np.ascontiguousarray(
+            self._scaler.reformat(frame, width, height, form, interpolation="AREA").to_ndarray()
+        )
         return upright(stored(with_channel_axis(pixels), size, self._index.shape), self._orientation)
 
     def _frame(self, number: int) -> Any:
