@@ -14,6 +14,7 @@ from augwise.data.choices import ReadOption
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.embeddings.embedder import Embedder, images_for
+from augwise.embeddings.whole_groups import features_of
 from augwise.errors import InputError, require_within
 from augwise.labels.table import LabelTable
 from augwise.models.registry import Heads, ModelLike, deferred_encoder
@@ -26,6 +27,7 @@ from augwise.progress import Progress
 from augwise.result import Result
 from augwise.runs.own_data import open_data_for, task_for
 from augwise.sources import Data, LabelsOption, label_files
+from augwise.sources.whole_groups import WholeGroups, as_whole_groups
 from augwise.storage.outputs import Outputs
 
 
@@ -43,6 +45,7 @@ def suggest(
     out: str | os.PathLike[str],
     *,
     count: int = 50,
+    whole_groups: bool = False,
     task: str = "auto",
     fit: str | os.PathLike[str] | None = None,
     sample: int | None = None,
@@ -68,6 +71,8 @@ def suggest(
         `chosen_by` says how each image was chosen, which `predict` needs for an honest figure.
     count : int
         How many images to add.
+    whole_groups : bool
+        Ask for one label of each patient, clip or volume, and count those. A table of patients implies it.
     fit : str or path, optional
         A saved classifier to start from, for `predict` with `update` afterwards.
     sample : int, optional
@@ -95,6 +100,10 @@ def suggest(
             "labels-ignored", f"Every image in {catalog.name} has a label already, so those labels are ignored."
         )
         catalog = replace(catalog, columns={}, findings=None)
+    if whole_groups or any(notice.code == "labels-of-groups" for notice in catalog.notices):
+        if fit is not None:
+            raise InputError("A saved classifier cannot guide the labelling of whole groups. Leave out --fit.")
+        catalog, labels = as_whole_groups(catalog), None
     if fit is None:
         shipped = None
         encoder = deferred_encoder(model, heads, size, frame, catalog, progress)
@@ -107,20 +116,21 @@ def suggest(
     if shipped is None:
         encoder, images = framed_for_images(encoder, catalog, frame, progress)
         embedder = Embedder.of(encoder, images, machine, progress)
+        features = features_of(embedder, catalog, encoder.spec)
         known, fitted = labels_of(images), None
     else:
         images = images_for(shipped.spec, catalog, progress)
         embedder = Embedder.of(shipped.encoder, images, machine, progress)
-        known = shipped.info.target.labels_of(images)
+        features, known = embedder.features, shipped.info.target.labels_of(images)
         fitted = fitting.fit(Embedded.of(embedder), known, shipped.classifier.cpu(), chosen_by=images.chosen_by)
     choices = choose(
-        embedder.features,
+        features,
         known,
         np.setdiff1d(np.arange(len(images)), own_test(images)),
         count,
         chosen_by=images.chosen_by,
         group_ids=images.group_ids,
-        metric=None if fitted else NeighbourMetric.of_images(embedder),
+        metric=None if fitted or isinstance(catalog, WholeGroups) else NeighbourMetric.of_images(embedder),
         classifier=fitted.fit if fitted else None,
         test=own_test(images),
         seed=seed,

@@ -43,6 +43,7 @@ _MOST_SITES = 20  # more groups than this are patients or parts, which cross-val
 _FEWEST_AT_SITE = 10  # labels of the typical site
 
 Learner = Callable[[TrainingSet], LinearProbe]
+Relabel = Callable[[TrainingSet], TrainingSet]
 
 
 class TooFewLabelsError(InputError):
@@ -168,12 +169,14 @@ def fit_labels(
     new_site: bool = False,
     classes: Sequence[str] = (),
     repeats: int = 3,
+    relabel: Relabel | None = None,
 ) -> Fit:
     """`features`, `labels`, `groups`, `chosen_by` and `sites` cover every image, and the unlabelled ones help.
 
     The rows `test` are not learnt from. With a `prior`, some classes or all may lack labels. At a `new_site`, the
     result is for images like these, and else it stays for images like the prior's. Without a prior, `classes`
     get a column even if no label has them. The encoder was `taught` the labels of some rows, so those validate nothing.
+    Labels that were inferred are inferred anew in each fold, by `relabel`.
     """
     rows = labelled_rows(labels, without=test)
     unlabelled = np.setdiff1d(np.arange(len(features)), labelled_rows(labels))
@@ -196,19 +199,29 @@ def fit_labels(
     learnt = harmless_changes(centred, training) if prior is None else views.names
     is_taught = np.isin(rows, [] if taught is None else taught)
     data = _Data(features, centred, classes, rows, unlabelled, training.under(learnt), views, ways, is_taught)
-    found = _fit(data, metric, sites, prior, new_site, repeats)
+    found = _fit(data, metric, sites, prior, new_site, repeats, relabel)
     return replace(found, evidence=None, validated=False) if is_taught[data.places].any() else found
 
 
 def _fit(
-    data: _Data, metric: NeighbourMetric, sites: Labels | None, prior: Prior | None, new_site: bool, repeats: int
+    data: _Data,
+    metric: NeighbourMetric,
+    sites: Labels | None,
+    prior: Prior | None,
+    new_site: bool,
+    repeats: int,
+    relabel: Relabel | None,
 ) -> Fit:
     classes, rows = data.classes, data.rows
     if isinstance(data.training.target, Number):
         return _fit_number(data, metric, prior, new_site, repeats)
     if prior is None:
         with_logistic = len(rows) >= _FEWEST_FOR_LOGISTIC and len(rows) * len(classes) <= _LARGEST_LOGISTIC
-        probe, evidence = _calibrated(partial(fit_regressions, metric, with_logistic), data, sites, repeats)
+
+        def members(training: TrainingSet) -> LinearProbe:
+            return fit_regressions(metric, with_logistic, relabel(training) if relabel else training)
+
+        probe, evidence = _calibrated(members, data, sites, repeats)
         return Fit(classes, probe, evidence, len(rows), metric, data, evidence)
     if new_site:
         return _fit_at_new_site(prior, data, sites, repeats)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.classifiers.changes import Change, changes_for, embed_views
-from augwise.classifiers.fitting import Fit, TooFewLabelsError, fit_labels, require_enough_labels
+from augwise.classifiers.fitting import Fit, Relabel, TooFewLabelsError, fit_labels, require_enough_labels
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.prior import Prior, rows_to_compare
@@ -97,11 +97,13 @@ def fit(
     rule: DecisionRule = AS_IT_IS,
     robust: Policy | None = None,
     encoder: Encoder | None = None,
+    relabel: Relabel | None = None,
 ) -> Fitted:
     """A whole classifier, every figure of which is of its own answers. It keeps the `prior`'s classes and rules.
 
     Given the `encoder`, it is one to save: it learns from views under `robust`, describes its images and names its
-    model. Without, it is a quick draft that guides labelling, and needs no `embedder`.
+    model. Without, it is a quick draft that guides labelling, and needs no `embedder`. Labels that `relabel` inferred
+    from those of groups say nothing of the accuracy on an image, so then it promises none.
     """
     old_classes = prior.info.classes if prior else []
     rows = labelled_rows(labels, without=embedded.test)
@@ -124,6 +126,7 @@ def fit(
         prior=_start_from(prior) if prior else None,
         new_site=new_site,
         repeats=3 if encoder else 1,
+        relabel=relabel,
     )
 
     reference = None
@@ -150,7 +153,7 @@ def fit(
         found.mean,
         reference=reference,
         spread=found.spread,
-        evidence=found.evidence,
+        evidence=None if relabel else found.evidence,
         close_up=encoder.close_up if encoder else None,
     )
     update = None

@@ -20,8 +20,10 @@ from augwise.labels.spelling import with_known_spellings
 from augwise.models.encoder import Encoder
 from augwise.prediction.answers import Predicted
 from augwise.prediction.decisions import DecisionRule
-from augwise.prediction.fitting import Embedded, checked_labels, fit
+from augwise.prediction.fitting import Embedded, checked_labels
 from augwise.prediction.framing import framed_for_labels
+from augwise.prediction.group_answers import are_answered
+from augwise.prediction.groups import fit_with_groups
 from augwise.progress import Progress
 from augwise.sources import Data, LabelsOption, is_label_file, label_files
 from augwise.views.policy import Policy
@@ -119,9 +121,8 @@ class Job:
     ) -> Outcome:
         embedder = Embedder.of(encoder, images, self.machine, self.progress)
         embedded = Embedded.of(embedder)
-        fitted = fit(
-            embedded, labels, prior, chosen_by=images.chosen_by, rule=self.rule, robust=self.robust, encoder=encoder
-        )
+        options = {"chosen_by": images.chosen_by, "rule": self.rule, "robust": self.robust, "encoder": encoder}
+        fitted = fit_with_groups(embedded, labels, images.groups if are_answered(images) else None, prior, **options)
         if fitted.update and fitted.update.added:
             self.progress.notice(
                 "classes-added",
