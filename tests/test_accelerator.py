@@ -57,6 +57,10 @@ VERBS = {
         lambda at: {"data": at.data, "policy": ["crop", "gray"], "size": 8, "verify": 2},
         lambda result: [each.score for each in result.ranking],
     ),
+    "finetune": (
+        lambda at: {"model": at.teacher, "data": at.data, "out": at.out, "minutes": 1e-5, "ship": "both"},
+        lambda result: result.candidates["teacher"].accuracy,
+    ),
     "adapt": (
         lambda at: {"data": at.data, "out": at.out, "from_": at.teacher, "minutes": 1e-5, "student": "test_resnet"},
         lambda result: result.frozen.knn,

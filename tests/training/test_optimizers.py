@@ -31,6 +31,14 @@ def test_only_weight_matrices_decay(name):
     torch.testing.assert_close(list(network.parameters())[1:], before[1:])
 
 
+def test_the_rate_falls_evenly_towards_the_input():
+    network = nn.Sequential(*(nn.Linear(2, 2) for _ in range(12)))
+    (optimizer,) = build_optimizers("adamw", network, lr=1.0, weight_decay=0, first_lr_share=0.8**11)
+    rates = {parameter: group["lr"] for group in optimizer.param_groups for parameter in group["params"]}
+    for depth, layer in enumerate(network):
+        assert rates[layer.weight] == rates[layer.bias] == pytest.approx(0.8 ** (11 - depth))
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimiser_learns_and_resumes_exactly(folder, name, tmp_path):
     whole, resumed = (new_trainer(read(folder)[0], optimizer=name, epochs=5) for _ in range(2))

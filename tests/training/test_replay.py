@@ -3,12 +3,15 @@
 import pytest
 import torch
 from support import QUICK, new_trainer, read
+from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import augwise
+from augwise.classifiers.targets import CLASSES
 from augwise.device import Machine
 from augwise.methods import METHODS, SimCLR
+from augwise.methods.supervised import TwoViews
 from augwise.training.checkpoint import Position, load_checkpoint, save_checkpoint
 from augwise.training.replay import STEPS_TO_SETTLE
 from augwise.training.trainer import Trainer
@@ -82,6 +85,38 @@ def test_replays_on_later_batches_train_exactly_as_ordinary_steps_do(method, opt
     assert (replayed.replay.failure, replayed.replay.replayed) == (None, 3)
     torch.testing.assert_close(replayed.method.state_dict(), ordinary.method.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(replayed.outputs, ordinary.outputs, atol=0, rtol=0)
+
+
+def student_trainer(images, worst=True, **options):
+    torch.manual_seed(0)
+    usual = new_trainer(images, **SMALL, optimizer="adamw", **options)
+    encoder, marks = usual.method.encoder, torch.eye(3)[images.target.codes]
+    method = TwoViews(encoder, torch.nn.Linear(encoder.dim, 3), marks, CLASSES.loss, worst)
+    recipe = usual.recipe.model_copy(update={"head_lr": 0.01, "first_lr_share": 0.1})
+    return Trainer(method, images, recipe, usual.machine)
+
+
+def test_a_student_is_replayed_though_its_worst_view_differs_from_batch_to_batch(images, recorded):
+    replayed = student_trainer(images)
+    assert torch.equal(losses_of(replayed), losses_of(without_replays(student_trainer(images))))
+    assert (replayed.replay.failure, replayed.replay.replayed) == (None, 3)
+
+
+@pytest.mark.parametrize("worst", [True, False])
+def test_a_students_loss_is_of_each_images_worse_view_or_of_both(worst, images):
+    trainer = student_trainer(images, worst)
+    method, batch = trainer.method.eval(), trainer.batch(0)
+    codes = torch.from_numpy(images.target.codes)[batch.ids]
+    by_view = torch.stack(
+        [cross_entropy(method.network(batch.views[:, view]), codes, reduction="none") for view in (0, 1)]
+    )
+    torch.testing.assert_close(method.loss(batch), (by_view.amax(dim=0) if worst else by_view).mean())
+
+
+@ON_CUDA
+def test_a_student_is_replayed_on_cuda(images):
+    trainer = student_trainer(images, device="cuda", precision="bfloat16")
+    assert losses_of(trainer).isfinite().all() and trainer.replay.failure is None and trainer.replay.replayed
 
 
 def test_a_run_resumes_exactly_across_new_view_sizes_and_unfrozen_weights(images, recorded, tmp_path):

@@ -29,12 +29,14 @@ from augwise.views.ops import SMALLEST_SIZE
 from augwise.views.policy import Policy
 
 MINUTES = 10.0
+_CUDA_MINUTES = 2.5  # by default. They buy 1,000 to 1,500 steps, the longest plan that has been tried
 FAMILIAR_SPREAD = 0.7  # from here up the pretrained model knows such images, and training harms it
 _FOREIGN_SPREAD = 0.25  # below this the frozen model adds nothing to a trained one
 FEWEST_IMAGES = 200  # a network would learn fewer by heart
 
-# Minutes become work at these rates, in FLOP a second. A CPU's is that of two cores with AVX2.
-_SPEEDS = {"cpu": 1e11, "cuda": 5e12}
+# Minutes become work at these rates, in FLOP a second. A CPU's is that of two cores with AVX2, and a GPU's a fifth of
+# what an H100 reaches when its steps are replayed.
+_SPEEDS = {"cpu": 1e11, "cuda": 2e13}
 _OTHER_SPEED = 1e12  # of any other accelerator
 _FLOP_PER_IMAGE = 2e7  # preparing an image costs about as much as this, however small the network
 PASSES_PER_STEP = 3  # a backward pass costs two forward ones
@@ -54,7 +56,7 @@ _MOST_SCORED = 3000
 _CPU_VIEW_SIZE = 70  # more steps on smaller views learn more in the same time
 _CPU_BATCH_SIZE = 16  # for the same reason
 _ACCELERATOR_BATCH_SIZE = 64
-_MOST_EPOCHS = 10  # on a CPU. An accelerator gets four times as many
+_MOST_EPOCHS = 10  # on a CPU. An accelerator gets four times as many, and more with --minutes
 _LEARNING_RATE = 1e-5  # three times this learns less, and eight times destroys the features
 _HEAD_LEARNING_RATE = 1e-3  # the head starts from random weights
 _TEMPERATURE = 0.2
@@ -102,12 +104,12 @@ class AdaptationPlan(BaseModel):
 
 def work_allowed(options: AdaptOptions, machine: Machine) -> float:
     """In FLOP, for the adapted encoder. A student gets as much again."""
-    minutes = MINUTES if options.minutes is None else options.minutes / (2 if options.student else 1)
-    return work_in(minutes, machine)
+    return work_in(options.minutes and options.minutes / (2 if options.student else 1), machine)
 
 
-def work_in(minutes: float, machine: Machine) -> float:
-    """In FLOP."""
+def work_in(minutes: float | None, machine: Machine) -> float:
+    """In FLOP. None is the default time."""
+    minutes = minutes or (_CUDA_MINUTES if machine.device.type == "cuda" else MINUTES)
     return 60 * minutes * _SPEEDS.get(machine.device.type, _OTHER_SPEED)
 
 
@@ -240,7 +242,8 @@ def _recipe(job: Job, policy: Policy, view_sizes: tuple[int, ...], work: float) 
     settings = own_settings | {"temperature": _TEMPERATURE}
     available = len(job.training_rows)
     batch_size = min(_ACCELERATOR_BATCH_SIZE if accelerated else _CPU_BATCH_SIZE, max(2, available // 2))
-    most_seen = available * _MOST_EPOCHS * (4 if accelerated else 1)
+    times_the_default = work_allowed(job.options, job.machine) / work_in(None, job.machine)
+    most_seen = int(available * _MOST_EPOCHS * (4 * max(1, times_the_default) if accelerated else 1))
     work_per_image = passes_per_image * fmean(flop_per_image(job.model, size) for size in view_sizes)
     seen = min(most_seen, int(work / work_per_image))
     return Recipe(

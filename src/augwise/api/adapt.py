@@ -61,7 +61,8 @@ def adapt(
     from_ : str, path or nn.Module, optional
         The pretrained model. By default it is `hf:facebook/dinov2-small`.
     minutes : float, optional
-        How much work to do: about what two cores do in so many minutes. By default it is 10, or 20 with a student.
+        How much work to do: about what two cores, or a modest GPU, do in so many minutes. By default it is 10, on a GPU
+        2.5, and twice that with a student.
     method : {"simclr", "arcl", "aal", "looc", "none"}, optional
         How to train the model. By default it is simclr, or none where training would not help.
     fast : bool

@@ -64,7 +64,8 @@ def finetune(
         A small timm network to train and ship, such as "convnext_atto.d2_in1k". By default the student is a copy of
         the teacher's network.
     minutes : float, optional
-        How much work to do: about what two cores do in so many minutes. By default it is 10.
+        How much work to do: about what two cores, or a modest GPU, do in so many minutes. By default it is 10, and on
+        a GPU 2.5.
     ship : {"student", "both", "teacher"}, optional
         What the run's model is. By default the labels that the student never saw decide. With `resume`, it changes a
         finished run without training again.

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from augwise.adaptation.plan import MINUTES, work_in
+from augwise.adaptation.plan import work_in
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
 from augwise.device import Machine
@@ -27,7 +27,7 @@ class FinetuneOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str
-    minutes: Annotated[float, Field(gt=0)] = MINUTES
+    minutes: Annotated[float, Field(gt=0)] | None = None
     student: str | None = None
     ship: Shipped | None = None
     policy: str | None = None

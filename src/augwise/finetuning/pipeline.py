@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -76,7 +77,7 @@ def _candidates(job: Job, student: Encoder, by_teacher: Embedded) -> dict[Shippe
 
     # The student is shown the teacher's own input, shrunk. So the teacher's embeddings need not be made again.
     teacher, channels = job.teacher.with_close_up(None), range(job.images.channels)
-    pair = Joined(teacher, channels, student, {}, layers=())
+    pair = copy.deepcopy(Joined(teacher, channels, student, {}, layers=())).eval()
     assert by_teacher.embedder is not None
     job.machine.place(pair)
     features = by_teacher.embedder.measured(None, f"student {student.fingerprint()}", pair.specialist_features)
@@ -84,7 +85,7 @@ def _candidates(job: Job, student: Encoder, by_teacher: Embedded) -> dict[Shippe
         "specialist": Projection(features.mean(dim=0), None),
         "teacher": Projection(by_teacher.metric.mean, None),
     }
-    both = joined_encoder(Joined(teacher, channels, student, parts, layers=()).cpu(), job.images)
+    both = joined_encoder(Joined(teacher, channels, student, parts, layers=()), job.images)
     both = both.with_close_up(job.teacher.close_up)
     joined = join(parts, by_teacher.features, features)
     job.embedder(both, job.images).remember(joined)

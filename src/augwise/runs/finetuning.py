@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from augwise._version import __version__
-from augwise.adaptation.plan import MINUTES
+from augwise.adaptation.plan import work_in
 from augwise.adaptation.policy import given_policy
 from augwise.data.catalog import Catalog
 from augwise.device import Machine, keep_freed_memory
@@ -33,7 +33,7 @@ from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder
 from augwise.views.draw import shuffled
 
-# Unlabelled images that ten minutes are spent on. The student would not see more, and each must be embedded.
+# Unlabelled images that the default time is spent on. The student would not see more, and each must be embedded.
 _UNLABELLED_ON_CPU = 3000
 _UNLABELLED_ON_ACCELERATOR = 30_000
 _FEWEST_UNLABELLED = 600
@@ -142,7 +142,7 @@ def _usable(catalog: Catalog, options: FinetuneOptions, machine: Machine) -> Cat
     """Every labelled image, and as many others outside the test split as the time allows."""
     unlabelled = np.array([name is None for name in next(iter(catalog.columns.values()))])
     usual = _UNLABELLED_ON_ACCELERATOR if machine.accelerated else _UNLABELLED_ON_CPU
-    most = max(_FEWEST_UNLABELLED, int(usual * options.minutes / MINUTES))
+    most = max(_FEWEST_UNLABELLED, int(usual * work_in(options.minutes, machine) / work_in(None, machine)))
     others = np.flatnonzero(unlabelled & (np.array(catalog.splits) != "test"))
     kept = np.union1d(np.flatnonzero(~unlabelled), shuffled(others, "unlabelled")[:most])
     return catalog if len(kept) == len(catalog.ids) else catalog.subset(kept.tolist(), labelled=True)
