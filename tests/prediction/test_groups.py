@@ -66,6 +66,13 @@ def test_labels_of_groups_find_the_one_image_that_shows_them_and_promise_nothing
     assert expected.accuracy > 0.9 and classifier.info.expected is None
 
 
+def test_a_few_labels_of_single_images_leave_those_of_groups_what_they_are():
+    codes = classes(SICK).codes
+    codes[NUMBERS == GROUPS - 1] = [1, 1, *[-1] * (SIZE - 2)]  # two harmless images of a sick patient
+    _, _, pooling, expected = fitted(LESION, Labels(("sick", "well"), codes))
+    assert pooling.from_witnesses and expected.labels == {"sick": 14, "well": 15}
+
+
 def test_a_class_that_every_image_shows_is_pooled_by_the_mean():
     classifier, _, pooling, expected = fitted(SICK, classes(SICK))
     assert pooling.rule == MEAN and expected.accuracy == 1 and classifier.info.expected.accuracy > 0.95

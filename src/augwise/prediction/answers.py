@@ -65,7 +65,7 @@ class Predicted:
     def has_labels_of_groups(self) -> bool:
         """They are known to hold for only a few of each group's images, so no image can be judged by them."""
         groups = self.groups
-        return bool(groups and groups.pooling.from_witnesses and (given := groups.labels()) and given.are_of_groups)
+        return bool(groups and groups.pooling.from_witnesses and (given := groups.labels()) and given.of_groups)
 
     @cached_property
     def marks(self) -> Tensor:

@@ -104,7 +104,7 @@ class GroupAnswers:
         """By its place, the truth of each group that those labels settle."""
         if (found := self.labels(rows)) is None:
             return {}
-        return {int(found.numbers[place]): truth for place, truth in found.known(self.pooling.rule.background).items()}
+        return {int(found.numbers[place]): truth for place, truth in found.known(self.pooling.rule).items()}
 
     def scores(self, were_learnt: bool) -> Estimate | NumberScores | None:
         """On the test split, or on all labelled groups if these images have none and were not learnt from."""

@@ -65,9 +65,13 @@ class GroupLabels:
         """[group]: they differ."""
         return np.array([differ(self.truth[own]) for own in self.members], bool)
 
-    @property
-    def are_of_groups(self) -> bool:
-        return bool(len(self.rows) and self.whole.all() and not self.mixed.any())
+    @cached_property
+    def of_groups(self) -> GroupLabels | None:
+        """Those that may have been given to whole groups. Beside labels of images, one class alone was not."""
+        places = np.flatnonzero(np.isin(self.named[self.rows], self.numbers[self.whole & ~self.mixed]))
+        if not len(places) or not (len(places) == len(self.rows) or differ(self.truth[places])):
+            return None
+        return replace(self, rows=self.rows[places], truth=self.truth[places])
 
     @cached_property
     def usual_rule(self) -> Rule:
@@ -81,9 +85,10 @@ class GroupLabels:
         like_lesions = np.mean([len(own) == 2 and background in own for own in shown]) > 0.5
         return Rule(TELLING_SHARES[0], background) if like_lesions else MEAN
 
-    def known(self, background: int | None) -> dict[int, Tensor]:
+    def known(self, rule: Rule) -> dict[int, Tensor]:
         """By place in `members`, the truth of each group whose labels settle it."""
-        settled = self.whole | (not self.mixed.any())
+        background = rule.background
+        settled = self.whole | (rule.share == 1 and not self.mixed.any())
         found = {int(group): self._of_all(group, background) for group in np.flatnonzero(settled)}
         if self.target.exclusive and background is None and self.mixed.mean() > 0.5:
             return {}  # sites or scenes, whose few pure ones are no fair sample
@@ -124,7 +129,7 @@ def fit_with_groups(
     target = target_for(labels, rows, prior.target if prior else None)
     classes = list(dict.fromkeys([*(prior.info.classes if prior else []), *classes_among(labels, rows)]))
     given = GroupLabels(target, groups.group_ids(), rows, target.truth(labels, rows, classes))
-    learnt = _witnesses(embedded, given, classes, prior) if given.are_of_groups and not link_of(target) else None
+    learnt = None if link_of(target) else _witnesses(embedded, given, classes, prior)
     if learnt is None:
         fitted = fit(embedded, labels, prior, **options)
     else:
@@ -141,12 +146,14 @@ def fit_with_groups(
     return _with_pooling(fitted, _validated(_carried_over(old, fitted), fitted, given, chosen_by, calibrate=not stays))
 
 
-def _witnesses(embedded: Embedded, given: GroupLabels, classes: list[str], prior: Classifier | None) -> _Learnt | None:
+def _witnesses(embedded: Embedded, every: GroupLabels, classes: list[str], prior: Classifier | None) -> _Learnt | None:
     """None if all of a group's images show its class. A saved classifier finds the witnesses for its update."""
+    if (given := every.of_groups) is None:
+        return None
     rows, metric = given.rows, embedded.metric
     sizes = list(map(len, given.members))
     if prior is None:
-        may_choose = len(sizes) >= _FEWEST_GROUPS and np.median(sizes) >= _FEWEST_IMAGES
+        may_choose = len(sizes) >= _FEWEST_GROUPS and np.median(sizes) >= _FEWEST_IMAGES and differ(given.truth)
         if not may_choose or len(classes) > _MOST_CLASSES:
             return None
     elif prior.info.pooling is None or not prior.info.pooling.from_witnesses:
@@ -172,7 +179,7 @@ def _witnesses(embedded: Embedded, given: GroupLabels, classes: list[str], prior
         training = with_witnesses(metric, rule, with_highest(training, given.members, rule, logits))
 
     names: list[tuple[str, ...] | None] = [None] * len(embedded.features)
-    for row, truth in zip(rows.tolist(), training.targets, strict=True):
+    for row, truth in zip([*every.rows, *rows], [*every.truth, *training.targets], strict=True):
         names[row] = given.target.names(truth, classes)
     return _Learnt(rule, given.target.labels_from(names))
 
@@ -181,7 +188,7 @@ def _validated(
     pooling: Pooling, fitted: Fitted, given: GroupLabels, chosen_by: list[str] | None, calibrate: bool = True
 ) -> Pooling:
     """On the answers for labelled images whose group was left out. It stays as it is if too few groups have a label."""
-    known = given.known(pooling.rule.background) if fitted.fit.validated else {}
+    known = given.known(pooling.rule) if fitted.fit.validated else {}
     is_held_out = np.isin(given.rows, fitted.fit.held_out_rows)
     held_out = {group: given.rows[given.members[group][is_held_out[given.members[group]]]] for group in known}
     chosen = evenly_spaced(np.array([group for group in known if len(held_out[group])], np.int64), _MOST_STORED)
