@@ -75,6 +75,13 @@ def material(tmp_path_factory):
     write_classes(root / "images", count=10)
     write_copies(root / "copies")
     tifffile.imwrite(root / "scene.tif", noise_images(1, 256, 320)[0])
+    for number, path in enumerate(sorted((root / "images").glob("*/*.png"))):
+        (root / "scans" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / "scans" / path.parent.name / f"P{number // 2}_{path.name}")
+    patients = sorted({f"{path.name.partition('_')[0]},{path.parent.name}" for path in (root / "scans").glob("*/*")})
+    (root / "patients.csv").write_text("\n".join(["patient,label", *patients]))
+    (root / "volumes").mkdir()
+    tifffile.imwrite(root / "volumes/stack.tif", noise_images(5, channels=1)[..., 0])
     (root / "DATA").symlink_to("images")
     write_later_images(root / "more-images")
     files = sorted(path.relative_to(root / "images") for path in (root / "images").glob("*/*.png"))

@@ -33,7 +33,7 @@ _SHARED = {
     "group": (
         "str, optional",
         "The column of the patient, slide or scene, which no split or fold divides. By default a column such as\n"
-        '    `patient_id` is used if its values repeat, and "none" uses none.',
+        '    `patient_id` is used if its values repeat. "folder" or "prefix" takes it from the paths, and "none" none.',
     ),
     "strict": ("bool", "Refuse unreadable files instead of skipping them."),
     "read": (

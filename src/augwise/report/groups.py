@@ -23,8 +23,6 @@ def group_sentences(prediction: Prediction) -> Iterator[str]:
     groups, expected = prediction.by_group, prediction.expected_by_group
     if groups is None:
         return
-    counts = listing(f"{count:,} {name}" for name, count in groups.counts.items() if count)
-    yield f"Answers for each {groups.name}, {groups.groups:,} in all{f': {counts}' if counts else ''}. {_rule(groups)}"
     if isinstance(expected, ExpectedNumbers):
         yield f"Expect a group's answer to be off by {expected.in_words} on average."
         if expected.high >= expected.guessing:
@@ -42,6 +40,8 @@ def group_sentences(prediction: Prediction) -> Iterator[str]:
         yield "How often a group's answer is right is not known. That takes a label for each of ten groups or so."
     if expected and groups.partly_labelled:
         yield "That takes a group to be what its labelled images are, and some have only a few labelled."
+    counts = listing(f"{count:,} {name}" for name, count in groups.counts.items() if count)
+    yield f"Answers for each {groups.name}, {groups.groups:,} in all{f': {counts}' if counts else ''}. {_rule(groups)}"
     if isinstance(test := groups.test, Estimate):
         yield (
             f"Of the {test.test_images:,} labelled groups that were not learnt from, {test.accuracy:.0%} are right "
