@@ -110,3 +110,13 @@ def test_the_onnx_file_and_the_module_give_the_tables_values(dots, tmp_path, tas
     else:
         options = {"classifier": fitted.classifier, "int8": dots.images, "quiet": True}
         assert augwise.export(dots.model, tmp_path / "small.onnx", **options).int8.agreement >= 0.99
+
+
+@pytest.mark.slow
+def test_a_published_model_measures_by_its_patches_wherever_the_classifier_goes(dots, teacher, tmp_path):
+    options = {"robust": "none", "maps": tmp_path / "maps", "quiet": True}
+    fitted = augwise.predict(teacher, dots.images, tmp_path / "p.csv", fit=dots.table, **options)
+    module = augwise.load(teacher, classifier=fitted.classifier)
+    assert module.encoder.dim == 3 * augwise.load(teacher).dim
+    again = augwise.predict(teacher, dots.images, tmp_path / "q.csv", fit=fitted.classifier, quiet=True)
+    assert rows_of(fitted.out)["089.png"]["value"] == rows_of(again.out)["089.png"]["value"]

@@ -2,16 +2,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from augwise.adaptation import pretrained
 from augwise.classifiers.module import ImageClassifier
-from augwise.classifiers.results import Expected
+from augwise.classifiers.results import Expected, ExpectedNumbers
 from augwise.data.catalog import Catalog
 from augwise.data.choices import ReadChoices, ReadOption
 from augwise.data.loading import check_every_file
 from augwise.data.originals import Originals
+from augwise.data.scale import Scale
 from augwise.device import Machine
 from augwise.docstrings import documented
 from augwise.errors import InputError, listing, require_within
@@ -21,6 +24,7 @@ from augwise.labelling.edits import Notes
 from augwise.labelling.label_studio import write_tasks
 from augwise.labelling.learner import GrowingEmbeddings, Learner
 from augwise.labelling.ledger import Ledger
+from augwise.labelling.ordered import opened_for
 from augwise.labelling.painting.folder import MaskFolder
 from augwise.labelling.painting.serving import open_painter, serve_painting
 from augwise.labelling.server import create_app, listen, serve, token_for
@@ -28,11 +32,12 @@ from augwise.labelling.session import Session
 from augwise.labelling.writing import Writing, command_line
 from augwise.labels import predictions
 from augwise.labels.companion import Companion
+from augwise.labels.numbers import AUTO, Asked
 from augwise.labels.table import LabelTable
 from augwise.models.registry import Heads, ModelLike, as_encoder, encoder_file, model_name
 from augwise.progress import Progress
 from augwise.result import Result
-from augwise.runs.own_data import stored_reading
+from augwise.runs.own_data import stored_reading, task_for
 from augwise.sources import Data, open_catalog
 from augwise.sources.ignored import IgnoreOption, as_typed, with_ignored
 from augwise.sources.whole_groups import as_whole_groups
@@ -48,10 +53,10 @@ class LabelResult(Result):
     images: int
     labelled: int
     counts: dict[str, int]
-    expected: Expected | None = None
+    expected: Expected | ExpectedNumbers | None = None
     expected_on: int | None = None  # the images that `expected` is from: a random sample, until all are embedded
     written: list[str] = []  # noqa: RUF012 (pydantic copies it)
-    written_expected: Expected | None = None
+    written_expected: Expected | ExpectedNumbers | None = None
     command: str | None = None
     url: str | None = None
     tasks: str | None = None
@@ -66,6 +71,7 @@ def label(
     *,
     masks: str | os.PathLike[str] | None = None,
     classes: str | Sequence[str] = (),
+    task: str = "auto",
     multilabel: bool = False,
     whole_groups: bool = False,
     fit: str | os.PathLike[str] | None = None,
@@ -102,6 +108,7 @@ def label(
         Without `model`, the default one is used as it is.
     classes : str or list of str
         Classes to start with, in the order of their keys. A string lists them with commas. The page can add more.
+        Grades go from the lowest up.
     multilabel : bool
         An image may have several classes, or none. A table that already lists findings implies it.
     whole_groups : bool
@@ -143,6 +150,7 @@ def label(
     if masks is not None:
         for_labels = {"labels": labels, "multilabel": multilabel, "fit": fit, "out": out, "minutes": minutes}
         for_labels |= {"tasks": tasks, "heads": heads, "frame": frame, "target": target, "group": group}
+        for_labels |= {"task": task != AUTO}
         if given := [f"--{name}" for name, value in for_labels.items() if value]:
             raise InputError(f"Painting masks has no use for {listing(given)}. Leave that out, or --masks.")
         shared = {"size": size, "strict": strict, "read": str(ReadChoices.parse(read)), "ignore": as_typed(ignore)}
@@ -183,7 +191,10 @@ def label(
     first_model = default_model if given_model is None else given_model
     first_name = model_name(first_model)
 
-    if multilabel or (shipped and shipped.multilabel):
+    asked = task_for(notes.task if task == AUTO and notes.task and fit is None else task, fit)
+    if asked and asked.is_ordered and multilabel:
+        raise InputError(f"An image has one {asked.kind}. Leave out --multilabel.")
+    if multilabel or (shipped and shipped.multilabel) or (asked and asked.kind == "findings"):
         choices["task"] = "multilabel"
     reading: dict[str, Any] = {"group": group, "strict": strict, "read": choices}
     like = stored_reading(given_model, fit)
@@ -194,18 +205,31 @@ def label(
         catalog = with_ignored(catalog, ignore, Progress(quiet=True), like if shipped else None)
         return as_whole_groups(catalog) if whole_groups else catalog
 
-    table = LabelTable.open(table_path, open_data, target, choices.get("task") == "multilabel", tasks is not None)
-    catalog = table.catalog
+    def open_table(read_as: Asked | None) -> LabelTable:
+        several = choices.get("task") == "multilabel"
+        return LabelTable.open(table_path, partial(open_data, task=read_as), target, several, tasks is not None)
+
+    if asked and asked.kind == AUTO and not (names or notes.roster.root) and table_path.exists():
+        first = open_table(asked)
+        asked = Asked("number") if first.catalog.scale and first.entries else asked
+    table, asked, names = opened_for(asked, open_table, names)
+    catalog = replace(table.catalog, scale=Scale()) if asked else table.catalog  # so that the model measures
     if catalog.parts and catalog.choices.tile:
         choices["tile"] = catalog.choices.tile  # adapting does not see the table, which may have settled it
     if shipped and table.multilabel and not shipped.multilabel:
         raise InputError(f"{fit} gives each image one class, and cannot learn findings. Leave out --fit.")
-    ledger = Ledger(table, names, shipped.classes if shipped else ())
+    saved_classes = list(asked.saved.grades or ()) if asked and asked.saved else shipped.classes if shipped else ()
+    ledger = Ledger(table, names, saved_classes)
+    ledger.notes.task = asked.kind if asked else None
+    if tasks is not None and ledger.notes.task == "number":
+        raise InputError(
+            "Numbers cannot be asked for in Label Studio. Use the page, or fill in augwise suggest's table."
+        )
     _note_images(ledger, data, table_is_named=labels is not None)
     if tasks is not None and not ledger.classes:
         raise InputError("Label Studio needs the classes beforehand. Name them with --classes.")
     progress.pass_on([*catalog.notices, *table.notices])
-    session = Session(ledger, Learner(catalog, seed))
+    session = Session(ledger, Learner(catalog, seed), asked)
 
     def open_model(name: str) -> GrowingEmbeddings:
         if shipped:
@@ -227,6 +251,8 @@ def label(
         options = {"labels": table_path, "target": column, "fit": fit, "update": fit is not None, "device": device}
         options |= reading | {"read": str(ReadChoices.parse(choices)) or None, "ignore": as_typed(ignore)}
         writing = Writing(os.fspath(data), options, encoding | {"heads": heads}, folder, overwrite)
+        if task != AUTO or (asked and not shipped):
+            writing.task = lambda: str(session.task or task)
         writing.check(first_name)
     if given_model is None and _is_path(data):
         options = {"data": data, "minutes": minutes, "seed": seed, "device": device}

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from augwise.api.segment import SegmentResult
     from augwise.api.suggest import SuggestResult
     from augwise.api.train import TrainResult
-    from augwise.classifiers.results import Expected
+    from augwise.classifiers.results import Expected, ExpectedNumbers
     from augwise.diagnosis.results import Observation
     from augwise.experiments.reproduce import ReproduceResult
     from augwise.report.tables import Table
@@ -117,7 +117,11 @@ def label(result: LabelResult) -> list[str]:
     return lines
 
 
-def _share(expected: Expected) -> str:
+def _share(expected: Expected | ExpectedNumbers) -> str:
+    from augwise.classifiers.results import ExpectedNumbers
+
+    if isinstance(expected, ExpectedNumbers):
+        return f"the rest to be off by {expected.in_words} on average"
     return f"{expected.accuracy:.0%} ({expected.low:.0%} to {expected.high:.0%}) of the rest to be right"
 
 

@@ -76,7 +76,7 @@ def _choices(options: Mapping[str, Any]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Comparison:
     labels: int
-    accuracy: float  # of the model in use
+    accuracy: float  # of the model in use. Of a number or a grade, it is minus the mean error
     rival_accuracy: float
     rival_wins: bool
 
@@ -99,12 +99,16 @@ class Comparison:
         return cls(len(shared), float(right.mean()), float(rival_right.mean()), bool(wins))
 
 
-def _held_out_scores(guesses: Guesses) -> dict[int, tuple[bool, float]]:
-    """By image: whether its held-out answer is right, and its Brier score."""
+def _held_out_scores(guesses: Guesses) -> dict[int, tuple[float, float]]:
+    """By image: whether its held-out answer is right, and its Brier score. Of a value: minus its error, and that."""
     fit = guesses.fitted.fit
     held_out = fit.held_out
     probabilities = fit.target.probabilities(held_out.logits[:, 0])
-    right = fit.target.score(fit.target.decide(probabilities), held_out.truth)
-    errors = (probabilities - held_out.marks.float()).square().sum(dim=1)
+    if held_out.info.link:
+        errors = (fit.target.decide(probabilities) - held_out.truth).abs()
+        right = -errors
+    else:
+        right = fit.target.score(fit.target.decide(probabilities), held_out.truth)
+        errors = (probabilities - held_out.marks.float()).square().sum(dim=1)
     images = guesses.embedded.images[fit.held_out_rows].tolist()
     return dict(zip(images, zip(right.tolist(), errors.tolist(), strict=True), strict=True))

@@ -152,10 +152,10 @@ class Background:
         found = self._comparison
         if found is None:
             return f"The {in_use} model is in use. From {FEWEST_LABELS} labels on, it is compared with the {other} one."
-        return (
-            f"The {in_use} model is in use. Cross-validated on {found.labels:,} of your labels, it gets "
-            f"{found.accuracy:.0%} right, and the {other} one {found.rival_accuracy:.0%}."
-        )
+        scores = f"gets {found.accuracy:.0%} right, and the {other} one {found.rival_accuracy:.0%}"
+        if self._session.task:
+            scores = f"is off by {-found.accuracy:,.2f}, and the {other} one by {-found.rival_accuracy:,.2f}"
+        return f"The {in_use} model is in use. Cross-validated on {found.labels:,} of your labels, it {scores}."
 
     # The thread
 
@@ -287,7 +287,7 @@ class Background:
         embeddings = self._embeddings[rival]
         self._join_copies(rival)
         assert embeddings.embedded  # it holds the labelled images
-        guesses = session.learner.fit(embeddings.embedded, current.labelled, session.ledger.table.multilabel)
+        guesses = session.learner.fit(embeddings.embedded, current.labelled, session.reading)
         found = Comparison.of(current, guesses)
         if found and found.rival_wins:
             found = Comparison.of(guesses, current)

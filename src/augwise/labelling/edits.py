@@ -17,6 +17,7 @@ from pydantic import BaseModel, RootModel, model_validator
 from augwise.errors import InputError, listing
 from augwise.labels.chosen_by import GRID, USER
 from augwise.labels.findings import Names
+from augwise.labels.numbers import typed_number
 from augwise.labels.spelling import class_name
 from augwise.labels.table import LabelRow, LabelTable
 
@@ -100,6 +101,7 @@ class Notes(BaseModel):
     roster: Classes = Classes([])
     asked_for: list[str] = []  # the latest --classes, which change nothing when they are given again
     kept: dict[str, Names] = {}  # by path, the labels that the user has looked at again, and that are doubted no more
+    task: str | None = None  # as --task, if the labels are numbers or grades
     data: str | None = None  # the images, as seen from the table's folder
     run: str = "runs/adapted"
     adapted: bool = False  # the page has adapted that run to these images
@@ -188,6 +190,8 @@ class Relabel(Edit):
         for change in (*asked, *self.changes):
             before = draft.row(change.path)
             labels = roster.names_now(change.labels)
+            if labels and draft.notes.task == "number":
+                labels = tuple(map(typed_number, labels))
             if labels is not None and len(labels) != 1 and not draft.table.multilabel:
                 raise InputError("An image has one class here. For several, start again with --multilabel.")
             if before.labels not in (roster.names_now(change.was), labels):

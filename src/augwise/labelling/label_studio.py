@@ -51,8 +51,8 @@ def _guess(item: Json) -> list[Json]:
     if not item.get("guess"):
         return []
     choice = {"from_name": "choice", "to_name": "image", "type": "choices", "value": {"choices": item["guess"]}}
-    score = min(probability for name, probability in item["likely"] if name in item["guess"])
-    return [{"model_version": "augwise", "score": round(score, 3), "result": [choice]}]
+    scores = [round(probability, 3) for name, probability in item["likely"] if name in item["guess"]]
+    return [{"model_version": "augwise", **({"score": min(scores)} if scores else {}), "result": [choice]}]
 
 
 def _interface(classes: Sequence[str], multilabel: bool, source: str) -> bytes:

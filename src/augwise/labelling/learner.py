@@ -12,18 +12,20 @@ from torch import Tensor
 
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.module import ImageClassifier
-from augwise.classifiers.results import Expected
+from augwise.classifiers.results import Expected, ExpectedNumbers
 from augwise.classifiers.saved import Classifier
-from augwise.classifiers.targets import CLASSES, FINDINGS
+from augwise.classifiers.targets import CLASSES, Target
 from augwise.data.catalog import Catalog, random_order
 from augwise.data.imageset import Findings, ImageSet, Labels, group_ids_from
 from augwise.data.loading import NoUsableImageError
+from augwise.data.scale import Numbers
 from augwise.device import Machine
 from augwise.drift.statistics import measure_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder, images_for, settled_spec
 from augwise.labels.chosen_by import RANDOM
 from augwise.labels.findings import Names
+from augwise.labels.numbers import Asked, read_cells
 from augwise.labels.table import Rows
 from augwise.models.encoder import Encoder
 from augwise.prediction import fitting
@@ -168,19 +170,23 @@ class Guesses:
 
     @property
     def classes(self) -> list[str]:
-        return self.fitted.classifier.info.classes
+        """Or the grades. A number has none."""
+        info = self.fitted.classifier.info
+        return list(info.link.scale.grades or ()) if info.link else info.classes
 
     @property
-    def expected(self) -> Expected | None:
+    def expected(self) -> Expected | ExpectedNumbers | None:
         """A saved classifier guesses before there are enough labels to say how well."""
         return self.fitted.classifier.info.expected
 
+    def covers(self, image: int) -> bool:
+        return bool(self.embedded.rows[image] != NOT_EMBEDDED)
+
     def likely(self, image: int) -> dict[str, float]:
-        """Empty for an image that is not embedded yet."""
-        row = self.embedded.rows[image]
-        if row == NOT_EMBEDDED:
+        """By class. A number or a grade has no probabilities."""
+        if self.fitted.classifier.info.link:
             return {}
-        return dict(zip(self.classes, self.fitted.probabilities[row].tolist(), strict=True))
+        return dict(zip(self.classes, self.fitted.probabilities[self.embedded.rows[image]].tolist(), strict=True))
 
     def guess(self, image: int) -> Names:
         classifier = self.fitted.classifier
@@ -198,6 +204,11 @@ class Guesses:
         if name not in self.classes:
             return np.zeros(0, np.int64)
         classifier, probabilities = self.fitted.classifier, self.fitted.probabilities
+        if link := classifier.info.link:  # those furthest from the neighbouring grades
+            place, outputs = self.classes.index(name), probabilities[:, 0]
+            first, last = [-torch.inf, *link.cuts, torch.inf][place : place + 2]
+            depth = (outputs - first).minimum(last - outputs)
+            return self.embedded.images[depth.argsort(descending=True, stable=True)[: int((depth > 0).sum())].numpy()]
         answers = classifier.decide(probabilities)
         rows = np.flatnonzero(classifier.target.marks(answers, len(self.classes))[:, self.classes.index(name)].numpy())
         confidence = classifier.target.confidence(probabilities[rows], answers[rows])
@@ -219,17 +230,17 @@ class Learner:
         images = np.array([self.index_of[path] for path in paths if path in self.index_of], np.int64)
         return images[self._usable[images]]
 
-    def fit(self, embedded: Embedded, labelled: Rows, multilabel: bool) -> Guesses:
+    def fit(self, embedded: Embedded, labelled: Rows, task: Target | Asked) -> Guesses:
         """Raises TooFewLabelsError."""
-        labels, chosen_by = self._by_row(embedded, labelled, multilabel)
+        labels, chosen_by = self._by_row(embedded, labelled, task)
         fitted = fitting.fit(embedded, labels, embedded.prior, chosen_by=chosen_by)
         return Guesses(fitted, embedded, labelled, [self.ids[embedded.images[row]] for row in fitted.doubted])
 
     def choose(
-        self, embedded: Embedded, taken: Rows, multilabel: bool, guesses: Guesses | None, count: int
+        self, embedded: Embedded, taken: Rows, task: Target | Asked, guesses: Guesses | None, count: int
     ) -> dict[str, str]:
         """Paths, each with how it was chosen. None has a label or a `chosen_by` in `taken`."""
-        labels, chosen_by = self._by_row(embedded, taken, multilabel)
+        labels, chosen_by = self._by_row(embedded, taken, task)
         choices = choose(
             embedded.features,
             labels,
@@ -249,7 +260,9 @@ class Learner:
         free = (path for path in paths if path not in taken and path not in unreadable)
         return dict.fromkeys(itertools.islice(free, count), RANDOM)
 
-    def _by_row(self, embedded: Embedded, given: Rows, multilabel: bool) -> tuple[Labels | Findings | None, list[str]]:
+    def _by_row(
+        self, embedded: Embedded, given: Rows, task: Target | Asked
+    ) -> tuple[Labels | Findings | None, list[str]]:
         """The labels and `chosen_by` of the embedded images."""
         chosen_by = [""] * len(embedded)
         names: list[Names | None] = [None] * len(embedded)
@@ -260,4 +273,9 @@ class Learner:
                 names[row] = labels
         if not any(names) and not (embedded.prior and () in names):
             return None, chosen_by
-        return (FINDINGS if multilabel else CLASSES).labels_from(names), chosen_by
+        if isinstance(task, Target):
+            return task.labels_from(names), chosen_by
+        cells = {path: labels[0] for path, (labels, _) in given.items() if labels}
+        scale, spelling = read_cells("label", cells, task)
+        spelt = [[spelling[own[0]]] if own and own[0] in spelling else None for own in names]
+        return Numbers.on(scale, CLASSES.labels_from(spelt)), chosen_by

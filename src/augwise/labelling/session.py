@@ -9,13 +9,16 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 from augwise.classifiers.fitting import TooFewLabelsError
+from augwise.classifiers.targets import CLASSES, FINDINGS, Target
 from augwise.errors import AugwiseError, InputError
-from augwise.labelling.edits import Draft, Edit, Relabel
+from augwise.labelling.edits import Class, Draft, Edit, Relabel
 from augwise.labelling.learner import Embedded, Guesses, Learner
 from augwise.labelling.ledger import Ledger
+from augwise.labels.numbers import Asked, scale_of_grades
 from augwise.labels.table import LabelRow
 
 Json = dict[str, Any]
@@ -30,7 +33,9 @@ _SECONDS_BETWEEN_LOOKS = 1  # at the table, so that an editor's save is merged a
 class Session:
     """Its attributes, and the ledger, are for use inside `current`."""
 
-    def __init__(self, ledger: Ledger, learner: Learner) -> None:
+    def __init__(self, ledger: Ledger, learner: Learner, task: Asked | None = None) -> None:
+        """There is a `task` if the labels are numbers or grades."""
+        self._task = task
         self.ledger = ledger
         self.learner = learner
         self.guesses: Guesses | None = None
@@ -71,7 +76,25 @@ class Session:
 
     def counts(self) -> dict[str, int]:
         counts = Counter(name for row in self.labelled().values() for name in row.labels or ())
-        return {name: counts[name] for name in self.ledger.classes}
+        return {name: counts[name] for name in self.classes}
+
+    @property
+    def classes(self) -> dict[str, Class]:
+        """Those that have a key. A number is typed."""
+        return {} if self._task and self._task.kind == "number" else self.ledger.classes
+
+    @property
+    def task(self) -> Asked | None:
+        """Grades whose names do not show their order have that of their keys."""
+        task, names = self._task, tuple(self.classes)
+        if task is None or task.saved or task.kind == "number":
+            return task
+        return replace(task, order=() if scale_of_grades(names) else names)
+
+    @property
+    def reading(self) -> Asked | Target:
+        """How the learner reads the labels."""
+        return self.task or (FINDINGS if self.ledger.table.multilabel else CLASSES)
 
     @property
     def images(self) -> int:
@@ -145,12 +168,12 @@ class Session:
             embedded = self._embedded
             labelled = self.labelled()
             guesses = self.guesses
-            multilabel = self.ledger.table.multilabel
+            task = self.reading
         if embedded is None:
             return
         if guesses is None or guesses.embedded is not embedded or guesses.labelled != labelled:
             try:
-                guesses = self.learner.fit(embedded, labelled, multilabel)
+                guesses = self.learner.fit(embedded, labelled, task)
             except TooFewLabelsError as error:
                 guesses = None
                 self.unfitted = str(error)
@@ -163,7 +186,7 @@ class Session:
             else:
                 count = queued - len(self.queue)
         if count > 0:
-            chosen = self.learner.choose(embedded, taken, multilabel, guesses, count)
+            chosen = self.learner.choose(embedded, taken, task, guesses, count)
             with self._lock:
                 taken = self.taken()
                 self.queue |= {path: how for path, how in chosen.items() if path not in taken}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from pathlib import Path
 
+from augwise.classifiers.results import Expected
 from augwise.labelling.learner import Guesses
 from augwise.labelling.session import Json, Session
 from augwise.labels.chosen_by import GRID, RANDOM, USER
@@ -22,7 +23,8 @@ def state_of(session: Session) -> Json:
         counts = session.counts()
         guesses = _usable_guesses(session)
         expected = guesses.expected if guesses else None
-        recall = expected.recall if expected else {}
+        of_classes = expected if isinstance(expected, Expected) else None
+        recall = of_classes.recall if of_classes else {}
         unlabelled_share = 1 - len(labelled) / max(session.images, 1)
         offer = ledger.offer
         return {
@@ -33,6 +35,7 @@ def state_of(session: Session) -> Json:
             "gone": isinstance(session.problem, TableGoneError),
             "offer": offer and {"text": offer.text, "button": offer.button, **offer.edit.request()},
             "multilabel": ledger.table.multilabel,
+            "task": session.task and session.task.kind,
             "images": session.images,
             "labelled": len(labelled),
             "in_batches": sum(row.chosen_by == GRID for row in labelled.values()),
@@ -40,7 +43,7 @@ def state_of(session: Session) -> Json:
             "doubted": len(_doubted(session)),
             "classes": [
                 {"name": name, "id": each.id, "key": each.key, "count": counts[name], "recall": recall.get(name)}
-                for name, each in ledger.classes.items()
+                for name, each in session.classes.items()
             ],
             "names": {each.id: ledger.notes.roster.name_now(each.id) for each in ledger.notes.roster.root},
             "queue": next_items(session, _QUEUE_SENT),
@@ -48,7 +51,7 @@ def state_of(session: Session) -> Json:
             "covered": guesses and len(guesses.embedded),
             "coverable": len(session.learner.order) - len(session.unreadable),  # the images that will be embedded
             # The share of all images that will have the right label, if the user's own are right.
-            "whole_folder": expected and 1 - (1 - expected.accuracy) * unlabelled_share,
+            "whole_folder": of_classes and 1 - (1 - of_classes.accuracy) * unlabelled_share,
             "notes": [session.failure] if session.failure else expected.warnings if expected else [],
             "unfitted": session.failure or session.unfitted,
             "fits": session.fits,
@@ -84,7 +87,7 @@ def guesses_about(session: Session, path: str) -> Guesses | None:
     if asked_as == RANDOM or (asked_as and session.ledger.row(path).chosen_by == USER):
         return None
     guesses = _usable_guesses(session)
-    return guesses if guesses and guesses.likely(session.learner.index_of[path]) else None
+    return guesses if guesses and guesses.covers(session.learner.index_of[path]) else None
 
 
 def _item(session: Session, path: str, chosen_by: str = USER) -> Json:

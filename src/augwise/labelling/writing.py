@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from augwise.classifiers.results import Expected
+from augwise.classifiers.results import Expected, ExpectedNumbers
 from augwise.classifiers.saved import SUFFIX
 from augwise.errors import InputError
 from augwise.labelling.session import Json
@@ -33,7 +33,7 @@ def command_line(arguments: Sequence[str], options: Mapping[str, Any]) -> str:
 class Written(BaseModel):
     files: list[str]
     model: str  # the only one that the classifier works with
-    expected: Expected | None
+    expected: Expected | ExpectedNumbers | None
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Writing:
     encoding: Mapping[str, Any]
     folder: Path
     overwrite: bool
+    task: Callable[[], str | None] = lambda: None  # as it is by then, since the page may add grades
     latest: Written | None = None
 
     def check(self, model: str) -> None:
@@ -60,7 +61,7 @@ class Writing:
     def write(self, model: str, run: Callable[[str, Json], Json]) -> None:
         table, onnx = self._outputs(self.overwrite)
         shared = {"model": model, "overwrite": self.overwrite, **self.encoding}
-        predicted = run("predict", {"data": self.data, "out": table, **self.options, **shared})
+        predicted = run("predict", {"data": self.data, "out": table, **self._options(), **shared})
         files = [predicted["out"], predicted["report"], predicted["classifier"]]
         self.latest = Written(files=files, model=model, expected=predicted.get("expected"))
         run("export", {"classifier": predicted["classifier"], "out": onnx, **shared})
@@ -68,8 +69,11 @@ class Writing:
 
     def command(self, model: str) -> str:
         """The one that writes the same predictions."""
-        options = {**self.options, **self.encoding, "out": self._outputs(overwrite=False)[0]}
+        options = {**self._options(), **self.encoding, "out": self._outputs(overwrite=False)[0]}
         return command_line(["predict", model, self.data], options)
+
+    def _options(self) -> Json:
+        return {**self.options, **({"task": task} if (task := self.task()) else {})}
 
     def _outputs(self, overwrite: bool) -> tuple[Path, Path]:
         """The table of predictions and the ONNX file. Without `overwrite` they are numbered, so that none is lost."""

@@ -69,6 +69,10 @@ class Asked:
         """For further labels of a classifier that has this scale, or that has classes."""
         return cls(scale.task, saved=scale) if scale else None
 
+    def __str__(self) -> str:
+        """As `parse` takes it."""
+        return f"{self.kind}={','.join(self.order)}" if self.order else self.kind
+
     @property
     def read_as(self) -> str | None:
         return _READ_AS.get(self.kind)
@@ -107,15 +111,24 @@ def with_scale(catalog: Catalog, asked: Asked | None) -> Catalog:
         text = f"'{name}' is read as a number. If it holds grades or classes, give --task grade or --task classes."
         catalog = catalog.with_notices(Notice("read-as-number", text))
 
-    cells = {path: cell for path, cell in cells.items() if cell not in _NOT_MEASURED}
-    scale, spelling = _grades(name, cells, asked) if asked.kind == "grade" else _numbers(name, cells, asked.saved)
+    scale, spelling = read_cells(name, cells, asked)
     column = [spelling.get(cell or "") for cell in catalog.columns[name]]
     return replace(catalog, columns=catalog.columns | {name: column}, scale=scale)
 
 
-def typed_number(text: str, scale: Scale) -> str:
+def read_cells(column: str, cells: Mapping[str, str], asked: Asked) -> tuple[Scale, dict[str, str]]:
+    """The scale of these cells, which are by image, and the spelling on it of each that has a value."""
+    cells = {path: cell for path, cell in cells.items() if cell not in _NOT_MEASURED}
+    return _grades(column, cells, asked) if asked.kind == "grade" else _numbers(column, cells, asked.saved)
+
+
+def typed_number(text: str) -> str:
     """One number from the labelling page, as the table spells it."""
-    return _numbers("the box", {"this image": tidy(text)}, scale)[1][tidy(text)]
+    parts = _parts(tidy(text))
+    number = parts and not _may_be_thousands(parts["digits"], ",") and _read(parts, None)
+    if not number or number.unit:
+        raise InputError(f"'{text}' is not saved. Type a number such as 12 or 1.5, without a unit.")
+    return number_text(number.value, _EXACT_DIGITS)
 
 
 def scale_of_grades(names: Collection[str]) -> Scale | None:
@@ -178,7 +191,6 @@ def _hints(column: str, names: set[str]) -> list[Notice]:
 
 
 def _numbers(column: str, cells: Mapping[str, str], saved: Scale | None) -> tuple[Scale, dict[str, str]]:
-    """The scale, and the plain spelling of each of the `cells`, which are by image."""
     found = {cell: parts for cell in set(cells.values()) if (parts := _parts(cell))}
     mark = _decimal_mark([parts["digits"] for parts in found.values()])
     numbers = {cell: number for cell, parts in found.items() if (number := _read(parts, mark))}

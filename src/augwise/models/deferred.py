@@ -149,7 +149,8 @@ class DeferredEncoder(Encoder):
         return None
 
     def fingerprint(self) -> str:
-        return self._note.fingerprint if self.spec == self._note.spec else super().fingerprint()
+        as_noted = self.spec == self._note.spec and not self.measures
+        return self._note.fingerprint if as_noted else super().fingerprint()
 
     def has_fingerprint(self, fingerprint: str) -> bool:
         return fingerprint == self.fingerprint() or super().has_fingerprint(fingerprint)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import layer_norm, normalize
 
 from augwise.data.decode.planes import MAX_ELONGATION
 from augwise.data.pixels import Pixels
@@ -26,6 +26,9 @@ from augwise.views.ops import LARGEST_SIZE, SMALLEST_SIZE, OpNames
 Heads = str | Sequence[str] | None
 # The length of what a strip's squares share, in its embedding. More hides flaws, and less the kind of material.
 _USUAL_SHARE = 0.25
+# In an embedding for measuring, these give the spreads and the usual embedding about as much say as the means.
+SPREAD_WEIGHT = 2.0
+_EMBEDDING_WEIGHT = 0.1
 _TINY = 1e-12
 
 
@@ -82,6 +85,7 @@ class Encoder(nn.Module):
     def _prepare(self, spec: EncoderSpec) -> None:
         self.spec = spec
         self.close_up: CloseUp | None = None
+        self.measures = False  # see `for_measuring`
         self._whole_side = spec.stored_side  # for when it is shown one square again
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
@@ -90,6 +94,8 @@ class Encoder(nn.Module):
     def parts(self) -> list[Part]:
         if self.spec.squares != ONE_SQUARE:
             return [Part("strip", self.dim)]
+        if self.measures:
+            return [Part("patches", self.dim)]
         return self.family.parts(self.backbone, self.dim)
 
     @property
@@ -108,11 +114,15 @@ class Encoder(nn.Module):
     @property
     def few_label_basis(self) -> Tensor | None:
         """[feature, feature]: a linear map after which a few labels are learnt better, if there is one."""
-        return self.family.few_label_basis(self.backbone) if self.spec.squares == ONE_SQUARE else None
+        return (
+            self.family.few_label_basis(self.backbone)
+            if self.spec.squares == ONE_SQUARE and not self.measures
+            else None
+        )
 
     def check_size(self, size: int, option: str) -> int:
         """Refuse a size that the backbone cannot take; else return the length of an embedding."""
-        is_plain = not self.spec.heads and self.spec.squares == ONE_SQUARE
+        is_plain = not self.spec.heads and not self.measures and self.spec.squares == ONE_SQUARE
         if is_plain and (known := self.family.known_dim(self.backbone, size)):
             return known
         try:
@@ -129,7 +139,26 @@ class Encoder(nn.Module):
         return (images.to(self.mean.dtype) - self.mean) / self.std
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.measures:
+            return self.pooled_patches(images)[0]
         return self._embed(images) if self.spec.squares == ONE_SQUARE else self.along_strips(images)[0]
+
+    def pooled_patches(self, images: Tensor) -> tuple[Tensor, list[Intermediate]]:
+        """Each channel's mean and spread over the patches, averaged over the later layers, then the usual embedding.
+
+        Also those layers. Of a network that widens, only the ones as wide as its middle are taken.
+        """
+        first = self.num_layers // 4
+        embeddings, layers = self.forward_intermediates(images, range(first, self.num_layers))
+        width = int(layers[self.num_layers // 2 - first].patches.shape[1])
+        layers = [layer for layer in layers if layer.patches.shape[1] == width]
+        pooled = []
+        for layer in layers:
+            patches = layer_norm(layer.patches.flatten(2).transpose(1, 2), [width], eps=1e-6)
+            mean = patches.mean(dim=1)
+            spread = ((patches - mean[:, None]).square().mean(dim=1) + _TINY).sqrt()
+            pooled.append(torch.cat([mean, SPREAD_WEIGHT * spread], dim=1) / width**0.5)
+        return torch.cat([torch.stack(pooled).mean(dim=0), _EMBEDDING_WEIGHT * normalize(embeddings)], dim=1), layers
 
     def along_strips(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The embeddings, and how far each patch exceeds a usual square's peak [N,C,rows,columns].
@@ -268,6 +297,13 @@ class Encoder(nn.Module):
         """The same weights, shown each whole image in so many squares."""
         return self._reframed(None, squares)
 
+    def for_measuring(self) -> Encoder:
+        """The same weights, with embeddings that say how much of each thing an image holds, and not only what it is."""
+        encoder = copy.copy(self)
+        encoder.measures = True
+        encoder.dim = encoder.check_size(self.spec.size, "--size")
+        return encoder
+
     def _reframed(self, close_up: CloseUp | None, squares: Squares) -> Encoder:
         if close_up is self.close_up and squares == self.spec.squares:
             return self
@@ -296,6 +332,8 @@ class Encoder(nn.Module):
         digest = hashlib.sha256(repr((spec.size, spec.framing, spec.mean, spec.std, spec.value_range)).encode())
         if spec.squares != ONE_SQUARE:
             digest.update(repr(spec.squares).encode())
+        if self.measures:
+            digest.update(b"measures")
         for _, tensor in sorted(weights.items()):
             digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]

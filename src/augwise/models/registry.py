@@ -94,6 +94,7 @@ class EncoderStamp(BaseModel):
     frame: Frame | None = None
     close_up: CloseUpInfo | None = None
     squares: Squares = ONE_SQUARE
+    measures: bool = False
 
     @classmethod
     def of(cls, encoder: Encoder) -> EncoderStamp:
@@ -105,6 +106,7 @@ class EncoderStamp(BaseModel):
             frame=spec.frame,
             close_up=encoder.close_up and encoder.close_up.info,
             squares=spec.squares,
+            measures=encoder.measures,
         )
 
 
@@ -129,6 +131,7 @@ def stamped_encoder(
         if heads is None and stamp.heads is not None and set(stamp.heads) < set(encoder.spec.heads):
             encoder = encoder.variant(stamp.heads or "none")
         encoder = encoder.with_close_up(close_up) if close_up else encoder.in_squares(stamp.squares)
+        encoder = encoder.for_measuring() if stamp.measures else encoder
         if encoder.has_fingerprint(stamp.encoder):
             return encoder
         if stamp.encoder == _fingerprint_of_version_1(encoder):

@@ -42,9 +42,19 @@ def framed_for_images(
     """The encoder under the framing that suits the images' shapes, unless `frame` settles it, and the images for it."""
     images = images_for(encoder.spec, catalog, progress)
     if frame is not None or encoder.describe_framing():
-        return encoder, images
+        return encoder if frame == CLOSE_UP else suited_to_target(encoder, catalog), images
     framed = encoder.in_squares(squares_for(images.native_shapes, encoder.spec.size))
-    return framed, images if framed is encoder else images_for(framed.spec, catalog, progress)
+    if framed is encoder:
+        return suited_to_target(encoder, catalog), images
+    return framed, images_for(framed.spec, catalog, progress)
+
+
+def suited_to_target(encoder: Encoder, catalog: Catalog) -> Encoder:
+    """A published model's embedding says what an image shows, and a number or a grade asks how much."""
+    is_published = encoder.spec.fixed_statistics and encoder.spec.reading is None
+    if catalog.scale and is_published and encoder.num_layers and not encoder.describe_framing():
+        return encoder.for_measuring()
+    return encoder
 
 
 def framed_for_labels(
@@ -52,6 +62,8 @@ def framed_for_labels(
 ) -> tuple[Encoder, ImageSet]:
     """As `framed_for_images`, unless cross-validation on the labels clearly prefers another framing."""
     own, images = framed_for_images(encoder, catalog, frame, progress)
+    if own.measures:  # a close-up would leave out some of what is measured
+        return own, images
     forced = frame == CLOSE_UP
     searches = forced or (frame is None and (own.close_up or may_hold_small_things(own, images)))
     if not searches and own is encoder:

@@ -24,7 +24,7 @@ from augwise.embeddings.extraction import WHOLE_IMAGE_REMEDY
 from augwise.embeddings.patches import hottest_points
 from augwise.models.backbones.base import Intermediate
 from augwise.models.backbones.joined import Joined, join
-from augwise.models.encoder import Encoder
+from augwise.models.encoder import SPREAD_WEIGHT, Encoder
 from augwise.models.framing import ONE_SQUARE, lies_across
 
 # Every map is resampled to this side, which places a point more finely than its patch does.
@@ -126,7 +126,7 @@ def _are_quick(embedder: Embedder) -> bool:
     """Whether a map takes a pass or two through the network, and not a pass for each covered region."""
     encoder = embedder.network
     assert isinstance(encoder, Encoder)
-    if _is_adapted(encoder) or encoder.spec.squares != ONE_SQUARE:
+    if _is_adapted(encoder) or encoder.measures or encoder.spec.squares != ONE_SQUARE:
         return True
     return _last_layer(encoder, embedder.views(np.arange(1))) is not None
 
@@ -141,6 +141,8 @@ def class_maps(encoder: Encoder, classifier: Classifier, views: Tensor, classes:
     """[N, rows, columns] over floats 0..1 [N,C,size,size]: the evidence for each image's class in `classes` [N]."""
     if encoder.spec.squares != ONE_SQUARE:
         return _of_strips(encoder, classifier, views, classes)
+    if encoder.measures:
+        return _of_pooled(encoder, classifier, views, classes)
     if _is_adapted(encoder):
         assert isinstance(encoder.backbone, Joined)
         found = _of_adapted(encoder.backbone, partial(_log_odds, classifier, classes=classes), views)
@@ -182,6 +184,17 @@ def _of_strips(encoder: Encoder, classifier: Classifier, views: Tensor, classes:
         (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), embeddings)
     evidence = _weighted(excess.clamp(min=0), weights[:, -excess.shape[1] :])
     return interpolate(evidence[:, None], (_SIDE, _SIDE), mode="bicubic", antialias=True)[:, 0]
+
+
+def _of_pooled(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor:
+    """The evidence in the means and spreads of the patches, which an encoder for measuring gives first."""
+    embeddings, layers = encoder.pooled_patches(views)
+    with torch.enable_grad():
+        embeddings = embeddings.clone().requires_grad_()
+        (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), embeddings)
+    of_means, of_spreads = weights[:, : 2 * layers[0].patches.shape[1]].chunk(2, dim=1)
+    found = [_pooled_evidence(layer, True, of_means, SPREAD_WEIGHT * of_spreads) for layer in layers]
+    return torch.stack([_resampled(each) for each in found]).sum(dim=0)
 
 
 def _of_adapted(network: Joined, score: Callable[[Tensor], Tensor], views: Tensor) -> Tensor | None:

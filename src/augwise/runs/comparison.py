@@ -14,6 +14,7 @@ from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder, images_for
 from augwise.errors import InputError
 from augwise.models.registry import ModelLike, as_encoder, model_name
+from augwise.prediction.framing import suited_to_target
 from augwise.progress import Progress
 from augwise.report.comparison import ModelScores
 from augwise.report.figures import embedding_figures
@@ -77,7 +78,7 @@ class ComparedModels:
         encoders = {name: as_encoder(each, None, size, frame, catalog, progress) for name, each in self.models.items()}
         entries = []
         for name, short in self._short_names().items():
-            encoder = encoders[name]
+            encoder = suited_to_target(encoders[name], catalog)
             embedder = Embedder.of(encoder, images_for(encoder.spec, catalog, progress), machine, progress)
             labels = embedder.images.target
             measure = (

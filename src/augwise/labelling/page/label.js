@@ -49,6 +49,7 @@ function emptyList(name = null) {
 
 const inWords = (names) => names.join(", ") || "no finding";
 const fileName = (item) => item.path.split("/").pop();
+const isTyped = () => server.state.task === "number";
 const classNames = () => server.state.classes.map(({ name }) => name);
 const idsOf = (names) => names && names.map((name) => knownIds.get(name) ?? name);
 const crossed = () => list.items.map(({ path }) => path).filter((path) => leftOut.has(path));
@@ -102,6 +103,7 @@ function render() {
   if (shown) renderImage();
   else if (view !== "one") renderList();
   renderClasses();
+  renderTask();
   renderProgress(state);
 
   const mayHaveFilled = view !== "one" && !list.items.length && list.fits < state.fits;
@@ -155,6 +157,8 @@ function follow(item) {
   }
   shown = item ?? null;
   ticked = shown?.labels ?? [];
+  $("value").value = "";
+  if (shown && isTyped()) requestAnimationFrame(() => $("value").focus());
   imageSight.reset();
   guessSight.reset();
 }
@@ -176,10 +180,11 @@ function renderImage() {
 
   $("path").textContent = $("path").title = shown.path;
   const reason = shown.labels ? `Labelled ${inWords(shown.labels)}` : REASONS[shown.chosen_by] ?? "Chosen by you";
-  $("why").textContent = classes.length ? reason : "Add your classes, then press one's key";
+  $("why").textContent = classes.length || isTyped() ? reason : "Add your classes, then press one's key";
   $("map").disabled = !shown.guess;
   $("map").ariaPressed = mapped;
   $("skip").firstChild.textContent = opened ? "Back" : "Skip";
+  $("accept").hidden = isTyped(); // an estimate is no measurement
   $("accept").disabled = !multilabel && !shown.guess;
   $("accept").ariaDisabled = !(multilabel ? imageSight : guessSight).seen();
   $("accept").firstChild.textContent = multilabel ? `Save ${inWords(ticked)}` : shown.guess ?? "No guess";
@@ -194,6 +199,13 @@ function renderBands() {
   };
   $("bands").hidden = bands === 1 || bands === 3;
   rebuild($("bands"), bands, () => ["Bands", ...["Red", "Green", "Blue"].map(choice)]);
+}
+
+function renderTask() {
+  $("asked").textContent = { number: "Value", grade: "Grades" }[server.state.task] ?? "Classes";
+  $("typed").hidden = !isTyped() || !shown;
+  $("new-class").hidden = $("views").children[1].hidden = isTyped();
+  $("new-name").placeholder = `New ${server.state.task ?? "class"} (N)`;
 }
 
 function renderClasses() {
@@ -291,6 +303,7 @@ function card(item) {
     return element("button", { className: "choice", onclick: choose }, `${verb} ${inWords(names)}`);
   };
   const choices = view === "doubted" ? [choice("Keep", item.labels), choice("Change to", item.guess)] : [];
+  if (choices.length && isTyped()) choices[1] = element("p", { className: "soft" }, `Predicted: ${number(+(+item.guess).toPrecision(3))}`);
   return element("div", {}, button, ...choices);
 }
 
@@ -335,6 +348,11 @@ function show(next, name = null) {
   render();
 }
 
+function nextView() {
+  const views = VIEWS.filter((each) => each !== "batch" || !isTyped());
+  show(views[(views.indexOf(view) + 1) % views.length]);
+}
+
 function showMore() {
   list.most += CARDS_AT_ONCE;
   loadList();
@@ -372,6 +390,7 @@ function pick(name, event) {
 function accept(event) {
   if (!shown) return view === "batch" && list.items.length && confirmBatch(event);
   const { multilabel } = server.state;
+  if (isTyped()) return $("value").focus();
   if (!multilabel && !shown.guess) return;
   if ((multilabel ? imageSight : guessSight).seen(event)) save(shown, multilabel ? ticked : shown.guess);
   else tooQuick();
@@ -450,7 +469,7 @@ const COMMANDS = new Map(Object.entries({
   m: toggleMap,
   z: toggleZoom,
   n: () => $("new-name").focus(),
-  v: () => show(VIEWS[(VIEWS.indexOf(view) + 1) % VIEWS.length]),
+  v: nextView,
   ArrowLeft: () => moveAmongCards(-1, 0),
   ArrowRight: () => moveAmongCards(1, 0),
   ArrowUp: () => moveAmongCards(0, -1),
@@ -468,7 +487,8 @@ function actionOf({ key, code, ctrlKey, metaKey }) {
 addEventListener("keydown", (event) => {
   const { target, key, altKey, repeat } = event;
   if (!server.state || $("rename").open || altKey) return;
-  if (target.matches("input, select")) return key === "Escape" && target.blur();
+  const isCommand = target.id === "value" && /^([a-z]|Escape)$/i.test(key); // a number has no letters
+  if (target.matches("input, select") && !isCommand) return key === "Escape" && target.blur();
   // A held key must not label a run of images, also not by pressing a button again and again.
   if (key === "Enter" && target.matches("button:not([role=checkbox])")) return repeat && event.preventDefault();
   const action = actionOf(event);
@@ -490,6 +510,13 @@ $("new-class").onsubmit = (event) => {
   if (!name) return;
   $("new-name").value = "";
   server.send("classes", { add: [name] }, `Added ${name}`);
+};
+$("typed").onsubmit = (event) => {
+  event.preventDefault();
+  const text = $("value").value.trim();
+  if (!text || !shown) return;
+  if (imageSight.seen(event)) save(shown, [text]);
+  else tooQuick();
 };
 $("rename").onsubmit = online(() => {
   const old = $("old-name").textContent;
@@ -535,4 +562,4 @@ $("skip").onclick = skip;
 $("undo").onclick = undo;
 
 await server.sync();
-if (server.state && !server.state.classes.length) $("new-name").focus();
+if (server.state && !server.state.classes.length && !isTyped()) $("new-name").focus();

@@ -5,9 +5,22 @@ export function renderProgress(state) {
   $("count").textContent = number(state.labelled);
   $("total").textContent = `of ${number(state.images)} labelled`;
   $("expected").hidden = !state.expected;
-  if (state.expected) renderExpected(state);
+  $("figure").textContent = state.task ? "expected error" : "expected accuracy";
+  $("meter").hidden = Boolean(state.task);
+  if (state.expected) (state.task ? renderError : renderExpected)(state);
   paragraphs($("warnings"), state.notes);
   renderBackground(state);
+}
+
+const rounded = (amount) => amount.toLocaleString("en", { maximumSignificantDigits: 2 });
+const inUnits = ({ error, scale }) => `${rounded(error)} ${scale.unit || (scale.grades ? "grades" : "")}`.trim();
+
+function renderError({ expected }) {
+  $("accuracy").textContent = inUnits(expected);
+  paragraphs($("interval"), [
+    `${rounded(expected.low)} to ${rounded(expected.high)}, on average over images like these.`,
+    "That is of a quick draft. The written classifier has a figure of its own.",
+  ]);
 }
 
 function renderExpected({ expected, covered, coverable, labelled, images, in_batches: inBatches, whole_folder: whole }) {
@@ -27,7 +40,7 @@ function renderExpected({ expected, covered, coverable, labelled, images, in_bat
   ]);
 }
 
-function renderBackground({ background, coverable, covered, labelled, problem, unfitted }) {
+function renderBackground({ background, task, coverable, covered, labelled, problem, unfitted }) {
   const { embedded, model, doing, failures, writing, written, classifier, can_write: canWrite } = background;
   $("embedding").hidden = embedded >= coverable;
   $("embedded").textContent = `The model has seen ${number(embedded)} of ${number(coverable)} images.`;
@@ -47,6 +60,7 @@ function renderBackground({ background, coverable, covered, labelled, problem, u
   paragraphs($("written"), classifier ? [
     `Wrote ${written.join(", ")}`,
     `The ONNX file needs nothing else. For predict, that classifier's model is ${classifier.model}.`,
-    expected && `Expect it to get ${percent(expected.accuracy)} right (${percent(expected.low)} to ${percent(expected.high)}).`,
+    expected && task && `Expect it to be off by ${inUnits(expected)} on average.`,
+    expected && !task && `Expect it to get ${percent(expected.accuracy)} right (${percent(expected.low)} to ${percent(expected.high)}).`,
   ] : []);
 }
