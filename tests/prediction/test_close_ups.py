@@ -60,6 +60,19 @@ def test_the_labels_choose_a_close_up_where_the_whole_image_fails(fitted, teache
     assert "close-up" in Path(fitted.report).read_text()
 
 
+@pytest.mark.slow
+def test_a_student_learns_from_the_close_ups_and_stands_beside_the_teacher_that_finds_them(
+    teacher, fields, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("augwise.finetuning.lesson._FEWEST_IMAGES", 20)
+    run = augwise.finetune(teacher, fields, tmp_path / "run", minutes=0.002, ship="both", quiet=True)
+    assert run.close_up and run.test.accuracy == 1 and run.candidates.keys() == {"teacher", "both"}
+    later = augwise.predict(run.out, fields / "test", tmp_path / "p.csv", fit=run.classifier, quiet=True)
+    assert later.close_up and later.test.accuracy == 1
+    with pytest.raises(augwise.InputError, match="cannot find close-ups"):
+        augwise.finetune(teacher, fields, tmp_path / "small", student="test_resnet", quiet=True)
+
+
 def test_the_whole_image_stays_where_it_is_the_class(teacher, fields, tmp_path):
     files = sorted((fields / "train").rglob("*.png"))
     for index, file in enumerate(files):

@@ -10,6 +10,7 @@ import numpy as np
 from augwise._version import __version__
 from augwise.adaptation.plan import work_in
 from augwise.adaptation.policy import given_policy
+from augwise.classifiers.targets import labels_of
 from augwise.data.catalog import Catalog
 from augwise.device import Machine, keep_freed_memory
 from augwise.errors import InputError
@@ -23,7 +24,10 @@ from augwise.models.registry import ModelLike, as_encoder
 from augwise.models.spec import CLOSE_UP
 from augwise.prediction import paths
 from augwise.prediction.decisions import AS_IT_IS
+from augwise.prediction.fitting import Embedded
 from augwise.prediction.framing import framed_for_labels
+from augwise.prediction.group_answers import are_answered
+from augwise.prediction.groups import fit_with_groups
 from augwise.prediction.summary import summarise
 from augwise.progress import Progress
 from augwise.report.finetuning import write_finetuning
@@ -135,7 +139,20 @@ def _start(
         raise InputError("Only the teacher can find the close-ups. Leave out --ship, or give --frame whole.")
     if options.policy:
         given_policy(options.policy, images.channels, progress)
-    return Start.of(Job(options, catalog, teacher, images, folder, machine, progress)), labelled
+    start = Start.of(Job(options, catalog, teacher, images, folder, machine, progress))
+    if are_answered(images):
+        _require_labels_of_images(start.job)
+    return start, labelled
+
+
+def _require_labels_of_images(job: Job) -> None:
+    embedded = Embedded.of(job.embedder(job.teacher, job.images))
+    pooling = fit_with_groups(embedded, labels_of(job.images), job.images.groups).classifier.info.pooling
+    if pooling and pooling.from_witnesses:
+        raise InputError(
+            "These labels are of whole groups, and hold for only a few images of each. A network would learn them "
+            "for the others too. Keep the classifier of predict, or label single images."
+        )
 
 
 def _usable(catalog: Catalog, options: FinetuneOptions, machine: Machine) -> Catalog:
