@@ -17,7 +17,19 @@ from augwise.cli.flags import Flag, Verb
 
 # In the order of `--help`.
 COMMANDS = (
-    *("demo", "inspect", "adapt", "explore", "suggest", "label", "predict", "anomalies", "segment", "export"),
+    *(
+        "demo",
+        "inspect",
+        "adapt",
+        "explore",
+        "suggest",
+        "label",
+        "predict",
+        "finetune",
+        "anomalies",
+        "segment",
+        "export",
+    ),
     *("embed", "advise", "preview", "train", "evaluate", "diagnose", "compare", "reproduce", "cache"),
 )
 _CHECK_FOR_DRIFT = ("predict", "anomalies", "segment")
@@ -33,7 +45,7 @@ _FAIL_ON_DRIFT = Flag("fail_on_drift", "bool", "Exit with status 3 if the images
 
 _HELP = """From a folder of unlabelled images to a classifier that you can ship.
 
-The usual path is adapt, label, predict and export. To see it on generated images, offline: augwise demo"""
+The usual path is adapt, label, predict, finetune and export. To see it on generated images, offline: augwise demo"""
 
 app = typer.Typer(
     help=_HELP,

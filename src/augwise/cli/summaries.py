@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from augwise.api.evaluate import EvaluateResult
     from augwise.api.explore import ExploreResult
     from augwise.api.export import ExportResult
+    from augwise.api.finetune import FinetuneResult
     from augwise.api.inspect import InspectResult
     from augwise.api.label import LabelResult
     from augwise.api.predict import PredictResult
@@ -131,6 +132,13 @@ def predict(result: PredictResult) -> list[str]:
     files = [f"Wrote {result.out}: {result.images:,} predictions", f"Classifier: {result.classifier}"]
     files += [f"Map: {path}" for path in result.scene_maps]
     return [*table_lines(prediction_tables(result)), *prediction_sentences(result), *files, f"Report: {result.report}"]
+
+
+def finetune(result: FinetuneResult) -> list[str]:
+    from augwise.report.finetuning import finetuning_sentences, finetuning_tables
+
+    files = [f"Wrote {result.out} in {duration(result.seconds)}.", f"Classifier: {result.classifier}"]
+    return [*table_lines(finetuning_tables(result)), *finetuning_sentences(result), *files, f"Report: {result.report}"]
 
 
 def anomalies(result: AnomaliesResult) -> list[str]:
