@@ -60,6 +60,11 @@ def ignored_patches(reading: Reading, grid: Sequence[int]) -> np.ndarray:
     return reading.ignore.mask(grid) if reading.ignore else np.zeros(grid, bool)
 
 
+def fault_factors(patches: Tensor, likeness: Tensor) -> Tensor:
+    """From 1 to 2, as a patch is like the marked faults. None is lower, so a fault of another kind still shows."""
+    return 1 + (patches @ likeness[:-1] + likeness[-1]).sigmoid()
+
+
 class DetectorInfo(BaseModel):
     """What is stored beside the tensors."""
 
@@ -80,6 +85,7 @@ class DetectorInfo(BaseModel):
     threshold: float = math.inf  # until `Detector.with_false_alarms` sets it
     expected_false_alarms: FalseAlarms | None = None  # None if the threshold is no bound
     reference: ReferenceInfo
+    marked_images: int = 0  # whose marks it learnt from
 
 
 class Measures(NamedTuple):
@@ -97,20 +103,30 @@ class Detector(nn.Module):
 
     edges: Tensor  # [rows, columns]: how many times higher good images score at a border or a seam
     ignored: Tensor  # [rows, columns] bool: a map holds 0 there
+    likeness: Tensor | None  # for `fault_factors`, if faults were marked
 
-    def __init__(self, info: DetectorInfo, distances: PatchDistances, edges: Tensor, reference: Reference) -> None:
+    def __init__(
+        self,
+        info: DetectorInfo,
+        distances: PatchDistances,
+        edges: Tensor,
+        reference: Reference,
+        likeness: Tensor | None,
+    ) -> None:
         super().__init__()
         self.info = info
         self.threshold = info.threshold
         self.distances = distances
         self.reference = reference
         self.register_buffer("edges", edges)
+        self.register_buffer("likeness", likeness)
         ignored = ignored_patches(info.reading, edges.shape)
         self._ignored_count = int(ignored.sum())
         self.register_buffer("ignored", torch.tensor(ignored), persistent=False)
 
     def forward(self, patches: Tensor) -> Tensor:
-        return (self.distances(patches) / self.edges / self.info.unit).masked_fill(self.ignored, 0)
+        maps = (self.distances(patches) / self.edges / self.info.unit).masked_fill(self.ignored, 0)
+        return maps if self.likeness is None else maps * fault_factors(patches, self.likeness)
 
     def measure(self, patches: Tensor, statistics: Tensor) -> Measures:
         maps = self(patches)
@@ -147,7 +163,7 @@ class Detector(nn.Module):
         # A mixed folder's scores include faint faults and lack the oddest good images, so they promise nothing.
         promised = None if self.info.presumed_good else expected
         changes = {"false_alarms": share, "threshold": threshold, "expected_false_alarms": promised}
-        return Detector(self.info.model_copy(update=changes), self.distances, self.edges, self.reference)
+        return Detector(self.info.model_copy(update=changes), self.distances, self.edges, self.reference, self.likeness)
 
     def save(self, path: Path) -> None:
         write_tensors(path, "detector", self.state_dict(), self.info.model_dump(mode="json"))
@@ -163,7 +179,8 @@ class Detector(nn.Module):
                 _migrate_version_1(tensors, header)
             info = DetectorInfo.model_validate(header)
             distances = PatchDistances(**within(tensors, "distances"))
-            return cls(info, distances, tensors["edges"], Reference(info.reference, within(tensors, "reference")))
+            reference = Reference(info.reference, within(tensors, "reference"))
+            return cls(info, distances, tensors["edges"], reference, tensors.get("likeness"))
         except (ValidationError, TypeError, KeyError):
             raise InputError(f"{path} is damaged. Restore it from a copy, or fit a new one on good images.") from None
 

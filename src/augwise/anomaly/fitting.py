@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,9 +19,11 @@ from augwise.anomaly.detector import (
     DetectorInfo,
     backgrounds_of,
     embeddings_of,
+    fault_factors,
     ignored_patches,
     image_scores,
 )
+from augwise.anomaly.marks import Marked, fit_likeness, with_false_alarms_as_usual
 from augwise.classifiers.targets import means_good
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet, evenly_spaced
@@ -30,6 +32,7 @@ from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings.embedder import images_for
 from augwise.embeddings.patches import PatchExtractor, fit_distances, spec_under
 from augwise.errors import InputError, listing
+from augwise.models.patches import PatchDistances
 from augwise.progress import Progress
 from augwise.sources import Data
 
@@ -167,8 +170,17 @@ class Sample:
             statistics.append(pixel_statistics(batch.views))
         return cls(images, indices, patches, torch.cat(statistics))
 
+    def without(self, keys: np.ndarray) -> Sample:
+        """Less the images that have these keys."""
+        kept = np.flatnonzero(~np.isin(self.images.keys[self.indices], keys))
+        if len(kept) < _FEWEST_GOOD:
+            raise InputError(f"Nearly all of {self.images.name} has a marked fault. Give --good some good images.")
+        return Sample(self.images, self.indices[kept], self.patches[kept], self.statistics[kept])
 
-def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float, mixed: bool) -> Detector:
+
+def fit_detector(
+    sample: Sample, extractor: PatchExtractor, false_alarms: float, mixed: bool, marked: Marked | None = None
+) -> Detector:
     """From good images, or from a `mixed` folder in which most are good."""
     groups = sample.images.group_ids_of(sample.indices)
     fold_of = _folds([sample.images.ids[index] for index in sample.indices], groups, extractor.progress)
@@ -184,6 +196,22 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
             good = scores <= np.quantile(scores, _PRESUMED_GOOD)
     if not mixed:
         _name_odd_ones(sample, scores, extractor.progress)
+    distances = fit_distances(sample.patches, np.flatnonzero(good), _MOST_CENTRES)
+    likeness = None
+    if marked is not None:
+        marked_maps = distances(marked.patches) / edges / max(float(np.median(scores)), _TINY)
+        harmless, owners = marked.false_alarms(marked_maps)
+        if len(np.unique(owners)) > 1:  # the threshold is set without these centres, which only lower a score
+            distances = with_false_alarms_as_usual(distances, harmless, owners)
+        elif not marked.faulty.any():
+            extractor.progress.notice(
+                "marks-unused", "The marks change nothing. Mark a fault, or false alarms in two images or more."
+            )
+        if marked.faulty.any():
+            faults = marked.patches[marked.faulty]
+            maps *= _left_out_factors(sample.patches, good, fold_of, faults, distances)
+            scores = image_scores(maps / edges).double().numpy()
+            likeness = fit_likeness(faults, sample.patches[good].flatten(0, 2), harmless, distances)
     usual = np.flatnonzero(~_clearly_faulty(scores) if mixed else good)
 
     reference = Reference.fit(
@@ -206,21 +234,37 @@ def fit_detector(sample: Sample, extractor: PatchExtractor, false_alarms: float,
         left_out_groups=np.unique(batches[ascending], return_inverse=True)[1].tolist(),
         false_alarms=false_alarms,
         reference=reference.info,
+        marked_images=len(marked.ids) if marked else 0,
     )
-    distances = fit_distances(sample.patches, np.flatnonzero(good), _MOST_CENTRES)
-    return Detector(info, distances, edges, reference).with_false_alarms(false_alarms)
+    return Detector(info, distances, edges, reference, likeness).with_false_alarms(false_alarms)
 
 
 def _left_out_maps(patches: Tensor, good: np.ndarray, fold_of: np.ndarray, centres: int) -> Tensor:
     """Each image's distances, by the good images of the other folds."""
     maps = torch.zeros(patches.shape[:3])
-    for fold in np.unique(fold_of):
-        others = fold_of != fold
-        learnt = others & good if (others & good).any() else others
-        distances = fit_distances(patches, np.flatnonzero(learnt), centres)
-        for rows in torch.from_numpy(np.flatnonzero(~others)).split(IMAGES_AT_ONCE):
+    for learnt, left_out in _splits(good, fold_of):
+        distances = fit_distances(patches, learnt, centres)
+        for rows in torch.from_numpy(left_out).split(IMAGES_AT_ONCE):
             maps[rows] = distances(patches[rows])
     return maps
+
+
+def _left_out_factors(
+    patches: Tensor, good: np.ndarray, fold_of: np.ndarray, faults: Tensor, distances: PatchDistances
+) -> Tensor:
+    """Each image's `fault_factors`, by the good images of the other folds."""
+    factors = torch.ones(patches.shape[:3])
+    for learnt, left_out in _splits(good, fold_of):
+        likeness = fit_likeness(faults, patches[learnt].flatten(0, 2), faults[:0], distances)
+        factors[left_out] = fault_factors(patches[left_out], likeness)
+    return factors
+
+
+def _splits(good: np.ndarray, fold_of: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each fold, the rows to learn from and its own."""
+    for fold in np.unique(fold_of):
+        others = fold_of != fold
+        yield np.flatnonzero(others & good if (others & good).any() else others), np.flatnonzero(~others)
 
 
 def _edge_levels(maps: np.ndarray, ignored: np.ndarray, tiles: tuple[int, int]) -> Tensor:

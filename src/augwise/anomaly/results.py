@@ -24,7 +24,7 @@ _PATCHES_OF_REACH = 1.5
 
 
 class Check(BaseModel):
-    """How the scores agree with the labels or the masks, on images that were not learnt from as good ones.
+    """How the scores agree with the labels or the masks, on images that were not learnt from as good or marked.
 
     Attributes
     ----------
@@ -59,6 +59,7 @@ class Anomalies(BaseModel):
     expected_false_alarms: FalseAlarms | None = None  # None if the threshold is no such bound
     good_images: int  # that were learnt from
     presumed_good: bool  # they were the least unusual of a mixed folder
+    marked_images: int = 0  # whose marks were learnt from
     check: Check | None = None
     drift: Drift | None = None
 
@@ -73,13 +74,14 @@ class Anomalies(BaseModel):
             expected_false_alarms=detector.info.expected_false_alarms,
             good_images=detector.info.good_images,
             presumed_good=detector.info.presumed_good,
+            marked_images=detector.info.marked_images,
             check=check,
             drift=drift,
         )
 
 
 def check_scores(
-    scored: Scored, seen_as_good: np.ndarray, named: str | None, masks: dict[int, list[Path]], progress: Progress
+    scored: Scored, learnt: np.ndarray, named: str | None, masks: dict[int, list[Path]], progress: Progress
 ) -> Check | None:
     """None if nothing says which images are faulty. A test split of the user's is all that counts, if there is one."""
     images = scored.images
@@ -88,7 +90,7 @@ def check_scores(
     if not known.any() and hits:
         faulty = np.isin(np.arange(len(images)), list(hits))
         known = np.ones(len(images), bool)
-    known &= ~seen_as_good
+    known &= ~learnt
     if not images.held_out and len(images.indices("test")):
         known &= np.isin(np.arange(len(images)), images.indices("test"))
     rows = np.flatnonzero(known)

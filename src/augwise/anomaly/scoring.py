@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,9 @@ from augwise.drift.statistics import pixel_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.patches import PatchExtractor, hottest_points
 from augwise.labels.chosen_by import RANDOM, RARE
+from augwise.segmentation.features import stretched
+from augwise.segmentation.masks import UNMARKED
+from augwise.segmentation.objects import Object, objects_of
 from augwise.storage.tables import path_cell, text_cell, write_csv
 
 # Of the images to label. They keep a later classifier's expected accuracy honest.
@@ -80,6 +83,15 @@ class Scored:
         for file in self.images.skipped:
             rows.append((path_cell(file.path), "", "", "", "", text_cell(file.reason)))
         write_csv(path, _COLUMNS, rows)
+
+    def objects(self, threshold: float) -> Iterator[tuple[str, list[Object]]]:
+        """For each flagged image, the regions in which its map is above the threshold."""
+        for index in np.flatnonzero(self.flagged):
+            shape = tuple(self.images.native_shapes[index].tolist())
+            above = (stretched(self.measures.maps[index][None, None], shape)[0, 0] > threshold).numpy()
+            if ignore := self.images.reading.ignore:
+                above &= ~ignore.mask(shape)
+            yield self.images.ids[index], objects_of(np.where(above, np.uint8(0), np.uint8(UNMARKED)), [0])
 
     def to_label(self, count: int, listed: Collection[str]) -> dict[str, str]:
         """By path, how it was chosen: the highest scores and a few at random, of the images that are not `listed`."""

@@ -6,8 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from augwise.anomaly.detector import ImageDetector
 from augwise.anomaly.fitting import Sample, fit_detector, good_images
+from augwise.anomaly.marks import Marked
 from augwise.anomaly.results import Anomalies, Check, check_scores
 from augwise.anomaly.scoring import Scored
 from augwise.data.catalog import Catalog
@@ -27,6 +30,8 @@ from augwise.report.anomalies import heat_of, write_anomalies
 from augwise.report.maps import reserve_maps, write_maps
 from augwise.result import Result
 from augwise.runs.own_data import stored_reading
+from augwise.segmentation.marks import Marks, without_masks_in
+from augwise.segmentation.objects import write_objects
 from augwise.sources import Data, LabelsOption, open_catalog, reading_like
 from augwise.sources.ignored import IgnoreOption, with_ignored
 from augwise.sources.masks import mask_files, masks_of
@@ -39,6 +44,7 @@ _BEST_MODEL = "hf:facebook/dinov2-small"
 
 class AnomaliesResult(Result, Anomalies):
     out: str
+    objects: str
     report: str
     detector: str
     maps: str | None = None
@@ -53,6 +59,7 @@ def anomalies(
     out: str | os.PathLike[str],
     *,
     good: Data | None = None,
+    marks: str | os.PathLike[str] | None = None,
     fit: str | os.PathLike[str] | None = None,
     false_alarms: float | None = None,
     maps: str | os.PathLike[str] | None = None,
@@ -76,11 +83,14 @@ def anomalies(
     Parameters
     ----------
     out : str or path
-        The CSV file for each image's `score`, whether it is `flagged`, and its hottest point `x`, `y`. The detector
-        is saved beside it.
+        The CSV file for each image's `score`, whether it is `flagged`, and its hottest point `x`, `y`. A table of
+        the flagged images' objects and the detector are saved beside it.
     good : str, path, array or data set, optional
         Images without faults, or the name of their class in `data`. By default they are the class of `data` that is
         called good, ok, normal or the like. Without one, most images of `data` are taken to be good.
+    marks : str or path, optional
+        Masks or strokes on a few images of `data` to learn from, as `segment` takes them. A class called good or
+        background marks false alarms, and any other marks faults.
     fit : str or path, optional
         A detector that an earlier call saved, to use in place of `good`.
     false_alarms : float, optional
@@ -104,7 +114,7 @@ def anomalies(
     AnomaliesResult
         How many `images` there are, how many are `flagged`, and the `threshold` with its
         `expected_false_alarms`. `check` compares the scores with labels or masks, and `drift` the images with the good
-        ones. `out`, `report` and `detector` name the files.
+        ones. `out`, `objects`, `report` and `detector` name the files.
 
     Examples
     --------
@@ -113,9 +123,10 @@ def anomalies(
     """
     machine = Machine.choose(device)
     progress = Progress(quiet)
-    _check_options(good, fit, false_alarms, count, size)
-    outputs = Outputs(model, data, good, fit, masks, labels, overwrite=overwrite)
+    _check_options(good, marks, fit, false_alarms, count, size)
+    outputs = Outputs(model, data, good, marks, fit, masks, labels, overwrite=overwrite)
     table = outputs.file(out, "--out", ".csv")
+    objects = outputs.file(table.with_suffix(".objects.csv"), "--out", ".csv")
     page = outputs.file(report or table.with_suffix(".html"), "--report", ".html")
     saved = None
     if fit is None or false_alarms is not None:
@@ -125,11 +136,14 @@ def anomalies(
     if isinstance(good, str | os.PathLike) and Path(good).expanduser().exists():
         like = reading_like(open_catalog(good, "none", read=read, like=like, progress=progress))
     catalog = _open(data, labels, target, group, strict, read, like=like, progress=progress)
+    if marks is not None:
+        catalog = without_masks_in(catalog, data, marks)
+    given_marks = None if marks is None else Marks.find(marks, catalog, progress)
     scene_maps = reserve_scene_maps(catalog.parts, table, outputs)
     pictures = None if maps is None else reserve_maps(maps, catalog.ids, outputs)
     found_masks = mask_files(data, masks, catalog.ids)
 
-    sample = None
+    sample = marked = None
     good_class = None
     if fit is None:
         source = good_images(catalog, good, partial(_open, strict=strict, read=read, like=like), progress)
@@ -138,7 +152,10 @@ def anomalies(
         encoder = as_encoder(model, catalog=source.catalog, progress=progress)
         extractor = PatchExtractor.of(encoder, choose_layout(encoder, source.catalog, size), machine, progress)
         sample = Sample.of(source.catalog, extractor, source.mixed)
-        detector = fit_detector(sample, extractor, false_alarms or _FALSE_ALARMS, source.mixed)
+        if given_marks is not None:
+            marked = Marked.of(given_marks, catalog, sample.images.conversion, extractor)
+            sample = sample.without(marked.faulty_keys)
+        detector = fit_detector(sample, extractor, false_alarms or _FALSE_ALARMS, source.mixed, marked)
         remember_examples(detector.reference, data if good is None or source.within_data else good, sample.images)
     else:
         loaded = ImageDetector.load(model, fit, progress)
@@ -151,8 +168,10 @@ def anomalies(
 
     spec = ImageDetector(encoder, detector).spec
     scored = Scored.of(images_for(spec, catalog, progress), detector, extractor, sample)
-    seen_as_good = scored.learnt & (not detector.info.presumed_good)
-    check = check_scores(scored, seen_as_good, good_class, masks_of(scored.images.ids, found_masks), progress)
+    learnt = scored.learnt & (not detector.info.presumed_good) | np.isin(
+        scored.images.ids, marked.ids if marked else []
+    )
+    check = check_scores(scored, learnt, good_class, masks_of(scored.images.ids, found_masks), progress)
     if check and check.missed:
         _advise_on_misses(check, encoder, min(detector.info.layout.shape), progress)
     drift = None if fit is None and detector.info.presumed_good else scored.drift(detector)
@@ -163,6 +182,7 @@ def anomalies(
     if pictures is not None:
         write_maps(pictures, scored.images, partial(heat_of, scored, detector), progress)
     written_maps = write_scene_maps(scene_maps, scored.images.parts, scored.scores, ["score"])
+    write_objects(objects, scored.objects(detector.threshold), ["anomaly"])
     scored.write(table)
     # These two come last, so that a stopped command can simply be given again.
     if asked is not None:
@@ -172,6 +192,7 @@ def anomalies(
     return AnomaliesResult(
         **dict(found),
         out=str(table),
+        objects=str(objects),
         report=str(page),
         detector=str(saved or fit),
         maps=None if maps is None else str(maps),
@@ -188,7 +209,9 @@ def _open(data: Data, *options: Any, **named_options: Any) -> Catalog:
 
 
 def _advise_on_misses(check: Check, encoder: Encoder, side: int, progress: Progress) -> None:
-    remedy = f"more good images, a higher --false-alarms, or for small faults a --size above {side}"
+    remedy = (
+        f"--marks on a few faults, more good images, a higher --false-alarms, or for small faults a --size above {side}"
+    )
     if "dinov2" not in encoder.spec.model_dump_json():
         remedy = f"the model {_BEST_MODEL}, which finds faint faults far more often. Or give {remedy}"
     progress.notice("faults-missed", f"It missed {listing(check.missed, 3)}. To catch more, fit with {remedy}.")
@@ -203,7 +226,11 @@ def _ask_for_labels(scored: Scored, catalog: Catalog, labels: LabelsOption, coun
     table.ask(scored.to_label(count, listed))
 
 
-def _check_options(good: Data | None, fit: object, false_alarms: float | None, count: int, size: int | None) -> None:
+def _check_options(
+    good: Data | None, marks: object, fit: object, false_alarms: float | None, count: int, size: int | None
+) -> None:
+    if fit is not None and marks is not None:
+        raise InputError("Marks change the threshold, which needs the good images. Give --good in place of --fit.")
     if fit is not None and (good is not None or size is not None):
         raise InputError("A saved detector has its own good images and size. Leave out --good and --size, or --fit.")
     if false_alarms is not None and not 0 < false_alarms <= 0.5:

@@ -58,6 +58,8 @@ def anomaly_sentences(found: Anomalies) -> list[str]:
         if found.presumed_good
         else f"{found.good_images:,} good images"
     )
+    if found.marked_images:
+        source += f" and the marks in {found.marked_images:,}"
     sentences = [
         f"{found.flagged:,} of {found.images:,} images are flagged.",
         f"It learnt from {source}, and flags a score above {found.threshold:.2f}, where a typical good image has 1.",

@@ -72,7 +72,7 @@ class Marks:
         root = Path(masks).expanduser()
         if not (sources := _sources(root, catalog)):
             raise InputError(
-                f"--masks {root} has no masks. Give a folder of PNG or TIFF masks that are named after their images, "
+                f"{root} has no masks. Give a folder of PNG or TIFF masks that are named after their images, "
                 "or the outlines of COCO, CVAT or LabelMe."
             )
         wholes = list(dict.fromkeys(whole_name(catalog, index) for index in range(len(catalog.ids))))
@@ -142,7 +142,7 @@ def without_masks_in(catalog: Catalog, data: object, masks: str | os.PathLike[st
 def _sources(root: Path, catalog: Catalog) -> list[_Source]:
     """Outlines come with their images, which are then no masks. Nor are the images of DATA, if masks lie among them."""
     if not root.exists():
-        raise InputError(f"--masks {root} does not exist. Give a folder of masks, or a file of outlines.")
+        raise InputError(f"{root} does not exist. Give a folder of masks, or a file of outlines.")
     files = {root.name: root}
     if root.is_dir():
         below = {path.relative_to(root).as_posix(): path for path in sorted(root.rglob("*")) if path.is_file()}
