@@ -94,7 +94,7 @@ def test_marked_false_alarms_lower_their_kind_and_hide_no_other(teacher, root, p
     assert (unmarked(found, "hole") > found.threshold).all()
 
     alone = run(teacher, root, tmp_path / "b.csv", marks=marks_on(tmp_path / "one", "sticker", "good", count=1))
-    assert "change nothing" in str(alone.notices) and scores_of(alone) == scores_of(plain)
+    assert "marks-unused" in alone.notice_codes and scores_of(alone) == scores_of(plain)
 
 
 def test_marked_images_are_not_checked_nor_taken_for_good(teacher, root, tmp_path):
@@ -108,7 +108,7 @@ def test_marked_images_are_not_checked_nor_taken_for_good(teacher, root, tmp_pat
     options = {"marks": tmp_path / "marks", "quiet": True}
     found = augwise.anomalies(teacher, tmp_path / "data", tmp_path / "a.csv", **options)
     assert found.check.faulty == found.check.caught == 3 and rows_of(found.out)["good/hole4.png"]["flagged"]
-    assert "unlike the others" not in str(found.notices)
+    assert "odd-good-images" not in found.notice_codes
 
 
 @pytest.mark.slow

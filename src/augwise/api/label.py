@@ -105,7 +105,7 @@ def label(
         The CSV file that every label is saved to at once, by default `labels.csv`. It need not exist.
     masks : str or path, optional
         Paint masks for `segment` into this folder, in place of giving labels. It need not exist, and may hold masks.
-        Without `model`, the default one is used as it is.
+        Without `model`, the default one is used as it is. The images that `labels` lists come first.
     classes : str or list of str
         Classes to start with, in the order of their keys. A string lists them with commas. The page can add more.
         Grades go from the lowest up.
@@ -148,14 +148,14 @@ def label(
     require_within("count", count, 1)
     names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes
     if masks is not None:
-        for_labels = {"labels": labels, "multilabel": multilabel, "fit": fit, "out": out, "minutes": minutes}
+        for_labels = {"multilabel": multilabel, "fit": fit, "out": out, "minutes": minutes}
         for_labels |= {"tasks": tasks, "heads": heads, "frame": frame, "target": target, "group": group}
         for_labels |= {"task": task != AUTO}
         if given := [f"--{name}" for name, value in for_labels.items() if value]:
             raise InputError(f"Painting masks has no use for {listing(given)}. Leave that out, or --masks.")
         shared = {"size": size, "strict": strict, "read": str(ReadChoices.parse(read)), "ignore": as_typed(ignore)}
         model = pretrained.DEFAULT_MODEL if given_model is None else given_model
-        painter = open_painter(model, data, masks, shared, seed, machine, progress)
+        painter = open_painter(model, data, masks, labels, shared, seed, machine, progress)
         command = None
         if _is_path(model) and _is_path(data):
             command = command_line(["segment", str(model), str(data)], {"masks": masks, **shared, "out": "areas.csv"})

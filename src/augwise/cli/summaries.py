@@ -144,7 +144,7 @@ def finetune(result: FinetuneResult) -> list[str]:
 def anomalies(result: AnomaliesResult) -> list[str]:
     from augwise.report.anomalies import anomaly_sentences
 
-    lines = [*anomaly_sentences(result), f"Wrote {result.out}", f"Detector: {result.detector}"]
+    lines = [*anomaly_sentences(result), f"Wrote {result.out} and {result.objects}", f"Detector: {result.detector}"]
     if result.maps:
         lines.append(f"Maps: {result.maps}")
     lines += [f"Map: {path}" for path in result.scene_maps]

@@ -113,7 +113,7 @@ async function next() {
   try {
     const chosen = await ask("next", path ? { shown: path } : {});
     const doubted = "Of the images looked at so far, the prediction is least sure of this one.";
-    if (chosen.path) show(chosen.path, chosen.doubt === null ? "" : doubted);
+    if (chosen.path) show(chosen.path, chosen.doubted ? doubted : "");
     else show(path ?? server.state.marked[0], "No other image is left to mark.");
   } catch {
     // The connection says what is wrong.
@@ -245,6 +245,7 @@ const ACTIONS = {
   c: () => toggle("stretch"),
   z: () => $("zoom").click(),
   n: () => $("new-name").focus(),
+  g: () => $("wanted").focus(),
   "[": () => resize(-2),
   "]": () => resize(2),
   "+": () => surface.zoom(ZOOM_STEP),
@@ -256,7 +257,7 @@ const REPEATING = "[]+=- ";
 
 addEventListener("keydown", (event) => {
   const key = event.key.toLowerCase();
-  if (event.target === $("new-name")) return key === "escape" && $("new-name").blur();
+  if (event.target.closest("form")) return key === "escape" && event.target.blur();
   // A button that was reached by the keyboard keeps its own keys.
   if (!server.state || (event.target.matches("button") && ["enter", " "].includes(key))) return;
   const chosen = KEYS.includes(key) && server.state.classes[KEYS.indexOf(key)];
@@ -277,6 +278,17 @@ $("new-class").onsubmit = (event) => {
   if (!name || !server.state) return;
   [warning, brush, erasing] = ["", name, false];
   server.send("classes", { name });
+};
+$("go-to").onsubmit = async (event) => {
+  event.preventDefault();
+  const text = $("wanted").value.trim();
+  const found = text && (await ask("find", { text }).catch(() => null));
+  if (!found) return;
+  warning = found.path ? "" : `No image has "${text}" in its path.`;
+  if (!found.path) return render();
+  $("wanted").value = "";
+  $("wanted").blur();
+  show(found.path);
 };
 $("eraser").onclick = () => {
   erasing = !erasing;

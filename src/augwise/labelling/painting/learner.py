@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -39,7 +39,8 @@ _REST_SECONDS = 1.0
 class Painter:
     """Any thread may ask it. What a request needs it computes itself, so the background only saves time."""
 
-    def __init__(self, folder: MaskFolder, extractor: FeatureExtractor, seed: int = 0) -> None:
+    def __init__(self, folder: MaskFolder, extractor: FeatureExtractor, first: Sequence[str], seed: int) -> None:
+        """The images that are to come `first` do so in their order, whatever the draft doubts."""
         catalog = folder.catalog
         self.folder = folder
         self.failures: dict[str, str] = {}  # by image
@@ -50,7 +51,8 @@ class Painter:
         self._for_testing = {
             image for image, split in zip(catalog.ids, catalog.splits, strict=True) if split == "test"
         } - set(catalog.ids if catalog.held_out else ())
-        order = (catalog.ids[index] for index in random_order(len(catalog.ids), seed))
+        self._first = [image for image in first if image in self._index_of and image not in self._for_testing]
+        order = dict.fromkeys([*self._first, *(catalog.ids[index] for index in random_order(len(catalog.ids), seed))])
         self._queue = deque(image for image in order if image not in self._for_testing)
         self._shown = lru_cache(_RECENT)(self._features)
 
@@ -83,12 +85,12 @@ class Painter:
         self._last_asked = time.monotonic()
         return mask_of(probabilities, shape.tolist(), self._catalog.ignore), classes
 
-    def choose(self, shown: Collection[str] = ()) -> tuple[str, float | None] | None:
-        """The unmarked image that the draft doubts most, and the share of its pixels that it expects to get wrong.
+    def choose(self, shown: Collection[str] = ()) -> tuple[str, bool] | None:
+        """The unmarked image to mark next, and whether it was chosen because the draft doubts it most.
 
         One that was offered or `shown` comes again only after all the others. None if all are marked.
         """
-        while self._rate_one():
+        while not any(map(self._is_open, self._first)) and self._rate_one():
             pass
         with self._lock:
             self._passed.update(shown)
@@ -96,13 +98,18 @@ class Painter:
             if not any(map(self._is_open, self._queue)):
                 self._passed = set(shown)
             doubts = {image: doubt for image, doubt in self._doubts.items() if self._is_open(image)}
-            ranked = [*sorted(doubts, key=doubts.__getitem__, reverse=True), *self._candidates, *self._queue]
+            ranked = [
+                *self._first,
+                *sorted(doubts, key=doubts.__getitem__, reverse=True),
+                *self._candidates,
+                *self._queue,
+            ]
             if (image := next(filter(self._is_open, ranked), None)) is None:
                 return None
             self._passed.add(image)
             if image in self._candidates:
                 self._shown(image)  # before it loses its place there
-            return image, doubts.get(image)
+            return image, image in doubts and image not in self._first
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -104,8 +104,14 @@ def painting_routes(painter: Painter, originals: Originals, command: str | None)
 
     @routes.get("/next")
     def next_image() -> Json:
-        path, doubt = painter.choose(request.args.getlist("shown")) or (None, None)
-        return {"path": path, "doubt": doubt}
+        path, doubted = painter.choose(request.args.getlist("shown")) or (None, False)
+        return {"path": path, "doubted": doubted}
+
+    @routes.get("/find")
+    def find() -> Json:
+        """The shortest path that holds the text."""
+        text = request.args.get("text", "").casefold()
+        return {"path": min((path for path in folder.catalog.ids if text in path.casefold()), key=len, default=None)}
 
     @routes.post(f"/<any({', '.join(EDITS)}, classes):action>")
     def change(action: str) -> Json:

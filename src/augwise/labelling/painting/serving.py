@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from augwise.labelling.painting.folder import MaskFolder
 from augwise.labelling.painting.learner import Painter
 from augwise.labelling.painting.routes import painting_routes
 from augwise.labelling.server import guarded_app, listen, serve, token_for
+from augwise.labels.table import LabelTable
 from augwise.models.registry import ModelLike, as_encoder
 from augwise.progress import Progress
 from augwise.runs.own_data import stored_reading
@@ -34,14 +36,23 @@ def open_painter(
     model: ModelLike,
     data: Data,
     masks: str | os.PathLike[str],
+    first: str | os.PathLike[str] | None,
     options: Mapping[str, Any],
     seed: int,
     machine: Machine,
     progress: Progress,
 ) -> Painter:
-    """`options` are those that `segment` has too."""
+    """`first` is a table of the images to begin with. `options` are those that `segment` has too."""
     like = stored_reading(model)
-    catalog = open_catalog(data, None, None, None, options["strict"], options["read"], like=like, progress=progress)
+    open_data = partial(
+        open_catalog, data, strict=options["strict"], read=options["read"], like=like, progress=progress
+    )
+    catalog = open_data()
+    listed = []
+    if first is not None:
+        if not (table := Path(first).expanduser()).is_file():
+            raise InputError(f"--labels {table} is no file. Beside --masks it lists the images to paint first.")
+        listed = list(LabelTable.open(table, open_data, read_only=True).entries)
     progress.pass_on(catalog.notices)
     folder = _open_masks(masks, data, catalog)  # before the model, which is slow to load
     catalog = with_ignored(folder.catalog, options["ignore"], progress)
@@ -50,7 +61,7 @@ def open_painter(
     choices = encoder.spec.conversion.applied_to(catalog.choices)
     folder.catalog = replace(catalog, choices=choices, ignore=catalog.ignore or encoder.spec.ignore)
     layout = layout_for(encoder, folder.catalog, options["size"])
-    return Painter(folder, FeatureExtractor.of(encoder, layout, machine, progress), seed)
+    return Painter(folder, FeatureExtractor.of(encoder, layout, machine, progress), listed, seed)
 
 
 def _open_masks(masks: str | os.PathLike[str], data: object, catalog: Catalog) -> MaskFolder:
