@@ -26,6 +26,7 @@ SMALLER = {
     r"(minutes[ =])\d+": r"\g<1>0.002",
     r"timm:resnet18\.a1_in1k": "timm:test_resnet --size 32",
     r"--student resnet18": "--student test_resnet --minutes 0.01",
+    r"--student convnext\S+": "--student test_resnet --minutes 0.01",
     r"--protocol all": "--protocol all --finetune-steps 1 --sample 4",
     r"--devices 4": "--devices 2 --device cpu --policy flip --epochs 1",
     r"reproduce richness": "reproduce looc-rotation",
@@ -103,6 +104,7 @@ def quickly(monkeypatch, default_teacher):
     monkeypatch.setattr(timm, "create_model", without_downloads)
     monkeypatch.setattr("augwise.training.recipe._epochs", lambda *_: 1)
     monkeypatch.setattr("augwise.adaptation.plan.MINUTES", 0.01)
+    monkeypatch.setattr("augwise.finetuning.lesson._FEWEST_IMAGES", 30)
     monkeypatch.setattr("augwise.advice.scoring.MOST_POLICIES", 4)
     monkeypatch.setattr("augwise.advice.advisor.STAGES", (1, 2, 3))
     shrink_experiments(monkeypatch)

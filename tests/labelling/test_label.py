@@ -246,6 +246,23 @@ def test_the_closing_command_has_every_flag_and_works_in_the_folder_of_images(
     assert (again["images"], again["labelled"]) == (60, 13) and again["command"].endswith("predictions-2.csv")
 
 
+@pytest.mark.slow
+def test_the_last_step_fine_tunes_and_writes_again(teacher, folder, tmp_path, monkeypatch, labelling):
+    def write_twice(page):
+        page.label(24)
+        assert not page.state()["background"]["can_finetune"]
+        page.post("write", {})
+        page.wait_for(lambda background: background["can_finetune"] and not background["writing"])
+        page.post("finetune", {})
+        page.wait_for(lambda background: not background["writing"])
+        assert not page.state()["background"]["failures"]
+
+    monkeypatch.chdir(tmp_path)
+    result = json.loads(labelling(write_twice, teacher, folder, "--labels", "labels.csv", "--json").stdout)
+    assert result["model"] == str(Path("runs/finetuned")) and result["written"][-1] == "classifier-2.onnx"
+    assert augwise.load(result["model"], classifier=result["written"][2]).classes and Path("classifier.onnx").exists()
+
+
 def test_a_classifier_keeps_the_name_of_the_model_that_it_was_written_with(
     trained, folder, table, labelling, monkeypatch
 ):

@@ -17,20 +17,8 @@ from augwise.cli.flags import Flag, Verb
 
 # In the order of `--help`.
 COMMANDS = (
-    *(
-        "demo",
-        "inspect",
-        "adapt",
-        "explore",
-        "suggest",
-        "label",
-        "predict",
-        "finetune",
-        "anomalies",
-        "segment",
-        "export",
-    ),
-    *("embed", "advise", "preview", "train", "evaluate", "diagnose", "compare", "reproduce", "cache"),
+    *("demo", "inspect", "adapt", "explore", "suggest", "label", "predict", "finetune", "anomalies", "segment"),
+    *("export", "embed", "advise", "preview", "train", "evaluate", "diagnose", "compare", "reproduce", "cache"),
 )
 _CHECK_FOR_DRIFT = ("predict", "anomalies", "segment")
 

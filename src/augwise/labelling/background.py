@@ -87,6 +87,7 @@ class Background:
         self._labels_compared = 0
         self._labels_searched: dict[str, int] = {}  # for copies, by model
         self._must_write = False
+        self._finetunes_first = False
         self._serving = False
         self._closed = False
         self._ready = threading.Event()
@@ -127,6 +128,7 @@ class Background:
             "model": self._model_in_words(),
             "doing": job.said if job else "",
             "can_write": self._writing is not None,
+            "can_finetune": bool(written and self._writing and self._writing.can_finetune),
             "writing": self._must_write,
             "written": written.files if written else [],
             "classifier": written and written.model_dump(include={"model", "expected"}),
@@ -139,6 +141,12 @@ class Background:
             raise InputError("These images or this model have no file. Call augwise.predict and augwise.export.")
         self._failures.pop("Writing", None)
         self._must_write = True
+
+    def finetune(self) -> None:
+        """Start training a network on the labels, and then write as `write` does."""
+        if not self._must_write and self._writing and self._writing.can_finetune:
+            self._finetunes_first = True
+            self.write()
 
     def _model_in_words(self) -> str:
         if self._adapting is None or "Adapting" in self._failures:
@@ -171,7 +179,7 @@ class Background:
         """Do a little of the most urgent work. False if there is none but to wait."""
         if self._must_write:
             self._try("Writing", self._write)
-            self._must_write = False
+            self._must_write = self._finetunes_first = False
             return True
         if self._try("Embedding", lambda: self._embed(self.model, _SAMPLE)):
             return True
@@ -306,7 +314,8 @@ class Background:
         with self._session.current():  # so that an editor's save is merged first
             if self._session.problem:
                 raise self._session.problem
-        self._writing.write(self.model, self._run)
+        write = self._writing.finetune if self._finetunes_first else self._writing.write
+        write(self.model, self._run)
         assert self._writing.latest
         self._progress.say(
             f"Wrote {', '.join(self._writing.latest.files)}, with the model {self._writing.latest.model}."

@@ -142,6 +142,7 @@ def _routes(session: Session, originals: Originals, background: Background) -> B
 
     routes = page_routes("index.html", originals)
     others: dict[str, Callable[..., Any]] = {"skips": session.skip, "restore": restore, "write": background.write}
+    others["finetune"] = background.finetune
     started = time.time()  # in every image's address, so that no earlier server's image comes from the cache
 
     def state() -> Json:

@@ -1,4 +1,4 @@
-"""What the page's button writes: the files of `predict` and `export`."""
+"""What the page's buttons write: the files of `predict` and `export`, perhaps after `finetune`."""
 
 from __future__ import annotations
 
@@ -58,10 +58,28 @@ class Writing:
         if table.resolve() == self.options["labels"].resolve():
             raise InputError(f"{table} would replace the labels. Choose another --out, or leave out --overwrite.")
 
+    @property
+    def can_finetune(self) -> bool:
+        """An update has only the new labels, and `finetune` takes no heads."""
+        return self.options["fit"] is None and self.encoding["heads"] is None
+
     def write(self, model: str, run: Callable[[str, Json], Json]) -> None:
+        self._predict_and_export(model, self._options(), self.encoding, run)
+
+    def finetune(self, model: str, run: Callable[[str, Json], Json]) -> None:
+        names = (f"finetuned-{number}" if number > 1 else "finetuned" for number in itertools.count(1))
+        out = next(path for name in names if not (path := self.folder / "runs" / name).exists())
+        options = {name: each for name, each in self._options().items() if name not in ("fit", "update")}
+        framing = {name: each for name, each in self.encoding.items() if name != "heads"}
+        tuned = run("finetune", {"model": model, "data": self.data, "out": out, **options, **framing})
+        self._predict_and_export(tuned["out"], options, {}, run)  # the run has its own size and frame
+
+    def _predict_and_export(
+        self, model: str, options: Json, encoding: Mapping[str, Any], run: Callable[[str, Json], Json]
+    ) -> None:
         table, onnx = self._outputs(self.overwrite)
-        shared = {"model": model, "overwrite": self.overwrite, **self.encoding}
-        predicted = run("predict", {"data": self.data, "out": table, **self._options(), **shared})
+        shared = {"model": model, "overwrite": self.overwrite, **encoding}
+        predicted = run("predict", {"data": self.data, "out": table, **options, **shared})
         files = [predicted["out"], predicted["report"], predicted["classifier"]]
         self.latest = Written(files=files, model=model, expected=predicted.get("expected"))
         run("export", {"classifier": predicted["classifier"], "out": onnx, **shared})

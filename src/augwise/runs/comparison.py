@@ -49,7 +49,7 @@ class ComparedModels:
 
     @property
     def first_run(self) -> str | None:
-        """Of `train` or `adapt`. It remembers the groups of its own data."""
+        """Of any verb. It remembers the groups of its own data."""
         return next((name for name in self.models if is_any_run(RunFolder(name).path)), None)
 
     def data_of_a_run(self, progress: Progress) -> str:

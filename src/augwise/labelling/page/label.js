@@ -553,6 +553,7 @@ $("dismiss").onclick = () => {
   render();
 };
 $("write").onclick = online(() => server.send("write", {}));
+$("finetune").onclick = online(() => server.send("finetune", {}));
 $("picture").onclick = $("zoom").onclick = toggleZoom;
 $("accept").onclick = $("confirm").onclick = accept;
 $("show-more").onclick = showMore;

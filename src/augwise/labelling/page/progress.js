@@ -55,6 +55,7 @@ function renderBackground({ background, task, coverable, covered, labelled, prob
   $("write").hidden = !canWrite;
   $("write").disabled = writing || Boolean(obstacle);
   $("write").textContent = writing ? "Writing…" : "Write predictions and ONNX file";
+  $("last-step").hidden = !background.can_finetune || writing || Boolean(obstacle);
   paragraphs($("obstacle"), [canWrite && (writing ? doing : obstacle)]);
   const expected = classifier?.expected;
   paragraphs($("written"), classifier ? [
