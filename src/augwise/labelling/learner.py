@@ -23,6 +23,7 @@ from augwise.device import Machine
 from augwise.drift.statistics import measure_statistics
 from augwise.embeddings import chunks
 from augwise.embeddings.embedder import Embedder, images_for, settled_spec
+from augwise.embeddings.whole_groups import features_of
 from augwise.labels.chosen_by import RANDOM
 from augwise.labels.findings import Names
 from augwise.labels.numbers import Asked, read_cells
@@ -117,7 +118,7 @@ class GrowingEmbeddings:
         if self._embedder is None:
             self._embedder = Embedder.of(self._encoder, images, self._machine, progress)
         embedder = replace(self._embedder, images=images, progress=progress)
-        new_features = embedder.features
+        new_features = features_of(embedder, self.catalog, self._spec)
         statistics = measure_statistics(embedder)
         if self._features is None:
             self._features = chunks.empty(len(self.catalog.ids), new_features.shape[1])
