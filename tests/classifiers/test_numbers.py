@@ -5,8 +5,10 @@ from sklearn.linear_model import RidgeCV
 from sklearn.metrics import cohen_kappa_score
 
 from augwise.classifiers.fitting import fit_labels
+from augwise.classifiers.learning_curve import learning_curve
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.number_scores import expected_numbers, score_numbers, weighted_kappa
+from augwise.classifiers.validation import validate
 from augwise.data.imageset import Labels
 from augwise.data.scale import Numbers, Scale
 
@@ -93,3 +95,20 @@ def test_updates_help_at_the_old_site_and_at_a_new_one(kind, scale):
     before, after = (scores_of(fit, later[60:], truth[60:]) for fit in (more, moved))
     assert after.error < 0.5 * before.error and after.held > 0.8
     assert fit_labels(later, None, prior=more.as_prior(), new_site=True).evidence is None
+
+
+@pytest.mark.parametrize("scale", [Scale(), None])
+def test_the_learning_curve_falls_and_its_forecast_holds(scale):
+    features, counts = measured("number")
+    values = counts if scale else (counts > 20).float()
+
+    def fitted(count):
+        labels = labelled(values, range(count), scale)
+        return fit_labels(features, labels if scale else Labels(labels.classes, labels.codes))
+
+    first, twice = fitted(80), fitted(160)
+    curve = learning_curve(first, validate(first.evidence).expected)
+    answers, truth = twice.answers(features[160:]), values[160:]
+    came = (answers - truth).abs().mean() if scale else (answers == truth).float().mean()
+    assert curve.labels == [10, 20, 40, 80] and curve.twice.low < came < curve.twice.high
+    assert (curve.scores[0] > curve.scores[-1] > curve.twice.value) == bool(scale)

@@ -33,6 +33,7 @@ def test_counts_get_a_value_and_an_interval_and_the_table_can_be_given_back(dots
     assert np.abs(value - truth)[50:].mean() < 0.4 * expected.guessing
     assert ((low <= truth) & (truth <= high))[50:].mean() > 0.75
     page = Path(dots.fit.report).read_text()
+    assert "Twice the labels should give an error of" in page and "Learning curve" in page
     assert "Given against predicted" in page and "given (cells)" in page and "a quarter darker" in page
     options = {"fit": dots.fit.out, "task": "number", "quiet": True}
     again = augwise.predict(dots.model, dots.images, tmp_path / "again.csv", **options)

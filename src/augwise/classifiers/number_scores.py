@@ -12,6 +12,7 @@ from augwise.classifiers.evidence import UNRECORDED, Evidence
 from augwise.classifiers.link import Link
 from augwise.classifiers.metrics import Bounded, Z, student, variance_of_mean
 from augwise.classifiers.results import ChangeError, ExpectedNumbers, NumberScores, Validation
+from augwise.drift.reference import HARMLESS_COST
 from augwise.errors import listing
 
 _FEW_LABELS = 20  # from fewer, the one miss in ten that sets an interval's width has hardly been seen
@@ -111,7 +112,7 @@ def change_errors(evidence: Evidence, expected: ExpectedNumbers) -> dict[str, Ch
             error=max(0, expected.error + rise),
             rise=Bounded(value=rise, low=rise - quantile * deviation, high=rise + quantile * deviation),
             shift=float((after - before).mean()),
-            balanced_cost=rise / expected.guessing if expected.guessing else 0,
+            balanced_cost=HARMLESS_COST * min(1, rise / max(_COSTLY * expected.error, 1e-12)),
             learnt=name in evidence.info.learnt,
         )
         if rise > _COSTLY * expected.error:

@@ -97,8 +97,6 @@ class Expected(BaseModel):
                 "It is not yet clear that more labels would help. If it stays so, try another model or a larger --size."
             )
         parts = [f"More labels are {self.more_labels_help} to help."]
-        if self.with_twice_the_labels is not None:
-            parts.append(f"Twice as many should give about {self.with_twice_the_labels:.0%}.")
         if self.often_missed:
             parts.append(f"Most needed are labels of the classes that are often missed: {listing(self.often_missed)}.")
         return " ".join(parts)
@@ -148,7 +146,7 @@ class ChangeError(BaseModel):
     error: float
     rise: Bounded  # of the error
     shift: float  # of the values, on average
-    balanced_cost: float  # the rise, as a share of the error of guessing
+    balanced_cost: float  # for the drift test: how much of what it takes to be harmless the rise uses up
     verdict: Literal["withstood", "costly", "unclear"] = "unclear"
     learnt: bool  # the classifier learnt to ignore the change
 

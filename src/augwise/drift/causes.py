@@ -113,7 +113,7 @@ def withstood(looks: Sequence[str], changes: Sequence[ChangeInfo], strengths: Te
 
 def like_known_change(change: ChangeInfo) -> Notice:
     cost = f"cost {100 * change.cost:.0f} points of accuracy"
-    outcome = cost if change.cost > HARMLESS_COST else "not every class withstood"
+    outcome = cost if change.cost > HARMLESS_COST else "it was not shown to withstand"
     return Notice("known-change", f'To the model they look like the tested change "{change.name}", which {outcome}.')
 
 

@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
+from augwise.classifiers.learning_curve import LearningCurve, learning_curve
 from augwise.classifiers.metrics import MultilabelScores
 from augwise.classifiers.number_scores import score_numbers
 from augwise.classifiers.results import (
@@ -67,6 +68,7 @@ class Prediction(Validation):
     fitted: bool = False  # the classifier is new. Else it was saved earlier, and so were its scores.
     close_up: str | None = None  # what the classifier looks at, if not the whole image
     update: Update | None = None
+    learning_curve: LearningCurve | None = None  # of a first fit
     # `expected` is of these very images. Else it is of images like those that the classifier was fitted on.
     expected_here: bool = False
     drift: Drift | None = None  # unless the classifier was fitted on these images
@@ -115,6 +117,8 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
 
     if learnt is not None:
         found.likely_wrong = _likely_wrong(learnt)
+        if learnt.fitted and found.expected and update is None:
+            _forecast(found, learning_curve(learnt.fitted.fit, found.expected))
         if found.sites and learnt.images.groups and (update is None or update.validated):
             found.sites = found.sites.named(learnt.images.groups.classes)
         _score(found, learnt, *_test_split(learnt))
@@ -130,6 +134,12 @@ def summarise(predicted: Predicted, learnt: Predicted | None, framing: str | Non
     elif isinstance(found.test, NumberScores) and isinstance(found.expected, ExpectedNumbers):
         found.test_surprise = _surprising_error(found.test, found.expected)
     return found
+
+
+def _forecast(prediction: Prediction, curve: LearningCurve | None) -> None:
+    prediction.learning_curve = curve
+    if curve and isinstance(prediction.expected, Expected):
+        prediction.expected = prediction.expected.model_copy(update={"with_twice_the_labels": curve.twice.value})
 
 
 def _counts(predicted: Predicted) -> dict[str, int]:

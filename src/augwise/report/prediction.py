@@ -93,11 +93,23 @@ def _accuracy_sentences(prediction: Prediction) -> Iterator[str]:
         images = "the unlabelled images" if prediction.expected_here else "images like those that it was fitted on"
         if isinstance(expected, ExpectedNumbers):
             yield from error_sentences(expected, images)
+            yield from _forecast_sentences(prediction)
             return
         yield from expected_sentences(expected, images, TARGETS[prediction.task])
         if prediction.fitted:
             yield from _confusion_sentences(prediction.cross_validation)
             yield expected.advice
+            yield from _forecast_sentences(prediction)
+
+
+def _forecast_sentences(prediction: Prediction) -> Iterator[str]:
+    if prediction.learning_curve is None:
+        return
+    twice, scale = prediction.learning_curve.twice, prediction.scale
+    if scale:
+        yield f"Twice the labels should give an error of {scale.amount_between(twice.value, twice.low, twice.high)}."
+    else:
+        yield f"Twice the labels should give about {twice.value:.0%} ({twice.low:.0%} to {twice.high:.0%})."
 
 
 def _confusion_sentences(folded: CrossValidation | None) -> Iterator[str]:

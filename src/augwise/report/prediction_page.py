@@ -79,6 +79,7 @@ def write_prediction(
         curves=(prediction.operating_points or {}) if prediction.fitted else {},
         details=list(detail_tables(prediction)),
         scenes=scene_pictures(images, *predicted.categories),
+        learning_curve=prediction.learning_curve,
         plot=_plot(learnt or predicted),
         prediction_is_new=learnt is not None,
         scale=prediction.scale,
