@@ -77,7 +77,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--test", action="store_true")
-    parser.add_argument("--draws", type=int, default=2)
+    parser.add_argument("--draws", type=int, default=1)
     arguments = parser.parse_args()
     print(hardware())
     encoder = augwise.load(arguments.model)

@@ -134,6 +134,12 @@ def test_a_table_of_patients_finds_their_images(tmp_path, name, key, grouping):
     assert catalog.columns == {"label": [label for label in ("sick", "well", "sick", "well", None) for _ in range(3)]}
 
 
+def test_ids_that_name_images_are_not_taken_for_the_few_folders_of_the_same_names(tmp_path):
+    folder = write_patients(tmp_path / "images", range(2), "{number}/{serial}.png", count=3)
+    catalog = open_catalog(folder, write_table(tmp_path / "patients.csv", range(6), "{}"))
+    assert catalog.groups is None and catalog.columns["label"] == ["well", "sick"] * 3
+
+
 def test_a_table_of_patients_is_joined_to_one_of_images(tmp_path):
     folder = write_patients(tmp_path / "images", range(4), "{serial}.png", count=3)
     (tmp_path / "images.csv").write_text("file,patient\n" + "".join(f"{n}.png,{n // 3}\n" for n in range(12)))

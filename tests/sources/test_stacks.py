@@ -118,6 +118,18 @@ def test_damaged_videos_are_named_and_the_others_read(tmp_path):
     assert "--strict" in refusal("inspect", tmp_path, "--strict")
 
 
+def test_frames_that_build_on_a_lost_key_frame_are_skipped_and_the_others_are_right(tmp_path):
+    path = write_video(tmp_path / "a.mp4", COUNTING)
+    with av.open(path) as container:
+        start, length = [(each.pos, each.size) for each in container.demux() if each.is_keyframe][2]
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + bytes(length) + content[start + length :])
+    images, _ = read(path, read="pages=all")
+    numbers = [part.page for part in images.parts]
+    assert set(range(60)) - set(numbers) >= set(range(24, 36)) and {0, 20, 40, 59} <= set(numbers)
+    assert [number_in(images.batch(np.array([index])).image(0)) for index in range(len(images))] == numbers
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs pipes")
 def test_an_endless_file_is_refused(tmp_path, monkeypatch):
     os.mkfifo(tmp_path / "camera.mp4")
@@ -217,6 +229,7 @@ def test_dicom_slices_are_grouped_by_their_series(tmp_path):
     assert open_catalog(tmp_path, "none", read="pages=all").groups == ["first"] * 3 + ["second"] * 3
 
 
+@pytest.mark.slow
 def test_a_classifier_takes_later_videos_apart_as_it_was_fitted_and_its_answers_are_labels(tmp_path):
     for number in range(6):
         frames = noise_images(10, 16, 16, seed=number) // 2 + 100 * (number % 2)

@@ -46,7 +46,7 @@ def read_any_sheets(paths: Sequence[Path], catalog: Catalog) -> list[Sheet]:
     """Each may name images or groups. The groups may come from a column of another of the tables."""
     read: list[Sheet | InputError] = []
     for path in paths:
-        if _holds_answers(path):
+        if path.is_file() and _holds_answers(path):
             raise InputError(
                 f"{path} holds answers for groups, which are no labels. "
                 "Copy the columns group and label of the rows that you have checked into a table of their own."
@@ -59,7 +59,9 @@ def read_any_sheets(paths: Sequence[Path], catalog: Catalog) -> list[Sheet]:
     sheets = []
     for path, found in zip(paths, read, strict=True):
         if not any(found is sheet for sheet in of_images):
-            found = _sheet_of_groups(path, catalog, of_images) or found
+            matched = sum(image is not None for image in found.images) if isinstance(found, Sheet) else 0
+            if (of_groups := _sheet_of_groups(path, catalog, of_images)) and len(of_groups.members) >= matched:
+                found = of_groups
         if isinstance(found, InputError):
             raise found
         sheets.append(found)

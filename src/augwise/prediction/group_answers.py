@@ -111,7 +111,7 @@ class GroupAnswers:
         test = own_test(self.images)
         given = self.given(test if were_learnt or len(test) else None)
         assert self.images.group_ids is not None
-        learnt = self.images.group_ids[self.images.training_indices if len(test) else []]
+        learnt = set(self.images.group_ids[self.images.training_indices].tolist() if len(test) else ())
         given = {n: truth for n, truth in given.items() if self.images.group_ids[self.members[n][0]] not in learnt}
         if not given:
             return None

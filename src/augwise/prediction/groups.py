@@ -211,7 +211,8 @@ def _validated(
     if link := link_of(target):
         link = link.with_cuts_from(left_out, truth).with_intervals_from(left_out, truth)
     counts = target.members(truth, len(classes)).sum(dim=0).tolist()
-    others = [own for own in members_of(given.named) if given.named[own[0]] not in given.numbers][:_MOST_STORED]
+    labelled = set(given.numbers.tolist())
+    others = [own for own in members_of(given.named) if given.named[own[0]] not in labelled][:_MOST_STORED]
     evidence = GroupEvidence(
         info=EvidenceInfo(
             task=target.task, link=link, classes=classes, labels=counts, folds=fitted.fit.held_out.info.folds

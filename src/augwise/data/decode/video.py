@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from array import array
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any, NoReturn
 
@@ -153,6 +153,7 @@ class _Player:
         self._frames: Iterator[tuple[int, Any]] | None = None
         self._wanted = 0
         self._latest: tuple[int, Any] = (-1, None)
+        self._has_failed = False  # to decode a packet, so a frame that is missing was lost
         self._orientation: int | None = None
         self._scaler = _av().video.reformatter.VideoReformatter()
 
@@ -181,18 +182,25 @@ class _Player:
         while self._latest[0] < number:
             self._latest = next(self._frames, (MOST_FRAMES, None))
         found, frame = self._latest
-        if found != number or frame.is_corrupt:
+        if found != number or frame is None:
             raise UnreadableError("the frame is damaged")
         return frame
 
     def _decoded(self, video: Any, packets: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        """Each frame's number, and the frame unless it is damaged. Damage spreads until the next key frame."""
         stamps = self._index.stamps
+        is_sound, before = False, -1
         for count, frame in enumerate(self._shown(video, packets)):
-            yield count if stamps is None else int(stamps.searchsorted(frame.pts, "right")) - 1, frame
+            number = count if stamps is None else int(stamps.searchsorted(frame.pts, "right")) - 1
+            follows = is_sound and (number == before + 1 or not self._has_failed)
+            is_key = frame.key_frame or number == self._index.key_before(number)
+            is_sound, before = (is_key or follows) and not frame.is_corrupt, number
+            yield number, frame if is_sound else None
 
     def _shown(self, video: Any, packets: Iterator[Any]) -> Iterator[Any]:
         context, stamps = video.codec_context, self._index.stamps
         context.thread_type = "AUTO"
+        invalid_data = _av().InvalidDataError
         reached = 0  # the last key frame among the packets so far
         skipping = False
         for packet in packets:
@@ -206,8 +214,10 @@ class _Player:
             if skipping:
                 context.flush_buffers()
                 skipping = False
-            with suppress(_av().InvalidDataError):  # the frame is named when it is asked for
+            try:
                 yield from context.decode(packet)
+            except invalid_data:  # the frame is named when it is asked for
+                self._has_failed = True
         yield from context.decode(None)
 
 
