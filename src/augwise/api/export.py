@@ -24,6 +24,7 @@ from augwise.models.encoder import Encoder
 from augwise.models.registry import Heads, ModelLike, as_encoder
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.segmentation.segmenter import ImageSegmenter
 from augwise.sources import Data, open_catalog
 from augwise.storage.outputs import Outputs
 from augwise.storage.tensors import format_of
@@ -63,8 +64,8 @@ def export(
     format : {"timm", "onnx"}, optional
         By default the name of `out` decides.
     classifier : str or path, optional
-        The classifier that `predict` saved for this model, or the detector that `anomalies` saved. A card and a folder
-        of test vectors are then written beside the ONNX file.
+        The classifier that `predict` saved for this model, the detector of `anomalies` or the segmenter of `segment`.
+        A card and a folder of test vectors are then written beside the ONNX file.
     input : {"pixels", "floats"}, optional
         `pixels` is the decoded image of any size, [N,H,W,C], and the default with a classifier. `floats` is an image
         that you have resized and scaled to 0..1, [N,C,size,size], and the default for an encoder alone.
@@ -106,10 +107,14 @@ def export(
     require_room_beside(path)
     if classifier is None:
         shipped = Shipped.of_encoder(as_encoder(model, heads, size, frame, progress=progress))
-    elif _is_detector(Path(classifier).expanduser()):
-        if heads or size or frame:
-            raise InputError("A detector brings its own image size. Leave out --heads, --size and --frame.")
+    elif (kind := _kind_of(Path(classifier).expanduser())) in ("detector", "segmenter") and (heads or size or frame):
+        raise InputError(f"A {kind} brings its own image size. Leave out --heads, --size and --frame.")
+    elif kind == "detector":
         shipped = Shipped.of_detector(ImageDetector.load(model, classifier, progress))
+    elif kind == "segmenter":
+        if int8 is not None:
+            raise InputError("--int8 is checked by the labels that it gives, and a segmenter gives none. Leave it out.")
+        shipped = Shipped.of_segmenter(ImageSegmenter.load(model, classifier, progress))
     else:
         fitted = ImageClassifier.load(model, classifier, heads, size, frame, progress)
         shipped = Shipped.of_classifier(fitted, not takes_pixels, progress)
@@ -160,9 +165,9 @@ def _require_fitting_options(
         raise InputError("Only the export of a classifier has test vectors. Give --classifier, or no --test-images.")
 
 
-def _is_detector(path: Path) -> bool:
-    """For a table of `predict` or `anomalies`, `format_of` names the file that was saved beside it."""
-    return path.is_file() and format_of(path) == "detector"
+def _kind_of(path: Path) -> str | None:
+    """For a verb's table, `format_of` names the file that was saved beside it."""
+    return format_of(path) if path.is_file() else None
 
 
 def _export_timm(encoder: Encoder, folder: Path, progress: Progress) -> ExportResult:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -17,7 +18,7 @@ from augwise.drift.examples import fitted_examples, remember_examples
 from augwise.drift.reference import Reference
 from augwise.embeddings.embedder import images_for
 from augwise.embeddings.patches import spec_under
-from augwise.errors import InputError, require_within
+from augwise.errors import InputError, require_within, unknown
 from augwise.models.registry import ModelLike, as_encoder, model_name
 from augwise.prediction.scene_maps import reserve_scene_maps
 from augwise.progress import Progress
@@ -58,6 +59,8 @@ def segment(
     fit: str | os.PathLike[str] | None = None,
     maps: str | os.PathLike[str] | None = None,
     unmarked: str | None = None,
+    min_area: int | None = None,
+    separate: str | Sequence[str] | None = None,
     robust: RobustOption = "auto",
     report: str | os.PathLike[str] | None = None,
     size: int | None = None,
@@ -87,6 +90,12 @@ def segment(
     unmarked : str, optional
         The value, the colour (as ff00ff) or the class that stands for "not marked", beside transparency. By default
         it is 255, and "none" makes every pixel a class.
+    min_area : int, optional
+        The fewest pixels of an object. A smaller speck adds to its class's area, but is not counted. By default it is
+        a sixteenth of one of the model's patches.
+    separate : str or list of str, optional
+        The classes of round things, such as cells, in which those that touch are counted apart, or "none". By default
+        they are the classes whose objects are alike in size.
     robust : str, path or Policy
         The changes of the images that it should learn to ignore: "auto" for everyday ones of light and focus, "none",
         or the ops of a policy.
@@ -114,7 +123,11 @@ def segment(
     progress = Progress(quiet)
     policy = parse_robust(robust)
     require_unmoving(policy)
-    _check_options(masks, fit, maps, unmarked, size, policy is not None)
+    settings = {"unmarked": unmarked, "min-area": min_area, "separate": separate, "robust": policy, "size": size}
+    _check_options(masks, fit, maps, settings)
+    if size is not None:
+        require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
+    require_within("min_area", min_area or 0, 0)
     outputs = Outputs(model, data, masks, fit, labels, overwrite=overwrite)
     table = outputs.file(out, "--out", ".csv")
     objects = outputs.file(table.with_suffix(".objects.csv"), "--out", ".csv")
@@ -135,11 +148,12 @@ def segment(
     if fit is None:
         assert masks is not None
         marks = Marks.find(masks, catalog, progress, unmarked)
+        parted = _class_numbers(separate, marks.legend.names)
         catalog = with_ignored(catalog, ignore, progress)
         encoder = as_encoder(model, catalog=catalog, progress=progress)
         extractor = FeatureExtractor.of(encoder, layout_for(encoder, catalog, size), machine, progress)
         images = images_for(spec_under(extractor.layout, encoder), catalog, progress)
-        segmenter, learnt = fit_segmenter(images, marks, extractor, policy)
+        segmenter, learnt = fit_segmenter(images, marks, extractor, policy, min_area, parted)
     else:
         loaded = ImageSegmenter.load(model, fit, progress)
         encoder, segmenter = loaded.encoder, loaded.segmenter.cpu()
@@ -169,6 +183,8 @@ def segment(
         classes=classes,
         areas=dict(zip(classes, np.mean([row.areas for row in measured.rows], axis=0), strict=True)),
         counts=dict(zip(classes, np.sum([row.counts for row in measured.rows], axis=0).tolist(), strict=True)),
+        min_area=segmenter.info.counting.smallest,
+        separate=[classes[number] for number in segmenter.info.counting.separate],
         expected=None if drifted else segmenter.info.expected,
         check=scores_of(measured.comparisons, classes) if measured.comparisons else None,
         drift=drift,
@@ -195,20 +211,26 @@ def _check_options(
     masks: str | os.PathLike[str] | None,
     fit: object,
     maps: str | os.PathLike[str] | None,
-    unmarked: str | None,
-    size: int | None,
-    has_policy: bool,
+    settings: dict[str, object],
 ) -> None:
     if masks is None and fit is None:
         raise InputError("Give --masks a folder with the masks of a few images, or --fit a saved segmenter.")
-    if fit is not None and (unmarked is not None or size is not None or has_policy):
-        raise InputError("A saved segmenter has settled --unmarked, --size and --robust. Leave those out, or --fit.")
+    for option, value in settings.items():
+        if fit is not None and value is not None:
+            raise InputError(f"A saved segmenter has its own --{option}. Leave that out, or --fit.")
     if masks is not None and maps is not None:
         given, predicted = (Path(each).expanduser().resolve() for each in (masks, maps))
         if predicted.is_relative_to(given):
             raise InputError(f"--maps {maps} lies within --masks, and would be learnt from. Choose another folder.")
-    if size is not None:
-        require_within("size", size, SMALLEST_SIZE, LARGEST_SIZE)
+
+
+def _class_numbers(separate: str | Sequence[str] | None, classes: list[str]) -> list[int] | None:
+    if separate is None:
+        return None
+    names = [name for name in ([separate] if isinstance(separate, str) else map(str, separate)) if name != "none"]
+    for name in set(names) - set(classes):
+        raise unknown("class", name, classes)
+    return [classes.index(name) for name in names]
 
 
 def _reserve_maps(

@@ -22,6 +22,9 @@ from augwise.models.backbones import huggingface, timm
 from augwise.models.framing import ONE_SQUARE
 from augwise.models.spec import EncoderSpec, is_spec
 from augwise.progress import amount
+from augwise.report.segmentation import score_sentences
+from augwise.segmentation.masks import UNMARKED
+from augwise.segmentation.segmenter import SegmenterInfo
 
 SIGNATURE = "Made by augwise "
 _MOST_CLASSES = 20  # more would not fit on a page
@@ -35,7 +38,7 @@ def card(shipped: Shipped, result: ExportResult, instructions: Sequence[str]) ->
     assert info is not None and result.test_vectors is not None
     sections = {
         "Input": [f"{number}. {step}" for number, step in enumerate(instructions, 1)],
-        **(_of_detector(info) if isinstance(info, DetectorInfo) else _of_classifier(info, shipped.outputs)),
+        **_of_model(info, shipped.outputs),
         "Check your program": [
             f"Run it on the images in {_text(Path(result.test_vectors).name)}, and compare its outputs with those in "
             f"{INDEX} there. If only turned.jpg is off, it ignores the EXIF orientation. If all are, look at the "
@@ -68,6 +71,35 @@ def _summary(result: ExportResult) -> list[str]:
             f"size, and ran at {result.int8.speedup:.2f} times its speed."
         )
     return lines
+
+
+def _of_model(info: ClassifierInfo | DetectorInfo | SegmenterInfo, outputs: Sequence[str]) -> dict[str, list[str]]:
+    if isinstance(info, SegmenterInfo):
+        return _of_segmenter(info)
+    return _of_detector(info) if isinstance(info, DetectorInfo) else _of_classifier(info, outputs)
+
+
+def _of_segmenter(info: SegmenterInfo) -> dict[str, list[str]]:
+    height, width = info.layout.shape
+    legend = info.legend
+    ignored = f" The region to ignore has {legend.value_table[UNMARKED]}." if info.reading.ignore else ""
+    classes = zip(legend.values, legend.names, strict=True)
+    expected = ["It is not known. Check its masks on marked images of your own."]
+    if info.expected:
+        expected = score_sentences(info.expected, "marked images that were left out")
+    return {
+        "Outputs": [
+            f"- `mask`: {legend.value_table.dtype} [N, height, width]: the value of each pixel's class.{ignored}",
+            "- `areas`: float32 [N, classes]: each class's share of the image, in the order below.",
+            "- `unfamiliar`: bool [N]: the image is unlike those that were fitted on, so do not trust its mask.",
+        ],
+        "Classes": ["| value | class |", "|---|---|", *(f"| {value} | {_text(name)} |" for value, name in classes)],
+        "What to expect": [f"- {_text(sentence)}" for sentence in expected],
+        "What breaks it": [
+            "- Another camera, light or magnification may cost much. `augwise segment --fit` checks for drift.",
+            f"- It sees an image at {width} x {height} px, and misses what is too small to show there.",
+        ],
+    }
 
 
 def _of_classifier(info: ClassifierInfo, outputs: Sequence[str]) -> dict[str, list[str]]:

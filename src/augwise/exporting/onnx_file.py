@@ -126,7 +126,8 @@ def _quiet(name: str) -> Iterator[None]:
 class Operators:
     """`op.Gather(x, 0, axis=1)` adds that node to `nodes`, and returns its output.
 
-    An input that is no value of the graph becomes a constant: an int as int64, and a float as float32.
+    An input that is no value of the graph becomes a constant: an int as int64, and a float as float32. None
+    leaves out an optional one.
     """
 
     def __init__(self, prefix: str) -> None:
@@ -137,7 +138,7 @@ class Operators:
         return partial(self._add, operator)
 
     def _add(self, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        values = [each if isinstance(each, ir.Value) else self._constant(each) for each in inputs]
+        values = [each if isinstance(each, ir.Value | None) else self._constant(each) for each in inputs]
         name = f"{self._prefix}/{operator}_{len(self.nodes)}"
         node = ir.node(operator, values, attributes, name=name)
         node.outputs[0].name = f"{name}/output"

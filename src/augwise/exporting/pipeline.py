@@ -14,10 +14,12 @@ from onnxscript import ir
 from augwise.errors import InputError
 from augwise.exporting import card, onnx_file, vectors
 from augwise.exporting.int8 import Calibration
+from augwise.exporting.masks import give_masks
 from augwise.exporting.onnx_file import Session, weights_file
 from augwise.exporting.preprocessing import PixelInput, preprocessing_alone, take_pixels
 from augwise.exporting.shipped import ExportResult, Int8, Shipped
 from augwise.progress import Progress
+from augwise.segmentation.segmenter import SegmenterInfo
 from augwise.storage.files import stamp, writing
 
 _EXAMPLE_IMAGES = 3  # the graph is traced on two, so this shows that it takes any number
@@ -72,8 +74,8 @@ class OnnxExport:
         shape = (_EXAMPLE_IMAGES, spec.channels, *shipped.sizes)
         examples = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         with self.progress.if_slow("Exporting the network."), torch.no_grad():
-            onnx_file.save(onnx_file.trace(shipped.module, examples, shipped.outputs, spec.backbone), path)
-            expected = dict(zip(shipped.outputs, shipped.module(examples), strict=True))
+            onnx_file.save(onnx_file.trace(shipped.module, examples, shipped.module.names, spec.backbone), path)
+            expected = dict(zip(shipped.module.names, shipped.module(examples), strict=True))
             onnx_file.require_agreement(Session(path)(examples.numpy()), expected, spec.backbone)
         return path
 
@@ -83,6 +85,8 @@ class OnnxExport:
         model = ir.load(source)
         if self.takes_pixels:
             take_pixels(model, spec, self.given, self.shipped.sizes)
+        if isinstance(self.shipped.info, SegmenterInfo):
+            give_masks(model, self.shipped.info)
         settings = self._settings()
         if self.shipped.info is None and not self.takes_pixels:
             settings = spec.model_dump(mode="json", exclude={"architecture", "learnt"}) | settings
@@ -102,7 +106,7 @@ class OnnxExport:
         return card.instructions_for_floats(self.shipped.spec, self.given, self.shipped.sizes)
 
     def _measure_and_explain(self, finished: Path, out: Path, int8: Int8 | None) -> ExportResult:
-        """Time the file, and write the test vectors and the card of a classifier or a detector beside it."""
+        """Time the file, and write the test vectors and the card of what was fitted beside it."""
         shipped = self.shipped
         session = Session(finished)
         maker = vectors.VectorMaker(shipped.spec, self.given, self._tensor_of(), session, int8 is not None)

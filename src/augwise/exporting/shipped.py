@@ -17,11 +17,13 @@ from augwise.anomaly.detector import DetectorInfo, ImageDetector
 from augwise.classifiers.module import ImageClassifier
 from augwise.classifiers.saved import ClassifierInfo
 from augwise.data.pixels import PixelRange, Pixels
+from augwise.exporting import masks
 from augwise.models.encoder import Encoder
 from augwise.models.framing import render_whole
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 from augwise.result import Result
+from augwise.segmentation.segmenter import ImageSegmenter, SegmenterInfo
 
 # The order of a classifier's outputs, which programs may take by their places.
 _OUTPUTS_FOR_PIXELS = ("value", "low", "high", "probabilities", "label", "unfamiliar", "unsure", "embeddings")
@@ -97,12 +99,13 @@ class Shipped:
     views: Callable[[Pixels], Tensor]  # what the module takes, as the verb that fitted it makes that
     dim: int
     spec: EncoderSpec
-    info: ClassifierInfo | DetectorInfo | None = None
+    info: ClassifierInfo | DetectorInfo | SegmenterInfo | None = None
     metadata: dict[str, str] = field(default_factory=dict)
 
     @property
     def outputs(self) -> Sequence[str]:
-        return self.module.names
+        """Of the finished file."""
+        return masks.OUTPUTS if isinstance(self.info, SegmenterInfo) else self.module.names
 
     @property
     def classes(self) -> list[str] | None:
@@ -140,6 +143,15 @@ class Shipped:
         metadata = _metadata(["good", "anomaly"], "anomaly", {"anomaly": model.threshold})
         views = partial(render_whole, shape=model.shape)
         return cls(module, model.shape, views, model.encoder.dim, model.spec, model.detector.info, metadata)
+
+    @classmethod
+    def of_segmenter(cls, model: ImageSegmenter) -> Shipped:
+        model = copy.deepcopy(model).cpu()
+        info = model.segmenter.info
+        module = _NamedOutputs(model, ImageSegmenter.outputs, ["probabilities", "unfamiliar"])
+        metadata = _metadata(model.classes, "segmentation", {}) | {"values": json.dumps(info.legend.values)}
+        views = partial(render_whole, shape=model.shape)
+        return cls(module, model.shape, views, model.encoder.dim, model.spec, info, metadata)
 
 
 def _metadata(classes: list[str], task: str, thresholds: dict[str, float]) -> dict[str, str]:

@@ -13,6 +13,7 @@ import numpy as np
 import tifffile
 from PIL import ExifTags, Image, ImageOps
 
+from augwise.exporting.masks import MASK
 from augwise.exporting.onnx_file import Outputs
 from augwise.exporting.preprocessing import PixelInput
 from augwise.models.spec import EncoderSpec
@@ -128,7 +129,8 @@ class VectorMaker:
         return Vector(f"{stem}.tif", content.getvalue(), pixels)
 
     def _outputs(self, image: np.ndarray) -> Outputs:
-        return {name: values[0] for name, values in self.run(self.tensor_of(image)).items()}
+        """Without a mask, which is too long to list, and whose areas stand for it."""
+        return {name: values[0] for name, values in self.run(self.tensor_of(image)).items() if name != MASK}
 
     def _tolerances(self, outputs: Sequence[Outputs]) -> dict[str, float]:
         """By output, the largest difference in any of its numbers that is no mistake."""

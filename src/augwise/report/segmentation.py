@@ -128,13 +128,14 @@ def _class_table(found: Segmentation) -> Table:
     header = ["Class", "Mean area", "Objects"]
     rows = {name: [percent(found.areas[name]), Cell(f"{found.counts[name]:,}")] for name in found.classes}
     scores = found.check or found.expected
+    note = f"An object has at least {found.min_area:,} pixels."
     if scores is None:
-        return Table(header, rows)
+        return Table(header, rows, note)
     header += ["Overlap (IoU)", "Error of area", "Error of count"] if scores.whole_masks else ["Overlap on strokes"]
     for name, cells in rows.items():
         if own := scores.classes.get(name):
             cells.append(percent(own.iou))
             if own.area_error is not None:
                 cells += [Cell(f"{100 * own.area_error:.2f}", "points"), Cell(f"{own.count_error:.1f}")]
-    note = f"The scores are from {scores.images:,} marked images that were not learnt from."
+    note += f" The scores are from {scores.images:,} marked images that were not learnt from."
     return Table(header, rows, note + " An error is the mean for one image." * scores.whole_masks)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from augwise.classifiers.targets import taking_turns
-from augwise.data.imageset import ImageSet
+from augwise.data.imageset import ImageSet, evenly_spaced
+from augwise.data.region import Region
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
+from augwise.segmentation.counting import SPECK, Counting, are_clumped
 from augwise.segmentation.features import FeatureExtractor, Features
-from augwise.segmentation.head import mask_of
+from augwise.segmentation.head import Head, mask_of
 from augwise.segmentation.learning import Example, fit_head
 from augwise.segmentation.marks import Marks
 from augwise.segmentation.masks import UNMARKED
@@ -26,6 +29,7 @@ from augwise.views.renderers.torch.pixel_ops import PIXEL_OPS
 _MOST_IMAGES = 80
 _MOST_VIEWS = 20
 _FOLDS = 5
+_IMAGES_FOR_SHAPES = 8
 _EVERYDAY_CHANGES = "jitter(brightness=0.3,contrast=0.3,saturation=0.3,hue=0.03,p=1)+gain(strength=0.1)+blur(p=0.3)"
 
 
@@ -39,8 +43,18 @@ def require_unmoving(policy: Policy | None) -> None:
         raise InputError(f"--robust cannot use {listing(moving)} with masks. Choose from: {listing(PIXEL_OPS, 20)}.")
 
 
-def fit_segmenter(images: ImageSet, marks: Marks, extractor: FeatureExtractor, policy: Policy | None) -> Fitted:
-    """The views follow the `policy`, or without one the everyday changes of light and focus."""
+def fit_segmenter(
+    images: ImageSet,
+    marks: Marks,
+    extractor: FeatureExtractor,
+    policy: Policy | None = None,
+    smallest: int | None = None,
+    separate: Sequence[int] | None = None,
+) -> Fitted:
+    """The views follow the `policy`, or without one the everyday changes of light and focus.
+
+    What is not given of `smallest` and `separate` for its `Counting` is chosen.
+    """
     progress = extractor.progress
     names = marks.legend.names
     indices = _to_learn_from(images, marks, progress)
@@ -48,28 +62,41 @@ def fit_segmenter(images: ImageSet, marks: Marks, extractor: FeatureExtractor, p
         policy = suited(Policy.parse(_EVERYDAY_CHANGES), images.channels)
     policy = for_channels(policy, images.channels, progress)
 
+    ignore = images.reading.ignore
     features = {}
     examples: dict[int, list[Example]] = {}
-    view_count = min(_MOST_VIEWS, 2 * len(indices)) if policy.ops else 0
-    viewed = indices[np.arange(view_count) * len(indices) // max(1, view_count)]
-    with progress.task("Learning", len(indices) + view_count) as advance:
+    viewed = evenly_spaced(indices, _MOST_VIEWS if policy.ops else 0)
+    with progress.task("Learning", len(indices) + len(viewed)) as advance:
         for index, mask in marks.of(images, indices.tolist()):
             features[index] = extractor.of_image(images, index)
-            examples[index] = [Example.of(features[index], mask)]
+            examples[index] = [Example.of(features[index], mask, ignore)]
             for seed in np.flatnonzero(viewed == index).tolist():
-                examples[index].append(_changed_example(features[index], mask, policy, seed, extractor))
+                examples[index].append(_changed_example(features[index], mask, ignore, policy, seed, extractor))
             advance(len(examples[index]))
 
+    head = fit_head([example for own in examples.values() for example in own], len(names))
+    patches = features[indices[0]].tokens[0, 0].numel()
+    if smallest is None:
+        smallest = round(SPECK * np.median(images.native_shapes[indices].prod(axis=1)) / patches)
+    if separate is None:
+        separate = _clumped_classes(head, [features[index] for index in evenly_spaced(indices, _IMAGES_FOR_SHAPES)])
+        if separate:
+            progress.notice(
+                "objects-separated",
+                f"The objects of the class {listing(names[number] for number in separate)} are alike in size, so those "
+                "that touch are counted apart. To count a clump as one, give --separate none.",
+            )
+    counting = Counting(smallest=smallest, separate=separate)
     info = SegmenterInfo(
         encoder=extractor.encoder.fingerprint(),
         layout=extractor.layout,
         value_range=images.value_range,
         reading=images.reading,
         legend=marks.legend,
+        counting=counting,
         marked_images=len(indices),
-        expected=_left_out_scores(images, marks, features, examples, progress),
+        expected=_left_out_scores(images, marks, features, examples, counting, progress),
     )
-    head = fit_head([example for own in examples.values() for example in own], len(names))
     return Fitted(Segmenter(info, head), features)
 
 
@@ -105,12 +132,20 @@ def _to_learn_from(images: ImageSet, marks: Marks, progress: Progress) -> np.nda
 
 
 def _changed_example(
-    features: Features, mask: np.ndarray, policy: Policy, seed: int, extractor: FeatureExtractor
+    features: Features, mask: np.ndarray, ignore: Region | None, policy: Policy, seed: int, extractor: FeatureExtractor
 ) -> Example:
     """It is mirrored too, which also moves the patches' borders. Every other one is mirrored from top to bottom."""
     plan = policy.sample(Draw(seed, 0, np.array([features.view.shape[2:]])), 1)
-    view = finish(features.view.flip(3 - seed % 2), plan, [op.name for op in policy.ops])[:, 0]
-    return Example.of(extractor.of_view(view), np.flip(mask, 1 - seed % 2))
+    axis = -1 - seed % 2
+    view = finish(features.view.flip(axis), plan, [op.name for op in policy.ops])[:, 0]
+    return Example.of(extractor.of_view(view), np.flip(mask, axis), ignore and Region.of(np.flip(ignore.ignored, axis)))
+
+
+def _clumped_classes(head: Head, features: Sequence[Features]) -> list[int]:
+    """By the predicted masks, since strokes show no shapes."""
+    masks = [mask_of(head(each), each.view.shape[2:]) for each in features]
+    smallest = round(SPECK * masks[0].size / features[0].tokens[0, 0].numel())
+    return [n for n in range(len(head.class_bias)) if are_clumped([mask == n for mask in masks], smallest)]
 
 
 def _left_out_scores(
@@ -118,6 +153,7 @@ def _left_out_scores(
     marks: Marks,
     features: dict[int, Features],
     examples: dict[int, list[Example]],
+    counting: Counting,
     progress: Progress,
 ) -> Scores | None:
     indices = np.array(list(examples))
@@ -134,7 +170,7 @@ def _left_out_scores(
     comparisons = []
     for (index, given), fold in zip(marks.of(images, indices.tolist()), fold_of, strict=True):
         predicted = mask_of(heads[fold](features[index]), given.shape, images.reading.ignore)
-        comparisons.append(Comparison.of(given, predicted, len(names)))
+        comparisons.append(Comparison.of(given, predicted, len(names), counting))
     return scores_of(comparisons, names, groups)
 
 

@@ -15,6 +15,8 @@ from augwise.segmentation.masks import UNMARKED
 
 # Each round of smoothing looks at the eight neighbours that lie this many pixels away.
 _REACHES = (1, 2, 4)
+# One whose colour differs as much as theirs do on average weighs e to the minus this.
+_SELECTIVITY = 2.0
 _TINY = 1e-6
 
 
@@ -51,7 +53,7 @@ def along_edges(probabilities: Tensor, view: Tensor) -> Tensor:
     """A joint bilateral filter: each pixel takes the mean of those neighbours that look like it."""
     for reach in _REACHES:
         distances = torch.cat([(each - view).square().sum(dim=1, keepdim=True) for each in _shifts(view, reach)], dim=1)
-        weights = (distances / -(distances.mean(dim=(1, 2, 3), keepdim=True) + _TINY)).softmax(dim=1)
+        weights = (distances * (-_SELECTIVITY / (distances.mean(dim=1, keepdim=True) + _TINY))).softmax(dim=1)
         shifts = _shifts(probabilities, reach)
         probabilities = torch.zeros_like(probabilities)
         for weight, shifted in zip(weights.split(1, dim=1), shifts, strict=True):
@@ -63,7 +65,8 @@ def _shifts(maps: Tensor, reach: int) -> list[Tensor]:
     height, width = maps.shape[2:]
     padded = pad(maps, (reach,) * 4, mode="replicate")
     starts = (0, reach, 2 * reach)
-    return [padded[:, :, top : top + height, left : left + width] for top in starts for left in starts]
+    bands = [padded.narrow(2, top, height) for top in starts]
+    return [band.narrow(3, left, width) for band in bands for left in starts]
 
 
 def mask_of(probabilities: Tensor, shape: Sequence[int], ignore: Region | None = None) -> np.ndarray:

@@ -127,6 +127,14 @@ class Legend(BaseModel):
         return keys.index(key)
 
     @property
+    def value_table(self) -> np.ndarray:
+        """A mask's value for each class number. For UNMARKED it is 255, or the next below that is no class."""
+        spare = max(set(range(UNMARKED + 1)) - set(self.values))
+        table = np.full(UNMARKED + 1, spare, np.min_scalar_type(max(self.values)))
+        table[: len(self.values)] = self.values
+        return table
+
+    @property
     def rgb(self) -> np.ndarray:
         """uint8 [class, 3]."""
         return np.array([ImageColor.getrgb(colour) for colour in self.colours], np.uint8)
@@ -217,7 +225,9 @@ def _picture(path: Path) -> _Decoded:
                 raise UnreadableError("it is a JPEG, whose compression turns a few colours into hundreds")
             return np.uint8(255) * (gray >= _HALF), {}, np.zeros(gray.shape, bool)
         transparent = np.zeros(picture.size[::-1], bool)
-        if picture.has_transparency_data:
+        if picture.mode == "I;16":  # Pillow would cut it to 8 bits before it looked for the transparent value
+            transparent = np.asarray(picture) == picture.info.get("transparency")
+        elif picture.has_transparency_data:
             transparent = np.asarray(picture.convert("RGBA").getchannel("A")) < _HALF
         if picture.mode == "P":
             colours = np.reshape(picture.getpalette() or [], (-1, 3))
@@ -247,10 +257,9 @@ def write_mask(path: Path, mask: np.ndarray, legend: Legend, predicted: bool = F
         colours[: len(legend.names)] = np.insert(legend.rgb, 3, 255, axis=1)
         picture = Image.fromarray(colours[:, : 4 if UNMARKED in mask else 3][mask])
     else:
-        values, spare = _values(mask, legend)
-        picture = Image.fromarray(values)
+        picture = Image.fromarray(legend.value_table[mask])
         if UNMARKED in mask:
-            options["transparency"] = spare
+            options["transparency"] = int(legend.value_table[UNMARKED])
         if legend.form == "palette":
             palette = np.zeros((256, 3), np.uint8)
             palette[legend.values] = legend.rgb
@@ -267,7 +276,7 @@ def write_scene_mask(path: Path, mask: np.ndarray, legend: Legend, place: Mappin
     """As a GeoTIFF with a palette, which has no data where it is UNMARKED. `place` is from `scene_place`."""
     import rasterio
 
-    values, spare = _values(mask, legend)
+    values, spare = legend.value_table[mask], int(legend.value_table[UNMARKED])
     form = {"count": 1, "height": len(mask), "width": mask.shape[1], "dtype": values.dtype, "nodata": spare}
     form |= {**place, "crs": place.get("crs") or rasterio.CRS(), "photometric": "palette", "tiled": True}
     with rasterio.Env(GDAL_PAM_ENABLED="NO"), rasterio.MemoryFile() as memory:
@@ -277,11 +286,3 @@ def write_scene_mask(path: Path, mask: np.ndarray, legend: Legend, place: Mappin
             written.write_colormap(1, dict(zip(legend.values, map(tuple, legend.rgb.tolist()), strict=True)))
             written.write(values, 1)
         write_bytes(path, memory.read())
-
-
-def _values(mask: np.ndarray, legend: Legend) -> tuple[np.ndarray, int]:
-    """The mask in the legend's values, and the one that stands for UNMARKED."""
-    spare = max(set(range(UNMARKED + 1)) - set(legend.values))
-    values = np.full(UNMARKED + 1, spare, np.min_scalar_type(max(legend.values)))
-    values[: len(legend.values)] = legend.values
-    return values[mask], spare

@@ -27,7 +27,7 @@ from augwise.segmentation.features import FeatureExtractor, Features
 from augwise.segmentation.head import mask_of
 from augwise.segmentation.marks import Marks, tile_of, whole_name, whole_shape, window_of
 from augwise.segmentation.masks import UNMARKED, write_mask, write_scene_mask
-from augwise.segmentation.objects import Object, objects_of, write_objects
+from augwise.segmentation.objects import Object, write_objects
 from augwise.segmentation.scores import Comparison
 from augwise.segmentation.segmenter import Segmenter
 from augwise.storage.tables import path_cell, text_cell, write_csv
@@ -85,7 +85,7 @@ class Measurement:
             write_objects(objects_table, self._objects(advance), self.segmenter.info.legend.names)
 
     def _objects(self, advance: Advance) -> Iterator[tuple[str, list[Object]]]:
-        images, legend = self.images, self.segmenter.info.legend
+        images, legend, counting = self.images, self.segmenter.info.legend, self.segmenter.info.counting
         class_count = len(legend.names)
         for name, group in groupby(range(len(images)), partial(whole_name, images)):
             first, *others = group
@@ -95,12 +95,12 @@ class Measurement:
                 mask[window_of(images, index)] = self._mask(index)
                 advance()
 
-            objects = objects_of(mask, range(class_count))
+            objects = counting.objects(mask, class_count)
             numbers = np.array([each.number for each in objects], np.int64)
-            areas = np.bincount(numbers, [each.area for each in objects], class_count)
+            areas = np.array([np.count_nonzero(mask == number) for number in range(class_count)])
             self.rows.append(Row(name, indices, areas / max(1, areas.sum()), np.bincount(numbers, None, class_count)))
             if self.marks and name in self.marks and self.learnt.keys().isdisjoint(indices):
-                comparison = Comparison.of(self.marks.whole(images, first), mask, class_count)
+                comparison = Comparison.of(self.marks.whole(images, first), mask, class_count, counting)
                 self.comparisons += [comparison] * bool(comparison.confusion.any())
             if (tile := tile_of(images, first)) and isinstance(tile.parent, Grid):
                 write_scene_mask(self.maps[name], mask, legend, scene_place(tile.parent.file))

@@ -31,14 +31,50 @@ class Object(NamedTuple):
     breadth: float
 
 
-def objects_of(mask: np.ndarray, numbers: Iterable[int]) -> list[Object]:
-    """Of these classes: the regions whose pixels touch, at a side or a corner."""
+def objects_of(
+    mask: np.ndarray, numbers: Iterable[int], smallest: int = 0, separate: Collection[int] = ()
+) -> list[Object]:
+    """Of these classes: the regions whose pixels touch, at a side or a corner, and that have the `smallest` area.
+
+    In the classes to `separate`, a region is first parted into the round things that it is made of.
+    """
     found = []
     for number in numbers:
-        regions, _ = ndimage.label(mask == number, _WITH_CORNERS)
-        for region, box in enumerate(ndimage.find_objects(regions), 1):
-            found.append(_measured(number, regions[box] == region, box[0].start, box[1].start))
-    return found
+        for inside, top, left in regions_of(mask == number, smallest):
+            if number not in separate:
+                found.append(_measured(number, inside, top, left))
+                continue
+            parts = parted(inside)
+            for part, box in enumerate(ndimage.find_objects(parts), 1):
+                found.append(_measured(number, parts[box] == part, top + box[0].start, left + box[1].start))
+    return [each for each in found if each.area >= smallest]
+
+
+def regions_of(marked: np.ndarray, smallest: int = 0) -> Iterator[tuple[np.ndarray, int, int]]:
+    """Each one's pixels within its box, and that box's top and left."""
+    regions, _ = ndimage.label(marked, _WITH_CORNERS)
+    for region, box in enumerate(ndimage.find_objects(regions), 1):
+        if (inside := regions[box] == region).sum() >= smallest:
+            yield inside, box[0].start, box[1].start
+
+
+def parted(inside: np.ndarray) -> np.ndarray:
+    """Numbers from 1 for the parts of a region, and 0 outside it.
+
+    A part lies around a peak of the distance from the outline. A peak within the circle of a higher one is not counted.
+    """
+    depths = ndimage.distance_transform_edt(np.pad(inside, 1))[1:-1, 1:-1]
+    smooth = ndimage.gaussian_filter(depths, 1, mode="constant")
+    peaks = np.argwhere(inside & (smooth == ndimage.maximum_filter(smooth * inside, 3)))
+    peaks = peaks[np.argsort(-smooth[*peaks.T], kind="stable")]
+    centres = np.zeros(inside.shape, np.int32)
+    count = 0
+    while len(peaks):
+        count += 1
+        centres[*peaks[0]] = count
+        peaks = peaks[np.hypot(*(peaks - peaks[0]).T) > depths[*peaks[0]]]
+    nearest = ndimage.distance_transform_edt(centres == 0, return_distances=False, return_indices=True)
+    return centres[*nearest] * inside
 
 
 def _measured(number: int, inside: np.ndarray, top: int, left: int) -> Object:

@@ -15,6 +15,8 @@ class Segmentation(BaseModel):
     classes: list[str]
     areas: dict[str, float]  # each class's mean share of an image
     counts: dict[str, int]  # its objects in all images together
+    min_area: int  # of an object, in pixels
+    separate: list[str]  # the classes whose touching objects are counted apart
     expected: Scores | None  # on marked images that were left out. There is none after drift.
     check: Scores | None  # against the masks that it did not learn from
     drift: Drift | None

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from augwise.classifiers.metrics import bootstrap_weights
+from augwise.segmentation.counting import Counting
 from augwise.segmentation.masks import UNMARKED
-from augwise.segmentation.objects import objects_of
 
 # A mask is whole if this share of it is marked. Some tools leave a band along each outline.
 _WHOLE = 0.8
@@ -42,21 +42,17 @@ class Comparison(NamedTuple):
     count_errors: np.ndarray | None  # [class], if its mask is whole
 
     @classmethod
-    def of(cls, given: np.ndarray, predicted: np.ndarray, class_count: int) -> Comparison:
+    def of(cls, given: np.ndarray, predicted: np.ndarray, class_count: int, counting: Counting) -> Comparison:
         compared = (given != UNMARKED) & (predicted != UNMARKED)
         pairs = given[compared].astype(np.uint16) * class_count + predicted[compared]
         confusion = np.bincount(pairs, minlength=class_count**2).reshape(class_count, class_count)
         areas = np.bincount(predicted[predicted != UNMARKED], minlength=class_count)
         if len(pairs) >= _WHOLE * areas.sum():
-            counts = [counts_in(each, class_count) for each in (predicted, given)]
+            counts = [counting.counts(each, class_count) for each in (predicted, given)]
             return cls(confusion / areas.sum(), counts[0] - counts[1])
         # A class's strokes stand for all of its area, which only the prediction tells.
         marked = confusion.sum(axis=1)
         return cls(confusion * (np.maximum(areas, marked) / marked.clip(min=1))[:, None] / areas.sum(), None)
-
-
-def counts_in(mask: np.ndarray, class_count: int) -> np.ndarray:
-    return np.bincount([each.number for each in objects_of(mask, range(class_count))], minlength=class_count)
 
 
 def scores_of(comparisons: Sequence[Comparison], classes: Sequence[str], groups: np.ndarray | None = None) -> Scores:

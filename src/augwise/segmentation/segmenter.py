@@ -20,6 +20,7 @@ from augwise.models.patches import Layout
 from augwise.models.registry import ModelLike, as_encoder
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
+from augwise.segmentation.counting import Counting
 from augwise.segmentation.features import Features
 from augwise.segmentation.head import Head
 from augwise.segmentation.masks import Legend
@@ -37,6 +38,7 @@ class SegmenterInfo(BaseModel):
     value_range: PixelRange | None
     reading: Reading
     legend: Legend
+    counting: Counting
     marked_images: int
     expected: Scores | None  # on marked images that were left out. None if too few could be.
     reference: ReferenceInfo | None = None  # until the whole folder has been seen
