@@ -258,7 +258,7 @@ def test_the_last_step_fine_tunes_and_writes_again(teacher, folder, tmp_path, mo
         assert not page.state()["background"]["failures"]
 
     monkeypatch.chdir(tmp_path)
-    result = json.loads(labelling(write_twice, teacher, folder, "--labels", "labels.csv", "--json").stdout)
+    result = json.loads(labelling(write_twice, teacher, folder, "--minutes", 0.002, "--json").stdout)
     assert result["model"] == str(Path("runs/finetuned")) and result["written"][-1] == "classifier-2.onnx"
     assert augwise.load(result["model"], classifier=result["written"][2]).classes and Path("classifier.onnx").exists()
 

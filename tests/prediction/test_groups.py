@@ -161,6 +161,9 @@ def test_patients_are_answered_now_later_under_a_threshold_and_after_an_update(t
     assert "no labels" in refusal("inspect", folder, "--labels", first.groups)
     assert open_catalog(folder, first.out).groups == open_catalog(folder, table).groups
 
+    with pytest.raises(augwise.InputError, match="hold for only a few images"):
+        augwise.finetune(encoder, folder, tmp_path / "run", labels=table, quiet=True)
+
     later = write_patients(tmp_path / "later", range(30, 42))
     options = {"fit": first.classifier, "quiet": True}
     applied = augwise.predict(encoder, later, tmp_path / "later.csv", **options)

@@ -118,7 +118,7 @@ def label(
     out : str or path, optional
         The folder for the adapted model, the predictions and the ONNX file. By default it is that of `labels`.
     minutes : float, optional
-        About how long to adapt for, if there is no `model`. The default is that of `adapt`.
+        About how long to adapt for if there is no `model`, and to fine-tune for. The defaults are those verbs'.
     port : int, optional
         The port to listen on, or 0 for any. By default it is 8642 if that is free.
     no_browser : bool
@@ -161,8 +161,8 @@ def label(
             command = command_line(["segment", str(model), str(data)], {"masks": masks, **shared, "out": "areas.csv"})
         url = serve_painting(painter, names, command, port, not no_browser, progress)
         return _painted(painter.folder, progress, model=model_name(model), command=command, url=url)
-    if minutes is not None and (given_model is not None or fit is not None or minutes <= 0):
-        raise InputError("--minutes is for adapting the default model. Give a number above 0, and no MODEL or --fit.")
+    if minutes is not None and (fit is not None or minutes <= 0):
+        raise InputError("--minutes is for adapting and fine-tuning. Give a number above 0, and no --fit.")
     if whole_groups and fit is not None:
         raise InputError("A saved classifier cannot guide the labelling of whole groups. Leave out --fit.")
     table_path = Path(labels or _DEFAULT_TABLE).expanduser()
@@ -250,7 +250,7 @@ def label(
         column = None if table.column == predictions.GIVEN else table.column
         options = {"labels": table_path, "target": column, "fit": fit, "update": fit is not None, "device": device}
         options |= reading | {"read": str(ReadChoices.parse(choices)) or None, "ignore": as_typed(ignore)}
-        writing = Writing(os.fspath(data), options, encoding | {"heads": heads}, folder, overwrite)
+        writing = Writing(os.fspath(data), options, encoding | {"heads": heads}, folder, overwrite, minutes)
         if task != AUTO or (asked and not shipped):
             writing.task = lambda: str(session.task or task)
         writing.check(first_name)

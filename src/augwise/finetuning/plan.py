@@ -80,8 +80,8 @@ class Start:
     @classmethod
     def _from_teacher(cls, job: Job) -> Start:
         network, bands = job.teacher.with_close_up(None), list(range(job.images.channels))
-        while isinstance(network.backbone, Joined):
-            network, bands = network.backbone.teacher, [bands[band] for band in network.backbone.bands]
+        while isinstance(joined := network.backbone, Joined):
+            network, bands = joined.teacher, [bands[band] for band in joined.bands]
         if not any(parameter.requires_grad for parameter in network.parameters()) or not network.cacheable:
             raise InputError(
                 f"augwise cannot train a copy of {job.options.model}. Name a network to train, "

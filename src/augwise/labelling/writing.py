@@ -45,6 +45,7 @@ class Writing:
     encoding: Mapping[str, Any]
     folder: Path
     overwrite: bool
+    minutes: float | None  # for `finetune`
     task: Callable[[], str | None] = lambda: None  # as it is by then, since the page may add grades
     latest: Written | None = None
 
@@ -71,7 +72,9 @@ class Writing:
         out = next(path for name in names if not (path := self.folder / "runs" / name).exists())
         options = {name: each for name, each in self._options().items() if name not in ("fit", "update")}
         framing = {name: each for name, each in self.encoding.items() if name != "heads"}
-        tuned = run("finetune", {"model": model, "data": self.data, "out": out, **options, **framing})
+        tuned = run(
+            "finetune", {"model": model, "data": self.data, "out": out, "minutes": self.minutes, **options, **framing}
+        )
         self._predict_and_export(tuned["out"], options, {}, run)  # the run has its own size and frame
 
     def _predict_and_export(
