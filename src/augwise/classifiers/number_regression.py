@@ -19,6 +19,7 @@ from augwise.numerics import left_out_errors, ridge
 
 # A count can be almost free of noise, and then needs a far smaller penalty than a class does.
 _PENALTIES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0])
+_PENALTY_DOUBT = 1.5  # the deviation of its logarithm from the usual one's, before any label is seen
 _POWERS = (1, 2 / 3, 1 / 2, 1 / 3)
 _TRUSTS = (0.0, 0.5, 1.0)  # factors on the saved classifier's outputs, at a new site
 _LEAST_SHARE = 0.01  # a candidate with less of the evidence is not worth solving for
@@ -90,6 +91,7 @@ def _weighed(errors: Tensor) -> list[tuple[int, float, float]]:
     This is the Gaussian likelihood, with each label counting half, since left-out errors are not independent.
     """
     losses = errors.shape[2] / 4 * errors.square().mean(dim=(2, 3)).clamp(min=1e-12).log()
+    losses += ((_PENALTIES / USUAL_PENALTY).log() / _PENALTY_DOUBT).square() / 2
     shares = (-losses).flatten().softmax(dim=0).view(losses.shape)
     return [
         (place, float(own.sum()), float((own @ _PENALTIES.log() / own.sum()).exp()))

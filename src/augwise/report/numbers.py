@@ -22,7 +22,7 @@ _MOST_PLOTTED = 500
 
 def error_sentences(expected: ExpectedNumbers, images: str) -> Iterator[str]:
     scale = expected.scale
-    yield f"Expect the {scale.task}s of {images} to be off by {expected.in_words} on average."
+    yield f"Expect the {'grades' if scale.grades else 'values'} of {images} to be off by {expected.in_words} on average."
     if expected.exact is not None and expected.kappa is not None:
         yield f"About {expected.exact:.0%} should be exactly right, with a weighted kappa of {expected.kappa:.2f}."
     width = scale.amount(expected.width)
@@ -49,14 +49,16 @@ def number_tables(prediction: Prediction, scale: Scale) -> Iterator[Table]:
 
 
 def _changes_table(changes: dict[str, ChangeError], scale: Scale) -> Table:
+    decimals = len(scale.rounded(max(scores.error for scores in changes.values())).partition(".")[2])
+
     def signed(amount: float) -> str:
-        return "+" * (amount > 0) + scale.rounded(amount)
+        return f"{amount:+z.{decimals}f}"
 
     rows = {}
     for name, scores in sorted(changes.items(), key=lambda item: -item[1].error):
         rise = scores.rise
         rows[name] = [
-            Cell(scale.rounded(scores.error)),
+            Cell(f"{scores.error:.{decimals}f}"),
             Cell(signed(rise.value), f"{signed(rise.low)} to {signed(rise.high)}", "loss" if rise.low > 0 else "soft"),
             Cell(signed(scores.shift)),
         ]
