@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,6 +48,11 @@ def test_grades_in_words_are_answered_in_words(dots, tmp_path):
     assert all(row["label"] == GRADES[int(row["value"])] for row in rows_of(result["out"]).values())
     flags = ("--fit", result["classifier"], "--labels", dots.grades, "--out", tmp_path / "q.csv")
     assert "The weighted kappa is" in cli("predict", dots.model, dots.images, *flags).stdout
+    for name, count in list(dots.counts.items())[50:]:
+        (folder := tmp_path / "sorted" / GRADES[count // 10]).mkdir(parents=True, exist_ok=True)
+        shutil.copy(dots.images / name, folder)
+    by_folders = cli_json("predict", dots.model, tmp_path / "sorted", *flags[:2], "--out", tmp_path / "r.csv")
+    assert by_folders["test"]["test_images"] == 40 and by_folders["test"]["kappa"] > 0.7
     assert "gives a grade" in refusal("predict", dots.model, dots.images, *flags, "--task", "classes", "--overwrite")
     assert "low and high" in refusal("predict", dots.model, dots.images, *flags, "--min-accuracy", 0.9, "--overwrite")
 

@@ -162,6 +162,8 @@ def labelled_for(catalog: Catalog, classes: Sequence[str], progress: Progress, l
 
     While `learning`, such folders are new classes, unless they are named as batches are, and its classes are not.
     """
+    if catalog.scale:  # they were read on the classifier's own scale
+        return catalog
     catalog = with_known_spellings(catalog, classes)
     names = sorted({name for name in next(iter(catalog.columns.values()), ()) if name is not None})
     named_by_folders = names and not catalog.tabular and catalog.findings is None

@@ -22,7 +22,8 @@ _MOST_PLOTTED = 500
 
 def error_sentences(expected: ExpectedNumbers, images: str) -> Iterator[str]:
     scale = expected.scale
-    yield f"Expect the {'grades' if scale.grades else 'values'} of {images} to be off by {expected.in_words} on average."
+    answers = "grades" if scale.grades else "values"
+    yield f"Expect the {answers} of {images} to be off by {expected.in_words} on average."
     if expected.exact is not None and expected.kappa is not None:
         yield f"About {expected.exact:.0%} should be exactly right, with a weighted kappa of {expected.kappa:.2f}."
     width = scale.amount(expected.width)
