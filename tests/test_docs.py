@@ -83,6 +83,8 @@ def material(tmp_path_factory):
     (root / "patients.csv").write_text("\n".join(["patient,label", *patients]))
     (root / "volumes").mkdir()
     tifffile.imwrite(root / "volumes/stack.tif", noise_images(5, channels=1)[..., 0])
+    for value, name in enumerate(("reds", "greens", "blues")):
+        save_image(root / "masks" / name / "0.png", np.full((20, 24), value, np.uint8))
     (root / "DATA").symlink_to("images")
     write_later_images(root / "more-images")
     files = sorted(path.relative_to(root / "images") for path in (root / "images").glob("*/*.png"))

@@ -25,6 +25,7 @@ WRITERS = [
     ("predict RUN DATA --out", ".csv"),
     ("predict RUN DATA --out TABLE --report", ".html"),
     ("anomalies RUN DATA --out", ".csv"),
+    ("segment RUN DATA --masks MASKS --out", ".csv"),
     ("explore RUN DATA --out", ".html"),
     ("suggest RUN DATA --count 3 --out", ".csv"),
     ("export RUN --out", ".onnx"),
@@ -35,6 +36,7 @@ FOLDER_WRITERS = ["train DATA --out", "adapt DATA --out", "demo --out", "export 
 @pytest.fixture
 def words(folder, trained, tmp_path):
     places = {"TABLE": tmp_path / "table.csv", "DATA": shutil.copytree(folder, tmp_path / "data")}
+    places["MASKS"] = tmp_path / "masks"
     places |= {name: shutil.copytree(trained.out, tmp_path / name) for name in ("RUN", "OTHER")}
     return lambda command: [places.get(word, word) for word in command.split()]
 

@@ -59,7 +59,7 @@ def test_smoothing_moves_an_edge_to_that_of_the_image():
 
 
 def test_equal_strokes_do_not_make_a_rare_class_as_common():
-    """The classes overlap so far that a classifier of even odds would find the rare one in a quarter of the image."""
+    """The classes overlap so far that even odds would give the rare one, which has a tenth, a third."""
     random = np.random.default_rng(0)
     truth = (random.random((96, 96)) < 0.1).astype(np.uint8)
     tokens = torch.from_numpy(random.normal(0, 1, (1, 1, 96, 96)) + 1.6 * truth).float()
@@ -68,5 +68,5 @@ def test_equal_strokes_do_not_make_a_rare_class_as_common():
         strokes.flat[random.permutation(np.flatnonzero(truth == value))[:300]] = value
     # Copies of the one feature average out the noise that training adds.
     features = Features(torch.zeros(1, 1, 96, 96), tokens.expand(1, 64, 96, 96), torch.zeros(1, 1))
-    probabilities = fit_head([Example.of(features, strokes)], 3, steps=100)(features)
-    assert 0.04 < probabilities[0, 1].mean() < 0.2 and probabilities[0, 2].max() < 1e-6
+    probabilities = fit_head([Example.of(features, strokes)], 3)(features)
+    assert 0.04 < probabilities[0, 1].mean() < 0.22 and probabilities[0, 2].max() < 1e-6

@@ -92,7 +92,9 @@ def fit_head(examples: Sequence[Example], class_count: int, steps: int = STEPS) 
     mean = rows.mean(dim=0)
     widths = [tokens.shape[1], filters.shape[1]]
     token_variances, filter_variances = rows.var(dim=0, correction=0).split(widths)
-    scale = (torch.cat([token_variances.mean().expand(widths[0]), filter_variances]) + _TINY).rsqrt()
+    variances = torch.cat([token_variances.mean().expand(widths[0]), filter_variances])
+    # What never varied, such as the colour of gray images, must have no say in a later image.
+    scale = (variances + _TINY).rsqrt() * (variances > _TINY**2)
     pixels = _Pixels((rows - mean) * scale, classes, weights / weights.sum(), areas / areas.sum())
     noise = torch.tensor([_TOKEN_NOISE, _FILTER_NOISE]).repeat_interleave(torch.tensor(widths))
     layers = _trained(pixels, noise, class_count, steps, generator)
