@@ -161,6 +161,8 @@ def segment(
         marks = None if masks is None else Marks.find(masks, catalog, progress, legend=segmenter.info.legend)
         extractor = FeatureExtractor.of(encoder, segmenter.info.layout, machine, progress)
         images = images_for(loaded.spec, catalog, progress)
+        if marks:
+            marks.require_sizes(images)
 
     measured = Measurement(images, segmenter, extractor, learnt, marks, map_paths)
     measured.run(objects)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 from augwise.data.imageset import ImageSet
 from augwise.errors import listing
@@ -77,11 +78,11 @@ def mask_picture(picture: Image.Image, mask: np.ndarray, legend: Legend, plain: 
     size = (round(picture.width * factor), round(picture.height * factor))
     pixels = np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
     mask = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
-    around = np.pad(mask, 1, mode="edge")
-    edges = (around[2:, 1:-1] != mask) | (around[:-2, 1:-1] != mask)
-    edges |= (around[1:-1, 2:] != mask) | (around[1:-1, :-2] != mask)
-    opacity = (np.where(edges, 1, _OPACITY) * ~np.isin(mask, (plain, UNMARKED)))[..., None]
-    colours = legend.rgb.take(mask, axis=0, mode="clip")
+    numbers = np.where(np.isin(mask, (plain, UNMARKED)), -1, mask.astype(int))
+    # An outline has one colour, since those of its two sides would blend into a third.
+    highest = ndimage.maximum_filter(numbers, 3)
+    opacity = np.where(highest > ndimage.minimum_filter(numbers, 3), 1, _OPACITY * (highest >= 0))[..., None]
+    colours = legend.rgb[highest]
     return Image.fromarray(np.rint((1 - opacity) * pixels + opacity * colours).astype(np.uint8))
 
 

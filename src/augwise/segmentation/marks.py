@@ -18,7 +18,16 @@ from augwise.data.imageset import ImageSet
 from augwise.data.parts import Grid, Part
 from augwise.errors import InputError, listing
 from augwise.progress import Progress
-from augwise.segmentation.masks import MASK_SUFFIXES, UNMARKED, Drawing, Ink, Legend, names_in, read_drawing
+from augwise.segmentation.masks import (
+    MASK_SUFFIXES,
+    MOST_CLASSES,
+    UNMARKED,
+    Drawing,
+    Ink,
+    Legend,
+    names_in,
+    read_drawing,
+)
 from augwise.segmentation.polygons import POLYGON_SUFFIXES, outlines_in
 from augwise.sources.masks import masks_of
 
@@ -85,7 +94,14 @@ class Marks:
                 if legend:
                     legend.mask_of(drawing)
                 advance()
-        legend = legend or Legend.of(inks, unmarked, names_in(root if root.is_dir() else root.parent))
+        if legend is None:
+            legend = Legend.of(inks, unmarked, names_in(root if root.is_dir() else root.parent))
+            # Beside 0, 1 and 2 it is plainly no class. Beside 0 and 128 it may be one.
+            are_grays = max(legend.values, default=0) > MOST_CLASSES
+            if unmarked is None and are_grays and Ink(UNMARKED) in inks and UNMARKED not in legend.values:
+                progress.notice(
+                    "white-unmarked", "255 is taken for 'not marked'. If it is a class, give --unmarked none."
+                )
         return cls(legend, drawers)
 
     def __contains__(self, name: str) -> bool:
@@ -105,6 +121,10 @@ class Marks:
         if images.reading.ignore:
             mask[images.reading.ignore.mask(mask.shape)] = UNMARKED
         return mask
+
+    def require_sizes(self, images: ImageSet) -> None:
+        for _ in self.of(images, range(len(images))):
+            pass
 
     def of(self, images: ImageSet, indices: Iterable[int]) -> Iterator[tuple[int, np.ndarray]]:
         """Each of these images that has a mask, with it."""
