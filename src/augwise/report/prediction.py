@@ -64,9 +64,12 @@ def prediction_sentences(prediction: Prediction) -> list[str]:
         opening = [*_accuracy_sentences(prediction), *(drift_sentences(drift) if drift else ())]
         if drift and drift.checked and not drift.notes:
             opening.append("These images were checked, and are like those that it was fitted on.")
+    if prediction.expected is None and prediction.expected_by_group:
+        opening = [*group_sentences(prediction), *opening]
+    else:
+        opening += group_sentences(prediction)
     return [
         *opening,
-        *group_sentences(prediction),
         *([f"The classifier looks at {prediction.close_up}."] if prediction.close_up else ()),
         *(_update_sentences(prediction.update) if prediction.update else ()),
         *_test_sentences(prediction),
