@@ -86,7 +86,7 @@ class GroupAnswers:
     @property
     def expected(self) -> Expected | ExpectedNumbers | None:
         evidence = self.pooling.evidence
-        return evidence and validate(evidence.restored(), self.classifier.info.thresholds).expected
+        return validate(evidence.restored(), self.classifier.info.thresholds).expected if evidence else None
 
     def labels(self, rows: np.ndarray | None = None) -> GroupLabels | None:
         """Of these images, by default all."""
@@ -150,8 +150,9 @@ def _rows(answers: GroupAnswers, unfamiliar: Tensor) -> Iterator[list[object]]:
     target, link, given = answers.target, link_of(answers.target), answers.given()
 
     def cell(answer: Tensor | None) -> str:
-        is_unlearnt = answer is None or (target.exclusive and answer < 0)
-        return label_cell(None if is_unlearnt else target.names(answer, answers.classes), target.task == "multilabel")
+        if answer is None or (target.exclusive and answer < 0):  # no label, or a class that was not learnt
+            return ""
+        return label_cell(target.names(answer, answers.classes), target.task == "multilabel")
 
     for place, (name, own) in enumerate(zip(answers.names, answers.members, strict=True)):
         label, probabilities = answers.label[place], answers.probabilities[place]

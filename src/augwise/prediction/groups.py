@@ -89,7 +89,7 @@ class GroupLabels:
         """By place in `members`, the truth of each group whose labels settle it."""
         background = rule.background
         settled = self.whole | (rule.share == 1 and not self.mixed.any())
-        found = {int(group): self._of_all(group, background) for group in np.flatnonzero(settled)}
+        found = {group: self._of_all(group, background) for group in np.flatnonzero(settled).tolist()}
         if self.target.exclusive and background is None and self.mixed.mean() > 0.5:
             return {}  # sites or scenes, whose few pure ones are no fair sample
         return {group: truth for group, truth in found.items() if truth is not None}

@@ -300,7 +300,7 @@ def _with_tiles(catalog: Catalog, cuts: dict[int, _Cut], dropped: set[int]) -> C
             image = cut.scene.decode(tile.window, size, choices)
         return image if image.peak >= cut.peak or image.notes & Note.SCALED else replace(image, peak=cut.peak)
 
-    tiles = {index: cut.tiles for index, cut in cuts.items()} | {index: [] for index in dropped}
+    tiles = {index: cuts[index].tiles if index in cuts else [] for index in {*cuts, *dropped}}
     tiled = in_parts(catalog, tiles, decode, "tiles")
     grids = {cut.grid.name: cut.grid for cut in cuts.values()}
 
