@@ -161,9 +161,7 @@ class Painter:
             features = features_of(image)
             with self.folder.lock:
                 stamp, mask = self.folder.stamp_of(image), self.folder.mask(image)
-            if ignore := self._catalog.ignore:
-                mask = np.where(ignore.mask(mask.shape), np.uint8(UNMARKED), mask)
-            example = Example.of(features, mask)
+            example = Example.of(features, mask, self._catalog.ignore)
             self.failures.pop(image, None)
         except AugwiseError as error:
             self.failures[image] = str(error)
