@@ -148,7 +148,7 @@ def label(
     require_within("count", count, 1)
     names = [name for name in classes.split(",") if name.strip()] if isinstance(classes, str) else classes
     if masks is not None:
-        for_labels = {"multilabel": multilabel, "fit": fit, "out": out, "minutes": minutes}
+        for_labels: dict[str, object] = {"multilabel": multilabel, "fit": fit, "out": out, "minutes": minutes}
         for_labels |= {"tasks": tasks, "heads": heads, "frame": frame, "target": target, "group": group}
         for_labels |= {"task": task != AUTO}
         if given := [f"--{name}" for name, value in for_labels.items() if value]:

@@ -134,7 +134,9 @@ def predict(
         model, learnt_from, source.labels, target, group, strict, read, progress, fit=source.classifier, task=asked
     )
     source.require_labels(labelled)
-    labelled = with_ignored(labelled, ignore, progress, source.classifier and stored_reading(model, source.classifier))
+    labelled = with_ignored(
+        labelled, ignore, progress, stored_reading(model, source.classifier) if source.classifier else None
+    )
     catalog = labelled
     if source.other_data is not None:
         like, asked = reading_like(labelled), Asked.like(labelled.scale)

@@ -149,7 +149,7 @@ class Catalog:
     def cache_name(self) -> str | None:
         """A cache holds the pixels of one way of reading one source."""
         ignored = f" (ignore={self.ignore.name})" if self.ignore else ""
-        return self.origin and self.origin.name + self.choices.suffix() + ignored
+        return self.origin.name + self.choices.suffix() + ignored if self.origin else None
 
     @property
     def target_name(self) -> str | None:

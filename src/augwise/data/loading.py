@@ -84,7 +84,7 @@ def load_images(
     """
     like = like or Conversion()
     progress.pass_on(catalog.notices)
-    ignore = catalog.ignore or (like.reading and like.reading.ignore)
+    ignore = catalog.ignore or (like.reading or Reading()).ignore
     if ignore and grids_of(catalog.parts):
         raise InputError(
             f"A region to ignore is a part of every image, and {catalog.name} is cut into tiles. Give "

@@ -87,7 +87,7 @@ class EncoderSpec(BaseModel):
     @property
     def ignore(self) -> Region | None:
         """The part of every image that is blanked before it is resized."""
-        return self.reading and self.reading.ignore
+        return self.reading.ignore if self.reading else None
 
     @property
     def public_name(self) -> str:

@@ -138,6 +138,6 @@ def _from_png(png: str, classes: Sequence[str], folder: MaskFolder, largest: Seq
     except UnreadableError as error:
         raise InputError(f"That change was not saved: {error}.") from None
     numbers = np.full(UNMARKED + 1, UNMARKED, np.uint8)
-    for number in np.flatnonzero(np.bincount(mask.ravel())[: min(len(classes), UNMARKED)]):
+    for number in np.flatnonzero(np.bincount(mask.ravel())[: min(len(classes), UNMARKED)]).tolist():
         numbers[number] = _number(classes[number], folder)
     return numbers[mask]

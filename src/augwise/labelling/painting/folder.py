@@ -61,7 +61,7 @@ class MaskFolder:
     def stamp_of(self, image: str) -> tuple[object, ...] | None:
         """It changes with the image's mask, and with what the mask's numbers mean. None if it has none."""
         file = self.files.get(image)
-        return file and (file, self._stamps[file], self._numbering)
+        return None if file is None else (file, self._stamps[file], self._numbering)
 
     def latest_first(self) -> list[str]:
         """The images that have a mask."""
