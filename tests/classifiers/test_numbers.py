@@ -64,6 +64,14 @@ def test_a_larger_count_gets_a_wider_interval_and_none_reaches_below_zero():
     assert ((low <= values) & (values <= high))[large].float().mean() > 0.8
 
 
+def test_a_number_that_shows_in_the_distance_from_the_centre_is_learnt():
+    values = torch.rand(200) * 100
+    features = values[:, None] * torch.randn(24) + torch.randn(200, 24)
+    fit = fit_labels(features, labelled(values, range(50), Scale()))
+    assert scores_of(fit, features[50:], values[50:]).error < 1
+    assert fit.as_prior().logits(features) == pytest.approx(fit.logits(features), abs=1e-5)
+
+
 def test_groups_stay_in_one_fold_so_that_their_own_offsets_do_not_flatter_the_error():
     groups = np.arange(200) // 10
     features = torch.randn(20, 24)[groups] + 0.05 * torch.randn(200, 24)

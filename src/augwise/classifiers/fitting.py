@@ -189,6 +189,9 @@ def fit_labels(
     metric = centred = metric or NeighbourMetric(features, np.union1d(rows, unlabelled), groups)
     if prior is not None and not new_site:
         centred = NeighbourMetric(features, mean=prior.mean)
+        centred = centred.divided_by(prior.length) if prior.length else centred
+    elif target.task == "number":
+        metric = centred = metric.linear
     views = Views.none(features.shape[1]) if views is None else views.of_rows(rows)
     views = replace(views, features=centred.unit(views.features))
     truth = target.truth(labels, rows, classes)
@@ -350,6 +353,7 @@ def _fit_number(data: _Data, metric: NeighbourMetric, prior: Prior | None, new_s
 
     link = link_of(training.target)
     assert link is not None
+    link = link.model_copy(update={"length": data.metric.length})
     if evidence is not None and len(training):
         outputs, values = evidence.logits[..., 0], evidence.truth
         # A few labels at a new site may lack a grade, which would then never be given.

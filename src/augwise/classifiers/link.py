@@ -32,6 +32,7 @@ class Link(BaseModel):
     power: float = 1
     centre: float = 0
     spread: float = 1
+    length: float | None = None  # that divides the centred embeddings. Those for grades each get a length of 1
     lowest: float | None = None
     highest: float | None = None
     # Of grades: the output that each should get, and those at which the next begins.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -48,6 +50,7 @@ class NeighbourMetric:
     ) -> None:
         rows = np.arange(len(features)) if rows is None or not len(rows) else rows
         self.mean = mean_of(features, rows) if mean is None else mean
+        self.length: float | None = None  # see `linear`
         self.parts = list(parts) or [("all", features.shape[1])]
         self._basis = basis
         self._cache = cache and cache.of_changed_images("neighbour maps")
@@ -70,7 +73,18 @@ class NeighbourMetric:
         return (1.0,) * len(self.parts)
 
     def unit(self, features: Tensor) -> Tensor:
-        return normalize(features - self.mean)
+        return centred(features, self.mean, self.length)
+
+    @cached_property
+    def linear(self) -> NeighbourMetric:
+        """For a number, which often shows in how far an image lies from the centre. So all share one divisor."""
+        return self.divided_by(float(_typical_length(self.sampled_features - self.mean)))
+
+    def divided_by(self, length: float) -> NeighbourMetric:
+        metric = copy.copy(self)
+        metric.length, metric._maps = length, {}
+        metric.sample = metric.unit(self.sampled_features)
+        return metric
 
     def unit_rows(self, features: Tensor, rows: np.ndarray) -> Tensor:
         """As `unit(features[rows])`, for more rows than memory may hold."""
@@ -109,6 +123,11 @@ class NeighbourMetric:
         found = _neighbour_map(points, self._groups).contiguous()
         self._cache.write(keys, found.numpy())
         return found
+
+
+def centred(features: Tensor, mean: Tensor, length: float | None) -> Tensor:
+    """Each divided by `length`, or else by its own."""
+    return normalize(features - mean) if length is None else (features - mean) / length
 
 
 def mean_of(features: Tensor, rows: np.ndarray) -> Tensor:

@@ -53,6 +53,8 @@ def moved_to(prior: Prior, metric: NeighbourMetric) -> LinearProbe:
     """About the same logits, for embeddings that have the `metric`'s centre."""
     features = metric.sampled_features
     lengths = [(features - centre).norm(dim=1).mean() for centre in (metric.mean, prior.mean)]
+    if metric.length and prior.length:
+        lengths = [torch.tensor(metric.length), torch.tensor(prior.length)]
     weight = prior.probe.weight * lengths[0] / lengths[1].clamp(min=1e-12)
     return LinearProbe(weight, (prior.logits(features) - metric.sample @ weight).mean(dim=0))
 

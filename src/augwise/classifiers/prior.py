@@ -15,8 +15,9 @@ from torch.nn.functional import normalize, pad
 
 from augwise.classifiers.evidence import SUGGESTED, UNRECORDED, Evidence
 from augwise.classifiers.linear import LinearProbe, minimise
+from augwise.classifiers.metric import centred
 from augwise.classifiers.reliability import Outcomes
-from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows
+from augwise.classifiers.targets import Target, classes_among, differ, labelled_rows, link_of
 from augwise.classifiers.training_set import TrainingSet, with_constant
 from augwise.data.imageset import Findings, Labels, evenly_spaced
 from augwise.embeddings import chunks
@@ -46,8 +47,14 @@ class Prior:
     label_count: int
     evidence: Evidence | None = None
 
+    @property
+    def length(self) -> float | None:
+        """See `NeighbourMetric.linear`."""
+        link = link_of(self.target)
+        return link.length if link else None
+
     def logits(self, features: Tensor) -> Tensor:
-        return self.probe.logits(normalize(features - self.mean))
+        return self.probe.logits(centred(features, self.mean, self.length))
 
     def answers(self, features: Tensor, rows: np.ndarray) -> Tensor:
         parts = torch.from_numpy(rows).split(chunks.ROWS)

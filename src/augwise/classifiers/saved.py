@@ -20,6 +20,7 @@ from torch.nn.functional import normalize
 
 from augwise.classifiers.evidence import Evidence, EvidenceInfo
 from augwise.classifiers.link import Link
+from augwise.classifiers.metric import centred
 from augwise.classifiers.pooling import Pooling
 from augwise.classifiers.results import AutomaticShare, Validation
 from augwise.classifiers.targets import Target, stored_target, thresholds_for
@@ -126,7 +127,8 @@ class Classifier(nn.Module):
         return self.unit(embeddings) @ self.weight + self.bias
 
     def unit(self, embeddings: Tensor) -> Tensor:
-        return embeddings if self.mean is None else normalize(embeddings - self.mean)
+        length = self.info.link.length if self.info.link else None
+        return embeddings if self.mean is None else centred(embeddings, self.mean, length)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return self.target.probabilities(self.logits(embeddings))
