@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -213,7 +213,7 @@ def _check_options(
     masks: str | os.PathLike[str] | None,
     fit: object,
     maps: str | os.PathLike[str] | None,
-    settings: dict[str, object],
+    settings: Mapping[str, object],
 ) -> None:
     if masks is None and fit is None:
         raise InputError("Give --masks a folder with the masks of a few images, or --fit a saved segmenter.")

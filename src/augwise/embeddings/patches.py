@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -134,7 +135,7 @@ class PatchExtractor:
     progress: Progress
 
     @classmethod
-    def of(cls, encoder: Encoder, layout: Layout, machine: Machine, progress: Progress) -> PatchExtractor:
+    def of(cls, encoder: Encoder, layout: Layout, machine: Machine, progress: Progress) -> Self:
         """It works on a copy, so that the caller's encoder stays where it is."""
         if machine.notice:
             progress.notice("machine", machine.notice)

@@ -24,6 +24,7 @@ from augwise.segmentation.scores import Scores
 
 _SIDE = 384
 _OPACITY = 0.2
+_OUTLINE = 4
 _CLASSES_NAMED = 6
 
 
@@ -35,10 +36,10 @@ class _Card:
 
 
 def segmentation_sentences(found: Segmentation) -> list[str]:
-    shares = listing((f"{name} {share:.1%}" for name, share in found.areas.items()), _CLASSES_NAMED)
+    shares = listing((f"{share:.1%} for {name}" for name, share in found.areas.items()), _CLASSES_NAMED)
     sentences = [
-        f"It learnt from {found.marked_images:,} marked images, and measured {found.images:,}. "
-        f"The classes' mean areas are: {shares}."
+        f"It learnt from {found.marked_images:,} marked images, and measured {found.images:,}.",
+        f"The classes' mean areas are {shares}.",
     ]
     drifted = found.drift is not None and found.drift.detected
     if found.expected:
@@ -46,7 +47,7 @@ def segmentation_sentences(found: Segmentation) -> list[str]:
     elif not drifted:
         sentences.append("One marked image cannot tell how good the masks are. Mark another.")
     if found.check:
-        sentences += score_sentences(found.check, "images whose masks it did not learn from")
+        sentences += score_sentences(found.check, "images with masks to check it by")
     if found.skipped:
         sentences.append(f"{found.skipped:,} more files have no mask. The table's column 'skipped' says why.")
     of_drift = drift_sentences(found.drift, "so its expected overlap does not hold") if found.drift else []
@@ -62,10 +63,10 @@ def score_sentences(scores: Scores, images: str) -> list[str]:
     if not scores.whole_masks:
         return [
             f"On the strokes of {scores.images:,} {images}, {overlap}",
-            "Strokes avoid the hard places, so whole images do worse. To learn how much, and the error of area, mark "
-            "two images in full.",
+            "Strokes avoid the hard places, so whole images may do worse. To find out, and to learn the error of "
+            "area, mark two images in full.",
         ]
-    errors = (f"{name} {100 * (each.area_error or 0):.2g}" for name, each in scores.classes.items())
+    errors = (f"{100 * (each.area_error or 0):.2g} for {name}" for name, each in scores.classes.items())
     return [
         f"On {scores.images:,} {images}, {overlap}",
         f"An image's areas are off by this many points on average: {listing(errors, _CLASSES_NAMED)}.",
@@ -80,8 +81,8 @@ def mask_picture(picture: Image.Image, mask: np.ndarray, legend: Legend, plain: 
     mask = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
     numbers = np.where(np.isin(mask, (plain, UNMARKED)), -1, mask.astype(int))
     # An outline has one colour, since those of its two sides would blend into a third.
-    highest = ndimage.maximum_filter(numbers, 3)
-    opacity = np.where(highest > ndimage.minimum_filter(numbers, 3), 1, _OPACITY * (highest >= 0))[..., None]
+    highest = ndimage.maximum_filter(numbers, _OUTLINE)
+    opacity = np.where(highest > ndimage.minimum_filter(numbers, _OUTLINE), 1, _OPACITY * (highest >= 0))[..., None]
     colours = legend.rgb[highest]
     return Image.fromarray(np.rint((1 - opacity) * pixels + opacity * colours).astype(np.uint8))
 
@@ -138,5 +139,5 @@ def _class_table(found: Segmentation) -> Table:
             cells.append(percent(own.iou))
             if own.area_error is not None:
                 cells += [Cell(f"{100 * own.area_error:.2f}", "points"), Cell(f"{own.count_error:.1f}")]
-    note += f" The scores are from {scores.images:,} marked images that were not learnt from."
+    note += f" The scores are from {scores.images:,} marked images{'' if found.check else ' that were left out'}."
     return Table(header, rows, note + " An error is the mean for one image." * scores.whole_masks)

@@ -157,7 +157,7 @@ def _usual_colours(count: int) -> list[str]:
     return [*_COLOURS, *further][:count]
 
 
-def _hex(colour: Sequence[int]) -> str:
+def _hex(colour: Sequence[int] | np.ndarray) -> str:
     return f"#{bytes(map(int, colour[:3])).hex()}"
 
 
@@ -170,7 +170,7 @@ def _too_many(subject: str, count: int) -> InputError:
 
 def names_in(folder: Path) -> dict[str, str]:
     """By value from classes.txt, whose first line names 0; and by colour from CVAT's labelmap.txt."""
-    names = {}
+    names: dict[str, str] = {}
     if (file := folder / NAMES_FILE).is_file():
         names |= {str(value): line.strip() for value, line in enumerate(text_of(file).splitlines())}
     for file in (each for each in (folder.parent / "labelmap.txt", folder / "labelmap.txt") if each.is_file()):

@@ -123,12 +123,12 @@ def _line(points: Any) -> Geometry:
     return {"type": "LineString" if len(corners) > 1 else "MultiPoint", "coordinates": corners}
 
 
-def _box(left: float, top: float, right: float, bottom: float, degrees: float = 0) -> Geometry:
+def _box(left: float, top: float, right: float, bottom: float, *, degrees: float = 0) -> Geometry:
     corners = np.array([-1 - 1j, 1 - 1j, 1 + 1j, -1 + 1j])
     return _placed(corners, (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2, degrees)
 
 
-def _ellipse(x: float, y: float, across: float, down: float, degrees: float = 0) -> Geometry:
+def _ellipse(x: float, y: float, across: float, down: float, *, degrees: float = 0) -> Geometry:
     corners = np.exp(2j * np.pi * np.arange(_CORNERS_OF_AN_ELLIPSE) / _CORNERS_OF_AN_ELLIPSE)
     return _placed(corners, x, y, across, down, degrees)
 
@@ -186,9 +186,9 @@ def _cvat_shape(mark: ElementTree.Element) -> Geometry | Bitmap:
         height, width, top, left, *runs = map(int, numbers("height", "width", "top", "left", "rle"))
         return Bitmap(runs, (height, width), top, left)
     if mark.tag == "box":
-        return _box(*numbers("xtl", "ytl", "xbr", "ybr"), degrees)
+        return _box(*numbers("xtl", "ytl", "xbr", "ybr"), degrees=degrees)
     if mark.tag == "ellipse":
-        return _ellipse(*numbers("cx", "cy", "rx", "ry"), degrees)
+        return _ellipse(*numbers("cx", "cy", "rx", "ry"), degrees=degrees)
     if mark.tag == "points":
         return _line(numbers("points")) | {"type": "MultiPoint"}
     return {"polygon": _polygon, "polyline": _line}[mark.tag](numbers("points"))

@@ -18,5 +18,5 @@ class Segmentation(BaseModel):
     min_area: int  # of an object, in pixels
     separate: list[str]  # the classes whose touching objects are counted apart
     expected: Scores | None  # on marked images that were left out. There is none after drift.
-    check: Scores | None  # against the masks that it did not learn from
+    check: Scores | None  # against the masks that this call did not learn from
     drift: Drift | None

@@ -59,9 +59,9 @@ def scores_of(comparisons: Sequence[Comparison], classes: Sequence[str], groups:
     """From the whole masks alone, if there are several."""
     is_whole = np.array([each.count_errors is not None for each in comparisons])
     whole = bool(is_whole.all() or is_whole.sum() > 1)
-    rows = np.flatnonzero(is_whole | (not whole))
+    rows = np.flatnonzero(is_whole | (not whole)).tolist()
     confusions = np.stack([comparisons[row].confusion for row in rows])
-    pooled = np.tensordot(bootstrap_weights(rows if groups is None else groups[rows]), confusions, axes=1)
+    pooled = np.tensordot(bootstrap_weights(np.array(rows) if groups is None else groups[rows]), confusions, axes=1)
     overlaps = pooled.diagonal(axis1=1, axis2=2)
     unions = pooled.sum(axis=1) + pooled.sum(axis=2) - overlaps
     ious = np.ma.masked_where(unions == 0, overlaps) / unions
@@ -69,9 +69,11 @@ def scores_of(comparisons: Sequence[Comparison], classes: Sequence[str], groups:
     low, high = np.quantile(means[1:], [0.025, 0.975])
 
     by_class = {}
-    for number in np.flatnonzero(unions[0]):
+    for number in np.flatnonzero(unions[0]).tolist():
         scores = by_class[classes[number]] = ClassScores(iou=ious[0, number])
         if whole:
-            scores.area_error = np.abs(confusions[:, :, number].sum(axis=1) - confusions[:, number].sum(axis=1)).mean()
-            scores.count_error = np.abs(np.array([comparisons[row].count_errors for row in rows])[:, number]).mean()
+            area_errors = confusions[:, :, number].sum(axis=1) - confusions[:, number].sum(axis=1)
+            count_errors = np.array([comparisons[row].count_errors for row in rows])[:, number]
+            scores.area_error = float(np.abs(area_errors).mean())
+            scores.count_error = float(np.abs(count_errors).mean())
     return Scores(images=len(rows), whole_masks=whole, mean_iou=means[0], low=low, high=high, classes=by_class)
