@@ -17,7 +17,9 @@ from augwise.finetuning.job import FinetuneOptions, Shipped
 from augwise.finetuning.lesson import FEWEST_LABELS, Labelled
 from augwise.finetuning.results import Candidate, Verdict
 
-_PRICE_OF_SMALLNESS = 0.08  # in squared error, which is four or five points of accuracy
+# Leads in squared error, of which a point of accuracy is about 0.017. Other folds alone move one by 0.01.
+_PRICE_OF_SMALLNESS = 0.08
+_PRICE_OF_HOLDING_ELSEWHERE = 0.03
 _SAME_ANSWERS = 0.995  # of the images. The teacher is then not worth its size and its time
 
 
@@ -44,9 +46,9 @@ class Judged:
         summary = Candidate(**figure, squared_error=float(losses.mean()))
         return cls(summary, losses, groups, fit.target.decide(fit.probabilities))
 
-    def lead_over(self, other: Judged, standard_errors: float) -> float:
-        """In squared error. It is zero unless it is so many standard errors."""
-        return clear_gain(other.losses - self.losses, self.groups, standard_errors)
+    def lead_over(self, other: Judged) -> float:
+        """In squared error. It is zero unless it is clear."""
+        return clear_gain(other.losses - self.losses, self.groups)
 
 
 def judge(fits: dict[Shipped, Fit], labelled: Labelled, options: FinetuneOptions, familiar: bool) -> Verdict:
@@ -62,7 +64,7 @@ def judge(fits: dict[Shipped, Fit], labelled: Labelled, options: FinetuneOptions
 
 
 def _for_a_small_network(judged: dict[Shipped, Judged]) -> tuple[Shipped, str]:
-    if judged["teacher"].lead_over(judged["student"], 2) > _PRICE_OF_SMALLNESS:
+    if judged["teacher"].lead_over(judged["student"]) > _PRICE_OF_SMALLNESS:
         return "teacher", (
             "The small network is clearly worse on the labels that it never saw. More --minutes may help, "
             "and --resume --ship student ships it as it is."
@@ -72,16 +74,16 @@ def _for_a_small_network(judged: dict[Shipped, Judged]) -> tuple[Shipped, str]:
 
 def _for_accuracy(judged: dict[Shipped, Judged], labelled: Labelled, familiar: bool) -> tuple[Shipped, str]:
     teacher, both, student = judged["teacher"], judged["both"], judged.get("student")
-    if len(teacher.losses) < FEWEST_LABELS and not both.lead_over(teacher, 2):
+    if len(teacher.losses) < FEWEST_LABELS and not both.lead_over(teacher):
         return "teacher", "Too few labels could be held out to show that the student helps. Add images or labels."
-    if familiar and not both.lead_over(teacher, 2):
+    if familiar and not both.lead_over(teacher):
         return "teacher", (
             "The student shows no clear gain. The teacher knows such images from its pretraining, "
             "and so is likely to hold better on others."
         )
-    if teacher.lead_over(both, 1):
-        return "teacher", "On the labels that the student never saw, the teacher does better without it."
-    if student and student.lead_over(both, 2):
+    if teacher.lead_over(both) > _PRICE_OF_HOLDING_ELSEWHERE:
+        return "teacher", "On the labels that the student never saw, the teacher does clearly better without it."
+    if student and student.lead_over(both):
         return "student", "On the labels that it never saw, the student does clearly better without the teacher."
     if student and labelled.target.score(student.answers, both.answers).float().mean() >= _SAME_ANSWERS:
         return "student", "The teacher would change next to none of the student's answers."
