@@ -127,3 +127,7 @@ def test_a_published_model_measures_by_its_patches_wherever_the_classifier_goes(
     assert module.encoder.dim == 3 * augwise.load(teacher).dim
     again = augwise.predict(teacher, dots.images, tmp_path / "q.csv", fit=fitted.classifier, quiet=True)
     assert rows_of(fitted.out)["089.png"]["value"] == rows_of(again.out)["089.png"]["value"]
+    exported = augwise.export(teacher, tmp_path / "m.onnx", classifier=fitted.classifier, quiet=True)
+    pixels = np.asarray(Image.open(dots.images / "089.png"))[None]
+    (value,) = pytest.importorskip("onnxruntime").InferenceSession(exported.out).run(["value"], {"pixels": pixels})
+    assert value[0] == pytest.approx(float(rows_of(fitted.out)["089.png"]["value"]), abs=0.5)

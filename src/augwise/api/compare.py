@@ -72,7 +72,7 @@ def compare(
     progress = Progress(quiet)
     asked = task_for(task)
     compared = ComparedModels.of(runs)
-    if data is None and (labels or size or frame or asked.is_ordered or not compared.all_have_results):
+    if data is None and (labels or size or frame or task != "auto" or not compared.all_have_results):
         data = compared.data_of_a_run(progress)
     if data is None:
         entries = compared.stored_entries()
