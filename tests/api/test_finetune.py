@@ -137,9 +137,19 @@ def test_a_number_is_learnt_and_its_teacher_never_sees_the_held_out_labels(teach
     )
     assert run.task == "number" and 20 <= run.held_out_labels == 80 - run.taught_labels < 30 and run.pseudo_labels > 40
     augwise.predict(run.out, tmp_path / "dots", tmp_path / "a.csv", fit=run.classifier, quiet=True)
+    assert run.plan.choices["zoom"].level in ("mild", "none")
     rows = rows_of(tmp_path / "a.csv")
     error = np.mean([abs(float(rows[name]["value"]) - count) for name, count in list(counts.items())[80:]])
     assert error < 5 and run.expected.error == pytest.approx(error, abs=1.5)
+
+
+@pytest.mark.slow
+def test_a_teacher_that_is_shipped_for_a_number_measures_as_in_predict(teacher, tmp_path):
+    table = write_table(tmp_path / "counts.csv", "dots", write_dots(tmp_path / "dots"))
+    options = {"labels": table, "task": "number", "quiet": True}
+    run = augwise.finetune(teacher, tmp_path / "dots", tmp_path / "run", minutes=1e-4, ship="teacher", **options)
+    assert run.expected == augwise.predict(teacher, tmp_path / "dots", tmp_path / "a.csv", **options).expected
+    assert augwise.load(run.out, classifier=run.classifier).encoder.measures
 
 
 @pytest.mark.slow

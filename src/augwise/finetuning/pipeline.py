@@ -56,10 +56,12 @@ def run_stages(start: Start, labelled: Labelled, decisions: Decisions, save: Cal
             for name, (_, embedded) in candidates.items()
         }
         decisions.verdict = judge(fits, labelled, job.options, decisions.plan.familiar)
-        shipped = candidates[decisions.verdict.shipped][0]
+        shipped, embedded = candidates[decisions.verdict.shipped]
         if decisions.verdict.shipped != "teacher":
             shipped = _remembering(job, shipped, taught)
         save_encoder(shipped, folder.encoder)
+        if decisions.verdict.shipped == "both":  # the cache knows an encoder as it is stored
+            job.embedder(as_encoder(folder.encoder), job.images).remember(embedded.features)
         save()
     return lesson
 
@@ -87,9 +89,7 @@ def _candidates(job: Job, student: Encoder, by_teacher: Embedded) -> dict[Shippe
     }
     both = joined_encoder(Joined(teacher, channels, student, parts, layers=()), job.images)
     both = both.with_close_up(job.teacher.close_up)
-    joined = join(parts, by_teacher.features, features)
-    job.embedder(both, job.images).remember(joined)
-    found["both"] = (both, embedded(both, joined))
+    found["both"] = (both, embedded(both, join(parts, by_teacher.features, features)))
     if job.teacher.close_up is None:  # which only the teacher can find
         found["student"] = (student, embedded(student, features))
     return found

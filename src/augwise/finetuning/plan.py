@@ -82,6 +82,7 @@ class Start:
         network, bands = job.teacher.with_close_up(None), list(range(job.images.channels))
         while isinstance(joined := network.backbone, Joined):
             network, bands = joined.teacher, [bands[band] for band in joined.bands]
+        network = network.for_measuring(False)
         if not any(parameter.requires_grad for parameter in network.parameters()) or not network.cacheable:
             raise InputError(
                 f"augwise cannot train a copy of {job.options.model}. Name a network to train, "

@@ -22,7 +22,7 @@ from torch.nn.functional import normalize
 from augwise.adaptation.policy import MOST_ASYMMETRY
 from augwise.adaptation.survey import asymmetry
 from augwise.classifiers.regression import USUAL_PENALTY
-from augwise.classifiers.targets import taking_turns
+from augwise.classifiers.targets import Number, taking_turns
 from augwise.embeddings.embedder import Embedder
 from augwise.finetuning.lesson import Labelled, Lesson
 from augwise.numerics import left_out_errors
@@ -108,7 +108,7 @@ class Choice(BaseModel):
 
     level: str
     trials: list[Trial]  # from the harshest level down to the one that was taken
-    upright: bool = False  # the images have an up and a down, so turns would only waste the student's time
+    excluded: str | None = None  # why harsher levels were not even tried
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,10 @@ def choose_policy(probe: Probe, embedder: Embedder, seed: int) -> tuple[Policy, 
         choice = choices[kind] = Choice(level=NONE, trials=[])
         for level, settings in levels.items():
             if "vflip" in settings and _has_upright(embedder, probe.rows, features):
-                choice.upright = True
+                choice.excluded = "the images have an upright"
+                continue
+            if kind == "zoom" and level != "mild" and isinstance(probe.labelled.target, Number):
+                choice.excluded = "a zoom would change a count or an area"
                 continue
             views = embedder.augmented(probe.rows, _policy([settings], channels), 1, seed)[:, 0]
             trial = closest(level, clean, probe.separations(views))

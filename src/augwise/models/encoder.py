@@ -297,10 +297,10 @@ class Encoder(nn.Module):
         """The same weights, shown each whole image in so many squares."""
         return self._reframed(None, squares)
 
-    def for_measuring(self) -> Encoder:
+    def for_measuring(self, measures: bool = True) -> Encoder:
         """The same weights, with embeddings that say how much of each thing an image holds, and not only what it is."""
         encoder = copy.copy(self)
-        encoder.measures = True
+        encoder.measures = measures
         encoder.dim = encoder.check_size(self.spec.size, "--size")
         return encoder
 

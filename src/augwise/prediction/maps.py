@@ -133,7 +133,11 @@ def _are_quick(embedder: Embedder) -> bool:
 
 def _is_adapted(encoder: Encoder) -> bool:
     network = encoder.backbone
-    return isinstance(network, Joined) and bool(network.projections and network.teacher.num_layers)
+    return (
+        isinstance(network, Joined)
+        and bool(network.projections and network.teacher.num_layers)
+        and not network.teacher.measures
+    )
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from augwise.models.encoder import Encoder
 from augwise.prediction.answers import Predicted
 from augwise.prediction.decisions import DecisionRule
 from augwise.prediction.fitting import Embedded, checked_labels
-from augwise.prediction.framing import framed_for_labels
+from augwise.prediction.framing import framed_for_labels, suited_to_target
 from augwise.prediction.group_answers import are_answered
 from augwise.prediction.groups import fit_with_groups
 from augwise.progress import Progress
@@ -94,7 +94,7 @@ class Job:
     def learn(self, encoder: Encoder, labelled: Catalog) -> Outcome:
         """As `fit`, under the framing that the encoder has."""
         images = images_for(encoder.spec, labelled, self.progress)
-        return self._learn(encoder, images, checked_labels(images), prior=None)
+        return self._learn(suited_to_target(encoder, labelled), images, checked_labels(images), prior=None)
 
     def update(self, saved: ImageClassifier, catalog: Catalog) -> Outcome:
         images = self._read(saved, catalog, learning=True)

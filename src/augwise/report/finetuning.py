@@ -73,8 +73,8 @@ def _why(choice: Choice) -> str:
     if refused:
         trial = refused[-1]
         return f"'{trial.level}' hides what tells {_contrast(trial)} ({_separation(trial)})"
-    if choice.upright:
-        return "the images have an upright"
+    if choice.excluded:
+        return choice.excluded
     if choice.level == NONE or not choice.trials:
         return "the untrained student tells no classes apart, so nothing vouches for more"
     return f"it still tells {_contrast(choice.trials[-1])} ({_separation(choice.trials[-1])})"

@@ -84,6 +84,8 @@ class Joined(nn.Module):
         images = images[:, self.bands]
         if self.layers is None:
             return released_features(self.teacher, images)
+        if self.teacher.measures:
+            return self.teacher(images)
         embeddings, layers = self.teacher.forward_intermediates(images, self.layers)
         # A transformer's layers all have one shape. A few of its tokens are far longer than the rest.
         are_tokens = len(layers) > 1 and layers[0].patches.shape[1:] == layers[-1].patches.shape[1:]
@@ -170,7 +172,7 @@ def _architecture(network: Joined, teacher: EncoderSpec, specialist: EncoderSpec
         "layers": network.layers,
         "specialist": specialist and specialist.model_dump(mode="json"),
         "projections": {name: projection.shape for name, projection in network.projections.items()},
-    }
+    } | ({"measures": True} if network.teacher.measures else {})
 
 
 class JoinedBackbone(Backbone):
@@ -181,6 +183,7 @@ class JoinedBackbone(Backbone):
     def build(self, spec: EncoderSpec, pretrained: bool = False) -> nn.Module:
         stored = spec.architecture
         teacher = build_encoder(EncoderSpec.model_validate(stored["teacher"]))
+        teacher = teacher.for_measuring() if stored.get("measures") else teacher
         specialist = stored["specialist"] and build_encoder(EncoderSpec.model_validate(stored["specialist"]))
         projections = {
             name: Projection(torch.zeros(shape[0]), torch.zeros(shape) if len(shape) == 2 else None)
