@@ -70,6 +70,10 @@ class Labelled:
         return cls(target, classes, rows, target.truth(labels, rows, classes), groups)
 
     @property
+    def is_number(self) -> bool:
+        return isinstance(self.target, Number)
+
+    @property
     def strata(self) -> np.ndarray:
         return self.target.strata(self.truth)
 
@@ -127,7 +131,7 @@ def _held_out(images: ImageSet, labelled: Labelled, taught_before: np.ndarray) -
         )
     most_images = _HELD_OUT_SHARE * (len(images) - len(own_test(images)))
     most_labels = _ENOUGH_HELD_OUT
-    if isinstance(labelled.target, Number):
+    if labelled.is_number:
         most_labels = min(most_labels, len(groups) // _LABELS_PER_HELD_OUT_NUMBER)
     held = (lots == 0) & may_judge
     for lot in range(1, _LOTS + 1):
@@ -148,7 +152,7 @@ def _consensus(
         return labelled.truth[:0], np.zeros(0, bool)
     held_out = labelled.rows[is_held]
     (assignment,) = assign_folds(labelled.strata[is_held], labelled.groups[held_out], repeats=1)
-    if isinstance(target, Number):
+    if labelled.is_number:
         assignment = np.zeros_like(assignment)
     votes, known = [], []
     for fold in np.unique(assignment):

@@ -50,7 +50,7 @@ def run_stages(start: Start, labelled: Labelled, decisions: Decisions, save: Cal
 
     if decisions.verdict is None or not folder.encoder.exists():
         taught = np.union1d(lesson.taught, by_teacher.taught)
-        candidates = _candidates(job, as_encoder(folder.student), replace(by_teacher, taught=taught))
+        candidates = _candidates(job, as_encoder(folder.student), replace(by_teacher, taught=taught), labelled)
         fits: dict[Shipped, Fit] = {
             name: fit(embedded, labels_of(job.images), chosen_by=job.images.chosen_by).fit
             for name, (_, embedded) in candidates.items()
@@ -66,9 +66,12 @@ def run_stages(start: Start, labelled: Labelled, decisions: Decisions, save: Cal
     return lesson
 
 
-def _candidates(job: Job, student: Encoder, by_teacher: Embedded) -> dict[Shipped, tuple[Encoder, Embedded]]:
+def _candidates(
+    job: Job, student: Encoder, by_teacher: Embedded, labelled: Labelled
+) -> dict[Shipped, tuple[Encoder, Embedded]]:
+    learnt_from = np.setdiff1d(np.arange(len(job.images)), by_teacher.test)
+
     def embedded(encoder: Encoder, features: Tensor) -> Embedded:
-        learnt_from = np.setdiff1d(np.arange(len(features)), by_teacher.test)
         metric = NeighbourMetric(features, learnt_from, by_teacher.groups, encoder.parts)
         return replace(by_teacher, features=features, metric=metric, embedder=None)
 
@@ -84,8 +87,8 @@ def _candidates(job: Job, student: Encoder, by_teacher: Embedded) -> dict[Shippe
     job.machine.place(pair)
     features = by_teacher.embedder.measured(None, f"student {student.fingerprint()}", pair.specialist_features)
     parts = {
-        "specialist": Projection(features.mean(dim=0), None),
-        "teacher": Projection(by_teacher.metric.mean, None),
+        name: Projection.of_unit_length(own[learnt_from], None, each=not labelled.is_number)
+        for name, own in (("specialist", features), ("teacher", by_teacher.features))
     }
     both = joined_encoder(Joined(teacher, channels, student, parts, layers=()), job.images)
     both = both.with_close_up(job.teacher.close_up)

@@ -22,7 +22,7 @@ from torch.nn.functional import normalize
 from augwise.adaptation.policy import MOST_ASYMMETRY
 from augwise.adaptation.survey import asymmetry
 from augwise.classifiers.regression import USUAL_PENALTY
-from augwise.classifiers.targets import Number, taking_turns
+from augwise.classifiers.targets import taking_turns
 from augwise.embeddings.embedder import Embedder
 from augwise.finetuning.lesson import Labelled, Lesson
 from augwise.numerics import left_out_errors
@@ -177,7 +177,7 @@ def choose_policy(probe: Probe, embedder: Embedder, seed: int) -> tuple[Policy, 
             if "vflip" in settings and _has_upright(embedder, probe.rows, features):
                 choice.excluded = "the images have an upright"
                 continue
-            if kind == "zoom" and level != "mild" and isinstance(probe.labelled.target, Number):
+            if kind == "zoom" and level != "mild" and probe.labelled.is_number:
                 choice.excluded = "a zoom would change a count or an area"
                 continue
             views = embedder.augmented(probe.rows, _policy([settings], channels), 1, seed)[:, 0]

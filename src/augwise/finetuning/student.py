@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import linear
 
 from augwise.classifiers.cross_validation import USUAL_BLEND
 from augwise.classifiers.regression import USUAL_PENALTY
@@ -32,21 +32,19 @@ _VIEWS_FOR_HEAD = 384
 
 
 class Head(nn.Module):
-    """Linear in the features, once they are centred and scaled to unit length."""
+    """Linear in the features, once they are centred and scaled to unit length: `each`, or the typical one."""
 
-    centre: Tensor
-
-    def __init__(self, views: Tensor, aims: Tensor) -> None:
+    def __init__(self, views: Tensor, aims: Tensor, each: bool) -> None:
         """It starts as ridge regression, since a random head's first gradients would damage the features."""
         super().__init__()
-        self.register_buffer("centre", views.mean(dim=0))
+        self.scaling = Projection.of_unit_length(views, None, each)
         self.scale = views.shape[1] ** 0.5  # so that its weights are of the size that a learning rate expects
-        solution = USUAL_BLEND[0] * ridge(with_constant(normalize(views - self.centre)), aims, USUAL_PENALTY)
+        solution = (USUAL_BLEND[0] if each else 1) * ridge(with_constant(self.scaling(views)), aims, USUAL_PENALTY)
         self.weight = nn.Parameter((solution[:-1].T / self.scale).contiguous())
         self.bias = nn.Parameter(solution[-1].clone())
 
     def forward(self, features: Tensor) -> Tensor:
-        return linear(self.scale * normalize(features - self.centre), self.weight, self.bias)
+        return linear(self.scale * self.scaling(features), self.weight, self.bias)
 
 
 def train_student(start: Start, plan: FinetuningPlan, labelled: Labelled, lesson: Lesson) -> Encoder:
@@ -58,7 +56,9 @@ def train_student(start: Start, plan: FinetuningPlan, labelled: Labelled, lesson
     epoch = _epoch(labelled, lesson, recipe.seed)
 
     some = np.sort(epoch[:_VIEWS_FOR_HEAD])
-    head = Head(_views(start.embedder(recipe.view_sizes[0]), some, plan), target.aims(marks[some]))
+    head = Head(
+        _views(start.embedder(recipe.view_sizes[0]), some, plan), target.aims(marks[some]), not labelled.is_number
+    )
     method = TwoViews(features, head, target.smoothed(marks, _SMOOTHING), target.loss, job.options.views == "worst")
     job.progress.say(
         f"Training {plan.network} on {len(lesson.rows):,} images: {recipe.steps:,} steps of {recipe.batch_size}, "
@@ -79,11 +79,11 @@ def _as_encoder(features: Encoder, head: Head, clean: Tensor, exclusive: bool, i
     """
     network = features.backbone
     assert isinstance(network, Joined)
-    centre = clean.mean(dim=0)
+    centred = clean - clean.mean(dim=0)
     to_logits = head.weight.T - exclusive * head.weight.T.mean(dim=1, keepdim=True)
-    to_features = torch.eye(len(centre), network.teacher.dim)
-    blocks = [each / ((clean - centre) @ each).norm().clamp(min=1e-12) for each in (to_logits, to_features)]
-    projections = {"trained": Projection(centre, torch.cat(blocks, dim=1))}
+    to_features = torch.eye(clean.shape[1], network.teacher.dim)
+    blocks = [each / (centred @ each).norm().clamp(min=1e-12) for each in (to_logits, to_features)]
+    projections = {"trained": Projection.of_unit_length(clean, torch.cat(blocks, dim=1), head.scaling.unit)}
     return joined_encoder(Joined(network.teacher, network.bands, None, projections, network.layers), images)
 
 

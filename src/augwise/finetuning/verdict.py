@@ -12,7 +12,6 @@ from torch import Tensor
 
 from augwise.classifiers.fitting import Fit
 from augwise.classifiers.regression import clear_gain
-from augwise.classifiers.targets import Number
 from augwise.finetuning.job import FinetuneOptions, Shipped
 from augwise.finetuning.lesson import FEWEST_LABELS, Labelled
 from augwise.finetuning.results import Candidate, Verdict
@@ -36,7 +35,7 @@ class Judged:
         truth = fit.held_out.truth[:, None]
         probabilities = fit.target.probabilities(fit.held_out.logits)
         answers = fit.target.decide(probabilities)
-        if isinstance(common, Number):  # each fit has its own scale
+        if labelled.is_number:  # each fit has its own scale
             probabilities = common.marks(answers, count)
             figure = {"error": float((answers - truth).abs().mean())}
         else:

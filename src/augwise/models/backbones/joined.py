@@ -28,14 +28,18 @@ _MOST_LAYERS = 5
 
 
 class Projection(nn.Module):
-    """From the leading features to one part of the embedding. Without a `matrix` they keep their axes."""
+    """From the leading features to one part of the embedding. Without a `matrix` they keep their axes.
+
+    Its length is its `weight`. Unless it is `unit`, that is a mere factor, since a length can say how much there is.
+    """
 
     centre: Tensor
     matrix: Tensor | None
     weight: Tensor
 
-    def __init__(self, centre: Tensor, matrix: Tensor | None, weight: float = 1.0) -> None:
+    def __init__(self, centre: Tensor, matrix: Tensor | None, weight: float = 1.0, unit: bool = True) -> None:
         super().__init__()
+        self.unit = unit
         self.register_buffer("centre", centre)
         self.register_buffer("matrix", matrix)
         self.register_buffer("weight", torch.tensor(weight))
@@ -46,7 +50,15 @@ class Projection(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         centred = features[:, : len(self.centre)] - self.centre
-        return self.weight * normalize(centred if self.matrix is None else centred @ self.matrix)
+        projected = centred if self.matrix is None else centred @ self.matrix
+        return self.weight * (normalize(projected) if self.unit else projected)
+
+    @classmethod
+    def of_unit_length(cls, features: Tensor, matrix: Tensor | None, each: bool) -> Projection:
+        """Centred on these features. It gives length 1 to `each` image, or else to the typical one."""
+        centre = features.mean(dim=0)
+        lengths = cls(centre, matrix, unit=False)(features).norm(dim=1)
+        return cls(centre, matrix, 1.0 if each else 1 / max(float(lengths.mean()), 1e-12), each)
 
 
 class Joined(nn.Module):
@@ -166,13 +178,18 @@ def family_of(spec: EncoderSpec) -> Backbone:
 
 
 def _architecture(network: Joined, teacher: EncoderSpec, specialist: EncoderSpec | None) -> dict[str, Any]:
+    # These are stored only where they are set, so that other encoders keep their place in the cache.
+    for_numbers = {
+        "measures": network.teacher.measures,
+        "keeps_lengths": not all(projection.unit for _, projection in network.named_projections),
+    }
     return {
         "teacher": teacher.model_dump(mode="json"),
         "bands": network.bands,
         "layers": network.layers,
         "specialist": specialist and specialist.model_dump(mode="json"),
         "projections": {name: projection.shape for name, projection in network.projections.items()},
-    } | ({"measures": True} if network.teacher.measures else {})
+    } | {name: True for name, is_set in for_numbers.items() if is_set}
 
 
 class JoinedBackbone(Backbone):
@@ -185,8 +202,9 @@ class JoinedBackbone(Backbone):
         teacher = build_encoder(EncoderSpec.model_validate(stored["teacher"]))
         teacher = teacher.for_measuring() if stored.get("measures") else teacher
         specialist = stored["specialist"] and build_encoder(EncoderSpec.model_validate(stored["specialist"]))
+        unit = not stored.get("keeps_lengths")
         projections = {
-            name: Projection(torch.zeros(shape[0]), torch.zeros(shape) if len(shape) == 2 else None)
+            name: Projection(torch.zeros(shape[0]), torch.zeros(shape) if len(shape) == 2 else None, unit=unit)
             for name, shape in stored["projections"].items()
         }
         network = Joined(teacher, stored["bands"], specialist, projections, stored.get("layers"))
