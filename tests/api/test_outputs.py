@@ -30,7 +30,7 @@ WRITERS = [
     ("suggest RUN DATA --count 3 --out", ".csv"),
     ("export RUN --out", ".onnx"),
 ]
-FOLDER_WRITERS = ["train DATA --out", "adapt DATA --out", "demo --out", "export RUN --out"]
+FOLDER_WRITERS = ["train DATA --out", "adapt DATA --out", "finetune RUN DATA --out", "demo --out", "export RUN --out"]
 
 
 @pytest.fixture

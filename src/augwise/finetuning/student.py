@@ -51,8 +51,9 @@ def train_student(start: Start, plan: FinetuningPlan, labelled: Labelled, lesson
     job, recipe, target = start.job, plan.recipe, labelled.target
     features = start.features(plan.size)
     images = start.images(features)
-    marks = torch.zeros(len(images), len(labelled.classes))
-    marks[lesson.rows] = target.marks(lesson.answers, len(labelled.classes)).float()
+    taught = target.marks(lesson.answers, len(labelled.classes)).float()
+    marks = taught[np.arange(len(images)) % len(taught)]  # the other rows only count towards the loss by chance
+    marks[lesson.rows] = taught
     epoch = _epoch(labelled, lesson, recipe.seed)
 
     some = np.sort(epoch[:_VIEWS_FOR_HEAD])
