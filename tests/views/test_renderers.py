@@ -174,6 +174,12 @@ def test_zoom_matches_scipy_also_where_it_mirrors_the_edge(render):
         np.testing.assert_allclose(zoomed[at], expected, atol=1e-4)
 
 
+def test_a_zoom_in_shows_the_detail_of_the_file():
+    images = noise_images(2, 64, 64)
+    views = Policy.parse("zoom(scale=0.0625,max_scale=0.0625,shift=0)").views(images, 1, 16)
+    assert_close(views[:, 0], torch.from_numpy(images[:, 24:40, 24:40]).permute(0, 3, 1, 2) / 255)
+
+
 @renderers
 def test_tilt_matches_torchvision_within_the_disc_that_needs_no_filling(render):
     pixels = Pixels.from_array(noise_images(3, 21, 21))

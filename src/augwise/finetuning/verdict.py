@@ -86,4 +86,4 @@ def _for_accuracy(judged: dict[Shipped, Judged], labelled: Labelled, familiar: b
         return "student", "On the labels that it never saw, the student does clearly better without the teacher."
     if student and labelled.target.score(student.answers, both.answers).float().mean() >= _SAME_ANSWERS:
         return "student", "The teacher would change next to none of the student's answers."
-    return "both", "The two err on different images, and neither alone is clearly better."
+    return "both", "Neither alone is clearly better on these images, and the student is there for other sites."

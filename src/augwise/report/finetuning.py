@@ -58,7 +58,8 @@ def finetuning_tables(result: Finetuning) -> Iterator[Table]:
             ]
             for name, each in result.candidates.items()
         },
-        f"Each is cross-validated on the same {result.held_out_labels:,} labels. The squared error decides.",
+        f"Each is cross-validated on the same {result.held_out_labels:,} labels. "
+        "A small lead may be chance, so only a clear one in the squared error decides.",
     )
     if result.plan.choices:
         yield Table(

@@ -61,6 +61,21 @@ class Plan:
         blur["sigma"] = np.minimum(blur["sigma"], widest) * (view_size / size)
         return Plan(self.columns | {"blur": blur})
 
+    def zooming_by_crops(self) -> Plan:
+        """A zoom that stays within its crop becomes that crop. It then shows the file's detail, and not the view's."""
+        if "zoom" not in self.columns:
+            return self
+        zooms, boxes = self.columns["zoom"].copy(), self.columns["crop"].copy()
+        within = zooms["on"] & (zooms["side"] + 2 * np.maximum(abs(zooms["across"]), abs(zooms["down"])) <= 1)
+        for start, length, offset in (("top", "height", "down"), ("left", "width", "across")):
+            shown = np.maximum(1, np.rint(boxes[length] * zooms["side"]))
+            slack = boxes[length] - shown
+            margin = np.rint(slack / 2 + boxes[length] * zooms[offset]).clip(0, slack)
+            boxes[start] = np.where(within, boxes[start] + margin, boxes[start])
+            boxes[length] = np.where(within, shown, boxes[length])
+        zooms["on"] &= ~within
+        return Plan(self.columns | {"crop": boxes, "zoom": zooms})
+
     def rows(self, op: str) -> np.ndarray:
         """The op's records, one per view; all off if the policy lacks the op."""
         column = self.columns[op] if op in self.columns else np.zeros(self.shape, OPS[op].row)

@@ -22,6 +22,7 @@ def render(
     pixels: Pixels, plan: Plan, size: int, device: torch.device = CPU, resident: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Floats 0..1 [image, view, channel, size, size]. `resident` is an accelerator's copy of `pixels.buffer`."""
+    plan = plan.zooming_by_crops()
     with torch.autocast(device.type, enabled=False):  # the caller's would round the pixels
         if is_accelerator(device):
             return render_torch(pixels, plan, size, device, resident)
