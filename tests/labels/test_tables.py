@@ -189,3 +189,14 @@ def test_a_row_for_another_folder_does_not_label_its_namesake(tmp_path, own, nam
         with pytest.raises(InputError, match=f"about another folder: it labels {named}/001.jpg"):
             open_catalog(tmp_path / own, table)
     assert open_catalog(tmp_path / own, table, read="paths=loose" * refused).columns == {"label": ["a"]}
+
+
+@pytest.mark.parametrize("header", ["scan_file,Score,remark\n", "Second reading,by Ann,\nscan_file,Score,remark\n", ""])
+@pytest.mark.parametrize("absent", ["case_1_R2,9,blurred", "0f3a9c,0.5,"])
+def test_the_row_of_an_absent_image_is_not_taken_for_the_header(tmp_path, header, absent):
+    for name in ("case_2_L1", "case_30_L1"):
+        save_image(tmp_path / "scans" / f"{name}.png")
+    (tmp_path / "t.csv").write_text(f"{header}{absent}\ncase_2_L1,1,\ncase_30_L1,2,\n")
+    catalog = open_catalog(tmp_path / "scans", tmp_path / "t.csv")
+    assert catalog.columns == {"score" if header else "label": ["1", "2"]}
+    assert any("1 of the rows" in notice for notice in catalog.notices)

@@ -296,10 +296,11 @@ def _header(
     above = [n for n in range(first) if sum(map(bool, rows[n][1])) > 1 and not looks_like_a_file(paths[n])]
     if first == len(rows) == 1:
         above = [0]
-    if not above:
-        return None, _made_up_titles(rows[first:], place), rows
     titled = [n for n in above if _is_path_header(paths[n]) or group_columns([column_name(paths[n])])]
-    number = (titled or above)[-1]
+    candidates = titled or _unlike_labels(above, rows, place, matcher)
+    if not candidates:
+        return None, _made_up_titles(rows[first:], place), rows
+    number = candidates[-1]
     header_line, header = rows[number]
     titles = {column: cell for column, cell in enumerate(header) if cell and column != place}
     for name, count in Counter(map(column_name, titles.values())).items():
@@ -312,6 +313,24 @@ def _header(
                 f"In {source}, line {line} has more cells than the header. Quote the one with a delimiter."
             )
     return header_line, titles, below
+
+
+def _unlike_labels(above: list[int], rows: list[Row], place: int, matcher: Matcher) -> list[int]:
+    """A table may begin with the rows of images that lie elsewhere. Those are written as the rows that name one are."""
+    named = [cells for _, cells in rows if matcher.find(cell_at(cells, place))] if above else []
+    forms = {(column, _form(cell)) for cells in named for column, cell in enumerate(cells)}
+
+    def is_alike(cells: list[str]) -> bool:
+        alike = {column: (column, _form(cell)) in forms for column, cell in enumerate(cells) if cell}
+        return alike.pop(place, False) or all(alike.values())
+
+    return [n for n in above if not is_alike(rows[n][1])]
+
+
+def _form(cell: str) -> str:
+    """The same for 0.5 and 12, and for case_2_L1 and case_31_R2. A cell without a digit is its own."""
+    numberless, numbers = re.subn(r"[0-9]+([.,][0-9]+)*", "0", cell)
+    return re.sub(r"[^\W\d_]+", "a", numberless) if numbers else cell
 
 
 def _made_up_titles(rows: list[Row], paths: int) -> dict[int, str]:
