@@ -105,3 +105,16 @@ def test_label_studio_is_asked_for_grades_in_their_order(dots, table, tmp_path):
     options = {"size": 16, "tasks": tmp_path / "tasks.json", "count": 10, "quiet": True}
     result = augwise.label(mean_colour, dots[0], table, task="grade", **options)
     assert tuple(result.counts) == GRADES and result.expected.kappa > 0.6
+
+
+@pytest.mark.parametrize("task", ["grade", "grade=None,mild,moderate,severe"])
+def test_a_grade_in_capitals_or_a_dash_is_no_further_grade(dots, table, tmp_path, task):
+    words = ("none", "mild", "moderate", "severe")
+    cells = {name: words[count // 10] for name, count in list(dots[1].items())[:30]}
+    lowest = [name for name, word in cells.items() if word == "none"]
+    unmeasured = list(dots[1])[30]
+    write_table(table, "label", cells | dict.fromkeys(lowest[1::2], "NONE") | {unmeasured: "-"})
+    result = augwise.label(mean_colour, dots[0], table, task=task, size=16, tasks=tmp_path / "t.json", quiet=True)
+    counts = [(name.lower(), count) for name, count in result.counts.items()]
+    assert counts == [(word, list(cells.values()).count(word)) for word in words]
+    assert result.expected.kappa > 0.6

@@ -99,3 +99,9 @@ def test_grades_of_no_known_order_are_refused(read):
         read(["ripe", "green", "rotten"], "grade=green,ripe")
     with pytest.raises(InputError, match="Give classes, findings, number or grade"):
         Asked.parse("regression")
+
+
+def test_a_grade_has_its_commonest_spelling(read):
+    catalog = read(["mild", "MILD", "mild", "Severe", "severe", "Severe"], "grade")
+    assert catalog.scale.grades == {"mild": 0, "Severe": 1}
+    assert values_of(catalog, 6) == [0, 0, 0, 1, 1, 1]

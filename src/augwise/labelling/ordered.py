@@ -21,8 +21,9 @@ def opened_for(
         return open_table(asked if asked and asked.read_as else None), None, classes
     if asked.kind == "number":
         return open_table(asked), asked, ()
-    table = open_table(Asked("classes"))
     order = asked.order or tuple(map(tidy, classes))
+    known = order or tuple(asked.saved.grades or () if asked.saved else ())
+    table = open_table(Asked("classes", known, names_grades=True))
     if order or not table.notes.get("task"):  # else the keys have it from last time
         cells = {path: row.labels[0] for path, row in table.entries.items() if row.labels}
         order = tuple(read_cells(table.column, cells, replace(asked, order=order))[0].grades or ())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -52,6 +52,7 @@ class Asked:
     kind: str = AUTO
     order: tuple[str, ...] = ()  # of the grades, if it was given
     saved: Scale | None = None
+    names_grades: bool = False  # the classes are grades that are being edited, so they have no scale yet
 
     @classmethod
     def parse(cls, task: str) -> Asked:
@@ -97,6 +98,8 @@ def holds_numbers(name: str, values: list[str | None], asked: Asked) -> bool:
 
 def with_scale(catalog: Catalog, asked: Asked | None) -> Catalog:
     """If the target is a number or a grade, the catalogue gains its scale, and each number gets one spelling."""
+    if asked and asked.names_grades:
+        return _with_grades_spelt_alike(catalog, asked.order)
     if asked is None or asked.read_as or (asked.kind == AUTO and catalog.choices.task):
         return catalog
     name = catalog.target_name
@@ -240,11 +243,26 @@ def _read(parts: re.Match[str], mark: str | None) -> _Number | None:
     return None
 
 
+def _usual_spellings(cells: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """Grades that differ in case are one. It is spelt as it is known, or else as most cells have it."""
+    uses = Counter(cells)
+    commonest_last = sorted(sorted(uses, reverse=True), key=uses.__getitem__)
+    spelt = {without_case(name): name for name in [*commonest_last, *known]}
+    return {name: spelt[without_case(name)] for name in uses}
+
+
+def _with_grades_spelt_alike(catalog: Catalog, known: Iterable[str]) -> Catalog:
+    if (name := catalog.target_name) is None:
+        return catalog
+    column = catalog.columns[name]
+    spelling = _usual_spellings((cell for cell in column if cell and cell not in _NOT_MEASURED), known)
+    return replace(catalog, columns=catalog.columns | {name: [spelling.get(cell or "") for cell in column]})
+
+
 def _grades(column: str, cells: Mapping[str, str], asked: Asked) -> tuple[Scale, dict[str, str]]:
     names = set(cells.values())
     known = asked.saved.grades or {} if asked.saved else _in_order(asked.order).grades or {}
-    spelt = {without_case(name): name for name in [*sorted(names, reverse=True), *known]}
-    spelling = {name: spelt[without_case(name)] for name in names}
+    spelling = _usual_spellings(cells.values(), known)
     new = set(spelling.values()) - known.keys()
     if not new:
         return Scale(grades=known), spelling
