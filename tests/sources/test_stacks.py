@@ -243,3 +243,17 @@ def test_a_classifier_takes_later_videos_apart_as_it_was_fitted_and_its_answers_
     assert rows == [(f"0.mp4/page{number}", f"{number / 25:.3f}", "0.mp4") for number in (1, 3, 5, 7, 9)]
     again = open_catalog(tmp_path / "clips", tmp_path / "first.csv", read="frames=5")
     assert list(again.columns) == ["label"] and again.group_name == "file"
+
+
+def test_a_volume_in_other_units_that_darkens_the_rest_is_named(tmp_path):
+    def told(read):
+        notices = augwise.inspect(folder, read=read, quiet=True).notices
+        return [notice for notice in notices if "nearly black" in notice]
+
+    folder = write_volumes(tmp_path / "scans", 6)
+    assert not told("pages=all")
+    volume = noise_images(16, 16, 6, 1)[..., 0].astype(np.float32) * 1000
+    nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / "other.nii.gz")
+    (notice,) = told("pages=all")
+    assert "6 of the 7 files" in notice and "other.nii.gz" in notice
+    assert not told(["pages=all", "range=0:600"])

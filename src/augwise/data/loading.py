@@ -14,7 +14,7 @@ from augwise.data.catalog import Catalog, Note
 from augwise.data.choices import ReadChoices
 from augwise.data.copies import copy_ids
 from augwise.data.imageset import TRAINING_SPLITS, Findings, ImageSet, Labels, Skipped, evenly_spaced
-from augwise.data.parts import PATH_GROUPINGS, grids_of, has_pages
+from augwise.data.parts import PATH_GROUPINGS, grids_of, has_pages, stack_of
 from augwise.data.pixels import (
     AS_EIGHT_BITS,
     FLOAT_OVERSHOOT,
@@ -98,6 +98,8 @@ def load_images(
     gains = _gains(found, kept, conversion, progress)
     if embedding:
         _check_range(found, kept, gains, conversion, like, progress)
+    if like.value_range is None and conversion.value_range and not catalog.choices.range:
+        _mention_outshone(found, kept, gains, conversion.value_range, progress)
     return _image_set(found, kept, conversion, gains, progress)
 
 
@@ -365,6 +367,26 @@ def _check_range(
                 f"{start}, but the encoder expects {low.min():.5g} to {high.max():.5g}, so it sees them as nearly "
                 "flat or clipped. If they are in other units, convert them.",
             )
+
+
+def _mention_outshone(found: Scan, kept: np.ndarray, gains: np.ndarray, span: PixelRange, progress: Progress) -> None:
+    """MRI has no unit, so one scanner's values may be a hundred times another's. They then set the range for all."""
+    records = found.records[kept]
+    low, high = min(span.low), max(span.high)
+    peaks = records["peak"] * gains
+    is_dark = (records["dtype"] > 0) & (peaks < low + _LEAST_RANGE_USED * (high - low))
+    catalog = found.catalog
+    stacks = [stack_of(part) for part in catalog.parts] if catalog.parts else [None] * len(catalog.ids)
+    files = np.array([stack.name if (stack := stacks[image]) else catalog.ids[image] for image in kept.tolist()])
+    bright = np.unique(files[~is_dark]).tolist()  # a volume with blank slices is not dark
+    count = len(set(files))
+    if 0 < len(bright) < count / 2 and not grids_of(catalog.parts):
+        progress.notice(
+            "outshone",
+            f"{count - len(bright):,} of the {count:,} files are nearly black in the range {low:.5g} to {high:.5g}, "
+            f"since these have far higher values: {listing(bright, 3)}. If they are in other units, convert them, "
+            "or give --read range=LOW:HIGH.",
+        )
 
 
 def _image_set(
