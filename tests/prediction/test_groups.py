@@ -16,6 +16,7 @@ from augwise.classifiers.pooling import MEAN, Rule, calibration, members_of
 from augwise.classifiers.saved import Classifier
 from augwise.classifiers.targets import CLASSES
 from augwise.classifiers.validation import validate
+from augwise.cli import summaries
 from augwise.data.imageset import Findings, Labels
 from augwise.data.scale import Numbers, Scale
 from augwise.prediction.fitting import Embedded
@@ -211,3 +212,15 @@ def test_whole_groups_are_suggested_labelled_and_learnt_from(tmp_path):
     assert (page.images, page.labelled) == (16, 8) and [each["path"] for each in asked[:3]] == second.suggested
     result = augwise.predict(encoder, folder, tmp_path / "out.csv", fit=second.out, robust="none", quiet=True)
     assert sum(result.expected_by_group.labels.values()) == 8 and result.by_group.groups == 16
+
+
+@pytest.mark.slow
+def test_groups_are_called_groups_and_the_map_of_a_grade_is_of_its_value(tmp_path):
+    folder, model = write_patients(tmp_path / "images", range(8), "P{number}_{image}.png", 3), new_encoder()
+    asked = augwise.suggest(model, folder, tmp_path / "a.csv", group="prefix", whole_groups=True, quiet=True)
+    assert "8 of the 8 groups to label" in summaries.suggest(asked)[0]
+    options = {"task": "grade=well,sick", "robust": "none", "maps": tmp_path / "maps", "quiet": True}
+    table = write_table(tmp_path / "patients.csv", range(8))
+    page = Path(augwise.predict(model, folder, tmp_path / "b.csv", fit=table, **options).report).read_text()
+    assert "Answers for each group, 8 in all" in page
+    assert "what raises an image" in page and "where the classifier sees" not in page

@@ -36,6 +36,7 @@ class SuggestResult(Result):
     images: int
     suggested: list[str]  # paths, in the order of the new rows
     chosen_by: dict[str, int]  # how many of them were chosen in each way
+    whole_groups: bool = False  # then `images` and `suggested` are of groups
 
 
 @documented
@@ -148,5 +149,6 @@ def suggest(
         images=len(images),
         suggested=[images.ids[choice.image] for choice in choices],
         chosen_by=Counter(choice.chosen_by for choice in choices),
+        whole_groups=isinstance(catalog, WholeGroups),
         notices=progress.notices,
     )

@@ -92,8 +92,9 @@ def explore(result: ExploreResult) -> list[str]:
 
 def suggest(result: SuggestResult) -> list[str]:
     ways = ", ".join(f"{count:,} {way}" for way, count in result.chosen_by.items())
+    things = "groups" if result.whole_groups else "images"
     return [
-        f"Wrote {result.out}, with {len(result.suggested):,} of the {result.images:,} images to label ({ways}).",
+        f"Wrote {result.out}, with {len(result.suggested):,} of the {result.images:,} {things} to label ({ways}).",
         "Fill in their labels, by hand or with augwise label. Then give the file as --labels to predict or suggest.",
     ]
 

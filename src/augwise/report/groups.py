@@ -10,6 +10,7 @@ import numpy as np
 from augwise.classifiers.metrics import Estimate
 from augwise.classifiers.results import Expected, ExpectedNumbers
 from augwise.classifiers.targets import TARGETS, link_of, taking_turns
+from augwise.data.parts import PATH_GROUPINGS
 from augwise.errors import listing
 from augwise.prediction.group_answers import GroupAnswers, GroupSummary
 from augwise.prediction.summary import Prediction
@@ -41,7 +42,8 @@ def group_sentences(prediction: Prediction) -> Iterator[str]:
     if expected and groups.partly_labelled:
         yield "That takes a group to be what its labelled images are, and some have only a few labelled."
     counts = listing(f"{count:,} {name}" for name, count in groups.counts.items() if count)
-    yield f"Answers for each {groups.name}, {groups.groups:,} in all{f': {counts}' if counts else ''}. {_rule(groups)}"
+    each = "group" if groups.name in PATH_GROUPINGS else groups.name
+    yield f"Answers for each {each}, {groups.groups:,} in all{f': {counts}' if counts else ''}. {_rule(groups)}"
     if isinstance(test := groups.test, Estimate):
         yield (
             f"Of the {test.test_images:,} labelled groups that were not learnt from, {test.accuracy:.0%} are right "

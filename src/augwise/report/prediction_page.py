@@ -66,7 +66,8 @@ def write_prediction(
     if learnt and not predicted.fitted:
         subtitle += f" The classifier and its scores are from the labels of {learnt.images.name}."
     if predicted.maps is not None:
-        subtitle += " Colour marks where the classifier sees an image's label, and the ring is the hottest point."
+        marked = "what raises an image's value" if prediction.scale else "where the classifier sees an image's label"
+        subtitle += f" Colour marks {marked}, and the ring is the hottest point."
     drifted = prediction.drift is not None and prediction.drift.detected
     unfamiliar = predicted.answers.unfamiliar.numpy()
     sentences = prediction_sentences(prediction)
