@@ -31,7 +31,8 @@ _TOKEN_NOISE = 1.2
 _FILTER_NOISE = 0.2
 _NOISY_BATCHES = 8
 _THRIFT = 0.02  # the weight of the loss that keeps a class from swelling
-_SHARES_RATE = 0.05  # of their running mean
+_RARE = 4  # a rare class's share of the batches is over this many times its share of the images
+_SHARES_RATE = 0.05  # of the shares' running mean
 _EM_STEPS = 50
 # Where in doubt the likeliest class is the common one, so a rare one would lose area. With whole masks its odds grow by
 # this power of its rarity. Strokes leave out the doubtful edges, and so give it enough.
@@ -145,7 +146,8 @@ def _trained(pixels: _Pixels, noise: Tensor, class_count: int, steps: int, gener
 
     Nobody strokes the background that lies right beside a thin crack, so by the strokes alone the crack would swell.
     A little of the loss is therefore the likelihood of the strokes as samples of their classes (Cosslett 1981), in
-    which a class pays for each pixel that it claims anywhere.
+    which a class pays for each pixel that it claims anywhere. All classes but the rare ones pay alike, or else a
+    background that was stroked only along the margin would shrink to the margin.
     """
     layers = []
     for outputs, inputs in ((_HIDDEN, len(noise)), (class_count, _HIDDEN)):
@@ -168,7 +170,8 @@ def _trained(pixels: _Pixels, noise: Tensor, class_count: int, steps: int, gener
         loss = cross_entropy(logits[:_BATCH], classes)
         if step > steps // 10:  # before that, its shares are guesses
             shares = shares.lerp(claimed.detach() + _TINY, _SHARES_RATE)
-            loss = loss + thrift * (cross_entropy(corrected[:_BATCH], classes) + learnt_shares @ (claimed / shares))
+            prices = (learnt_shares / shares).clamp(min=_RARE)
+            loss = loss + thrift * (cross_entropy(corrected[:_BATCH], classes) + prices @ claimed)
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
         optimizer.zero_grad()
         loss.backward()
