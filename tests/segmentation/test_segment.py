@@ -57,6 +57,23 @@ def test_a_saved_segmenter_repeats_its_answers_checks_masks_and_sees_drift(fitte
     assert darker.exit_code == 3 and "Drift" in darker.stdout and "IoU" not in darker.stdout
 
 
+def test_later_images_are_told_from_the_fitted_ones_and_a_stretch_is_named(fitted, teacher, tmp_path):
+    save_image(tmp_path / "new/landscape.png", spotted(50)[0])
+    save_image(tmp_path / "new/portrait.png", np.rot90(spotted(50)[0]))
+    result = augwise.segment(teacher, tmp_path / "new", tmp_path / "a.csv", fit=fitted.segmenter, quiet=True)
+    assert any(notice.startswith("1 images") and "stretched" in notice for notice in result.notices)
+    assert not any("stretched" in notice for notice in fitted.notices)
+    page = Path(result.report).read_text()
+    assert "measured 2 images with a saved segmenter" in page and "On 3 earlier images" in page
+
+
+def test_the_images_to_mark_next_are_not_marked_yet(teacher, tmp_path):
+    images, masks = write_spots(tmp_path, count=3, marked=2)
+    result = augwise.segment(teacher, images, tmp_path / "a.csv", masks=masks, robust="none", quiet=True)
+    offered = Path(result.report).read_text().partition("Least sure")[2]
+    assert [name in offered for name in ("0.png", "1.png", "2.png")] == [False, False, True]
+
+
 def test_the_module_and_the_export_give_the_mask_at_any_size(fitted, teacher, tmp_path):
     image = np.asarray(Image.fromarray(spotted(50)[0]).resize((300, 190)))
     save_image(tmp_path / "new/a.png", image)

@@ -148,7 +148,7 @@ class PatchExtractor:
         layout = self.layout
         return _grid(self.encoder, layout.layer, layout.tile).numel() * math.prod(layout.tiles) / layout.pooling**2
 
-    def batches(self, images: ImageSet, indices: np.ndarray, label: str) -> Iterator[Batch]:
+    def notice_stretched(self, images: ImageSet, indices: np.ndarray) -> None:
         height, width = self.layout.shape
         ratios = images.native_shapes[indices, 0] / images.native_shapes[indices, 1] / (height / width)
         if stretched := int((np.maximum(ratios, 1 / ratios) > _MOST_STRETCH).sum()):
@@ -157,6 +157,10 @@ class PatchExtractor:
                 f"{stretched:,} images in {images.name} have another aspect ratio than the {width} x {height} px that "
                 "the model is shown, so they are stretched. A fit for each shape of image does better.",
             )
+
+    def batches(self, images: ImageSet, indices: np.ndarray, label: str) -> Iterator[Batch]:
+        self.notice_stretched(images, indices)
+        height, width = self.layout.shape
         step = max(1, _PIXELS_PER_BATCH * self.layout.zoom**2 // (height * width))
         memory = self.machine.explaining_memory(f"Images of {width} x {height} px", WHOLE_IMAGE_REMEDY)
         with self.progress.task(label, len(indices)) as advance, memory:

@@ -37,13 +37,16 @@ class _Card:
 
 def segmentation_sentences(found: Segmentation) -> list[str]:
     shares = listing((f"{share:.1%} for {name}" for name, share in found.areas.items()), _CLASSES_NAMED)
+    learnt = f"learnt from {found.marked_images:,} marked images"
     sentences = [
-        f"It learnt from {found.marked_images:,} marked images, and measured {found.images:,}.",
+        f"It measured {found.images:,} images with a saved segmenter, which had {learnt}."
+        if found.drift
+        else f"It {learnt}, and measured {found.images:,}.",
         f"The classes' mean areas are {shares}.",
     ]
     drifted = found.drift is not None and found.drift.detected
     if found.expected:
-        sentences += score_sentences(found.expected, "marked images that were left out")
+        sentences += score_sentences(found.expected, _left_out(found))
     elif not drifted:
         sentences.append("One marked image cannot tell how good the masks are. Mark another.")
     if found.check:
@@ -52,6 +55,11 @@ def segmentation_sentences(found: Segmentation) -> list[str]:
         sentences.append(f"{found.skipped:,} more files have no mask. The table's column 'skipped' says why.")
     of_drift = drift_sentences(found.drift, "so its expected overlap does not hold") if found.drift else []
     return of_drift + sentences if drifted else sentences + of_drift
+
+
+def _left_out(found: Segmentation) -> str:
+    """A saved segmenter's scores are of earlier images, and must not be taken for those of these."""
+    return "earlier images that were left out of its fit" if found.drift else "marked images that were left out"
 
 
 def score_sentences(scores: Scores, images: str) -> list[str]:
@@ -139,5 +147,5 @@ def _class_table(found: Segmentation) -> Table:
             cells.append(percent(own.iou))
             if own.area_error is not None:
                 cells += [Cell(f"{100 * own.area_error:.2f}", "points"), Cell(f"{own.count_error:.1f}")]
-    note += f" The scores are from {scores.images:,} marked images{'' if found.check else ' that were left out'}."
+    note += f" The scores are from {scores.images:,} {'marked images' if found.check else _left_out(found)}."
     return Table(header, rows, note + " An error is the mean for one image." * scores.whole_masks)

@@ -76,11 +76,12 @@ class Measurement:
     rows: list[Row] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)  # with the masks that were not learnt from
     typical: list[Shown] = field(default_factory=list)
-    least_sure: list[Shown] = field(default_factory=list)
+    least_sure: list[Shown] = field(default_factory=list)  # of those that were not learnt from
     embeddings: Tensor = field(init=False)
     statistics: Tensor = field(init=False)
 
     def run(self, objects_table: Path) -> None:
+        self.extractor.notice_stretched(self.images, np.arange(len(self.images)))
         with self.extractor.progress.task("Segmenting", len(self.images)) as advance:
             write_objects(objects_table, self._objects(advance), self.segmenter.info.legend.names)
 
@@ -121,7 +122,8 @@ class Measurement:
         mask = mask_of(probabilities, images.native_shapes[index], images.reading.ignore)
         step = max(1, len(mask) // probabilities.shape[2])
         shown = Shown(1 - float(probabilities.amax(dim=1).mean()), index, mask[::step, ::step].copy())
-        self.least_sure = heapq.nlargest(_LEAST_SURE, [*self.least_sure, shown], key=lambda each: each.doubt)
+        if index not in self.learnt:
+            self.least_sure = heapq.nlargest(_LEAST_SURE, [*self.least_sure, shown], key=lambda each: each.doubt)
         if index in evenly_spaced(np.arange(len(images)), _TYPICAL):
             self.typical.append(shown)
         return mask
