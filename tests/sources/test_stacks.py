@@ -254,6 +254,7 @@ def test_a_volume_in_other_units_that_darkens_the_rest_is_named(tmp_path):
     assert not told("pages=all")
     volume = noise_images(16, 16, 6, 1)[..., 0].astype(np.float32) * 1000
     nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / "other.nii.gz")
+    nibabel.save(nibabel.Nifti1Image(noise_images(16, 16, 6, 1)[..., 0], np.eye(4)), folder / "eight_bits.nii.gz")
     (notice,) = told("pages=all")
-    assert "6 of the 7 files" in notice and "other.nii.gz" in notice
+    assert "6 of the files" in notice and "values: other.nii.gz. If" in notice
     assert not told(["pages=all", "range=0:600"])

@@ -371,19 +371,19 @@ def _check_range(
 
 def _mention_outshone(found: Scan, kept: np.ndarray, gains: np.ndarray, span: PixelRange, progress: Progress) -> None:
     """MRI has no unit, so one scanner's values may be a hundred times another's. They then set the range for all."""
-    records = found.records[kept]
+    is_deep = found.records["dtype"][kept] > 0  # the range is not for 8-bit images
+    deep = kept[is_deep]
     low, high = min(span.low), max(span.high)
-    peaks = records["peak"] * gains
-    is_dark = (records["dtype"] > 0) & (peaks < low + _LEAST_RANGE_USED * (high - low))
+    is_dark = found.records["peak"][deep] * gains[is_deep] < low + _LEAST_RANGE_USED * (high - low)
     catalog = found.catalog
     stacks = [stack_of(part) for part in catalog.parts] if catalog.parts else [None] * len(catalog.ids)
-    files = np.array([stack.name if (stack := stacks[image]) else catalog.ids[image] for image in kept.tolist()])
+    files = np.array([stack.name if (stack := stacks[image]) else catalog.ids[image] for image in deep.tolist()])
     bright = np.unique(files[~is_dark]).tolist()  # a volume with blank slices is not dark
     count = len(set(files))
     if 0 < len(bright) < count / 2 and not grids_of(catalog.parts):
         progress.notice(
             "outshone",
-            f"{count - len(bright):,} of the {count:,} files are nearly black in the range {low:.5g} to {high:.5g}, "
+            f"{count - len(bright):,} of the files are nearly black in the range {low:.5g} to {high:.5g}, "
             f"since these have far higher values: {listing(bright, 3)}. If they are in other units, convert them, "
             "or give --read range=LOW:HIGH.",
         )
