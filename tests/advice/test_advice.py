@@ -191,6 +191,7 @@ def test_verifying_drops_the_losers_early(striped, monkeypatch):
     assert "no labels" in refusal("advise", striped[0], "--verify", 2)
 
 
+@pytest.mark.slow
 def test_auto_is_the_default_is_explained_and_is_not_asked_again(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(scoring, "MOST_POLICIES", 4)
     result = augwise.train(folder, tmp_path, **QUICK | {"policy": None, "size": 44})

@@ -49,6 +49,7 @@ def test_the_score_falls_to_chance_and_the_shortcut_is_named(clinic, tmp_path):
     assert "shortcut" in [finding["topic"] for finding in found["findings"]]
 
 
+@pytest.mark.slow
 def test_the_advisor_finds_nothing_once_groups_are_kept_apart(clinic, tmp_path):
     def advised(toss, group):
         coins = np.random.default_rng(toss).permutation(PATIENTS) % 2

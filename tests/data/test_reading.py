@@ -72,6 +72,7 @@ def specs(tmp_path_factory):
     return [saved(folder, classifier) for folder in (shallow, deep) for classifier in (True, False)]
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.sampled_from([0, 2, 3]), st.sampled_from(list(KINDS)[:6]), st.sets(st.sampled_from(list(KINDS)), min_size=1))
 def test_neighbours_change_neither_an_images_pixels_nor_its_cache_key(specs, tmp_path_factory, which, name, others):

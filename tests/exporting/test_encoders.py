@@ -103,6 +103,7 @@ def test_what_timm_cannot_build_is_refused_with_what_to_do(tmp_path, fields, rem
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["out.onnx", "resnet18.a1_in1k"])
 def test_an_encoder_from_a_folder_is_shipped_without_that_folders_name(name, teacher, tmp_path):
     shutil.copytree(teacher, tmp_path / "st-marys")

@@ -55,6 +55,7 @@ def labels_read(path, data=IMAGES, **options):
     return {image: found for image, found in zip(catalog.ids, names, strict=True) if found is not None}
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.lists(NAMES, max_size=3, unique=True), min_size=1, max_size=9), st.booleans())
 @example([["small crack"], ["large dent"], ["crack, hairline"], ["crack"], ["hairline"]], True)

@@ -44,6 +44,7 @@ def test_hard_views_is_the_ordinary_loss_on_each_images_least_similar_pair(folde
     assert method.loss(batch).item() == pytest.approx(cross_entropy(logits, torch.arange(32) ^ 1).item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_init_continues_another_methods_backbone_and_head(folder, tmp_path):
     augwise.train(folder, tmp_path / "moco", method="moco", **QUICK)
     augwise.train(folder, tmp_path / "arcl", method="moco-arcl", init=tmp_path / "moco", lr=1e-9, **QUICK)

@@ -36,6 +36,7 @@ def best_bound(x, z, labels):
     return theory.error_bound(z, labels, theory.concentration_curve(distances, labels, deltas), theory.lipschitz(x, z))
 
 
+@pytest.mark.slow
 def test_the_bound_is_never_broken_and_applies_to_over_half_of_the_problems():
     applied = []
     for seed in range(PROBLEMS):

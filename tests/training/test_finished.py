@@ -41,6 +41,7 @@ def test_a_finished_run_gives_its_result_and_changes_no_file(name, folder, tmp_p
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_stopped_before_its_report_saves_no_encoder_again(name, folder, tmp_path, monkeypatch, elsewhere):
     def interrupt(*_, **__):

@@ -107,6 +107,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, uninterrupted, tmp
     assert_same_run(run, uninterrupted)
 
 
+@pytest.mark.slow
 def test_a_second_run_on_one_folder_is_refused(folder, uninterrupted):
     with uninterrupted.locked():
         for flag in ("--resume", "--overwrite"):

@@ -74,6 +74,7 @@ def test_resuming_shows_what_differs(folder, run, tmp_path):
     assert snapshot(run) == before
 
 
+@pytest.mark.slow
 def test_weights_that_do_not_fit_are_listed(folder, run, tmp_path):
     message = refusal("train", folder, "--out", tmp_path / "new", "--init", run, "--backbone", "resnet18")
     assert "missing: conv1.weight" in message and "unexpected:" in message
