@@ -1,6 +1,7 @@
 import filecmp
 import html
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -66,8 +67,12 @@ def test_too_little_to_learn_from_is_refused_before_anything_is_written(images, 
     ("owner", "stage"), [(pipeline, "make_plan"), (Trainer, "learn"), (pipeline, "judge"), (runs, "summarise")]
 )
 def test_a_run_stopped_in_any_stage_resumes_to_the_same_files(
-    owner, stage, tuned, images, teacher, tmp_path, monkeypatch
+    owner, stage, tuned, images, teacher, tmp_path, monkeypatch, request
 ):
+    # A background job inherits an ignored SIGINT.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     learn = Trainer.learn
 
     def stopping(trainer, batch, step):
