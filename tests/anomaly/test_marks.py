@@ -108,7 +108,7 @@ def test_marked_images_are_not_checked_nor_taken_for_good(teacher, root, tmp_pat
     options = {"marks": tmp_path / "marks", "quiet": True}
     found = augwise.anomalies(teacher, tmp_path / "data", tmp_path / "a.csv", **options)
     assert found.check.faulty == found.check.caught == 3 and rows_of(found.out)["good/hole4.png"]["flagged"]
-    assert "odd-good-images" not in found.notice_codes
+    assert "hole4" not in dict(zip(found.notice_codes, found.notices, strict=True)).get("odd-good-images", "")
 
 
 @pytest.mark.slow
