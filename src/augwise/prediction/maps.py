@@ -174,18 +174,14 @@ def _of_plain(encoder: Encoder, classifier: Classifier, views: Tensor, classes: 
     if last is None:
         return None
     embeddings, patches = last
-    with torch.enable_grad():
-        embeddings = embeddings.clone().requires_grad_()
-        (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), embeddings)
+    weights = _gradient(partial(_log_odds, classifier, classes=classes), embeddings)
     return _resampled(_weighted(patches, weights))
 
 
 def _of_strips(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor:
     """The evidence in what each patch has beyond the usual."""
     embeddings, excess = encoder.along_strips(views)
-    with torch.enable_grad():
-        embeddings = embeddings.clone().requires_grad_()
-        (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), embeddings)
+    weights = _gradient(partial(_log_odds, classifier, classes=classes), embeddings)
     evidence = _weighted(excess.clamp(min=0), weights[:, -excess.shape[1] :])
     return interpolate(evidence[:, None], (_SIDE, _SIDE), mode="bicubic", antialias=True)[:, 0]
 
@@ -193,9 +189,7 @@ def _of_strips(encoder: Encoder, classifier: Classifier, views: Tensor, classes:
 def _of_pooled(encoder: Encoder, classifier: Classifier, views: Tensor, classes: Tensor) -> Tensor:
     """The evidence in the means and spreads of the patches, which an encoder for measuring gives first."""
     embeddings, layers = encoder.pooled_patches(views)
-    with torch.enable_grad():
-        embeddings = embeddings.clone().requires_grad_()
-        (weights,) = torch.autograd.grad(_log_odds(classifier, embeddings, classes).sum(), embeddings)
+    weights = _gradient(partial(_log_odds, classifier, classes=classes), embeddings)
     of_means, of_spreads = weights[:, : 2 * layers[0].patches.shape[1]].chunk(2, dim=1)
     found = [_pooled_evidence(layer, True, of_means, SPREAD_WEIGHT * of_spreads) for layer in layers]
     return torch.stack([_resampled(each) for each in found]).sum(dim=0)
@@ -205,10 +199,7 @@ def _of_adapted(network: Joined, score: Callable[[Tensor], Tensor], views: Tenso
     """The evidence for a `score` of the embeddings: in the pretrained model's own, and in its inner layers."""
     features = network.teacher_features(views)
     specialist = network.specialist_features(views) if network.specialist else None
-    with torch.enable_grad():
-        features = features.clone().requires_grad_()
-        embeddings = join(network.projections, features, specialist)
-        (weights,) = torch.autograd.grad(score(embeddings).sum(), features)
+    weights = _gradient(lambda own: score(join(network.projections, own, specialist)), features)
 
     views = views[:, network.bands]
     start = network.teacher.dim
@@ -268,6 +259,13 @@ def _by_covering(encoder: Encoder, classifier: Classifier, views: Tensor, classe
         counts[row : row + 2, column : column + 2] += 1
     # Halfway between the sum and the mean. The mean would favour the edges, which fewer regions cover.
     return interpolate((falls / counts.sqrt())[:, None], (_SIDE, _SIDE), mode="bicubic")[:, 0]
+
+
+@torch.enable_grad()
+def _gradient(score: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
+    """[N, feature]: the weights with which each image's `score` is linear near its features."""
+    features = features.clone().requires_grad_()
+    return torch.autograd.grad(score(features).sum(), features)[0]
 
 
 def _log_odds(classifier: Classifier, embeddings: Tensor, classes: Tensor) -> Tensor:
