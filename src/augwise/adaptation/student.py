@@ -118,7 +118,7 @@ def built_student(spec: EncoderSpec, progress: Progress) -> Encoder:
             "student-not-pretrained",
             f"There are no pretrained weights of {spec.backbone} at hand, so the student will learn less.",
         )
-        return Encoder(spec.model_copy(update={"fixed_statistics": False}))
+        return Encoder(spec)
 
 
 class StudentData:

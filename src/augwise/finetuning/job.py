@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,6 +15,7 @@ from augwise.device import Machine
 from augwise.embeddings.embedder import Embedder
 from augwise.models.encoder import Encoder
 from augwise.models.spec import FrameOption
+from augwise.prediction.fitting import Embedded
 from augwise.progress import Progress
 from augwise.storage.run import RunFolder
 from augwise.training.options import Size
@@ -58,6 +60,14 @@ class Job:
     def work(self) -> float:
         """In FLOP."""
         return work_in(self.options.minutes, self.machine)
+
+    @cached_property
+    def teacher_embedder(self) -> Embedder:
+        return self.embedder(self.teacher, self.images)
+
+    @cached_property
+    def by_teacher(self) -> Embedded:
+        return Embedded.of(self.teacher_embedder)
 
     def embedder(self, encoder: Encoder, images: ImageSet, cached: bool = True) -> Embedder:
         return Embedder.of(encoder, images, self.machine, self.progress, cached)

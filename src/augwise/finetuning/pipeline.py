@@ -36,7 +36,7 @@ class Decisions(BaseModel):
 def run_stages(start: Start, labelled: Labelled, decisions: Decisions, save: Callable[[], None]) -> Lesson:
     """It leaves the run's encoder. `save` records the `decisions`."""
     job, folder = start.job, start.job.folder
-    by_teacher = Embedded.of(job.embedder(job.teacher, job.images))
+    by_teacher = job.by_teacher
     if not folder.lesson.exists():
         make_lesson(job.images, by_teacher, labelled).save(folder.lesson)
     lesson = Lesson.load(folder.lesson)
@@ -83,9 +83,8 @@ def _candidates(
     # The student is shown the teacher's own input, shrunk. So the teacher's embeddings need not be made again.
     teacher, channels = job.teacher.with_close_up(None), range(job.images.channels)
     pair = copy.deepcopy(Joined(teacher, channels, student, {}, layers=())).eval()
-    assert by_teacher.embedder is not None
     job.machine.place(pair)
-    features = by_teacher.embedder.measured(None, f"student {student.fingerprint()}", pair.specialist_features)
+    features = job.teacher_embedder.measured(None, f"student {student.fingerprint()}", pair.specialist_features)
     parts = {
         name: Projection.of_unit_length(own[learnt_from], None, each=not labelled.is_number)
         for name, own in (("specialist", features), ("teacher", by_teacher.features))

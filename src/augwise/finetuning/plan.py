@@ -90,7 +90,7 @@ class Start:
             )
         own = job.teacher.spec.size
         size = SMALL_SIZE if own > SMALL_SIZE and at_size(network, SMALL_SIZE) else own
-        has_detail = min(own, job.embedder(job.teacher, job.images).typical_side) >= _LEAST_ENLARGEMENT * size
+        has_detail = min(own, job.teacher_embedder.typical_side) >= _LEAST_ENLARGEMENT * size
         return cls(job, network, bands, [size, own] if has_detail else [size])
 
     def features(self, size: int, every_layer: bool = False) -> Encoder:
@@ -111,7 +111,7 @@ class Start:
         job = self.job
         if job.options.student:
             return images_for(features.spec, job.catalog, job.progress)
-        return job.embedder(job.teacher, job.images).seen
+        return job.teacher_embedder.seen
 
     def embedder(self, size: int, every_layer: bool = False) -> Embedder:
         features = self.features(size, every_layer)

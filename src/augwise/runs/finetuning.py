@@ -24,7 +24,6 @@ from augwise.models.registry import ModelLike, as_encoder
 from augwise.models.spec import CLOSE_UP
 from augwise.prediction import paths
 from augwise.prediction.decisions import AS_IT_IS
-from augwise.prediction.fitting import Embedded
 from augwise.prediction.framing import framed_for_labels
 from augwise.prediction.group_answers import are_answered
 from augwise.prediction.groups import fit_with_groups
@@ -146,8 +145,7 @@ def _start(
 
 
 def _require_labels_of_images(job: Job) -> None:
-    embedded = Embedded.of(job.embedder(job.teacher, job.images))
-    pooling = fit_with_groups(embedded, labels_of(job.images), job.images.groups).classifier.info.pooling
+    pooling = fit_with_groups(job.by_teacher, labels_of(job.images), job.images.groups).classifier.info.pooling
     if pooling and pooling.from_witnesses:
         raise InputError(
             "These labels are of whole groups, and hold for only a few images of each. A network would learn them "
