@@ -15,12 +15,15 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import pytest
 import torch
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 from support import QUICK, save_dinov2, write_classes
 
 import augwise
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever modules a worker has imported so far, which no seed would fix.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(autouse=True, scope="session")

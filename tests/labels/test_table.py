@@ -62,6 +62,7 @@ def labels_read(path, data=IMAGES, **options):
 @example([["Forest"], ["River"], ["River Forest"], ["River, urban"], ["1.0"], ["1"]], False)
 @example([["bars"]] * 5 + [["BARS"], ["no_label"], ["NA"]], False)
 @example([["a", "b"], ["a|b"], ["(no finding)"], []], True)
+@example([[".BMP"], ["2.png"], ["0.png"], ["path"]], False)
 def test_what_augwise_wrote_reads_back_exactly(tmp_path_factory, sets, multilabel):
     folder = tmp_path_factory.mktemp("table")
     sets = [tuple(sorted(names)) if multilabel else (*names, "x")[:1] for names in sets]

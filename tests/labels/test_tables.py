@@ -126,6 +126,7 @@ def numbered(tmp_path):
     [
         "image,label\n1.png,a\n2.png,b\n",
         "id,image,label\n1,2,b\n2,1,a\n",
+        "path,label,most like\n1,a,2.png\n2,b,1.png\n",
         "path,label\nw/1.png,a\nw/2.png,b\nother/3.png,b\n",
         "path,label,confidence,given_label\n1.png,b,0.6,a\n2.png,b,0.9,b\n3.png,a,0.9,\n",
     ],

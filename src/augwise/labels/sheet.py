@@ -229,6 +229,7 @@ class Matcher:
 class _Merit(NamedTuple):
     """Row numbers and class numbers match files that are named by number, so a full name or a title wins."""
 
+    titled_path: bool  # which settles it, whatever the labels look like
     file_names: int
     title: int
     images: int
@@ -236,7 +237,7 @@ class _Merit(NamedTuple):
 
 def _recognised(source: LabelSource, data: Path, ids: Sequence[str]) -> tuple[Reading, int]:
     """The reading and the column under which most images are named."""
-    best, best_merit, best_place = None, _Merit(0, 0, 0), 0
+    best, best_merit, best_place = None, _Merit(False, 0, 0, 0), 0
     tied = None
     seen: list[str] = []
     for reading in readings(source, data, ids):
@@ -273,7 +274,8 @@ def _merit(rows: list[Row], sample: list[list[str]], place: int, matcher: Matche
     named = {cell for cell in (cell_at(cells, place) for cells in sample) if matcher.find(cell)}
     top = (cell_at(cells, place).casefold() for _, cells in rows[:_ROWS_WITH_HEADER])
     titles = set(filter(_is_path_header, top))
-    return _Merit(sum(map(looks_like_a_file, named)), bool(titles) + bool(titles - {"id"}), len(named))
+    file_names = sum(map(looks_like_a_file, named))
+    return _Merit("path" in titles, file_names, bool(titles) + bool(titles - {"id"}), len(named))
 
 
 def _name_other_images(sample: list[list[str]], first: int, second: int, matcher: Matcher) -> bool:

@@ -59,7 +59,7 @@ def trimmed(cell: str) -> str:
 
 
 def looks_like_a_file(cell: str) -> bool:
-    return cell.lower().endswith(IMAGE_SUFFIXES)
+    return cell[1:].lower().endswith(IMAGE_SUFFIXES)  # a suffix alone is no name
 
 
 def spoilt_ids(cells: Collection[str], dates: bool = True) -> str:
