@@ -12,7 +12,7 @@ from augwise.data.imageset import ImageSet
 from augwise.data.loading import load_images
 from augwise.device import Machine
 from augwise.docstrings import documented
-from augwise.embeddings.embedder import Embedder
+from augwise.embeddings.embedder import Embedder, embedding_early
 from augwise.models.registry import Heads, ModelLike, deferred_encoder
 from augwise.progress import Progress
 from augwise.result import Result
@@ -75,7 +75,8 @@ def embed(
     catalog = open_catalog(data, labels, target, group, strict, read, like=stored_reading(model), progress=progress)
     encoder = deferred_encoder(model, heads, size, frame, catalog, progress)
     like = replace(encoder.spec.conversion, white="usual")  # nothing here keeps a measured range for the next call
-    images = load_images(catalog, encoder.spec.stored_side, progress, like=like, embedding=True)
+    early = embedding_early(encoder, machine)
+    images = load_images(catalog, encoder.spec.stored_side, progress, like=like, embedding=True, early=early)
     features = Embedder.of(encoder, images, machine, progress).features.numpy()
     _write(path, images, features)
     return EmbedResult(out=str(path), images=len(images), dim=encoder.dim, notices=progress.notices)

@@ -7,7 +7,7 @@ from augwise.data.choices import ReadOption
 from augwise.data.originals import Originals
 from augwise.device import Machine
 from augwise.docstrings import documented
-from augwise.embeddings.embedder import Embedder, images_for
+from augwise.embeddings.embedder import Embedder, embedding_early, images_for
 from augwise.exploration.overview import Exploration, overview_of
 from augwise.models.registry import Heads, ModelLike, as_encoder, model_name
 from augwise.progress import Progress
@@ -68,7 +68,7 @@ def explore(
     catalog = open_catalog(data, labels, target, group, strict, read, like=stored_reading(model), progress=progress)
     catalog = sampled(catalog, sample, seed, progress)
     encoder = as_encoder(model, heads, size, frame, catalog, progress)
-    images = images_for(encoder.spec, catalog, progress)
+    images = images_for(encoder.spec, catalog, progress, early=embedding_early(encoder, machine))
     features = Embedder.of(encoder, images, machine, progress).features
     originals = Originals(images.ids, images.original)
     overview = overview_of(images, originals, features, seed, progress)

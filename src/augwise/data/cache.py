@@ -61,13 +61,6 @@ _SPOT_CHECK_BYTES = 32e6
 _CHOICES = re.compile(r"( \(\w+=[^()]*\))+$")
 
 
-# Where decoded pixels are put: in memory, or in a cache on the disk that runs and processes share.
-#
-# A cache is one folder for each source and resolution. Its two files only grow: the pixels, and records of where each
-# image lies in them. A record is written after its pixels are on the disk, so a build can be killed at any moment.
-# A third file, the seal, says how augwise left the two. If anything has touched them since, every checksum is compared.
-
-
 def new_record(key: int, image: Decoded, content: bytes, offset: int) -> tuple[object, ...]:
     """A row of RECORD, whose checksum is still to come. `content` is the image's pixels."""
     height, width, channels = image.pixels.shape

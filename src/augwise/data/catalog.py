@@ -112,6 +112,10 @@ class Origin:
     whole: bool = True  # the catalogue lists every image of the source
     file: Callable[[int], File] | None = None  # of an image, if each has its own
 
+    def subset(self, kept: list[int]) -> Origin:
+        file = self.file
+        return Origin(self.name, lambda index: self.stamp(kept[index]), False, file and (lambda n: file(kept[n])))
+
 
 @dataclass(frozen=True)
 class Catalog:
@@ -168,14 +172,13 @@ class Catalog:
         def some(values: list[Value]) -> list[Value]:
             return [values[index] for index in kept]
 
-        origin = self.origin
         return replace(
             self,
             ids=some(self.ids),
             splits=some(self.splits),
             columns={name: some(labels) for name, labels in self.columns.items() if labelled},
             decoder=lambda index, image_size, choices: self.decoder(kept[index], image_size, choices),
-            origin=origin and Origin(origin.name, lambda index: origin.stamp(kept[index]), whole=False),
+            origin=self.origin and self.origin.subset(kept),
             groups=some(self.groups) if self.groups and labelled else None,
             chosen_by=some(self.chosen_by) if self.chosen_by and labelled else None,
             findings=some(self.findings) if self.findings and labelled else None,

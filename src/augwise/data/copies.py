@@ -22,7 +22,7 @@ from augwise._version import __version__
 from augwise.data.cache import cache_folder, short_hash
 from augwise.data.imageset import ImageSet, Labels, evenly_spaced
 from augwise.data.originals import Originals
-from augwise.data.scan import in_parallel
+from augwise.data.parallel import in_threads
 from augwise.errors import AugwiseError, listing
 from augwise.progress import Progress
 from augwise.storage.files import atomic_writer
@@ -182,7 +182,7 @@ def _sketches(
 
     jobs = [range(len(rows))[first : first + _IMAGES_PER_JOB] for first in range(0, len(rows), _IMAGES_PER_JOB)]
     with progress.task("Looking for copies", len(rows)) as advance:
-        for done in in_parallel(sketch, jobs):
+        for done in in_threads(sketch, jobs):
             advance(done)
     return sketches, digests
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -64,6 +66,8 @@ _DECIDED_BY = {
     "icc": Note.COLOUR_PROFILE,
 }
 
+Early = Callable[[ImageSet], None]
+
 
 class NoUsableImageError(InputError):
     """Every file is unreadable, or has the wrong channels."""
@@ -76,11 +80,13 @@ def load_images(
     *,
     like: Conversion | None = None,
     embedding: bool = False,
+    early: Early | None = None,
 ) -> ImageSet:
     """Images keep their aspect ratio, with a short side of at most `image_size`.
 
     `like` is the conversion of a model, or of another ImageSet. What it leaves open comes from these images. When
-    `embedding`, a range that does not suit the images gets a notice.
+    `embedding`, a range that does not suit the images gets a notice. `early` may be shown parts of the images while
+    the others are still being decoded.
     """
     like = like or Conversion()
     progress.pass_on(catalog.notices)
@@ -91,14 +97,25 @@ def load_images(
             "--read tile=none, or fit without --ignore and mark such places in the scene as no-data."
         )
     catalog = replace(catalog, choices=like.applied_to(catalog.choices), ignore=ignore)
-    found = _as_fitted(scan(catalog, image_size, progress), like, progress)
+    found = scan(catalog, image_size, progress, early and partial(_show_early, like=like, early=early))
+    return _loaded(_as_fitted(found, like, progress), like, embedding, progress)
+
+
+def _show_early(part: Scan, like: Conversion, early: Early) -> None:
+    """The range of deeper images may follow from all of them. What is wrong with a part is said of the whole."""
+    if not part.records["dtype"].any():
+        with suppress(InputError):
+            early(_loaded(part, like, False, Progress(quiet=True)))
+
+
+def _loaded(found: Scan, like: Conversion, embedding: bool, progress: Progress) -> ImageSet:
     kept = _usable(found, like.reading or Reading(), progress)
     _mention_other_sizes(found, kept, progress)
     conversion = _conversion(found, kept, like, progress)
     gains = _gains(found, kept, conversion, progress)
     if embedding:
         _check_range(found, kept, gains, conversion, like, progress)
-    if like.value_range is None and conversion.value_range and not catalog.choices.range:
+    if like.value_range is None and conversion.value_range and not found.catalog.choices.range:
         _mention_outshone(found, kept, gains, conversion.value_range, progress)
     return _image_set(found, kept, conversion, gains, progress)
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from augwise.data.catalog import UnreadableError
 from augwise.data.imageset import evenly_spaced
+from augwise.data.parallel import in_threads
 from augwise.data.pixels import measure_range, with_channels
-from augwise.data.scan import in_parallel
 from augwise.errors import AugwiseError
 
 _IMAGES_FOR_RANGE = 48  # the labelling page waits for them, and each may be a large file
@@ -26,7 +26,7 @@ class Originals:
         self._ids = ids
         self._decode = decode
         sampled = evenly_spaced(np.arange(len(ids)), _IMAGES_FOR_RANGE).tolist()
-        sample = [pixels for pixels in in_parallel(self._small_if_readable, sampled) if pixels is not None]
+        sample = [pixels for pixels in in_threads(self._small_if_readable, sampled) if pixels is not None]
         self.bands = max((pixels.shape[2] for pixels in sample), default=3)
         # One range for all, so that a dark image looks darker than a bright one.
         deep = [with_channels(pixels, self.bands) for pixels in sample if pixels.dtype != np.uint8]

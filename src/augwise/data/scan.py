@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import mmap
-import os
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,17 +19,18 @@ from augwise.data.cache import DTYPES, DiskCache, MemoryCache, new_record, open_
 from augwise.data.catalog import FULL_SIZE, Catalog, Decoded, UnreadableError
 from augwise.data.decode.planes import interleaved, stored
 from augwise.data.imageset import evenly_spaced
+from augwise.data.parallel import IMAGES_PER_JOB, MOST_WORKERS, as_jobs, can_fork, in_processes, in_threads
 from augwise.data.parts import stack_of
 from augwise.data.pixels import PixelRange, Pixels, deepened, with_channels
 from augwise.data.reading import Conversion
 from augwise.errors import AugwiseError
 from augwise.progress import Progress, amount
 
-_IMAGES_PER_JOB = 32
 _IMAGES_FOR_ESTIMATE = 16
-# More threads would only wait for each other in Python.
-_MOST_THREADS = 16
-THREADS = min(os.cpu_count() or 1, _MOST_THREADS)
+_FEWEST_FOR_PROCESSES = 2000  # fewer small images are decoded before the processes have started
+# A part that is handed on early has so many images, or fewer large ones. As much again is decoded meanwhile.
+_IMAGES_PER_PART = 2048
+_BYTES_PER_PART = 256e6
 _BYTES_WORTH_MENTIONING = 20e6
 # Reading one byte of a mapped file may bring in this much around it.
 _BYTES_MAPPED_AT_ONCE = 2 << 20
@@ -79,16 +78,25 @@ class _Job(NamedTuple):
     done: threading.Event
 
 
-def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
+class _Read(NamedTuple):
+    indices: np.ndarray  # of the readable images of a job
+    records: np.ndarray
+    pixels: bytes
+    reasons: dict[int, str]
+
+
+def scan(catalog: Catalog, image_size: int, progress: Progress, early: Callable[[Scan], None] | None = None) -> Scan:
+    """While a large folder is decoded into the disk's cache, `early` is given one part of it after another."""
     with open_cache(catalog, image_size, progress) as cache, warnings.catch_warnings(action="ignore"):
         records = cache.known(len(catalog.ids))
         missing = np.flatnonzero(records["offset"] < 0)
         # A few images tell how much room all will take.
         chosen = np.unique(evenly_spaced(_leaders(catalog, missing), _IMAGES_FOR_ESTIMATE)).tolist()
         decode = partial(_decoded, catalog, image_size=image_size)
-        sample = dict(zip(chosen, in_parallel(decode, chosen), strict=True))
+        sample = dict(zip(chosen, in_threads(decode, chosen), strict=True))
         sizes = [image.pixels.nbytes for image in sample.values() if isinstance(image, Decoded)]
-        size = len(missing) * float(np.mean(sizes or [0]))
+        size_of_one = float(np.mean(sizes or [0]))
+        size = len(missing) * size_of_one
         if size and not cache.has_room(size) and MemoryCache().has_room(size + records["bytes"].sum()):
             cache = MemoryCache()
             missing = np.arange(len(records))
@@ -103,8 +111,26 @@ def scan(catalog: Catalog, image_size: int, progress: Progress) -> Scan:
             )
         elif isinstance(cache, DiskCache) and size > _BYTES_WORTH_MENTIONING:
             progress.say(f"Caching about {amount(size)} of decoded images in {cache.folder}. See: augwise cache")
+
+        early = early if keep and isinstance(cache, DiskCache) else None
+        per_part = min(_IMAGES_PER_PART, int(_BYTES_PER_PART / max(1, size_of_one)))
         jobs = _jobs(catalog, missing)
-        reasons = _fill(cache, records, jobs, keep, lambda index: sample.pop(index, None) or decode(index), progress)
+        read_job = partial(_read, records=records, decoded=lambda index: sample.pop(index, None) or decode(index))
+        in_parallel = in_processes if _is_worth_forking(catalog, missing) else in_threads
+        results = in_parallel(read_job, jobs, ahead=per_part // IMAGES_PER_JOB if early else 0)
+        reasons: dict[int, str] = {}
+        part: list[int] = []
+        with progress.task("Reading", len(missing)) as advance, closing(results):
+            for job, read in zip(jobs, results, strict=True):
+                cache.put(read.records, read.pixels if keep else None)
+                records[read.indices] = read.records
+                reasons |= read.reasons
+                advance(len(job.indices))
+                if early:
+                    part += read.indices.tolist()
+                    if len(part) >= max(1, per_part):
+                        early(Scan(catalog.subset(part), image_size, records[part], {}, cache.buffer()))
+                        part = []
         return Scan(catalog, image_size, records, reasons, cache.buffer())
 
 
@@ -118,31 +144,25 @@ def _leaders(catalog: Catalog, indices: np.ndarray) -> np.ndarray:
 
 def _jobs(catalog: Catalog, indices: np.ndarray) -> list[_Job]:
     """The pages of a stack are read in their order, so each job of them follows the one before."""
-    size = min(_IMAGES_PER_JOB, 1 + len(indices) // _MOST_THREADS)  # a few large files too are shared
+    size = min(IMAGES_PER_JOB, 1 + len(indices) // MOST_WORKERS)  # a few large files too are shared
     jobs = []
     for stack, run in groupby(indices.tolist(), lambda index: catalog.parts and stack_of(catalog.parts[index])):
         before = None
-        for own in as_jobs(np.array(list(run)), _IMAGES_PER_JOB if stack else size):
+        for own in as_jobs(np.array(list(run)), IMAGES_PER_JOB if stack else size):
             jobs.append(_Job(own, before, threading.Event()))
             before = jobs[-1].done if stack else None
     return jobs
 
 
-def _fill(
-    cache: MemoryCache,
-    records: np.ndarray,
-    jobs: list[_Job],
-    keep: bool,
-    decoded: Callable[[int], Decoded | str],
-    progress: Progress,
-) -> dict[int, str]:
-    reasons: dict[int, str] = {}
-
-    def decode(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, bytes]:
-        read = []
-        rows = []
-        pixels = bytearray()
-        for index, key in zip(indices.tolist(), records["key"][indices].tolist(), strict=True):
+def _read(job: _Job, records: np.ndarray, decoded: Callable[[int], Decoded | str]) -> _Read:
+    read = []
+    rows = []
+    reasons = {}
+    pixels = bytearray()
+    try:
+        if job.after:
+            job.after.wait()
+        for index, key in zip(job.indices.tolist(), records["key"][job.indices].tolist(), strict=True):
             if isinstance(image := decoded(index), str):
                 reasons[index] = image
                 continue
@@ -150,23 +170,17 @@ def _fill(
             read.append(index)
             rows.append(new_record(key, image, content, offset=len(pixels)))
             pixels += content + bytes(-len(content) % 4)  # so that an image of any type is aligned
-        return np.array(read, np.int64), np.array(rows, records.dtype), bytes(pixels)
+    finally:
+        job.done.set()
+    return _Read(np.array(read, np.int64), np.array(rows, records.dtype), bytes(pixels), reasons)
 
-    def in_turn(job: _Job) -> tuple[np.ndarray, np.ndarray, bytes]:
-        try:
-            if job.after:
-                job.after.wait()
-            return decode(job.indices)
-        finally:
-            job.done.set()
 
-    count = sum(len(job.indices) for job in jobs)
-    with progress.task("Reading", count) as advance, closing(in_parallel(in_turn, jobs)) as results:
-        for job, (read, rows, pixels) in zip(jobs, results, strict=True):
-            cache.put(rows, pixels if keep else None)
-            records[read] = rows
-            advance(len(job.indices))
-    return reasons
+def _is_worth_forking(catalog: Catalog, indices: np.ndarray) -> bool:
+    """A small file is mostly Python's work, which threads cannot share. Copies could not share an open archive."""
+    file = catalog.origin.file if catalog.origin else None
+    if file is None or catalog.parts is not None or len(indices) < _FEWEST_FOR_PROCESSES or not can_fork():
+        return False
+    return all(isinstance(file(index), Path) for index in indices.tolist())
 
 
 def decoded_for_model(catalog: Catalog, index: int, image_size: int) -> Decoded:
@@ -184,21 +198,6 @@ def _decoded(catalog: Catalog, index: int, image_size: int) -> Decoded | str:
         return str(error)
 
 
-def as_jobs(indices: np.ndarray, size: int = _IMAGES_PER_JOB) -> list[np.ndarray]:
-    return [indices[first : first + size] for first in range(0, len(indices), size)]
-
-
-def in_parallel(work: Callable[[Any], Any], jobs: Sequence[Any]) -> Generator[Any, None, None]:
-    """In order, and only a few jobs ahead, so that memory stays bounded and Ctrl-C is quick."""
-    running: deque[Future] = deque()
-    with ThreadPoolExecutor(THREADS) as pool:
-        for job in jobs:
-            running.append(pool.submit(work, job))
-            if len(running) > THREADS:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
-
-
 @dataclass(frozen=True)
 class LazyPixels:
     """For images that must be decoded or converted, and are too many to hold."""
@@ -209,8 +208,8 @@ class LazyPixels:
     range: PixelRange
 
     def select(self, indices: np.ndarray) -> Pixels:
-        jobs = as_jobs(indices, _IMAGES_PER_JOB // 2)  # so that a small batch too is shared out
-        fetch = in_parallel if len(jobs) > 1 else map
+        jobs = as_jobs(indices, IMAGES_PER_JOB // 2)  # so that a small batch too is shared out
+        fetch = in_threads if len(jobs) > 1 else map
         parts = fetch(lambda job: [self.image(index) for index in job], jobs)
         return replace(Pixels.from_images([image for part in parts for image in part]), range=self.range)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from augwise import distributed
 from augwise.data.catalog import Catalog
 from augwise.data.imageset import ImageSet
-from augwise.data.loading import conversion_from_sample, load_images
+from augwise.data.loading import Early, conversion_from_sample, load_images
 from augwise.device import Machine
 from augwise.embeddings import chunks
 from augwise.embeddings.cache import EmbeddingCache
@@ -27,6 +27,7 @@ from augwise.models.encoder import Encoder
 from augwise.models.framing import ONE_SQUARE, Framing
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Advance, Progress, unseen
+from augwise.storage.scratch import cache_limit
 from augwise.views.custom import CustomOp
 from augwise.views.draw import Draw
 from augwise.views.plan import Plan
@@ -37,9 +38,25 @@ _SECONDS_PER_SHARD = 15.0  # of the cache: the work that a kill may cost
 Batches = Generator[Tensor, None, None]
 
 
-def images_for(spec: EncoderSpec, catalog: Catalog, progress: Progress, embedding: bool = True) -> ImageSet:
+def images_for(
+    spec: EncoderSpec, catalog: Catalog, progress: Progress, embedding: bool = True, early: Early | None = None
+) -> ImageSet:
     """Decoded as the images were that the encoder was fitted on."""
-    return load_images(catalog, spec.stored_side, progress, like=spec.conversion, embedding=embedding)
+    return load_images(catalog, spec.stored_side, progress, like=spec.conversion, embedding=embedding, early=early)
+
+
+def embedding_early(encoder: Encoder, machine: Machine) -> Early | None:
+    """An accelerator embeds into the cache while the cores decode. On a CPU the two would only take turns."""
+    if not (machine.accelerated and encoder.cacheable and cache_limit() > 0) or encoder.close_up:
+        return None
+    embedder = None
+
+    def embed(images: ImageSet) -> None:
+        nonlocal embedder
+        embedder = embedder or Embedder.of(encoder, images, machine, Progress(quiet=True))
+        replace(embedder, images=images).features_of(np.arange(len(images)))
+
+    return embed
 
 
 def settled_spec(spec: EncoderSpec, catalog: Catalog) -> EncoderSpec:

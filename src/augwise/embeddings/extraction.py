@@ -136,7 +136,7 @@ class Extractor:
             inputs = batch.render(self.machine.device)
             return self._collected(inputs, self._forward(inputs).float())
 
-        return in_threads(embed, views.split(step), threads, cores // threads, self.machine)
+        return in_torch_threads(embed, views.split(step), threads, cores // threads, self.machine)
 
     def _on_accelerator(self, views: Views) -> Generator[Tensor, None, None]:
         device = self.machine.device
@@ -144,7 +144,7 @@ class Extractor:
         batches = views.split(self.batch_size(views))
         under_way = None
         # The device is given the next batch before the host waits for this one, so it always has work.
-        for inputs in in_threads(lambda batch: batch.render(device), batches, threads, 1, self.machine):
+        for inputs in in_torch_threads(lambda batch: batch.render(device), batches, threads, 1, self.machine):
             earlier, under_way = under_way, (inputs, to_host_later(self._forward(inputs).float()))
             if earlier:
                 yield self._collected(earlier[0], earlier[1]())
@@ -161,7 +161,7 @@ class Extractor:
         return outputs
 
 
-def in_threads(
+def in_torch_threads(
     work: Callable[[Job], Tensor], jobs: Iterable[Job], threads: int, cores_each: int, machine: Machine
 ) -> Generator[Tensor, None, None]:
     """The results in order. Only a few jobs are ahead, so memory stays bounded. With one thread, it is the caller's."""
@@ -246,4 +246,4 @@ def shared_batches(extractor: Extractor, encoder: Encoder, views: Views) -> Gene
     batch_size = extractor.batch_size(views)
     most_batches = _BATCHES_PER_SHARE * (1 if extractor.machine.accelerated else cores)
     batches = min(most_batches, math.ceil(len(views) / batch_size / processes))
-    return in_threads(embed, views.split(batches * batch_size), processes, cores, extractor.machine)
+    return in_torch_threads(embed, views.split(batches * batch_size), processes, cores, extractor.machine)

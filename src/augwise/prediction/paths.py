@@ -14,7 +14,7 @@ from augwise.data.catalog import Catalog
 from augwise.data.imageset import Findings, ImageSet, Labels
 from augwise.data.names import words
 from augwise.device import Machine
-from augwise.embeddings.embedder import Embedder, images_for
+from augwise.embeddings.embedder import Embedder, embedding_early, images_for
 from augwise.errors import InputError, listing
 from augwise.labels.spelling import with_known_spellings
 from augwise.models.encoder import Encoder
@@ -114,7 +114,7 @@ class Job:
     def _read(self, model: ImageClassifier, catalog: Catalog, learning: bool = False) -> ImageSet:
         """As the images were read that the classifier was fitted on."""
         catalog = labelled_for(catalog, model.classes, self.progress, learning)
-        return images_for(model.spec, catalog, self.progress)
+        return images_for(model.spec, catalog, self.progress, early=embedding_early(model.encoder, self.machine))
 
     def _learn(
         self, encoder: Encoder, images: ImageSet, labels: Labels | Findings | None, prior: Classifier | None

@@ -24,9 +24,9 @@ from augwise.data.decode.scenes import Scene, extent_of, open_scene, scene_place
 from augwise.data.decode.slides import SLIDE_SUFFIXES, Slide
 from augwise.data.decode.tiff import TIFF_MAGIC
 from augwise.data.imageset import Skipped
+from augwise.data.parallel import as_jobs, in_threads
 from augwise.data.parts import GROUPINGS, Grid, Part, grids_of
 from augwise.data.reading import Reading
-from augwise.data.scan import as_jobs, in_parallel
 from augwise.errors import AugwiseError, InputError, listing
 from augwise.labels.columns import column_name
 from augwise.labels.groups import mirror_the_classes
@@ -215,7 +215,7 @@ def _survey(scene: Scene, grid: Grid, choices: ReadChoices, progress: Progress) 
     with (
         warnings.catch_warnings(action="ignore"),
         progress.task(f"Looking through {grid.name}", grid.count) as advance,
-        closing(in_parallel(lambda job: list(map(look, job.tolist())), as_jobs(np.arange(grid.count)))) as parts,
+        closing(in_threads(lambda job: list(map(look, job.tolist())), as_jobs(np.arange(grid.count)))) as parts,
     ):
         for part in parts:
             found += part

@@ -17,8 +17,8 @@ from augwise.data.decode import BandFiles, explaining_damage, open_pages
 from augwise.data.decode.planes import Pages
 from augwise.data.decode.video import MOST_FRAMES, VIDEO_SUFFIXES
 from augwise.data.imageset import Skipped
+from augwise.data.parallel import WORKERS, in_threads
 from augwise.data.parts import Part, Stack, has_pages, stack_of
-from augwise.data.scan import THREADS, in_parallel
 from augwise.errors import InputError, listing
 from augwise.labels.columns import column_name
 from augwise.labels.groups import mirror_the_classes
@@ -54,7 +54,7 @@ def with_stacks_cut(catalog: Catalog, progress: Progress) -> Catalog:
     with (
         warnings.catch_warnings(action="ignore"),
         progress.task("Listing pages", len(candidates)) as advance,
-        closing(in_parallel(listed, candidates)) as results,
+        closing(in_threads(listed, candidates)) as results,
     ):
         for index, found in zip(candidates, results, strict=True):
             if not isinstance(found, Skipped):
@@ -158,7 +158,7 @@ class _Reader:
             if key in self._idle:
                 self._idle.pop(key)[1].close()
             self._idle[key] = (pages, stack)
-            if len(self._idle) > THREADS:
+            if len(self._idle) > WORKERS:
                 self._idle.pop(next(iter(self._idle)))[1].close()
 
 
