@@ -50,6 +50,17 @@ def test_a_later_fit_on_the_run_validates_on_the_held_out_labels_alone(tuned, im
     assert result.cross_validation.images == 24 and sum(result.expected.labels.values()) == 120
 
 
+@pytest.mark.slow
+def test_a_later_fit_remembers_the_answers_that_only_a_label_kept_from_the_student(images, teacher, tmp_path):
+    given = {str(path.relative_to(images)): path.parent.name for path in sorted(images.glob("*/*"))[::5]}
+    table = write_table(tmp_path / "few.csv", "label", given | {"blues/0.png": "reds"})
+    run = augwise.finetune(teacher, images, tmp_path / "run", labels=table, minutes=MINUTES, ship="both", quiet=True)
+    assert list(augwise.load(run.out).spec.foregone.values()) == [("blues",)]
+    again = augwise.predict(run.out, images, tmp_path / "a.csv", labels=table, quiet=True)
+    assert again.expected == run.expected and rows_of(tmp_path / "a.csv")["blues/0.png"]["label"] == "blues"
+    assert again.part_weights is None
+
+
 def test_too_little_to_learn_from_is_refused_before_anything_is_written(images, teacher, tmp_path):
     files = sorted(str(path.relative_to(images)) for path in images.glob("*/*"))
     few = write_table(tmp_path / "few.csv", "label", {name: name[0] for name in files[::12]})

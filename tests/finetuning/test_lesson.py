@@ -10,8 +10,8 @@ from support import noise_images, read
 
 from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.data.imageset import NO_LABEL, Labels
-from augwise.finetuning.lesson import Labelled, Lesson, make_lesson
+from augwise.data.imageset import NO_LABEL, Findings, Labels
+from augwise.finetuning.lesson import Labelled, Lesson, foregone_answers, make_lesson
 from augwise.prediction.fitting import Embedded
 
 CLASSES = ("a", "b", "c")
@@ -70,3 +70,24 @@ def test_labels_that_the_encoder_learnt_are_fitted_on_but_flatter_no_figure():
     honest = fit_labels(features, labels, taught=np.arange(200))
     assert len(honest.evidence) == 100 and accuracy(honest.evidence) < 0.45 and honest.label_count == 300
     assert fit_labels(features, labels, taught=np.arange(300)).evidence is None
+
+
+def test_an_answer_is_foregone_where_every_teacher_without_the_label_gives_it():
+    _, features, images, codes = lesson_for(30, signal=3)
+    images.target.codes[7] = (codes[7] + 1) % 3
+    embedded, labelled = Embedded(features, torch.zeros(400, 1), NeighbourMetric(features)), Labelled.of(images)
+    lesson = make_lesson(images, embedded, labelled)
+    assert foregone_answers(embedded, labelled, lesson) == {7: (CLASSES[codes[7]],)}
+    assert not foregone_answers(embedded, labelled, replace(lesson, labelled=~lesson.labelled))
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_cross_validation_gives_the_foregone_answers_and_the_classifier_its_own(several):
+    features, codes = blobs(120, (0.4, 0.4, 0.2), 3, seed=0)
+    names = [(CLASSES[code],) for code in codes]
+    labels = Findings.from_sets(names) if several else Labels(CLASSES, codes)
+    foregone = {row: (CLASSES[(codes[row] + 1) % 3],) for row in range(0, 120, 10)}
+    fit = fit_labels(features, labels, foregone=foregone)
+    held_out = fit.target.answers(fit.evidence.logits[:, 0])
+    assert [fit.target.names(each, CLASSES) for each in held_out] == [foregone.get(n, names[n]) for n in range(120)]
+    assert [fit.target.names(each, CLASSES) for each in fit.answers(features)] == names

@@ -18,7 +18,7 @@ IMAGES = 1000
         ({"teacher": 50, "both": 90, "student": 120}, {}, False, "teacher"),
         ({"teacher": 50, "both": 49, "student": 70}, {}, True, "teacher"),
         ({"teacher": 90, "both": 50, "student": 70}, {}, True, "both"),
-        ({"teacher": 120, "both": 90, "student": 50}, {}, False, "student"),
+        ({"teacher": 120, "both": 90, "student": 50}, {}, False, "both"),
         ({"teacher": 90, "both": 50, "student": 52}, {}, False, "student"),
         ({"teacher": 50, "student": 80}, {"student": "small"}, False, "student"),
         ({"teacher": 50, "student": 150}, {"student": "small"}, False, "teacher"),

@@ -17,7 +17,7 @@ from augwise.classifiers.targets import Target
 from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.splits import folds
 
-_FOLDS = 5
+FOLDS = 5
 _MOST_REPEATED = 99  # with more labels, one repeat is steady enough
 # The factors on ridge and on logistic regression that are expected before any label is seen.
 USUAL_BLEND = torch.tensor([6.0, 0.2])
@@ -28,11 +28,11 @@ _TEMPERATURES = (0.5, 4.0)  # the range in which a temperature is sought
 _HALVINGS = 10
 
 
-def assign_folds(classes: np.ndarray, groups: np.ndarray | None, repeats: int = 3) -> np.ndarray:
+def assign_folds(classes: np.ndarray, groups: np.ndarray | None, repeats: int = 3, seed: int = 0) -> np.ndarray:
     """[repeat, image]"""
-    count = min(_FOLDS, len(classes) if groups is None else len(np.unique(groups)))
+    count = min(FOLDS, len(classes) if groups is None else len(np.unique(groups)))
     repeats = repeats if len(classes) <= _MOST_REPEATED else 1
-    return np.stack([folds(classes, groups, count, seed) for seed in range(repeats)])
+    return np.stack([folds(classes, groups, count, seed + repeat) for repeat in range(repeats)])
 
 
 def splits_of(assignments: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:

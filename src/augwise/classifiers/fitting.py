@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -44,6 +44,7 @@ _FEWEST_AT_SITE = 10  # labels of the typical site
 
 Learner = Callable[[TrainingSet], LinearProbe]
 Relabel = Callable[[TrainingSet], TrainingSet]
+Foregone = Mapping[int, Sequence[str]]  # by row, the classes of an answer
 
 
 class TooFewLabelsError(InputError):
@@ -163,6 +164,7 @@ def fit_labels(
     views: Views | None = None,
     test: np.ndarray | None = None,
     taught: np.ndarray | None = None,
+    foregone: Foregone | None = None,
     metric: NeighbourMetric | None = None,
     sites: Labels | None = None,
     prior: Prior | None = None,
@@ -176,6 +178,7 @@ def fit_labels(
     The rows `test` are not learnt from. With a `prior`, some classes or all may lack labels. At a `new_site`, the
     result is for images like these, and else it stays for images like the prior's. Without a prior, `classes`
     get a column even if no label has them. The encoder was `taught` the labels of some rows, so those validate nothing.
+    Without their labels it would have learnt the `foregone` answers, so cross-validation gives them those.
     Labels that were inferred are inferred anew in each fold, by `relabel`.
     """
     rows = labelled_rows(labels, without=test)
@@ -201,7 +204,8 @@ def fit_labels(
     ways = np.full(len(rows), UNRECORDED) if chosen_by is None else known_ways(np.asarray(chosen_by)[rows])
     learnt = harmless_changes(centred, training) if prior is None else views.names
     is_taught = np.isin(rows, [] if taught is None else taught)
-    data = _Data(features, centred, classes, rows, unlabelled, training.under(learnt), views, ways, is_taught)
+    training = training.under(learnt)
+    data = _Data(features, centred, classes, rows, unlabelled, training, views, ways, is_taught, foregone or {})
     found = _fit(data, metric, sites, prior, new_site, repeats, relabel)
     return replace(found, evidence=None, validated=False) if is_taught[data.places].any() else found
 
@@ -259,6 +263,7 @@ class _Data:
     views: Views  # those that are not learnt from too
     chosen_by: np.ndarray  # [labelled image]
     taught: np.ndarray  # [labelled image] bool: the encoder has learnt its label
+    foregone: Foregone
 
     @cached_property
     def places(self) -> np.ndarray:
@@ -282,6 +287,16 @@ class _Data:
     @property
     def can_be_folded(self) -> bool:
         return len(np.unique(self.training.group_numbers)) > 1
+
+    def with_foregone_answers(self, outputs: Tensor, places: np.ndarray) -> Tensor:
+        """`outputs` [row, repeat, output] are of one regression or several, for the labelled images at `places`."""
+        images, target = self.rows[places], self.training.target
+        for row in np.flatnonzero(np.isin(images, list(self.foregone))):
+            answer = self.foregone[images[row]]
+            if set(answer) <= set(self.classes) and not isinstance(target, Number):  # else the task is another
+                marks = torch.tensor([name in answer for name in self.classes])
+                outputs[row] = target.giving(outputs[row].unflatten(1, (-1, len(marks))), marks).flatten(1)
+        return outputs
 
     def sample(self, rows: np.ndarray) -> Tensor:
         return self.metric.unit(self.features[evenly_spaced(rows, _MOST_EXPECTED)])
@@ -373,7 +388,8 @@ def _cross_validated(learner: Learner, data: _Data, repeats: int) -> Evidence:
     learnt_from = data.training[np.concatenate([data.places, taught])] if len(taught) else training
     with_taught = np.pad(assignments, ((0, 0), (0, len(taught))), constant_values=-1)
     logits, view_logits = cross_val_logits(learner, learnt_from, views, with_taught)
-    logits = logits[: len(training)]
+    logits = data.with_foregone_answers(logits[: len(training)], data.places)
+    view_logits = data.with_foregone_answers(view_logits, data.places[views.rows])
     info = EvidenceInfo(
         task=training.target.task,
         link=link_of(training.target),

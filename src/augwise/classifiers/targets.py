@@ -113,6 +113,10 @@ class Target(ABC):
     def answers(self, logits: Tensor, thresholds: Tensor | None = None) -> Tensor:
         return self.decide(self.probabilities(logits), thresholds)
 
+    def giving(self, logits: Tensor, marks: Tensor) -> Tensor:
+        """As sure as these `logits` [..., class], but of the answer that has these `marks`."""
+        return torch.where(marks, logits.abs(), -logits.abs())
+
     def members(self, answers: Tensor, class_count: int) -> Tensor:
         """Booleans [..., class]: the answer counts towards that class."""
         return self.marks(answers, class_count)
@@ -195,6 +199,10 @@ class OneClass(Target):
 
     def marks(self, answers: Tensor, class_count: int) -> Tensor:
         return answers[..., None] == torch.arange(class_count, device=answers.device)
+
+    def giving(self, logits: Tensor, marks: Tensor) -> Tensor:
+        best, own = logits.amax(dim=-1, keepdim=True), (logits * marks).sum(dim=-1, keepdim=True)
+        return torch.where(marks, best, torch.where(logits == best, own, logits))
 
     def aims(self, marks: Tensor) -> Tensor:
         return marks.float()

@@ -89,7 +89,7 @@ class OnnxExport:
             give_masks(model, self.shipped.info)
         settings = self._settings()
         if self.shipped.info is None and not self.takes_pixels:
-            settings = spec.model_dump(mode="json", exclude={"architecture", "learnt"}) | settings
+            settings = spec.model_dump(mode="json", exclude={"architecture", "learnt", "foregone"}) | settings
         model.metadata_props.update(self.shipped.metadata)
         model.metadata_props["instructions"] = "\n".join(self._instructions())
         model.metadata_props["augwise"] = stamp("export", settings)

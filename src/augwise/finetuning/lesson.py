@@ -3,6 +3,7 @@
 A label can flatter a score in two ways: the student learns it, or the teacher passes it on to the images around it.
 So the held-out labels' groups are never shown, and they are dealt into folds. An unlabelled image is taught only if the
 teachers that each lack one fold all give it the same answer, which then owes little to any one fold.
+A label still keeps a wrong answer from being agreed on around it, and `foregone_answers` takes that credit back.
 Answers about a number are never the same, so there one teacher lacks all the held-out labels.
 """
 
@@ -10,15 +11,18 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from augwise.classifiers.cross_validation import assign_folds
-from augwise.classifiers.fitting import TooFewLabelsError, fit_labels
+from augwise.classifiers.cross_validation import FOLDS, assign_folds, cross_val_logits
+from augwise.classifiers.fitting import Foregone, TooFewLabelsError, fit_labels
+from augwise.classifiers.regression import fit_regressions
 from augwise.classifiers.targets import Number, Target, classes_among, labelled_rows, labels_of, own_test, target_for
+from augwise.classifiers.training_set import TrainingSet, Views
 from augwise.data.imageset import TRAINING_SPLITS, ImageSet
 from augwise.data.splits import folds
 from augwise.errors import InputError
@@ -113,6 +117,27 @@ def make_lesson(images: ImageSet, embedded: Embedded, labelled: Labelled) -> Les
         labelled=np.arange((~is_held).sum() + agreed.sum()) < (~is_held).sum(),
         held_out=held_out,
     )
+
+
+def foregone_answers(embedded: Embedded, labelled: Labelled, lesson: Lesson) -> Foregone:
+    """The held-out images on which teachers that lack their label agree, and are wrong.
+
+    An unlabelled image like that is taught with the wrong answer. So the student gets no credit for them.
+    """
+    if labelled.is_number or lesson.labelled.mean() >= 0.5:  # then the teachers' answers hardly shape it
+        return {}
+    target, rows, metric = labelled.target, labelled.rows, embedded.metric
+    unit, groups = metric.unit_rows(embedded.features, rows), labelled.groups[rows]
+    training = TrainingSet(unit, labelled.truth, len(labelled.classes), groups, Views.none(unit.shape[1]), target)
+    is_held = np.isin(rows, lesson.held_out)
+    assignments = np.full((FOLDS, len(rows)), -1)
+    for seed, assignment in enumerate(assignments):
+        assignment[is_held] = assign_folds(labelled.strata[is_held], groups[is_held], 1, seed)[0]
+    logits, _ = cross_val_logits(partial(fit_regressions, metric, False), training, training.views, assignments)
+    answers = target.answers(logits)
+    agreed = target.score(answers, answers[:, :1]).all(dim=1) & ~target.score(answers[:, 0], labelled.truth)
+    places = np.flatnonzero(is_held & agreed.numpy())
+    return {int(rows[place]): target.names(answers[place, 0], labelled.classes) for place in places}
 
 
 def _held_out(images: ImageSet, labelled: Labelled, taught_before: np.ndarray) -> np.ndarray:

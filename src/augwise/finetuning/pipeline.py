@@ -16,7 +16,7 @@ from augwise.classifiers.targets import labels_of
 from augwise.embeddings.embedder import images_for
 from augwise.finetuning import student as students
 from augwise.finetuning.job import Job, Shipped
-from augwise.finetuning.lesson import Labelled, Lesson, make_lesson
+from augwise.finetuning.lesson import Labelled, Lesson, foregone_answers, make_lesson
 from augwise.finetuning.plan import FinetuningPlan, Start, make_plan
 from augwise.finetuning.results import Verdict
 from augwise.finetuning.verdict import judge
@@ -50,7 +50,9 @@ def run_stages(start: Start, labelled: Labelled, decisions: Decisions, save: Cal
 
     if decisions.verdict is None or not folder.encoder.exists():
         taught = np.union1d(lesson.taught, by_teacher.taught)
-        candidates = _candidates(job, as_encoder(folder.student), replace(by_teacher, taught=taught), labelled)
+        foregone = {**by_teacher.foregone, **foregone_answers(by_teacher, labelled, lesson)}
+        by_teacher = replace(by_teacher, taught=taught, foregone=foregone)
+        candidates = _candidates(job, as_encoder(folder.student), by_teacher, labelled)
         fits: dict[Shipped, Fit] = {
             name: fit(embedded, labels_of(job.images), chosen_by=job.images.chosen_by).fit
             for name, (_, embedded) in candidates.items()
@@ -58,7 +60,9 @@ def run_stages(start: Start, labelled: Labelled, decisions: Decisions, save: Cal
         decisions.verdict = judge(fits, labelled, job.options, decisions.plan.familiar)
         shipped, embedded = candidates[decisions.verdict.shipped]
         if decisions.verdict.shipped != "teacher":
-            shipped = _remembering(job, shipped, taught)
+            # It notes what it owes to which labels, so that no later command takes them for a fair test.
+            images = images_for(shipped.spec, job.catalog, job.progress)
+            shipped.spec = shipped.spec.having_learnt(images, taught, foregone)
         save_encoder(shipped, folder.encoder)
         if decisions.verdict.shipped == "both":  # the cache knows an encoder as it is stored
             job.embedder(as_encoder(folder.encoder), job.images).remember(embedded.features)
@@ -95,9 +99,3 @@ def _candidates(
     if job.teacher.close_up is None:  # which only the teacher can find
         found["student"] = (student, embedded(student, features))
     return found
-
-
-def _remembering(job: Job, encoder: Encoder, taught: np.ndarray) -> Encoder:
-    """It notes which images' labels it has learnt, so that no later command takes them for a test."""
-    encoder.spec = encoder.spec.having_learnt(images_for(encoder.spec, job.catalog, job.progress), taught)
-    return encoder

@@ -82,8 +82,6 @@ def _for_accuracy(judged: dict[Shipped, Judged], labelled: Labelled, familiar: b
         )
     if teacher.lead_over(both) > _PRICE_OF_HOLDING_ELSEWHERE:
         return "teacher", "On the labels that the student never saw, the teacher does clearly better without it."
-    if student and student.lead_over(both):
-        return "student", "On the labels that it never saw, the student does clearly better without the teacher."
     if student and labelled.target.score(student.answers, both.answers).float().mean() >= _SAME_ANSWERS:
         return "student", "The teacher would change next to none of the student's answers."
-    return "both", "Neither alone is clearly better on these images, and the student is there for other sites."
+    return "both", "Together they are safer than either alone, and the student is there for other sites."

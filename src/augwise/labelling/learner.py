@@ -137,16 +137,18 @@ class GrowingEmbeddings:
             self._rows_in_metric = len(known)
         else:
             metric = before.metric
-        taught = self._spec.learnt_rows(images)
+        taught, foregone = self._spec.learnt_rows(images), self._spec.foregone_answers(images)
         if before is not None:
             statistics = torch.cat([before.statistics, statistics])
             taught = np.concatenate([before.taught, len(before) + taught])
+            foregone = {**before.foregone, **{len(before) + row: answer for row, answer in foregone.items()}}
         self.embedded = Embedded(
             features,
             statistics,
             metric,
             groups,
             taught=taught,
+            foregone=foregone,
             images=known,
             rows=rows,
             prior=self._saved,

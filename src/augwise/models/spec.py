@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from statistics import fmean
 from typing import Any, Literal
@@ -65,6 +65,8 @@ class EncoderSpec(BaseModel):
     seed: int = 0
     # In hexadecimal, a short hash of each image whose label the weights have learnt. An export leaves it out.
     learnt: str = ""
+    # By that hash: the wrong answer that they would have been taught, had the image not been labelled. Likewise.
+    foregone: dict[str, tuple[str, ...]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -115,11 +117,18 @@ class EncoderSpec(BaseModel):
             update={"value_range": images.conversion.value_range, "reading": images.reading, "settled": False}
         )
 
-    def having_learnt(self, images: ImageSet, rows: np.ndarray) -> EncoderSpec:
+    def having_learnt(self, images: ImageSet, rows: np.ndarray, foregone: Mapping[int, Sequence[str]]) -> EncoderSpec:
         """The spec to store with weights that were trained on the labels of these images too."""
-        return self.model_copy(
-            update={"learnt": np.union1d(self._learnt, _hashes(images)[rows]).astype(_HASH).tobytes().hex()}
-        )
+        hashes = _hashes(images)
+        learnt = np.union1d(self._learnt, hashes[rows]).astype(_HASH).tobytes().hex()
+        answers = {f"{hashes[row]:08x}": tuple(answer) for row, answer in foregone.items()}
+        return self.model_copy(update={"learnt": learnt, "foregone": self.foregone | answers})
+
+    def foregone_answers(self, images: ImageSet) -> dict[int, Sequence[str]]:
+        """By row."""
+        hashes = _hashes(images)
+        rows = np.flatnonzero(np.isin(hashes, [int(each, 16) for each in self.foregone]))
+        return {row: self.foregone[f"{hashes[row]:08x}"] for row in rows.tolist()}
 
     def learnt_rows(self, images: ImageSet) -> np.ndarray:
         """Those whose labels the weights have learnt, with their groups. A score on them would flatter the model."""

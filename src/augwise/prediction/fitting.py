@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from augwise.classifiers.changes import Change, changes_for, embed_views
-from augwise.classifiers.fitting import Fit, Relabel, TooFewLabelsError, fit_labels, require_enough_labels
+from augwise.classifiers.fitting import Fit, Foregone, Relabel, TooFewLabelsError, fit_labels, require_enough_labels
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.classifiers.prior import Prior, rows_to_compare
@@ -47,15 +47,24 @@ class Embedded:
     test: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # rows that are not learnt from
     embedder: Embedder | None = None  # that made them, and can make views of them
     taught: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # rows whose labels the encoder learnt
+    foregone: Foregone = field(default_factory=dict)  # what it would have learnt of some rows, but for their labels
 
     @classmethod
     def of(cls, embedder: Embedder) -> Embedded:
         images = embedder.images
         metric = NeighbourMetric.of_images(embedder)
         assert isinstance(embedder.network, Encoder)
-        taught = embedder.network.spec.learnt_rows(images)
-        statistics = measure_statistics(embedder)
-        return cls(embedder.features, statistics, metric, images.group_ids, own_test(images), embedder, taught)
+        spec = embedder.network.spec
+        return cls(
+            embedder.features,
+            measure_statistics(embedder),
+            metric,
+            images.group_ids,
+            own_test(images),
+            embedder,
+            spec.learnt_rows(images),
+            spec.foregone_answers(images),
+        )
 
     def groups_of(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self.groups is None else self.groups[rows]
@@ -121,6 +130,7 @@ def fit(
         views=views,
         test=embedded.test,
         taught=embedded.taught,
+        foregone=embedded.foregone,
         metric=embedded.metric,
         sites=embedded.embedder.images.groups if embedded.embedder else None,
         prior=_start_from(prior) if prior else None,

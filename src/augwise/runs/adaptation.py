@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from augwise._version import __version__
 from augwise.adaptation.job import AdaptOptions, Job
 from augwise.adaptation.pipeline import Decisions, run_stages
 from augwise.adaptation.plan import make_plan
@@ -25,31 +23,25 @@ from augwise.models.spec import CLOSE_UP
 from augwise.progress import Progress
 from augwise.report.adaptation import write_adaptation
 from augwise.runs.own_data import catalog_as_recorded
-from augwise.runs.record import claim, require_same_options
+from augwise.runs.record import StagedRecord, claim, require_same_options
 from augwise.sources import Data, open_catalog, sample_catalog, source_fingerprint
-from augwise.storage.files import read_model, write_json
+from augwise.storage.files import read_model
 from augwise.storage.run import RunFolder
 
 _READING_OPTIONS = {"labels", "target", "group", "read"}
 _IMAGES_FOR_BANDS = 16  # a few of them show how many bands all have
 
 
-class AdaptRecord(Decisions):
+class AdaptRecord(StagedRecord, Decisions):
     """`adaptation.json`"""
 
-    augwise: str = __version__
+    format = "adaptation"
     options: AdaptOptions
-    data: str
-    data_fingerprint: str
-    teacher_fingerprint: str  # of the pretrained model
-    seconds: float = 0.0
     results: Adaptation | None = None
-    notices: Sequence[str] = ()
-    notice_codes: Sequence[str] = ()
 
     @classmethod
     def read(cls, folder: RunFolder) -> AdaptRecord:
-        return read_model(folder.adaptation, "adaptation", cls)
+        return read_model(folder.adaptation, cls.format, cls)
 
     def options_to_resume(self, given: AdaptOptions) -> AdaptOptions:
         """An option that is left out keeps the run's value. One that is given must be the run's."""
@@ -128,19 +120,13 @@ def run_adaptation(
 
 
 def _carry_out(job: Job, record: AdaptRecord, started: float) -> None:
-    """`started` lies so far back that the time since includes that of earlier attempts."""
-
-    def save() -> None:
-        record.seconds = time.perf_counter() - started
-        write_json(job.folder.adaptation, "adaptation", record.model_dump(mode="json"))
-
+    save = partial(record.save, job.folder.adaptation, started)
     save()
     results, frozen, adapted = run_stages(job, record, save)
     results = results.model_copy(update={"seconds": time.perf_counter() - started})
     write_adaptation(results, frozen, adapted, job.progress.notices, job.folder.report)
     record.results = results
-    record.notices = job.progress.notices
-    record.notice_codes = [notice.code for notice in job.progress.notices]
+    record.keep_notices(job.progress)
     save()
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from augwise._version import __version__
 from augwise.adaptation.plan import work_in
 from augwise.adaptation.policy import given_policy
 from augwise.classifiers.targets import labels_of
@@ -30,9 +30,9 @@ from augwise.prediction.groups import fit_with_groups
 from augwise.prediction.summary import summarise
 from augwise.progress import Progress
 from augwise.report.finetuning import write_finetuning
-from augwise.runs.record import claim, require_same_options
+from augwise.runs.record import StagedRecord, claim, require_same_options
 from augwise.sources import source_fingerprint
-from augwise.storage.files import read_model, write_json
+from augwise.storage.files import read_model
 from augwise.storage.run import RunFolder
 from augwise.views.draw import shuffled
 
@@ -42,22 +42,16 @@ _UNLABELLED_ON_ACCELERATOR = 30_000
 _FEWEST_UNLABELLED = 600
 
 
-class FinetuneRecord(Decisions):
+class FinetuneRecord(StagedRecord, Decisions):
     """`finetuning.json`"""
 
-    augwise: str = __version__
+    format = "finetuning"
     options: FinetuneOptions
-    data: str
-    data_fingerprint: str
-    teacher_fingerprint: str
-    seconds: float = 0.0
     results: Finetuning | None = None
-    notices: Sequence[str] = ()
-    notice_codes: Sequence[str] = ()
 
     @classmethod
     def read(cls, folder: RunFolder) -> FinetuneRecord:
-        return read_model(folder.finetuning, "finetuning", cls)
+        return read_model(folder.finetuning, cls.format, cls)
 
     def resume_with(self, given: FinetuneOptions) -> None:
         """An option that is left out keeps the run's value. Only what is shipped may change, which trains nothing."""
@@ -164,13 +158,9 @@ def _usable(catalog: Catalog, options: FinetuneOptions, machine: Machine) -> Cat
 
 
 def _carry_out(start: Start, labelled: Labelled, record: FinetuneRecord, started: float) -> None:
-    """`started` lies so far back that the time since includes that of earlier attempts."""
     job, folder = start.job, start.job.folder
 
-    def save() -> None:
-        record.seconds = time.perf_counter() - started
-        write_json(folder.finetuning, "finetuning", record.model_dump(mode="json"))
-
+    save = partial(record.save, folder.finetuning, started)
     save()
     lesson = run_stages(start, labelled, record, save)
     assert record.plan is not None and record.verdict is not None
@@ -192,6 +182,5 @@ def _carry_out(start: Start, labelled: Labelled, record: FinetuneRecord, started
     )
     write_finetuning(results, outcome.embedder.seen, job.progress.notices, folder.report)
     record.results = results
-    record.notices = job.progress.notices
-    record.notice_codes = [notice.code for notice in job.progress.notices]
+    record.keep_notices(job.progress)
     save()

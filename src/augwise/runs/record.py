@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import groupby, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
@@ -80,6 +81,28 @@ class RunRecord(BaseModel):
                 f"Cannot resume with other images or labels: the run has {self.data}, not {found}. "
                 "Restore the data, or start a new run with another --out."
             )
+
+
+class StagedRecord(BaseModel):
+    """What `adapt` and `finetune` both record. It is saved after each stage."""
+
+    format: ClassVar[str]
+    augwise: str = __version__
+    data: str
+    data_fingerprint: str
+    teacher_fingerprint: str  # of the model that it starts from
+    seconds: float = 0.0
+    notices: Sequence[str] = ()
+    notice_codes: Sequence[str] = ()
+
+    def save(self, path: Path, started: float) -> None:
+        """`started` lies so far back that the time since includes that of earlier attempts."""
+        self.seconds = time.perf_counter() - started
+        write_json(path, self.format, self.model_dump(mode="json"))
+
+    def keep_notices(self, progress: Progress) -> None:
+        self.notices = progress.notices
+        self.notice_codes = [notice.code for notice in progress.notices]
 
 
 def record_of(model: object) -> RunRecord | None:

@@ -240,7 +240,10 @@ class JoinedBackbone(Backbone):
         network.prepare_for(size)
 
     def parts(self, network: nn.Module, dim: int) -> list[Part]:
+        """A classifier weighs them by its labels. Those have shaped a student, so it and its teacher are one part."""
         assert isinstance(network, Joined)
+        if "teacher" in network.projections:
+            return [Part(JOINED, dim)]
         return [Part(name, each.shape[-1]) for name, each in network.named_projections] or [Part(JOINED, dim)]
 
     def cacheable(self, network: nn.Module) -> bool:
