@@ -84,21 +84,21 @@ class BatchLoader:
         indices = np.stack([self._indices_of(step) for step in steps])
         own = distributed.share(recipe.batch_size)
         pixels = self.images.batch(indices[:, own].flatten())
-        shapes = np.split(pixels.shapes, len(steps))
-        draws = [Draw(recipe.seed, step, each, own.start) for step, each in zip(steps, shapes, strict=True)]
+        draw = Draw(recipe.seed, steps.start, pixels.shapes, own.start, len(steps))
 
-        def rendered(plans: list[Plan], size: int) -> tuple[Tensor, ...]:
-            return render(pixels, Plan.joined(plans), size, device, self._resident).chunk(len(steps))
+        def rendered(plan: Plan, size: int) -> tuple[Tensor, ...]:
+            return render(pixels, plan, size, device, self._resident).chunk(len(steps))
 
         size = recipe.view_size(steps.start)
         sample = partial(self.method.plan, self.policy)
-        plans = [self._for_size(squashed_plan(sample, draw) if recipe.squash else sample(draw), size) for draw in draws]
-        views = rendered(plans, size)
+        plan = self._for_size(squashed_plan(sample, draw) if recipe.squash else sample(draw), size)
+        views = rendered(plan, size)
         local_views: Sequence[Tensor | None] = [None] * len(steps)
         if local_size := recipe.local_size(steps.start):
             policy = for_local_views(self.policy, local_size / size)
-            local_plans = [self._for_size(self.method.local_plan(policy, draw), local_size) for draw in draws]
-            local_views = rendered(local_plans, local_size)
+            local_views = rendered(self._for_size(self.method.local_plan(policy, draw), local_size), local_size)
+        count = len(draw.shapes) // len(steps)
+        plans = [plan[first : first + count] for first in range(0, len(draw.shapes), count)]
         return dict(zip(steps, map(Batch, views, plans, send(indices, device), local_views), strict=True))
 
     def _indices_of(self, step: int) -> np.ndarray:

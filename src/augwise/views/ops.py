@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from augwise.data.pixels import MAX_CHANNELS
 from augwise.errors import unknown
 from augwise.storage.files import STORED
-from augwise.views.draw import Draw
+from augwise.views.draw import Draw, uniform_after
 from augwise.views.formulas import BRIGHTNESS, CONTRAST, HUE, NOISE_TABLE_SIZE, SATURATION
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -60,7 +60,7 @@ class Op(BaseModel):
 
     def sample(self, draw: Draw, views: int) -> np.ndarray:
         """[image, view] records."""
-        uniform = draw.uniform(self.name, views, 1 + self.numbers_per_view)
+        uniform = uniform_after(draw.states(self.name, views), range(1 + self.numbers_per_view))
         rows = np.zeros(uniform.shape[1:], self.row)
         rows["on"] = uniform[0] < self.p
         self._fill(rows, uniform[1:], draw.shapes)
@@ -87,7 +87,6 @@ class Crop(Op):
 
     name = "crop"
     row = _row(("top", np.int32), ("left", np.int32), ("height", np.int32), ("width", np.int32))
-    numbers_per_view = 2 + 2 * _CROP_ATTEMPTS
     range_ends: ClassVar = {"scale": "max_scale"}
 
     p: Fraction = 1.0
@@ -106,27 +105,37 @@ class Crop(Op):
         rows["left"] = (shapes[:, 1:] - side) // 2
         return rows
 
-    def _fill(self, rows: np.ndarray, uniform: np.ndarray, shapes: np.ndarray) -> None:
-        # As torchvision: the first of ten boxes that fits, else the largest central one of a legal ratio.
-        full_height, full_width = shapes[:, :1], shapes[:, 1:]
-        area = full_height * full_width * _between(self.scale, self.max_scale, uniform[2::2])
-        aspect = np.exp(math.log(self.ratio) * (2 * uniform[3::2] - 1))
-        heights, widths = np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
-        fits = (heights > 0) & (heights <= full_height) & (widths > 0) & (widths <= full_width)
-        first, found = fits.argmax(axis=0)[None], fits.any(axis=0)
-        for side, start, tried, full, across, place in (
-            ("height", "top", heights, full_height, full_width, uniform[0]),
-            ("width", "left", widths, full_width, full_height, uniform[1]),
-        ):
-            fallback = np.minimum(full, np.rint(across * self.ratio))
-            rows[side] = np.where(found, np.take_along_axis(tried, first, axis=0)[0], fallback)
-            if self.side is not None:
-                rows[side], found = np.minimum(self.side, shapes.min(axis=1, keepdims=True)), np.True_
-            slack = full - rows[side]
-            rows[start] = np.where(found, place * (slack + 1), slack // 2)
+    def sample(self, draw: Draw, views: int) -> np.ndarray:
+        """As torchvision: the first of ten boxes that fits, else the largest central one of a legal ratio."""
+        states = draw.states(self.name, views)
+        full = np.repeat(draw.shapes.T[..., None], views, axis=2).astype(np.float64)  # [axis, image, view]
+        if self.side is None:
+            sides, found = self._first_to_fit(states, full, range(1))
+            again = ~found  # few need the other attempts
+            sides[:, again], found[again] = self._first_to_fit(states[again], full[:, again], range(1, _CROP_ATTEMPTS))
+            sides = np.where(found, sides, np.minimum(full, np.rint(full[::-1] * self.ratio)))
+        else:
+            sides, found = np.minimum(self.side, np.minimum(full, full[::-1])), np.ones(states.shape, bool)
+        uniform, slack = uniform_after(states, range(3)), full - sides
+        rows = np.zeros(states.shape, self.row)
+        rows["on"] = uniform[0] < self.p
+        rows["height"], rows["width"] = sides
+        rows["top"], rows["left"] = np.where(found, uniform[1:] * (slack + 1), slack / 2)
         if self.p < 1:
             off = ~rows["on"]
-            rows[off] = self.central(shapes, rows.shape[1])[off]
+            rows[off] = self.central(draw.shapes, views)[off]
+        return rows
+
+    def _first_to_fit(self, states: np.ndarray, full: np.ndarray, attempts: range) -> tuple[np.ndarray, np.ndarray]:
+        """Its sides [axis, ...], and whether any of these attempts fits into the `full` sides."""
+        uniform = uniform_after(states, range(3 + 2 * attempts.start, 3 + 2 * attempts.stop))
+        area = full[0] * full[1] * _between(self.scale, self.max_scale, uniform[::2])
+        aspect = np.exp(math.log(self.ratio) * (2 * uniform[1::2] - 1))
+        sides = np.rint(np.sqrt([area / aspect, area * aspect]))  # [axis, attempt, ...]
+        fits = ((sides > 0) & (sides <= full[:, None])).all(axis=0)
+        if len(attempts) == 1:
+            return sides[:, 0], fits[0]
+        return np.take_along_axis(sides, fits.argmax(axis=0)[None, None], axis=1)[:, 0], fits.any(axis=0)
 
 
 class Flip(Op):

@@ -25,16 +25,6 @@ class Plan:
         """One view of each image, not augmented: `fraction` of its central square."""
         return cls({"crop": Crop.central(shapes, 1, fraction)})
 
-    @classmethod
-    def joined(cls, plans: Sequence[Plan]) -> Plan:
-        """Of the same ops and number of views: the images of one, and then those of the next."""
-        if len(plans) == 1:
-            return plans[0]
-        columns = plans[0].columns
-        # As bytes, since NumPy copies records field by field.
-        as_bytes = {op: np.concatenate([plan.columns[op].view(np.uint8) for plan in plans]) for op in columns}
-        return cls({op: joined.view(columns[op].dtype) for op, joined in as_bytes.items()})
-
     @property
     def shape(self) -> tuple[int, ...]:
         """(images, views)"""
