@@ -191,6 +191,7 @@ class Experiment:
     claims: Sequence[Order | Correlation]
     picture: Picture | None = None
     gains: Gains | None = None  # charted in place of the tables' differences
+    noisy: bool = False  # seeds spread by far more than the scale assumes, so every run gets all of them
 
     def cells(self) -> Iterator[Cell]:
         return (cell for grid in self.grids for row in grid.rows.values() for cell in row.values())

@@ -52,7 +52,7 @@ def views(scale: Scale) -> Experiment:
         " stains and backgrounds, by other means than the student's views. The default is chosen on those."
         " The last column has the cells of two real laboratories. All are balanced accuracies."
     )
-    return Experiment("Our trial of ArCL's worst view with labels", recipe, [grid], claims)
+    return Experiment("Our trial of ArCL's worst view with labels", recipe, [grid], claims, noisy=True)
 
 
 def labels_file(sets: DataSets) -> Path:

@@ -189,7 +189,7 @@ def run_experiment(
         own = range(max(most_seeds, stored(run)))
         for seed in sorted({*own, *(each for probe in probes[run.name(0)] for s in own for each in probe.seeds(s))}):
             runner.retire_outdated(run, seed)
-        seeds[run.name(0)] = stored(run) if every_stored else 1
+        seeds[run.name(0)] = max(most_seeds if experiment.noisy else 1, stored(run) if every_stored else 1)
 
     def measured(cell: Cell) -> Measured:
         return runner.workspace.measured(cell, seeds[cell.run.name(0)])
