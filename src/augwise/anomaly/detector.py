@@ -26,7 +26,7 @@ from augwise.embeddings.patches import spec_under
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.patches import Layout, PatchDistances
-from augwise.models.registry import ModelLike, as_encoder
+from augwise.models.registry import ModelLike, encoder_of_file
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 from augwise.storage.tensors import read_tensors, write_tensors
@@ -272,9 +272,5 @@ class ImageDetector(nn.Module):
     def load(cls, model: ModelLike, path: str | os.PathLike[str], progress: Progress | None = None) -> ImageDetector:
         """The detector is refused by any encoder but its own."""
         detector = Detector.load(path)
-        encoder = as_encoder(model, progress=progress)
-        if not encoder.has_fingerprint(detector.info.encoder):
-            raise InputError(
-                f"{path} was fitted on another encoder. Give the MODEL that it was fitted with, or fit a new one."
-            )
+        encoder = encoder_of_file(model, detector.info.encoder, path, progress)
         return cls(encoder, detector.to(encoder.mean.device)).eval()

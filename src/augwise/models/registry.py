@@ -60,6 +60,18 @@ def as_encoder(
     return encoder if heads is None and size is None and frame is None else encoder.variant(heads, size, frame)
 
 
+def encoder_of_file(
+    model: ModelLike, fingerprint: str, path: str | os.PathLike[str], progress: Progress | None
+) -> Encoder:
+    """MODEL, if it is the encoder that the detector or the segmenter in `path` was fitted on."""
+    encoder = as_encoder(model, progress=progress)
+    if not encoder.has_fingerprint(fingerprint):
+        raise InputError(
+            f"{path} was fitted on another encoder. Give the MODEL that it was fitted with, or fit a new one."
+        )
+    return encoder
+
+
 def deferred_encoder(
     model: ModelLike,
     heads: Heads = None,

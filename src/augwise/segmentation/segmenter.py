@@ -17,7 +17,7 @@ from augwise.embeddings.patches import spec_under
 from augwise.errors import InputError
 from augwise.models.encoder import Encoder
 from augwise.models.patches import Layout
-from augwise.models.registry import ModelLike, as_encoder
+from augwise.models.registry import ModelLike, encoder_of_file
 from augwise.models.spec import EncoderSpec
 from augwise.progress import Progress
 from augwise.segmentation.counting import Counting
@@ -123,9 +123,5 @@ class ImageSegmenter(nn.Module):
     def load(cls, model: ModelLike, path: str | os.PathLike[str], progress: Progress | None = None) -> ImageSegmenter:
         """The segmenter is refused by any encoder but its own."""
         segmenter = Segmenter.load(path)
-        encoder = as_encoder(model, progress=progress)
-        if not encoder.has_fingerprint(segmenter.info.encoder):
-            raise InputError(
-                f"{path} was fitted on another encoder. Give the MODEL that it was fitted with, or fit a new one."
-            )
+        encoder = encoder_of_file(model, segmenter.info.encoder, path, progress)
         return cls(encoder, segmenter.to(encoder.mean.device)).eval()
