@@ -11,6 +11,7 @@ from support import noise_images, read
 from augwise.classifiers.fitting import fit_labels
 from augwise.classifiers.metric import NeighbourMetric
 from augwise.data.imageset import NO_LABEL, Findings, Labels
+from augwise.finetuning import lesson as lessons
 from augwise.finetuning.lesson import Labelled, Lesson, foregone_answers, make_lesson
 from augwise.prediction.fitting import Embedded
 
@@ -36,6 +37,19 @@ def test_few_labels_are_all_held_out_and_the_agreed_answers_beat_the_teachers_ow
     teacher = fit_labels(features, images.target).answers(features).numpy()
     assert 100 < len(lesson.rows) < 370
     assert (lesson.answers.numpy() == codes[lesson.rows]).mean() > (teacher == codes)[30:].mean()
+
+
+def test_a_class_with_two_labels_keeps_most_of_what_the_teacher_gives_it(monkeypatch):
+    _, features, images, codes = lesson_for(400, signal=1)
+    images.target.codes[np.flatnonzero(codes == 2)[2:]] = NO_LABEL
+    images.target.codes[60:][codes[60:] != 2] = NO_LABEL
+    # Teachers that never agree on that class.
+    own = fit_labels(features, images.target).answers(features)
+    monkeypatch.setattr(lessons, "_consensus", lambda *given: (own[given[-1]], (own[given[-1]] != 2).numpy()))
+    embedded = Embedded(features, torch.zeros(400, 1), NeighbourMetric(features))
+    lesson = make_lesson(images, embedded, Labelled.of(images))
+    taught = lesson.rows[lesson.answers == 2]
+    assert len(taught) >= 0.75 * (own == 2).sum() - 2 > 10 and (codes[taught] == 2).mean() > 0.9
 
 
 def test_of_a_labelled_folder_a_fifth_is_held_out_and_the_rest_is_taught_as_given(tmp_path):

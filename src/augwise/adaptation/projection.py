@@ -25,8 +25,8 @@ from augwise.embeddings.whitening import neighbour_whitening
 from augwise.models.backbones.joined import Joined, Projection, join, joined_encoder
 from augwise.models.encoder import Encoder
 from augwise.numerics import leading_axes
-from augwise.training.loader import squashed_plan
 from augwise.views.draw import Draw
+from augwise.views.plan import squashed_plan
 from augwise.views.policy import Policy
 
 NEIGHBOURS = 5  # so few mostly share the image's class

@@ -137,7 +137,8 @@ def _warnings(expected: ExpectedNumbers, evidence: Evidence) -> Iterator[str]:
         yield f"From {len(evidence):,} labels, the error and the intervals are rough. Add labels."
     counts = {name: int((evidence.truth == torch.tensor(value)).sum()) for name, value in (scale.grades or {}).items()}
     if few := [f"{name} ({count})" for name, count in counts.items() if count < _FEW_OF_GRADE]:
-        yield f"These grades have too few labels to be given reliably: {listing(few)}."
+        which = "labels" if len(evidence) == sum(evidence.info.labels) else "checked labels"
+        yield f"These grades have too few {which} to be given reliably: {listing(few)}."
     if unrecorded := int((evidence.chosen_by == UNRECORDED).sum()):
         which = "The labels" if unrecorded == len(evidence) else f"{unrecorded:,} of the labels"
         yield (

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from augwise.classifiers.cross_validation import FOLDS, assign_folds, cross_val_logits
-from augwise.classifiers.fitting import Foregone, TooFewLabelsError, fit_labels
+from augwise.classifiers.fitting import Fit, Foregone, TooFewLabelsError, fit_labels
 from augwise.classifiers.regression import fit_regressions
 from augwise.classifiers.targets import Number, Target, classes_among, labelled_rows, labels_of, own_test, target_for
 from augwise.classifiers.training_set import TrainingSet, Views
@@ -35,6 +35,7 @@ _FEWEST_GROUPS = 4  # two to learn from, and two to judge by
 _HELD_OUT_SHARE = 0.2  # of the images
 _ENOUGH_HELD_OUT = 300  # labels: more would narrow the interval little, and are better learnt from
 _LABELS_PER_HELD_OUT_NUMBER = 4  # the teacher needs the others
+_LEAST_TAUGHT = 0.75  # of the images that the teacher gives a class
 _LOTS = 20  # in which labels are held out, each with its share of every class
 
 
@@ -111,6 +112,10 @@ def make_lesson(images: ImageSet, embedded: Embedded, labelled: Labelled) -> Les
     hidden[labelled.rows] = True
     others = np.flatnonzero(~hidden)
     answers, agreed = _consensus(images, embedded, labelled, is_held, others)
+    if len(others) and not labelled.is_number:
+        answers, agreed = _with_every_class(
+            _teacher(images, embedded, labelled, embedded.test), others, answers, agreed
+        )
     return Lesson(
         rows=np.concatenate([labelled.rows[~is_held], others[agreed]]),
         answers=torch.cat([labelled.truth[~is_held], answers[agreed]]),
@@ -168,6 +173,35 @@ def _held_out(images: ImageSet, labelled: Labelled, taught_before: np.ndarray) -
     return held
 
 
+def _teacher(images: ImageSet, embedded: Embedded, labelled: Labelled, unseen: np.ndarray) -> Fit:
+    return fit_labels(
+        embedded.features,
+        labels_of(images),
+        embedded.groups,
+        test=unseen,
+        taught=embedded.taught,
+        metric=embedded.metric,
+        classes=labelled.classes,
+        repeats=1,
+    )
+
+
+def _with_every_class(teacher: Fit, rows: np.ndarray, answers: Tensor, agreed: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """On a class with two or three labels the teachers seldom agree, and the student would unlearn it.
+
+    So a class keeps at least the surest three quarters of the `rows` that the `teacher` with all labels gives it.
+    """
+    target, probabilities = teacher.target, teacher.probabilities[rows]
+    own = target.decide(probabilities)
+    margins = target.margin(probabilities).numpy()
+    answers, agreed = answers.clone(), agreed & target.score(answers, own).numpy()
+    for members in target.members(own, len(teacher.classes)).T.numpy():
+        if agreed[members].sum() < _LEAST_TAUGHT * members.sum():
+            surer = members & (margins >= np.quantile(margins[members], 1 - _LEAST_TAUGHT))
+            answers[surer], agreed[surer] = own[surer], True
+    return answers, agreed
+
+
 def _consensus(
     images: ImageSet, embedded: Embedded, labelled: Labelled, is_held: np.ndarray, rows: np.ndarray
 ) -> tuple[Tensor, np.ndarray]:
@@ -183,16 +217,7 @@ def _consensus(
     for fold in np.unique(assignment):
         unseen = np.union1d(embedded.test, held_out[assignment == fold])
         with suppress(TooFewLabelsError):  # that fold has the only label of one of two classes
-            teacher = fit_labels(
-                embedded.features,
-                labels_of(images),
-                embedded.groups,
-                test=unseen,
-                taught=embedded.taught,
-                metric=embedded.metric,
-                classes=labelled.classes,
-                repeats=1,
-            )
+            teacher = _teacher(images, embedded, labelled, unseen)
             votes.append(teacher.answers(embedded.features[rows]))
             known.append(teacher.training.counts > 0)
     if not votes:

@@ -137,7 +137,7 @@ def make_plan(start: Start, labelled: Labelled, lesson: Lesson) -> FinetuningPla
     seen = min(int(_TRAINING_SHARE * job.work / per_image), _MOST_EPOCHS * len(lesson.rows))
     batch_size = min(_ACCELERATOR_BATCH_SIZE if job.machine.accelerated else _CPU_BATCH_SIZE, len(lesson.rows))
     recipe = Recipe(
-        method=f"{job.options.views} of two views",
+        method="worse of two views" if job.options.views == "worst" else "mean of two views",
         method_settings={},
         policy=str(policy),
         view_sizes=view_sizes,

@@ -77,11 +77,15 @@ def _for_accuracy(judged: dict[Shipped, Judged], labelled: Labelled, familiar: b
         return "teacher", "Too few labels could be held out to show that the student helps. Add images or labels."
     if familiar and not both.lead_over(teacher):
         return "teacher", (
-            "The student shows no clear gain. The teacher knows such images from its pretraining, "
-            "and so is likely to hold better on others."
+            "The student shows no clear gain. The teacher's embeddings of these images are widely spread, as they "
+            "are for images like those of its pretraining, and such a model tends to hold better alone. "
+            "--resume --ship both adds the student all the same."
         )
     if teacher.lead_over(both) > _PRICE_OF_HOLDING_ELSEWHERE:
         return "teacher", "On the labels that the student never saw, the teacher does clearly better without it."
-    if student and labelled.target.score(student.answers, both.answers).float().mean() >= _SAME_ANSWERS:
+    if labelled.is_number:  # harsh views may change it, and few labels are held out, so the student must earn its place
+        if teacher.summary.squared_error < both.summary.squared_error:
+            return "teacher", "On the labels that the student never saw, the teacher does better without it."
+    elif student and labelled.target.score(student.answers, both.answers).float().mean() >= _SAME_ANSWERS:
         return "student", "The teacher would change next to none of the student's answers."
     return "both", "Together they are safer than either alone, and the student is there for other sites."

@@ -130,8 +130,9 @@ class Background:
             "can_write": self._writing is not None,
             "can_finetune": bool(written and self._writing and self._writing.can_finetune),
             "writing": self._must_write,
+            "finetuning": self._finetunes_first,
             "written": written.files if written else [],
-            "classifier": written and written.model_dump(include={"model", "expected"}),
+            "classifier": written and written.model_dump(include={"model", "expected", "finetuning"}),
             "failures": [f"{work} failed: {reason}" for work, reason in self._failures.copy().items()],
         }
 
@@ -316,10 +317,11 @@ class Background:
                 raise self._session.problem
         write = self._writing.finetune if self._finetunes_first else self._writing.write
         write(self.model, self._run)
-        assert self._writing.latest
-        self._progress.say(
-            f"Wrote {', '.join(self._writing.latest.files)}, with the model {self._writing.latest.model}."
-        )
+        written = self._writing.latest
+        assert written
+        self._progress.say(f"Wrote {', '.join(written.files)}, with the model {written.model}.")
+        if written.finetuning:
+            self._progress.say(written.finetuning)
         return True
 
     def _run(self, verb: str, arguments: Json) -> Json:

@@ -15,6 +15,7 @@ from augwise.classifiers.results import Expected, ExpectedNumbers
 from augwise.classifiers.saved import SUFFIX
 from augwise.errors import InputError
 from augwise.labelling.session import Json
+from augwise.report.finetuning import MODELS
 from augwise.storage.outputs import Outputs
 
 
@@ -34,6 +35,7 @@ class Written(BaseModel):
     files: list[str]
     model: str  # the only one that the classifier works with
     expected: Expected | ExpectedNumbers | None
+    finetuning: str | None = None  # what came of it
 
 
 @dataclass
@@ -76,6 +78,8 @@ class Writing:
             "finetune", {"model": model, "data": self.data, "out": out, "minutes": self.minutes, **options, **framing}
         )
         self._predict_and_export(tuned["out"], options, {}, run)  # the run has its own size and frame
+        assert self.latest
+        self.latest.finetuning = f"It holds {MODELS[tuned['shipped']]}. {tuned['reason']} See {tuned['report']}."
 
     def _predict_and_export(
         self, model: str, options: Json, encoding: Mapping[str, Any], run: Callable[[str, Json], Json]

@@ -69,6 +69,7 @@ class Method(nn.Module, ABC):
     sgd_lr: ClassVar[float]
     # The settings that differ for `tiny`, whose runs are short and whose backbone is smaller than a paper's head.
     tiny_defaults: ClassVar[dict[str, float]]
+    must_spread: ClassVar[bool] = True  # embeddings that lie along few directions have collapsed
 
     def __init__(self, encoder: Encoder, settings: MethodSettings) -> None:
         super().__init__()

@@ -45,6 +45,7 @@ class TwoViews(Method):
     """
 
     marks: Tensor
+    must_spread = False  # two classes, or a number, need only one direction
 
     def __init__(
         self, encoder: Encoder, head: nn.Module, marks: Tensor, losses: Callable[[Tensor, Tensor], Tensor], worst: bool

@@ -14,7 +14,7 @@ from augwise.classifiers.changes import Change, changes_for, embed_views
 from augwise.classifiers.fitting import Fit, Foregone, Relabel, TooFewLabelsError, fit_labels, require_enough_labels
 from augwise.classifiers.linear import LinearProbe
 from augwise.classifiers.metric import NeighbourMetric
-from augwise.classifiers.prior import Prior, rows_to_compare
+from augwise.classifiers.prior import FEWEST_TO_VALIDATE, Prior, rows_to_compare
 from augwise.classifiers.saved import Classifier, ClassifierInfo
 from augwise.classifiers.targets import classes_among, labelled_rows, labels_of, link_of, own_test, target_for
 from augwise.classifiers.training_set import Views
@@ -219,6 +219,8 @@ def _views(
     embedder = embedded.embedder
     if embedder is None or labels is None:
         return [], None
+    if len(untaught := np.setdiff1d(rows, embedded.taught)) >= FEWEST_TO_VALIDATE:
+        rows = untaught  # only these can show what a change costs
     target = target_for(labels)
     changes = changes_for(embedder, robust)
     return changes, embed_views(embedder, changes, rows, target.strata(target.truth(labels, rows, labels.classes)))

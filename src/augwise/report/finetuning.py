@@ -15,7 +15,7 @@ from augwise.report.prediction import detail_tables, is_alarming, prediction_sen
 from augwise.report.tables import Cell, Table, percent
 from augwise.views.policy import Policy
 
-_MODELS = {"student": "the student", "both": "the student and the teacher together", "teacher": "the teacher unchanged"}
+MODELS = {"student": "the student", "both": "the student and the teacher together", "teacher": "the teacher unchanged"}
 _IMAGES_SHOWN = 6
 _VIEWS_SHOWN = 7
 
@@ -24,14 +24,13 @@ def finetuning_sentences(result: Finetuning) -> list[str]:
     plan = result.plan
     lesson = [f"{result.taught_labels:,} labels"] * (result.taught_labels > 0)
     lesson += [f"the teacher's answers for {result.pseudo_labels:,} images"] * (result.pseudo_labels > 0)
-    expected, *about_classifier = prediction_sentences(result)
     return [
-        expected,
-        f"This run holds {_MODELS[result.shipped]} ({result.megabytes:,.0f} MB). {result.reason}",
+        f"This run holds {MODELS[result.shipped]} ({result.megabytes:,.0f} MB).",
+        result.reason,
+        *prediction_sentences(result),
         f"The student is {plan.network} at {plan.size} px. It learnt from {' and '.join(lesson)}, "
         f"and never saw the {result.held_out_labels:,} labelled images that judge it.",
         *_size_sentences(result),
-        *about_classifier,
     ]
 
 
@@ -59,13 +58,15 @@ def finetuning_tables(result: Finetuning) -> Iterator[Table]:
             for name, each in result.candidates.items()
         },
         f"Each is cross-validated on the same {result.held_out_labels:,} labels. "
-        "A small lead may be chance, so only a clear one in the squared error decides.",
+        "A small lead may be chance, so only a clear one in the squared error decides. These are quick fits without "
+        "changed views, so the run's own classifier may score a little differently.",
     )
     if result.plan.choices:
         yield Table(
             ["views", "chosen", "why"],
             {kind: [Cell(choice.level), Cell(_why(choice))] for kind, choice in result.plan.choices.items()},
-            "A separation is 1 if a linear probe ranks two classes without a mistake, and 0 at chance.",
+            "A separation is 1 if a linear probe ranks two classes without a mistake, and 0 at chance. A level is "
+            "refused if it clearly keeps under three quarters of that.",
         )
 
 
@@ -82,7 +83,7 @@ def _why(choice: Choice) -> str:
 
 
 def _separation(trial: Trial) -> str:
-    return f"separation {trial.clean:.2f} to {trial.changed:.2f}"
+    return f"separation {trial.changed:.2f}, and {trial.clean:.2f} without the change"
 
 
 def write_finetuning(result: Finetuning, images: ImageSet, notices: Sequence[str], path: Path) -> None:
@@ -90,7 +91,7 @@ def write_finetuning(result: Finetuning, images: ImageSet, notices: Sequence[str
     title = f"Fine-tuned on {Path(images.name).name or images.name}"
     subtitle = f"{recipe.steps:,} steps of {recipe.batch_size} images, learning from the {recipe.method}."
     views = sample_views(
-        images, Policy.parse(result.policy), result.plan.size, recipe.seed, _IMAGES_SHOWN, _VIEWS_SHOWN
+        images, Policy.parse(result.policy), result.plan.size, recipe.seed, _IMAGES_SHOWN, _VIEWS_SHOWN, recipe.squash
     )
     candidates, *choices = finetuning_tables(result)
     write_html(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -13,6 +14,7 @@ from torch import Tensor
 from augwise.data.imageset import ImageSet, evenly_spaced
 from augwise.data.pixels import Pixels
 from augwise.views.draw import Draw
+from augwise.views.plan import squashed_plan
 from augwise.views.policy import Policy
 from augwise.views.render import render
 
@@ -37,12 +39,13 @@ def whole_picture(pixels: Pixels, index: int) -> Image.Image:
 
 
 def sample_views(
-    images: ImageSet, policy: Policy, size: int, seed: int, count: int, views: int
+    images: ImageSet, policy: Policy, size: int, seed: int, count: int, views: int, squash: bool = False
 ) -> dict[int, list[Image.Image]]:
     """For a few images, by index: the whole image, then its views."""
     indices = evenly_spaced(images.training_indices if len(images.training_indices) else np.arange(len(images)), count)
     pixels = images.batch(indices)
-    rendered = render(pixels, policy.sample(Draw(seed, 0, pixels.shapes), views), size)
+    sample, draw = partial(policy.sample, views=views), Draw(seed, 0, pixels.shapes)
+    rendered = render(pixels, squashed_plan(sample, draw) if squash else sample(draw), size)
     return {
         int(index): [whole_picture(pixels, row), *map(view_picture, rendered[row])] for row, index in enumerate(indices)
     }

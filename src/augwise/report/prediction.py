@@ -180,7 +180,7 @@ def _decision_sentences(prediction: Prediction) -> Iterator[str]:
             point = operating_point_at(points, threshold)
             caught = 100 * (1 - point.misses.value)
             alarms = 100 * point.false_alarms.value
-            rule += f" Expect {caught:.0f} of 100 to be caught, and {alarms:.0f} false alarms per 100 other images."
+            rule += f" Expect {caught:.0f} of 100 to be caught, and false alarms on {alarms:.0f} of 100 other images."
         yield rule
     if prediction.unsure is None:
         return

@@ -53,11 +53,17 @@ class FinetuneRecord(StagedRecord, Decisions):
     def read(cls, folder: RunFolder) -> FinetuneRecord:
         return read_model(folder.finetuning, cls.format, cls)
 
-    def resume_with(self, given: FinetuneOptions) -> None:
+    def resume_with(self, given: FinetuneOptions, progress: Progress) -> None:
         """An option that is left out keeps the run's value. Only what is shipped may change, which trains nothing."""
         values = given.model_dump(include=given.model_fields_set - {"model", "ship"})
         require_same_options(values, self.options.model_dump(), {})
         if given.ship not in (None, self.options.ship):
+            if self.verdict and self.verdict.shipped != given.ship:
+                progress.notice(
+                    "other-model-shipped",
+                    "The run now holds another model, which classifiers that were fitted on it before do not suit. "
+                    f"--resume --ship {self.verdict.shipped} brings theirs back.",
+                )
             self.options = self.options.model_copy(update={"ship": given.ship})
             self.verdict = self.results = None
 
@@ -78,7 +84,7 @@ def run_finetuning(
         claimed.protect(given.model, "MODEL")
         record = FinetuneRecord.read(folder) if claimed.resuming else None
         if record:
-            record.resume_with(given)
+            record.resume_with(given, progress)
         options = record.options if record else given
         catalog = open_data(options)
         paths.FitSource(options.labels).require_labels(catalog)

@@ -62,7 +62,7 @@ def open_data_for(
     if same_holdout:
         read = _read_as_recorded(read, own.release)
     tables = [table for table in label_files(own.labels) if table.lower() != "none"]
-    if tables and not label_files(labels):
+    if tables and not label_files(labels) and not str(fit).endswith(".safetensors"):
         flags = " ".join(f"--labels {table}" for table in tables)
         progress.notice(
             "run-read-otherwise", f"The run was trained with {flags}. Give that here too, or the scores will differ."

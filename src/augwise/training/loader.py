@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -17,13 +16,11 @@ from augwise.device import Machine
 from augwise.methods.base import Batch, Method
 from augwise.training.recipe import Recipe
 from augwise.views.draw import Draw, shuffled
-from augwise.views.plan import Plan
+from augwise.views.plan import Plan, squashed_plan
 from augwise.views.policy import Policy, for_local_views, native_side
 from augwise.views.render import render
 from augwise.views.renderers.torch.transfer import keep_on_device, send
 
-# Boxes are drawn on a square of this side, so that rounding to its pixels moves them little.
-_SQUARE = 4096
 # A launch costs the host more than it costs an accelerator, so several steps' views share theirs.
 _MOST_STEPS_TOGETHER = 16
 _MOST_VALUES_TOGETHER = 1 << 26
@@ -114,20 +111,6 @@ class BatchLoader:
             return None
         pixels = self.images.batch(np.arange(len(self.images)))
         return keep_on_device(pixels, self.machine.device) if self.machine.keeps_pixels(pixels.buffer.nbytes) else None
-
-
-def squashed_plan(sample: Callable[[Draw], Plan], draw: Draw) -> Plan:
-    """A plan whose crops are of the image squashed to a square, as an encoder with the frame `whole` sees it.
-
-    An ordinary crop is nearly square, so of a long image it shows a small part, at another scale.
-    """
-    plan = sample(replace(draw, shapes=np.full_like(draw.shapes, _SQUARE)))
-    boxes = plan.columns["crop"].copy()
-    for axis, (start, length) in enumerate((("top", "height"), ("left", "width"))):
-        side = draw.shapes[:, axis, None]
-        boxes[length] = np.maximum(1, np.rint(boxes[length] / _SQUARE * side))
-        boxes[start] = np.minimum(np.rint(boxes[start] / _SQUARE * side), side - boxes[length])
-    return Plan(plan.columns | {"crop": boxes})
 
 
 @lru_cache(maxsize=1)

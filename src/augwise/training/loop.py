@@ -63,7 +63,7 @@ def fit(
                 for listener in (run.append_metrics, *listeners):
                     listener(dict(row))
                 status = _STATUS.format(**row)
-                if warning := monitor.collapse_warning(history, recipe.batch_size):
+                if trainer.method.must_spread and (warning := monitor.collapse_warning(history, recipe.batch_size)):
                     progress.notice("collapse", warning)
                 if trainer.replay and (cause := trainer.replay.failure):
                     progress.notice("no-cuda-graph", f"Training goes on without a CUDA graph, more slowly: {cause}.")

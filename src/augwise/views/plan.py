@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from augwise.data.pixels import Pixels
 from augwise.errors import InputError
+from augwise.views.draw import Draw
 from augwise.views.formulas import blur_radius
 from augwise.views.ops import OPS, Crop, ops_named
+
+# Boxes are drawn on a square of this side, so that rounding to its pixels moves them little.
+_SQUARE = 4096
 
 
 @dataclass(frozen=True)
@@ -87,3 +91,17 @@ class Plan:
         reverse_rows = self.rows("vflip")["on"] ^ (turns >= 2)
         reverse_columns = self.rows("flip")["on"] ^ ((turns == 1) | (turns == 2))
         return np.stack([reverse_rows, reverse_columns, turns % 2 == 1], axis=1)
+
+
+def squashed_plan(sample: Callable[[Draw], Plan], draw: Draw) -> Plan:
+    """A plan whose crops are of the image squashed to a square, as an encoder with the frame `whole` sees it.
+
+    An ordinary crop is nearly square, so of a long image it shows a small part, at another scale.
+    """
+    plan = sample(replace(draw, shapes=np.full_like(draw.shapes, _SQUARE)))
+    boxes = plan.columns["crop"].copy()
+    for axis, (start, length) in enumerate((("top", "height"), ("left", "width"))):
+        side = draw.shapes[:, axis, None]
+        boxes[length] = np.maximum(1, np.rint(boxes[length] / _SQUARE * side))
+        boxes[start] = np.minimum(np.rint(boxes[start] / _SQUARE * side), side - boxes[length])
+    return Plan(plan.columns | {"crop": boxes})

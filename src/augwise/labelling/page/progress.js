@@ -54,13 +54,15 @@ function renderBackground({ background, task, coverable, covered, labelled, prob
   else if (!covered) obstacle = unfitted;
   $("write").hidden = !canWrite;
   $("write").disabled = writing || Boolean(obstacle);
-  $("write").textContent = writing ? "Writing…" : "Write predictions and ONNX file";
+  const work = background.finetuning ? "Fine-tuning…" : "Writing…";
+  $("write").textContent = writing ? work : "Write predictions and ONNX file";
   $("last-step").hidden = !background.can_finetune || writing || Boolean(obstacle);
   paragraphs($("obstacle"), [canWrite && (writing ? doing : obstacle)]);
   const expected = classifier?.expected;
   paragraphs($("written"), classifier ? [
     `Wrote ${written.join(", ")}`,
     `The ONNX file needs nothing else. For predict, that classifier's model is ${classifier.model}.`,
+    classifier.finetuning,
     expected && task && `Expect it to be off by ${inUnits(expected)} on average.`,
     expected && !task && `Expect it to get ${percent(expected.accuracy)} right (${percent(expected.low)} to ${percent(expected.high)}).`,
   ] : []);
