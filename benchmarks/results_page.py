@@ -54,6 +54,7 @@ HEADLINES = [
     ("LooC++ beats MoCo as wide, on its own data", "", "looc-transfer", "Added: on CIFAR-10"),
     ("Training DINOv2 further helps on changed images", "", "adapt-methods", "Added: on changed images, SimCLR"),
     ("ArCL does that better than SimCLR", "", "adapt-methods", "Added: on changed images, ArCL beats SimCLR"),
+    ("With labels, the worse of two views beats their mean", "", "finetune-views", "Added: at made-up laboratories"),
 ]
 
 
