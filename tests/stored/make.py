@@ -5,6 +5,7 @@ Run it when a format's version rises. An archive that is here is never made agai
 
 import contextlib
 import json
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -89,6 +90,32 @@ def write_detector():
     augwise.anomalies("teacher", "later", "scores.answers.csv", fit=saved, quiet=True)
 
 
+def write_tuned_run():
+    """A finished run of `finetune`, with its own classifier's answers."""
+    shutil.copytree("later", "many/later")
+    shutil.copytree("images", "many/first")
+    rows = [f"later/{index}.png,{'ab'[index % 2] if index else 'b'}" for index in range(22)]
+    Path("many.csv").write_text("\n".join(["path,label", *rows]))
+    run = augwise.finetune("teacher", "many", "tuned", labels="many.csv", minutes=1e-3, ship="both", quiet=True)
+    augwise.predict("tuned", "later", "tuned.answers.csv", fit=run.classifier, quiet=True)
+
+
+def write_measures():
+    """A classifier of a number, and a segmenter. Both measure the green in an image."""
+    Path("masks").mkdir()
+    rows = ["path,green"]
+    for index in range(24):
+        green = np.array(Image.open(f"images/{index}.png"))[..., 1]
+        rows.append(f"{index}.png,{green.mean():.1f}")
+        if index < 8:
+            Image.fromarray((green > 100).astype(np.uint8)).save(f"masks/{index}.png")
+    Path("green.csv").write_text("\n".join(rows))
+    saved = augwise.predict("teacher", "images", "number.csv", labels="green.csv", task="number", quiet=True).classifier
+    augwise.predict("teacher", "images", "number.answers.csv", fit=saved, quiet=True)
+    saved = augwise.segment("teacher", "images", "areas.csv", masks="masks", quiet=True).segmenter
+    augwise.segment("teacher", "images", "areas.answers.csv", fit=saved, quiet=True)
+
+
 def write_label_tables():
     augwise.suggest("finished", "images", "suggested.csv", count=6, quiet=True)
     table = LabelTable.open(Path("page.csv"), partial(open_catalog, "images"))
@@ -133,6 +160,8 @@ def write_everything():
     write_later_data()
     write_classifiers()
     write_detector()
+    write_tuned_run()
+    write_measures()
     write_label_tables()
 
 

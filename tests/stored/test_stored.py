@@ -33,8 +33,8 @@ def holds(whole, part):
     return whole == part
 
 
-def test_there_is_an_archive_of_the_current_run_format():
-    assert f"v{FORMAT_VERSIONS['run']}.tar.xz" in [path.name for path in ARCHIVES]
+def test_there_is_an_archive_of_the_current_formats():
+    assert f"v{max(FORMAT_VERSIONS.values())}.tar.xz" in [path.name for path in ARCHIVES]
 
 
 @pytest.mark.parametrize("model", ["finished", "exported", "adapted"])
@@ -103,6 +103,28 @@ def test_a_detector_gives_the_scores_that_it_gave():
     expected = rows_of("scores.answers.csv")
     assert column(rows, "flagged") == column(expected, "flagged")
     assert np.array(column(rows, "score"), float) == pytest.approx(np.array(column(expected, "score"), float), rel=0.01)
+
+
+def assert_same_figures(table, stored, headers, **tolerance):
+    for header in headers:
+        found, expected = (np.array(column(rows_of(each), header), float) for each in (table, stored))
+        assert found == pytest.approx(expected, **tolerance), header
+
+
+def test_a_fine_tuned_run_gives_its_result_and_its_answers_again():
+    needs("tuned")
+    run = augwise.finetune("teacher", "many", "tuned", resume=True)
+    assert run.shipped == "both" and run.held_out_labels + run.taught_labels == 22
+    table = augwise.predict("tuned", "later", "now.csv", fit=run.classifier).out
+    assert_same_figures(table, "tuned.answers.csv", ["p_a"], abs=0.01)
+
+
+def test_a_number_and_a_segmenter_measure_what_they_measured():
+    needs("areas.segmenter.safetensors")
+    table = augwise.predict("teacher", "images", "values.csv", fit="number.classifier.safetensors").out
+    assert_same_figures(table, "number.answers.csv", ["value", "low", "high"], rel=0.01)
+    table = augwise.segment("teacher", "images", "now.csv", fit="areas.segmenter.safetensors").out
+    assert_same_figures(table, "areas.answers.csv", ["area_1"], abs=0.02)
 
 
 def test_a_table_of_labels_keeps_its_names_and_what_the_page_remembered():
