@@ -132,10 +132,11 @@ class Crop(Op):
         area = full[0] * full[1] * _between(self.scale, self.max_scale, uniform[::2])
         aspect = np.exp(math.log(self.ratio) * (2 * uniform[1::2] - 1))
         sides = np.rint(np.sqrt([area / aspect, area * aspect]))  # [axis, attempt, ...]
-        fits = ((sides > 0) & (sides <= full[:, None])).all(axis=0)
+        fits = np.asarray(((sides > 0) & (sides <= full[:, None])).all(axis=0))
         if len(attempts) == 1:
             return sides[:, 0], fits[0]
-        return np.take_along_axis(sides, fits.argmax(axis=0)[None, None], axis=1)[:, 0], fits.any(axis=0)
+        first = fits.argmax(axis=0)[None]
+        return np.take_along_axis(sides, first[None], axis=1)[:, 0], np.take_along_axis(fits, first, axis=0)[0]
 
 
 class Flip(Op):
