@@ -20,6 +20,7 @@ _DETAIL_FLOOR = 0.001
 _SATURATION_FLOOR = 0.05
 # An image is blank if its gray values spread less than this: half a step of 8 bits.
 _BLANK_SPREAD = 0.002
+_LABEL = "Measuring pixels"
 
 
 class Statistic(IntEnum):
@@ -108,12 +109,14 @@ def roughness(statistics: Tensor) -> Tensor:
 
 def measure_statistics(embedder: Embedder, indices: np.ndarray | None = None) -> Tensor:
     """[image, statistic] of the views that the embedder gives its network. They are cached as embeddings are."""
-    return embedder.measured(indices, "pixel statistics", pixel_statistics)
+    return embedder.measured(indices, "pixel statistics", pixel_statistics, _LABEL)
 
 
 def measure_changed(embedder: Embedder, indices: np.ndarray, name: str, change: Callable[[Tensor], Tensor]) -> Tensor:
     """The same after a change to the views, as in `Embedder.changed`."""
-    return embedder.measured(indices, f"pixel statistics, {name}", lambda views: pixel_statistics(change(views)))
+    return embedder.measured(
+        indices, f"pixel statistics, {name}", lambda views: pixel_statistics(change(views)), _LABEL
+    )
 
 
 def _halved(planes: Tensor) -> Tensor:

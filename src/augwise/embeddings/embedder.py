@@ -157,15 +157,15 @@ class Embedder:
         cache = self._cache and self._cache.of_changed_images(name)
         return self._through(cache, indices, partial(self._batches, change=change), "Embedding changed images")
 
-    def measured(self, indices: np.ndarray | None, name: str, measure: Network) -> Tensor:
+    def measured(self, indices: np.ndarray | None, name: str, measure: Network, label: str) -> Tensor:
         """[image, column]: what `measure` makes of the clean views, in place of the network. It is cached by `name`.
 
-        Several threads call it at once.
+        Several threads call it at once. `label` is that of the progress bar.
         """
         indices = np.arange(len(self.images)) if indices is None else indices
         cache = self._cache and self._cache.of_changed_images(f"measured {name}")
         extractor = Extractor(measure, self.machine, stateless=True)
-        return self._through(cache, indices, lambda part: extractor.batches(self._views(part)), "Measuring pixels")
+        return self._through(cache, indices, lambda part: extractor.batches(self._views(part)), label)
 
     def augmented(self, indices: np.ndarray, policy: Policy, views: int, seed: int = 0) -> Tensor:
         """[image, view, feature], through the cache. An image's views depend on its pixels, and not on its place."""

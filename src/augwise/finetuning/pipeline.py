@@ -88,7 +88,9 @@ def _candidates(
     teacher, channels = job.teacher.with_close_up(None), range(job.images.channels)
     pair = copy.deepcopy(Joined(teacher, channels, student, {}, layers=())).eval()
     job.machine.place(pair)
-    features = job.teacher_embedder.measured(None, f"student {student.fingerprint()}", pair.specialist_features)
+    features = job.teacher_embedder.measured(
+        None, f"student {student.fingerprint()}", pair.specialist_features, "Embedding"
+    )
     parts = {
         name: Projection.of_unit_length(own[learnt_from], None, each=not labelled.is_number)
         for name, own in (("specialist", features), ("teacher", by_teacher.features))
