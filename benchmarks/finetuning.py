@@ -8,6 +8,7 @@ labels and with 25 random ones. Classes with under five images are left out of a
 import argparse
 import csv
 import json
+import shutil
 import time
 from collections import defaultdict
 from functools import partial
@@ -80,13 +81,19 @@ def teacher(arguments, labels, out, draw):
     )
 
 
-def finetuned(arguments, labels, out, draw, student=None):
+def finetuned(arguments, labels, out, draw, **options):
     started = time.process_time()
-    options = {"labels": labels, "student": student, "minutes": arguments.minutes, "seed": draw, "resume": True}
+    options |= {"labels": labels, "minutes": arguments.minutes, "seed": draw, "resume": True}
     run = augwise.finetune(arguments.model, arguments.data / "train", out / "run", **options)
     found = {"shipped": run.shipped, "megabytes": run.megabytes, "cpu_seconds": time.process_time() - started}
     found |= {"expected": run.expected.accuracy, "low": run.expected.low, "high": run.expected.high}
     return found | with_augwise(run.out, run.classifier, arguments, out, draw)
+
+
+def without_its_teacher(arguments, labels, out, draw):
+    """The student that `finetune` has trained already."""
+    shutil.copytree(out.parent / "finetune/run", out / "run", dirs_exist_ok=True)
+    return finetuned(arguments, labels, out, draw, ship="student")
 
 
 def ordinary(arguments, labels, out, draw):
@@ -148,6 +155,7 @@ def onnx_speeds(arguments, out):
 CONTENDERS = {
     "predict": teacher,
     "finetune": finetuned,
+    "student": without_its_teacher,
     "small": partial(finetuned, student=SMALL_STUDENT),
     "ordinary": ordinary,
 }

@@ -61,8 +61,9 @@ def require_within(option: str, value: int, low: int, high: float = math.inf) ->
 
 def listing(names: Iterable[object], most: int = 5) -> str:
     items = [str(name) for name in names]
-    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + rest
+    if len(items) <= most + 1:  # "and 1 more" is as long as the name that it hides
+        return ", ".join(items)
+    return f"{', '.join(items[:most])} and {len(items) - most:,} more"
 
 
 def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model:

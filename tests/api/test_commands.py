@@ -103,6 +103,13 @@ def test_embed_gives_what_the_loaded_encoder_gives(trained, tmp_path):
     np.testing.assert_allclose(np.array([row[1:] for row in rows], float), expected, atol=1e-3, rtol=1e-3)
 
 
+def test_a_quiet_command_still_names_the_files_that_it_skipped(trained, tmp_path):
+    save_image(tmp_path / "images/whole.png", noise_images(1)[0])
+    (tmp_path / "images/broken.png").write_text("no picture")
+    result = cli("embed", trained.out, tmp_path / "images", "--out", tmp_path / "a.npz", "--quiet")
+    assert "broken.png" in result.stdout and not result.stderr
+
+
 def test_evaluate_runs_the_protocols_asked_for_on_a_moved_run(folder, trained, tmp_path):
     run = shutil.copytree(trained.out, tmp_path / "moved")
     only = cli_json("evaluate", run, folder, "--protocol", "knn")

@@ -142,6 +142,9 @@ def test_the_result_is_a_model_and_a_classifier_like_any_other(options, images, 
     (probabilities,) = session.run(["probabilities"], {session.get_inputs()[0].name: views.numpy()})
     np.testing.assert_allclose(probabilities, module(views).detach(), atol=1e-3)
     assert module.spec.learnt and module.spec.learnt.encode() not in Path(exported.out).read_bytes()
+    card, is_small = Path(exported.card).read_text(), "student" in options
+    assert "It holds weights of" in card and ("resnet" in card) == ("its teacher, whose terms" in card) == is_small
+    assert "Use --format onnx" in refusal("export", run.out, "--format", "timm", "--out", tmp_path / "timm")
 
 
 @pytest.mark.slow

@@ -257,7 +257,7 @@ def test_the_last_step_fine_tunes_and_writes_again(teacher, folder, tmp_path, mo
         page.wait_for(lambda background: not background["writing"])
         assert not page.state()["background"]["failures"]
         said = page.state()["background"]["classifier"]["finetuning"]
-        assert said.startswith("It holds the ") and str(Path("runs/finetuned/report.html")) in said
+        assert "network" in said and "teacher" not in said and str(Path("runs/finetuned/report.html")) in said
 
     monkeypatch.chdir(tmp_path)
     result = json.loads(labelling(write_twice, teacher, folder, "--minutes", 0.002, "--json").stdout)

@@ -13,6 +13,7 @@ EXPECTED = Expected(
     recall=dict.fromkeys("abc", 0.8),
     recall_intervals=dict.fromkeys("abc", (0.6, 0.9)),
     labels=dict.fromkeys("abc", 20),
+    random_labels=60,
 )
 
 
@@ -46,3 +47,11 @@ def test_a_test_score_far_from_the_expected_one_is_questioned(accuracy, images, 
 def test_a_classifier_that_only_guesses_is_an_alarm():
     assert not is_alarming(prediction())
     assert is_alarming(prediction(expected=EXPECTED.model_copy(update={"majority": 0.85})))
+
+
+@pytest.mark.parametrize(("random_labels", "own", "explained"), [(10, 0.6, True), (10, 0.79, False), (60, 0.6, False)])
+def test_a_low_score_on_suggested_labels_is_explained(random_labels, own, explained):
+    accuracy = {"linear": Estimate(accuracy=own, low=0.5, high=0.9, test_images=60)}
+    folded = CrossValidation(images=60, folds=5, repeats=1, accuracy=accuracy, classes=list("abc"))
+    found = prediction(cross_validation=folded, expected=EXPECTED.model_copy(update={"random_labels": random_labels}))
+    assert any("themselves it gets 60% right" in each for each in prediction_sentences(found)) == explained

@@ -100,6 +100,9 @@ def _run(verb: Verb, parsed: dict[str, Any]) -> None:
     with redirect_stdout(sys.stderr):  # standard output is for the result alone
         result = _imported(verb.name)(**given)
     if speaks:
+        if values.get("quiet") and not parsed["json"]:  # they came with the progress, which was not shown
+            for notice in result.notices:
+                typer.echo(f"Note: {notice}")
         summary = getattr(summaries, verb.name)
         typer.echo(json.dumps(result.to_dict()) if parsed["json"] else "\n".join(summary(result)))
     if parsed.get("fail_on_drift") and result.drift and result.drift.detected:

@@ -201,6 +201,8 @@ def _accuracy(info: ClassifierInfo) -> list[str]:
         return ["It is not known. Check its answers on labelled images of your own."]
     validation = info.cross_validation
     labels = f"{validation.images:,} labelled images" if validation else "the labelled images"
+    if validation and expected.random_labels < validation.images:
+        labels += ", and corrected for those of them that were not drawn at random"
     lines = [
         f"{expected.accuracy:.0%} (95% interval {expected.low:.0%} to {expected.high:.0%}), estimated by "
         f"cross-validation on {labels}. It holds for images from the same source as the folder that was fitted on."
@@ -352,8 +354,8 @@ def _licences(shipped: Shipped) -> list[str]:
         licence = f"the licence {_text(model.licence)}" if model.licence else "a licence that augwise does not know"
         source = f"<{model.page}>" if model.page else "its publisher's page"
         lines.append(f"- It holds weights of {_text(model.name)}, under {licence}. Read the terms at {source}.")
-    if _is_student(shipped.spec):
-        lines.append("- It learnt to copy the pretrained model that `adapt` started from, whose terms may apply too.")
+    if any(map(_is_student, _networks(shipped.spec))):
+        lines.append("- It learnt from a larger model, its teacher, whose terms may apply too.")
     return lines or ["augwise knows of no pretrained model in it."]
 
 
@@ -364,9 +366,16 @@ class Pretrained(NamedTuple):
 
 
 def pretrained_models(spec: EncoderSpec) -> list[Pretrained]:
+    return list(dict.fromkeys(model for network in _networks(spec) for model in _origin(network)))
+
+
+def _networks(spec: EncoderSpec) -> list[EncoderSpec]:
+    """Those that a joined encoder is made of."""
     inner = [EncoderSpec.model_validate(each) for each in spec.architecture.values() if is_spec(each)]
-    if inner:
-        return list(dict.fromkeys(model for each in inner for model in pretrained_models(each)))
+    return [network for each in inner for network in _networks(each)] or [spec]
+
+
+def _origin(spec: EncoderSpec) -> list[Pretrained]:
     if not spec.fixed_statistics and not _is_student(spec):  # it was trained from random weights
         return []
     for prefix in (huggingface.PREFIX, timm.HUB, timm.FOLDER):
@@ -376,8 +385,8 @@ def pretrained_models(spec: EncoderSpec) -> list[Pretrained]:
 
 
 def _is_student(spec: EncoderSpec) -> bool:
-    """It started from timm's weights, and learnt to copy a larger model that its file does not name."""
-    return bool(spec.architecture.get("outputs"))
+    """It started from timm's weights, and `adapt` or `finetune` taught it by a model that its file does not name."""
+    return bool(spec.architecture.get("outputs") or spec.architecture.get("student"))
 
 
 def _published(spec: EncoderSpec, prefix: str) -> Pretrained:

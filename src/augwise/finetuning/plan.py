@@ -73,7 +73,9 @@ class Start:
         published = students.published_student(name, job.images.channels, job.progress)
         side = typical_side(job.catalog)
         size = students.usual_size(published, side, job.machine)
-        network = students.built_student(students.sized_student(published, size, job.options.seed), job.progress)
+        spec = students.sized_student(published, size, job.options.seed)
+        spec = spec.model_copy(update={"architecture": spec.architecture | {"student": True}})  # for its export's card
+        network = students.built_student(spec, job.progress)
         larger = students.largest_size(published, side) if side >= _LEAST_ENLARGEMENT * SMALL_SIZE else size
         return cls(job, network, list(range(job.images.channels)), sorted({size, larger}))
 

@@ -62,7 +62,7 @@ def train_student(start: Start, plan: FinetuningPlan, labelled: Labelled, lesson
     )
     method = TwoViews(features, head, target.smoothed(marks, _SMOOTHING), target.loss, job.options.views == "worst")
     job.progress.say(
-        f"Training {plan.network} on {len(lesson.rows):,} images: {recipe.steps:,} steps of {recipe.batch_size}."
+        f"Training the student on {len(lesson.rows):,} images: {recipe.steps:,} steps of {recipe.batch_size}."
     )
     fit(Trainer(method, images, recipe, job.machine, epoch), job.folder.stage(STAGE), job.progress)
     if not start.network.spec.fixed_statistics:

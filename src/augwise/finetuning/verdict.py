@@ -82,7 +82,9 @@ def _for_accuracy(judged: dict[Shipped, Judged], labelled: Labelled, familiar: b
             "--resume --ship both adds the student all the same."
         )
     if teacher.lead_over(both) > _PRICE_OF_HOLDING_ELSEWHERE:
-        return "teacher", "On the labels that the student never saw, the teacher does clearly better without it."
+        return "teacher", (
+            "On the labels that the student never saw, the teacher does clearly better alone. More --minutes may help."
+        )
     if labelled.is_number:  # harsh views may change it, and few labels are held out, so the student must earn its place
         if teacher.summary.squared_error < both.summary.squared_error:
             return "teacher", "On the labels that the student never saw, the teacher does better without it."

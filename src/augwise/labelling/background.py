@@ -126,7 +126,7 @@ class Background:
         return {
             "embedded": len(self._embeddings[self.model].embedded or ()),
             "model": self._model_in_words(),
-            "doing": job.said if job else "",
+            "doing": job.said.partition("  ")[0] if job else "",  # without the loss and other figures of training
             "can_write": self._writing is not None,
             "can_finetune": bool(written and self._writing and self._writing.can_finetune),
             "writing": self._must_write,
@@ -151,7 +151,7 @@ class Background:
 
     def _model_in_words(self) -> str:
         if self._adapting is None or "Adapting" in self._failures:
-            return f"The model in use is {self.model}."
+            return f"The model in use is '{self.model}'."
         if not self._adapting.finished:
             if self._job is None or self._job.verb != "adapt":
                 return "The pretrained model is in use. Adapting it to your images comes next."

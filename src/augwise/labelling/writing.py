@@ -15,8 +15,13 @@ from augwise.classifiers.results import Expected, ExpectedNumbers
 from augwise.classifiers.saved import SUFFIX
 from augwise.errors import InputError
 from augwise.labelling.session import Json
-from augwise.report.finetuning import MODELS
 from augwise.storage.outputs import Outputs
+
+_OUTCOMES = {  # by what `finetune` shipped
+    "student": "That is the fine-tuned network.",
+    "both": "That is the fine-tuned network together with the earlier one.",
+    "teacher": "Fine-tuning showed no gain, so that is the earlier network, unchanged.",
+}
 
 
 def command_line(arguments: Sequence[str], options: Mapping[str, Any]) -> str:
@@ -79,7 +84,7 @@ class Writing:
         )
         self._predict_and_export(tuned["out"], options, {}, run)  # the run has its own size and frame
         assert self.latest
-        self.latest.finetuning = f"It holds {MODELS[tuned['shipped']]}. {tuned['reason']} See {tuned['report']}."
+        self.latest.finetuning = f"{_OUTCOMES[tuned['shipped']]} The reasons are in {tuned['report']}."
 
     def _predict_and_export(
         self, model: str, options: Json, encoding: Mapping[str, Any], run: Callable[[str, Json], Json]

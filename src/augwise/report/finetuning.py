@@ -15,7 +15,7 @@ from augwise.report.prediction import detail_tables, is_alarming, prediction_sen
 from augwise.report.tables import Cell, Table, percent
 from augwise.views.policy import Policy
 
-MODELS = {"student": "the student", "both": "the student and the teacher together", "teacher": "the teacher unchanged"}
+_MODELS = {"student": "the student", "both": "the student and the teacher together", "teacher": "the teacher unchanged"}
 _IMAGES_SHOWN = 6
 _VIEWS_SHOWN = 7
 
@@ -25,7 +25,7 @@ def finetuning_sentences(result: Finetuning) -> list[str]:
     lesson = [f"{result.taught_labels:,} labels"] * (result.taught_labels > 0)
     lesson += [f"the teacher's answers for {result.pseudo_labels:,} images"] * (result.pseudo_labels > 0)
     return [
-        f"This run holds {MODELS[result.shipped]} ({result.megabytes:,.0f} MB).",
+        f"This run holds {_MODELS[result.shipped]} ({result.megabytes:,.0f} MB).",
         result.reason,
         *prediction_sentences(result),
         f"The student is {plan.network} at {plan.size} px. It learnt from {' and '.join(lesson)}, "
@@ -58,8 +58,8 @@ def finetuning_tables(result: Finetuning) -> Iterator[Table]:
             for name, each in result.candidates.items()
         },
         f"Each is cross-validated on the same {result.held_out_labels:,} labels. "
-        "A small lead may be chance, so only a clear one in the squared error decides. These are quick fits without "
-        "changed views, so the run's own classifier may score a little differently.",
+        "A small lead may be chance, so only a clear one in the squared error decides. These are quick fits, and are "
+        "scored on the labelled images alone, so the expected figure of the run's own classifier may differ.",
     )
     if result.plan.choices:
         yield Table(

@@ -33,6 +33,7 @@ from augwise.report.tables import Cell, Table, confusion_table, cross_validation
 
 MOST_CLASSES = 30  # rows of a table by class
 _ACCURACIES = (0.9, 0.95, 0.98, 0.99)  # for which the share that needs no person is tabled
+_PLAINLY_LESS = 0.03  # accuracy. A reader would take such a gap between two figures for a contradiction
 _SURPRISES = {
     "above": "That is far {} than it was expected to get ({}), so doubt it. These images may be too like those "
     "that it learnt from: crops of them, or of the same patient or part. If so, name the groups with --group.",
@@ -100,9 +101,21 @@ def _accuracy_sentences(prediction: Prediction) -> Iterator[str]:
             return
         yield from expected_sentences(expected, images, TARGETS[prediction.task])
         if prediction.fitted:
+            yield from _hard_label_sentences(expected, prediction.cross_validation)
             yield from _confusion_sentences(prediction.cross_validation)
             yield expected.advice
             yield from _forecast_sentences(prediction)
+
+
+def _hard_label_sentences(expected: Expected, folded: CrossValidation | None) -> Iterator[str]:
+    if folded is None or expected.random_labels >= folded.images:
+        return
+    own = folded.accuracy["linear"].accuracy
+    if own < expected.accuracy - _PLAINLY_LESS:
+        yield (
+            f"Of the labelled images themselves it gets {own:.0%} right. They were not all drawn at "
+            "random, and are harder than the rest."
+        )
 
 
 def _forecast_sentences(prediction: Prediction) -> Iterator[str]:

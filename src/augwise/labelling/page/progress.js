@@ -59,9 +59,10 @@ function renderBackground({ background, task, coverable, covered, labelled, prob
   $("last-step").hidden = !background.can_finetune || writing || Boolean(obstacle);
   paragraphs($("obstacle"), [canWrite && (writing ? doing : obstacle)]);
   const expected = classifier?.expected;
-  paragraphs($("written"), classifier ? [
+  paragraphs($("written"), classifier && !writing ? [
     `Wrote ${written.join(", ")}`,
-    `The ONNX file needs nothing else. For predict, that classifier's model is ${classifier.model}.`,
+    written.some((file) => file.endsWith(".onnx")) && "The ONNX file needs nothing else.",
+    `For predict, that classifier's model is '${classifier.model}'.`,
     classifier.finetuning,
     expected && task && `Expect it to be off by ${inUnits(expected)} on average.`,
     expected && !task && `Expect it to get ${percent(expected.accuracy)} right (${percent(expected.low)} to ${percent(expected.high)}).`,

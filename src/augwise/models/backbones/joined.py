@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, layer_norm, normalize
 
 from augwise.data.imageset import ImageSet
+from augwise.errors import InputError
 from augwise.models.backbones import backbone_named
-from augwise.models.backbones.base import Backbone, Intermediate, Part
+from augwise.models.backbones.base import Backbone, Intermediate, Part, TimmModel
 from augwise.models.backbones.dinov2 import Dinov2
 from augwise.models.backbones.transformers_model import TransformersModel, layers_of
 from augwise.models.encoder import Encoder
@@ -260,6 +261,12 @@ class JoinedBackbone(Backbone):
                 weights |= {f"{role}.backbone.{name}": each for name, each in own.items()}
         architecture = _architecture(network, specs["teacher"], specs.get("specialist"))
         return spec.model_copy(update={"architecture": architecture}), weights
+
+    def as_timm(self, spec: EncoderSpec, network: nn.Module) -> TimmModel:
+        raise InputError(
+            "adapt or finetune has added layers to this model that timm cannot build. Use --format onnx, or "
+            "augwise.load in Python. Only adapt --student gives a plain timm network."
+        )
 
 
 # The pooled inner layers of a joined encoder of format version 2.
