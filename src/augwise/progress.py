@@ -47,6 +47,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+def epochs_text(epochs: float) -> str:
+    return f"{round(epochs, 1):g} epoch{'s' * (round(epochs, 1) != 1)}"
+
+
 def amount(size: float) -> str:
     """Of bytes."""
     return naturalsize(size)

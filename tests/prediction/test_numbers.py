@@ -41,6 +41,16 @@ def test_counts_get_a_value_and_an_interval_and_the_table_can_be_given_back(dots
     assert again.expected.error == pytest.approx(expected.error) and again.expected.label_count == 50
 
 
+def test_inspect_reads_numbers_and_grades_as_predict_does(dots):
+    found, known = augwise.inspect(dots.images, labels=dots.table, quiet=True), list(dots.counts.values())[:50]
+    assert (found.task, found.unit, found.classes) == ("number", "cells", [])
+    assert found.numbers == {"min": min(known), "median": np.median(known), "max": max(known)}
+    shown = cli("inspect", dots.images, "--labels", dots.table).stdout
+    assert f"numbers     {min(known)} to {max(known)} cells" in shown
+    grades = augwise.inspect(dots.images, labels=dots.grades, task="grade", quiet=True)
+    assert grades.task == "grade" and grades.classes == [each for each in GRADES if each in grades.classes]
+
+
 def test_grades_in_words_are_answered_in_words(dots, tmp_path):
     flags = ("--fit", dots.grades, "--task", "grade", "--robust", "none", "--out", tmp_path / "p.csv")
     result = cli_json("predict", dots.model, dots.images, *flags)

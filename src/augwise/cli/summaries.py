@@ -45,13 +45,17 @@ def inspect(result: InspectResult) -> list[str]:
     if result.held_out:
         splits += " (held out by augwise)"
     classes = listing((f"{name} ({count:,})" for name, count in result.class_counts.items()), _MOST_LISTED)
+    if numbers := result.numbers:
+        ends = f"{numbers['min']:g} to {numbers['max']:g} {result.unit}".rstrip()
+        classes = f"{ends}, median {numbers['median']:g}"
+    kind = {"multilabel": "findings", "number": "numbers", "grade": "grades"}.get(result.task, "classes")
     rows = {
         "layout": result.layout,
         "images": f"{result.images:,}",
         "channels": str(result.channels),
         "short side": short_side,
         "splits": splits,
-        "findings" if result.task == "multilabel" else "classes": classes or "none: the images are unlabelled",
+        kind: classes or "none: the images are unlabelled",
     }
     if classes and result.unlabelled:
         rows["unlabelled"] = f"{result.unlabelled:,}"

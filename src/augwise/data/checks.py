@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from augwise.data.imageset import ImageSet
+from augwise.data.scale import Numbers
 from augwise.data.splits import FEW_LABELS, probe_split
 from augwise.errors import listing
 from augwise.progress import Notice
@@ -14,7 +15,7 @@ from augwise.progress import Notice
 
 def concerns(images: ImageSet) -> Iterator[Notice]:
     labels = images.target
-    if labels is None:
+    if labels is None or isinstance(labels, Numbers):
         return
     split = probe_split(images, labels)
     if split is None:

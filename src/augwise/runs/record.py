@@ -21,7 +21,7 @@ from augwise.errors import InputError
 from augwise.evaluation.scores import Accuracy
 from augwise.models.encoder import Encoder
 from augwise.models.spec import EncoderSpec
-from augwise.progress import Progress
+from augwise.progress import Progress, epochs_text
 from augwise.storage.files import read_model, write_json
 from augwise.storage.run import RunFolder, is_run
 from augwise.training.options import INCIDENTAL_OPTIONS, Options, flag
@@ -212,7 +212,7 @@ def describe_run(
         "backbone": describe_encoder(encoder) + (f", starting from {init}" if init else ""),
         "views": _describe_sizes(recipe.view_sizes)
         + (f"; local views of {_describe_sizes(recipe.local_sizes)}" if recipe.local_sizes else ""),
-        "length": f"{round(epochs, 1):g} epochs: {recipe.steps:,} steps of {recipe.batch_size} images",
+        "length": f"{epochs_text(epochs)}: {recipe.steps:,} steps of {recipe.batch_size} images",
         "optimiser": f"{recipe.optimizer}, learning rate {recipe.lr:g}, weight decay {recipe.weight_decay:g}",
         "machine": str(machine),
         "seed": str(recipe.seed),

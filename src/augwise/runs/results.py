@@ -14,7 +14,7 @@ from augwise.errors import AugwiseError
 from augwise.evaluation.scores import Accuracy, ScoredResult
 from augwise.evaluation.suite import Evaluation
 from augwise.models.spec import EncoderSpec
-from augwise.progress import Progress, duration
+from augwise.progress import Progress, duration, epochs_text
 from augwise.report import charts
 from augwise.report.advice import advice_sentences, advice_tables, describe_basis
 from augwise.report.diagnosis import describe_sample, diagnosis_tables
@@ -113,7 +113,7 @@ class RunReport:
         return Page(
             title=f"An encoder for {Path(data).name or data}",
             subtitle=(
-                f"{results.method} trained {results.backbone} without labels for {round(results.epochs, 1):g} epochs, "
+                f"{results.method} trained {results.backbone} without labels for {epochs_text(results.epochs)}, "
                 f"in {duration(results.train_seconds)} at {results.images_per_second:,.0f} images a second."
             ),
             headline=verdict(results.columns, results.before),
