@@ -80,7 +80,6 @@ def test_one_hot_columns_are_one_label_and_unmarked_rows_need_the_flag(tmp_path)
     [
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
         ["basal cell carcinoma", "squamous cell carcinoma", "nevus"],
-        ["1", "1,5", "2", "2,5"],
         ["mild", "very mild", "severe", "very severe"],
         ["carcinoma, low", "carcinoma, high", "sarcoma, low", "sarcoma, high"],
     ],
@@ -88,6 +87,11 @@ def test_one_hot_columns_are_one_label_and_unmarked_rows_need_the_flag(tmp_path)
 def test_class_names_with_commas_or_spaces_stay_classes(tmp_path, cells):
     found = augwise.inspect(IMAGES, labels=table(tmp_path, ["label", "a", "b"], ([cell, 1, 1] for cell in cells)))
     assert (found.task, found.classes) == ("multiclass", sorted(cells))
+
+
+def test_decimal_commas_are_numbers_and_no_lists_of_findings(tmp_path):
+    rows = ([cell, 1, 1] for cell in ["1", "1,5", "2", "2,5"])
+    assert augwise.inspect(IMAGES, labels=table(tmp_path, ["label", "a", "b"], rows)).task == "number"
 
 
 def test_a_comma_that_may_mean_either_is_refused(tmp_path):

@@ -37,7 +37,7 @@ def write_video(path, frames, codec="libx264", stamps=None, prepare=None, **opti
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream(codec, 25, {"g": "12", "sc_threshold": "1000000000" if "mpeg" in codec else "0"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         if "mpeg" in codec:
             stream.codec_context.max_b_frames = 2
         if prepare:
@@ -101,6 +101,13 @@ def test_a_phones_video_is_upright(tmp_path, degrees, mirrored):
     )
     expected = np.rot90(picture[:, ::-1] if mirrored else picture, degrees // 90)  # both turn anticlockwise
     assert np.abs(open_catalog(path).decode(0, 64).pixels - expected.astype(int)).mean() < 4
+
+
+def test_a_title_in_an_old_encoding_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.avi", COUNTING, prepare=lambda stream: stream.metadata.update(title="cafe noir"))
+    assert b"cafe noir" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafe noir", "café noir".encode("latin-1")))
+    assert len(open_catalog(path, read="pages=all").ids) == 60
 
 
 def test_damaged_videos_are_named_and_the_others_read(tmp_path):

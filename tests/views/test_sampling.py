@@ -9,7 +9,7 @@ from scipy import stats
 from torchvision import transforms
 
 from augwise import Policy
-from augwise.views.draw import Draw
+from augwise.views.draw import Draw, uniform_after
 from augwise.views.ops import OPS
 
 SAMPLES = 3000
@@ -69,8 +69,8 @@ def test_the_three_rotations_are_equally_likely():
 
 def test_views_ops_steps_and_seeds_draw_independently():
     shapes = np.tile((8, 8), (SAMPLES, 1))
-    draws = [Draw(seed, step, shapes).uniform(op, 2, 2) for seed in (0, 1) for step in (0, 1) for op in ("a", "b")]
-    series = np.concatenate([draw.transpose(0, 2, 1).reshape(4, -1) for draw in draws])
+    states = [Draw(seed, step, shapes).states(op, 2) for seed in (0, 1) for step in (0, 1) for op in ("a", "b")]
+    series = np.concatenate([uniform_after(each.T, range(2)).reshape(4, -1) for each in states])
     assert np.abs(np.corrcoef(series) - np.eye(len(series))).max() < 4.5 / SAMPLES**0.5
 
 

@@ -81,9 +81,7 @@ def _demuxed(file: File) -> Iterator[tuple[Any, Iterator[Any]]]:
     with file.open("rb") as stream:
         source = _Bounded(stream)
         try:
-            container = av.open(
-                source, container_options=_ONE_FILE_ALONE, io_open=_refuse_other_file, metadata_errors="replace"
-            )
+            container = av.open(source, container_options=_ONE_FILE_ALONE, io_open=_refuse_other_file)
         except av.FFmpegError:
             raise UnreadableError("not a whole video; copy it again, or convert it to MP4") from None
         with container:
