@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
-from support import DEVICES
+from support import DEVICES, write_classes
 
 import augwise
 
@@ -31,3 +31,14 @@ def test_what_a_device_fits_holds_on_the_cpu_and_in_the_exported_file(device, fo
             (found,) = session.run(["probabilities"], {"pixels": np.array(Image.open(folder / row["path"]))[None]})
             expected = [float(value) for name, value in row.items() if name.startswith("p_")]
             np.testing.assert_allclose(found[0], expected, atol=0.001 if device == "cpu" else 0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_a_device_fine_tunes_holds_on_the_cpu(device, teacher, tmp_path):
+    images, later = write_classes(tmp_path / "images", count=40), tmp_path / "later.csv"
+    run = augwise.finetune(teacher, images, tmp_path / "run", minutes=0.002, ship="both", device=device, quiet=True)
+    augwise.predict(run.out, images, later, labels="none", fit=run.classifier, device="cpu", quiet=True)
+    rows = csv.DictReader(later.read_text(encoding="utf-8-sig").splitlines())
+    assert run.expected.accuracy > 0.8
+    assert np.mean([row["label"] == Path(row["path"]).parent.name for row in rows]) > 0.9
