@@ -63,6 +63,7 @@ def labels_read(path, data=IMAGES, **options):
 @example([["bars"]] * 5 + [["BARS"], ["no_label"], ["NA"]], False)
 @example([["a", "b"], ["a|b"], ["(no finding)"], []], True)
 @example([[".BMP"], ["2.png"], ["0.png"], ["path"]], False)
+@example([["path"], ["2.png"], ["0.png"]], False)
 def test_what_augwise_wrote_reads_back_exactly(tmp_path_factory, sets, multilabel):
     folder = tmp_path_factory.mktemp("table")
     sets = [tuple(sorted(names)) if multilabel else (*names, "x")[:1] for names in sets]

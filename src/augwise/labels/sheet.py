@@ -272,10 +272,11 @@ def _recognised(source: LabelSource, data: Path, ids: Sequence[str]) -> tuple[Re
 
 def _merit(rows: list[Row], sample: list[list[str]], place: int, matcher: Matcher) -> _Merit:
     named = {cell for cell in (cell_at(cells, place) for cells in sample) if matcher.find(cell)}
-    top = (cell_at(cells, place).casefold() for _, cells in rows[:_ROWS_WITH_HEADER])
-    titles = set(filter(_is_path_header, top))
+    top = [[cell.casefold() for cell in cells] for _, cells in rows[:_ROWS_WITH_HEADER]]
+    titles = set(filter(_is_path_header, (cell_at(cells, place) for cells in top)))
+    header = next((cells for cells in top if "path" in cells), [])  # further down, 'path' is a label
     file_names = sum(map(looks_like_a_file, named))
-    return _Merit("path" in titles, file_names, bool(titles) + bool(titles - {"id"}), len(named))
+    return _Merit(cell_at(header, place) == "path", file_names, bool(titles) + bool(titles - {"id"}), len(named))
 
 
 def _name_other_images(sample: list[list[str]], first: int, second: int, matcher: Matcher) -> bool:
