@@ -49,7 +49,7 @@ def write_repeated(clip, path, times):
 
 def pyav(path, to_rgb):
     with av.open(path) as container:
-        container.streams.video[0].thread_type = "AUTO"
+        container.streams.video[0].codec_context.thread_type = "AUTO"
         for frame in container.decode(video=0):
             if to_rgb:
                 frame.to_ndarray(format="rgb24")
