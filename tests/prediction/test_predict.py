@@ -50,6 +50,8 @@ def test_a_saved_classifier_repeats_its_predictions_for_its_own_encoder_only(tra
     first = augwise.predict(trained.out, data, tmp_path / "a.csv", fit=folder, quiet=True)
     shown = cli("predict", trained.out, data, "--fit", first.classifier, "--out", tmp_path / "b.csv").stdout
     assert rows_of(first.out) == rows_of(tmp_path / "b.csv") and "Expect about" in shown and "AUROC" not in shown
+    page = Path(first.report).read_text()
+    assert "Twice the labels should give about" in page and "likely to help" not in page  # one answer, not two
     with pytest.raises(augwise.InputError, match="another encoder"):
         augwise.predict(new_encoder(), data, tmp_path / "c.csv", fit=first.classifier)
     assert "no labels to learn from" in refusal("predict", trained.out, data / "reds", "--out", tmp_path / "c.csv")

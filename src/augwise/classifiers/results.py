@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from augwise.classifiers.metrics import Bounded, Estimate, MultilabelScores
 from augwise.classifiers.targets import Task
 from augwise.data.scale import Scale
-from augwise.errors import listing
 
 
 class CrossValidation(BaseModel):
@@ -88,18 +87,6 @@ class Expected(BaseModel):
     @property
     def is_guessing(self) -> bool:
         return self.accuracy <= self.majority
-
-    @property
-    def advice(self) -> str:
-        """`more_labels_help` as a sentence."""
-        if self.more_labels_help == "unclear":
-            return (
-                "It is not yet clear that more labels would help. If it stays so, try another model or a larger --size."
-            )
-        parts = [f"More labels are {self.more_labels_help} to help."]
-        if self.often_missed:
-            parts.append(f"Most needed are labels of the classes that are often missed: {listing(self.often_missed)}.")
-        return " ".join(parts)
 
 
 class NumberScores(BaseModel):

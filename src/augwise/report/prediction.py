@@ -103,8 +103,7 @@ def _accuracy_sentences(prediction: Prediction) -> Iterator[str]:
         if prediction.fitted:
             yield from _hard_label_sentences(expected, prediction.cross_validation)
             yield from _confusion_sentences(prediction.cross_validation)
-            yield expected.advice
-            yield from _forecast_sentences(prediction)
+            yield from _more_label_sentences(prediction, expected)
 
 
 def _hard_label_sentences(expected: Expected, folded: CrossValidation | None) -> Iterator[str]:
@@ -116,6 +115,16 @@ def _hard_label_sentences(expected: Expected, folded: CrossValidation | None) ->
             f"Of the labelled images themselves it gets {own:.0%} right. They were not all drawn at "
             "random, and are harder than the rest."
         )
+
+
+def _more_label_sentences(prediction: Prediction, expected: Expected) -> Iterator[str]:
+    if expected.more_labels_help == "unclear":
+        yield "It is not yet clear that more labels would help. If it stays so, try another model or a larger --size."
+    elif prediction.learning_curve is None:  # a forecast says how much they help, which may be very little
+        yield f"More labels are {expected.more_labels_help} to help."
+    yield from _forecast_sentences(prediction)
+    if expected.often_missed:
+        yield f"Most needed are labels of the classes that are often missed: {listing(expected.often_missed)}."
 
 
 def _forecast_sentences(prediction: Prediction) -> Iterator[str]:
